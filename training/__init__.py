@@ -1,0 +1,1 @@
+"""How the embedded painter is made and checked."""
