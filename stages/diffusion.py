@@ -1,0 +1,60 @@
+"""The diffusion stage's options, parameters and output."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
+
+from msgspec import Meta, Struct
+
+from ..transport.errors import ConfigError, InvalidRequest
+from ..transport.messages import Signature
+from .convert import convert, plain
+from .options import Count, ModelOptions, Seed
+
+MAX_PROMPT_CHARACTERS = 50_000
+
+
+class _Common(Struct):
+    """Our two parameters, and those that mean the same in every pipeline that has them."""
+
+    seed: Seed | None = None
+    n: Annotated[int, Meta(ge=1, le=256)] = 1
+    num_inference_steps: Count | None = None
+    height: Count | None = None
+    width: Count | None = None
+
+
+class DiffusionOutput(Struct, frozen=True):
+    """`seeds` has one entry for each image, or else each audio clip or video."""
+
+    images: list[Any]
+    seeds: list[int]
+    audio: list[Any] | None = None
+    video: list[Any] | None = None
+
+
+class DiffusionOptions(ModelOptions, frozen=True, kw_only=True, tag="diffusion"):
+    output_type: ClassVar[type[Struct]] = DiffusionOutput
+
+    step_execution: bool = True
+    warmup: str | dict[str, Any] | None = None
+    rows_per_step: Count | None = None
+
+    def resolved(self, folder: Path) -> Self:
+        if self.rows_per_step and not self.step_execution:
+            raise ConfigError("rows_per_step: has no effect with `step_execution: false`")
+        return super().resolved(folder)
+
+    def check_values(self, arguments: Mapping[str, Any], signature: Signature | None) -> None:
+        common = {k: v for k, v in arguments.items() if k in _Common.__struct_fields__}
+        convert(common, _Common, InvalidRequest)
+        for name, value in arguments.items():
+            value = plain(value)
+            wrong = isinstance(value, str) or (isinstance(value, float) and not math.isfinite(value))
+            if wrong and signature and name in signature.numbers:
+                raise InvalidRequest(f"{name}: expected a number, got {value!r}")
+            if isinstance(value, str) and len(value) > MAX_PROMPT_CHARACTERS:
+                raise InvalidRequest(
+                    f"{name}: {len(value)} characters, over the limit of {MAX_PROMPT_CHARACTERS}"
+                )

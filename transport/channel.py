@@ -1,0 +1,112 @@
+"""A two-way ZMQ channel. Messages sent together travel in one frame."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+import zmq
+from msgspec import Raw
+
+from .codec import Codec, DecodeError
+from .messages import Message, Release
+
+# Plain ints: arithmetic on pyzmq's enums costs more than the calls that they are for.
+_EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+_FRAMES_PER_TURN = 64
+
+
+class Channel:
+    """Never blocks. Once `receive` has returned None, wait for `fd` to be readable.
+
+    `fd` is edge-triggered and a send can swallow the edge: after `flush`, receive before waiting.
+    """
+
+    def __init__(self, address: str, *, bind: bool) -> None:
+        self._codec = Codec()
+        self._outbox: list[Raw] = []
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        self._socket.linger = 0
+        self._socket.hwm = 0  # a full queue must never drop a message; senders bound their work
+        (self._socket.bind if bind else self._socket.connect)(address)
+        self.fd = self._socket.fileno()
+
+    def send(self, message: Message) -> None:
+        """Encodes at once, so that an EncodeError reaches the sender of this message alone."""
+        self._outbox.append(self._codec.encode(message))
+
+    def flush(self) -> None:
+        if finished := self._codec.borrower.finished:
+            segments = [finished.popleft() for _ in range(len(finished))]
+            self._outbox.insert(0, self._codec.encode(Release(segments)))
+        if self._outbox:
+            frame, self._outbox = self._codec.frame(self._outbox), []
+            with suppress(zmq.Again):  # the peer is gone; whoever watches its process reports that
+                self._socket.send(frame, _NOBLOCK)
+
+    def receive(self) -> list[Message] | None:
+        """The messages of the next frame, or None if no frame waits."""
+        if not self._socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+            return None
+        messages = self._codec.decode(self._socket.recv(_NOBLOCK))
+        if messages and isinstance(messages[0], Release):
+            self._codec.pool.take_back(messages[0].segments)
+            del messages[0]
+        return messages
+
+    def close(self) -> None:
+        self._socket.close()
+        self._codec.pool.close()
+        self._codec.borrower.close()
+
+
+class LoopChannel:
+    """A channel driven by an asyncio loop, with callbacks and one outgoing frame per loop turn."""
+
+    def __init__(
+        self,
+        channel: Channel,
+        on_message: Callable[[Message], None],
+        on_broken: Callable[[DecodeError], None],
+    ) -> None:
+        self._channel = channel
+        self._on_message = on_message
+        self._on_broken = on_broken
+        self._loop = asyncio.get_running_loop()
+        self._flush_due = False
+        self._closed = False
+        self._loop.add_reader(channel.fd, self.drain)
+        self._loop.call_soon(self.drain)
+
+    def send(self, message: Message) -> None:
+        if self._closed:
+            return
+        self._channel.send(message)
+        if not self._flush_due:
+            self._flush_due = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_due = False
+        if not self._closed:
+            self._channel.flush()
+            self.drain()
+
+    def drain(self) -> None:
+        for _ in range(_FRAMES_PER_TURN):
+            try:
+                messages = None if self._closed else self._channel.receive()
+            except DecodeError as error:
+                self._on_broken(error)
+                return
+            if messages is None:
+                return
+            for message in messages:
+                if not self._closed:
+                    self._on_message(message)
+        self._loop.call_soon(self.drain)  # a chatty stage must not hold the loop
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._loop.remove_reader(self._channel.fd)
+            self._channel.close()

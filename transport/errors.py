@@ -1,0 +1,53 @@
+"""Every error that omnistage raises, named for what happened."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+
+class OmniError(Exception):
+    """`stage` is where it happened; `outputs` holds what the request's finished stages made."""
+
+    def __init__(self, message: str, *, stage: str | None = None, traceback: str = "") -> None:
+        super().__init__(message)
+        self.stage = stage
+        self.traceback = traceback
+        self.outputs: dict[str, Any] = {}
+        if traceback:
+            self.add_note(f"\nIn the stage:\n{traceback.rstrip()}")
+
+
+class ConfigError(OmniError):
+    """The pipeline's description is wrong."""
+
+
+class InvalidRequest(OmniError):
+    """A request's inputs or parameters are wrong."""
+
+
+class StageError(OmniError):
+    """Code in a stage raised. `traceback` is the remote one."""
+
+
+class StageDied(OmniError):
+    """A stage's process ended."""
+
+
+class Overloaded(OmniError):
+    """The pipeline already holds `max_requests` requests."""
+
+
+class Aborted(OmniError):
+    """The request was aborted, or the orchestrator was closed."""
+
+
+class DeadlineExceeded(OmniError):
+    """A request, an RPC or a stage's loading ran out of time."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """Words the refusal of a name, with the nearest valid one."""
+    names = sorted(known)
+    if nearest := difflib.get_close_matches(str(name).lower(), names, n=1):
+        return f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?"
+    return f"unknown {kind} {name!r}; valid: {', '.join(names) or 'none'}"

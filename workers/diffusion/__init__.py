@@ -1,0 +1,1 @@
+"""The diffusion engine: step batching for stock diffusers pipelines."""

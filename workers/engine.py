@@ -1,0 +1,101 @@
+"""What the worker loop asks of a stage type: an engine that advances jobs one step at a time."""
+
+import select
+import time
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Generic, TypeVar
+
+from ..transport.channel import Channel
+from ..transport.codec import EncodeError
+from ..transport.errors import ConfigError, InvalidRequest, StageError
+from ..transport.messages import Emit, Fault, Ready, StageEvent, Submit
+from .scheduler import Limits, Need
+
+State = TypeVar("State")
+ALONE = Need()
+
+
+class Job(Generic[State]):
+    """One request inside a stage. A step leaves it with an `output`, an `error` or a `need`."""
+
+    state: State  # the engine's own
+
+    def __init__(self, submit: Submit, channel: Channel) -> None:
+        self.id = submit.id
+        self.inputs = submit.inputs
+        self.params = submit.params
+        self.stream = submit.stream
+        self._channel = channel
+
+        self.need: Need | None = ALONE
+        self.size = 0
+        self.output: dict[str, Any] | None = None
+        self.error: BaseException | None = None
+        self.settled_params: dict[str, Any] = {}
+        self.warnings: list[str] = []
+
+        self.arrived = time.perf_counter()
+        self.started: float | None = None
+        self.step_began = self.arrived
+        self.largest_batch = 1
+
+    def emit(self, event: StageEvent, *, at_once: bool = False) -> None:
+        """Events leave when the step ends, unless `at_once`."""
+        if self.stream:
+            self._channel.send(Emit(self.id, event))
+            if at_once:
+                self._channel.flush()
+
+
+class Engine(ABC, Generic[State]):
+    limits: Limits  # shared with the scheduler, so a change applies from the next step
+    ready: Ready  # sent again whenever the engine replaces it
+    methods: Mapping[str, Callable[..., Any]] = {}  # what an RPC may call
+
+    @abstractmethod
+    def open(self, job: Job[State]) -> None:
+        """Checks a request that has just arrived, and sets its state, size and first need."""
+
+    @abstractmethod
+    def step(self, jobs: list[Job[State]]) -> None:
+        """If this raises, each job must be able to take the same step again, alone."""
+
+    @abstractmethod
+    def close(self, job: Job[State]) -> None:
+        """Frees what an opened job holds, however it ended."""
+
+    def wait(self, fd: int) -> list[Job[State]]:
+        """Blocks until `fd` is readable or jobs without a need have moved on; returns those."""
+        select.select([fd], [], [])
+        return []
+
+    def device_peak_mb(self) -> float | None:
+        """The accelerator's peak memory; None if the work is on the CPU."""
+        return None
+
+
+def fault_of(error: BaseException) -> Fault:
+    def sendable(text: str) -> str:
+        return text.encode(errors="backslashreplace").decode()
+
+    if isinstance(error, InvalidRequest):
+        return Fault("InvalidRequest", sendable(str(error)))
+    if isinstance(error, ConfigError):
+        return Fault("ConfigError", sendable(str(error)))
+    ours = isinstance(error, StageError | EncodeError)
+    message = str(error) if ours else f"{type(error).__name__}: {error}"
+    trace = "".join(traceback.format_exception(error))
+    return Fault("StageError", sendable(message), sendable(trace))
+
+
+def by_value(value: Any, other: Callable[[Any], Hashable] = id) -> Hashable:
+    """Plain data as part of a batch key. `other` stands in for anything else."""
+    if value is None or isinstance(value, str | int | float | bytes):
+        return type(value), value
+    if isinstance(value, list | tuple):
+        return list, *(by_value(item, other) for item in value)
+    if isinstance(value, dict):
+        return frozenset((name, by_value(item, other)) for name, item in value.items())
+    return other(value)

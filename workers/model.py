@@ -1,0 +1,73 @@
+"""What text and diffusion stages share: a model's device, dtype, revision and size."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import resolve_revision
+
+from ..stages.options import ModelOptions
+from ..transport.errors import ConfigError
+from .engine import Engine, State
+
+
+class ModelEngine(Engine[State]):
+    def __init__(self, options: ModelOptions, threads: int) -> None:
+        torch.set_grad_enabled(False)  # for good: greenlets would trample a scoped setting
+        torch.set_num_threads(threads)
+        self.device = _device(options.device)
+        name = options.dtype or ("float32" if self.device.type == "cpu" else None)
+        self.dtype: torch.dtype | None = getattr(torch, name) if name else None  # the checkpoint's
+        self.load_kwargs: dict[str, Any] = dict(options.load_kwargs)
+        if os.path.isdir(options.model):
+            self.revision = _fingerprint(Path(options.model))
+        else:  # every file comes from the one commit that is reported
+            passed_on = ("cache_dir", "local_files_only", "token")
+            pinned = self.load_kwargs["revision"] = resolve_revision(
+                options.model,
+                revision=self.load_kwargs.get("revision") or "main",
+                **{key: value for key, value in self.load_kwargs.items() if key in passed_on},
+            )
+            self.revision = pinned.resolved
+
+    def device_peak_mb(self) -> float | None:
+        if self.device.type in ("cuda", "xpu"):
+            return torch.accelerator.max_memory_allocated(self.device) / 2**20
+        return None
+
+
+def weight_bytes(modules: Iterable[torch.nn.Module]) -> int:
+    weights = {weight for module in modules for weight in module.parameters()}
+    return sum(weight.nbytes for weight in weights)
+
+
+def _device(asked: str | int | None) -> torch.device:
+    present = torch.accelerator.current_accelerator(check_available=True)
+    if asked is None:
+        return present or torch.device("cpu")
+    kind, _, index = str(asked).partition(":") if isinstance(asked, str) else ("", "", str(asked))
+    if kind == "cpu":
+        return torch.device("cpu")
+    count = torch.accelerator.device_count() if present and kind in ("", present.type) else 0
+    if present is None or int(index or 0) >= count:
+        raise ConfigError(f"device: {asked!r} was asked for, and {count} such devices are visible")
+    if count > 1:
+        torch.accelerator.set_device_index(int(index or 0))
+    return torch.device(present.type, int(index or 0))
+
+
+def _fingerprint(folder: Path) -> str:
+    """Stands in for a commit: a hash of each model file's name, size, and first and last MB."""
+    digest = hashlib.sha256()
+    for path in sorted([*folder.glob("*"), *folder.glob("[!.]*/*")]):
+        if path.suffix in (".json", ".safetensors", ".bin", ".model", ".jinja") and path.is_file():
+            size = path.stat().st_size
+            digest.update(os.fsencode(f"{path.relative_to(folder)}:{size}"))
+            with path.open("rb") as file:
+                digest.update(file.read(2**20))
+                file.seek(max(file.tell(), size - 2**20))
+                digest.update(file.read())
+    return f"local-{digest.hexdigest()[:16]}"

@@ -1,0 +1,1 @@
+"""The text engine: continuous batching for stock transformers causal models."""

@@ -1,0 +1,132 @@
+"""From tokens to an answer's text, in deltas that never have to be taken back."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+THINK, END_THINK = "<think>", "</think>"
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+_WINDOW = 16
+
+
+class Answer(ABC):
+    text = ""  # the deltas so far, joined
+    reasoning = ""
+    thinking = False
+    stopped = False
+
+    def allowed(self) -> list[int] | None:
+        """The tokens that may come next; None for all."""
+        return None
+
+    @abstractmethod
+    def add(self, token: int) -> tuple[list[int], str]:
+        """Takes the sampled token. Returns the tokens to append, and the new text."""
+
+    def finish(self) -> str:
+        """The text that was held back."""
+        return ""
+
+
+class Detokenizer:
+    """Decodes a short window of tokens each time, so the cost stays linear."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._window: list[int] = []
+        self._context = 0  # tokens at the window's start that are there to keep the spacing right
+        self._sent = 0  # characters of the window's text
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+    def add(self, token: int) -> str:
+        self._window.append(token)
+        text = self._decode(self._window)
+        sure = len(text.rstrip(_BROKEN))  # the rest may be the start of a character
+        stuck = len(self._window) - self._context > _WINDOW
+        if stuck:
+            sure = max(sure, len(text) - 3)
+        delta, self._sent = text[self._sent : sure], max(sure, self._sent)
+        if stuck or (delta and sure == len(text)):
+            held = len(text) - self._sent
+            self._window = self._window[-_WINDOW // 2 if stuck else self._context :]
+            self._context = len(self._window)
+            self._sent = len(self._decode(self._window)) - held
+        return delta
+
+    def finish(self) -> str:
+        return self._decode(self._window)[self._sent :]
+
+
+class FreeAnswer(Answer):
+    """Ends at an EOS token or a stop string. A leading reasoning block is kept out of the text."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        special: frozenset[int],
+        eos: frozenset[int],
+        stop: list[str],
+        thinking: bool,
+    ) -> None:
+        self._detokenizer = Detokenizer(tokenizer)
+        self._special = special
+        self._eos = eos
+        self._stop = stop
+        self._held = ""
+        self._begun = False  # it is settled where the answer starts
+        self.thinking = self._thought = thinking
+
+    def add(self, token: int) -> tuple[list[int], str]:
+        if token in self._eos:
+            self.stopped = True
+        elif token not in self._special:
+            self._held += self._detokenizer.add(token)
+            return [token], self._release(last=False)
+        return [token], ""
+
+    def finish(self) -> str:
+        self._held += self._detokenizer.finish()
+        return self._release(last=True)
+
+    def _release(self, last: bool) -> str:
+        if not self._begun and not self._pass_reasoning(last):
+            return ""
+        found = [at for stop in self._stop if (at := self._held.find(stop)) >= 0]
+        if found:  # the stop string stays held, so nothing that follows it gets out either
+            self.stopped = True
+            end = min(found)
+        else:
+            unsure = (_overlap(self._held, stop) for stop in self._stop)
+            end = len(self._held) - (0 if last else max(unsure, default=0))
+        delta, self._held = self._held[:end], self._held[end:]
+        self.text += delta
+        return delta
+
+    def _pass_reasoning(self, last: bool) -> bool:
+        start = self._held.lstrip()
+        if not self._thought and start.startswith(THINK):
+            self.thinking = self._thought = True
+            self._held = start.removeprefix(THINK)
+        if self.thinking:
+            thought, end, rest = self._held.partition(END_THINK)
+            if not end:
+                keep = len(thought) - _overlap(thought, END_THINK)
+                self.reasoning += thought[:keep]
+                self._held = thought[keep:]
+                return False
+            self.reasoning, self._held = (self.reasoning + thought).strip(), rest
+            self.thinking = False
+        if self._thought:
+            self._held = self._held.lstrip()
+            self._begun = bool(self._held)
+        else:
+            stops = any(stop in self._held for stop in self._stop)
+            self._begun = last or stops or not THINK.startswith(start)
+        return self._begun
+
+
+def _overlap(text: str, marker: str) -> int:
+    """How much of the end of `text` could be the start of `marker`."""
+    longest = min(len(text), len(marker) - 1)
+    return next((n for n in range(longest, 0, -1) if text.endswith(marker[:n])), 0)

@@ -1,0 +1,29 @@
+"""A request's tokens, and the interface of what runs the model on them."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from ..scheduler import Need
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]  # the prompt, then what has been generated
+    prompt_length: int
+    size: int  # the most tokens that it may come to
+    ignore_eos: bool = False
+    reused: int = 0
+
+
+class Runner(Protocol):
+    def need(self, sequence: Sequence) -> Need: ...
+
+    def forward(self, sequences: list[Sequence]) -> list[Tensor | None]:
+        """Each one's next-token logits, or None for one whose prompt takes more steps."""
+
+    def release(self, sequence: Sequence) -> None: ...
+
+    def held_bytes(self) -> int | None:
+        """The memory of the KV cache, if it is ours to count."""
