@@ -1,0 +1,45 @@
+"""An async orchestrator for multi-stage generative pipelines, batched at every step."""
+
+from .orchestrator.orchestrator import Orchestrator
+from .orchestrator.results import Rank, ReplicaHealth, Request, Result, StageDone
+from .orchestrator.sync import SyncOrchestrator
+from .stages import DiffusionOutput, FunctionOutput, TextOutput
+from .stages.text import Usage
+from .transport.errors import (
+    Aborted,
+    ConfigError,
+    DeadlineExceeded,
+    InvalidRequest,
+    OmniError,
+    Overloaded,
+    StageDied,
+    StageError,
+)
+from .transport.messages import Chunk, Preview, Progress, StageStats, TextDelta
+
+__all__ = [
+    "Aborted",
+    "Chunk",
+    "ConfigError",
+    "DeadlineExceeded",
+    "DiffusionOutput",
+    "FunctionOutput",
+    "InvalidRequest",
+    "OmniError",
+    "Orchestrator",
+    "Overloaded",
+    "Preview",
+    "Progress",
+    "Rank",
+    "ReplicaHealth",
+    "Request",
+    "Result",
+    "StageDied",
+    "StageDone",
+    "StageError",
+    "StageStats",
+    "SyncOrchestrator",
+    "TextDelta",
+    "TextOutput",
+    "Usage",
+]

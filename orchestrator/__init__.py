@@ -1,0 +1,1 @@
+"""A pipeline's config and graph, and a request's way through it."""

@@ -1,0 +1,66 @@
+"""Works out every stage's parameters for a request, and refuses a bad one before it starts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..stages.convert import plain
+from ..stages.options import MAX_SEED, check_names
+from ..transport.errors import InvalidRequest, unknown
+from ..transport.messages import Signature
+from .config import Config
+from .results import Inputs, Params
+
+
+def named_inputs(request: Inputs) -> dict[str, Any]:
+    if isinstance(request, str):
+        return {"prompt": request}
+    if not isinstance(request, Mapping) or not all(isinstance(name, str) for name in request):
+        raise InvalidRequest(
+            f"a request is a string or a mapping of named inputs, not {type(request).__name__}"
+        )
+    return dict(request)
+
+
+def checked_seed(seed: Any) -> int:
+    if type(seed := plain(seed)) is not int or not 0 <= seed <= MAX_SEED:
+        raise InvalidRequest(f"seed: expected an integer from 0 to {MAX_SEED}, got {seed!r}")
+    return seed
+
+
+def stage_params(
+    config: Config,
+    signatures: Mapping[str, Signature],
+    inputs: dict[str, Any],
+    params: Params | None,
+    seed: int,
+) -> dict[str, dict[str, Any]]:
+    params = {} if params is None else params
+    if not isinstance(params, Mapping):
+        raise InvalidRequest("params: expected a mapping from stage names to their parameters")
+    for name, given in params.items():
+        if name not in config.stages:
+            raise InvalidRequest(f"params: {unknown('stage', name, config.stages)}")
+        if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+            raise InvalidRequest(f"params.{name}: expected a mapping of named parameters")
+    if (read := config.graph.request_inputs) is not None and not read.issuperset(inputs):
+        stray = next(name for name in inputs if name not in read)
+        raise InvalidRequest(unknown("input", stray, read))
+
+    resolved = {}
+    for name, options in config.stages.items():
+        signature, given = signatures[name], params.get(name, {})
+        known, later = config.graph.foreseen(name, inputs)
+        own = resolved[name] = {**options.defaults, **given}
+        if options.seeded and own.get("seed") is None:
+            own["seed"] = seed
+        try:
+            for key in given:
+                if key in known or key in later:
+                    raise InvalidRequest(f"{key!r} is given as a parameter and as an input")
+            arguments = own | known
+            check_names(arguments, signature)
+            options.check_values(arguments, signature)
+            options.check_present([*arguments, *later], signature)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"stage {name!r}: {error}", stage=name) from None
+    return resolved

@@ -1,0 +1,111 @@
+"""Checks a pipeline's description, with no model loaded."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from ..stages import STAGE_TYPES
+from ..stages.convert import convert
+from ..stages.options import Count, StageOptions, check_names
+from ..stages.text import TextRequest
+from ..transport.errors import ConfigError, InvalidRequest, unknown
+from ..transport.messages import Signature
+from .graph import REQUEST, Graph
+from .sources import ConfigLike, read_source
+
+
+class _Document(Struct):
+    stages: dict[str, Any]
+    outputs: list[str] | None = None
+    max_requests: Count = 65_536
+
+
+@dataclass(frozen=True)
+class Config:
+    origin: str
+    stages: dict[str, StageOptions]
+    graph: Graph
+    outputs: list[str]
+    max_requests: int
+
+    def check_signature(self, name: str, signature: Signature) -> None:
+        """Checks what the config passes to a stage against what the stage takes."""
+        options = self.stages[name]
+        for key, given in (("inputs", options.inputs or {}), ("defaults", options.defaults)):
+            try:
+                check_names(given, signature)
+                if key == "defaults":
+                    options.check_values(given, signature)
+            except InvalidRequest as error:
+                message = f"{self.origin}: stages.{name}.{key}: {error}"
+                raise ConfigError(message, stage=name) from None
+
+
+def load_config(config: ConfigLike) -> Config:
+    source = read_source(config)
+    try:
+        if not isinstance(source.data, Mapping):
+            raise ConfigError("expected a mapping with the key `stages`")
+        for key, value in source.data.items():
+            if key not in _Document.__struct_fields__ and (home := _home(key, value)):
+                raise ConfigError(f"{key}: {home}")
+        document = convert(source.data, _Document, ConfigError)
+        if not document.stages:
+            raise ConfigError("stages: there are none")
+        stages = {name: _stage(name, data, source.folder) for name, data in document.stages.items()}
+        graph = Graph(stages)
+        outputs = list(stages) if document.outputs is None else document.outputs
+        for name in outputs:
+            if name not in stages:
+                raise ConfigError(f"outputs: {unknown('stage', name, stages)}")
+    except ConfigError as error:
+        raise ConfigError(f"{source.origin}: {error}") from None
+    checked = Config(source.origin, stages, graph, outputs, document.max_requests)
+    for name, options in stages.items():
+        checked.check_signature(name, options.signature() or Signature(frozenset(), takes_any=True))
+    return checked
+
+
+def _stage(name: str, data: Any, folder: Path) -> StageOptions:
+    if name == REQUEST or not re.fullmatch(r"\w[\w-]{0,39}", name):
+        raise ConfigError(
+            f"stages: {name!r} cannot name a stage: use up to 40 letters, digits, _ and -, "
+            f"and not {REQUEST!r}"
+        )
+    if not isinstance(data, Mapping):
+        home = f"; `{name}` {_home(name, data)}" if _home(name, data) else ""
+        raise ConfigError(f"stages.{name}: expected a mapping of options{home}")
+    if "type" not in data:
+        raise ConfigError(f"stages.{name}: missing `type`: one of {', '.join(STAGE_TYPES)}")
+    if (kind := STAGE_TYPES.get(str(data["type"]))) is None:
+        raise ConfigError(f"stages.{name}.type: {unknown('type', data['type'], STAGE_TYPES)}")
+    # A key with nothing after it, as when its entries are commented out, is an absent key.
+    fields = kind.__struct_fields__
+    given = {k: v for k, v in data.items() if k != "type" and (v is not None or k not in fields)}
+    try:
+        for key in given:
+            if key not in fields and (home := _home(key, None)):
+                raise ConfigError(f"{key}: not an option of a {data['type']} stage; it {home}")
+        options = convert(given, kind, ConfigError).resolved(folder)
+    except ConfigError as error:
+        joint = "." if re.match(r"[\w.\[\]-]+: ", str(error)) else ": "
+        raise ConfigError(f"stages.{name}{joint}{error}") from None
+    return options
+
+
+def _home(key: Any, value: Any) -> str | None:
+    """Where a misplaced key belongs."""
+    painting = ("n", "num_inference_steps", "guidance_scale", "height", "width", "negative_prompt")
+    if key in _Document.__struct_fields__:
+        return "belongs at the top level"
+    if key in TextRequest.__struct_fields__ or key in painting:
+        return "belongs under a stage's `defaults`"
+    if types := [name for name, kind in STAGE_TYPES.items() if key in kind.__struct_fields__]:
+        return f"belongs in a stage of type {' or '.join(types)}"
+    if isinstance(value, Mapping) and "type" in value:
+        return "looks like a stage, which belongs under `stages`"
+    return None

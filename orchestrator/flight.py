@@ -1,0 +1,117 @@
+"""One request's way through the graph. All callbacks: a hand-off costs no task switch."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from msgspec import structs
+
+from ..transport.errors import DeadlineExceeded, InvalidRequest, OmniError
+from ..transport.messages import Done, StageEvent, StageStats
+from .config import Config
+from .graph import REQUEST
+from .results import Event, Result, StageDone
+from .stage import Stage, Visit
+
+
+class Flight:
+    """Ends exactly once: `on_end` gets its Result or its error."""
+
+    def __init__(
+        self,
+        id: str,
+        seed: int,
+        config: Config,
+        stages: Mapping[str, Stage],
+        params: dict[str, dict[str, Any]],
+        on_event: Callable[[Event], None] | None,
+        on_end: Callable[[Result | OmniError], None],
+    ) -> None:
+        self.id = id
+        self._seed = seed
+        self._config = config
+        self._stages = stages
+        self._params = params
+        self._on_event = on_event
+        self._on_end: Callable[[Result | OmniError], None] | None = on_end
+        self._values: dict[str, Any] = {}
+        self._stats: dict[str, StageStats] = {}
+        self._warnings: list[str] = []
+        self._visits: dict[str, Visit] = {}
+        self._ended: set[str] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def start(self, inputs: dict[str, Any], timeout: float | None) -> None:
+        self._values[REQUEST] = inputs
+        if timeout is not None:
+            late = DeadlineExceeded(f"request {self.id!r} did not finish within {timeout:g} s")
+            self._timer = asyncio.get_running_loop().call_later(timeout, self.fail, late)
+        for name, before in self._config.graph.before.items():
+            if not before:
+                self._visit(name)
+
+    def _visit(self, name: str) -> None:
+        if self._on_end is None:
+            return
+        stage = self._stages[name]
+        inputs = self._config.graph.inputs(name, self._values)
+        params = self._params[name]
+        for key in inputs.keys() & params.keys():  # an input wins over a default
+            del (inputs if key == "seed" and inputs[key] is None and stage.seeded else params)[key]
+        try:
+            stage.options.check_present([*inputs, *params], stage.signature)
+        except InvalidRequest as error:
+            causes = "".join(f" ({warning})" for warning in self._warnings)
+            self.on_error(name, InvalidRequest(f"stage {name!r}: {error}{causes}", stage=name))
+            return
+        visit = self._visits[name] = Visit(self, inputs, params, self._on_event is not None)
+        stage.submit(visit)
+
+    def on_event(self, name: str, event: StageEvent) -> None:
+        if self._on_event:
+            self._on_event(structs.replace(event, stage=name))
+
+    def on_done(self, name: str, done: Done) -> None:
+        output = self._values[name] = self._config.stages[name].output(done.output)
+        self._stats[name] = done.stats
+        self._params[name].update(done.params)
+        self._warnings += [f"stage {name!r}: {warning}" for warning in done.warnings]
+        if self._on_event:
+            self._on_event(StageDone(name, output, done.stats, self._params[name]))
+        self._move_on(name)
+
+    def on_error(self, name: str, error: OmniError) -> None:
+        if self._config.stages[name].optional:
+            self._warnings.append(str(error))
+            self._move_on(name)
+        else:
+            self.fail(error)
+
+    def _move_on(self, name: str) -> None:
+        self._visits.pop(name, None)
+        self._ended.add(name)
+        graph = self._config.graph
+        if len(self._ended) == len(graph.order):
+            outputs = {s: self._values[s] for s in self._config.outputs if s in self._values}
+            self._end(Result(self.id, self._seed, outputs, self._stats, self._params, self._warnings))
+            return
+        # Listed first: a visit that fails at once comes back here before the next one starts.
+        for follower in [s for s in graph.after[name] if graph.before[s] <= self._ended]:
+            self._visit(follower)
+
+    def fail(self, error: OmniError) -> None:
+        """Does nothing if the request has ended."""
+        error.outputs = {name: value for name, value in self._values.items() if name != REQUEST}
+        self._end(error)
+
+    def _end(self, outcome: Result | OmniError) -> None:
+        on_end, self._on_end = self._on_end, None
+        if on_end is None:
+            return
+        if self._timer:
+            self._timer.cancel()
+        while self._visits:
+            name, visit = self._visits.popitem()
+            self._stages[name].cancel(visit)
+        self._values = {}
+        on_end(outcome)

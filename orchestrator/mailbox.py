@@ -1,0 +1,41 @@
+"""Hands what callbacks produce to one task that iterates."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, Self, TypeVar
+
+T = TypeVar("T")
+
+
+class Mailbox(Generic[T]):
+    """A cancelled receive loses nothing. After `close`, what is left still comes, then the end."""
+
+    def __init__(self, on_take: Callable[[], None] | None = None) -> None:
+        self._items: deque[T] = deque()
+        self._changed = asyncio.Event()
+        self._closed = False
+        self._error: BaseException | None = None
+        self._on_take = on_take
+
+    def put(self, item: T) -> None:
+        self._items.append(item)
+        self._changed.set()
+
+    def close(self, error: BaseException | None = None) -> None:
+        self._closed, self._error = True, error
+        self._changed.set()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        while not self._items:
+            if self._closed:
+                error, self._error = self._error, None
+                raise error or StopAsyncIteration
+            self._changed.clear()
+            await self._changed.wait()
+        if self._on_take:
+            self._on_take()
+        return self._items.popleft()

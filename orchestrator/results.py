@@ -1,0 +1,73 @@
+"""What goes into the orchestrator and what comes out."""
+
+from collections.abc import ItemsView, Iterator, KeysView, Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from ..transport.errors import unknown
+from ..transport.messages import StageEvent, StageStats
+
+Inputs = str | Mapping[str, Any]
+Params = Mapping[str, Mapping[str, Any]]
+
+
+class Request(Struct, frozen=True):
+    """An item of `generate_many` with settings of its own."""
+
+    inputs: Inputs
+    seed: int | None = None
+    params: Params | None = None
+    request_id: str | None = None
+    timeout: float | None = None
+
+
+class Result(Struct, frozen=True):
+    """`result[stage]` is that stage's output. An optional stage that failed has none."""
+
+    request_id: str
+    seed: int
+    outputs: dict[str, Any]
+    stats: dict[str, StageStats]
+    params: dict[str, dict[str, Any]]  # as each stage resolved them
+    warnings: list[str]
+
+    def __getitem__(self, stage: str) -> Any:
+        if stage not in self.outputs:
+            raise KeyError("; ".join([unknown("output", stage, self.outputs), *self.warnings]))
+        return self.outputs[stage]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.outputs)
+
+    def keys(self) -> KeysView[str]:
+        return self.outputs.keys()
+
+    def items(self) -> ItemsView[str, Any]:
+        return self.outputs.items()
+
+
+class StageDone(Struct, frozen=True):
+    stage: str
+    output: Any
+    stats: StageStats
+    params: dict[str, Any]
+
+
+Event = StageEvent | StageDone | Result
+
+
+class Rank(Struct, frozen=True):
+    pid: int
+    weight_bytes: int
+
+
+class ReplicaHealth(Struct, frozen=True):
+    state: str  # starting, ready, restarting, failed or stopped
+    pid: int
+    restarts: int
+    ranks: list[Rank]
+    in_flight: int
+    mode: str  # how its requests share steps
+    reason: str
+    revision: str | None

@@ -1,0 +1,114 @@
+"""The same API without `await`. The loop runs on a thread of its own, so a notebook's is free."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
+from functools import partial
+from typing import Any, Self, TypeVar
+
+import anyio.to_thread
+from anyio.from_thread import BlockingPortal, start_blocking_portal
+
+from ..transport.errors import Aborted
+from .orchestrator import Orchestrator, Outcome
+from .results import Event, Inputs, ReplicaHealth, Request, Result
+from .sources import ConfigLike
+
+T = TypeVar("T")
+_END: Any = object()
+
+
+class SyncOrchestrator:
+    """Each call takes the arguments of its namesake on Orchestrator, and any thread may make it."""
+
+    def __init__(self, config: ConfigLike) -> None:
+        self._omni = Orchestrator(config)
+        self.config = self._omni.config
+        self._stack = ExitStack()
+        self._portal: BlockingPortal | None = None
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def start(self) -> None:
+        if self._portal is not None or self._closed:
+            raise RuntimeError("an orchestrator starts only once")
+        portal = start_blocking_portal(backend_options={"use_uvloop": True})
+        self._portal = self._stack.enter_context(portal)
+        try:
+            self._call(self._omni.start)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        with self._stack:
+            if self._portal is not None and not self._closed:
+                self._call(self._omni.close)
+            self._closed = True
+
+    def generate(self, request: Inputs, **options: Any) -> Result:
+        return self._call(partial(self._omni.generate, request, **options))
+
+    @contextmanager
+    def stream(self, request: Inputs, **options: Any) -> Iterator[Iterator[Event]]:
+        with self._iterating(self._omni.stream(request, **options)) as events:
+            yield events
+
+    @contextmanager
+    def generate_many(
+        self, requests: Iterable[Inputs | Request], **options: Any
+    ) -> Iterator[Iterator[tuple[int, Outcome]]]:
+        items = requests if isinstance(requests, Sequence | dict) else _off_loop(iter(requests))
+        with self._iterating(self._omni.generate_many(items, **options)) as outcomes:
+            yield outcomes
+
+    def abort(self, request_id: str) -> bool:
+        return self._call(partial(self._omni.abort, request_id))
+
+    def rpc(self, stage: str, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        return self._call(partial(self._omni.rpc, stage, method, *args, **kwargs))
+
+    def health(self) -> dict[str, list[ReplicaHealth]]:
+        if self._portal is None or self._closed:
+            return self._omni.health()
+        return self._portal.call(self._omni.health)
+
+    def _running_portal(self) -> BlockingPortal:
+        if self._closed:
+            raise Aborted("the orchestrator was closed")
+        if self._portal is None:
+            raise RuntimeError("the orchestrator has not started: enter it with `with`")
+        return self._portal
+
+    def _call(self, function: Callable[[], Awaitable[T]]) -> T:
+        future = self._running_portal().start_task_soon(function)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # Ctrl-C must not leave the request running
+
+    @contextmanager
+    def _iterating(
+        self, block: AbstractAsyncContextManager[AsyncIterator[T]]
+    ) -> Iterator[Iterator[T]]:
+        async def take() -> T:
+            return await anext(items, _END)
+
+        items = self._call(block.__aenter__)
+        try:
+            yield iter(partial(self._call, take), _END)
+        finally:
+            if not self._closed:
+                self._call(partial(block.__aexit__, None, None, None))
+
+
+async def _off_loop(items: Iterator[T]) -> AsyncIterator[T]:
+    """A user's generator may block, waiting for an outcome that the loop has yet to deliver."""
+    take = partial(anyio.to_thread.run_sync, next, items, _END, abandon_on_cancel=True)
+    while (item := await take()) is not _END:
+        yield item

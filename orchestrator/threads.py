@@ -1,0 +1,21 @@
+"""Gives the CPU's threads to the replicas that have work: a lone request gets them all."""
+
+from collections.abc import Callable, Iterable
+
+from ..stages.cpus import shares, usable_cpus
+from ..stages.options import ModelOptions, StageOptions
+
+SetThreads = Callable[[int], None]
+
+
+class ThreadShares:
+    def __init__(self, stages: Iterable[StageOptions]) -> None:
+        self._total = usable_cpus()
+        self._busy: list[SetThreads] = []
+        models = sum(options.replicas for options in stages if isinstance(options, ModelOptions))
+        self.while_loading = max(1, self._total // max(1, models))
+
+    def set_busy(self, replica: SetThreads, busy: bool) -> None:
+        (self._busy.append if busy else self._busy.remove)(replica)
+        for set_threads, count in zip(self._busy, shares(self._total, len(self._busy)), strict=True):
+            set_threads(count)

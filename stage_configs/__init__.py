@@ -1,0 +1,1 @@
+"""The shipped pipelines, and the embedded painter."""
