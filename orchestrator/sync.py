@@ -1,5 +1,6 @@
 """The same API without `await`. The loop runs on a thread of its own, so a notebook's is free."""
 
+import atexit
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
 from functools import partial
@@ -39,6 +40,9 @@ class SyncOrchestrator:
             raise RuntimeError("an orchestrator starts only once")
         portal = start_blocking_portal(backend_options={"use_uvloop": True})
         self._portal = self._stack.enter_context(portal)
+        # Left to the collector, the portal would wait for a thread that the interpreter has frozen.
+        atexit.register(self.close)
+        self._stack.callback(atexit.unregister, self.close)
         try:
             self._call(self._omni.start)
         except BaseException:

@@ -12,13 +12,15 @@ from ..transport.errors import OmniError, unknown
 S = TypeVar("S", bound=msgspec.Struct)
 
 
-def convert(data: Mapping[str, Any], kind: type[S], error: type[OmniError]) -> S:
+def convert(
+    data: Mapping[str, Any], kind: type[S], error: type[OmniError], *, strict: bool = True
+) -> S:
     """The error's message starts with the key at fault, where there is one."""
     for key in data:
         if key not in kind.__struct_fields__:
             raise error(f"{key}: {unknown('key', key, kind.__struct_fields__)}")
     try:
-        return msgspec.convert({key: plain(value) for key, value in data.items()}, kind)
+        return msgspec.convert({key: plain(value) for key, value in data.items()}, kind, strict=strict)
     except msgspec.ValidationError as refusal:
         problem, _, place = str(refusal).partition(" - at ")
         path = re.search(r"\$\.(\w+)[^`]*", place)

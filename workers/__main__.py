@@ -48,7 +48,9 @@ def main() -> None:
             module = importlib.import_module(ENGINES[options.type], __package__)
             engine: Engine = module.load(options, load.threads)
         Worker(channel, engine, options.step_timeout).serve()
-    except Exception as error:
+    except SystemExit:
+        raise
+    except BaseException as error:
         channel.send(Died(fault_of(error)))
         channel.flush()
         while True:  # leaving now could outrun the sentinel; the parent ends this process

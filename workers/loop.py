@@ -137,15 +137,10 @@ class Worker:
         self._engine.close(job)
 
     def _call(self, call: Call) -> None:
-        methods = {"jobs": lambda: len(self._jobs), "threads": _threads, **self._engine.methods}
+        methods = {"jobs": lambda: len(self._jobs), **self._engine.methods}
         try:
             if call.method not in methods:
                 raise InvalidRequest(unknown("method", call.method, methods))
             self._channel.send(Reply(call.id, methods[call.method](*call.args, **call.kwargs)))
         except Exception as error:
             self._channel.send(Failed(call.id, fault_of(error)))
-
-
-def _threads() -> int | None:
-    torch = sys.modules.get("torch")
-    return torch.get_num_threads() if torch else None

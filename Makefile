@@ -1,0 +1,42 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PACKAGE := build/package/omnistage
+FOLDERS := orchestrator stages transport workers stage_configs
+
+.PHONY: run test lint test-system bench
+
+run: .venv/.run
+	$(BIN)/omnistage run quickstart \
+		"a lighthouse under the stars" \
+		"camels crossing the dunes at noon" \
+		"birds waking up in the oaks" \
+		"snowy peaks at sunset"
+
+test: lint
+	$(BIN)/pytest -m "not system"
+
+# mypy and import-linter need the folders laid out as the one package that they install as.
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf $(PACKAGE) && mkdir -p $(PACKAGE) && cp -Rp api/. $(FOLDERS) $(PACKAGE)
+	MYPYPATH=$(dir $(PACKAGE)) $(BIN)/mypy -p omnistage -p training -p benchmarks
+	PYTHONPATH=$(dir $(PACKAGE)) $(BIN)/lint-imports --no-cache
+
+test-system: .venv/.dev
+	$(BIN)/pytest -m system
+
+bench: .venv/.run
+	$(BIN)/python -m benchmarks $(ARGS)
+
+.venv/.run: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@echo "Installing into .venv; the first time, this takes a few minutes."
+	$(PIP) --editable .
+	touch $@
+
+.venv/.dev: .venv/.run
+	$(PIP) --editable ".[dev]"
+	touch $@

@@ -1,0 +1,57 @@
+"""`--set STAGE.OPTION=VALUE`."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ruamel.yaml import YAMLError
+
+from ..orchestrator.sources import Source, parse_yaml
+from ..transport.errors import ConfigError, unknown
+
+_ALWAYS_TEXT = ("system", "template", "model", "call", "prompt", "negative_prompt", "revision")
+
+
+def overridden(source: Source, settings: list[str]) -> Source:
+    for setting in settings:
+        key, equals, text = setting.partition("=")
+        stage, *path = key.split(".")
+        if not equals or not path:
+            raise ConfigError(f"--set {setting}: expected STAGE.OPTION=VALUE")
+        stages = source.data.get("stages") if isinstance(source.data, Mapping) else None
+        if not isinstance(stages, Mapping):
+            break  # load_config says what is wrong with the file
+        if stage not in stages:
+            raise ConfigError(f"--set {setting}: {unknown('stage', stage, map(str, stages))}")
+        try:
+            value = _value(path, text)
+        except (YAMLError, ValueError) as error:
+            raise ConfigError(f"--set {setting}: {getattr(error, 'problem', error)}") from None
+        source = replace(source, data=_with(source.data, ["stages", stage, *path], value))
+    return source
+
+
+def _value(path: list[str], text: str) -> Any:
+    # A path on the command line starts from the working folder, not from the config's.
+    if path == ["model"] and (text.startswith(".") or os.path.isdir(text)):
+        return os.path.abspath(text)
+    if path == ["call"] and os.path.isfile(text.rpartition(":")[0]):
+        return os.path.abspath(text)
+    if path[-1] in _ALWAYS_TEXT and text != "null":
+        return text
+    if text.startswith(("[", "{", '"', "'")):
+        return parse_yaml(text)
+    if text.replace(".", "").replace("-", "").replace("+", "").isalnum():
+        value = parse_yaml(text)
+        if value is None or isinstance(value, int | float):
+            return value
+    return text
+
+
+def _with(data: Any, path: list[str], value: Any) -> Any:
+    """Copies along the path, since YAML anchors let stages share a mapping."""
+    if not path:
+        return value
+    data = data if isinstance(data, Mapping) else {}
+    return {**data, path[0]: _with(data.get(path[0]), path[1:], value)}

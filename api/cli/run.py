@@ -1,0 +1,185 @@
+"""`omnistage run`: a batch of prompts through a pipeline, into a folder."""
+
+import os
+import secrets
+import signal
+import sys
+import tempfile
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import anyio
+import anyio.to_thread
+from msgspec import structs
+
+from ..orchestrator.arguments import checked_seed
+from ..orchestrator.orchestrator import Orchestrator
+from ..orchestrator.results import Result, StageDone
+from ..orchestrator.sources import Source
+from ..stages import TextOutput
+from ..stages.options import ModelOptions
+from ..transport.errors import InvalidRequest, OmniError
+from .display import Display
+from .files import Saver
+from .manifest import Manifest, Record
+from .prompts import Prompts, Row, digest
+
+
+def run(source: Source, args: Namespace) -> int:
+    """Returns the exit status."""
+    omni = Orchestrator(source)
+    if args.resume and args.out is None:
+        raise InvalidRequest("--resume needs the --out of the run to go on with")
+    seed = None if args.seed is None else checked_seed(args.seed)
+    # Of the config as it was written: a moved folder or a new release's options are no change.
+    digests = {f"stages.{name}": digest(data) for name, data in source.data["stages"].items()}
+    digests["outputs"] = digest(sorted(omni.config.outputs))
+    with tempfile.TemporaryFile() as spool:
+        prompts = Prompts(args.prompt, args.prompts, spool)
+        with Manifest(args.out or _new_folder()) as manifest:
+            if args.resume:
+                manifest.read(digests, seed, prompts)
+            else:
+                manifest.check_unused()
+            todo = sum(row.id not in manifest.finished for row in prompts)
+            display = Display(omni.config.graph.order, todo, args.verbose)
+            batch = Batch(omni, prompts, manifest, display, digests, seed)
+            if todo:
+                with display:
+                    anyio.run(batch.run, backend_options={"use_uvloop": True})
+            else:
+                manifest.drop_unfinished(prompts)
+
+    counts = [f"{display.ended - display.failed} finished"]
+    counts += [f"{display.failed} failed"] * bool(display.failed)
+    counts += [f"{len(prompts) - todo} finished earlier"] * (todo < len(prompts))
+    counts += [f"{todo - display.ended} not run"] * (display.ended < todo)
+    print(f"{', '.join(counts)}; results are in {manifest.folder}")
+    if display.failed or batch.stopped_by:
+        print(f"To do the rest, add: --resume --out {manifest.folder}", file=sys.stderr)
+    return 128 + batch.stopped_by if batch.stopped_by else int(display.failed > 0)
+
+
+def _new_folder() -> Path:
+    return Path("out", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+
+
+class Batch:
+    def __init__(
+        self,
+        omni: Orchestrator,
+        prompts: Prompts,
+        manifest: Manifest,
+        display: Display,
+        config_digests: dict[str, str],
+        seed: int | None,
+    ) -> None:
+        self._omni = omni
+        self._prompts = prompts
+        self._manifest = manifest
+        self._display = display
+        self._config_digests = config_digests
+        seeds = (seed, manifest.run_seed, secrets.randbits(32))
+        self._run_seed = next(seed for seed in seeds if seed is not None)
+        self.stopped_by = 0
+
+    async def run(self) -> None:
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._stop_on_signal, tasks.cancel_scope)
+                async with self._omni:
+                    await self._run_rows()
+                tasks.cancel_scope.cancel()
+        except* (OmniError, OSError) as group:
+            error: BaseException = group
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            raise error from None
+
+    async def _stop_on_signal(self, scope: anyio.CancelScope) -> None:
+        def stop_at_once(number: int, _: object) -> None:
+            os._exit(128 + number)  # the stages follow, by their lifelines
+
+        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+            self.stopped_by = await anext(signals)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, stop_at_once)
+        scope.cancel()
+
+    async def _run_rows(self) -> None:
+        self._revisions = {name: each[0].revision for name, each in self._omni.health().items()}
+        self._manifest.check_revisions(self._revisions)
+        self._manifest.drop_unfinished(self._prompts)
+        self._display.loaded()
+        rows = (row for row in self._prompts if row.id not in self._manifest.finished)
+        async with anyio.create_task_group() as tasks:
+            for _ in range(min(self._omni.concurrency, len(self._prompts))):
+                tasks.start_soon(self._take_from, rows)
+
+    async def _take_from(self, rows: Iterator[Row]) -> None:
+        for row in rows:
+            record = await self._run_row(row)
+            self._manifest.append(record)
+            self._display.finished(record)
+
+    def _seed(self, row: Row) -> int:
+        if row.seed is not None:
+            return row.seed
+        if len(self._prompts) == 1:
+            return self._run_seed
+        return int(digest([self._run_seed, row.id])[:12], 16)
+
+    async def _run_row(self, row: Row) -> Record:
+        seed, began = self._seed(row), time.perf_counter()
+        done: list[StageDone] = []
+        warnings: list[str] = []
+        error = None
+        try:
+            async with self._omni.stream(row.inputs, seed=seed, params=row.params) as events:
+                async for event in events:
+                    self._display.event(row.id, event)
+                    if isinstance(event, StageDone):
+                        done.append(event)
+                    elif isinstance(event, Result):
+                        warnings = event.warnings
+        except OmniError as failure:
+            error = {
+                "type": type(failure).__name__,
+                "stage": failure.stage,
+                "message": str(failure),
+                "traceback": failure.traceback,
+            }
+        seconds = time.perf_counter() - began
+        saver = Saver(self._manifest.folder, row)
+        stages = await anyio.to_thread.run_sync(
+            lambda: {each.stage: self._describe(each, saver) for each in done}
+        )
+        return Record(
+            id=row.id,
+            inputs=row.inputs,
+            params=row.params,
+            seed=seed,
+            stages=stages,
+            files=saver.files,
+            warnings=warnings,
+            error=error,
+            seconds=round(seconds, 4),
+            run_seed=self._run_seed,
+            row_digest=row.digest,
+            config_digests=self._config_digests,
+        )
+
+    def _describe(self, done: StageDone, saver: Saver) -> dict[str, Any]:
+        options = self._omni.config.stages[done.stage]
+        entry: dict[str, Any] = {}
+        if done.stage in self._omni.config.outputs or isinstance(done.output, TextOutput):
+            entry |= saver.store(done.output, done.stage)
+        elif isinstance(value := getattr(done.output, "value", None), str):
+            entry["value"] = value
+        if isinstance(options, ModelOptions):
+            entry |= {"model": options.model, "revision": self._revisions[done.stage]}
+        timings = {name: round(value, 4) for name, value in structs.asdict(done.stats).items()}
+        return entry | {"params": saver.store(done.params, done.stage)} | timings

@@ -1,0 +1,198 @@
+"""The function stages that tests run."""
+
+import asyncio
+import ctypes
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from omnistage import InvalidRequest, Preview, Progress, TextDelta
+
+
+def echo(prompt):
+    return prompt
+
+
+def keywords(**arguments):
+    return arguments
+
+
+def shout(text, mark="!"):
+    if text == "raise":
+        raise KeyError("on purpose")
+    return text.upper() + mark
+
+
+def join(left, right):
+    return f"{left}|{right}"
+
+
+def wait_for(path):
+    while not os.path.exists(path):
+        time.sleep(0.005)
+
+
+def meet(mine, theirs):
+    """Returns only if another call is under way at the same time."""
+    Path(mine).touch()
+    wait_for(theirs)
+    return os.getpid()
+
+
+def act(prompt, marker=None):
+    match prompt:
+        case "exit":
+            sys.exit(139)
+        case "_exit":
+            print("my last words", file=sys.stderr)
+            os._exit(3)
+        case "segfault":
+            ctypes.string_at(0)
+        case "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "interrupt":
+            raise KeyboardInterrupt
+        case "hang":  # in native code, holding the GIL
+            if marker:
+                Path(marker).touch()
+            ctypes.PyDLL(None).sleep(1000)
+        case "nap":
+            time.sleep(0.4)
+        case "print":
+            os.write(1, b"\xff noise\n" * 200_000)
+        case "raise":
+            raise ZeroDivisionError("on purpose")
+        case "refuse":
+            raise InvalidRequest("not this one")
+        case "unsendable":
+            return {"rows": [1, object()]}
+        case "environment":
+            return os.environ["FLAVOUR"]
+    return prompt
+
+
+def picture(prompt, log=None, gate=None):
+    from PIL import Image
+
+    if log:
+        with open(log, "a") as file:
+            print(prompt, file=file)
+    if prompt == "gated":
+        wait_for(gate)
+    if prompt == "flaky" and not os.path.exists(gate):
+        raise OSError("not yet")
+    act(prompt)
+    return Image.new("RGB", (4, 4), (len(prompt) % 256, 0, 0))
+
+
+def count(n):
+    yield from range(n)
+
+
+def forever(closed=None):
+    try:
+        while True:
+            yield "tick"
+            time.sleep(0.002)
+    finally:
+        if closed:
+            Path(closed).touch()
+
+
+def narrate():
+    from PIL import Image
+
+    yield Progress(1, 2)
+    yield Preview([Image.new("L", (2, 2))])
+    yield TextDelta("a")
+    return "end"
+
+
+def die_once(marker, vary=False):
+    first = not os.path.exists(marker)
+    for letter in "xbcd" if vary and not first else "abcd":
+        if letter == "c" and first:
+            wait_for(marker)
+            os._exit(1)
+        yield TextDelta(letter)
+
+
+async def count_async(n):
+    for number in range(n):
+        await asyncio.sleep(0)
+        yield number
+
+
+class Barrier:
+    def __init__(self, parties):
+        self.barrier = asyncio.Barrier(parties)
+        self.cancelled = asyncio.Event()
+
+    async def __call__(self, prompt):
+        try:
+            await self.barrier.wait()
+        except asyncio.CancelledError:
+            self.cancelled.set()
+            raise
+        return prompt
+
+    async def was_cancelled(self):
+        return await self.cancelled.wait()
+
+
+def double_all(number, factor=2, lose_one=False):
+    if 13 in number:
+        raise ValueError("unlucky")
+    return [(n * factor, len(number)) for n in number][lose_one:]
+
+
+class Counter:
+    def __init__(self, start=0, load_s=0, meeting=None, fail=False):
+        time.sleep(load_s)
+        if meeting:
+            meet(*meeting)
+        if fail:
+            raise OSError("the weights are missing")
+        self.total = start
+
+    def __call__(self, by=1):
+        self.total += by
+        return self.total
+
+    def peek(self):
+        return self.total
+
+    def do(self, what):
+        return act(what)
+
+    def held_until(self, path):
+        wait_for(path)
+        return "late"
+
+    def _private(self):
+        return "secret"
+
+
+class Downloader:
+    def __init__(self, folder, then_s=0):
+        from huggingface_hub import hf_hub_download
+
+        self.text = Path(hf_hub_download("a/b", "weights", cache_dir=folder)).read_text()
+        time.sleep(then_s)
+
+    def __call__(self):
+        return self.text
+
+
+class Threaded:
+    def __init__(self):
+        import torch
+
+        self.torch = torch
+
+    def __call__(self, gate=None):
+        if gate:
+            wait_for(gate)
+        return self.torch.get_num_threads()

@@ -1,0 +1,48 @@
+"""What many tests share."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+ROOT = Path(__file__).parent.parent
+STEPS = Path(__file__).parent / "steps.py"
+PAINTER = ROOT / "stage_configs" / "painter"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def function(name, **options):
+    return {"type": "function", "call": f"{STEPS}:{name}", **options}
+
+
+def one(name, **options):
+    """A pipeline whose only stage, `f`, is this function."""
+    return {"stages": {"f": function(name, **options)}}
+
+
+def together(omni, requests):
+    """Submits all at once to a SyncOrchestrator; returns the outcomes in order."""
+    with omni.generate_many(requests, concurrency=len(requests)) as outcomes:
+        return [outcome for _, outcome in sorted(outcomes, key=lambda pair: pair[0])]
+
+
+def distance(a, b):
+    """The largest difference between two images, of 255."""
+    assert a.size == b.size
+    return np.abs(np.asarray(a, int) - np.asarray(b, int)).max()
+
+
+def eventually(condition, seconds=30):
+    """For what another process does in its own time, with no event to wait on."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
