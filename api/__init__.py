@@ -3,8 +3,9 @@
 from .orchestrator.orchestrator import Orchestrator
 from .orchestrator.results import Rank, ReplicaHealth, Request, Result, StageDone
 from .orchestrator.sync import SyncOrchestrator
-from .stages import DiffusionOutput, FunctionOutput, TextOutput
-from .stages.text import Usage
+from .stages.diffusion import DiffusionOutput
+from .stages.function import FunctionOutput
+from .stages.text import TextOutput, Usage
 from .transport.errors import (
     Aborted,
     ConfigError,

@@ -77,8 +77,8 @@ def _stage(name: str, data: Any, folder: Path) -> StageOptions:
             f"and not {REQUEST!r}"
         )
     if not isinstance(data, Mapping):
-        home = f"; `{name}` {_home(name, data)}" if _home(name, data) else ""
-        raise ConfigError(f"stages.{name}: expected a mapping of options{home}")
+        hint = f"; `{name}` {_home(name, data)}" if _home(name, data) else ""
+        raise ConfigError(f"stages.{name}: expected a mapping of options{hint}")
     if "type" not in data:
         raise ConfigError(f"stages.{name}: missing `type`: one of {', '.join(STAGE_TYPES)}")
     if (kind := STAGE_TYPES.get(str(data["type"]))) is None:

@@ -56,8 +56,10 @@ class Flight:
         stage = self._stages[name]
         inputs = self._config.graph.inputs(name, self._values)
         params = self._params[name]
-        for key in inputs.keys() & params.keys():  # an input wins over a default
-            del (inputs if key == "seed" and inputs[key] is None and stage.seeded else params)[key]
+        if stage.options.seeded and inputs.get("seed") is None:
+            inputs.pop("seed", None)
+        for key in inputs:  # an input wins over a default
+            params.pop(key, None)
         try:
             stage.options.check_present([*inputs, *params], stage.signature)
         except InvalidRequest as error:
@@ -93,7 +95,9 @@ class Flight:
         graph = self._config.graph
         if len(self._ended) == len(graph.order):
             outputs = {s: self._values[s] for s in self._config.outputs if s in self._values}
-            self._end(Result(self.id, self._seed, outputs, self._stats, self._params, self._warnings))
+            self._end(
+                Result(self.id, self._seed, outputs, self._stats, self._params, self._warnings)
+            )
             return
         # Listed first: a visit that fails at once comes back here before the next one starts.
         for follower in [s for s in graph.after[name] if graph.before[s] <= self._ended]:

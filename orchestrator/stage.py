@@ -61,7 +61,6 @@ class Stage:
     ) -> None:
         self.name = name
         self.options = options
-        self.seeded = options.seeded
         self.replicas: list[Replica] = []
         self._threads = threads
         self._on_loaded = on_loaded

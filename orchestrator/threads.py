@@ -17,5 +17,7 @@ class ThreadShares:
 
     def set_busy(self, replica: SetThreads, busy: bool) -> None:
         (self._busy.append if busy else self._busy.remove)(replica)
-        for set_threads, count in zip(self._busy, shares(self._total, len(self._busy)), strict=True):
+        for set_threads, count in zip(
+            self._busy, shares(self._total, len(self._busy)), strict=True
+        ):
             set_threads(count)

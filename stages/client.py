@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from ..transport import errors
 from ..transport.channel import Channel, LoopChannel
-from ..transport.codec import EncodeError
+from ..transport.codec import DecodeError, EncodeError
 from ..transport.errors import Aborted, DeadlineExceeded, InvalidRequest, OmniError, StageDied
 from ..transport.messages import (
     Call,
@@ -57,17 +57,15 @@ class StageClient:
         self._calls = Calls()
         self._ready = False
         self._over = False
+        self._garbled = ""
         self.exited = asyncio.Event()
         self._load = Load(options, [str(path) for path in sys.path], threads)
 
         env = {key: str(value) for key, value in options.env.items()}
         env.setdefault("OMP_NUM_THREADS", str(options.threads or usable_cpus()))
         self._process = StageProcess(f"{name}:{replica}")
-        self._channel = LoopChannel(
-            Channel(self._process.address, bind=True),
-            self._on_message,
-            lambda error: self._die(StageDied(f"{self._label} sent an {error}", stage=name)),
-        )
+        channel = Channel(self._process.address, bind=True)
+        self._channel = LoopChannel(channel, self._on_message, self._on_broken)
         try:
             self.pid = self._process.start(env, self._on_exit)
         except BaseException:
@@ -146,9 +144,15 @@ class StageClient:
         message = f"{self._label} was not ready within its init_timeout of {limit:g} s"
         self._die(DeadlineExceeded(message, stage=self._name))
 
+    def _on_broken(self, error: DecodeError) -> None:
+        """Most often the stage has just died and its shared memory with it, so its exit reports."""
+        self._garbled = f" after an {error}"
+        self._channel.close()
+        self._process.kill()
+
     def _on_exit(self, code: int) -> None:
         self._channel.drain()  # what it finished before it died still counts
-        how = ending(code)
+        how = ending(code) + self._garbled
         if code == -signal.SIGALRM and self._options.step_timeout:
             how = f"was ended: a step outran its step_timeout of {self._options.step_timeout:g} s"
         if output := self._process.last_output():

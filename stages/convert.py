@@ -20,7 +20,9 @@ def convert(
         if key not in kind.__struct_fields__:
             raise error(f"{key}: {unknown('key', key, kind.__struct_fields__)}")
     try:
-        return msgspec.convert({key: plain(value) for key, value in data.items()}, kind, strict=strict)
+        return msgspec.convert(
+            {key: plain(value) for key, value in data.items()}, kind, strict=strict
+        )
     except msgspec.ValidationError as refusal:
         problem, _, place = str(refusal).partition(" - at ")
         path = re.search(r"\$\.(\w+)[^`]*", place)

@@ -42,8 +42,10 @@ class DiffusionOptions(ModelOptions, frozen=True, kw_only=True, tag="diffusion")
     rows_per_step: Count | None = None
 
     def resolved(self, folder: Path) -> Self:
-        if self.rows_per_step and not self.step_execution:
-            raise ConfigError("rows_per_step: has no effect with `step_execution: false`")
+        if self.rows_per_step and (not self.step_execution or self.max_batch_size == 1):
+            raise ConfigError(
+                "rows_per_step: has no effect with `step_execution: false` or `max_batch_size: 1`"
+            )
         return super().resolved(folder)
 
     def check_values(self, arguments: Mapping[str, Any], signature: Signature | None) -> None:
@@ -51,7 +53,9 @@ class DiffusionOptions(ModelOptions, frozen=True, kw_only=True, tag="diffusion")
         convert(common, _Common, InvalidRequest)
         for name, value in arguments.items():
             value = plain(value)
-            wrong = isinstance(value, str) or (isinstance(value, float) and not math.isfinite(value))
+            wrong = isinstance(value, str) or (
+                isinstance(value, float) and not math.isfinite(value)
+            )
             if wrong and signature and name in signature.numbers:
                 raise InvalidRequest(f"{name}: expected a number, got {value!r}")
             if isinstance(value, str) and len(value) > MAX_PROMPT_CHARACTERS:

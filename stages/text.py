@@ -112,7 +112,7 @@ class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
             raise InvalidRequest("missing 'prompt' or 'messages'")
 
     def output(self, fields: dict[str, Any]) -> TextOutput:
-        return TextOutput(**fields | {"usage": Usage(**fields["usage"])})
+        return TextOutput(usage=Usage(**fields.pop("usage")), **fields)
 
 
 def _bytes(size: str) -> int:

@@ -84,7 +84,7 @@ def picture(prompt, log=None, gate=None):
     if prompt == "flaky" and not os.path.exists(gate):
         raise OSError("not yet")
     act(prompt)
-    return Image.new("RGB", (4, 4), (len(prompt) % 256, 0, 0))
+    return Image.new("RGB", (4, 0 if prompt == "flat" else 4), (len(prompt) % 256, 0, 0))
 
 
 def count(n):

@@ -7,6 +7,7 @@ Seeded. Run it again after an interruption and it goes on from its last checkpoi
 
 import argparse
 import copy
+import math
 import string
 import time
 from collections.abc import Callable
@@ -78,7 +79,13 @@ def build_pipeline() -> Any:
         pad_token_id=clip.pad_token_id,
     )
     t5_config = T5Config(
-        vocab_size=len(t5), d_model=32, d_kv=16, d_ff=64, num_layers=1, num_heads=2, dropout_rate=0.0
+        vocab_size=len(t5),
+        d_model=32,
+        d_kv=16,
+        d_ff=64,
+        num_layers=1,
+        num_heads=2,
+        dropout_rate=0.0,
     )
     return FluxPipeline(
         scheduler=FlowMatchEulerDiscreteScheduler(shift=2.0),
@@ -119,10 +126,12 @@ def orthogonal(update: Tensor) -> Tensor:
     for _ in range(5):
         gram = x @ x.T
         x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
-    return (x.T if tall else x).reshape(update.shape) * 0.2 * max(x.shape) ** 0.5
+    return torch.reshape(x.T if tall else x, update.shape) * 0.2 * math.sqrt(max(x.shape))
 
 
-def fit(model: nn.Module, loss: Callable[[int], Tensor], steps: int, rate: float, file: Path) -> None:
+def fit(
+    model: nn.Module, loss: Callable[[int], Tensor], steps: int, rate: float, file: Path
+) -> None:
     """Muon for the hidden matrices and Adam for the rest; the rate falls to zero at the end."""
     hidden = [
         weight
@@ -228,8 +237,8 @@ def main() -> None:
 
     torch.manual_seed(0)
     pipe = build_pipeline()
-    drawn = np.stack([draw(*KINDS[seed % len(KINDS)], seed) for seed in range(args.pictures)])
-    pictures = torch.from_numpy(drawn).permute(0, 3, 1, 2) / 127.5 - 1
+    drawn = [np.asarray(draw(*KINDS[seed % len(KINDS)], seed)) for seed in range(args.pictures)]
+    pictures = torch.from_numpy(np.stack(drawn)).permute(0, 3, 1, 2) / 127.5 - 1
     latents = train_vae(pipe.vae, pictures, args.vae_steps, args.checkpoints / "vae.pt")
     train_denoiser(pipe, latents, args.steps, args.checkpoints / "denoiser.pt")
     pipe.save_pretrained(args.out)

@@ -25,14 +25,19 @@ class Channel:
         self._codec = Codec()
         self._outbox: list[Raw] = []
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        self._socket.linger = 0
-        self._socket.hwm = 0  # a full queue must never drop a message; senders bound their work
+        self._socket.set(zmq.LINGER, 0)
+        for limit in (zmq.SNDHWM, zmq.RCVHWM):  # never drop a message; senders bound their work
+            self._socket.set(limit, 0)
         (self._socket.bind if bind else self._socket.connect)(address)
-        self.fd = self._socket.fileno()
+        self.fd: int = self._socket.fileno()
 
     def send(self, message: Message) -> None:
         """Encodes at once, so that an EncodeError reaches the sender of this message alone."""
         self._outbox.append(self._codec.encode(message))
+
+    @property
+    def owes_segments(self) -> bool:
+        return bool(self._codec.borrower.finished)
 
     def flush(self) -> None:
         if finished := self._codec.borrower.finished:
@@ -81,6 +86,9 @@ class LoopChannel:
         if self._closed:
             return
         self._channel.send(message)
+        self._flush_soon()
+
+    def _flush_soon(self) -> None:
         if not self._flush_due:
             self._flush_due = True
             self._loop.call_soon(self._flush)
@@ -99,6 +107,8 @@ class LoopChannel:
                 self._on_broken(error)
                 return
             if messages is None:
+                if self._channel.owes_segments:
+                    self._flush_soon()
                 return
             for message in messages:
                 if not self._closed:

@@ -64,7 +64,10 @@ class Pool:
     def _grow(self, size: int) -> _Segment | None:
         """Enlarges the largest free segment, or makes a new one."""
         others = [*self._free[:-1], *self._lent.values()]
-        if len(others) >= MAX_SEGMENTS or size + sum(len(s.memory) for s in others) > MAX_POOL_BYTES:
+        if (
+            len(others) >= MAX_SEGMENTS
+            or size + sum(len(s.memory) for s in others) > MAX_POOL_BYTES
+        ):
             return None
         fd = self._free[-1].fd if self._free else None
         try:

@@ -15,7 +15,7 @@ from ..transport.channel import Channel
 from ..transport.messages import Died, Hello, Load
 from . import lifeline
 from .downloads import reporting_downloads
-from .engine import Engine, fault_of
+from .engine import fault_of
 from .loop import Worker
 
 ENGINES = {"text": ".text.engine", "diffusion": ".diffusion.engine", "function": ".function"}
@@ -46,7 +46,7 @@ def main() -> None:
         options = msgspec.convert(load.options, STAGE_TYPES[load.options["type"]])
         with reporting_downloads(channel):
             module = importlib.import_module(ENGINES[options.type], __package__)
-            engine: Engine = module.load(options, load.threads)
+            engine = module.load(options, load.threads)
         Worker(channel, engine, options.step_timeout).serve()
     except SystemExit:
         raise

@@ -93,9 +93,9 @@ def fault_of(error: BaseException) -> Fault:
 def by_value(value: Any, other: Callable[[Any], Hashable] = id) -> Hashable:
     """Plain data as part of a batch key. `other` stands in for anything else."""
     if value is None or isinstance(value, str | int | float | bytes):
-        return type(value), value
+        return type(value).__name__, value
     if isinstance(value, list | tuple):
-        return list, *(by_value(item, other) for item in value)
+        return "list", *(by_value(item, other) for item in value)
     if isinstance(value, dict):
         return frozenset((name, by_value(item, other)) for name, item in value.items())
     return other(value)

@@ -14,7 +14,7 @@ from typing import Any
 
 import uvloop
 
-from ..stages import FunctionOptions
+from ..stages.function import FunctionOptions
 from ..transport.errors import ConfigError, StageError, unknown
 from ..transport.messages import Chunk, Ready, Signature, StageEvent, TextDelta
 from .engine import Engine, Job, by_value
@@ -23,7 +23,7 @@ from .scheduler import Limits, Need
 
 @dataclass(slots=True)
 class Running:
-    work: Generator[Any, None, Any] | asyncio.Task[None] | None = None
+    work: Generator[Any, Any, Any] | asyncio.Task[None] | None = None
     items: list[Any] = field(default_factory=list)
 
 
@@ -93,7 +93,9 @@ class FunctionEngine(Engine[Running]):
         for job in jobs:
             job.error = StageError(f"the batched function returned {got} for {len(jobs)} requests")
 
-    async def _follow(self, job: Job[Running], work: Awaitable[Any] | AsyncGenerator[Any]) -> None:
+    async def _follow(
+        self, job: Job[Running], work: Awaitable[Any] | AsyncGenerator[Any, Any]
+    ) -> None:
         try:
             if isinstance(work, AsyncGenerator):
                 async for item in work:

@@ -124,7 +124,9 @@ class Worker:
             run_s = time.perf_counter() - started
             stats = StageStats(started - job.arrived, run_s, job.largest_batch, peak)
             try:
-                self._channel.send(Done(job.id, job.output, stats, job.settled_params, job.warnings))
+                self._channel.send(
+                    Done(job.id, job.output, stats, job.settled_params, job.warnings)
+                )
             except EncodeError as error:
                 job.error = error
         if job.error is not None:

@@ -57,7 +57,12 @@ class Scheduler:
         self._admit()
         due = self._steps - PATIENCE
         ready = [
-            (-1 if entry.last_step <= due else entry.need.steps_left, entry.last_step, id, entry.need)
+            (
+                -1 if entry.last_step <= due else entry.need.steps_left,
+                entry.last_step,
+                id,
+                entry.need,
+            )
             for id, entry in self._admitted.items()
             if entry.need is not None
         ]

@@ -14,6 +14,7 @@ from PIL import Image
 from .prompts import Row
 
 SAVED_FILE = re.compile(r".*-[0-9a-f]{10}-[\w-]+-\d+\.(png|npy|bin)")
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
 class Saver:
@@ -31,9 +32,8 @@ class Saver:
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(value, torch.Tensor):
             value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
-        if isinstance(value, Image.Image):
-            if value.mode not in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16"):  # not for PNG
-                value = np.asarray(value) if value.mode in ("I", "F") else value.convert("RGB")
+        if isinstance(value, Image.Image) and value.mode not in _PNG_MODES:
+            value = np.asarray(value) if value.mode in ("I", "F") else value.convert("RGB")
         if isinstance(value, Image.Image):
             return self._write(stage, "png", lambda file: value.save(file, "PNG"))
         if isinstance(value, np.ndarray):
@@ -52,8 +52,11 @@ class Saver:
         number = self._counts[stage] = self._counts.get(stage, -1) + 1
         name = f"{self._stem}-{stage}-{number}.{suffix}"
         partial = self._folder / f".{name}.partial"  # a kill never leaves half a picture
-        with partial.open("wb") as file:
-            write(file)
-        partial.replace(self._folder / name)
+        try:
+            with partial.open("wb") as file:
+                write(file)
+            partial.replace(self._folder / name)
+        finally:
+            partial.unlink(missing_ok=True)
         self.files.append(name)
         return name

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ruamel.yaml import YAMLError
+from ruamel.yaml.error import YAMLError
 
 from ..orchestrator.sources import Source, parse_yaml
 from ..transport.errors import ConfigError, unknown

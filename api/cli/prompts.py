@@ -98,7 +98,9 @@ def _read(path: Path) -> Iterator[tuple[_Line, str]]:
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv", ".xlsx", ".yaml", ".yml", ".rtf", ".docx"):
         raise InvalidRequest(f"{path}: expected a text file with a prompt a line, or JSONL")
-    rows = suffix in (".jsonl", ".ndjson", ".json") or None  # None: the first line will tell
+    rows: bool | None = (
+        suffix in (".jsonl", ".ndjson", ".json") or None
+    )  # None: the first line will tell
     try:
         with path.open(encoding="utf-8-sig") as file:
             for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):

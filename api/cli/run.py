@@ -19,9 +19,9 @@ from ..orchestrator.arguments import checked_seed
 from ..orchestrator.orchestrator import Orchestrator
 from ..orchestrator.results import Result, StageDone
 from ..orchestrator.sources import Source
-from ..stages import TextOutput
 from ..stages.options import ModelOptions
-from ..transport.errors import InvalidRequest, OmniError
+from ..stages.text import TextOutput
+from ..transport.errors import InvalidRequest, OmniError, StageError
 from .display import Display
 from .files import Saver
 from .manifest import Manifest, Record
@@ -65,6 +65,15 @@ def run(source: Source, args: Namespace) -> int:
 
 def _new_folder() -> Path:
     return Path("out", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+
+
+def _error_entry(error: OmniError) -> dict[str, str | None]:
+    return {
+        "type": type(error).__name__,
+        "stage": error.stage,
+        "message": str(error),
+        "traceback": error.traceback,
+    }
 
 
 class Batch:
@@ -136,7 +145,7 @@ class Batch:
         seed, began = self._seed(row), time.perf_counter()
         done: list[StageDone] = []
         warnings: list[str] = []
-        error = None
+        error: OmniError | None = None
         try:
             async with self._omni.stream(row.inputs, seed=seed, params=row.params) as events:
                 async for event in events:
@@ -146,17 +155,21 @@ class Batch:
                     elif isinstance(event, Result):
                         warnings = event.warnings
         except OmniError as failure:
-            error = {
-                "type": type(failure).__name__,
-                "stage": failure.stage,
-                "message": str(failure),
-                "traceback": failure.traceback,
-            }
+            error = failure
         seconds = time.perf_counter() - began
         saver = Saver(self._manifest.folder, row)
-        stages = await anyio.to_thread.run_sync(
-            lambda: {each.stage: self._describe(each, saver) for each in done}
-        )
+        stages: dict[str, dict[str, Any]] = {}
+
+        def save() -> None:
+            nonlocal error
+            for each in done:
+                try:
+                    stages[each.stage] = self._describe(each, saver)
+                except (TypeError, ValueError, RecursionError) as refusal:  # not a full disk
+                    message = f"stage {each.stage!r}: its output cannot be saved: {refusal}"
+                    error = error or StageError(message, stage=each.stage)
+
+        await anyio.to_thread.run_sync(save)
         return Record(
             id=row.id,
             inputs=row.inputs,
@@ -165,7 +178,7 @@ class Batch:
             stages=stages,
             files=saver.files,
             warnings=warnings,
-            error=error,
+            error=_error_entry(error) if error else None,
             seconds=round(seconds, 4),
             run_seed=self._run_seed,
             row_digest=row.digest,

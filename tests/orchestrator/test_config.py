@@ -59,7 +59,11 @@ def test_a_bom_and_crlf_change_nothing(load, encoding):
         ("outputs:", "output:", "did you mean 'outputs'?"),
         ("dtype: ~", "dtype: bf16", "stages.writer.dtype: unknown dtype 'bf16'; did you mean 'bf"),
         ("dtype: ~", "device: gpu", "stages.writer.device: unknown device 'gpu'"),
-        ("dtype: ~", "temperature: 1", "writer.temperature: not an option of a text stage; it belongs under"),
+        (
+            "dtype: ~",
+            "temperature: 1",
+            "writer.temperature: not an option of a text stage; it belongs under",
+        ),
         ("dtype: ~", "warmup: x", "belongs in a stage of type diffusion"),
         ("dtype: ~", "replicas: 0", "stages.writer.replicas: expected `int` >= 1"),
         ("dtype: ~", "template: '{a.b}'", "stages.writer.template: a field is"),
@@ -73,7 +77,11 @@ def test_a_bom_and_crlf_change_nothing(load, encoding):
         ("steps.py:count", "gone.py:count", "stages.count.call: there is no file"),
         ("steps.py:count", "steps.py", "stages.count.call: 'steps.py' is not"),
         ("1.5 GiB", "lots", "stages.writer.kv_cache_memory: 'lots' is not a size"),
-        ("max_tokens", "max_token", "stages.writer.defaults: unknown argument 'max_token'; did you"),
+        (
+            "max_tokens",
+            "max_token",
+            "stages.writer.defaults: unknown argument 'max_token'; did you",
+        ),
         ("max_tokens: 32", "top_p: 2", "stages.writer.defaults: top_p: expected `float` <= 1"),
         ("    defaults:\n", "    defaults: {n: 0}\n", "stages.painter.defaults: n: expected"),
         ("writer.text", "writer.txt", "stages.painter.inputs.prompt: writer.txt: unknown output"),
@@ -96,7 +104,11 @@ def test_a_mistake_is_refused_with_its_file_and_place(load, old, new, told):
 
 @pytest.mark.parametrize(
     ("model", "kind"),
-    [(PAINTER, "diffusion"), ("google/ddpm-cifar10-32", "diffusion"), ("openai-community/gpt2", "text")],
+    [
+        (PAINTER, "diffusion"),
+        ("google/ddpm-cifar10-32", "diffusion"),
+        ("openai-community/gpt2", "text"),
+    ],
 )
 def test_a_model_serves_as_a_one_stage_pipeline(model, kind):
     assert load_config(model).stages["model"].type == kind

@@ -181,7 +181,11 @@ async def test_generate_many_reads_lazily_and_yields_errors_in_their_place(diamo
                 break
     assert next(read) <= len(outcomes) + 5 - 4
     assert isinstance(outcomes[1], StageError) and isinstance(outcomes[2], InvalidRequest)
-    assert (outcomes[0]["left"].value, outcomes[3]["left"].value, outcomes[3].seed) == ("A!", "B?", 3)
+    assert (outcomes[0]["left"].value, outcomes[3]["left"].value, outcomes[3].seed) == (
+        "A!",
+        "B?",
+        3,
+    )
     assert all(replicas[0].in_flight == 0 for replicas in diamond.health().values())
 
 
@@ -204,9 +208,11 @@ async def test_generate_many_delivers_while_its_source_waits_and_passes_on_its_e
 
 
 async def test_generate_many_waits_when_the_pipeline_is_full():
-    async with Orchestrator(one("echo") | {"max_requests": 2}) as omni:
-        async with omni.generate_many(map(str, range(30)), concurrency=10) as stream:
-            got = {index: result["f"].value async for index, result in stream}
+    async with (
+        Orchestrator(one("echo") | {"max_requests": 2}) as omni,
+        omni.generate_many(map(str, range(30)), concurrency=10) as stream,
+    ):
+        got = {index: result["f"].value async for index, result in stream}
     assert got == {n: str(n) for n in range(30)}
 
 

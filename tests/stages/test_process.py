@@ -30,7 +30,9 @@ pytestmark = pytest.mark.anyio
 )
 async def test_a_dead_stage_fails_all_its_waiters_and_says_how(how, told):
     async with Orchestrator(one("act", retries=0)) as omni:
-        errors = await asyncio.gather(omni.generate(how), omni.generate("x"), return_exceptions=True)
+        errors = await asyncio.gather(
+            omni.generate(how), omni.generate("x"), return_exceptions=True
+        )
     for error in errors:
         with pytest.raises(StageDied, match=rf"(?s)stage 'f' \(replica 0\) {told}"):
             raise error
@@ -130,7 +132,9 @@ def test_children_die_with_a_killed_parent_and_leave_nothing(state, tmp_path, tm
     config = loading if state == "loading" else one("act")
     script = SCRIPT.format(config=config, state=state, marker=str(marker))
     env = {**os.environ, "TMPDIR": str(temporary)}
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, env=env) as parent:
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdout=subprocess.PIPE, env=env
+    ) as parent:
         try:
             assert parent.stdout.readline() == b"ran\n"
             eventually(lambda: state == "idle" or marker.exists())
@@ -142,10 +146,14 @@ def test_children_die_with_a_killed_parent_and_leave_nothing(state, tmp_path, tm
 
 
 def test_an_unguarded_script_that_never_closes_runs_once_and_exits(tmp_path):
-    (tmp_path / "script.py").write_text(SCRIPT.format(config=one("act"), state="forgotten", marker=""))
+    (tmp_path / "script.py").write_text(
+        SCRIPT.format(config=one("act"), state="forgotten", marker="")
+    )
     (tmp_path / "cwd").mkdir()
     (tmp_path / "cwd" / "msgspec.py").write_text("raise SystemExit('shadowed')")
-    output = subprocess.check_output([sys.executable, "../script.py"], cwd=tmp_path / "cwd", timeout=60)
+    output = subprocess.check_output(
+        [sys.executable, "../script.py"], cwd=tmp_path / "cwd", timeout=60
+    )
     ran, pid = output.split()
     assert ran == b"ran"
     eventually(lambda: gone(int(pid)))

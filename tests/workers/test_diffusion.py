@@ -127,7 +127,9 @@ def test_a_forward_that_raises_fails_only_its_request(painter, stock):
 
 def test_a_cut_prompt_and_a_rounded_size_are_warnings_for_that_request(painter):
     long = "sunset sky over sea sea sea sea sea sea forest"
-    cut, rounded, clean = together(painter, [ask(long, 0), ask("noon", 0, width=70), ask("noon", 0)])
+    cut, rounded, clean = together(
+        painter, [ask(long, 0), ask("noon", 0, width=70), ask("noon", 0)]
+    )
     assert "truncated" in cut.warnings[0]
     assert "stage 'p': width 70 became 64" in rounded.warnings
     assert clean.warnings == []
@@ -207,14 +209,23 @@ def test_a_call_that_changes_the_shared_model_disturbs_nobody(tmp_path, warm_sca
         assert omni.health()["p"][0].mode == mode
         with omni.stream("dawn", params={"p": {"num_inference_steps": 200}}) as events:
             next(events)  # aborted with its processors swapped in
-        requests = [ask("noon", 1, pag_scale=0), ask("sea", 2, pag_scale=3), ask("sky", 3, pag_scale=0)]
+        requests = [
+            ask("noon", 1, pag_scale=0),
+            ask("sea", 2, pag_scale=3),
+            ask("sky", 3, pag_scale=0),
+        ]
         Stock(model, defaults).check_together(omni, requests)
 
 
 def test_the_checkpoints_dtype_is_read_from_its_weights(tmp_path):
-    DiffusionPipeline.from_pretrained(PAINTER, dtype=torch.float16).save_pretrained(tmp_path, variant="fp16")
+    DiffusionPipeline.from_pretrained(PAINTER, dtype=torch.float16).save_pretrained(
+        tmp_path, variant="fp16"
+    )
     DiffusionPipeline.from_pretrained(PAINTER, dtype=torch.bfloat16).save_pretrained(tmp_path)
-    found = [checkpoint_dtype(*where) for where in ((PAINTER, None), (tmp_path, None), (tmp_path, "fp16"))]
+    found = [
+        checkpoint_dtype(*where)
+        for where in ((PAINTER, None), (tmp_path, None), (tmp_path, "fp16"))
+    ]
     assert found == [torch.float32, torch.bfloat16, torch.float16]
 
 

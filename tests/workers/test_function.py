@@ -58,7 +58,11 @@ async def test_a_generator_streams_each_item_in_order(name):
 async def test_a_generator_may_yield_events_and_return_a_value():
     async with Orchestrator(one("narrate")) as omni, omni.stream({}) as events:
         *seen, _, result = [event async for event in events]
-    assert seen == [Progress(1, 2, "f"), Preview([Image.new("L", (2, 2))], "f"), TextDelta("a", "f")]
+    assert seen == [
+        Progress(1, 2, "f"),
+        Preview([Image.new("L", (2, 2))], "f"),
+        TextDelta("a", "f"),
+    ]
     assert result["f"].value == "end"
 
 
@@ -94,7 +98,9 @@ async def test_a_batch_with_a_row_missing_gives_nobody_a_row():
 async def test_bad_requests_fail_alone():
     prompts = ["raise", "refuse", "unsendable", lambda: 0, "fine"]
     async with Orchestrator(one("act")) as omni:
-        raised, refused, out, into, fine = await values(omni, [({"prompt": p}, {}) for p in prompts])
+        raised, refused, out, into, fine = await values(
+            omni, [({"prompt": p}, {}) for p in prompts]
+        )
     assert isinstance(raised, StageError) and "ZeroDivisionError" in raised.traceback
     assert isinstance(refused, InvalidRequest) and "not this one" in str(refused)
     assert isinstance(out, StageError) and "output.value.rows[1] (object)" in str(out)
@@ -129,5 +135,7 @@ async def test_a_config_that_does_not_fit_the_function_is_refused_at_start(confi
 async def test_a_module_on_the_callers_path_can_be_called(tmp_path, monkeypatch):
     (tmp_path / "my_steps.py").write_text("def twice(prompt): return 2 * prompt")
     monkeypatch.syspath_prepend(tmp_path)
-    async with Orchestrator({"stages": {"f": {"type": "function", "call": "my_steps:twice"}}}) as omni:
+    async with Orchestrator(
+        {"stages": {"f": {"type": "function", "call": "my_steps:twice"}}}
+    ) as omni:
         assert (await omni.generate("ab"))["f"].value == "abab"

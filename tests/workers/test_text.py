@@ -49,7 +49,9 @@ TINY = {  # architecture: its settings, and the mode that it should get
 def save_tiny(name, folder, edit=None):
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     ids = {"vocab_size": len(tokenizer), "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
-    config = getattr(transformers, f"{name}Config")(**TINY[name][0], **ids, tie_word_embeddings=False)
+    config = getattr(transformers, f"{name}Config")(
+        **TINY[name][0], **ids, tie_word_embeddings=False
+    )
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config)
     for weight in model.parameters():  # large enough that every input shows in the output
@@ -72,7 +74,9 @@ class Stock:
         return made[0, given.input_ids.shape[1] :].tolist()
 
     def chat(self, messages):
-        return self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        return self.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False
+        )
 
 
 def serve(model, **options):
@@ -101,7 +105,9 @@ def test_greedy_output_equals_generate_alone_batched_and_joining_late(name, tmp_
     counts = [20, 7, 12, 20, 3]
     expected = [stock.greedy(prompt, count) for prompt, count in zip(PROMPTS, counts, strict=True)]
     assert len({token for tokens in expected for token in tokens}) > 20
-    requests = [ask(prompt, max_tokens=count) for prompt, count in zip(PROMPTS, counts, strict=True)]
+    requests = [
+        ask(prompt, max_tokens=count) for prompt, count in zip(PROMPTS, counts, strict=True)
+    ]
     with serve(model, device="cpu", max_batch_size=4) as omni:
         assert omni.health()["w"][0].mode == mode
         results = together(omni, requests)  # the fifth joins when the second leaves
@@ -155,7 +161,9 @@ def test_a_seed_gives_the_same_sample_alone_or_batched(smol):
     assert len({output.text for output in batched}) == 3
     assert answers(smol, requests[1])[0].token_ids == batched[1].token_ids
     (drawn,) = answers(smol, ask("My favourite", max_tokens=6, top_k=0))
-    assert answers(smol, ask("My favourite", drawn.seed, max_tokens=6, top_k=0))[0].text == drawn.text
+    assert (
+        answers(smol, ask("My favourite", drawn.seed, max_tokens=6, top_k=0))[0].text == drawn.text
+    )
 
 
 @pytest.mark.parametrize(
@@ -211,7 +219,12 @@ def test_choices(smol):
         ask("The capital of France is", choices=["Paris", "Paris Hilton"]),
         ask("The Statue of Liberty is in", choices=["New", "New York"]),
     )
-    assert [o.text for o in (listed, mapped, shorter, longer)] == ["Paris", "IT", "Paris", "New York"]
+    assert [o.text for o in (listed, mapped, shorter, longer)] == [
+        "Paris",
+        "IT",
+        "Paris",
+        "New York",
+    ]
     options = ["red sky over sea", "red sky over land", "blue"]
     sampled = [streamed(smol, ask("I saw a", s, choices=options, temperature=3)) for s in range(12)]
     assert all("".join(deltas) == output.text for deltas, output in sampled)
@@ -285,7 +298,11 @@ def test_templates_and_reuse_off_and_a_nan_reaches_nobody_else(tmp_path):
     def asking(prompt):
         return ask({"prompt": prompt, "tongue": "Welsh"}, max_tokens=8)
 
-    options = {"system": "Be brief.", "template": "{{In}} {tongue}: {prompt}", "prefix_reuse": False}
+    options = {
+        "system": "Be brief.",
+        "template": "{{In}} {tongue}: {prompt}",
+        "prefix_reuse": False,
+    }
     with serve(model, device="cpu", **options) as omni:
         bad, good = answers(omni, asking("a long line that ends in poison"), asking("{tongue} {0}"))
         assert isinstance(bad, StageError) and "not finite" in str(bad)

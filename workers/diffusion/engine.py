@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import structs
 from PIL import Image
 
-from ...stages import DiffusionOptions
+from ...stages.diffusion import DiffusionOptions
 from ...stages.options import check_names
 from ...transport.errors import ConfigError, InvalidRequest
 from ...transport.messages import Progress, Ready
@@ -60,7 +60,9 @@ class DiffusionEngine(ModelEngine[Painting]):
 
     def _warm_up(self) -> None:
         given = self._options.warmup
-        example = self._options.defaults | ({"prompt": given} if isinstance(given, str) else given or {})
+        example = self._options.defaults | (
+            {"prompt": given} if isinstance(given, str) else given or {}
+        )
         if given is None and "prompt" in self._pipeline.signature.names:
             example.setdefault("prompt", "night sky")
         try:
@@ -86,7 +88,9 @@ class DiffusionEngine(ModelEngine[Painting]):
 
     def _adopt(self, verdict: Verdict) -> None:
         self._undecided = False
-        self.limits.max_batch_size = 1 if verdict.mode == "exclusive" else self._options.max_batch_size
+        self.limits.max_batch_size = (
+            1 if verdict.mode == "exclusive" else self._options.max_batch_size
+        )
         self.ready = structs.replace(self.ready, mode=verdict.mode, reason=verdict.reason)
         log.warning("mode %s: %s", *verdict)
 
@@ -149,10 +153,10 @@ class DiffusionEngine(ModelEngine[Painting]):
         """Gives the job its error, its output or its next need."""
         runs = job.state.runs
         for run in runs:
-            if isinstance(run.error, ValueError) and not run.forwards:
-                raise InvalidRequest(str(run.error))  # from the pipeline's own input checks
-            if run.error:
-                raise run.error
+            if isinstance(run.failure, ValueError) and not run.forwards:
+                raise InvalidRequest(str(run.failure))  # from the pipeline's own input checks
+            if run.failure:
+                raise run.failure
         parked = [(run, run.call) for run in runs if run.call]
         if parked:
             lead, call = parked[0]
@@ -174,7 +178,9 @@ class DiffusionEngine(ModelEngine[Painting]):
             for kind, items in made.items():
                 output.setdefault(kind, []).extend(items)
             output["seeds"] += [run.seed] * len(next(iter(made.values())))
-            job.warnings += [text for text in dict.fromkeys(run.warnings) if text not in job.warnings]
+            job.warnings += [
+                text for text in dict.fromkeys(run.warnings) if text not in job.warnings
+            ]
         if output["images"] and isinstance(image := output["images"][0], Image.Image):
             given = job.params | job.inputs
             for side in ("width", "height"):

@@ -112,7 +112,9 @@ def _join(values: list[Any], path: Path, per_row: set[Path]) -> Any:
     if path in per_row:
         return torch.cat(values) if isinstance(first, Tensor) else [r for v in values for r in v]
     if isinstance(first, dict | list | tuple):
-        parts = [_join([v[name] for v in values], (*path, name), per_row) for name, _ in _items(first)]
+        parts = [
+            _join([v[name] for v in values], (*path, name), per_row) for name, _ in _items(first)
+        ]
         return _rebuilt(first, parts)
     return first
 

@@ -50,7 +50,9 @@ class Pipeline:
     def __init__(self, pipe: Any, device: torch.device) -> None:
         self._pipe = pipe
         self.device = device
-        self.modules = [c for c in pipe.components.values() if isinstance(c, torch.nn.Module)]
+        self.modules: list[Any] = [
+            c for c in pipe.components.values() if isinstance(c, torch.nn.Module)
+        ]
         self._schedulers = [n for n, c in pipe.components.items() if isinstance(c, SchedulerMixin)]
         self._dtypes = [(m, m.dtype) for m in self.modules if hasattr(m, "dtype")]
         self._processors = [

@@ -27,7 +27,7 @@ class Run(greenlet):
         self.on_progress: Callable[[], None] | None = None
         self.call: Call | None = None
         self.result: Any = None
-        self.error: Exception | None = None
+        self.failure: Exception | None = None
         self.over = False
         self.forwards = 0
         self.step = self.total = 0
@@ -52,7 +52,7 @@ class Run(greenlet):
         if self:  # started, and not finished
             self.throw()
 
-    def run(self, _: object) -> None:  # type: ignore[override]
+    def run(self, _: object) -> None:
         for generator in self._pipeline.global_generators:
             generator.manual_seed(self.seed)
         try:
@@ -66,7 +66,7 @@ class Run(greenlet):
                 arguments["generator"] = torch.Generator("cpu").manual_seed(self.seed)
             self.result = pipe(**arguments)
         except Exception as error:
-            self.error = error
+            self.failure = error
         finally:
             self.over, self.on_progress = True, None
             if self.result is None or self.changed_the_model:

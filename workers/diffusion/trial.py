@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -26,8 +27,8 @@ def solo(pipeline: Pipeline, arguments: dict[str, Any], seed: int = 0) -> Run:
     run.exclusive = True
     while not run.over:
         run.advance()
-    if run.error:
-        raise run.error
+    if run.failure:
+        raise run.failure
     return run
 
 
@@ -37,10 +38,8 @@ def shortened(pipeline: Pipeline, example: dict[str, Any]) -> tuple[dict[str, An
         # An image-to-image pipeline takes only this fraction of its steps.
         strength = example.get("strength", pipeline.defaults.get("strength")) or 1
         short = example | {"num_inference_steps": math.ceil(TRIAL_STEPS / strength)}
-        try:
+        with suppress(Exception):  # the example's own error is the one to report
             return short, solo(pipeline, short)
-        except Exception:  # the example's own error is the one to report
-            pass
     return example, solo(pipeline, example)
 
 
@@ -49,10 +48,8 @@ def choose_mode(pipeline: Pipeline, example: dict[str, Any], first: Run) -> Verd
     if first.changed_the_model:
         return Verdict("exclusive", "its call swaps the shared model's attention processors")
     if pipeline.count_argument:  # a second batch size tells per-row arguments from shared ones
-        try:
+        with suppress(Exception):  # the comparison below still guards the result
             solo(pipeline, example | {pipeline.count_argument: 2})
-        except Exception:  # the comparison below still guards the result
-            pass
     others = [example]
     if isinstance(prompt := example.get("prompt"), str):
         others.insert(0, example | {"prompt": " ".join(reversed(prompt.split()))})
@@ -101,7 +98,7 @@ def _overlap(runs: list[Run], merge: bool) -> int:
 
 
 def _same(run: Run, reference: Run, exact: bool) -> bool:
-    if run.error:
+    if run.failure:
         return False
     got, expected = (_values(list(media(r.result).values())) for r in (run, reference))
     difference = np.abs(got - expected) / max(1.0, np.abs(expected).max())

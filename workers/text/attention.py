@@ -36,7 +36,9 @@ class _Group:
     def mask(self, window: int | None, like: Tensor) -> Tensor | None:
         if window not in self.masks:
             starts = torch.tensor([span.start for span in self.spans], device=like.device)
-            query = starts.view(-1, 1, 1, 1) + torch.arange(self.queries, device=like.device)[:, None]
+            query = (
+                starts.view(-1, 1, 1, 1) + torch.arange(self.queries, device=like.device)[:, None]
+            )
             key = torch.arange(self.length, device=like.device)
             hidden = key > query
             if window is not None:

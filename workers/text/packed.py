@@ -74,7 +74,8 @@ class PackedRunner:
         if arrivals:
             self._slots.make_room([s.size for s in arrivals])
         running = [s for s in sequences if s in self._slot_of]
-        decodes, prefills = {}, {}
+        decodes: dict[Sequence, Span] = {}
+        prefills: dict[Sequence, Span] = {}
         for sequence in sorted(running, key=lambda s: self._slot_of[s].index):
             span = self._book(sequence, None)
             (decodes if span.end - span.start == 1 else prefills)[sequence] = span

@@ -83,7 +83,10 @@ def _check_settings(model: Any, config: Any, max_length: int) -> None:
     """What a short trial cannot show."""
     if not model.is_backend_compatible():
         raise Unservable("its attention cannot be replaced")
-    others = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    others = set(getattr(config, "layer_types", None) or ()) - {
+        "full_attention",
+        "sliding_attention",
+    }
     if others:
         raise Unservable(f"it has {', '.join(sorted(others))} layers")
     rope = getattr(config, "rope_parameters", None) or {}

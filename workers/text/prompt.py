@@ -20,9 +20,9 @@ class Prompter:
         chat = bool(self._tokenizer.chat_template) and not request.raw
         if request.messages and not chat:
             raise InvalidRequest("messages: the model has no chat template; give it a `prompt`")
-        if request.messages is None and request.prompt is None:
-            if "prompt" in self._options.template_fields:
-                raise InvalidRequest("missing 'prompt' or 'messages'")
+        absent = request.messages is None and request.prompt is None
+        if absent and "prompt" in self._options.template_fields:
+            raise InvalidRequest("missing 'prompt' or 'messages'")
         *earlier, last = request.messages or [{"role": "user", "content": request.prompt}]
         if self._options.template is not None:
             filled = self._options.template.format_map({**arguments, "prompt": last["content"]})

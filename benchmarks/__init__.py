@@ -1,0 +1,1 @@
+"""omnistage beside its peers, in one run on the same cores."""

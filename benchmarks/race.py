@@ -1,0 +1,57 @@
+"""Times contenders in turn on the same work, and checks that their outputs are equal."""
+
+import time
+from collections.abc import Callable, Sequence
+from statistics import median
+from typing import Any
+
+import psutil
+
+from omnistage import OmniError, Request, Result, SyncOrchestrator
+
+
+def race(
+    work: str,
+    contenders: dict[str, Callable[[int], Any]],
+    same: Callable[[Any, Any], bool],
+    repeats: int,
+) -> None:
+    """A contender takes the round's number. The first is the peer. Round 0 is a warm-up."""
+    names = list(contenders)
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    foreign = dict.fromkeys(names, 0.0)
+    for round in range(repeats + 1):
+        outputs = {}
+        for name in names[round % len(names) :] + names[: round % len(names)]:
+            time.sleep(0.2)  # the last contender's OpenMP threads stop spinning
+            before, began = _foreign_cpu_s(), time.perf_counter()
+            outputs[name] = contenders[name](round)
+            if round:
+                seconds[name].append(time.perf_counter() - began)
+                foreign[name] += _foreign_cpu_s() - before
+        for name in names[1:]:
+            if not same(outputs[names[0]], outputs[name]):
+                raise SystemExit(f"{work}: the outputs of {name} differ from those of {names[0]}")
+    for name in names:
+        ratios = [peer / own for peer, own in zip(seconds[names[0]], seconds[name], strict=True)]
+        spread = f" ({min(ratios):.2f}-{max(ratios):.2f})" * (name != names[0])
+        load = max(0, foreign[name] / sum(seconds[name]))
+        cells = (f"{median(seconds[name]):.3f}", f"{median(ratios):.2f}x{spread}", f"{load:.0%}")
+        print(f"| {work} | {name} | {' | '.join(cells)} |", flush=True)
+
+
+def _foreign_cpu_s() -> float:
+    """CPU time so far that was not this process's or its stages', the hypervisor's included."""
+    machine, this = psutil.cpu_times(), psutil.Process()
+    busy = machine.user + machine.nice + machine.system + getattr(machine, "steal", 0.0)
+    return float(busy - sum(sum(each.cpu_times()[:2]) for each in (this, *this.children())))
+
+
+def all_at_once(omni: SyncOrchestrator, requests: Sequence[Request]) -> list[Result]:
+    results = {}
+    with omni.generate_many(requests, concurrency=len(requests)) as outcomes:
+        for index, outcome in outcomes:
+            if isinstance(outcome, OmniError):
+                raise outcome
+            results[index] = outcome
+    return [results[index] for index in range(len(requests))]

@@ -1,0 +1,243 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+from PIL import Image
+
+from omnistage import InvalidRequest
+from omnistage.cli.overrides import overridden
+from omnistage.cli.prompts import Prompts
+from omnistage.orchestrator.sources import read_source
+from tests.support import eventually, function, gone
+
+COMMAND = [sys.executable, "-m", "omnistage"]
+
+
+class Folder:
+    """A working folder with a pipeline that logs each prompt and draws a small picture."""
+
+    def __init__(self, path):
+        self.path = path
+        defaults = {"log": str(path / "log"), "gate": str(path / "gate")}
+        self.configure(f=function("picture", defaults=defaults))
+
+    def configure(self, **stages):
+        (self.path / "p.yaml").write_text(json.dumps({"stages": stages}))
+
+    def start(self, *arguments, **options):
+        command = [*COMMAND, "run", "p.yaml", "--out", "out", *arguments]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(command, cwd=self.path, **pipes | options)
+
+    def run(self, *arguments, status=0):
+        with self.start(*arguments) as process:
+            output = process.communicate(timeout=200)[0]
+        assert process.returncode == status, output
+        return output
+
+    def prompts(self, text, name="prompts.txt"):
+        (self.path / name).write_text(text)
+        return "--prompts", name
+
+    def lines(self, name):
+        return (self.path / name).read_text().splitlines() if (self.path / name).exists() else []
+
+    def records(self, out="out"):
+        records = [json.loads(line) for line in self.lines(f"{out}/manifest.jsonl")]
+        assert len({record["id"] for record in records}) == len(records)
+        return {record["inputs"].get("prompt"): record for record in records}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return Folder(tmp_path)
+
+
+def test_one_failed_prompt_loses_no_other_and_resume_redoes_only_that(folder):
+    output = folder.run("a", "flaky", "ccc", status=1)
+    assert "2 finished, 1 failed" in output and "not yet" in output
+    records = folder.records()
+    assert records["flaky"]["error"]["type"] == "StageError" and records["a"]["format"] == 1
+    (file,) = records["ccc"]["files"]
+    assert Image.open(folder.path / "out" / file).getpixel((0, 0)) == (3, 0, 0)
+
+    (folder.path / "gate").touch()
+    (folder.path / "out" / records["a"]["files"][0]).unlink()
+    folder.run("ccc", "--resume", "flaky", "a")
+    assert sorted(folder.lines("log")) == ["a", "a", "ccc", "flaky", "flaky"]
+    again = folder.records()
+    assert again["ccc"] == records["ccc"] and again["flaky"]["error"] is None
+    assert again["flaky"]["seed"] == records["flaky"]["seed"]
+
+
+def test_a_prompt_that_kills_its_stage_or_cannot_be_saved_loses_no_other(folder):
+    folder.run("a", "kill", "flat", "b", status=1)
+    failed = {prompt for prompt, record in folder.records().items() if record["error"]}
+    assert failed == {"kill", "flat"} and len(folder.records()) == 4
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+def test_resume_after_a_signal_does_what_is_missing(folder, number):
+    prompts = [*"abc", "gated", *"def"]
+    with folder.start(*prompts) as process:
+        eventually(lambda: len(folder.lines("out/manifest.jsonl")) == 3)
+        assert "another run is writing" in folder.run(*prompts, "--resume", status=2)
+        (stage,) = psutil.Process(process.pid).children()
+        process.send_signal(number)
+        assert "Traceback" not in process.communicate(timeout=60)[0]
+    assert process.returncode == (-9 if number == signal.SIGKILL else 128 + number)
+    eventually(lambda: gone(stage.pid))
+    with (folder.path / "out/manifest.jsonl").open("a") as manifest:
+        manifest.write('{"format":1,"id":"torn')
+    (folder.path / "gate").touch()
+    folder.run(*prompts, "--resume")
+    assert set(folder.records()) == set(prompts)
+    assert [folder.lines("log").count(prompt) for prompt in "abcdef"] == [1] * 6
+
+
+def test_earlier_results_are_never_overwritten_and_a_change_is_refused(folder):
+    rows = folder.prompts('{"id": 1, "prompt": "a"}\n{"id": 2, "prompt": "b"}', "rows.jsonl")
+    folder.run(*rows, "--seed", "1")
+    before = folder.lines("out/manifest.jsonl")
+    assert "earlier results" in folder.run(*rows, status=2)
+    assert "in stages.f" in folder.run(*rows, "--resume", "--set", "f.retries=0", status=2)
+    assert "seed was 1" in folder.run(*rows, "--resume", "--seed", "2", status=2)
+    assert "2 finished earlier" in folder.run(*rows, "--resume")
+    rows = folder.prompts('{"id": 1, "prompt": "other"}', "rows.jsonl")
+    assert "row '1' has changed" in folder.run(*rows, "--resume", status=2)
+    assert folder.lines("out/manifest.jsonl") == before
+    (folder.path / "out/manifest.jsonl").unlink()
+    assert "earlier results" in folder.run(*rows, status=2)
+
+
+def test_seeds_differ_by_row_and_do_not_depend_on_order(folder):
+    prompts = [*"abcdefgh", "a"]
+    folder.run(*folder.prompts("\n".join(prompts)), "--seed", "5")
+    folder.run(*folder.prompts("\n".join(prompts[:5:-1])), "--seed", "5", "--out", "two")
+    folder.run(*folder.prompts("\n".join(prompts[::-1])), "--resume", "--out", "two")
+    one, two = (
+        {(r["id"], r["seed"]) for r in map(json.loads, folder.lines(f"{out}/manifest.jsonl"))}
+        for out in ("out", "two")
+    )
+    assert one == two and len({seed for _, seed in one}) == 9
+    folder.run("a", "--seed", "5", "--out", "three")
+    assert folder.records("three")["a"]["seed"] == 5
+
+
+def test_users_text_stays_text_in_paths_and_on_the_terminal(folder):
+    rows = [{"id": "../../up", "prompt": "[bold]x\x1b[2J"}, {"id": "../../UP", "prompt": "é" * 500}]
+    output = folder.run(*folder.prompts("\n".join(map(json.dumps, rows)), "rows.jsonl"))
+    assert "[bold]x" in output and "\x1b" not in output
+    assert len(list((folder.path / "out").glob("up-*.png"))) == 2
+
+
+def test_a_terminal_shows_text_while_it_streams(folder):
+    folder.configure(teller=function("die_once"))
+    rows = folder.prompts(json.dumps({"inputs": {"marker": str(folder.path / "go")}}))
+    screen, terminal = pty.openpty()
+    with folder.start(*rows, stdout=terminal, env={**os.environ, "TERM": "xterm"}) as process:
+        os.close(terminal)
+        shown = b""
+        while b" ab" not in shown:  # the stage waits after these two letters
+            shown += os.read(screen, 4096)
+        assert b"teller" in shown and b"0 of 1 finished" in shown
+        process.kill()
+    os.close(screen)
+
+
+def test_a_manifest_of_format_1_is_resumed(folder):
+    folder.configure(
+        f={"type": "function", "call": "textwrap:dedent", "inputs": {"text": "request.prompt"}}
+    )
+    (folder.path / "out").mkdir()
+    (folder.path / "out/manifest.jsonl").write_text(FORMAT_1)
+    assert "1 finished, 1 finished earlier" in folder.run("old", "new", "--resume")
+    assert folder.lines("out/manifest.jsonl")[0] == FORMAT_1.strip()
+
+
+FORMAT_1 = (
+    '{"format":1,"id":"38467a63c11c4c05","inputs":{"prompt":"old"},"params":{},"seed":3,"stag'
+    'es":{"f":{"value":"old","params":{},"queue_s":0.0001,"run_s":0.0003,"largest_batch":1,"p'
+    'eak_memory_mb":47.4258}},"files":[],"warnings":[],"error":null,"seconds":0.0015,"run_see'
+    'd":3,"row_digest":"38467a63c11c4c05","config_digests":{"stages.f":"dbb3a714fc6aa262","ou'
+    'tputs":"235d824e85e73458"}}'
+    "\n"
+)
+
+
+@pytest.mark.system
+def test_ten_thousand_prompts_run_in_flat_memory(folder):
+    sizes = []
+    with folder.start(*folder.prompts("\n".join(f"p{n}" for n in range(10_000)))) as process:
+        for line in process.stdout:
+            if line.startswith(("[1000/", "[9000/")):
+                watched = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
+                sizes.append(sum(each.memory_info().rss for each in watched))
+    assert process.returncode == 0 and len(folder.records()) == 10_000
+    assert sizes[1] - sizes[0] < 4 * 2**20
+
+
+def read(tmp_path, data, name="p.txt"):
+    (tmp_path / name).write_bytes(data)
+    with (tmp_path / "spool").open("w+b") as spool:
+        return [(r.inputs, r.params, r.seed) for r in Prompts([], tmp_path / name, spool)]
+
+
+def test_prompt_files_as_people_save_them(tmp_path):
+    clean = read(tmp_path, "a, b\n# é\n".encode())
+    assert [inputs["prompt"] for inputs, _, _ in clean] == ["a, b", "# é"]
+    for messy in ("\ufeffa, b\r\n\r\n  # é \t", "a, b\r# é\r"):
+        assert read(tmp_path, messy.encode()) == clean
+    row = '{"inputs": {"k": 1}, "params": {"f": {"n": 2}}, "seed": 7.0, "id": null}\r\n\n'
+    assert read(tmp_path, row.encode("utf-8-sig")) == [({"k": 1}, {"f": {"n": 2}}, 7)]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "told"),
+    [
+        ("p.txt", "é".encode("utf-16"), "save the file as UTF-8"),
+        ("p.txt", "a".encode("utf-16-le"), "save the file as UTF-8"),
+        ("p.txt", b"\n\n", "no prompts"),
+        ("p.csv", b"prompt,seed", "expected a text file"),
+        ("p.jsonl", b'{"prompt": "a"}\n{"prompt": ', "line 2: expected one JSON object"),
+        ("p.jsonl", b'{"promt": "a"}', "line 1: promt: unknown key 'promt'; did you mean 'prompt'"),
+        ("p.jsonl", b'{"seed": 1.5}', "line 1: seed"),
+        ("p.jsonl", b'{"id": 1}\n{"id": "1"}', "line 2: an earlier row has the id '1'"),
+    ],
+)
+def test_a_bad_prompt_file_is_refused_with_its_line(tmp_path, name, data, told):
+    with pytest.raises(InvalidRequest, match=told):
+        read(tmp_path, data, name)
+
+
+def test_set_reads_values_as_they_were_meant():
+    settings = ["writer.system=Note: 5 # {x}", "writer.defaults.top_p=1e-1", "writer.optional=true"]
+    settings += ["writer.defaults.choices=[a, b]", "writer.device=cuda:1", "painter.model=./m"]
+    stages = overridden(read_source("quickstart"), settings).data["stages"]
+    writer = stages["writer"]
+    assert (writer["system"], writer["optional"], writer["device"]) == (
+        "Note: 5 # {x}",
+        True,
+        "cuda:1",
+    )
+    assert writer["defaults"] == {
+        "raw": True,
+        "temperature": 0,
+        "top_p": 0.1,
+        "choices": ["a", "b"],
+    }
+    assert stages["painter"]["model"] == os.path.abspath("m")
+
+
+def test_check_draws_the_graph_and_refuses_a_bad_config():
+    drawn = subprocess.check_output([*COMMAND, "check", "quickstart"], text=True)
+    assert drawn.index("writer (text") < drawn.index("caption (") < drawn.index("painter (")
+    assert "suggestion <- writer.text" in drawn
+    command = [*COMMAND, "check", "quickstart", "--set", "painter.dtpe=x"]
+    refused = subprocess.run(command, capture_output=True, text=True)
+    assert refused.returncode == 2 and "did you mean 'dtype'" in refused.stderr

@@ -1,0 +1,174 @@
+import inspect
+import json
+import subprocess
+import sys
+
+import diffusers
+import numpy as np
+import pytest
+from PIL import Image, ImageFilter
+
+from omnistage import Request, SyncOrchestrator
+from omnistage.orchestrator.config import load_config
+from omnistage.orchestrator.sources import read_source, shipped_names
+from omnistage.stage_configs.quickstart import caption as choose_caption
+from tests.support import PAINTER, ROOT, distance, together
+from training.landscapes import KINDS, caption, draw
+from training.pixel_check import detail, read
+from training.sentences import SENTENCES
+
+QUICKSTART = read_source("quickstart").data["stages"]
+PIPELINES = {
+    "quickstart": "FluxPipeline",
+    "qwen-sd-turbo": "StableDiffusionPipeline",
+    "qwen-sdxl": "StableDiffusionXLPipeline",
+    "qwen-flux-schnell": "FluxPipeline",
+    "qwen-image": "QwenImagePipeline",
+}
+
+
+@pytest.mark.parametrize("name", shipped_names())
+def test_a_shipped_config_is_valid_and_fits_its_pipeline(name):
+    painter = load_config(name).stages["painter"]
+    taken = inspect.signature(getattr(diffusers, PIPELINES[name]).__call__).parameters
+    assert {*painter.defaults, *painter.inputs} <= set(taken)
+
+
+def test_the_pixel_check_reads_drawings_and_refuses_other_things():
+    assert [read(draw(*kind, seed=5)) for kind in KINDS] == KINDS
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8))
+    assert read(noise) is None and read(draw("noon", "desert", 0).rotate(180)) is None
+    blurred = draw("noon", "forest", 0).filter(ImageFilter.GaussianBlur(2))
+    assert detail(blurred, ("noon", "forest")) < 0.5
+
+
+def test_the_painter_is_small():
+    assert sum(path.stat().st_size for path in PAINTER.rglob("*.safetensors")) <= 15 * 10**6
+
+
+def test_the_quick_start_takes_the_fewest_steps_that_pass_the_picture_checks():
+    steps = QUICKSTART["painter"]["defaults"]["num_inference_steps"]
+    stage = {
+        "type": "diffusion",
+        "model": str(PAINTER),
+        "defaults": QUICKSTART["painter"]["defaults"],
+    }
+
+    def quality(steps):
+        params = {"p": {"num_inference_steps": steps}}
+        kinds = KINDS * 10
+        requests = [Request(caption(*kind), seed, params) for seed, kind in enumerate(kinds)]
+        images = [result["p"].images[0] for result in together(omni, requests)]
+        assert min(distance(image, images[0]) for image in images[16::16]) > 20  # seeds matter
+        found = np.mean([read(image) == kind for image, kind in zip(images, kinds, strict=True)])
+        return found, np.mean(list(map(detail, images, kinds)))
+
+    with SyncOrchestrator({"stages": {"p": stage}}) as omni:
+        found, sharpness = quality(steps)
+        assert found >= 0.9 and sharpness >= 0.8
+        assert quality(steps - 1)[1] < 0.8
+
+
+def writer_passes(template):
+    config = {"stages": {"writer": QUICKSTART["writer"] | {"template": template}}}
+    with SyncOrchestrator(config) as omni:
+        results = together(omni, [sentence for sentence, _, _ in SENTENCES])
+    words = [result["writer"].text.split() for result in results]
+    skies = sum(said[0] == sky for said, (_, sky, _) in zip(words, SENTENCES, strict=True))
+    terrains = sum(said[-1] == kind for said, (_, _, kind) in zip(words, SENTENCES, strict=True))
+    return skies >= 20 and terrains >= 29
+
+
+def test_the_writer_passes_its_check():
+    assert writer_passes(QUICKSTART["writer"]["template"])
+
+
+@pytest.mark.system
+def test_the_writer_needs_every_example_in_its_prompt():
+    lines = QUICKSTART["writer"]["template"].splitlines()
+    for left_out in range(len(lines) - 1):
+        assert not writer_passes("\n".join(lines[:left_out] + lines[left_out + 1 :]))
+
+
+@pytest.mark.parametrize(
+    ("sentence", "expected"),
+    [
+        ("Noon by the SEA!", "noon sky over sea"),
+        ("the dunes", "night sky over desert"),
+        ("a seal at dusk", "sunset sky over forest"),
+    ],
+)
+def test_the_sentences_own_word_wins(sentence, expected):
+    assert choose_caption(sentence, "night sky over forest") == expected
+
+
+def test_the_quick_start_batches_both_models_and_a_recorded_seed_recreates_a_picture(tmp_path):
+    def run(out, *arguments, status=0):
+        command = [sys.executable, "-m", "omnistage", "run", "quickstart", "--out", out, *arguments]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == status, done.stderr
+        lines = (tmp_path / out / "manifest.jsonl").read_text().splitlines()
+        return {r["inputs"]["prompt"]: r for r in map(json.loads, lines)}, done.stdout
+
+    def picture(out, record):
+        (name,) = record["stages"]["painter"]["images"]
+        return Image.open(tmp_path / out / name)
+
+    wanted = {"a lighthouse under the stars": ("night", "sea")}
+    wanted |= {f"{terrain} at {sky}": (sky, terrain) for sky, terrain in KINDS[::3]}
+    records, _ = run("first", *wanted)
+    assert {prompt: read(picture("first", r)) for prompt, r in records.items()} == wanted
+    for stage in ("writer", "painter"):
+        assert max(r["stages"][stage]["largest_batch"] for r in records.values()) > 1
+
+    record = records[prompt := "a lighthouse under the stars"]
+    writer, painter = record["stages"]["writer"], record["stages"]["painter"]
+    assert (writer["text"], len(writer["revision"])) == ("night sky over sea", 40)
+    assert painter["params"]["guidance_scale"] == 3.5 and painter["seeds"] == [record["seed"]]
+    again, shown = run("again", prompt, "--seed", str(record["seed"]))
+    assert distance(picture("again", again[prompt]), picture("first", record)) <= 1
+    assert "writer: night sky over sea\npainter: 1/" in shown
+
+
+def test_resume_refuses_changed_weights(tmp_path):
+    pipe = diffusers.DiffusionPipeline.from_pretrained(PAINTER)
+    sizes = [f"--set=model.defaults.{name}=32" for name in ("height", "width")]
+    sizes += ["--set=model.defaults.num_inference_steps=1", "--set=model.step_execution=false"]
+
+    def run(*arguments):
+        pipe.transformer.proj_out.bias.data += 1
+        pipe.save_pretrained(tmp_path / "model")
+        command = [
+            sys.executable,
+            "-m",
+            "omnistage",
+            "run",
+            "model",
+            "--out=out",
+            *sizes,
+            *arguments,
+        ]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    assert run("a").returncode == 0
+    assert "the model has changed" in run("a", "b", "--resume").stderr
+
+
+@pytest.mark.system
+def test_training_is_seeded_and_goes_on_from_its_checkpoints(tmp_path):
+    def train(out, checkpoints):
+        sizes = ["--pictures=16", "--vae-steps=2", "--steps=3"]
+        places = [f"--out={tmp_path / out}", f"--checkpoints={tmp_path / checkpoints}"]
+        command = [sys.executable, "-m", "training.train_painter", *sizes, *places]
+        output = subprocess.check_output(command, cwd=ROOT, text=True)
+        return [
+            path.read_bytes() for path in sorted((tmp_path / out).rglob("*.safetensors"))
+        ], output
+
+    (first, log), (second, _), (resumed, silence) = (
+        train("a", "x"),
+        train("b", "y"),
+        train("c", "x"),
+    )
+    assert len(first) == 4 and first == second == resumed
+    assert "loss" in log and "loss" not in silence
