@@ -65,4 +65,4 @@ stages:
     type: diffusion
     model: ./painter
     inputs: {prompt: caption.value}
-    defaults: {num_inference_steps: 4, height: 64, width: 64, max_sequence_length: 8}
+    defaults: {num_inference_steps: 3, height: 64, width: 64, max_sequence_length: 8}

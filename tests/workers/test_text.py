@@ -181,26 +181,27 @@ def test_samples_follow_the_distribution_of_generate(smol, stock, settings):
 
 
 def test_penalties_and_bias(smol, stock):
-    prompt = "one one one one one one"
+    prompt = "1, 2, 3, 4,"
+    length = len(stock.tokenizer(prompt).input_ids)
     plain, repetition, presence, frequency, biased = answers(
         smol,
         ask(prompt, max_tokens=16),
         ask(prompt, max_tokens=16, repetition_penalty=1.8),
         ask(prompt, max_tokens=16, presence_penalty=2),
-        ask(prompt, max_tokens=16, frequency_penalty=0.7),
+        ask(prompt, max_tokens=16, frequency_penalty=2),
         ask(prompt, max_tokens=2, logit_bias={"500": 100}),
     )
 
     def penalised(presence, frequency):
         def penalty(seen, scores):
-            counts = torch.bincount(seen[0, 6:], minlength=scores.shape[1])
+            counts = torch.bincount(seen[0, length:], minlength=scores.shape[1])
             return scores - presence * (counts > 0) - frequency * counts
 
         return stock.greedy(prompt, 16, logits_processor=[penalty])
 
     assert repetition.token_ids == stock.greedy(prompt, 16, repetition_penalty=1.8)
     assert presence.token_ids == penalised(2, 0)
-    assert frequency.token_ids == penalised(0, 0.7) != plain.token_ids
+    assert frequency.token_ids == penalised(0, 2) != plain.token_ids
     assert biased.token_ids == [500, 500]
 
 
