@@ -4,6 +4,7 @@ import diffusers
 import pytest
 import torch
 from diffusers import DiffusionPipeline
+from transformers import CLIPTextModelWithProjection
 
 from omnistage import ConfigError, InvalidRequest, Progress, Request, SyncOrchestrator
 from omnistage.workers.diffusion.pipeline import checkpoint_dtype
@@ -164,11 +165,9 @@ def test_a_scheduler_that_draws_from_the_global_generator_is_reproducible(tmp_pa
         assert Stock(tmp_path, SMALL).check_together(omni, requests) == [2, 2]
 
 
-def save_unet_pipeline(kind, folder):
-    """A tiny Stable Diffusion with a multistep scheduler, around the painter's text encoder."""
-    parts = DiffusionPipeline.from_pretrained(PAINTER)
+def tiny_unet(**options):
     torch.manual_seed(0)
-    unet = diffusers.UNet2DConditionModel(
+    return diffusers.UNet2DConditionModel(
         sample_size=8,
         in_channels=8,
         out_channels=8,
@@ -177,8 +176,36 @@ def save_unet_pipeline(kind, folder):
         up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
         layers_per_block=1,
         norm_num_groups=4,
-        cross_attention_dim=32,
+        **options,
     )
+
+
+def test_sdxl_merges_and_gets_its_tuples_back(tmp_path):
+    parts = DiffusionPipeline.from_pretrained(PAINTER)
+    unet = tiny_unet(
+        cross_attention_dim=64,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=8,
+        projection_class_embeddings_input_dim=80,
+    )
+    encoders = parts.text_encoder, CLIPTextModelWithProjection(parts.text_encoder.config)
+    scheduler = diffusers.EulerAncestralDiscreteScheduler()
+    diffusers.StableDiffusionXLPipeline(
+        parts.vae, *encoders, parts.tokenizer, parts.tokenizer, unet, scheduler
+    ).save_pretrained(tmp_path)
+    requests = [
+        ask("noon", 1, num_inference_steps=4, original_size=(40, 40)),
+        ask("sea sky", 2, num_inference_steps=9, n=2, guidance_scale=2),
+        ask("night", 3, num_inference_steps=3, guidance_scale=0),
+    ]
+    with serve(tmp_path, rows_per_step=8) as omni:
+        assert Stock(tmp_path, {}).check_together(omni, requests) == [3, 3, 3]
+
+
+def save_unet_pipeline(kind, folder):
+    """A tiny Stable Diffusion with a multistep scheduler, around the painter's text encoder."""
+    parts = DiffusionPipeline.from_pretrained(PAINTER)
+    unet = tiny_unet(cross_attention_dim=32)
     scheduler = diffusers.DPMSolverMultistepScheduler(steps_offset=1)
     kind(
         parts.vae, parts.text_encoder, parts.tokenizer, unet, scheduler, None, None, None, False

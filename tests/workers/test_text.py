@@ -42,6 +42,7 @@ TINY = {  # architecture: its settings, and the mode that it should get
         "packed",
     ),
     "Mamba": ({"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}, "stock"),
+    "RecurrentGemma": (SHAPE | {"num_hidden_layers": 3, "lru_width": 32}, "stock"),
     "Bloom": ({"hidden_size": 32, "n_layer": 2, "n_head": 4}, "stock"),
 }
 

@@ -23,7 +23,7 @@ from .probe import Unservable, probe
 from .prompt import Prompter
 from .sampling import Sampler
 from .sequence import Runner, Sequence
-from .stock import StockRunner
+from .stock import StockRunner, can_take_turns
 
 log = logging.getLogger(__name__)
 
@@ -61,10 +61,13 @@ class TextEngine(ModelEngine[Writing]):
             raise ConfigError(f"max_model_len: the model reads at most {longest} tokens")
         length = options.max_model_len or longest or 2**20
         prepack(model)
+        at_once = options.max_batch_size
         try:
             token_bytes, reason = probe(model, length), ""
         except Unservable as why:
             reason = str(why)
+            if not can_take_turns(model):
+                at_once, reason = 1, f"{reason}; it serves one request at a time"
             log.warning("each request runs by itself on a stock cache: %s", reason)
             layers, width = getattr(config, "num_hidden_layers", 1), config.hidden_size
             token_bytes = 2 * layers * width * model.dtype.itemsize  # as if no head were shared
@@ -80,7 +83,7 @@ class TextEngine(ModelEngine[Writing]):
         self._runner: Runner = (
             StockRunner(model) if reason else PackedRunner(model, capacity, options.prefix_reuse)
         )
-        self.limits = Limits(options.max_batch_size, STEP_TOKENS, capacity)
+        self.limits = Limits(at_once, STEP_TOKENS, capacity)
         self.methods = {"kv_cache_bytes": self._runner.held_bytes}
         self.ready = Ready(
             options.signature(),

@@ -62,3 +62,22 @@ class StockRunner:
 
     def held_bytes(self) -> None:
         return None
+
+
+@torch.inference_mode()
+def can_take_turns(model: Any) -> bool:
+    """False for a model that keeps a request's state on its layers, as RecurrentGemma does."""
+
+    def last_logits(prompts: list[list[int]]) -> Tensor:
+        runner = StockRunner(model)
+        sequences = [Sequence(prompt, 2, 5, ignore_eos=True) for prompt in prompts]
+        for sequence in 2 * sequences:
+            (logits,) = runner.forward([sequence])
+            sequence.tokens.append(5)
+        for sequence in sequences:
+            runner.release(sequence)
+        assert logits is not None
+        return logits
+
+    alone, second = last_logits([[3, 4]]), last_logits([[6, 7], [3, 4]])
+    return torch.allclose(alone, second, atol=1e-4 if model.dtype == torch.float32 else 0.05)
