@@ -6,11 +6,11 @@ from typing import Any
 
 from msgspec import structs
 
-from ..transport.errors import DeadlineExceeded, InvalidRequest, OmniError
+from ..transport.errors import Aborted, DeadlineExceeded, InvalidRequest, OmniError
 from ..transport.messages import Done, StageEvent, StageStats
 from .config import Config
 from .graph import REQUEST
-from .results import Event, Result, StageDone
+from .results import Event, Outcome, Result, StageDone
 from .stage import Stage, Visit
 
 
@@ -25,7 +25,7 @@ class Flight:
         stages: Mapping[str, Stage],
         params: dict[str, dict[str, Any]],
         on_event: Callable[[Event], None] | None,
-        on_end: Callable[[Result | OmniError], None],
+        on_end: Callable[[Outcome], None],
     ) -> None:
         self.id = id
         self._seed = seed
@@ -33,7 +33,7 @@ class Flight:
         self._stages = stages
         self._params = params
         self._on_event = on_event
-        self._on_end: Callable[[Result | OmniError], None] | None = on_end
+        self._on_end: Callable[[Outcome], None] | None = on_end
         self._values: dict[str, Any] = {}
         self._stats: dict[str, StageStats] = {}
         self._warnings: list[str] = []
@@ -103,12 +103,15 @@ class Flight:
         for follower in [s for s in graph.after[name] if graph.before[s] <= self._ended]:
             self._visit(follower)
 
+    def abort(self) -> None:
+        self.fail(Aborted(f"request {self.id!r} was aborted"))
+
     def fail(self, error: OmniError) -> None:
         """Does nothing if the request has ended."""
         error.outputs = {name: value for name, value in self._values.items() if name != REQUEST}
         self._end(error)
 
-    def _end(self, outcome: Result | OmniError) -> None:
+    def _end(self, outcome: Outcome) -> None:
         on_end, self._on_end = self._on_end, None
         if on_end is None:
             return

@@ -3,24 +3,23 @@
 import asyncio
 import itertools
 import random
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, Self
 
 import anyio
+from msgspec.structs import replace
 
 from ..transport.errors import Aborted, InvalidRequest, OmniError, Overloaded, unknown
 from .arguments import checked_seed, named_inputs, stage_params
 from .config import load_config
+from .feed import Feed, Item, Requests
 from .flight import Flight
 from .mailbox import Mailbox
-from .results import Event, Inputs, Params, ReplicaHealth, Request, Result
+from .results import Event, Inputs, Outcome, Params, ReplicaHealth, Request, Result
 from .sources import ConfigLike
 from .stage import Stage
 from .threads import ThreadShares
-
-Outcome = Result | OmniError
-Requests = Iterable[Inputs | Request] | AsyncIterable[Inputs | Request]
 
 
 class Orchestrator:
@@ -115,7 +114,7 @@ class Orchestrator:
         try:
             return await ended
         except asyncio.CancelledError:
-            _abort(flight)
+            flight.abort()
             raise
 
     @asynccontextmanager
@@ -141,7 +140,7 @@ class Orchestrator:
         try:
             yield events
         finally:
-            _abort(flight)
+            flight.abort()
 
     @asynccontextmanager
     async def generate_many(
@@ -158,61 +157,29 @@ class Orchestrator:
             raise InvalidRequest("generate_many takes an iterable of requests, not one request")
         if concurrency is not None and concurrency < 1:
             raise InvalidRequest("concurrency: expected at least 1")
-        places = asyncio.Semaphore(concurrency or self.concurrency)
-        outcomes: Mailbox[tuple[int, Outcome]] = Mailbox(places.release)
-        flights: dict[int, Flight | None] = {}
-        idle = asyncio.Event()
 
-        def launch(index: int, item: Inputs | Request) -> None:
-            def on_end(outcome: Outcome) -> None:
-                del flights[index]
-                outcomes.put((index, outcome))
-                if not flights:
-                    idle.set()
-
+        def launch(item: Item, on_end: Callable[[Outcome], None]) -> Flight:
             own = item if isinstance(item, Request) else Request(item)
             own_seed = seed if own.seed is None else own.seed
             own_params = params if own.params is None else own.params
-            flights[index] = None
-            idle.clear()
-            try:
-                whole = Request(own.inputs, own_seed, own_params, own.request_id, own.timeout)
-                flight = self._launch(whole, None, on_end)
-            except OmniError as error:
-                on_end(error)
-            else:
-                if index in flights:
-                    flights[index] = flight
+            return self._launch(replace(own, seed=own_seed, params=own_params), None, on_end)
 
-        async def feed() -> None:
-            failure = None
-            try:
-                indices = itertools.count()
-                await places.acquire()
-                async for item in _each(requests):
-                    while len(self._flights) >= self.config.max_requests:
-                        self._room.clear()
-                        await self._room.wait()
-                    self._check_running()
-                    launch(next(indices), item)
-                    await places.acquire()
-            except Exception as error:  # raised to the caller after the outcomes before it
-                failure = error
-            if flights:
-                await idle.wait()
-            outcomes.close(failure)
-
+        feed = Feed(launch, self._wait_for_room, concurrency or self.concurrency)
         # Not a task group: that would wrap the caller's own errors in an ExceptionGroup.
-        feeder = asyncio.create_task(feed())
+        feeder = asyncio.create_task(feed.run(requests))
         try:
-            yield outcomes
+            yield feed.outcomes
         finally:
             feeder.cancel()
-            for flight in list(flights.values()):
-                _abort(flight)
-            outcomes.close()
+            feed.abort()
             with anyio.CancelScope(shield=True):
                 await asyncio.wait([feeder])
+
+    async def _wait_for_room(self) -> None:
+        while len(self._flights) >= self.config.max_requests:
+            self._room.clear()
+            await self._room.wait()
+        self._check_running()
 
     @property
     def concurrency(self) -> int:
@@ -222,8 +189,8 @@ class Orchestrator:
 
     async def abort(self, request_id: str) -> bool:
         """Stops a request at its next step. False if no such request is running."""
-        flight = self._flights.get(request_id)
-        _abort(flight)
+        if flight := self._flights.get(request_id):
+            flight.abort()
         return flight is not None
 
     async def rpc(
@@ -286,20 +253,6 @@ class Orchestrator:
         return flight
 
 
-def _abort(flight: Flight | None) -> None:
-    if flight is not None:
-        flight.fail(Aborted(f"request {flight.id!r} was aborted"))
-
-
 def _check_timeout(timeout: float) -> None:
     if not isinstance(timeout, int | float) or not 0 <= timeout <= 1e8:
         raise InvalidRequest(f"timeout: expected a number of seconds, got {timeout!r}")
-
-
-async def _each(requests: Requests) -> AsyncIterator[Inputs | Request]:
-    if isinstance(requests, AsyncIterable):
-        async for item in requests:
-            yield item
-    else:
-        for item in requests:
-            yield item

@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from ..transport.errors import unknown
+from ..transport.errors import OmniError, unknown
 from ..transport.messages import StageEvent, StageStats
 
 Inputs = str | Mapping[str, Any]
@@ -54,6 +54,7 @@ class StageDone(Struct, frozen=True):
     params: dict[str, Any]
 
 
+Outcome = Result | OmniError
 Event = StageEvent | StageDone | Result
 
 

@@ -10,8 +10,8 @@ import anyio.to_thread
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from ..transport.errors import Aborted
-from .orchestrator import Orchestrator, Outcome
-from .results import Event, Inputs, ReplicaHealth, Request, Result
+from .orchestrator import Orchestrator
+from .results import Event, Inputs, Outcome, ReplicaHealth, Request, Result
 from .sources import ConfigLike
 
 T = TypeVar("T")

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from rich.console import Console, Group, RenderableType
@@ -29,9 +29,16 @@ def _one_line(text: object, width: int = 100) -> str:
 @dataclass
 class _StageView:
     done: int = 0
-    following: str | None = None  # the request whose text or progress is shown
-    text: str = "loading"
-    progress: Progress | None = None
+    shown: str | Progress = "loading"  # of the oldest request under way, or of the last one
+    under_way: dict[str, str | Progress] = field(default_factory=dict)
+
+    def update(self, id: str, event: TextDelta | Progress) -> None:
+        if isinstance(event, Progress):
+            self.under_way[id] = event
+        else:
+            text = self.under_way.get(id)
+            self.under_way[id] = ((text if isinstance(text, str) else "") + event.text)[-200:]
+        self.shown = next(iter(self.under_way.values()))
 
 
 class Display(logging.Handler):
@@ -68,7 +75,7 @@ class Display(logging.Handler):
         if self._verbose or record.levelno >= logging.WARNING:
             self.say(message)
         elif self._loading and (source := re.match(r"\[([\w-]+):\d+\] ", message)):
-            self._stages[source[1]].text = f"loading: {_one_line(message[source.end() :])}"
+            self._stages[source[1]].shown = f"loading: {_one_line(message[source.end() :])}"
 
     def say(self, message: str, style: str = "") -> None:
         (self._console if self._live else self._errors).print(Text(printable(message), style))
@@ -76,7 +83,7 @@ class Display(logging.Handler):
     def loaded(self) -> None:
         self._loading = False
         for view in self._stages.values():
-            view.text = ""
+            view.shown = ""
 
     def event(self, id: str, event: Event) -> None:
         if not isinstance(event, TextDelta | Progress | StageDone):
@@ -84,16 +91,9 @@ class Display(logging.Handler):
         view = self._stages[event.stage]
         if isinstance(event, StageDone):
             view.done += 1
-            if view.following == id:
-                view.following = None
+            view.under_way.pop(id, None)
             return
-        if view.following is None:
-            view.following, view.text = id, ""
-        if view.following == id:
-            if isinstance(event, Progress):
-                view.progress = event
-            else:
-                view.text = (view.text + event.text)[-200:]
+        view.update(id, event)
         if not self._live and self._total == 1:  # several streams at once would be unreadable
             piece = event.text if isinstance(event, TextDelta) else f"{event.step}/{event.total} "
             if self._writing != event.stage:
@@ -111,8 +111,7 @@ class Display(logging.Handler):
         self.ended += 1
         self.failed += record.error is not None
         for view in self._stages.values():
-            if view.following == record.id:
-                view.following = None
+            view.under_way.pop(record.id, None)
         title = _one_line(record.inputs.get("prompt", record.id))
         heading = f"[{self.ended}/{self._total}] {title} (seed {record.seed})"
         if record.error:
@@ -134,9 +133,11 @@ class Display(logging.Handler):
             table.add_column(no_wrap=True)
         room = max(10, self._console.width - max(map(len, self._stages)) - 22)
         for name, view in self._stages.items():
-            now: RenderableType = Text(" ".join(printable(view.text).split())[-room:])
-            if progress := view.progress:
-                now = ProgressBar(progress.total, progress.step, width=min(room, 30))
+            now: RenderableType
+            if isinstance(shown := view.shown, Progress):
+                now = ProgressBar(shown.total, shown.step, width=min(room, 30))
+            else:
+                now = Text(" ".join(printable(shown).split())[-room:])
             table.add_row(Text(name, "cyan"), f"{view.done}/{self._total}", now)
         failed = f", {self.failed} failed" if self.failed else ""
         return Group(table, Text(f"{self.ended} of {self._total} finished{failed}", "dim"))
