@@ -130,6 +130,7 @@ def test_the_quick_start_batches_both_models_and_a_recorded_seed_recreates_a_pic
     assert "writer: night sky over sea\npainter: 1/" in shown
 
 
+@pytest.mark.system
 def test_resume_refuses_changed_weights(tmp_path):
     pipe = diffusers.DiffusionPipeline.from_pretrained(PAINTER)
     sizes = [f"--set=model.defaults.{name}=32" for name in ("height", "width")]

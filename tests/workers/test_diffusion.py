@@ -156,6 +156,7 @@ def test_ddpm_equals_stock_alone_batched_and_joining_late():
         stock.check_joining(omni, ask({}, 7, num_inference_steps=25), requests[0])
 
 
+@pytest.mark.system
 def test_a_scheduler_that_draws_from_the_global_generator_is_reproducible(tmp_path):
     pipe = DiffusionPipeline.from_pretrained(PAINTER)
     pipe.scheduler.register_to_config(stochastic_sampling=True)
@@ -180,6 +181,7 @@ def tiny_unet(**options):
     )
 
 
+@pytest.mark.system
 def test_sdxl_merges_and_gets_its_tuples_back(tmp_path):
     parts = DiffusionPipeline.from_pretrained(PAINTER)
     unet = tiny_unet(
@@ -213,6 +215,7 @@ def save_unet_pipeline(kind, folder):
     return folder
 
 
+@pytest.mark.system
 def test_a_pipeline_that_needs_an_image_learns_from_its_first_request(tmp_path, stock):
     model = save_unet_pipeline(diffusers.StableDiffusionImg2ImgPipeline, tmp_path)
     image = stock.pipe("dawn sky over sea", **SMALL).images[0].resize((32, 32))
@@ -229,6 +232,7 @@ def test_a_pipeline_that_needs_an_image_learns_from_its_first_request(tmp_path, 
 
 
 @pytest.mark.parametrize(("warm_scale", "mode"), [(3, "exclusive"), (0, "merged")])
+@pytest.mark.system
 def test_a_call_that_changes_the_shared_model_disturbs_nobody(tmp_path, warm_scale, mode):
     model = save_unet_pipeline(diffusers.StableDiffusionPAGPipeline, tmp_path)
     defaults = {"num_inference_steps": 4}

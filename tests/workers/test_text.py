@@ -98,7 +98,11 @@ def streamed(omni, request):
     return [event.text for event in rest if isinstance(event, TextDelta)], result["w"]
 
 
-@pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2", *TINY])
+QUICK = [SMOL, "openai-community/gpt2", "Qwen3", "Mistral", "Gemma2", "Mamba"]
+SLOW = [pytest.param(name, marks=pytest.mark.system) for name in TINY if name not in QUICK]
+
+
+@pytest.mark.parametrize("name", QUICK + SLOW)
 def test_greedy_output_equals_generate_alone_batched_and_joining_late(name, tmp_path):
     mode = TINY[name][1] if name in TINY else "packed"
     model = save_tiny(name, tmp_path) if name in TINY else name
@@ -315,6 +319,7 @@ def test_templates_and_reuse_off_and_a_nan_reaches_nobody_else(tmp_path):
             omni.generate("x")
 
 
+@pytest.mark.system
 def test_a_generation_config_that_only_generate_applies_is_honoured(tmp_path):
     def suppress(model):
         model.generation_config.suppress_tokens = list(range(3, 40_000))
@@ -325,6 +330,7 @@ def test_a_generation_config_that_only_generate_applies_is_honoured(tmp_path):
         assert answers(omni, ask("Hi", max_tokens=8))[0].token_ids == stock.greedy("Hi", 8)
 
 
+@pytest.mark.system
 def test_bfloat16_takes_the_fast_path_and_an_absent_device_is_refused(tmp_path):
     model = save_tiny("Qwen3", tmp_path)
     with serve(model, dtype="bfloat16") as omni:
