@@ -68,7 +68,7 @@ class Stage:
         self._sent: dict[int, Visit] = {}
         # Enough that a replica never waits for work, and few enough that the rest can go elsewhere.
         self._window = 2 * options.max_batch_size
-        self._alone: dict[Replica, int] = {}
+        self._alone: set[Replica] = set()  # those that are running a retry
 
     def start(self) -> None:
         for index in range(self.options.replicas):
@@ -109,13 +109,13 @@ class Stage:
             self._sent[visit.id] = visit
             visit.replica, visit.waited = replica, time.perf_counter() - visit.arrived
             if visit.deaths:
-                self._alone[replica] = visit.id
+                self._alone.add(replica)
             replica.add_load(1)
 
     def _recall(self, visit: Visit) -> None:
         assert visit.replica is not None
         del self._sent[visit.id]
-        self._alone.pop(visit.replica, None)
+        self._alone.discard(visit.replica)
         visit.replica.add_load(-1)
         visit.replica = None
 

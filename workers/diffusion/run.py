@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -22,7 +22,6 @@ class Run(greenlet):
     def __init__(self, pipeline: Pipeline, arguments: dict[str, Any], seed: int) -> None:
         super().__init__()
         self.seed = seed
-        self.whole = False  # never parks
         self.exclusive = False  # no other run is under way
         self.on_progress: Callable[[], None] | None = None
         self.call: Call | None = None
@@ -76,10 +75,10 @@ class Run(greenlet):
         self.forwards += 1
         if self.forwards == 1 and self._pipeline.is_changed():
             self.changed_the_model = True
-            self.whole = self.whole or not self.exclusive  # the others must not see the change
+        whole = self.changed_the_model and not self.exclusive  # others must not see the change
         # Autocast and grad mode belong to the thread, so they would leak into other runs.
         scoped = torch.is_grad_enabled() or torch.is_autocast_enabled(self._pipeline.device.type)
-        if self.whole or scoped:
+        if whole or scoped:
             return denoiser.forward(*args, **kwargs)
         call = self.call = denoiser.describe(args, kwargs, self._digests)
         assert self.parent is not None
@@ -126,11 +125,11 @@ class _ProgressBar:
 
     def __init__(self, run: Run, iterable: Any = None, total: int | None = None) -> None:
         self._run = run
-        self._iterable: Iterable[Any] = () if iterable is None else list(iterable)
-        run.step, run.total = 0, total or len(list(self._iterable))
+        self._items = [] if iterable is None else list(iterable)
+        run.step, run.total = 0, total or len(self._items)
 
     def __iter__(self) -> Iterator[Any]:
-        for item in self._iterable:
+        for item in self._items:
             yield item
             self.update()
 

@@ -33,7 +33,6 @@ class Writing:
     sequence: Sequence
     sampler: Sampler
     answer: Answer
-    max_tokens: int
 
 
 class TextEngine(ModelEngine[Writing]):
@@ -124,7 +123,7 @@ class TextEngine(ModelEngine[Writing]):
                 thinking=text.rstrip().endswith(THINK),
             )
         sequence = Sequence(tokens, len(tokens), len(tokens) + max_tokens, request.ignore_eos)
-        job.state = Writing(sequence, sampler, answer, max_tokens)
+        job.state = Writing(sequence, sampler, answer)
         job.size = sequence.size
         job.need = self._runner.need(sequence)
         job.settled_params = sampler.settled | {"max_tokens": wanted}
@@ -145,8 +144,7 @@ class TextEngine(ModelEngine[Writing]):
         token = job.state.sampler.pick(logits, sequence, answer.allowed())
         tokens, delta = answer.add(token)
         sequence.tokens += tokens
-        made = len(sequence.tokens) - sequence.prompt_length
-        if answer.stopped or made >= job.state.max_tokens:
+        if answer.stopped or len(sequence.tokens) >= sequence.size:
             delta += answer.finish()
             job.output = self._output(job, "stop" if answer.stopped else "length")
         if delta:

@@ -9,7 +9,7 @@ from transformers import AttentionInterface
 
 from ..scheduler import Need
 from .attention import PackedAttention, Span
-from .sequence import Sequence
+from .sequence import Sequence, check_finite
 from .slots import Slot, Slots
 
 STEP_TOKENS = 1024  # bounds a forward's activations; a longer prompt takes several steps
@@ -64,8 +64,7 @@ class PackedRunner:
             use_cache=False,
         ).logits[0]
         logits = logits.float().cpu()  # the step's one wait for the device
-        if not logits.amax(-1).isfinite().all():
-            raise FloatingPointError("the model's logits are not finite; try a wider dtype")
+        check_finite(logits)
         return dict(zip(spans, logits, strict=True))
 
     def _plan(self, sequences: list[Sequence]) -> tuple[dict[Sequence, Span], dict[Sequence, Span]]:

@@ -27,3 +27,9 @@ class Runner(Protocol):
 
     def held_bytes(self) -> int | None:
         """The memory of the KV cache, if it is ours to count."""
+
+
+def check_finite(logits: Tensor) -> None:
+    """Each row needs a best token. A banned one, at minus infinity, is no fault."""
+    if not logits.amax(-1).isfinite().all():
+        raise FloatingPointError("the model's logits are not finite; try a wider dtype")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..engine import ALONE
 from ..scheduler import Need
-from .sequence import Sequence
+from .sequence import Sequence, check_finite
 
 
 class StockRunner:
@@ -26,8 +26,7 @@ class StockRunner:
         if sequence not in self._calls:
             self._calls[sequence] = greenlet(lambda: self._generate(sequence))
         logits = self._calls[sequence].switch()
-        if not logits.max().isfinite():
-            raise FloatingPointError("the model's logits are not finite; try a wider dtype")
+        check_finite(logits)
         return [logits]
 
     def _generate(self, sequence: Sequence) -> None:
