@@ -1,7 +1,7 @@
 """An async orchestrator for multi-stage generative pipelines, batched at every step."""
 
 from .orchestrator.orchestrator import Orchestrator
-from .orchestrator.results import Rank, ReplicaHealth, Request, Result, StageDone
+from .orchestrator.results import Failure, Rank, ReplicaHealth, Request, Result, StageDone
 from .orchestrator.sync import SyncOrchestrator
 from .stages.diffusion import DiffusionOutput
 from .stages.function import FunctionOutput
@@ -24,6 +24,7 @@ __all__ = [
     "ConfigError",
     "DeadlineExceeded",
     "DiffusionOutput",
+    "Failure",
     "FunctionOutput",
     "InvalidRequest",
     "OmniError",

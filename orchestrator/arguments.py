@@ -21,10 +21,20 @@ def named_inputs(request: Inputs) -> dict[str, Any]:
     return dict(request)
 
 
+def checked_integer(name: str, value: Any, least: int, most: int) -> int:
+    if type(value := plain(value)) is not int or not least <= value <= most:
+        raise InvalidRequest(f"{name}: expected an integer from {least} to {most}, got {value!r}")
+    return value
+
+
 def checked_seed(seed: Any) -> int:
-    if type(seed := plain(seed)) is not int or not 0 <= seed <= MAX_SEED:
-        raise InvalidRequest(f"seed: expected an integer from 0 to {MAX_SEED}, got {seed!r}")
-    return seed
+    return checked_integer("seed", seed, 0, MAX_SEED)
+
+
+def checked_seconds(name: str, value: Any) -> float:
+    if not isinstance(value := plain(value), int | float) or not 0 <= value <= 1e8:
+        raise InvalidRequest(f"{name}: expected a number of seconds, got {value!r}")
+    return value
 
 
 def stage_params(

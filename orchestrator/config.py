@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from ..stages import STAGE_TYPES
 from ..stages.convert import convert
-from ..stages.options import Count, StageOptions, check_names
+from ..stages.options import Count, Placement, StageOptions, check_names
 from ..stages.text import TextRequest
 from ..transport.errors import ConfigError, InvalidRequest, unknown
 from ..transport.messages import Signature
@@ -22,6 +22,8 @@ class _Document(Struct):
     stages: dict[str, Any]
     outputs: list[str] | None = None
     max_requests: Count = 65_536
+    max_active: Count | None = None
+    drain_timeout: Annotated[float, Meta(ge=0, le=1e8)] = 5
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Config:
     graph: Graph
     outputs: list[str]
     max_requests: int
+    max_active: int | None
+    drain_timeout: float
 
     def check_signature(self, name: str, signature: Signature) -> None:
         """Checks what the config passes to a stage against what the stage takes."""
@@ -64,7 +68,8 @@ def load_config(config: ConfigLike) -> Config:
                 raise ConfigError(f"outputs: {unknown('stage', name, stages)}")
     except ConfigError as error:
         raise ConfigError(f"{source.origin}: {error}") from None
-    checked = Config(source.origin, stages, graph, outputs, document.max_requests)
+    limits = document.max_requests, document.max_active, document.drain_timeout
+    checked = Config(source.origin, stages, graph, outputs, *limits)
     for name, options in stages.items():
         checked.check_signature(name, options.signature() or Signature(frozenset(), takes_any=True))
     return checked
@@ -86,10 +91,18 @@ def _stage(name: str, data: Any, folder: Path) -> StageOptions:
     # A key with nothing after it, as when its entries are commented out, is an absent key.
     fields = kind.__struct_fields__
     given = {k: v for k, v in data.items() if k != "type" and (v is not None or k not in fields)}
+    if isinstance(each := given.get("per_replica"), list) and each:
+        given.setdefault("replicas", len(each))
     try:
         for key in given:
             if key not in fields and (home := _home(key, None)):
                 raise ConfigError(f"{key}: not an option of a {data['type']} stage; it {home}")
+        if isinstance(given.get("replicas"), list):
+            raise ConfigError("replicas: is a number; a list of their options is `per_replica`")
+        for number, own in enumerate(each if isinstance(each, list) else ()):
+            for key in own if isinstance(own, Mapping) else ():
+                if key not in (valid := Placement.__struct_fields__):
+                    raise ConfigError(f"per_replica[{number}].{key}: {unknown('key', key, valid)}")
         options = convert(given, kind, ConfigError).resolved(folder)
     except ConfigError as error:
         joint = "." if re.match(r"[\w.\[\]-]+: ", str(error)) else ": "

@@ -26,7 +26,7 @@ class Feed:
         self._places = asyncio.Semaphore(concurrency)  # one comes free when an outcome is taken
         self._flights: dict[int, Flight | None] = {}
         self._idle = asyncio.Event()
-        self.outcomes: Mailbox[tuple[int, Outcome]] = Mailbox(self._places.release)
+        self.outcomes: Mailbox[tuple[int, Outcome]] = Mailbox()
 
     async def run(self, requests: Requests) -> None:
         failure = None
@@ -56,7 +56,7 @@ class Feed:
 
     def _on_end(self, index: int, outcome: Outcome) -> None:
         del self._flights[index]
-        self.outcomes.put((index, outcome))
+        self.outcomes.put((index, outcome), self._places.release)
         if not self._flights:
             self._idle.set()
 

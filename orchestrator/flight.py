@@ -1,6 +1,8 @@
 """One request's way through the graph. All callbacks: a hand-off costs no task switch."""
 
 import asyncio
+import itertools
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +13,11 @@ from ..transport.messages import Done, StageEvent, StageStats
 from .config import Config
 from .graph import REQUEST
 from .results import Event, Outcome, Result, StageDone
-from .stage import Stage, Visit
+from .stage import Stage
+from .visit import OnRead, Visit
+
+OnEvent = Callable[[Event, OnRead | None], None]
+_numbers = itertools.count()
 
 
 class Flight:
@@ -23,34 +29,42 @@ class Flight:
         seed: int,
         config: Config,
         stages: Mapping[str, Stage],
+        inputs: dict[str, Any],
         params: dict[str, dict[str, Any]],
-        on_event: Callable[[Event], None] | None,
+        on_event: OnEvent | None,
         on_end: Callable[[Outcome], None],
+        *,
+        timeout: float | None,
+        priority: int,
+        keep_items: bool,
     ) -> None:
         self.id = id
+        self.number = next(_numbers)
+        self.priority = priority
+        self._keep_items = keep_items
+        self._arrived = time.perf_counter()
         self._seed = seed
         self._config = config
         self._stages = stages
         self._params = params
         self._on_event = on_event
         self._on_end: Callable[[Outcome], None] | None = on_end
-        self._values: dict[str, Any] = {}
+        self._values: dict[str, Any] = {REQUEST: inputs}
         self._stats: dict[str, StageStats] = {}
         self._warnings: list[str] = []
         self._visits: dict[str, Visit] = {}
         self._ended: set[str] = set()
         self._timer: asyncio.TimerHandle | None = None
-
-    def start(self, inputs: dict[str, Any], timeout: float | None) -> None:
-        self._values[REQUEST] = inputs
         if timeout is not None:
             late = DeadlineExceeded(f"request {self.id!r} did not finish within {timeout:g} s")
             self._timer = asyncio.get_running_loop().call_later(timeout, self.fail, late)
+
+    def start(self) -> None:
         for name, before in self._config.graph.before.items():
             if not before:
-                self._visit(name)
+                self._visit(name, self._arrived)
 
-    def _visit(self, name: str) -> None:
+    def _visit(self, name: str, arrived: float) -> None:
         if self._on_end is None:
             return
         stage = self._stages[name]
@@ -66,12 +80,15 @@ class Flight:
             causes = "".join(f" ({warning})" for warning in self._warnings)
             self.on_error(name, InvalidRequest(f"stage {name!r}: {error}{causes}", stage=name))
             return
-        visit = self._visits[name] = Visit(self, inputs, params, self._on_event is not None)
+        stream = self._on_event is not None
+        keep_items = self._keep_items or bool(self._config.graph.after[name])
+        visit = Visit(self, inputs, params, stream, self.priority, keep_items, arrived)
+        self._visits[name] = visit
         stage.submit(visit)
 
-    def on_event(self, name: str, event: StageEvent) -> None:
+    def on_event(self, name: str, event: StageEvent, on_read: OnRead | None) -> None:
         if self._on_event:
-            self._on_event(structs.replace(event, stage=name))
+            self._on_event(structs.replace(event, stage=name), on_read)
 
     def on_done(self, name: str, done: Done) -> None:
         output = self._values[name] = self._config.stages[name].output(done.output)
@@ -79,10 +96,13 @@ class Flight:
         self._params[name].update(done.params)
         self._warnings += [f"stage {name!r}: {warning}" for warning in done.warnings]
         if self._on_event:
-            self._on_event(StageDone(name, output, done.stats, self._params[name]))
+            self._on_event(StageDone(name, output, done.stats, self._params[name]), None)
         self._move_on(name)
 
     def on_error(self, name: str, error: OmniError) -> None:
+        self._visits.pop(name, None)
+        if self._on_end is None:
+            return
         if self._config.stages[name].optional:
             self._warnings.append(str(error))
             self._move_on(name)
@@ -101,7 +121,7 @@ class Flight:
             return
         # Listed first: a visit that fails at once comes back here before the next one starts.
         for follower in [s for s in graph.after[name] if graph.before[s] <= self._ended]:
-            self._visit(follower)
+            self._visit(follower, time.perf_counter())
 
     def abort(self) -> None:
         self.fail(Aborted(f"request {self.id!r} was aborted"))
@@ -120,5 +140,5 @@ class Flight:
         while self._visits:
             name, visit = self._visits.popitem()
             self._stages[name].cancel(visit)
-        self._values = {}
+        self._values, self._on_event = {}, None
         on_end(outcome)

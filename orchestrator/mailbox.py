@@ -11,15 +11,15 @@ T = TypeVar("T")
 class Mailbox(Generic[T]):
     """A cancelled receive loses nothing. After `close`, what is left still comes, then the end."""
 
-    def __init__(self, on_take: Callable[[], None] | None = None) -> None:
-        self._items: deque[T] = deque()
+    def __init__(self) -> None:
+        self._items: deque[tuple[T, Callable[[], None] | None]] = deque()
         self._changed = asyncio.Event()
         self._closed = False
         self._error: BaseException | None = None
-        self._on_take = on_take
 
-    def put(self, item: T) -> None:
-        self._items.append(item)
+    def put(self, item: T, on_take: Callable[[], None] | None = None) -> None:
+        """`on_take` is how a producer learns that there is room for more."""
+        self._items.append((item, on_take))
         self._changed.set()
 
     def close(self, error: BaseException | None = None) -> None:
@@ -36,6 +36,7 @@ class Mailbox(Generic[T]):
                 raise error or StopAsyncIteration
             self._changed.clear()
             await self._changed.wait()
-        if self._on_take:
-            self._on_take()
-        return self._items.popleft()
+        item, on_take = self._items.popleft()
+        if on_take:
+            on_take()
+        return item

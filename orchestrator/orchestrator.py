@@ -1,94 +1,33 @@
-"""The async API: starts a pipeline's stages and takes requests for them."""
+"""The async API: takes requests for a pipeline."""
 
 import asyncio
 import itertools
 import random
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
-from typing import Any, Self
 
 import anyio
 from msgspec.structs import replace
 
-from ..transport.errors import Aborted, InvalidRequest, OmniError, Overloaded, unknown
-from .arguments import checked_seed, named_inputs, stage_params
-from .config import load_config
+from ..transport.errors import InvalidRequest, OmniError, Overloaded
+from .arguments import checked_integer, checked_seconds, checked_seed, named_inputs, stage_params
 from .feed import Feed, Item, Requests
-from .flight import Flight
+from .flight import Flight, OnEvent
+from .lifecycle import Lifecycle
 from .mailbox import Mailbox
-from .results import Event, Inputs, Outcome, Params, ReplicaHealth, Request, Result
+from .results import Event, Inputs, Outcome, Params, Request, Result
 from .sources import ConfigLike
-from .stage import Stage
-from .threads import ThreadShares
+
+MAX_PRIORITY = 100
 
 
-class Orchestrator:
+class Orchestrator(Lifecycle):
     """Use it with `async with`, or call `start` and `close`, all on one asyncio loop."""
 
-    def __init__(self, config: ConfigLike) -> None:
-        self.config = load_config(config)
-        threads = ThreadShares(self.config.stages.values())
-        self._stages = {
-            name: Stage(name, options, threads, self._on_loaded)
-            for name, options in self.config.stages.items()
-        }
-        self._flights: dict[str, Flight] = {}
-        self._state = "new"
+    def __init__(self, config: ConfigLike, *, handle_signals: bool = False) -> None:
+        super().__init__(config, handle_signals=handle_signals)
         self._numbers = itertools.count()
         self._random = random.Random()  # a user's random.seed() must not repeat the drawn seeds
-        self._room = asyncio.Event()
-
-    async def __aenter__(self) -> Self:
-        await self.start()
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-    async def start(self) -> None:
-        """Loads all stages side by side. If one fails, the others are stopped."""
-        if self._state != "new":
-            raise RuntimeError("an orchestrator starts only once")
-        self._state = "starting"
-        self._loaded: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        try:
-            for stage in self._stages.values():
-                stage.start()
-            await self._loaded
-            if self._state != "starting":
-                raise Aborted("the orchestrator was closed")
-        except BaseException:
-            await self.close()
-            raise
-        self._signatures = {name: stage.signature for name, stage in self._stages.items()}
-        self._state = "running"
-
-    def _on_loaded(self, stage: Stage, error: OmniError | None) -> None:
-        if self._loaded.done():
-            return
-        try:
-            if error is not None:
-                raise error
-            self.config.check_signature(stage.name, stage.signature)
-        except OmniError as failure:
-            self._loaded.set_exception(failure)
-        else:
-            if all(replica.ready for s in self._stages.values() for replica in s.replicas):
-                self._loaded.set_result(None)
-
-    async def close(self) -> None:
-        """Aborts what is running, and returns once every stage's process has gone."""
-        if self._state == "starting" and not self._loaded.done():
-            self._loaded.set_result(None)
-        self._state = "closed"
-        replicas = [replica for stage in self._stages.values() for replica in stage.replicas]
-        for replica in replicas:
-            replica.close()
-        for flight in list(self._flights.values()):
-            flight.fail(Aborted("the orchestrator was closed"))
-        with anyio.CancelScope(shield=True):
-            for client in [client for replica in replicas for client in replica.clients]:
-                await client.exited.wait()
 
     async def generate(
         self,
@@ -98,6 +37,7 @@ class Orchestrator:
         params: Params | None = None,
         request_id: str | None = None,
         timeout: float | None = None,
+        priority: int = 0,
     ) -> Result:
         """Runs one request. Cancelling the calling task aborts it."""
         ended: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
@@ -110,7 +50,9 @@ class Orchestrator:
             else:
                 ended.set_exception(outcome)
 
-        flight = self._launch(Request(request, seed, params, request_id, timeout), None, on_end)
+        flight = self._launch(
+            Request(request, seed, params, request_id, timeout, priority), None, on_end
+        )
         try:
             return await ended
         except asyncio.CancelledError:
@@ -126,6 +68,8 @@ class Orchestrator:
         params: Params | None = None,
         request_id: str | None = None,
         timeout: float | None = None,
+        priority: int = 0,
+        keep_items: bool = False,
     ) -> AsyncIterator[AsyncIterator[Event]]:
         """Yields a request's events, the last being its Result. Leaving the block aborts it."""
         events: Mailbox[Event] = Mailbox()
@@ -135,8 +79,8 @@ class Orchestrator:
                 events.put(outcome)
             events.close(outcome if isinstance(outcome, OmniError) else None)
 
-        whole = Request(request, seed, params, request_id, timeout)
-        flight = self._launch(whole, events.put, on_end)
+        whole = Request(request, seed, params, request_id, timeout, priority)
+        flight = self._launch(whole, events.put, on_end, keep_items)
         try:
             yield events
         finally:
@@ -150,9 +94,10 @@ class Orchestrator:
         seed: int | None = None,
         params: Params | None = None,
         concurrency: int | None = None,
+        priority: int = 0,
     ) -> AsyncIterator[AsyncIterator[tuple[int, Outcome]]]:
         """Yields (index, Result or OmniError) as each request ends. At most `concurrency` are
-        running or waiting to be taken. `seed` and `params` are for items that have none."""
+        running or waiting to be taken. The other keywords are for items without their own."""
         if isinstance(requests, str | Mapping):
             raise InvalidRequest("generate_many takes an iterable of requests, not one request")
         if concurrency is not None and concurrency < 1:
@@ -162,7 +107,9 @@ class Orchestrator:
             own = item if isinstance(item, Request) else Request(item)
             own_seed = seed if own.seed is None else own.seed
             own_params = params if own.params is None else own.params
-            return self._launch(replace(own, seed=own_seed, params=own_params), None, on_end)
+            own_priority = priority if own.priority is None else own.priority
+            whole = replace(own, seed=own_seed, params=own_params, priority=own_priority)
+            return self._launch(whole, None, on_end)
 
         feed = Feed(launch, self._wait_for_room, concurrency or self.concurrency)
         # Not a task group: that would wrap the caller's own errors in an ExceptionGroup.
@@ -176,7 +123,7 @@ class Orchestrator:
                 await asyncio.wait([feeder])
 
     async def _wait_for_room(self) -> None:
-        while len(self._flights) >= self.config.max_requests:
+        while len(self._flights) >= self.config.max_requests and self._state != "closed":
             self._room.clear()
             await self._room.wait()
         self._check_running()
@@ -184,8 +131,7 @@ class Orchestrator:
     @property
     def concurrency(self) -> int:
         """How many requests at once keep every stage's batches full."""
-        stages = self.config.stages.values()
-        return min(self.config.max_requests, sum(s.replicas * s.max_batch_size for s in stages))
+        return min(self.config.max_requests, sum(s.places for s in self._stages.values()))
 
     async def abort(self, request_id: str) -> bool:
         """Stops a request at its next step. False if no such request is running."""
@@ -193,38 +139,12 @@ class Orchestrator:
             flight.abort()
         return flight is not None
 
-    async def rpc(
-        self, stage: str, method: str, /, *args: Any, timeout: float = 60, **kwargs: Any
-    ) -> list[Any]:
-        """Calls a method on each of a stage's replicas, between two of its steps."""
-        self._check_running()
-        if stage not in self._stages:
-            raise InvalidRequest(unknown("stage", stage, self._stages))
-        if not isinstance(method, str):
-            raise InvalidRequest("method: expected a name")
-        _check_timeout(timeout)
-        replicas = self._stages[stage].replicas
-        calls = (replica.client.call(method, list(args), kwargs, timeout) for replica in replicas)
-        answers = await asyncio.gather(*calls, return_exceptions=True)
-        for answer in answers:
-            if isinstance(answer, BaseException):
-                raise answer
-        return answers
-
-    def health(self) -> dict[str, list[ReplicaHealth]]:
-        return {name: [r.health() for r in stage.replicas] for name, stage in self._stages.items()}
-
-    def _check_running(self) -> None:
-        if self._state == "closed":
-            raise Aborted("the orchestrator was closed")
-        if self._state != "running":
-            raise RuntimeError("the orchestrator has not started: enter it with `async with`")
-
     def _launch(
         self,
         request: Request,
-        on_event: Callable[[Event], None] | None,
+        on_event: OnEvent | None,
         on_end: Callable[[Outcome], None],
+        keep_items: bool = True,
     ) -> Flight:
         self._check_running()
         id = request.request_id
@@ -236,23 +156,22 @@ class Orchestrator:
             raise InvalidRequest(f"request_id: {id!r} is running already")
         if len(self._flights) >= self.config.max_requests:
             raise Overloaded(f"{len(self._flights)} requests are running, which is max_requests")
-        if request.timeout is not None:
-            _check_timeout(request.timeout)
+        timeout = None if request.timeout is None else checked_seconds("timeout", request.timeout)
+        priority = 0 if request.priority is None else request.priority
+        priority = checked_integer("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
         inputs = named_inputs(request.inputs)
         seed = self._random.getrandbits(32) if request.seed is None else checked_seed(request.seed)
         params = stage_params(self.config, self._signatures, inputs, request.params, seed)
 
         def forget(outcome: Outcome) -> None:
-            del self._flights[id]
             self._room.set()
+            ended = self._flights.pop(id)
             on_end(outcome)
+            self._entrance.leave(ended)
 
-        flight = Flight(id, seed, self.config, self._stages, params, on_event, forget)
-        self._flights[id] = flight
-        flight.start(inputs, request.timeout)
+        flight = self._flights[id] = Flight(
+            id, seed, self.config, self._stages, inputs, params, on_event, forget,
+            timeout=timeout, priority=priority, keep_items=keep_items,
+        )  # fmt: skip
+        self._entrance.arrive(flight)
         return flight
-
-
-def _check_timeout(timeout: float) -> None:
-    if not isinstance(timeout, int | float) or not 0 <= timeout <= 1e8:
-        raise InvalidRequest(f"timeout: expected a number of seconds, got {timeout!r}")

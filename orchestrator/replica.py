@@ -1,101 +1,248 @@
-"""One of a stage's processes, started again when it dies."""
+"""One of a stage's processes, the requests that it holds, and its restarts."""
 
+import asyncio
 import logging
-from typing import Protocol
+import math
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
 
-from ..stages.client import StageClient
+import anyio
+
+from ..stages.client import Report, StageClient
 from ..stages.options import StageOptions
-from ..transport.errors import OmniError, StageDied
-from ..transport.messages import Done, Emit, Failed, Ready, Threads
-from .results import Rank, ReplicaHealth
+from ..transport.errors import DeadlineExceeded, OmniError, StageDied
+from ..transport.messages import Abort, Dropped, Emit, Ready, Threads
+from .restarts import RestartPolicy
+from .results import Failure, Rank, ReplicaHealth
 from .threads import ThreadShares
+from .visit import Visit
 
 log = logging.getLogger("omnistage")
-
-MAX_IDLE_DEATHS = 3  # in a row, with no request to blame
 
 
 class Owner(Protocol):
     def on_ready(self, replica: "Replica") -> None: ...
-    def on_message(self, replica: "Replica", message: Emit | Done | Failed) -> None: ...
-    def on_death(self, replica: "Replica", error: OmniError) -> None: ...
+
+    def on_message(self, replica: "Replica", visit: Visit | None, message: Report) -> None:
+        """`visit` is None if it was aborted. Any message but Emit has freed its place."""
+
+    def on_death(self, replica: "Replica", lost: list[Visit], failure: Failure) -> None: ...
+
+    def on_removed(self) -> None: ...
 
 
 class Replica:
+    client: StageClient
+    _thread_count: int
+
     def __init__(
         self, name: str, index: int, options: StageOptions, threads: ThreadShares, owner: Owner
     ) -> None:
+        self.index = index
         self._name = name
-        self._index = index
-        self._options = options
+        self._options = options.of_replica(index)
         self._threads = threads
         self._owner = owner
+        self._loop = asyncio.get_running_loop()
+        self.policy = RestartPolicy(options.max_restarts, options.restart_backoff)
         self._restarts = 0
-        self._idle_deaths = 0
+        self._backoff: asyncio.TimerHandle | None = None
+        self._served_since: float | None = None
         self._shares_threads = False
+        self._changed = asyncio.Event()
+        self._calls = 0
+        self._planned = True  # it is loading because it was asked to, not after a death
+        self._load_error: OmniError | None = None  # of that load
         self.state = "starting"
-        self.load = 0
         self.ready: Ready | None = None
-        self.last_error = ""
+        self.last_error: OmniError | None = None
         self.clients: list[StageClient] = []  # the current one, and any whose process lingers
+        self.visits: dict[int, Visit] = {}
+        # An aborted request keeps its place until the stage has let go of it: it may be stuck.
+        self.load = 0
+        self.isolated: int | None = None  # the request that must have this replica to itself
+        self._lowest: float | None = None
+        self.active_at = 0.0
         self._launch()
 
-    def _launch(self) -> None:
-        self._thread_count = self._options.threads or self._threads.while_loading
-        self.client = StageClient(self._name, self._index, self._options, self._thread_count, self)
-        self.clients = [*(c for c in self.clients if not c.exited.is_set()), self.client]
+    @property
+    def usable(self) -> bool:
+        return self.state == "ready" and self.client.serving and self.isolated is None
 
-    def add_load(self, change: int) -> None:
-        was_busy = bool(self.load)
-        self.load += change
-        if self._shares_threads and bool(self.load) != was_busy:
-            self._threads.set_busy(self.set_threads, bool(self.load))
+    def lowest_priority(self) -> float:
+        if self._lowest is None:
+            self._lowest = min((v.priority for v in self.visits.values()), default=math.inf)
+        return self._lowest
+
+    def send(self, visit: Visit, *, alone: bool) -> None:
+        self.client.send(visit.submit())
+        self.visits[visit.id], visit.replica = visit, self
+        self.isolated = visit.id if alone else None
+        self._set_load(self.load + 1)
+
+    def abort(self, visit: Visit) -> None:
+        del self.visits[visit.id]
+        visit.replica = None
+        self.client.send(Abort(visit.id))
+        self._changed.set()
+
+    def on_message(self, message: Report) -> None:
+        self.active_at = time.monotonic()
+        if isinstance(message, Emit):
+            visit = self.visits.get(message.id)
+        else:
+            if visit := self.visits.pop(message.id, None):
+                visit.replica = None
+            if not isinstance(message, Dropped):
+                self.policy.clear()
+            self.isolated = None
+            self._set_load(self.load - 1)
+            self._changed.set()
+        self._owner.on_message(self, visit, message)
+
+    def _set_load(self, load: int) -> None:
+        was_busy, self.load, self._lowest = bool(self.load), load, None
+        if self._shares_threads and bool(load) != was_busy:
+            self._threads.set_busy(self.set_threads, bool(load))
 
     def set_threads(self, count: int) -> None:
         if count != self._thread_count:
             self._thread_count = count
             self.client.send(Threads(count))
 
+    async def call(self, method: str, args: list[Any], kwargs: Any, timeout: float) -> Any:
+        """Waits for a process that `scale` or `restart` is starting, so that they drop no call."""
+        deadline = time.monotonic() + timeout
+        if self._planned:
+            with anyio.move_on_after(timeout):
+                await self.until(lambda: not self._planned)
+            if self._planned:
+                message = f"stage {self._name!r} (replica {self.index}) is still loading"
+                raise DeadlineExceeded(message, stage=self._name)
+            timeout = round(deadline - time.monotonic(), 3)
+        self._calls += 1
+        try:
+            return await self.client.call(method, args, kwargs, timeout)
+        finally:
+            self._calls -= 1
+            self._changed.set()
+
+    def _launch(self) -> None:
+        self._thread_count = self._options.threads or self._threads.while_loading
+        self.client = StageClient(self._name, self.index, self._options, self._thread_count, self)
+        self.clients = [*(c for c in self.clients if not c.exited.is_set()), self.client]
+
+    def _relaunch(self) -> None:
+        try:
+            self._launch()
+        except Exception as refusal:  # such as no memory or descriptors left
+            message = f"stage {self._name!r} (replica {self.index}) got no new process: {refusal}"
+            self.on_death(StageDied(message, stage=self._name))
+
     def on_ready(self, ready: Ready) -> None:
-        self.ready, self.state = ready, "ready"
-        self._shares_threads = ready.shares_threads and not self._options.threads
+        self.ready = ready
+        if self._served_since is None:  # otherwise it has only changed its mode
+            self._served_since = time.monotonic()
+            self._shares_threads = ready.shares_threads and not self._options.threads
+            self._planned = False
+            self._enter("ready")
         self._owner.on_ready(self)
 
-    def on_message(self, message: Emit | Done | Failed) -> None:
-        self._idle_deaths = 0
-        self._owner.on_message(self, message)
-
     def on_death(self, error: OmniError) -> None:
-        self._idle_deaths += not self.load
-        self.last_error = str(error)
-        restart = self.state == "ready" and self._idle_deaths <= MAX_IDLE_DEATHS
-        if self.ready is not None:
-            log.warning("%s: %s", "restarting" if restart else "giving up", error)
-        self.state = "failed"
-        if restart:
-            try:
-                self._launch()
-            except OSError as refusal:
-                error = StageDied(f"{error}; no new process: {refusal}", stage=self._name)
-                self.last_error = str(error)
-            else:
-                self.state = "restarting"
+        lost, self.visits = list(self.visits.values()), {}
+        # Alone, or aborted and still there, or on its last try: such a request takes the blame.
+        excused = self.isolated is not None or self.load > len(lost)
+        excused |= any(len(visit.victims) >= self._options.retries for visit in lost)
+        served_s = time.monotonic() - self._served_since if self._served_since else 0
+        self._served_since, self.isolated, self.last_error = None, None, error
+        self._set_load(0)
+        delay = None
+        if self.state in ("draining", "stopping"):  # whoever drains it decides what follows
+            self._enter("stopping")
+        else:
+            if self._planned:
+                self._planned, self._load_error = False, error
+            if self.ready is not None:  # a first load that fails is the config's fault
+                delay = self.policy.on_death(served_s, excused=excused)
+                plan = "giving up" if delay is None else f"restarting in {delay:g} s"
+                log.warning("%s: %s", plan, error)
+            if delay is not None:
                 self._restarts += 1
-        self._owner.on_death(self, error)
+                self._backoff = self._loop.call_later(delay, self._relaunch)
+            self._enter("failed" if delay is None else "restarting")
+        failure = Failure(self._name, self.index, self.client.pid, error, len(lost), delay)
+        self._owner.on_death(self, lost, failure)
+
+    async def drain(self, limit: float | None) -> None:
+        """Takes no more requests, finishes those that it has, and ends its process."""
+        self._cancel_backoff()
+        if self.state == "ready":
+            self._enter("draining")
+            with anyio.move_on_after(limit):
+                await self.until(lambda: not self.visits)
+                self._planned = self.state != "stopped"
+                await self.until(lambda: not self._calls)
+            if self.visits or self._calls:
+                self.client.kill(f"was ended: it had not drained after {limit:g} s")
+        if self.state != "stopped":
+            self._planned = True
+            self._stop("stopping")
+        await self.exited()
+
+    def start_again(self) -> None:
+        if self.state != "stopped":
+            self.policy.clear()
+            self._restarts += 1
+            self._load_error = None
+            self._enter("restarting")
+            self._relaunch()
+
+    async def loaded(self) -> OmniError | None:
+        """After `scale` or `restart` has started its process: None, or why that failed."""
+        await self.until(lambda: not self._planned)
+        return self._load_error
 
     def close(self) -> None:
-        self.state = "stopped"
+        self._planned = False
+        self._stop("stopped")
+
+    def _stop(self, state: str) -> None:
+        self._cancel_backoff()
+        self._served_since, self.isolated = None, None
+        self._set_load(0)
+        self._shares_threads = False
         self.client.close()
+        self._enter(state)
+
+    def _cancel_backoff(self) -> None:
+        if self._backoff:
+            self._backoff.cancel()
+
+    async def exited(self) -> None:
+        for client in self.clients:
+            await client.wait_for_exit()
+
+    def _enter(self, state: str) -> None:
+        self.state = state
+        self._changed.set()
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._changed.clear()
+            await self._changed.wait()
 
     def health(self) -> ReplicaHealth:
         ready = self.ready
+        down = self.state in ("restarting", "failed") and not self._planned
         return ReplicaHealth(
-            self.state,
+            "draining" if self.state == "stopping" else self.state,
             self.client.pid,
             self._restarts,
             [Rank(self.client.pid, ready.weight_bytes if ready else 0)],
-            self.load,
+            len(self.visits),
             mode=ready.mode if ready else "",
-            reason=self.last_error if self.state == "failed" else ready.reason if ready else "",
+            reason=str(self.last_error) if down else ready.reason if ready else "",
             revision=ready.revision if ready else None,
+            index=self.index,
         )

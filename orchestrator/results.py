@@ -20,6 +20,7 @@ class Request(Struct, frozen=True):
     params: Params | None = None
     request_id: str | None = None
     timeout: float | None = None
+    priority: int | None = None
 
 
 class Result(Struct, frozen=True):
@@ -64,7 +65,7 @@ class Rank(Struct, frozen=True):
 
 
 class ReplicaHealth(Struct, frozen=True):
-    state: str  # starting, ready, restarting, failed or stopped
+    state: str  # starting, ready, draining, restarting, failed or stopped
     pid: int
     restarts: int
     ranks: list[Rank]
@@ -72,3 +73,15 @@ class ReplicaHealth(Struct, frozen=True):
     mode: str  # how its requests share steps
     reason: str
     revision: str | None
+    index: int = 0
+
+
+class Failure(Struct, frozen=True):
+    """A replica has died, or has failed to load."""
+
+    stage: str
+    replica: int
+    pid: int
+    error: OmniError
+    requests: int  # that it held
+    restart_in: float | None  # seconds; None if the supervisor will not restart it

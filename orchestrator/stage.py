@@ -1,175 +1,164 @@
-"""A stage as a request sees it: a queue in front of its replicas."""
+"""A stage as a request sees it: a line in front of its replicas, and another try after a death."""
 
 import time
-from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from functools import partial
 
 from msgspec import structs
 
-from ..stages.client import copy_of, ids
+from ..stages.client import Report
+from ..stages.line import Line
 from ..stages.options import StageOptions
-from ..transport.errors import InvalidRequest, OmniError, StageDied
-from ..transport.messages import (
-    Abort,
-    Chunk,
-    Done,
-    Emit,
-    Failed,
-    Signature,
-    StageEvent,
-    Submit,
-    TextDelta,
-)
+from ..transport.errors import InvalidRequest, StageDied, copy_of
+from ..transport.messages import Done, Emit, Failed, Signature
+from .fleet import Fleet
+from .pacing import Pacing
 from .replica import Replica
+from .results import Failure
+from .routing import cheapest, for_suspect
 from .threads import ThreadShares
-
-
-class Visitor(Protocol):
-    def on_event(self, name: str, event: StageEvent) -> None: ...
-    def on_done(self, name: str, done: Done) -> None: ...
-    def on_error(self, name: str, error: OmniError) -> None: ...
-
-
-@dataclass(slots=True, eq=False)
-class Visit:
-    """One request at one stage."""
-
-    visitor: Visitor
-    inputs: dict[str, Any]
-    params: dict[str, Any]
-    stream: bool
-    id: int = field(default_factory=ids.__next__)
-    arrived: float = field(default_factory=time.perf_counter)
-    waited: float = 0.0
-    replica: Replica | None = None
-    deaths: int = 0
-    streamed: list[str] = field(default_factory=list)  # each delta's text, or "" for a chunk
-    replayed: int = 0  # how many of those this attempt has made
+from .visit import Visit
 
 
 class Stage:
-    signature: Signature  # from the first replica that is ready
+    signature: Signature  # from the replica that was last to be ready
 
     def __init__(
         self,
         name: str,
         options: StageOptions,
         threads: ThreadShares,
-        on_loaded: Callable[["Stage", OmniError | None], None],
+        on_change: Callable[["Stage", Failure | None], None],
     ) -> None:
         self.name = name
         self.options = options
-        self.replicas: list[Replica] = []
-        self._threads = threads
-        self._on_loaded = on_loaded
-        self._queue: OrderedDict[int, Visit] = OrderedDict()
-        self._sent: dict[int, Visit] = {}
-        # Enough that a replica never waits for work, and few enough that the rest can go elsewhere.
-        self._window = 2 * options.max_batch_size
-        self._alone: set[Replica] = set()  # those that are running a retry
+        self.fleet = Fleet(name, options, threads, self)
+        self.replicas = self.fleet.replicas
+        self._on_change = on_change
+        self._line: Line[Visit] = Line()
+        # After one death, the likely cause is elsewhere, and its requests are batched as ever.
+        # After two, or before a last try, each runs alone, so that the cause fails by itself.
+        self._suspects: Line[Visit] = Line()
+        self._suspect_at = max(1, min(2, options.retries))
+        self._pacing = Pacing(
+            name, options, lambda: bool(self._line or self._suspects), self.cancel
+        )
+        self._dispatching = False
 
-    def start(self) -> None:
-        for index in range(self.options.replicas):
-            self.replicas.append(Replica(self.name, index, self.options, self._threads, self))
+    @property
+    def places(self) -> int:
+        return (len(self.replicas) or self.options.replicas) * self.options.max_batch_size
 
     def submit(self, visit: Visit) -> None:
-        self._queue[visit.id] = visit
+        self._line.add(visit.id, visit, visit.priority)
         self._dispatch()
 
     def cancel(self, visit: Visit) -> None:
-        self._queue.pop(visit.id, None)
         if visit.replica is not None:
-            visit.replica.client.send(Abort(visit.id))
-            self._recall(visit)
+            visit.replica.abort(visit)
+        else:
+            self._line_of(visit).discard(visit.id, visit.priority)
+        if visit.victims:
+            self._excuse_victims(visit)  # nobody will learn whether it was the cause
             self._dispatch()
 
+    def _line_of(self, visit: Visit) -> Line[Visit]:
+        return self._suspects if len(visit.victims) >= self._suspect_at else self._line
+
     def _dispatch(self) -> None:
-        while self._queue:
-            visit = next(iter(self._queue.values()))
-            usable = [r for r in self.replicas if r.state == "ready" and r not in self._alone]
-            if not usable:
-                if any(replica.state != "failed" for replica in self.replicas):
-                    return
-                del self._queue[visit.id]
-                message = f"stage {self.name!r} is down: {self.replicas[0].last_error}"
-                visit.visitor.on_error(self.name, StageDied(message, stage=self.name))
-                continue
-            replica = min(usable, key=lambda replica: replica.load)
-            # One that was there when a replica died runs alone: it may have been the cause.
-            if replica.load >= (1 if visit.deaths else self._window):
-                return
-            del self._queue[visit.id]
+        if not self._dispatching:  # a failure that is reported from here can come back here
+            self._dispatching = True
             try:
-                replica.client.send(Submit(visit.id, visit.inputs, visit.params, visit.stream))
-            except InvalidRequest as error:
-                visit.visitor.on_error(self.name, error)
-                continue
-            self._sent[visit.id] = visit
-            visit.replica, visit.waited = replica, time.perf_counter() - visit.arrived
-            if visit.deaths:
-                self._alone.add(replica)
-            replica.add_load(1)
+                while (self._line or self._suspects) and self._dispatch_one():
+                    pass
+            finally:
+                self._dispatching = False
 
-    def _recall(self, visit: Visit) -> None:
-        assert visit.replica is not None
-        del self._sent[visit.id]
-        self._alone.discard(visit.replica)
-        visit.replica.add_load(-1)
-        visit.replica = None
+    def _dispatch_one(self) -> bool:
+        usable = [replica for replica in self.replicas if replica.usable]
+        if not usable:
+            if any(replica.state != "failed" for replica in self.replicas):
+                return False
+            message = f"stage {self.name!r} is down: {self.replicas[0].last_error}"
+            visit = (self._suspects or self._line).pop()
+            visit.visitor.on_error(self.name, StageDied(message, stage=self.name))
+            return True
+        if self._suspects:
+            replica = for_suspect(self._suspects.first(), usable)
+            if not replica.load:
+                self._send(self._suspects.pop(), replica, alone=True)
+                return True
+            usable.remove(replica)  # it is left to empty
+        if self._line:
+            visit = self._line.first()
+            if len(self.replicas) > 1 and visit.hint is None:
+                visit.hint = self.options.batch_hint(visit.inputs, visit.params)
+            if chosen := cheapest(visit, usable, self.options.max_batch_size):
+                self._send(self._line.pop(), chosen, alone=False)
+                return True
+        return False
 
-    def on_message(self, replica: Replica, message: Emit | Done | Failed) -> None:
-        if (visit := self._sent.get(message.id)) is None:
-            return  # it was aborted
-        if isinstance(message, Emit):
-            self._relay(visit, message.event)
-            return
-        self._recall(visit)
-        if isinstance(message, Failed):
-            visit.visitor.on_error(self.name, replica.client.error(message.fault))
-        elif visit.replayed < len(visit.streamed):
-            self._diverged(visit)
+    def _send(self, visit: Visit, replica: Replica, *, alone: bool) -> None:
+        try:
+            replica.send(visit, alone=alone)
+        except InvalidRequest as error:
+            visit.visitor.on_error(self.name, error)
         else:
-            stats = structs.replace(message.stats, queue_s=message.stats.queue_s + visit.waited)
-            visit.visitor.on_done(self.name, structs.replace(message, stats=stats))
-        self._dispatch()
+            visit.waited = time.perf_counter() - visit.arrived
 
-    def _relay(self, visit: Visit, event: StageEvent) -> None:
-        """A retry makes its stream again from the start; the caller gets only what is new."""
-        if isinstance(event, TextDelta | Chunk):
-            text = event.text if isinstance(event, TextDelta) else ""
-            visit.replayed += 1
-            if visit.replayed <= len(visit.streamed):
-                if text != visit.streamed[visit.replayed - 1]:
-                    self.cancel(visit)
-                    self._diverged(visit)
+    def on_message(self, replica: Replica, visit: Visit | None, message: Report) -> None:
+        match message:
+            case Emit(_, event, mark, tokens):
+                if visit is not None:
+                    visit.mark = mark
+                    visit.tokens += tokens
+                    on_read = partial(self._pacing.on_read, visit, mark.cost) if mark.cost else None
+                    if visit.paused:
+                        self._pacing.watch(replica)
+                    visit.visitor.on_event(self.name, event, on_read)
                 return
-            visit.streamed.append(text)
-        visit.visitor.on_event(self.name, event)
-
-    def _diverged(self, visit: Visit) -> None:
-        message = f"stage {self.name!r} died, and the retry contradicted what had been streamed"
-        visit.visitor.on_error(self.name, StageDied(message, stage=self.name))
+            case Done(stats=stats) if visit:
+                stats = structs.replace(stats, queue_s=stats.queue_s + visit.waited)
+                visit.visitor.on_done(self.name, structs.replace(message, stats=stats))
+            case Failed(_, fault) if visit:
+                visit.visitor.on_error(self.name, replica.client.error(fault))
+        self._dispatch()
 
     def on_ready(self, replica: Replica) -> None:
         assert replica.ready is not None
         self.signature = replica.ready.signature
-        self._on_loaded(self, None)
+        self._on_change(self, None)
         self._dispatch()
 
-    def on_death(self, replica: Replica, error: OmniError) -> None:
-        if replica.ready is None:  # it has never loaded
-            self._on_loaded(self, error)
-        lost = [visit for visit in self._sent.values() if visit.replica is replica]
-        for visit in reversed(lost):
-            self._recall(visit)
-            visit.deaths += 1
-            visit.replayed = 0
-            if visit.deaths <= self.options.retries:
-                self._queue[visit.id] = visit
-                self._queue.move_to_end(visit.id, last=False)
-        for visit in lost:
-            if visit.deaths > self.options.retries:
-                visit.visitor.on_error(self.name, copy_of(error))
+    def on_removed(self) -> None:
+        self._on_change(self, None)
         self._dispatch()
+
+    def on_death(self, replica: Replica, lost: list[Visit], failure: Failure) -> None:
+        spent = []
+        for visit in reversed(lost):
+            visit.replica = None
+            visit.victims += (replica,)
+            if len(visit.victims) > self.options.retries:
+                spent.append(visit)
+            else:
+                self._line_of(visit).add(visit.id, visit, visit.priority, front=True)
+        for visit in reversed(spent):
+            self._excuse_victims(visit)
+            message = str(failure.error)
+            if self.options.retries:
+                message = (
+                    f"the request is the likely cause of {len(visit.victims)} deaths, "
+                    f"the last with no other request there: {message}"
+                )
+            visit.visitor.on_error(self.name, copy_of(failure.error, message))
+        self._on_change(self, failure)
+        self._dispatch()
+
+    def _excuse_victims(self, visit: Visit) -> None:
+        for replica in visit.victims:
+            replica.policy.clear()
+
+    def close(self) -> None:
+        self.fleet.close()
+        self._pacing.close()

@@ -1,6 +1,9 @@
 """The same API without `await`. The loop runs on a thread of its own, so a notebook's is free."""
 
+import asyncio
 import atexit
+import inspect
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
 from functools import partial
@@ -10,8 +13,10 @@ import anyio.to_thread
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from ..transport.errors import Aborted
+from .arguments import checked_seconds
+from .lifecycle import OnFailure
 from .orchestrator import Orchestrator
-from .results import Event, Inputs, Outcome, ReplicaHealth, Request, Result
+from .results import Event, Failure, Inputs, Outcome, ReplicaHealth, Request, Result
 from .sources import ConfigLike
 
 T = TypeVar("T")
@@ -21,7 +26,8 @@ _END: Any = object()
 class SyncOrchestrator:
     """Each call takes the arguments of its namesake on Orchestrator, and any thread may make it."""
 
-    def __init__(self, config: ConfigLike) -> None:
+    def __init__(self, config: ConfigLike, *, handle_signals: bool = False) -> None:
+        self._handle_signals = handle_signals
         self._omni = Orchestrator(config)
         self.config = self._omni.config
         self._stack = ExitStack()
@@ -41,19 +47,52 @@ class SyncOrchestrator:
         portal = start_blocking_portal(backend_options={"use_uvloop": True})
         self._portal = self._stack.enter_context(portal)
         # Left to the collector, the portal would wait for a thread that the interpreter has frozen.
-        atexit.register(self.close)
-        self._stack.callback(atexit.unregister, self.close)
+        abandon = atexit.register(partial(self.close, 0))
+        self._stack.callback(atexit.unregister, abandon)
         try:
+            if self._handle_signals:  # from here, as the loop's thread is not the main one
+                self._omni._catch_signals(self._portal.call(asyncio.get_running_loop))
+                self._stack.callback(self._omni._signals.restore)
             self._call(self._omni.start)
         except BaseException:
             self.close()
             raise
 
-    def close(self) -> None:
+    def close(self, drain: float | None = None) -> None:
+        limit = None if drain is None else checked_seconds("drain", drain)
         with self._stack:
-            if self._portal is not None and not self._closed:
-                self._call(self._omni.close)
-            self._closed = True
+            try:
+                if self._portal is not None and not self._closed:
+                    self._call(partial(self._omni.close, limit))
+            except KeyboardInterrupt:
+                self.kill()
+                raise
+            finally:
+                self._closed = True
+
+    def kill(self) -> None:
+        if self._portal is not None and not self._closed:
+            self._portal.call(self._omni.kill)
+
+    @property
+    def signal(self) -> int | None:
+        return self._omni.signal
+
+    def on_failure(self, callback: OnFailure) -> OnFailure:
+        """Each call gets a thread of its own, so that it can use this orchestrator."""
+
+        def on_a_thread(failure: Failure) -> None:
+            threading.Thread(target=callback, args=[failure], daemon=True).start()
+
+        plain = callable(callback) and not inspect.iscoroutinefunction(callback)
+        self._omni.on_failure(on_a_thread if plain else callback)
+        return callback
+
+    def scale(self, stage: str, replicas: int, **options: Any) -> None:
+        self._call(partial(self._omni.scale, stage, replicas, **options))
+
+    def restart(self, stage: str, **options: Any) -> None:
+        self._call(partial(self._omni.restart, stage, **options))
 
     def generate(self, request: Inputs, **options: Any) -> Result:
         return self._call(partial(self._omni.generate, request, **options))

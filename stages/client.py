@@ -5,17 +5,30 @@ import itertools
 import signal
 import sys
 import time
+from collections.abc import Callable
 from typing import Any, Protocol
+
+import anyio
 
 from ..transport import errors
 from ..transport.channel import Channel, LoopChannel
 from ..transport.codec import DecodeError, EncodeError
-from ..transport.errors import Aborted, DeadlineExceeded, InvalidRequest, OmniError, StageDied
+from ..transport.errors import (
+    Aborted,
+    ConfigError,
+    DeadlineExceeded,
+    InvalidRequest,
+    OmniError,
+    Overloaded,
+    StageDied,
+    copy_of,
+)
 from ..transport.messages import (
     Call,
     Died,
     Done,
     Downloading,
+    Dropped,
     Emit,
     Failed,
     Fault,
@@ -27,19 +40,34 @@ from ..transport.messages import (
     Shutdown,
 )
 from ..transport.rpc import Calls
-from .cpus import usable_cpus
+from .environment import environment
+from .inline import StageThread
 from .options import StageOptions
-from .process import StageProcess, ending
+from .process import StageProcess, ending, log
 
-SHUTDOWN_GRACE_S = 3.0
+LEAVE_S = 3.0  # from Shutdown to SIGTERM
+TERMINATE_S = 2.0  # from SIGTERM to SIGKILL
+KILL_S = 5.0  # from SIGKILL to giving up: a process that waits on a driver cannot be ended
+MAX_CALLS = 10_000  # that one replica has yet to answer
+_EXIT_S = 1.0  # from a lost link to the exit that would explain it
 
 ids = itertools.count()  # requests and calls share one sequence, as Failed answers both
+Report = Emit | Done | Failed | Dropped
+
+
+class Launcher(Protocol):
+    address: str
+
+    def start(self, on_exit: Callable[[int], None]) -> int: ...
+    def terminate(self) -> None: ...
+    def kill(self) -> None: ...
+    def last_output(self) -> str: ...
 
 
 class Listener(Protocol):
     def on_ready(self, ready: Ready) -> None: ...
 
-    def on_message(self, message: Emit | Done | Failed) -> None: ...
+    def on_message(self, message: Report) -> None: ...
 
     def on_death(self, error: OmniError) -> None:
         """Called once, whatever the cause, unless the client was closed first."""
@@ -55,19 +83,28 @@ class StageClient:
         self._listener = listener
         self._loop = asyncio.get_running_loop()
         self._calls = Calls()
-        self._ready = False
+        self._unanswered: set[int] = set()  # calls, also those that nobody waits for any more
+        self._loaded = False
         self._over = False
         self._garbled = ""
+        self.serving = False  # it has loaded, and there is no sign of its death
         self.exited = asyncio.Event()
-        self._load = Load(options, [str(path) for path in sys.path], threads)
+        self._load = Load(options, list(map(str, sys.path)), threads, log.getEffectiveLevel())
 
-        env = {key: str(value) for key, value in options.env.items()}
-        env.setdefault("OMP_NUM_THREADS", str(options.threads or usable_cpus()))
-        self._process = StageProcess(f"{name}:{replica}")
-        channel = Channel(self._process.address, bind=True)
-        self._channel = LoopChannel(channel, self._on_message, self._on_broken)
         try:
-            self.pid = self._process.start(env, self._on_exit)
+            env = environment(options)
+        except ConfigError as error:
+            raise ConfigError(f"{self._label}: {error}", stage=name) from None
+        title = f"{name}:{replica}"
+        self._launcher: Launcher = (
+            StageThread(title) if options.inline else StageProcess(title, env)
+        )
+        heartbeat_s = None if options.inline else options.heartbeat_timeout
+        channel = Channel(self._launcher.address, bind=True, heartbeat_s=heartbeat_s)
+        channel.codec.max_bytes = int(options.max_payload)
+        self._channel = LoopChannel(channel, self._on_message, self._on_broken, self._on_lost)
+        try:
+            self.pid = self._launcher.start(self._on_exit)
         except BaseException:
             self._channel.close()
             raise
@@ -82,10 +119,13 @@ class StageClient:
     async def call(
         self, method: str, args: list[Any], kwargs: dict[str, Any], timeout: float
     ) -> Any:
-        if self._over or not self._ready:
+        if self._over or not self._loaded:
             raise StageDied(f"{self._label} is not running", stage=self._name)
+        if len(self._unanswered) >= MAX_CALLS:
+            raise Overloaded(f"{self._label} has {MAX_CALLS} calls to answer", stage=self._name)
         id = next(ids)
         self.send(Call(id, method, args, kwargs, time.time() + timeout))
+        self._unanswered.add(id)
         try:
             return await self._calls.wait(id, timeout)
         except TimeoutError:
@@ -93,15 +133,29 @@ class StageClient:
             raise DeadlineExceeded(message, stage=self._name) from None
 
     def close(self) -> None:
-        """Asks the process to leave, and kills it if it has not after a grace period."""
-        if self._over:
-            return
-        self._over = True
-        self._calls.fail_all(lambda: Aborted("the orchestrator was closed", stage=self._name))
-        self._channel.send(Shutdown())
-        self._timer.cancel()
-        grace = SHUTDOWN_GRACE_S if self._ready else 0
-        self._timer = self._loop.call_later(grace, self._process.kill)
+        """Asks the process to leave; then terminates it; then kills it."""
+        if not self._over:
+            self._end(Aborted("the orchestrator was closed", stage=self._name))
+            if self._loaded:
+                self._set_timer(LEAVE_S, self._terminate)
+            else:
+                self._launcher.kill()
+
+    def _terminate(self) -> None:
+        self._launcher.terminate()
+        self._set_timer(TERMINATE_S, self._launcher.kill)
+
+    def kill(self, why: str) -> None:
+        """Unless the client was closed, this counts as a death."""
+        self._die(self._death(why))
+        self._launcher.kill()
+
+    async def wait_for_exit(self) -> None:
+        """After `close` or a death."""
+        with anyio.move_on_after(LEAVE_S + TERMINATE_S + KILL_S) as waiting:
+            await self.exited.wait()
+        if waiting.cancelled_caught:
+            log.error("%s, process %d, has outlived SIGKILL", self._label, self.pid)
 
     def error(self, fault: Fault, context: str = "") -> OmniError:
         kind: type[OmniError] = getattr(errors, fault.kind)
@@ -114,30 +168,37 @@ class StageClient:
         match message:
             case Emit() | Done():
                 self._listener.on_message(message)
-            case Failed(id, fault):
-                self._calls.fail(id, self.error(fault))
+            case Failed(id) | Dropped(id) if id not in self._unanswered:
                 self._listener.on_message(message)
-            case Reply(id, value):
-                self._calls.answer(id, value)
+            case Reply(id) | Failed(id) | Dropped(id):
+                self._unanswered.discard(id)
+                if isinstance(message, Reply):
+                    self._calls.answer(id, message.value)
+                elif isinstance(message, Failed):
+                    self._calls.fail(id, self.error(message.fault))
             case Hello():
                 try:
                     self.send(self._load)
                 except InvalidRequest as error:
-                    self._die(errors.ConfigError(str(error), stage=self._name))
-            case Downloading(active):
+                    self._die(ConfigError(str(error), stage=self._name))
+            case Downloading(True):
                 self._timer.cancel()
-                if not active:
-                    timeout = self._options.init_timeout
-                    self._timer = self._loop.call_later(timeout, self._on_init_timeout)
+            case Downloading(False):
+                self._set_timer(self._options.init_timeout, self._on_init_timeout)
             case Ready():
-                self._ready = True
-                self._timer.cancel()
+                if not self._loaded:
+                    self._loaded = self.serving = True
+                    self._timer.cancel()
                 self._listener.on_ready(message)
-            case Died(fault) if not self._ready:
+            case Died(fault) if not self._loaded:
                 self._die(self.error(fault, " failed to load"))
             case Died(fault):
                 text = f"{self._label} died: {fault.message}"
                 self._die(StageDied(text, stage=self._name, traceback=fault.traceback))
+
+    def _set_timer(self, seconds: float, callback: Callable[[], None]) -> None:
+        self._timer.cancel()
+        self._timer = self._loop.call_later(seconds, callback)
 
     def _on_init_timeout(self) -> None:
         limit = self._options.init_timeout
@@ -146,33 +207,45 @@ class StageClient:
 
     def _on_broken(self, error: DecodeError) -> None:
         """Most often the stage has just died and its shared memory with it, so its exit reports."""
+        self.serving = False
         self._garbled = f" after an {error}"
         self._channel.close()
-        self._process.kill()
+        self._launcher.kill()
+
+    def _on_lost(self) -> None:
+        """The heartbeat cut the link, or the process is on its way out and will soon say how."""
+        self._channel.drain(sys.maxsize)
+        if not self._over:
+            self.serving = False
+            limit = self._options.heartbeat_timeout
+            why = f"was ended: it was silent for its heartbeat_timeout of {limit:g} s"
+            self._set_timer(_EXIT_S, lambda: self.kill(why))
 
     def _on_exit(self, code: int) -> None:
-        self._channel.drain()  # what it finished before it died still counts
+        self.serving = False
+        self._channel.drain(sys.maxsize)  # what it finished before it died still counts
         how = ending(code) + self._garbled
         if code == -signal.SIGALRM and self._options.step_timeout:
             how = f"was ended: a step outran its step_timeout of {self._options.step_timeout:g} s"
-        if output := self._process.last_output():
-            how += f". Its last output:\n{output}"
-        self._die(StageDied(f"{self._label} {how}", stage=self._name))
+        self._die(self._death(how))
         self._timer.cancel()
         self._channel.close()
         self.exited.set()
 
+    def _death(self, how: str) -> StageDied:
+        if output := self._launcher.last_output():
+            how += f". Its last output:\n{output}"
+        return StageDied(f"{self._label} {how}", stage=self._name)
+
     def _die(self, error: OmniError) -> None:
-        """Where the sentinel, the process watch and the init timeout all end."""
-        if self._over:
-            return
-        self._over = True
+        """Where the sentinel, the process watch, the heartbeat and the init timeout all end."""
+        if not self._over:
+            self._end(error)
+            self._launcher.kill()
+            self._listener.on_death(error)
+
+    def _end(self, error: OmniError) -> None:
+        self._over, self.serving = True, False
         self._timer.cancel()
-        self._process.kill()
+        self._channel.send(Shutdown())
         self._calls.fail_all(lambda: copy_of(error))
-        self._listener.on_death(error)
-
-
-def copy_of(error: OmniError) -> OmniError:
-    """Each waiter gets an error of its own, since it will carry that waiter's outputs."""
-    return type(error)(str(error), stage=error.stage, traceback=error.traceback)

@@ -1,11 +1,12 @@
 """The diffusion stage's options, parameters and output."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 
 from msgspec import Meta, Struct
+from PIL import Image
 
 from ..transport.errors import ConfigError, InvalidRequest
 from ..transport.messages import Signature
@@ -13,6 +14,7 @@ from .convert import convert, plain
 from .options import Count, ModelOptions, Seed
 
 MAX_PROMPT_CHARACTERS = 50_000
+_SIZES = ("height", "width", "num_frames", "max_sequence_length")
 
 
 class _Common(Struct):
@@ -47,6 +49,14 @@ class DiffusionOptions(ModelOptions, frozen=True, kw_only=True, tag="diffusion")
                 "rows_per_step: has no effect with `step_execution: false` or `max_batch_size: 1`"
             )
         return super().resolved(folder)
+
+    def batch_hint(self, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Hashable:
+        given = {**params, **inputs}
+        sizes = [plain(given.get(name)) for name in _SIZES]
+        return (
+            *(size if isinstance(size, int | float) else None for size in sizes),
+            *(value.size for value in inputs.values() if isinstance(value, Image.Image)),
+        )
 
     def check_values(self, arguments: Mapping[str, Any], signature: Signature | None) -> None:
         common = {k: v for k, v in arguments.items() if k in _Common.__struct_fields__}

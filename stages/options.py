@@ -2,21 +2,34 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from msgspec import Meta, Struct, structs
 
+from ..transport.codec import MAX_BYTES
 from ..transport.errors import ConfigError, InvalidRequest, unknown
 from ..transport.messages import Signature
 
 MAX_SEED = 2**63 - 1
+MAX_REPLICAS = 256
+HEARTBEAT_S = 10
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Seconds = Annotated[float, Meta(gt=0, le=1e8)]
 Seed = Annotated[int, Meta(ge=0, le=MAX_SEED)]
+Size = Annotated[int, Meta(ge=1)] | str
+Index = Annotated[int, Meta(ge=0)]
+
+
+class Placement(Struct, frozen=True, forbid_unknown_fields=True):
+    """The options in which one replica differs from the others."""
+
+    devices: Index | list[Index] | None = None
+    device: str | Index | None = None
+    env: dict[str, str | int | float] = {}
 
 
 class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="type"):
@@ -26,13 +39,20 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     inputs: dict[str, str | list[str]] | None = None
     defaults: dict[str, Any] = {}
     optional: bool = False
-    replicas: Annotated[int, Meta(ge=1, le=256)] = 1
+    replicas: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1
+    per_replica: Annotated[list[Placement], Meta(max_length=MAX_REPLICAS)] = []
+    devices: Index | list[Index] | None = None
     max_batch_size: Count = 16
     env: dict[str, str | int | float] = {}
     threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
     init_timeout: Seconds = 600
     step_timeout: Seconds | None = None
     retries: Annotated[int, Meta(ge=0)] = 2
+    heartbeat_timeout: Annotated[float, Meta(ge=0.1, le=1e6)] = HEARTBEAT_S
+    max_restarts: Annotated[int, Meta(ge=0)] = 5
+    restart_backoff: Annotated[float, Meta(ge=0, le=3600)] = 0.5
+    max_payload: Size = MAX_BYTES
+    inline: bool = False
 
     @property
     def type(self) -> str:
@@ -45,7 +65,36 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     def resolved(self, folder: Path) -> Self:
         """Checked, and with paths made absolute. A ConfigError starts with the option's name."""
-        raise NotImplementedError
+        for number, placement in enumerate(self.per_replica):
+            if placement.device is not None and not isinstance(self, ModelOptions):
+                raise ConfigError(f"per_replica[{number}].device: is for models; use `devices`")
+        for options in map(self.of_replica, range(len(self.per_replica) or 1)):
+            for name, value in options.env.items():
+                if not name or "=" in name or "\0" in f"{name}{value}":
+                    raise ConfigError(f"env: {name!r} cannot be set in an environment")
+            of_a_process = {
+                "env": bool(options.env),
+                "devices": options.devices is not None,
+                "step_timeout": options.step_timeout is not None,
+                "heartbeat_timeout": options.heartbeat_timeout != HEARTBEAT_S,
+            }
+            for name, given in of_a_process.items():
+                if given and self.inline:
+                    raise ConfigError(f"{name}: needs a process of its own, not `inline: true`")
+        if (limit := size_in_bytes("max_payload", self.max_payload)) < 2**16:
+            raise ConfigError("max_payload: expected at least 64KiB")
+        return structs.replace(self, max_payload=limit)
+
+    def of_replica(self, index: int) -> Self:
+        if not self.per_replica:
+            return self
+        own = self.per_replica[index % len(self.per_replica)]
+        changes = {name: value for name, value in structs.asdict(own).items() if value is not None}
+        return structs.replace(self, **changes | {"env": self.env | own.env})
+
+    def batch_hint(self, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Hashable:
+        """A guess, for routing: requests with equal hints can share steps. None for no guess."""
+        return None
 
     def signature(self) -> Signature | None:
         """The arguments that the stage takes, if that is known before it loads."""
@@ -67,7 +116,7 @@ class ModelOptions(StageOptions, frozen=True, kw_only=True):
     seeded: ClassVar[bool] = True
 
     model: str
-    device: str | Annotated[int, Meta(ge=0)] | None = None
+    device: str | Index | None = None
     dtype: Literal["float32", "float16", "bfloat16"] | None = None
     load_kwargs: dict[str, Any] = {}
 
@@ -77,16 +126,26 @@ class ModelOptions(StageOptions, frozen=True, kw_only=True):
 
     def resolved(self, folder: Path) -> Self:
         device = r"(cpu|cuda|mps|xpu|hpu|npu|mtia)(:\d+)?"
-        if isinstance(self.device, str) and not re.fullmatch(device, self.device):
-            raise ConfigError(f"device: {unknown('device', self.device, ['cpu', 'cuda', 'mps'])}")
+        for asked in (self.device, *(placement.device for placement in self.per_replica)):
+            if isinstance(asked, str) and not re.fullmatch(device, asked):
+                raise ConfigError(f"device: {unknown('device', asked, ['cpu', 'cuda', 'mps'])}")
         if own := {"dtype", "torch_dtype"}.intersection(self.load_kwargs):
             raise ConfigError(f"load_kwargs.{own.pop()}: use the stage's own `dtype` option")
         path = folder / os.path.expanduser(self.model)
         if self.model and os.path.isdir(path):
-            return structs.replace(self, model=str(path.resolve()))
+            return structs.replace(super().resolved(folder), model=str(path.resolve()))
         if not HUB_ID.fullmatch(self.model):
             raise ConfigError(f"model: {self.model!r} is not a hub id, and {path} is not a folder")
-        return self
+        return super().resolved(folder)
+
+
+def size_in_bytes(option: str, size: Size) -> int:
+    if isinstance(size, int):
+        return size
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(i?)b?", size.strip().lower())
+    if match is None or not float(match[1]):
+        raise ConfigError(f"{option}: {size!r} is not a size such as 512MB or 2GiB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))
 
 
 def check_names(names: Collection[str], signature: Signature) -> None:

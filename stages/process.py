@@ -4,6 +4,7 @@ import asyncio
 import io
 import logging
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -16,6 +17,7 @@ from contextlib import suppress
 
 log = logging.getLogger("omnistage.stage")
 
+_RECORD = re.compile(r"(DEBUG|INFO|WARNING|ERROR|CRITICAL):\S*:")  # logging's basic format
 _lifelines: set[int] = set()
 
 
@@ -31,8 +33,9 @@ os.register_at_fork(after_in_child=_drop_lifelines)
 class StageProcess:
     """Bind to `address`, then `start`."""
 
-    def __init__(self, label: str) -> None:
+    def __init__(self, label: str, env: Mapping[str, str]) -> None:
         self._label = label
+        self._env = env
         self._tail: deque[str] = deque(maxlen=20)
         self._ended = False
         # A socket's path holds about 100 bytes, which a long TMPDIR would use up.
@@ -40,15 +43,16 @@ class StageProcess:
         self._folder = tempfile.mkdtemp(prefix="omnistage-", dir=None if short else "/tmp")
         self.address = f"ipc://{self._folder}/socket"
 
-    def start(self, env: Mapping[str, str], on_exit: Callable[[int], None]) -> int:
+    def start(self, on_exit: Callable[[int], None]) -> int:
         """Returns the pid. `on_exit` gets the return code, on the running loop."""
         held, self._lifeline = os.pipe()
         _lifelines.add(self._lifeline)
         try:
+            # -P: files in the working folder must not shadow the libraries.
+            python = [sys.executable, "-P", "-u", "-m", "omnistage.workers"]
             self._process = subprocess.Popen(
-                # -P: files in the working folder must not shadow the libraries.
-                [sys.executable, "-P", "-u", "-m", "omnistage.workers", self.address, str(held)],
-                env={**os.environ, **env},
+                [*python, self._label, self.address, str(held)],
+                env={**os.environ, **self._env},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -72,7 +76,9 @@ class StageProcess:
             while line := output.readline(2000):
                 if line := line.rstrip():
                     self._tail.append(line)
-                    log.info("[%s] %s", self._label, line)
+                    record = _RECORD.match(line)
+                    level = getattr(logging, record[1]) if record else logging.INFO
+                    log.log(level, "[%s] %s", self._label, line)
 
     def _watch(
         self, relay: threading.Thread, loop: asyncio.AbstractEventLoop, done: Callable[[int], None]
@@ -90,10 +96,16 @@ class StageProcess:
         os.close(self._lifeline)
         shutil.rmtree(self._folder, ignore_errors=True)
 
+    def terminate(self) -> None:
+        self._signal(signal.SIGTERM)
+
     def kill(self) -> None:
+        self._signal(signal.SIGKILL)
+
+    def _signal(self, number: int) -> None:
         if not self._ended:
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+                os.killpg(self._process.pid, number)
 
     def last_output(self) -> str:
         return "\n".join(self._tail.copy())

@@ -1,6 +1,5 @@
 """The text stage's options, parameters and output."""
 
-import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from string import Formatter
@@ -11,7 +10,7 @@ from msgspec import Meta, Struct, structs
 from ..transport.errors import ConfigError, InvalidRequest
 from ..transport.messages import Signature
 from .convert import convert
-from .options import Count, ModelOptions, Seed
+from .options import Count, ModelOptions, Seed, Size, size_in_bytes
 
 DEFAULT_MAX_TOKENS = 256
 Words = Annotated[str, Meta(min_length=1)]
@@ -62,7 +61,7 @@ class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
     template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     max_model_len: Annotated[int, Meta(ge=2)] | None = None
-    kv_cache_memory: Annotated[int, Meta(ge=1)] | str | None = None
+    kv_cache_memory: Size | None = None
     prefix_reuse: bool = True
 
     @property
@@ -79,8 +78,8 @@ class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
             raise ConfigError(
                 "template: a field is an input's name, as in {prompt}; write {{ and }} for braces"
             )
-        memory = self.kv_cache_memory
-        memory = _bytes(memory) if isinstance(memory, str) else memory
+        if (memory := self.kv_cache_memory) is not None:
+            memory = size_in_bytes("kv_cache_memory", memory)
         return structs.replace(super().resolved(folder), kv_cache_memory=memory)
 
     def signature(self) -> Signature:
@@ -113,10 +112,3 @@ class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
 
     def output(self, fields: dict[str, Any]) -> TextOutput:
         return TextOutput(usage=Usage(**fields.pop("usage")), **fields)
-
-
-def _bytes(size: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(i?)b?", size.strip().lower())
-    if match is None or not float(match[1]):
-        raise ConfigError(f"kv_cache_memory: {size!r} is not a size such as 512MB or 2GiB")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1))

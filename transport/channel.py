@@ -1,6 +1,8 @@
 """A two-way ZMQ channel. Messages sent together travel in one frame."""
 
 import asyncio
+import itertools
+import select
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -13,38 +15,56 @@ from .messages import Message, Release
 # Plain ints: arithmetic on pyzmq's enums costs more than the calls that they are for.
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 _FRAMES_PER_TURN = 64
+_monitors = itertools.count()
+
+
+def readable(*fds: int) -> list[int]:
+    """Blocks until there is one. Not `select`: an inline stage's descriptors may pass 1,024."""
+    poll = select.poll()
+    for fd in fds:
+        poll.register(fd, select.POLLIN)
+    return [fd for fd, _ in poll.poll()]
 
 
 class Channel:
     """Never blocks. Once `receive` has returned None, wait for `fd` to be readable.
 
     `fd` is edge-triggered and a send can swallow the edge: after `flush`, receive before waiting.
+
+    With `heartbeat_s`, a peer that is silent for so long is cut off. ZMQ's own threads send and
+    answer the pings, so they wait neither for a step nor for the GIL.
     """
 
-    def __init__(self, address: str, *, bind: bool) -> None:
-        self._codec = Codec()
+    def __init__(self, address: str, *, bind: bool, heartbeat_s: float | None = None) -> None:
+        self.codec = Codec()
         self._outbox: list[Raw] = []
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._socket.set(zmq.LINGER, 0)
         for limit in (zmq.SNDHWM, zmq.RCVHWM):  # never drop a message; senders bound their work
             self._socket.set(limit, 0)
+        self.breaks: zmq.Socket[bytes] | None = None  # gets a message when the link is lost
+        if heartbeat_s is not None:
+            self._socket.set(zmq.HEARTBEAT_IVL, int(250 * heartbeat_s))
+            self._socket.set(zmq.HEARTBEAT_TIMEOUT, int(1000 * heartbeat_s))
+            monitor = f"inproc://omnistage-monitor-{next(_monitors)}"
+            self.breaks = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, monitor)
         (self._socket.bind if bind else self._socket.connect)(address)
         self.fd: int = self._socket.fileno()
 
     def send(self, message: Message) -> None:
         """Encodes at once, so that an EncodeError reaches the sender of this message alone."""
-        self._outbox.append(self._codec.encode(message))
+        self._outbox.append(self.codec.encode(message))
 
     @property
     def owes_segments(self) -> bool:
-        return bool(self._codec.borrower.finished)
+        return bool(self.codec.borrower.finished)
 
     def flush(self) -> None:
-        if finished := self._codec.borrower.finished:
+        if finished := self.codec.borrower.finished:
             segments = [finished.popleft() for _ in range(len(finished))]
-            self._outbox.insert(0, self._codec.encode(Release(segments)))
+            self._outbox.insert(0, self.codec.encode(Release(segments)))
         if self._outbox:
-            frame, self._outbox = self._codec.frame(self._outbox), []
+            frame, self._outbox = self.codec.frame(self._outbox), []
             with suppress(zmq.Again):  # the peer is gone; whoever watches its process reports that
                 self._socket.send(frame, _NOBLOCK)
 
@@ -52,16 +72,19 @@ class Channel:
         """The messages of the next frame, or None if no frame waits."""
         if not self._socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
             return None
-        messages = self._codec.decode(self._socket.recv(_NOBLOCK))
+        messages = self.codec.decode(self._socket.recv(_NOBLOCK))
         if messages and isinstance(messages[0], Release):
-            self._codec.pool.take_back(messages[0].segments)
+            self.codec.pool.take_back(messages[0].segments)
             del messages[0]
         return messages
 
     def close(self) -> None:
+        if self.breaks is not None:
+            self._socket.disable_monitor()  # first: an event with no reader would block ZMQ
+            self.breaks.close(linger=0)
         self._socket.close()
-        self._codec.pool.close()
-        self._codec.borrower.close()
+        self.codec.pool.close()
+        self.codec.borrower.close()
 
 
 class LoopChannel:
@@ -72,6 +95,7 @@ class LoopChannel:
         channel: Channel,
         on_message: Callable[[Message], None],
         on_broken: Callable[[DecodeError], None],
+        on_lost: Callable[[], None],
     ) -> None:
         self._channel = channel
         self._on_message = on_message
@@ -81,6 +105,15 @@ class LoopChannel:
         self._closed = False
         self._loop.add_reader(channel.fd, self.drain)
         self._loop.call_soon(self.drain)
+        if channel.breaks is not None:
+            self._loop.add_reader(channel.breaks.fileno(), self._check_link, on_lost)
+            self._loop.call_soon(self._check_link, on_lost)
+
+    def _check_link(self, on_lost: Callable[[], None]) -> None:
+        breaks = self._channel.breaks
+        while breaks is not None and not self._closed and breaks.poll(0):
+            breaks.recv_multipart()
+            on_lost()
 
     def send(self, message: Message) -> None:
         if self._closed:
@@ -99,8 +132,8 @@ class LoopChannel:
             self._channel.flush()
             self.drain()
 
-    def drain(self) -> None:
-        for _ in range(_FRAMES_PER_TURN):
+    def drain(self, frames: int = _FRAMES_PER_TURN) -> None:
+        for _ in range(frames):
             try:
                 messages = None if self._closed else self._channel.receive()
             except DecodeError as error:
@@ -119,4 +152,7 @@ class LoopChannel:
         if not self._closed:
             self._closed = True
             self._loop.remove_reader(self._channel.fd)
+            if self._channel.breaks is not None:
+                self._loop.remove_reader(self._channel.breaks.fileno())
+            self._channel.flush()
             self._channel.close()

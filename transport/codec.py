@@ -1,148 +1,181 @@
-"""Messages to bytes and back. Tensors, arrays and images cross as their raw bytes: no pickle."""
+"""Messages to bytes and back, within limits of size and nesting. Nothing is pickled."""
 
+import dataclasses
 import os
-import sys
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
 import msgspec
 import numpy as np
-from msgspec import Raw, Struct, msgpack
-from numpy.typing import NDArray
-from PIL import Image
+from msgspec import Raw, Struct, msgpack, structs
 
+from . import blocks
+from .blocks import Block
 from .messages import Message
 from .segments import Borrower, Loan, Pool
 
-TENSOR, ARRAY, IMAGE, PATH = range(4)
+MAX_BYTES = 4 * 2**30
+MAX_DEPTH = 256
+PATH = 3  # follows the codes of blocks
+_ENVELOPE = 2  # the levels of a message around a user's value
 _REFUSALS = (TypeError, ValueError, OverflowError, RuntimeError, msgspec.EncodeError)
+_LEAVES = frozenset({str, int, float, bool, bytes, type(None)})
+_NO_CONTAINER_STARTS = bytes({*range(256)} - {*range(0x80, 0xA0), *range(0xDC, 0xE0)})
 
 
 class EncodeError(Exception):
-    """A value cannot cross. The message names the field and its type."""
+    """A value cannot cross. The message names the field and its type, or the limit."""
 
 
 class DecodeError(Exception):
     """A frame is corrupt, or its sender's shared memory is gone."""
 
 
-class _Block(Struct, array_like=True):
-    format: str  # a dtype, or an image mode
-    shape: list[int]
-    data: bytearray | Loan
-    palette: tuple[str, list[int]] | None = None
-    transparency: int | bytes | tuple[int, ...] | None = None
-
-
 class Codec:
     """One end of one channel."""
 
     def __init__(self) -> None:
+        self.max_bytes = MAX_BYTES  # of one message that this end sends
         self.pool = Pool()
         self.borrower = Borrower()
         self._encoder = msgpack.Encoder(enc_hook=self._encode_value)
+        self._summer = msgpack.Encoder(enc_hook=self._sum_value)
         self._decoder = msgpack.Decoder(list[Message], ext_hook=self._decode_value)
-        self._loans: list[int] = []
+        self._loans: list[Loan] = []
+        self._block_bytes = 0
 
     def encode(self, message: Message) -> Raw:
+        self._block_bytes = 0
         try:
-            return Raw(self._encoder.encode(message))
-        except _REFUSALS as error:
-            path, value = self._culprit(message, "")
-            self.pool.take_back(self._loans)
-            kind = type(value).__qualname__
-            raise EncodeError(f"{path.lstrip('.')} ({kind}) cannot be sent: {error}") from None
+            try:
+                data = self._encoder.encode(message)
+            except RecursionError:
+                raise _too_deep() from None
+            except _REFUSALS as error:
+                path, value = self._culprit(message, "")
+                kind = type(value).__qualname__
+                raise EncodeError(f"{path.lstrip('.')} ({kind}) cannot be sent: {error}") from None
+            if len(data) > MAX_DEPTH or self._loans:
+                self._block_bytes = sum(loan.size for loan in self._loans)
+                self._reserve(len(data))
+                _check_depth(message, data)
+            return Raw(data)
+        except BaseException:
+            self.pool.take_back([loan.fd for loan in self._loans])
+            raise
         finally:
             self._loans.clear()
 
-    def frame(self, messages: list[Raw]) -> bytes:
-        return self._encoder.encode(messages)
-
-    def decode(self, frame: bytes) -> list[Message]:
+    def measure(self, value: object, checksum: int) -> tuple[int, int]:
+        """A value's size, and `checksum` carried on over its content."""
+        self._block_bytes = 0
         try:
-            return self._decoder.decode(frame)
+            data = self._summer.encode(value)
+        except _REFUSALS:
+            return 0, checksum  # sending it names the field at fault
+        return len(data) + self._block_bytes, zlib.crc32(data, checksum)
+
+    def frame(self, messages: list[Raw]) -> bytearray:
+        frame = bytearray()
+        self._encoder.encode_into(messages, frame)
+        frame += zlib.crc32(frame).to_bytes(4)
+        return frame
+
+    def decode(self, frame: bytes | bytearray) -> list[Message]:
+        body = memoryview(frame)[:-4]
+        if zlib.crc32(body).to_bytes(4) != frame[-4:]:
+            raise DecodeError("unreadable message: its checksum is wrong")
+        try:
+            return self._decoder.decode(body)
         except Exception as error:
             raise DecodeError(f"unreadable message: {error}") from error
 
+    def _reserve(self, size: int) -> None:
+        self._block_bytes += size
+        if self._block_bytes > self.max_bytes:
+            raise EncodeError(
+                f"a message of {self._block_bytes} bytes or more cannot be sent: "
+                f"max_payload is {self.max_bytes}"
+            )
+
     def _culprit(self, value: object, path: str, depth: int = 0) -> tuple[str, object]:
         """Follows the part that does not encode down to its leaf."""
-        for name, part in _parts(value) if depth < 16 else ():
+        for name, part in _named_parts(value) if depth < 16 else ():
             try:
-                self._encoder.encode(part)
+                self._block_bytes = 0
+                self._summer.encode(part)
             except _REFUSALS:
                 return self._culprit(part, path + name, depth + 1)
         return path, value
 
     def _encode_value(self, value: Any) -> Any:
-        torch = sys.modules.get("torch")
-        if torch is not None and isinstance(value, torch.Tensor):
-            if value.layout != torch.strided or value.is_quantized:
-                raise TypeError("only dense, unquantized tensors cross")
-            flat = value.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
-            data = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
-            dtype = str(value.dtype).removeprefix("torch.")
-            return self._pack(TENSOR, dtype, value.shape, data)
-        if isinstance(value, np.ndarray):
-            if value.dtype.kind not in "biufcSUMm" or isinstance(value, np.ma.MaskedArray):
-                raise TypeError("arrays of objects, records or masked values do not cross")
-            data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
-            return self._pack(ARRAY, value.dtype.str, value.shape, data)
-        if isinstance(value, Image.Image):
-            data = np.frombuffer(value.tobytes(), np.uint8)
-            mode = value.palette and value.palette.mode
-            palette = (mode, value.getpalette(mode)) if mode else None
-            return self._pack(
-                IMAGE, value.mode, value.size, data, palette, value.info.get("transparency")
-            )
-        if isinstance(value, PurePath):
-            return msgpack.Ext(PATH, os.fsencode(value))
-        if isinstance(value, np.bool_ | np.integer | np.floating | np.str_):
-            return value.item()
-        if isinstance(value, Mapping):
-            return dict(value)
-        raise TypeError("stages exchange plain data, tensors, arrays, images and paths")
-
-    def _pack(
-        self, code: int, format: str, shape: Any, data: NDArray[np.uint8], *rest: Any
-    ) -> msgpack.Ext:
-        place: Loan | memoryview = data.data
+        if (parts := blocks.split(value, self._reserve)) is None:
+            return _plain(value)
+        code, block, data = parts
+        place: Any = data.data
         if lent := self.pool.lend(data.size):
             place, target = lent
-            self._loans.append(place.fd)
+            self._loans.append(place)
             target[:] = data
-        return msgpack.Ext(code, msgpack.encode((format, list(shape), place, *rest)))
+        return msgpack.Ext(code, msgpack.encode(structs.replace(block, data=place)))
+
+    def _sum_value(self, value: Any) -> Any:
+        if (parts := blocks.split(value, self._reserve)) is None:
+            return _plain(value)
+        code, block, data = parts
+        return code, block, zlib.crc32(data.data)
 
     def _decode_value(self, code: int, body: memoryview) -> Any:
         if code == PATH:
             return Path(os.fsdecode(bytes(body)))
-        block = msgpack.decode(body, type=_Block)
+        block = msgpack.decode(body, type=Block)
         if isinstance(block.data, Loan):
-            data = self.borrower.view(block.data)
-        else:
-            data = np.frombuffer(block.data, np.uint8)
-        if code == ARRAY:
-            return data.view(block.format).reshape(block.shape)
-        if code == TENSOR:
-            import torch
-
-            dtype = vars(torch)[block.format]
-            flat = torch.from_numpy(data).view(dtype) if data.size else torch.empty(0, dtype=dtype)
-            return flat.reshape(block.shape)
-        if code == IMAGE:
-            width, height = block.shape
-            if width * height > 8 * data.size:
-                raise ValueError("an image is larger than its data")
-            image = Image.frombytes(block.format, (width, height), data.data)
-            if block.palette:
-                image.putpalette(block.palette[1], block.palette[0])
-            if block.transparency is not None:
-                image.info["transparency"] = block.transparency
-            return image
-        raise ValueError(f"unknown value type {code}")
+            return blocks.join(code, block, self.borrower.view(block.data))
+        return blocks.join(code, block, np.frombuffer(block.data or bytearray(), np.uint8))
 
 
-def _parts(value: object) -> Iterator[tuple[str, object]]:
+def _plain(value: Any) -> Any:
+    if isinstance(value, PurePath):
+        return msgpack.Ext(PATH, os.fsencode(value))
+    if isinstance(value, np.bool_ | np.integer | np.floating | np.str_):
+        return value.item()
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError("stages exchange plain data, tensors, arrays, images and paths")
+
+
+def _too_deep() -> EncodeError:
+    return EncodeError(f"a value that is nested over {MAX_DEPTH} levels deep cannot be sent")
+
+
+def _check_depth(message: Message, data: bytes) -> None:
+    """What the sender's stack just holds could overflow the receiver's, and end that process."""
+    if len(data) < 2**16 and len(data.translate(None, _NO_CONTAINER_STARTS)) <= MAX_DEPTH:
+        return  # too few containers, and this is far quicker than the walk
+    level: list[object] = [message]
+    for _ in range(MAX_DEPTH + _ENVELOPE + 1):
+        containers = [parts for value in level if (parts := _parts(value)) is not None]
+        if not containers:
+            return
+        level = [part for parts in containers for part in parts if type(part) not in _LEAVES]
+    raise _too_deep()
+
+
+def _parts(value: object) -> Iterable[object] | None:
+    if isinstance(value, list | tuple | set | frozenset):
+        return value
+    if isinstance(value, Mapping):
+        return value.values()
+    if isinstance(value, Struct):
+        return structs.astuple(value)
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return None
+
+
+def _named_parts(value: object) -> Iterator[tuple[str, object]]:
     if isinstance(value, Struct):
         yield from ((f".{name}", getattr(value, name)) for name in value.__struct_fields__)
     elif isinstance(value, dict):

@@ -6,13 +6,15 @@ from typing import Any
 
 
 class OmniError(Exception):
-    """`stage` is where it happened; `outputs` holds what the request's finished stages made."""
+    """`stage` is where it happened; `outputs` holds what the request's finished stages made.
+    After an RPC, `answers` holds each replica's answer or error, by its index."""
 
     def __init__(self, message: str, *, stage: str | None = None, traceback: str = "") -> None:
         super().__init__(message)
         self.stage = stage
         self.traceback = traceback
         self.outputs: dict[str, Any] = {}
+        self.answers: dict[int, Any] = {}
         if traceback:
             self.add_note(f"\nIn the stage:\n{traceback.rstrip()}")
 
@@ -34,7 +36,7 @@ class StageDied(OmniError):
 
 
 class Overloaded(OmniError):
-    """The pipeline already holds `max_requests` requests."""
+    """The pipeline already holds `max_requests` requests, or a replica too many RPCs."""
 
 
 class Aborted(OmniError):
@@ -42,7 +44,12 @@ class Aborted(OmniError):
 
 
 class DeadlineExceeded(OmniError):
-    """A request, an RPC or a stage's loading ran out of time."""
+    """A request, an RPC, an unread stream or a stage's loading ran out of time."""
+
+
+def copy_of(error: OmniError, message: str | None = None) -> OmniError:
+    """Each waiter gets an error of its own, since it will carry that waiter's outputs."""
+    return type(error)(message or str(error), stage=error.stage, traceback=error.traceback)
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:

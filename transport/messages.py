@@ -4,6 +4,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+# A generator pauses once the events that its reader has not taken cost this much.
+STREAM_WINDOW = 16 * 2**20
+
 
 class Tagged(Struct, frozen=True, tag=True, array_like=True):
     pass
@@ -65,6 +68,20 @@ class StageStats(Struct, frozen=True, array_like=True):
     peak_memory_mb: float
 
 
+class Mark(Struct, frozen=True, array_like=True):
+    """How far a request's stream has got. Another attempt goes on from here."""
+
+    counts: tuple[int, int, int] = (0, 0, 0)  # deltas and chunks; Progress; Preview
+    checksum: int = 0  # of the deltas and chunks
+    cost: int = 0  # of a generator's events, in bytes
+
+
+class Resume(Struct, frozen=True, array_like=True):
+    mark: Mark
+    tokens: list[int]  # those behind the text that was streamed
+    credit: int
+
+
 # To a stage.
 
 
@@ -72,6 +89,7 @@ class Load(Tagged, frozen=True):
     options: Any
     import_path: list[str]
     threads: int
+    log_level: int
 
 
 class Submit(Tagged, frozen=True):
@@ -79,6 +97,16 @@ class Submit(Tagged, frozen=True):
     inputs: dict[str, Any]
     params: dict[str, Any]
     stream: bool
+    priority: int = 0
+    keep_items: bool = True  # the list of a generator's items is wanted, whatever its size
+    resume: Resume | None = None
+
+
+class Credit(Tagged, frozen=True):
+    """The reader has taken a request's events up to this `Mark.cost`."""
+
+    id: int
+    cost: int
 
 
 class Abort(Tagged, frozen=True):
@@ -124,6 +152,14 @@ class Ready(Tagged, frozen=True):
 class Emit(Tagged, frozen=True):
     id: int
     event: StageEvent
+    mark: Mark
+    tokens: list[int]  # picked since the last event
+
+
+class Dropped(Tagged, frozen=True):
+    """The request was aborted, or the call had expired: it no longer takes a place."""
+
+    id: int
 
 
 class Done(Tagged, frozen=True):
@@ -140,7 +176,7 @@ class Reply(Tagged, frozen=True):
 
 
 class Fault(Struct, frozen=True):
-    kind: Literal["ConfigError", "InvalidRequest", "StageError"]
+    kind: Literal["ConfigError", "InvalidRequest", "StageError", "StageDied"]
     message: str
     traceback: str = ""
 
@@ -168,7 +204,7 @@ class Release(Tagged, frozen=True):
 
 
 Message = (
-    Load | Submit | Abort | Call | Threads | Shutdown
-    | Hello | Downloading | Ready | Emit | Done | Reply | Failed | Died
+    Load | Submit | Credit | Abort | Call | Threads | Shutdown
+    | Hello | Downloading | Ready | Emit | Dropped | Done | Reply | Failed | Died
     | Release
 )  # fmt: skip

@@ -10,9 +10,10 @@ import os
 import weakref
 from collections import deque
 from dataclasses import dataclass
+from typing import Annotated
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 MIN_BYTES = 256 * 1024
@@ -26,7 +27,7 @@ class Loan(Struct, frozen=True, array_like=True):
     pid: int
     fd: int
     inode: int
-    size: int
+    size: Annotated[int, Meta(ge=0)]
 
 
 @dataclass
@@ -100,7 +101,10 @@ class Borrower:
     def view(self, loan: Loan) -> NDArray[np.uint8]:
         memory = self._mapped.get(loan.inode)
         if memory is None or len(memory) < loan.size:
-            with open(f"/proc/{loan.pid}/fd/{loan.fd}", "r+b", buffering=0) as file:
+            path = f"/proc/{loan.pid}/fd/{loan.fd}"
+            if not os.readlink(path).startswith("/memfd:omnistage "):  # a pipe could block
+                raise ValueError("its shared memory is gone")
+            with open(path, "r+b", buffering=0) as file:
                 if os.fstat(file.fileno()).st_ino != loan.inode:
                     raise ValueError("its shared memory is gone")
                 memory = self._mapped[loan.inode] = mmap.mmap(file.fileno(), 0)

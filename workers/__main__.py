@@ -1,55 +1,43 @@
-"""A stage's process: connect, load, serve. Arguments: the parent's address and lifeline fd."""
+"""A stage's process. Arguments: its stage and replica, the parent's address, the lifeline's fd."""
 
 import faulthandler
-import importlib
 import os
-import select
 import shutil
 import signal
 import sys
 
-import msgspec
+from setproctitle import setproctitle
 
-from ..stages import STAGE_TYPES
 from ..transport.channel import Channel
-from ..transport.messages import Died, Hello, Load
-from . import lifeline
+from ..transport.messages import Died
+from . import lifeline, logs
 from .downloads import reporting_downloads
 from .engine import fault_of
-from .loop import Worker
-
-ENGINES = {"text": ".text.engine", "diffusion": ".diffusion.engine", "function": ".function"}
-
-
-def greet(channel: Channel, parent: int) -> Load:
-    channel.send(Hello())
-    channel.flush()
-    while (messages := channel.receive()) is None:
-        if parent in select.select([channel.fd, parent], [], [])[0]:
-            sys.exit()
-    if not isinstance(messages[0], Load):
-        sys.exit()
-    return messages[0]
+from .serve import greet, load_worker
 
 
 def main() -> None:
-    address, parent = sys.argv[1], int(sys.argv[2])
+    label, address, parent = sys.argv[1], sys.argv[2], int(sys.argv[3])
+    setproctitle(f"omnistage {label}")
     channel = Channel(address, bind=False)
     try:
         load = greet(channel, parent)
     finally:  # the connection outlives its file, so no kill can leave that behind
         shutil.rmtree(os.path.dirname(address.removeprefix("ipc://")), ignore_errors=True)
+    if load is None:
+        return
     lifeline.hold(parent)
     faulthandler.enable()
+    logs.show_levels(load.log_level)
     sys.path += [path for path in load.import_path if path not in sys.path]
     try:
-        options = msgspec.convert(load.options, STAGE_TYPES[load.options["type"]])
         with reporting_downloads(channel):
-            module = importlib.import_module(ENGINES[options.type], __package__)
-            engine = module.load(options, load.threads)
-        Worker(channel, engine, options.step_timeout).serve()
-    except SystemExit:
-        raise
+            worker = load_worker(channel, load)
+        worker.serve()
+    except SystemExit as exit:  # at once: an orderly exit would wait for the stage's own threads
+        if not isinstance(exit.code, int | None):
+            print(exit.code, file=sys.stderr)
+        os._exit(exit.code & 255 if isinstance(exit.code, int) else int(exit.code is not None))
     except BaseException as error:
         channel.send(Died(fault_of(error)))
         channel.flush()

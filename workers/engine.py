@@ -1,16 +1,18 @@
 """What the worker loop asks of a stage type: an engine that advances jobs one step at a time."""
 
-import select
 import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Generic, TypeVar
 
-from ..transport.channel import Channel
+from msgspec import structs
+
+from ..transport.channel import Channel, readable
 from ..transport.codec import EncodeError
-from ..transport.errors import ConfigError, InvalidRequest, StageError
-from ..transport.messages import Emit, Fault, Ready, StageEvent, Submit
+from ..transport.errors import ConfigError, InvalidRequest, StageDied, StageError
+from ..transport.messages import Fault, Ready, Submit
+from .outlet import Outlet
 from .scheduler import Limits, Need
 
 State = TypeVar("State")
@@ -26,7 +28,8 @@ class Job(Generic[State]):
         self.id = submit.id
         self.inputs = submit.inputs
         self.params = submit.params
-        self.stream = submit.stream
+        self.submit = submit
+        self.outlet = Outlet(submit.id, channel, submit.resume) if submit.stream else None
         self._channel = channel
 
         self.need: Need | None = ALONE
@@ -40,13 +43,17 @@ class Job(Generic[State]):
         self.started: float | None = None
         self.step_began = self.arrived
         self.largest_batch = 1
+        self.crowd = 0  # the requests under way when an earlier attempt ran out of memory
 
-    def emit(self, event: StageEvent, *, at_once: bool = False) -> None:
-        """Events leave when the step ends, unless `at_once`."""
-        if self.stream:
-            self._channel.send(Emit(self.id, event))
-            if at_once:
-                self._channel.flush()
+    @property
+    def paused(self) -> bool:
+        return self.outlet is not None and self.outlet.full
+
+    def again(self, crowd: int) -> "Job[State]":
+        resume = self.outlet.resume() if self.outlet else None
+        job: Job[State] = Job(structs.replace(self.submit, resume=resume), self._channel)
+        job.arrived, job.crowd = self.arrived, crowd
+        return job
 
 
 class Engine(ABC, Generic[State]):
@@ -66,9 +73,16 @@ class Engine(ABC, Generic[State]):
     def close(self, job: Job[State]) -> None:
         """Frees what an opened job holds, however it ended."""
 
+    def unpause(self, job: Job[State]) -> None:
+        """The reader has caught up with a job whose paced events had filled its window."""
+        raise NotImplementedError
+
+    def shut_down(self) -> None:
+        """Frees what would outlive an inline stage."""
+
     def wait(self, fd: int) -> list[Job[State]]:
         """Blocks until `fd` is readable or jobs without a need have moved on; returns those."""
-        select.select([fd], [], [])
+        readable(fd)
         return []
 
     def device_peak_mb(self) -> float | None:
@@ -84,6 +98,8 @@ def fault_of(error: BaseException) -> Fault:
         return Fault("InvalidRequest", sendable(str(error)))
     if isinstance(error, ConfigError):
         return Fault("ConfigError", sendable(str(error)))
+    if isinstance(error, StageDied):
+        return Fault("StageDied", sendable(str(error)))
     ours = isinstance(error, StageError | EncodeError)
     message = str(error) if ours else f"{type(error).__name__}: {error}"
     trace = "".join(traceback.format_exception(error))

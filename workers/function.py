@@ -1,30 +1,34 @@
 """The function engine. A step is one call, or one item of a generator."""
 
 import asyncio
-import importlib
-import importlib.util
 import inspect
 import sys
 import time
 import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping, Sized
+from contextlib import aclosing
 from dataclasses import dataclass, field
-from pathlib import Path
+from numbers import Integral
 from typing import Any
 
 import uvloop
 
 from ..stages.function import FunctionOptions
-from ..transport.errors import ConfigError, StageError, unknown
-from ..transport.messages import Chunk, Ready, Signature, StageEvent, TextDelta
-from .engine import Engine, Job, by_value
+from ..transport.errors import ConfigError, StageError
+from ..transport.messages import Chunk, Preview, Progress, Ready, StageEvent, TextDelta
+from .callables import find, signature_of
+from .engine import ALONE, Engine, Job, by_value
 from .scheduler import Limits, Need
+
+MAX_KEPT_BYTES = 64 * 2**20  # of items that were streamed, unless their list is wanted
 
 
 @dataclass(slots=True)
 class Running:
     work: Generator[Any, Any, Any] | asyncio.Task[None] | None = None
-    items: list[Any] = field(default_factory=list)
+    items: list[Any] | None = field(default_factory=list)
+    item_bytes: int = 0
+    room: asyncio.Event | None = None  # what a paused async generator waits for
 
 
 class FunctionEngine(Engine[Running]):
@@ -35,7 +39,8 @@ class FunctionEngine(Engine[Running]):
         self._woken = asyncio.Event()
         self._moved: dict[int, Job[Running]] = {}
 
-        target = _find(options.call)
+        modules: dict[str, Any] = {}
+        target = find("call", options.call, modules)
         if inspect.isclass(target):
             target = target(**options.init_kwargs)
             self.methods = {
@@ -49,17 +54,21 @@ class FunctionEngine(Engine[Running]):
             raise ConfigError(f"call: {options.call} is not a function, or a class with __call__")
         self._function = target
         self._batched = options.batched
+        self._batch_key = options.batch_key and find("batch_key", options.batch_key, modules)
 
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(threads)
         self.limits = Limits(options.max_batch_size)
         mode = "batched" if options.batched else "calls"
-        self.ready = Ready(_signature(target), mode, shares_threads=torch is not None)
+        self.ready = Ready(signature_of(target), mode, shares_threads=torch is not None)
 
     def open(self, job: Job[Running]) -> None:
         job.state = Running()
         if self._batched:
-            job.need = Need((frozenset(job.inputs), by_value(job.params)))
+            own = self._batch_key and self._batch_key(**job.params, **job.inputs)
+            own = by_value(own, lambda value: value)
+            hash(own)  # an error here is this request's; in the scheduler it would be the stage's
+            job.need = Need((frozenset(job.inputs), by_value(job.params), own))
 
     def step(self, jobs: list[Job[Running]]) -> None:
         if self._batched:
@@ -69,7 +78,7 @@ class FunctionEngine(Engine[Running]):
         if job.state.work is None:
             value = self._function(**job.params, **job.inputs)
             if inspect.isawaitable(value) or inspect.isasyncgen(value):
-                job.state.work = self._loop.create_task(self._follow(job, value))
+                job.state.work = self._loop.create_task(self._follow(job, job.state, value))
                 job.need = None
             elif inspect.isgenerator(value):
                 job.state.work = value
@@ -79,7 +88,14 @@ class FunctionEngine(Engine[Running]):
             try:
                 _yielded(job, next(job.state.work))
             except StopIteration as end:
-                job.output = {"value": job.state.items if end.value is None else end.value}
+                job.output = {"value": _items(job) if end.value is None else end.value}
+            job.need = None if job.paused else ALONE
+
+    def unpause(self, job: Job[Running]) -> None:
+        if job.state.room:
+            job.state.room.set()
+        else:
+            job.need = ALONE
 
     def _call_batch(self, jobs: list[Job[Running]]) -> None:
         columns = {name: [job.inputs[name] for job in jobs] for name in jobs[0].inputs}
@@ -94,21 +110,25 @@ class FunctionEngine(Engine[Running]):
             job.error = StageError(f"the batched function returned {got} for {len(jobs)} requests")
 
     async def _follow(
-        self, job: Job[Running], work: Awaitable[Any] | AsyncGenerator[Any, Any]
+        self, job: Job[Running], state: Running, work: Awaitable[Any] | AsyncGenerator[Any, Any]
     ) -> None:
         try:
             if isinstance(work, AsyncGenerator):
-                async for item in work:
-                    _yielded(job, item)
-                    job.step_began = time.perf_counter()
-                    self._woken.set()
-                    await asyncio.sleep(0)  # lets the item out, and an abort in
-                job.output = {"value": job.state.items}
+                state.room = asyncio.Event()
+                async with aclosing(work):
+                    async for item in work:
+                        _yielded(job, item)
+                        job.step_began = time.perf_counter()
+                        self._woken.set()
+                        state.room.clear()
+                        # Either lets the item out, and an abort in.
+                        await (state.room.wait() if job.paused else asyncio.sleep(0))
+                job.output = {"value": _items(job)}
             else:
                 job.output = {"value": await work}
         except (Exception, asyncio.CancelledError) as error:
             job.error = error
-        if job.state.work is not None:
+        if state.work is not None:
             self._moved[job.id] = job
             self._woken.set()
 
@@ -133,6 +153,13 @@ class FunctionEngine(Engine[Running]):
             except Exception:  # the request is over, so there is only the log to tell
                 traceback.print_exc()
 
+    def shut_down(self) -> None:
+        if tasks := asyncio.all_tasks(self._loop):
+            for task in tasks:
+                task.cancel()
+            self._loop.run_until_complete(asyncio.wait(tasks))
+        self._loop.close()
+
     def _blocking(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             value = function(*args, **kwargs)
@@ -144,47 +171,35 @@ class FunctionEngine(Engine[Running]):
 def _yielded(job: Job[Running], item: Any) -> None:
     """An event passes as it is; anything else is a Chunk, and part of the value."""
     event = item if isinstance(item, StageEvent) else Chunk(item)
-    if isinstance(event, Chunk | TextDelta):
-        job.state.items.append(event.value if isinstance(event, Chunk) else event.text)
-    job.emit(event)
+    state, size = job.state, 0
+    if job.outlet:
+        if event is item:
+            _check_event(event)
+        size = job.outlet.emit(event, paced=True)
+    if isinstance(event, Chunk | TextDelta) and state.items is not None:
+        state.items.append(event.value if isinstance(event, Chunk) else event.text)
+        state.item_bytes += size + 64  # about what an object costs
+        if state.item_bytes > MAX_KEPT_BYTES and not job.submit.keep_items:
+            state.items = None
 
 
-def _find(call: str) -> Any:
-    source, _, name = call.rpartition(":")
-    found: Any = _import_file(Path(source)) if source.endswith(".py") else None
-    found = found or importlib.import_module(source)
-    for part in name.split("."):
-        if not hasattr(found, part):
-            public = (name for name in dir(found) if not name.startswith("_"))
-            raise ConfigError(f"call: {source}: {unknown('name', part, public)}")
-        found = getattr(found, part)
-    return found
+def _check_event(event: StageEvent) -> None:
+    """A struct takes any values, and the parent could not read a frame with the wrong ones."""
+    match event:
+        case TextDelta(str(), str()) | Preview(list() | tuple(), str()) | Chunk(_, str()):
+            return
+        case Progress(Integral(), Integral(), str()):
+            return
+    raise StageError(f"it yielded a {type(event).__name__} with a field of the wrong type")
 
 
-def _import_file(path: Path) -> Any:
-    sys.path.insert(0, str(path.parent))  # as for a script: it can import its neighbours
-    name = f"stage_{path.stem}" if path.stem in sys.modules else path.stem
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
-def _signature(function: Callable[..., Any]) -> Signature:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # some built-ins do not say
-        return Signature(frozenset(), takes_any=True)
-    for p in parameters:
-        if p.kind is p.POSITIONAL_ONLY and p.default is p.empty:
-            raise ConfigError(f"call: {p.name!r} is positional-only, and stages pass keywords")
-    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-    return Signature(
-        frozenset(p.name for p in named),
-        required=frozenset(p.name for p in named if p.default is p.empty),
-        takes_any=any(p.kind is p.VAR_KEYWORD for p in parameters),
-    )
+def _items(job: Job[Running]) -> list[Any] | None:
+    if job.state.items is None:
+        job.warnings.append(
+            f"its items were streamed and came to over {MAX_KEPT_BYTES >> 20} MiB, so its value is "
+            "None; stream with keep_items=True for their list"
+        )
+    return job.state.items
 
 
 load = FunctionEngine

@@ -1,18 +1,20 @@
 """A stage's loop: receive, schedule, step, report."""
 
-import faulthandler
-import signal
+import logging
 import sys
 import time
 from typing import Any
 
+from ..stages.options import StageOptions
 from ..transport.channel import Channel
 from ..transport.codec import EncodeError
-from ..transport.errors import InvalidRequest, unknown
+from ..transport.errors import InvalidRequest, StageDied, unknown
 from ..transport.messages import (
     Abort,
     Call,
+    Credit,
     Done,
+    Dropped,
     Failed,
     Message,
     Ready,
@@ -23,26 +25,27 @@ from ..transport.messages import (
     Threads,
 )
 from .engine import Engine, Job, fault_of
-from .memory import PeakMemory
+from .memory import PeakMemory, give_back, is_out_of_memory
 from .scheduler import Scheduler
+from .watchdog import Watchdog
+
+log = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(self, channel: Channel, engine: Engine[Any], step_timeout: float | None) -> None:
+    def __init__(self, channel: Channel, engine: Engine[Any], options: StageOptions) -> None:
         self._channel = channel
         self._engine = engine
+        self._options = options
         self._scheduler = Scheduler(engine.limits)
+        self._watchdog = Watchdog(options.step_timeout)
         self._jobs: dict[int, Job[Any]] = {}
         self._memory = PeakMemory()
         self._announced: Ready | None = None
-        self._step_timeout = step_timeout
-        if step_timeout:
-            # SIGALRM prints where the step is stuck, then ends the process: no GIL is needed.
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            faulthandler.register(signal.SIGALRM, chain=True)
+        self._serving = True
 
     def serve(self) -> None:
-        while True:
+        while self._serving:
             if self._announced is not self._engine.ready:
                 self._announced = self._engine.ready
                 self._channel.send(self._announced)
@@ -54,81 +57,119 @@ class Worker:
                 self._step([self._jobs[id] for id in batch])
             else:
                 self._wait()
+        for job in list(self._jobs.values()):
+            self._close(job)
+        self._engine.shut_down()
 
     def _handle(self, message: Message) -> None:
         match message:
             case Submit():
                 self._open(Job(message, self._channel))
+            case Credit(id, cost) if (job := self._jobs.get(id)) and job.outlet:
+                was_full = job.outlet.full
+                job.outlet.take_credit(cost)
+                if was_full and not job.outlet.full:
+                    job.step_began = time.perf_counter()
+                    self._engine.unpause(job)
+                    self._scheduler.update(id, job.need)
             case Abort(id) if id in self._jobs:
                 self._close(self._jobs[id])
-            case Call() if time.time() < message.deadline:
+                self._channel.send(Dropped(id))
+            case Call():
                 self._call(message)
             case Threads(count) if torch := sys.modules.get("torch"):
                 torch.set_num_threads(count)
             case Shutdown():
-                for job in list(self._jobs.values()):
-                    self._close(job)
-                sys.exit()
+                self._serving = False
 
     def _open(self, job: Job[Any]) -> None:
+        self._watchdog.start(self._options.init_timeout)  # a first request may be the warm-up
         try:
             self._engine.open(job)
         except Exception as error:
             self._channel.send(Failed(job.id, fault_of(error)))
         else:
             self._jobs[job.id] = job
-            self._scheduler.add(job.id, job.need, job.size)
+            priority = job.submit.priority
+            self._scheduler.add(job.id, job.need, job.size, priority, alone=bool(job.crowd))
+        self._watchdog.stop()
 
-    def _step(self, jobs: list[Job[Any]]) -> None:
+    def _step(self, jobs: list[Job[Any]]) -> int:
+        """Returns the most of these jobs that took the step together; 0 if one was too large even
+        by itself, which says nothing of the others."""
         now = time.perf_counter()
         for job in jobs:
             job.started = job.started or now
             job.step_began = now
-        self._set_alarm(now)
+        self._watchdog.start()
         try:
             self._engine.step(jobs)
             failure = None
         except Exception as error:
             failure = error
-        self._set_alarm(None)
-        if failure is not None and len(jobs) > 1:
-            for job in jobs:  # find out whose fault it was
-                self._step([job])
-            return
-        for job in jobs:
-            job.error = job.error or failure
-            job.largest_batch = max(job.largest_batch, len(jobs))
-            self._report(job)
+        self._watchdog.stop()
+        if failure is None or len(jobs) == 1:
+            for job in jobs:
+                job.error = job.error or failure
+                job.largest_batch = max(job.largest_batch, len(jobs))
+            self._report(jobs)
+            return 0 if is_out_of_memory(jobs[0].error) else len(jobs)
+        if not is_out_of_memory(failure):
+            return min([self._step([job]) for job in jobs])  # find out whose fault it was
+        del failure  # its traceback holds the step's tensors
+        give_back()
+        middle = len(jobs) // 2
+        halves = [self._step(jobs[:middle]), self._step(jobs[middle:])]
+        fit = min(halves) and max(halves)
+        if fit:
+            self._shrink(len(jobs), fit)
+        return fit
+
+    def _shrink(self, crowd: int, fit: int) -> None:
+        log.warning("out of memory with %d requests at once; going on with %d", crowd, fit)
+        self._scheduler.shrink(fit)
 
     def _wait(self) -> None:
-        if self._step_timeout:
-            awaiting = (job.step_began for job in self._jobs.values() if job.need is None)
-            self._set_alarm(min(awaiting, default=None))
+        if self._watchdog.limit:
+            jobs = self._jobs.values()
+            if awaiting := [job.step_began for job in jobs if job.need is None and not job.paused]:
+                self._watchdog.start_from(min(awaiting))
         moved = self._engine.wait(self._channel.fd)
-        self._set_alarm(None)
-        for job in moved:
-            self._report(job)
+        self._watchdog.stop()
+        self._report(moved)
 
-    def _set_alarm(self, step_began: float | None) -> None:
-        if self._step_timeout:
-            left = step_began and max(step_began + self._step_timeout - time.perf_counter(), 1e-6)
-            signal.setitimer(signal.ITIMER_REAL, left or 0)
+    def _report(self, jobs: list[Job[Any]]) -> None:
+        short = [job for job in jobs if job.error and is_out_of_memory(job.error)]
+        crowd = sum(job.started is not None for job in self._jobs.values()) if short else 0
+        for job in jobs:
+            if job.error is None and job.output is None:
+                self._scheduler.update(job.id, job.need)
+            elif crowd > 1 and job in short and self._options.retries:
+                self._close(job)  # the memory may be what the others hold
+                self._open(job.again(crowd))
+            else:
+                self._finish(job)
+        for job in short:
+            job.error = MemoryError()  # in place of one that holds tensors
+        if short:
+            give_back()
 
-    def _report(self, job: Job[Any]) -> None:
-        if job.error is None and job.output is None:
-            self._scheduler.update(job.id, job.need)
-            return
+    def _finish(self, job: Job[Any]) -> None:
         if job.error is None and job.output is not None:
             started = job.started or job.arrived
             peak = self._engine.device_peak_mb() or self._memory.megabytes()
             run_s = time.perf_counter() - started
             stats = StageStats(started - job.arrived, run_s, job.largest_batch, peak)
             try:
+                if job.outlet:
+                    job.outlet.check_complete()
                 self._channel.send(
                     Done(job.id, job.output, stats, job.settled_params, job.warnings)
                 )
-            except EncodeError as error:
+            except (EncodeError, StageDied, MemoryError) as error:
                 job.error = error
+            if job.crowd:
+                self._shrink(job.crowd, job.crowd // 2)
         if job.error is not None:
             self._channel.send(Failed(job.id, fault_of(job.error)))
         self._close(job)
@@ -136,13 +177,21 @@ class Worker:
     def _close(self, job: Job[Any]) -> None:
         del self._jobs[job.id]
         self._scheduler.remove(job.id)
+        self._watchdog.start()
         self._engine.close(job)
+        self._watchdog.stop()
+        del job.state
 
     def _call(self, call: Call) -> None:
+        if (left := call.deadline - time.time()) <= 0:
+            self._channel.send(Dropped(call.id))
+            return
         methods = {"jobs": lambda: len(self._jobs), **self._engine.methods}
+        self._watchdog.start(left)
         try:
             if call.method not in methods:
                 raise InvalidRequest(unknown("method", call.method, methods))
             self._channel.send(Reply(call.id, methods[call.method](*call.args, **call.kwargs)))
         except Exception as error:
             self._channel.send(Failed(call.id, fault_of(error)))
+        self._watchdog.stop()

@@ -1,5 +1,6 @@
-"""This process's peak resident memory."""
+"""This process's peak resident memory, and what to do when memory runs out."""
 
+import gc
 import resource
 import sys
 import time
@@ -27,3 +28,18 @@ def _peak_bytes() -> int:
             return int(rest.split()[0]) * 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    if not isinstance(error, RuntimeError):
+        return isinstance(error, MemoryError)
+    # torch has a class for it on CUDA and XPU, and only these words on a CPU and on MPS.
+    words = ("can't allocate memory", "out of memory", "std::bad_alloc")
+    return type(error).__name__ == "OutOfMemoryError" or any(w in str(error) for w in words)
+
+
+def give_back() -> None:
+    """Frees what a failed step left in reference cycles and in the device's cache."""
+    gc.collect()
+    if (torch := sys.modules.get("torch")) and torch.accelerator.is_available():
+        torch.accelerator.empty_cache()

@@ -1,12 +1,13 @@
 """Decides which requests share the next step. No I/O, no clock, no tensors."""
 
 import math
-from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-PATIENCE = 16  # steps that a request lets others take before it goes first
+from ..stages.line import PATIENCE, Line
+
+REGROWTH_STEPS = 64  # after running out of memory, the batch grows by one in this many steps
 
 
 class Need(NamedTuple):
@@ -26,31 +27,47 @@ class Limits:
 
 @dataclass(slots=True)
 class _Entry:
+    id: int
     need: Need | None
     size: int
+    priority: int
+    alone: bool
     last_step: int = 0
 
 
 class Scheduler:
-    """Admits in order of arrival. Of those admitted, the fewest steps left go first, and a request
-    that can step does so within PATIENCE + max_batch_size steps."""
+    """Admits by priority, then arrival. Of those admitted, the highest priority goes first, then
+    the fewest steps left. Among equal priorities, a request that can step does so within
+    PATIENCE + max_batch_size steps; among unequal ones, within about their product."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._waiting: OrderedDict[int, _Entry] = OrderedDict()
+        self._entries: dict[int, _Entry] = {}
+        self._waiting: Line[_Entry] = Line()
         self._admitted: dict[int, _Entry] = {}
         self._steps = 0
+        self._outranked = 0  # steps in a row at which a lower priority was kept waiting
+        self._fit = math.inf  # requests that there was memory for
 
-    def add(self, id: int, need: Need | None, size: int = 0) -> None:
-        self._waiting[id] = _Entry(need, size)
+    def add(
+        self, id: int, need: Need | None, size: int = 0, priority: int = 0, *, alone: bool = False
+    ) -> None:
+        """`alone`: it goes to the front, and nothing is admitted beside it."""
+        entry = self._entries[id] = _Entry(id, need, size, priority, alone)
+        self._waiting.add(id, entry, priority, front=alone)
 
     def update(self, id: int, need: Need | None) -> None:
         """None: the request keeps its place, but cannot step until the next update."""
-        self._admitted[id].need = need
+        self._entries[id].need = need
 
     def remove(self, id: int) -> None:
-        self._admitted.pop(id, None)
-        self._waiting.pop(id, None)
+        entry = self._entries.pop(id)
+        if self._admitted.pop(id, None) is None:
+            self._waiting.discard(id, entry.priority)
+
+    def shrink(self, fit: int) -> None:
+        """There was memory for only this many requests."""
+        self._fit = min(self._fit, fit)
 
     def next(self) -> list[int]:
         """The requests of the next step; none if nothing can step."""
@@ -58,6 +75,7 @@ class Scheduler:
         due = self._steps - PATIENCE
         ready = [
             (
+                -entry.priority,
                 -1 if entry.last_step <= due else entry.need.steps_left,
                 entry.last_step,
                 id,
@@ -68,25 +86,35 @@ class Scheduler:
         ]
         if not ready:
             return []
-        *_, first, lead = min(ready)
+        best = min(ready)
+        self._outranked = self._outranked + 1 if max(ready)[0] != best[0] else 0
+        if self._outranked > PATIENCE:
+            best, self._outranked = min(ready, key=lambda each: each[2:]), 0
+        *_, first, lead = best
         batch, rows = [first], lead.rows
         if lead.key is not None:
-            for *_, id, need in sorted(ready)[1:]:
-                if rows + need.rows <= self._limits.rows_per_step and need.key == lead.key:
+            for *_, id, need in sorted(ready):
+                fits = (
+                    rows + need.rows <= self._limits.rows_per_step and len(batch) + 1 <= self._fit
+                )
+                if fits and id != first and need.key == lead.key:
                     batch.append(id)
                     rows += need.rows
         self._steps += 1
+        self._fit += 1 / REGROWTH_STEPS
         for id in batch:
             self._admitted[id].last_step = self._steps
         return batch
 
     def _admit(self) -> None:
         admitted, limits = self._admitted, self._limits
-        while self._waiting and len(admitted) < limits.max_batch_size:
-            id, entry = next(iter(self._waiting.items()))
+        while self._waiting and len(admitted) + 1 <= min(limits.max_batch_size, self._fit):
+            entry = self._waiting.first()
+            if admitted and (entry.alone or next(iter(admitted.values())).alone):
+                return
             if admitted and limits.capacity < math.inf:
                 largest = max(entry.size, *(other.size for other in admitted.values()))
                 if (len(admitted) + 1) * largest > limits.capacity:
                     return  # smaller ones behind it wait too, or it could starve
             entry.last_step = self._steps
-            admitted[id] = self._waiting.pop(id)
+            admitted[entry.id] = self._waiting.pop()

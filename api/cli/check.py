@@ -15,6 +15,7 @@ def draw(config: Config) -> None:
         options = config.stages[name]
         notes = [options.type, options.subject]
         notes += [f"{options.replicas} replicas"] * (options.replicas > 1)
+        notes += ["inline"] * options.inline
         notes += ["optional"] * options.optional + ["output"] * (name in config.outputs)
         label = Text.assemble((name, "bold"), f" ({', '.join(notes)})")
         if options.inputs is None:

@@ -36,7 +36,7 @@ def _value(path: list[str], text: str) -> Any:
     # A path on the command line starts from the working folder, not from the config's.
     if path == ["model"] and (text.startswith(".") or os.path.isdir(text)):
         return os.path.abspath(text)
-    if path == ["call"] and os.path.isfile(text.rpartition(":")[0]):
+    if path in (["call"], ["batch_key"]) and os.path.isfile(text.rpartition(":")[0]):
         return os.path.abspath(text)
     if path[-1] in _ALWAYS_TEXT and text != "null":
         return text

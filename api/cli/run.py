@@ -1,8 +1,6 @@
 """`omnistage run`: a batch of prompts through a pipeline, into a folder."""
 
-import os
 import secrets
-import signal
 import sys
 import tempfile
 import time
@@ -21,7 +19,7 @@ from ..orchestrator.results import Result, StageDone
 from ..orchestrator.sources import Source
 from ..stages.options import ModelOptions
 from ..stages.text import TextOutput
-from ..transport.errors import InvalidRequest, OmniError, StageError
+from ..transport.errors import Aborted, InvalidRequest, OmniError, StageError
 from .display import Display
 from .files import Saver
 from .manifest import Manifest, Record
@@ -30,7 +28,7 @@ from .prompts import Prompts, Row, digest
 
 def run(source: Source, args: Namespace) -> int:
     """Returns the exit status."""
-    omni = Orchestrator(source)
+    omni = Orchestrator(source, handle_signals=True)
     if args.resume and args.out is None:
         raise InvalidRequest("--resume needs the --out of the run to go on with")
     seed = None if args.seed is None else checked_seed(args.seed)
@@ -58,9 +56,9 @@ def run(source: Source, args: Namespace) -> int:
     counts += [f"{len(prompts) - todo} finished earlier"] * (todo < len(prompts))
     counts += [f"{todo - display.ended} not run"] * (display.ended < todo)
     print(f"{', '.join(counts)}; results are in {manifest.folder}")
-    if display.failed or batch.stopped_by:
+    if display.failed or omni.signal:
         print(f"To do the rest, add: --resume --out {manifest.folder}", file=sys.stderr)
-    return 128 + batch.stopped_by if batch.stopped_by else int(display.failed > 0)
+    return 128 + omni.signal if omni.signal else int(display.failed > 0)
 
 
 def _new_folder() -> Path:
@@ -93,30 +91,18 @@ class Batch:
         self._config_digests = config_digests
         seeds = (seed, manifest.run_seed, secrets.randbits(32))
         self._run_seed = next(seed for seed in seeds if seed is not None)
-        self.stopped_by = 0
 
     async def run(self) -> None:
         try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._stop_on_signal, tasks.cancel_scope)
-                async with self._omni:
-                    await self._run_rows()
-                tasks.cancel_scope.cancel()
+            async with self._omni:
+                await self._run_rows()
+        except* Aborted:
+            pass  # a signal came while the stages were loading
         except* (OmniError, OSError) as group:
             error: BaseException = group
             while isinstance(error, BaseExceptionGroup):
                 error = error.exceptions[0]
             raise error from None
-
-    async def _stop_on_signal(self, scope: anyio.CancelScope) -> None:
-        def stop_at_once(number: int, _: object) -> None:
-            os._exit(128 + number)  # the stages follow, by their lifelines
-
-        with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
-            self.stopped_by = await anext(signals)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, stop_at_once)
-        scope.cancel()
 
     async def _run_rows(self) -> None:
         self._revisions = {name: each[0].revision for name, each in self._omni.health().items()}
@@ -130,7 +116,10 @@ class Batch:
 
     async def _take_from(self, rows: Iterator[Row]) -> None:
         for row in rows:
-            record = await self._run_row(row)
+            try:
+                record = await self._run_row(row)
+            except Aborted:  # by a signal; the rows that are still running get their time to end
+                return
             self._manifest.append(record)
             self._display.finished(record)
 
@@ -147,13 +136,16 @@ class Batch:
         warnings: list[str] = []
         error: OmniError | None = None
         try:
-            async with self._omni.stream(row.inputs, seed=seed, params=row.params) as events:
+            stream = self._omni.stream(row.inputs, seed=seed, params=row.params, keep_items=True)
+            async with stream as events:
                 async for event in events:
                     self._display.event(row.id, event)
                     if isinstance(event, StageDone):
                         done.append(event)
                     elif isinstance(event, Result):
                         warnings = event.warnings
+        except Aborted:
+            raise
         except OmniError as failure:
             error = failure
         seconds = time.perf_counter() - began

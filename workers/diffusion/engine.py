@@ -1,6 +1,7 @@
 """A step is one denoiser forward, shared by the requests whose parked calls can merge."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -72,7 +73,7 @@ class DiffusionEngine(ModelEngine[Painting]):
         except Exception as error:
             if given is not None:
                 raise ConfigError(f"warmup: {error}") from error
-            log.warning("the first request will be the warm-up example: a guess gave %r", error)
+            log.info("the first request will be the warm-up example: a guess gave %r", error)
 
     def _try(self, example: dict[str, Any]) -> None:
         example, first = shortened(self._pipeline, example)
@@ -92,7 +93,7 @@ class DiffusionEngine(ModelEngine[Painting]):
             1 if verdict.mode == "exclusive" else self._options.max_batch_size
         )
         self.ready = structs.replace(self.ready, mode=verdict.mode, reason=verdict.reason)
-        log.warning("mode %s: %s", *verdict)
+        log.info("mode %s: %s", *verdict)
 
     def open(self, job: Job[Painting]) -> None:
         given = job.params | job.inputs
@@ -102,7 +103,7 @@ class DiffusionEngine(ModelEngine[Painting]):
             try:
                 self._try(arguments)
             except Exception:  # the request's own run reports it
-                log.warning("this request cannot be the warm-up example", exc_info=True)
+                log.info("this request cannot be the warm-up example", exc_info=True)
         seeds = range(given["seed"], given["seed"] + given.get("n", 1))
         job.state = Painting([Run(self._pipeline, arguments, seed) for seed in seeds])
         job.settled_params = {k: v for k, v in self._pipeline.defaults.items() if k not in given}
@@ -115,16 +116,20 @@ class DiffusionEngine(ModelEngine[Painting]):
         elif len(jobs) > 1:
             advance_together(runs)
         else:
-            try:
-                advance_together(runs)
-            except Exception:  # its outputs may still fit one at a time
-                for run in runs:
-                    run.advance()
+            self._advance_own(runs)
         for job in jobs:
             try:
                 self._settle(job)
             except Exception as error:
                 job.error = error
+
+    def _advance_own(self, runs: list[Run]) -> None:
+        """One request's outputs may still fit one at a time."""
+        with suppress(Exception):
+            advance_together(runs)
+            return
+        for run in runs:
+            run.advance()
 
     def _start(self, job: Job[Painting]) -> None:
         """Starts as many of the job's runs as one forward has rows for."""
@@ -133,7 +138,7 @@ class DiffusionEngine(ModelEngine[Painting]):
             if run.over:
                 continue
             run.exclusive = self.ready.mode == "exclusive"
-            run.on_progress = (lambda: self._report(job)) if job.stream else None
+            run.on_progress = (lambda: self._report(job)) if job.outlet else None
             run.advance()
             if run.call is None or self.ready.mode != "merged":
                 return
@@ -144,10 +149,10 @@ class DiffusionEngine(ModelEngine[Painting]):
     def _report(self, job: Job[Painting]) -> None:
         runs = job.state.runs
         step = sum(run.step for run in runs) // len(runs)
-        if step != job.state.reported:
+        if job.outlet and step != job.state.reported:
             job.state.reported = step
             # What follows may be long: a whole call, or the decoder.
-            job.emit(Progress(step, runs[0].total), at_once=True)
+            job.outlet.emit(Progress(step, runs[0].total), at_once=True)
 
     def _settle(self, job: Job[Painting]) -> None:
         """Gives the job its error, its output or its next need."""

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ..memory import is_out_of_memory
 from .pipeline import Pipeline, media
 from .run import Run, advance_together
 
@@ -136,8 +137,9 @@ def measure_rows(pipeline: Pipeline, example: dict[str, Any], most_requests: int
             if flat or requests >= most_requests or 2 * min(times) > SLOWEST_STEP_S:
                 break
             requests *= 2
-    except torch.OutOfMemoryError:
-        pass
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
     finally:
         run.cancel()
     enough = [count for count, cost in costs.items() if cost <= 1.1 * min(costs.values())]

@@ -124,6 +124,11 @@ class TextEngine(ModelEngine[Writing]):
             )
         sequence = Sequence(tokens, len(tokens), len(tokens) + max_tokens, request.ignore_eos)
         job.state = Writing(sequence, sampler, answer)
+        # Text that was streamed before a crash stands, and the model goes on from its tokens. They
+        # never include the last, which leaves in one frame with the output.
+        for token in job.outlet.tokens if job.outlet else ():
+            sampler.skip(answer.allowed())
+            self._append(job, token)
         job.size = sequence.size
         job.need = self._runner.need(sequence)
         job.settled_params = sampler.settled | {"max_tokens": wanted}
@@ -140,15 +145,20 @@ class TextEngine(ModelEngine[Writing]):
                 job.error = error
 
     def _advance(self, job: Job[Writing], logits: torch.Tensor) -> None:
+        token = job.state.sampler.pick(logits, job.state.sequence, job.state.answer.allowed())
+        if job.outlet:
+            job.outlet.tokens.append(token)
+        self._append(job, token)
+
+    def _append(self, job: Job[Writing], token: int) -> None:
         sequence, answer = job.state.sequence, job.state.answer
-        token = job.state.sampler.pick(logits, sequence, answer.allowed())
         tokens, delta = answer.add(token)
         sequence.tokens += tokens
         if answer.stopped or len(sequence.tokens) >= sequence.size:
             delta += answer.finish()
             job.output = self._output(job, "stop" if answer.stopped else "length")
-        if delta:
-            job.emit(TextDelta(delta))
+        if delta and job.outlet:
+            job.outlet.emit(TextDelta(delta))
 
     def _output(self, job: Job[Writing], reason: str) -> dict[str, Any]:
         sequence, answer = job.state.sequence, job.state.answer

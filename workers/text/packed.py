@@ -1,5 +1,6 @@
 """The fast path: one forward of the stock model serves all requests, through our attention."""
 
+import weakref
 from itertools import accumulate
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from ..memory import is_out_of_memory
 from ..scheduler import Need
 from .attention import PackedAttention, Span
 from .sequence import Sequence, check_finite
@@ -21,9 +23,13 @@ class PackedRunner:
         self._device = model.device
         self._slots = Slots(capacity, prefix_reuse)
         self._slot_of: dict[Sequence, Slot] = {}
+        # Those of a failed forward step alone until they have caught up, or they could go on
+        # wiping one another out.
+        self._redoing: set[Sequence] = set()
         self.held_bytes = self._slots.held_bytes
         name = f"omnistage{id(model)}"
-        AttentionInterface.register(name, self.attend)
+        runner = weakref.proxy(self)  # the registry must not keep an inline stage's model alive
+        AttentionInterface.register(name, lambda *args, **kwargs: runner.attend(*args, **kwargs))
         model.set_attn_implementation(name)
 
     def attend(
@@ -34,19 +40,35 @@ class PackedRunner:
     def need(self, sequence: Sequence) -> Need:
         slot = self._slot_of.get(sequence)
         known = len(slot.tokens) if slot else self._slots.best_prefix(sequence.tokens)[1]
-        return Need("tokens", min(len(sequence.tokens) - known, STEP_TOKENS))
+        key = None if sequence in self._redoing else "tokens"
+        return Need(key, min(len(sequence.tokens) - known, STEP_TOKENS))
 
     def forward(self, sequences: list[Sequence]) -> list[Tensor | None]:
+        self._make_room([s.size for s in sequences if s not in self._slot_of])
+        known = {s: len(self._slot_of[s].tokens) for s in sequences if s in self._slot_of}
         try:
             logits = self._forward(sequences)
-        except Exception:
-            for sequence in sequences:  # each starts again from its tokens
-                if slot := self._slot_of.pop(sequence, None):
+        except Exception as error:
+            short = is_out_of_memory(error)
+            for sequence in sequences:
+                if short and sequence in known:  # its KV is sound up to where it was
+                    del self._slot_of[sequence].tokens[known[sequence] :]
+                elif slot := self._slot_of.pop(sequence, None):  # it starts again from its tokens
                     self._slots.wipe(slot)
+            self._redoing.update(() if short else sequences)
             raise
-        return [
-            logits[s] if len(self._slot_of[s].tokens) == len(s.tokens) else None for s in sequences
-        ]
+        caught_up = {s for s in sequences if len(self._slot_of[s].tokens) == len(s.tokens)}
+        self._redoing -= caught_up
+        return [logits[s] if s in caught_up else None for s in sequences]
+
+    def _make_room(self, sizes: list[int]) -> None:
+        try:
+            if sizes:
+                self._slots.make_room(sizes)
+        except Exception:  # some layers are laid out anew and some are not
+            self._slots.clear()
+            self._slot_of.clear()
+            raise
 
     def _forward(self, sequences: list[Sequence]) -> dict[Sequence, Tensor]:
         decodes, prefills = self._plan(sequences)
@@ -70,8 +92,6 @@ class PackedRunner:
     def _plan(self, sequences: list[Sequence]) -> tuple[dict[Sequence, Span], dict[Sequence, Span]]:
         """Gives arrivals their slots, and books each request's new tokens into its slot."""
         arrivals = [s for s in sequences if s not in self._slot_of]
-        if arrivals:
-            self._slots.make_room([s.size for s in arrivals])
         running = [s for s in sequences if s in self._slot_of]
         decodes: dict[Sequence, Span] = {}
         prefills: dict[Sequence, Span] = {}
@@ -92,5 +112,6 @@ class PackedRunner:
         return Span(slot.index, start, len(slot.tokens), donor.index if donor else None)
 
     def release(self, sequence: Sequence) -> None:
+        self._redoing.discard(sequence)
         if slot := self._slot_of.pop(sequence, None):
             self._slots.free(slot)

@@ -33,9 +33,18 @@ class Sampler:
         self._seen: set[int] = set()
         self._made: Counter[int] = Counter()
         self._counted = 0
+        self._skipped: list[int | None] = []
+
+    def skip(self, allowed: list[int] | None) -> None:
+        """For a token that an earlier attempt picked: later ones get the draws they would have."""
+        if self.settled["temperature"]:
+            self._skipped.append(None if allowed is None else len(allowed))
 
     def pick(self, logits: Tensor, sequence: Sequence, allowed: list[int] | None) -> int:
         """May overwrite `logits`."""
+        for count in self._skipped:
+            self._random.standard_exponential(count or len(logits))
+        self._skipped.clear()
         self._penalise(logits, sequence)
         if allowed is None:
             return self._draw(logits)

@@ -97,6 +97,9 @@ class Slots:
         for buffer in self._buffers:
             buffer[slot.index].zero_()
 
+    def clear(self) -> None:
+        self._slots, self._length, self._buffers = [], 0, []
+
     def held_bytes(self) -> int:
         return sum(buffer.nbytes for buffer in self._buffers)
 

@@ -1,0 +1,60 @@
+"""Lets only so many requests into the graph, so that one stage's outputs cannot pile up in front
+of a slower one. A limit for each stage could deadlock two branches; one for the graph cannot."""
+
+from collections import Counter
+from collections.abc import Collection
+
+from ..stages.line import Line
+from .flight import Flight
+from .stage import Stage
+
+
+class Entrance:
+    def __init__(self, stages: Collection[Stage], max_active: int | None) -> None:
+        self._stages = stages
+        self._max_active = max_active
+        self._limit = 0
+        self._line: Line[Flight] = Line()
+        self._inside: set[Flight] = set()
+        self._priorities: Counter[int] = Counter()  # of those inside
+        self._admitting = False
+
+    def resize(self) -> None:
+        self._limit = self._max_active or 2 * sum(stage.places for stage in self._stages)
+        self._admit()
+
+    def arrive(self, flight: Flight) -> None:
+        self._line.add(flight.number, flight, flight.priority)
+        self._admit()
+
+    def leave(self, flight: Flight) -> None:
+        if flight in self._inside:
+            self._inside.remove(flight)
+            self._priorities[flight.priority] -= 1
+            if not self._priorities[flight.priority]:
+                del self._priorities[flight.priority]
+        else:
+            self._line.discard(flight.number, flight.priority)
+        self._admit()
+
+    def close(self) -> None:
+        self._line = Line()
+
+    def _admit(self) -> None:
+        if self._admitting:  # a flight may end as it starts
+            return
+        self._admitting = True
+        try:
+            while self._line and self._has_room(self._line.first()):
+                flight = self._line.pop()
+                self._inside.add(flight)
+                self._priorities[flight.priority] += 1
+                flight.start()
+        finally:
+            self._admitting = False
+
+    def _has_room(self, flight: Flight) -> bool:
+        if len(self._inside) < self._limit:
+            return True
+        spare = self._max_active is None and len(self._inside) < 2 * self._limit
+        return spare and flight.priority > min(self._priorities)

@@ -1,0 +1,207 @@
+"""A pipeline from its start to its close: its stages, its health, and who hears of failures."""
+
+import asyncio
+import inspect
+import logging
+import signal
+from collections.abc import Awaitable, Callable
+from typing import Any, Self, TypeVar
+
+import anyio
+
+from ..stages.options import MAX_REPLICAS
+from ..transport.errors import Aborted, InvalidRequest, OmniError, unknown
+from ..transport.messages import Signature
+from .arguments import checked_integer, checked_seconds
+from .config import load_config
+from .entrance import Entrance
+from .flight import Flight
+from .results import Failure, ReplicaHealth
+from .signals import Signals
+from .sources import ConfigLike
+from .stage import Stage
+from .threads import ThreadShares
+
+log = logging.getLogger("omnistage")
+OnFailure = TypeVar("OnFailure", bound=Callable[[Failure], object])
+
+
+class Lifecycle:
+    """The half of Orchestrator that runs the stages; the other half takes requests."""
+
+    def __init__(self, config: ConfigLike, *, handle_signals: bool = False) -> None:
+        self.config = load_config(config)
+        threads = ThreadShares(self.config.stages.values())
+        self._stages = {
+            name: Stage(name, options, threads, self._on_change)
+            for name, options in self.config.stages.items()
+        }
+        self._signatures: dict[str, Signature] = {}
+        self._entrance = Entrance(self._stages.values(), self.config.max_active)
+        self._flights: dict[str, Flight] = {}
+        self._state = "new"
+        self._room = asyncio.Event()  # set whenever a flight ends
+        self._callbacks: list[Callable[[Failure], object]] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._handle_signals = handle_signals
+        self._signals = Signals()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def start(self) -> None:
+        """Loads all stages side by side. If one fails, the others are stopped."""
+        if self._state != "new":
+            raise (
+                self._closed() if self.signal else RuntimeError("an orchestrator starts only once")
+            )
+        loop = asyncio.get_running_loop()
+        if self._handle_signals:
+            self._catch_signals(loop)
+        self._state = "starting"
+        self._loaded: asyncio.Future[None] = loop.create_future()
+        try:
+            for stage in self._stages.values():
+                stage.fleet.start()
+            await self._loaded
+            if self._state != "starting":
+                raise self._closed()
+        except BaseException:
+            await self.close()
+            raise
+        self._state = "running"
+
+    def _on_change(self, stage: Stage, failure: Failure | None) -> None:
+        """A replica is ready, was removed, or has died."""
+        if failure is None:
+            self._signatures[stage.name] = stage.signature
+            self._entrance.resize()
+        else:
+            for callback in self._callbacks:
+                self._spawn(self._tell(callback, failure))
+        if self._loaded.done():
+            return
+        try:
+            if failure is None:
+                self.config.check_signature(stage.name, stage.signature)
+            elif failure.restart_in is None:
+                raise failure.error
+        except OmniError as error:
+            self._loaded.set_exception(error)
+        else:
+            if all(replica.ready for s in self._stages.values() for replica in s.replicas):
+                self._loaded.set_result(None)
+
+    async def close(self, drain: float | None = None) -> None:
+        """Takes no more requests, gives those it has `drain` seconds (default: the config's
+        `drain_timeout`), aborts the rest, and returns once every stage's process has gone."""
+        limit = self.config.drain_timeout if drain is None else checked_seconds("drain", drain)
+        self._refuse_more()
+        try:
+            try:
+                with anyio.move_on_after(limit):
+                    while self._flights:
+                        self._room.clear()
+                        await self._room.wait()
+            finally:
+                self._stop()
+                with anyio.CancelScope(shield=True):
+                    for stage in self._stages.values():
+                        await stage.fleet.exited()
+        except asyncio.CancelledError:
+            self.kill()
+            raise
+        finally:
+            self._signals.restore()
+
+    def kill(self) -> None:
+        """Aborts every request and kills every stage, without waiting."""
+        self._refuse_more()
+        self._stop()
+        for stage in self._stages.values():
+            for replica in stage.replicas:
+                replica.client.kill("was killed")
+
+    def _refuse_more(self) -> None:
+        if self._state == "starting" and not self._loaded.done():
+            self._loaded.set_result(None)
+        self._state = "closed"
+        self._room.set()
+
+    def _stop(self) -> None:
+        self._entrance.close()
+        for stage in self._stages.values():
+            stage.close()
+        for flight in list(self._flights.values()):
+            flight.fail(self._closed())
+
+    @property
+    def signal(self) -> int | None:
+        """The signal that closed it, with `handle_signals`."""
+        return self._signals.received
+
+    def _catch_signals(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._signals.install(lambda: loop.call_soon_threadsafe(lambda: self._spawn(self.close())))
+
+    def _closed(self) -> Aborted:
+        cause = f" by {signal.Signals(self.signal).name}" if self.signal else ""
+        return Aborted(f"the orchestrator was closed{cause}")
+
+    def _check_running(self) -> None:
+        if self._state == "closed":
+            raise self._closed()
+        if self._state != "running":
+            raise RuntimeError("the orchestrator has not started: enter it with `async with`")
+
+    def on_failure(self, callback: OnFailure) -> OnFailure:
+        """Calls `callback`, plain or async, whenever a replica dies or fails to load."""
+        if not callable(callback):
+            raise InvalidRequest(f"on_failure: expected a function, got {callback!r}")
+        self._callbacks.append(callback)
+        return callback
+
+    async def _tell(self, callback: Callable[[Failure], object], failure: Failure) -> None:
+        try:
+            if inspect.isawaitable(answer := callback(failure)):
+                await answer
+        except Exception:
+            log.exception("a failure callback raised")
+
+    def _spawn(self, work: Awaitable[None]) -> None:
+        """Closing does not cancel these: any of them may be the one that closes."""
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def scale(self, stage: str, replicas: int, *, drain: float | None = None) -> None:
+        """Returns once the new replicas are ready, or the spare ones have drained and gone."""
+        count = checked_integer("replicas", replicas, 1, MAX_REPLICAS)
+        limit = None if drain is None else checked_seconds("drain", drain)
+        await self._stage(stage).fleet.scale(count, limit)
+
+    async def restart(self, stage: str, *, drain: float | None = None) -> None:
+        """Drains and restarts a stage's replicas one at a time, failed ones included."""
+        limit = None if drain is None else checked_seconds("drain", drain)
+        await self._stage(stage).fleet.restart(limit)
+
+    async def rpc(
+        self, stage: str, method: str, /, *args: Any, timeout: float = 60, **kwargs: Any
+    ) -> list[Any]:
+        """Calls a method on each of a stage's replicas, between two of its steps."""
+        fleet = self._stage(stage).fleet
+        if not isinstance(method, str):
+            raise InvalidRequest("method: expected a name")
+        return await fleet.call(method, list(args), kwargs, checked_seconds("timeout", timeout))
+
+    def health(self) -> dict[str, list[ReplicaHealth]]:
+        return {name: [r.health() for r in stage.replicas] for name, stage in self._stages.items()}
+
+    def _stage(self, name: str) -> Stage:
+        self._check_running()
+        if not isinstance(name, str) or name not in self._stages:
+            raise InvalidRequest(unknown("stage", name, self._stages))
+        return self._stages[name]

@@ -1,0 +1,32 @@
+"""`handle_signals`: the first SIGINT or SIGTERM winds down, and a second ends the process."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any
+
+
+class Signals:
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._previous: dict[int, Any] = {}
+
+    def install(self, wind_down: Callable[[], object]) -> None:
+        """`wind_down` interrupts the main thread anywhere, so it must not take a lock."""
+        if threading.current_thread() is not threading.main_thread():
+            raise RuntimeError("handle_signals: only the main thread can handle signals")
+        pid = os.getpid()
+
+        def handle(number: int, _: object) -> None:
+            if self.received is not None or os.getpid() != pid:  # a fork has nothing to wind down
+                os._exit(128 + number)  # the stages follow, by their lifelines
+            self.received = number
+            wind_down()
+
+        self._previous = {n: signal.signal(n, handle) for n in (signal.SIGINT, signal.SIGTERM)}
+
+    def restore(self) -> None:
+        while self._previous and threading.current_thread() is threading.main_thread():
+            number, handler = self._previous.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,0 +1,53 @@
+"""Finds the user's code that a function stage names, and reads what it takes."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..transport.errors import ConfigError, unknown
+from ..transport.messages import Signature
+
+
+def find(option: str, call: str, modules: dict[str, Any]) -> Any:
+    """`modules` holds those that the stage has imported, so that a file runs only once."""
+    source, _, name = call.rpartition(":")
+    if source not in modules:
+        is_file = source.endswith(".py")
+        modules[source] = _import_file(Path(source)) if is_file else importlib.import_module(source)
+    found = modules[source]
+    for part in name.split("."):
+        if not hasattr(found, part):
+            public = (name for name in dir(found) if not name.startswith("_"))
+            raise ConfigError(f"{option}: {source}: {unknown('name', part, public)}")
+        found = getattr(found, part)
+    return found
+
+
+def _import_file(path: Path) -> Any:
+    sys.path.insert(0, str(path.parent))  # as for a script: it can import its neighbours
+    name = f"stage_{path.stem}" if path.stem in sys.modules else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def signature_of(function: Callable[..., Any]) -> Signature:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # some built-ins do not say
+        return Signature(frozenset(), takes_any=True)
+    for p in parameters:
+        if p.kind is p.POSITIONAL_ONLY and p.default is p.empty:
+            raise ConfigError(f"call: {p.name!r} is positional-only, and stages pass keywords")
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    return Signature(
+        frozenset(p.name for p in named),
+        required=frozenset(p.name for p in named if p.default is p.empty),
+        takes_any=any(p.kind is p.VAR_KEYWORD for p in parameters),
+    )

@@ -1,0 +1,41 @@
+"""From a fresh channel to a worker, in a process or on a thread: say hello, load the engine."""
+
+import importlib
+
+import msgspec
+
+from ..stages import STAGE_TYPES
+from ..transport.channel import Channel, readable
+from ..transport.messages import Died, Hello, Load
+from .engine import fault_of
+from .loop import Worker
+
+ENGINES = {"text": ".text.engine", "diffusion": ".diffusion.engine", "function": ".function"}
+
+
+def greet(channel: Channel, *lifelines: int) -> Load | None:
+    """None if the parent has gone, or has changed its mind."""
+    channel.send(Hello())
+    channel.flush()
+    while (messages := channel.receive()) is None:
+        if readable(channel.fd, *lifelines) != [channel.fd]:
+            return None
+    return messages[0] if len(messages) == 1 and isinstance(messages[0], Load) else None
+
+
+def load_worker(channel: Channel, load: Load) -> Worker:
+    options = msgspec.convert(load.options, STAGE_TYPES[load.options["type"]])
+    channel.codec.max_bytes = int(options.max_payload)
+    module = importlib.import_module(ENGINES[options.type], __package__)
+    return Worker(channel, module.load(options, load.threads), options)
+
+
+def serve_inline(channel: Channel) -> None:
+    try:
+        if load := greet(channel):
+            load_worker(channel, load).serve()
+    except BaseException as error:
+        channel.send(Died(fault_of(error)))
+        channel.flush()
+    finally:
+        channel.close()
