@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PACKAGE := build/package/omnistage
 FOLDERS := orchestrator stages transport workers stage_configs
 
-.PHONY: run test lint test-system bench
+.PHONY: run test lint test-system bench chaos
 
 run: .venv/.run
 	$(BIN)/omnistage run quickstart \
@@ -30,6 +30,9 @@ test-system: .venv/.dev
 
 bench: .venv/.run
 	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: .venv/.run
+	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
 .venv/.run: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -102,21 +102,23 @@ class Lifecycle:
         limit = self.config.drain_timeout if drain is None else checked_seconds("drain", drain)
         self._refuse_more()
         try:
-            try:
-                with anyio.move_on_after(limit):
-                    while self._flights:
-                        self._room.clear()
-                        await self._room.wait()
-            finally:
-                self._stop()
-                with anyio.CancelScope(shield=True):
-                    for stage in self._stages.values():
-                        await stage.fleet.exited()
+            with anyio.move_on_after(limit):
+                while self._flights:
+                    self._room.clear()
+                    await self._room.wait()
+            self._stop()
+            await self._exited()
         except asyncio.CancelledError:
             self.kill()
+            await self._exited()
             raise
         finally:
             self._signals.restore()
+
+    async def _exited(self) -> None:
+        with anyio.CancelScope(shield=True):
+            for stage in self._stages.values():
+                await stage.fleet.exited()
 
     def kill(self) -> None:
         """Aborts every request and kills every stage, without waiting."""

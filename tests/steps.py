@@ -196,3 +196,139 @@ class Threaded:
         if gate:
             wait_for(gate)
         return self.torch.get_num_threads()
+
+
+def note(log, line):
+    with open(log, "a") as file:
+        print(line, file=file)
+
+
+def logged(prompt, log, gate=None):
+    """Notes that it ran, and then waits at the gate, if there is one."""
+    note(log, prompt)
+    if gate:
+        wait_for(gate)
+    return act(prompt)
+
+
+async def gated(prompt=None, gate=None):
+    while gate and not os.path.exists(gate):
+        await asyncio.sleep(0.005)
+    return os.getpid()
+
+
+def where(name=None):
+    return os.environ.get(name) if name else os.getpid()
+
+
+def where_all(item, size=0, gate=None):
+    if gate:
+        wait_for(gate)
+    return [os.getpid()] * len(item)
+
+
+def bad_replica(prompt):
+    return act("kill" if os.environ["FLAVOUR"] == "bad" else prompt)
+
+
+def hold_the_gil(seconds):
+    return ctypes.PyDLL(None).sleep(seconds)
+
+
+def exit_with_a_thread_running():
+    import threading
+
+    threading.Thread(target=time.sleep, args=[1000]).start()
+    sys.exit("no more")
+
+
+def chatter(prompt):
+    import logging
+
+    print("printed")
+    logging.getLogger("mine").debug("hidden")
+    logging.getLogger("mine").info("informed")
+    logging.getLogger("mine").error("first\nsecond")
+
+
+def firehose(n, size, log=None):
+    for number in range(n):
+        if log:
+            note(log, number)
+        yield number.to_bytes(4) + bytes(size)
+
+
+async def firehose_async(n, size, log=None):
+    for item in firehose(n, size, log):
+        yield item
+
+
+def arrays_then_die(marker, vary=False, short=False):
+    import numpy as np
+
+    first = not os.path.exists(marker)
+    for number in range(1 if short and not first else 4):
+        if number == 2 and first:
+            wait_for(marker)
+            os._exit(1)
+        yield Progress(number + 1, 4)
+        yield np.full(100_000, number + (vary and not first))
+
+
+def wrong_event():
+    yield Progress(0.5, 1)
+
+
+def nested(depth):
+    value = 0
+    for level in range(depth):
+        value = [value] if level % 2 else {"k": value}
+    return value
+
+
+def zeros(size):
+    return bytes(size)
+
+
+def fits(weight, room, log):
+    note(log, len(weight))
+    if sum(weight) > room:
+        raise MemoryError
+    return weight
+
+
+def sign(number):
+    if number == 0:
+        raise ValueError("zero has no sign")
+    return bytearray() if number == 99 else number > 0
+
+
+def with_neighbours(number):
+    return [number] * len(number)
+
+
+class Stubborn:
+    """Notes SIGTERM, and does not leave."""
+
+    def __init__(self, log):
+        self.log = log
+        signal.signal(signal.SIGTERM, lambda *_: note(log, "SIGTERM"))
+
+    def __call__(self):
+        note(self.log, "called")
+        while True:
+            time.sleep(1)
+
+
+class Fragile:
+    """Cannot load while `broken` exists."""
+
+    def __init__(self, broken):
+        if os.path.exists(broken):
+            raise OSError("no more")
+
+    def __call__(self, prompt=None):
+        return act(prompt)
+
+    def flavour(self):
+        return act(os.environ["FLAVOUR"])

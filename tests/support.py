@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+import anyio
 import numpy as np
 import psutil
 
@@ -46,3 +47,26 @@ def gone(pid):
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+async def soon(condition, seconds=30):
+    """`eventually`, with the caller's loop running."""
+    with anyio.fail_after(seconds):
+        while not condition():
+            await anyio.sleep(0.01)
+
+
+def lines(path):
+    return path.read_text().splitlines() if path.exists() else []
+
+
+def states(omni, stage="f"):
+    return [replica.state for replica in omni.health()[stage]]
+
+
+def pids(omni, stage="f"):
+    return [replica.pid for replica in omni.health()[stage]]
+
+
+def loads(omni, stage="f"):
+    return [replica.in_flight for replica in omni.health()[stage]]

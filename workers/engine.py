@@ -4,6 +4,8 @@ import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
+from datetime import datetime
+from pathlib import PurePath
 from typing import Any, Generic, TypeVar
 
 from msgspec import structs
@@ -108,7 +110,7 @@ def fault_of(error: BaseException) -> Fault:
 
 def by_value(value: Any, other: Callable[[Any], Hashable] = id) -> Hashable:
     """Plain data as part of a batch key. `other` stands in for anything else."""
-    if value is None or isinstance(value, str | int | float | bytes):
+    if value is None or isinstance(value, str | int | float | bytes | PurePath | datetime):
         return type(value).__name__, value
     if isinstance(value, list | tuple):
         return "list", *(by_value(item, other) for item in value)

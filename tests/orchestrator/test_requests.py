@@ -96,6 +96,15 @@ async def test_an_id_is_refused_only_while_it_is_live(diamond):
     assert (result["left"].value, (await again)["left"].value) == ("A!", "NAP!")
 
 
+async def test_missing_empty_and_equal_ids_at_once_mix_nothing_up(diamond):
+    ids = [None, "", "same", "same", None]
+    calls = (diamond.generate(word, request_id=id) for word, id in zip("abcde", ids, strict=True))
+    a, empty, c, twin, e = await asyncio.gather(*calls, return_exceptions=True)
+    assert [result["left"].value for result in (a, c, e)] == ["A!", "C!", "E!"]
+    assert len({result.request_id for result in (a, c, e)}) == 3
+    assert isinstance(empty, InvalidRequest) and isinstance(twin, InvalidRequest)
+
+
 async def test_aborts_at_every_hand_off_leave_nothing_behind(diamond):
     for cycle in range(400):
         async with diamond.stream("x", request_id="r") as events:
@@ -109,7 +118,7 @@ async def test_aborts_at_every_hand_off_leave_nothing_behind(diamond):
 
 
 async def test_abort_cancel_deadline_and_close_all_end_a_request():
-    async with Orchestrator(one("forever") | {"max_requests": 3}) as omni:
+    async with Orchestrator(one("forever") | {"max_requests": 3, "drain_timeout": 0.1}) as omni:
         with pytest.raises(DeadlineExceeded):
             await omni.generate({}, timeout=0.05)
         with anyio.move_on_after(0.05):

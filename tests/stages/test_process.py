@@ -1,7 +1,9 @@
 import asyncio
 import gc
 import http.server
+import logging
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -11,9 +13,10 @@ import numpy as np
 import psutil
 import pytest
 
+from benchmarks.chaos.census import segments_of
 from omnistage import DeadlineExceeded, Orchestrator, StageDied, StageError, SyncOrchestrator
 from omnistage.stages.cpus import shares, usable_cpus
-from tests.support import eventually, function, gone, one
+from tests.support import eventually, function, gone, loads, one, pids, soon
 
 pytestmark = pytest.mark.anyio
 
@@ -234,3 +237,46 @@ def test_threads_come_from_the_containers_quota(files, cpus, tmp_path, monkeypat
 
 def test_shares_add_up():
     assert (shares(8, 3), shares(2, 3), shares(4, 0)) == ([3, 3, 2], [1, 1, 1], [])
+
+
+async def test_titles_and_logs_name_stage_and_replica_and_records_keep_their_level(caplog):
+    caplog.set_level(logging.INFO, "omnistage")
+    async with Orchestrator(one("chatter", replicas=2)) as omni:
+        titles = [" ".join(psutil.Process(pid).cmdline()).strip() for pid in pids(omni)]
+        assert titles == ["omnistage f:0", "omnistage f:1"]
+        await omni.generate("x")
+    assert [(record.levelname, record.getMessage()) for record in caplog.records] == [
+        ("INFO", "[f:0] printed"),
+        ("INFO", "[f:0] INFO:mine:informed"),
+        ("ERROR", "[f:0] ERROR:mine:first"),
+        ("ERROR", "[f:0] ERROR:mine:second"),
+    ]
+
+
+async def test_a_stage_that_exits_does_not_wait_for_its_threads():
+    async with Orchestrator(one("exit_with_a_thread_running", retries=0)) as omni:
+        with pytest.raises(StageDied, match=r"exited with status 1. Its last output:\nno more"):
+            await omni.generate({})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs memfd")
+async def test_a_killed_stages_segments_are_reclaimed_and_no_others(tmp_path):
+    gc.collect()
+    before = segments_of(os.getpid())
+    async with Orchestrator(one("echo")) as other, Orchestrator(one("echo")) as omni:
+        theirs = (await other.generate({"prompt": np.full(100_000, -1)}))["f"].value
+        await omni.generate({"prompt": np.zeros(100_000)})
+        await omni.rpc("f", "jobs")
+        doomed, spared = segments_of(pids(omni)[0]), segments_of(pids(other)[0])
+        assert len(doomed) == len(spared) == 2
+        os.kill(pids(omni)[0], signal.SIGSTOP)
+        running = asyncio.gather(*(omni.generate({"prompt": np.full(10**5, n)}) for n in range(8)))
+        await soon(lambda: loads(omni) == [8])
+        os.kill(pids(omni)[0], signal.SIGKILL)
+        assert [result["f"].value[-1] for result in await running] == list(range(8))
+        del running
+        await asyncio.sleep(0)
+        gc.collect()
+        now = segments_of(os.getpid()) - before
+        assert not now & doomed and spared <= now and (theirs == -1).all()
+        assert now <= spared | segments_of(pids(omni)[0])

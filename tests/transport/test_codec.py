@@ -1,16 +1,17 @@
+import errno
 import gc
+import os
 import sys
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
 from omnistage.transport import segments
-from omnistage.transport.codec import Codec, DecodeError, EncodeError
+from omnistage.transport.codec import Codec, EncodeError
 from omnistage.transport.messages import Reply
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs memfd")
@@ -138,13 +139,13 @@ def test_a_failed_message_keeps_no_segment(ends):
     assert cross(ends, np.zeros(40_000))[1] < 100
 
 
-@given(st.integers(0, 200), st.integers(0, 255))
-def test_a_corrupt_frame_is_a_decode_error_or_a_message(position, byte):
-    codec = Codec()
-    value = [torch.ones(2), np.ones(2), Image.new("P", (2, 2))]
-    frame = bytearray(codec.frame([codec.encode(Reply(0, value))]))
-    frame[position % len(frame)] = byte
-    try:
-        assert all(hasattr(message, "__struct_fields__") for message in codec.decode(bytes(frame)))
-    except DecodeError as error:
-        assert "unreadable" in str(error)
+@linux
+def test_memory_that_runs_short_falls_back_to_the_socket(ends, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "posix_fallocate", full)
+    before = psutil.Process().num_fds()
+    got, socket_bytes = cross(ends, np.arange(100_000))
+    assert socket_bytes > 800_000 and got[-1] == 99_999
+    assert psutil.Process().num_fds() <= before

@@ -16,7 +16,7 @@ from omnistage import (
     StageError,
     TextDelta,
 )
-from tests.support import eventually, one
+from tests.support import STEPS, eventually, lines, one
 
 pytestmark = pytest.mark.anyio
 
@@ -139,3 +139,38 @@ async def test_a_module_on_the_callers_path_can_be_called(tmp_path, monkeypatch)
         {"stages": {"f": {"type": "function", "call": "my_steps:twice"}}}
     ) as omni:
         assert (await omni.generate("ab"))["f"].value == "abab"
+
+
+async def test_out_of_memory_halves_the_batch_and_it_grows_back(tmp_path):
+    log = tmp_path / "log"
+    async with Orchestrator(one("fits", batched=True, defaults={"log": log})) as omni:
+
+        async def batches(weights, room):
+            log.unlink(missing_ok=True)
+            got = await values(omni, [({"weight": w}, {"room": room}) for w in weights])
+            return got, list(map(int, lines(log)))
+
+        (huge, *rest), _ = await batches([100, *[1] * 7], room=50)
+        assert isinstance(huge, StageError) and "MemoryError" in str(huge) and rest == [1] * 7
+        assert await batches([1] * 8, room=50) == ([1] * 8, [8])  # it was that request's fault
+        assert await batches([1] * 16, room=5) == ([1] * 16, [16, 8, 4, 4, 8, 4, 4])
+        assert await batches([1] * 16, room=5) == ([1] * 16, [4] * 4)
+        assert max((await batches([1] * 1000, room=50))[1]) > 4
+
+
+async def test_a_batch_key_groups_requests_and_one_that_raises_fails_its_own_request():
+    async with Orchestrator(
+        one("with_neighbours", batched=True, batch_key=f"{STEPS}:sign")
+    ) as omni:
+        a, b, raised, unhashable, c = await values(
+            omni, [({"number": n}, {}) for n in (1, -1, 0, 99, 2)]
+        )
+    assert (a, b, c) == ([1, 2], [-1], [1, 2])
+    assert "zero has no sign" in str(raised) and "unhashable" in str(unhashable)
+
+
+async def test_an_event_with_a_wrong_field_fails_its_request_and_not_the_stage():
+    async with Orchestrator(one("wrong_event")) as omni, omni.stream({}) as events:
+        with pytest.raises(StageError, match="Progress with a field of the wrong type"):
+            await anext(events)
+        assert omni.health()["f"][0].restarts == 0

@@ -1,3 +1,4 @@
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
@@ -79,3 +80,24 @@ def test_a_short_job_passes_a_long_one_and_both_end():
             scheduler.remove(id)
             ended.append((id, left[1]))
     assert ended == [(2, 500), (1, 0)]
+
+
+@given(st.lists(st.integers(-2, 2), min_size=1, max_size=8))
+def test_the_highest_priority_takes_most_steps_and_none_starves(priorities):
+    scheduler = Scheduler(Limits(8))
+    for id, priority in enumerate(priorities):
+        scheduler.add(id, Need(), priority=priority)
+    steps = [scheduler.next()[0] for _ in range((PATIENCE + 1) * len(priorities))]
+    assert set(steps) == set(range(len(priorities)))
+    assert sum(priorities[id] < max(priorities) for id in steps) <= len(priorities)
+
+
+def test_a_request_that_must_run_alone_waits_for_the_others_and_then_they_for_it():
+    scheduler = Scheduler(Limits(8))
+    scheduler.add(1, Need("k"))
+    assert scheduler.next() == [1]
+    scheduler.add(3, Need("k"))
+    scheduler.add(2, Need("k"), alone=True)
+    for id in (1, 2, 3):
+        assert scheduler.next() == [id]
+        scheduler.remove(id)

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import structs
 from PIL import Image
+from transformers import PreTrainedTokenizerBase
 
 from ...stages.diffusion import DiffusionOptions
 from ...stages.options import check_names
@@ -15,8 +16,9 @@ from ...transport.messages import Progress, Ready
 from ..engine import ALONE, Job
 from ..model import ModelEngine, weight_bytes
 from ..scheduler import Limits, Need
+from . import cuts
 from .pipeline import Pipeline, load_pipe, media
-from .run import Run, RunWarnings, advance_together, intercept
+from .run import Run, advance_together, intercept
 from .trial import Verdict, choose_mode, measure_rows, shortened
 
 log = logging.getLogger(__name__)
@@ -37,7 +39,9 @@ class DiffusionEngine(ModelEngine[Painting]):
         self._options = options
         pipe = load_pipe(options.model, self.dtype, self.device, self.load_kwargs)
         self._pipeline = Pipeline(pipe, self.device)
-        logging.getLogger("diffusers").addHandler(RunWarnings(logging.WARNING))
+        for component in pipe.components.values():
+            if isinstance(component, PreTrainedTokenizerBase):
+                cuts.watch(component)
         self.limits = Limits(1)
         self.ready = Ready(
             self._pipeline.signature,
@@ -184,7 +188,7 @@ class DiffusionEngine(ModelEngine[Painting]):
                 output.setdefault(kind, []).extend(items)
             output["seeds"] += [run.seed] * len(next(iter(made.values())))
             job.warnings += [
-                text for text in dict.fromkeys(run.warnings) if text not in job.warnings
+                text for text in dict.fromkeys(cuts.warnings_of(run)) if text not in job.warnings
             ]
         if output["images"] and isinstance(image := output["images"][0], Image.Image):
             given = job.params | job.inputs

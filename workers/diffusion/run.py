@@ -3,7 +3,6 @@
 import copy
 import functools
 import inspect
-import logging
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -31,6 +30,7 @@ class Run(greenlet):
         self.forwards = 0
         self.step = self.total = 0
         self.warnings: list[str] = []
+        self.cuts: list[str] = []
         self.changed_the_model = False
         self._pipeline = pipeline
         self._arguments = arguments
@@ -146,11 +146,3 @@ class _ProgressBar:
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         return lambda *args, **kwargs: None  # the rest of tqdm is about drawing
-
-
-class RunWarnings(logging.Handler):
-    """Hands what diffusers warns of, such as a cut prompt, to the run that caused it."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if isinstance(run := getcurrent(), Run):
-            run.warnings.append(record.getMessage())

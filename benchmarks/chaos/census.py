@@ -1,0 +1,45 @@
+"""What the orchestrator and its stages hold while they are at rest. Linux only."""
+
+import gc
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+SEGMENT = "/memfd:omnistage"
+
+
+class Census(NamedTuple):
+    own_mb: float  # resident, without shared memory and files
+    stages_mb: float
+    descriptors: int  # the orchestrator's, without those of segments
+    segments: int  # that it maps
+    orphans: int  # of those, the ones that no living stage maps
+    processes: int
+
+
+def segments_of(pid: int) -> set[str]:
+    lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    return {line.split()[4] for line in lines if SEGMENT in line}
+
+
+def take() -> Census:
+    gc.collect()
+    own = psutil.Process()
+    stages = own.children()
+    targets = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
+    segments = segments_of(own.pid)
+    return Census(
+        _private_mb(own),
+        sum(map(_private_mb, stages)),
+        sum(not target.startswith(SEGMENT) for target in targets),
+        len(segments),
+        len(segments.difference(*(segments_of(stage.pid) for stage in stages))),
+        len(stages),
+    )
+
+
+def _private_mb(process: psutil.Process) -> float:
+    memory = process.memory_info()
+    return float(memory.rss - memory.shared) / 2**20

@@ -1,0 +1,82 @@
+"""The graphs that a chaos run can use, their requests, and when two results are the same."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from omnistage import Request, Result
+from omnistage.orchestrator.sources import Source, read_source
+from training.sentences import SENTENCES
+
+STEPS = Path(__file__).with_name("steps.py")
+# Kills here come far more often than the default of two retries is meant for.
+HARDY = {"replicas": 2, "retries": 8, "heartbeat_timeout": 1, "max_restarts": 10}
+
+
+@dataclass
+class Graph:
+    config: Any
+    request: Callable[[int], Request]
+    malformed: list[Request]
+    summary: Callable[[Result], tuple[Any, ...]]  # starts with the text that is streamed
+    distinct: int | None = None  # requests repeat after so many
+
+
+def same(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
+    """Pictures may differ by 1 of 255, as they do between batch sizes."""
+    return all(
+        np.abs(x.astype(int) - y).max() <= 1 if isinstance(x, np.ndarray) else x == y
+        for x, y in zip(a, b, strict=True)
+    )
+
+
+def _refused() -> list[Request]:
+    deep: list[Any] = []
+    for _ in range(300):
+        deep = [deep]
+    inputs: list[Any] = [{"promt": "x"}, {"prompt": object()}, {"prompt": deep}, 7]
+    return [*map(Request, inputs), Request("x", seed=-1), Request("x", params={"nobody": {}})]
+
+
+def functions() -> Graph:
+    def stage(name: str, **options: Any) -> dict[str, Any]:
+        return {"type": "function", "call": f"{STEPS}:{name}", **HARDY, **options}
+
+    def summary(result: Result) -> tuple[Any, ...]:
+        picture = result["paint"].value
+        ends = int(picture[0]), int(picture[-1])
+        return "".join(result["write"].value), *ends, *result["frame"].value
+
+    stages = {
+        "write": stage("write", inputs={"prompt": "request.prompt"}, max_batch_size=8),
+        "paint": stage("paint", inputs={"text": "write.value.0"}, batched=True, max_batch_size=8),
+        "frame": stage("frame", inputs={"text": "write.value.1", "picture": "paint.value"}),
+    }
+    malformed = [*_refused(), Request("raise")]
+    return Graph({"stages": stages}, lambda n: Request(f"number {n}", n), malformed, summary)
+
+
+def quickstart() -> Graph:
+    """The real writer and painter. The writer samples, so a retry has to get its draws right."""
+    source = read_source("quickstart")
+    stages = {name: {**stage, **HARDY} for name, stage in source.data["stages"].items()}
+    for name in ("writer", "painter"):  # replicas that restart would fight the others for cores
+        stages[name]["threads"] = 1
+
+    def request(number: int) -> Request:
+        return Request(
+            SENTENCES[number % len(SENTENCES)][0], number, {"writer": {"temperature": 1}}
+        )
+
+    def summary(result: Result) -> tuple[Any, ...]:
+        return result["writer"].text, np.asarray(result["painter"].images[0])
+
+    config = Source({**source.data, "stages": stages}, source.origin, source.folder)
+    malformed = [*_refused(), Request("x", params={"painter": {"max_sequence_length": 9999}})]
+    return Graph(config, request, malformed, summary, distinct=256)
+
+
+GRAPHS = {"functions": functions, "quickstart": quickstart}

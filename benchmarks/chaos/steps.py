@@ -1,0 +1,34 @@
+"""Three stages that are quick, and whose every output depends on its request alone."""
+
+import asyncio
+import random
+import time
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from omnistage import TextDelta
+
+
+def write(prompt: str) -> Iterator[TextDelta]:
+    draws = random.Random(prompt)
+    yield TextDelta(prompt)
+    for _ in range(draws.randrange(2, 12)):
+        time.sleep(0.0003)
+        yield TextDelta(f" {draws.getrandbits(16)}")
+
+
+def paint(text: list[str]) -> list[Any]:
+    """Half of its arrays are large enough for shared memory."""
+    if any("raise" in each for each in text):
+        raise ValueError("on purpose")
+    time.sleep(0.005)
+    sums = [zlib.crc32(each.encode()) for each in text]
+    return [np.arange(40_000 if total % 2 else 100) + total for total in sums]
+
+
+async def frame(text: str, picture: Any) -> list[Any]:
+    await asyncio.sleep(0.01)
+    return [text, zlib.crc32(picture)]

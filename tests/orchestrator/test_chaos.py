@@ -1,0 +1,35 @@
+"""The short chaos runs; `make chaos` is the long one. Each has a process to itself, to count in."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+SCRIPT = """
+import asyncio
+from benchmarks.chaos.graphs import GRAPHS
+from benchmarks.chaos.storm import Storm, leaks
+storm = Storm(GRAPHS[{graph!r}](), seed=1)
+asyncio.run(storm.run({requests}, {kills}, rounds=2))
+print((storm.faults + leaks(storm.censuses), dict(storm.counts)))
+"""
+
+
+@pytest.mark.parametrize(
+    ("graph", "requests", "kills"),
+    [("functions", 1500, 10), pytest.param("quickstart", 120, 4, marks=pytest.mark.system)],
+)
+@pytest.mark.timeout(600)
+def test_under_chaos_every_request_ends_once_with_the_calm_runs_result(graph, requests, kills):
+    script = SCRIPT.format(graph=graph, requests=requests, kills=kills)
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    faults, counts = ast.literal_eval(output)
+    assert faults == []
+    assert counts["deaths"] == counts["SIGKILL"] + counts["SIGSTOP"] == kills + 2
+    assert counts["requests on board at a death"] > 0
+    assert counts["results compared"] > 0.7 * requests
+    assert min(counts[fate] for fate in ("dropped", "aborted", "malformed")) > 0
