@@ -24,15 +24,16 @@ class Entrance:
         self._admit()
 
     def arrive(self, flight: Flight) -> None:
-        self._line.add(flight.number, flight, flight.priority)
-        self._admit()
+        if len(self._inside) < self._limit and not self._line:
+            self._let_in(flight)
+        else:
+            self._line.add(flight.number, flight, flight.priority)
+            self._admit()
 
     def leave(self, flight: Flight) -> None:
         if flight in self._inside:
             self._inside.remove(flight)
             self._priorities[flight.priority] -= 1
-            if not self._priorities[flight.priority]:
-                del self._priorities[flight.priority]
         else:
             self._line.discard(flight.number, flight.priority)
         self._admit()
@@ -46,15 +47,17 @@ class Entrance:
         self._admitting = True
         try:
             while self._line and self._has_room(self._line.first()):
-                flight = self._line.pop()
-                self._inside.add(flight)
-                self._priorities[flight.priority] += 1
-                flight.start()
+                self._let_in(self._line.pop())
         finally:
             self._admitting = False
+
+    def _let_in(self, flight: Flight) -> None:
+        self._inside.add(flight)
+        self._priorities[flight.priority] += 1
+        flight.start()
 
     def _has_room(self, flight: Flight) -> bool:
         if len(self._inside) < self._limit:
             return True
         spare = self._max_active is None and len(self._inside) < 2 * self._limit
-        return spare and flight.priority > min(self._priorities)
+        return spare and flight.priority > min(+self._priorities)

@@ -147,7 +147,13 @@ class Lifecycle:
         return self._signals.received
 
     def _catch_signals(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._signals.install(lambda: loop.call_soon_threadsafe(lambda: self._spawn(self.close())))
+        self._signals.install(lambda: loop.call_soon_threadsafe(self._on_signal))
+
+    def _on_signal(self) -> None:
+        if self._flights:
+            message = "closing: running requests have %g s to end, or until a second signal"
+            log.warning(message, self.config.drain_timeout)
+        self._spawn(self.close())
 
     def _closed(self) -> Aborted:
         cause = f" by {signal.Signals(self.signal).name}" if self.signal else ""

@@ -50,6 +50,11 @@ class Stage:
         return (len(self.replicas) or self.options.replicas) * self.options.max_batch_size
 
     def submit(self, visit: Visit) -> None:
+        if len(self.replicas) == 1 and not (self._line or self._suspects):  # the common case
+            (replica,) = self.replicas
+            if replica.load < self.options.max_batch_size and replica.usable:
+                self._send(visit, replica, alone=False)
+                return
         self._line.add(visit.id, visit, visit.priority)
         self._dispatch()
 

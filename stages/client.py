@@ -61,6 +61,7 @@ class Launcher(Protocol):
     def start(self, on_exit: Callable[[int], None]) -> int: ...
     def terminate(self) -> None: ...
     def kill(self) -> None: ...
+    def is_stopped(self) -> bool: ...
     def last_output(self) -> str: ...
 
 
@@ -109,6 +110,7 @@ class StageClient:
             self._channel.close()
             raise
         self._timer = self._loop.call_later(options.init_timeout, self._on_init_timeout)
+        self._hello_timer = self._loop.call_later(options.heartbeat_timeout, self._on_no_hello)
 
     def send(self, message: Message) -> None:
         try:
@@ -177,6 +179,7 @@ class StageClient:
                 elif isinstance(message, Failed):
                     self._calls.fail(id, self.error(message.fault))
             case Hello():
+                self._hello_timer.cancel()
                 try:
                     self.send(self._load)
                 except InvalidRequest as error:
@@ -205,6 +208,19 @@ class StageClient:
         message = f"{self._label} was not ready within its init_timeout of {limit:g} s"
         self._die(DeadlineExceeded(message, stage=self._name))
 
+    def _on_no_hello(self) -> None:
+        """The heartbeat starts with the link. Until then, only the system can tell a stopped
+        process from an interpreter that is slow to start."""
+        if self._launcher.is_stopped():
+            self._on_silence()
+        else:
+            limit = self._options.heartbeat_timeout
+            self._hello_timer = self._loop.call_later(limit, self._on_no_hello)
+
+    def _on_silence(self) -> None:
+        limit = self._options.heartbeat_timeout
+        self.kill(f"was ended: it was silent for its heartbeat_timeout of {limit:g} s")
+
     def _on_broken(self, error: DecodeError) -> None:
         """Most often the stage has just died and its shared memory with it, so its exit reports."""
         self.serving = False
@@ -214,12 +230,10 @@ class StageClient:
 
     def _on_lost(self) -> None:
         """The heartbeat cut the link, or the process is on its way out and will soon say how."""
+        self.serving = False
         self._channel.drain(sys.maxsize)
         if not self._over:
-            self.serving = False
-            limit = self._options.heartbeat_timeout
-            why = f"was ended: it was silent for its heartbeat_timeout of {limit:g} s"
-            self._set_timer(_EXIT_S, lambda: self.kill(why))
+            self._set_timer(_EXIT_S, self._on_silence)
 
     def _on_exit(self, code: int) -> None:
         self.serving = False
@@ -247,5 +261,6 @@ class StageClient:
     def _end(self, error: OmniError) -> None:
         self._over, self.serving = True, False
         self._timer.cancel()
+        self._hello_timer.cancel()
         self._channel.send(Shutdown())
         self._calls.fail_all(lambda: copy_of(error))

@@ -48,5 +48,8 @@ class StageThread:
 
     terminate = kill
 
+    def is_stopped(self) -> bool:
+        return False
+
     def last_output(self) -> str:
         return ""

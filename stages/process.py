@@ -15,6 +15,8 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
+import psutil
+
 log = logging.getLogger("omnistage.stage")
 
 _RECORD = re.compile(r"(DEBUG|INFO|WARNING|ERROR|CRITICAL):\S*:")  # logging's basic format
@@ -106,6 +108,11 @@ class StageProcess:
         if not self._ended:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, number)
+
+    def is_stopped(self) -> bool:
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+        return False
 
     def last_output(self) -> str:
         return "\n".join(self._tail.copy())

@@ -287,6 +287,8 @@ def nested(depth):
 
 
 def zeros(size):
+    if isinstance(size, str):
+        raise ValueError(size)
     return bytes(size)
 
 

@@ -13,7 +13,7 @@ from msgspec import Raw, Struct, msgpack, structs
 
 from . import blocks
 from .blocks import Block
-from .messages import Message
+from .messages import Died, Failed, Message
 from .segments import Borrower, Loan, Pool
 
 MAX_BYTES = 4 * 2**30
@@ -57,7 +57,8 @@ class Codec:
                 path, value = self._culprit(message, "")
                 kind = type(value).__qualname__
                 raise EncodeError(f"{path.lstrip('.')} ({kind}) cannot be sent: {error}") from None
-            if len(data) > MAX_DEPTH or self._loans:
+            # An error must get through, however long its text.
+            if (len(data) > MAX_DEPTH or self._loans) and not isinstance(message, Failed | Died):
                 self._block_bytes = sum(loan.size for loan in self._loans)
                 self._reserve(len(data))
                 _check_depth(message, data)

@@ -12,9 +12,9 @@ from msgspec import structs
 
 from ..transport.channel import Channel, readable
 from ..transport.codec import EncodeError
-from ..transport.errors import ConfigError, InvalidRequest, StageDied, StageError
+from ..transport.errors import ConfigError, InvalidRequest, StageError
 from ..transport.messages import Fault, Ready, Submit
-from .outlet import Outlet
+from .outlet import Contradiction, Outlet
 from .scheduler import Limits, Need
 
 State = TypeVar("State")
@@ -100,7 +100,7 @@ def fault_of(error: BaseException) -> Fault:
         return Fault("InvalidRequest", sendable(str(error)))
     if isinstance(error, ConfigError):
         return Fault("ConfigError", sendable(str(error)))
-    if isinstance(error, StageDied):
+    if isinstance(error, Contradiction):
         return Fault("StageDied", sendable(str(error)))
     ours = isinstance(error, StageError | EncodeError)
     message = str(error) if ours else f"{type(error).__name__}: {error}"

@@ -8,7 +8,7 @@ from typing import Any
 from ..stages.options import StageOptions
 from ..transport.channel import Channel
 from ..transport.codec import EncodeError
-from ..transport.errors import InvalidRequest, StageDied, unknown
+from ..transport.errors import InvalidRequest, unknown
 from ..transport.messages import (
     Abort,
     Call,
@@ -26,6 +26,7 @@ from ..transport.messages import (
 )
 from .engine import Engine, Job, fault_of
 from .memory import PeakMemory, give_back, is_out_of_memory
+from .outlet import Contradiction
 from .scheduler import Scheduler
 from .watchdog import Watchdog
 
@@ -113,7 +114,7 @@ class Worker:
                 job.error = job.error or failure
                 job.largest_batch = max(job.largest_batch, len(jobs))
             self._report(jobs)
-            return 0 if is_out_of_memory(jobs[0].error) else len(jobs)
+            return 0 if jobs[0].error and is_out_of_memory(jobs[0].error) else len(jobs)
         if not is_out_of_memory(failure):
             return min([self._step([job]) for job in jobs])  # find out whose fault it was
         del failure  # its traceback holds the step's tensors
@@ -166,7 +167,7 @@ class Worker:
                 self._channel.send(
                     Done(job.id, job.output, stats, job.settled_params, job.warnings)
                 )
-            except (EncodeError, StageDied, MemoryError) as error:
+            except (EncodeError, Contradiction, MemoryError) as error:
                 job.error = error
             if job.crowd:
                 self._shrink(job.crowd, job.crowd // 2)

@@ -1,5 +1,6 @@
 """This process's peak resident memory, and what to do when memory runs out."""
 
+import ctypes
 import gc
 import resource
 import sys
@@ -43,3 +44,9 @@ def give_back() -> None:
     gc.collect()
     if (torch := sys.modules.get("torch")) and torch.accelerator.is_available():
         torch.accelerator.empty_cache()
+
+
+def trim_heap() -> None:
+    """glibc keeps freed blocks, and those of one picture size seldom suit the next."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,7 +1,6 @@
 """One request's stream. Another attempt makes the stream again, and only what is new gets out."""
 
 from ..transport.channel import Channel
-from ..transport.errors import StageDied
 from ..transport.messages import (
     STREAM_WINDOW,
     Emit,
@@ -14,6 +13,11 @@ from ..transport.messages import (
 
 LEAST_COST = STREAM_WINDOW // 1024  # so a window holds at most that many events
 _START = Resume(Mark(), [], 0)
+
+
+class Contradiction(Exception):
+    def __str__(self) -> str:
+        return "the request had to run again, and contradicted what had been streamed"
 
 
 class Outlet:
@@ -40,7 +44,7 @@ class Outlet:
         if kind == 0:
             self._checksum = checksum
             if self._made[0] == sent.counts[0] and checksum != sent.checksum:
-                raise _contradiction()
+                raise Contradiction
         if self._made[kind] > sent.counts[kind]:
             items, progress, previews = map(max, self._made, sent.counts)
             mark = self._sent = Mark(
@@ -61,11 +65,7 @@ class Outlet:
 
     def check_complete(self) -> None:
         if self._made[0] < self._sent.counts[0]:
-            raise _contradiction()
+            raise Contradiction
 
     def resume(self) -> Resume:
         return Resume(self._sent, self.tokens[: self._tokens_sent], self._credit)
-
-
-def _contradiction() -> StageDied:
-    return StageDied("the request had to run again, and contradicted what had been streamed")

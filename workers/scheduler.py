@@ -46,6 +46,7 @@ class Scheduler:
         self._waiting: Line[_Entry] = Line()
         self._admitted: dict[int, _Entry] = {}
         self._steps = 0
+        self._prioritised = False  # some request has had a priority
         self._outranked = 0  # steps in a row at which a lower priority was kept waiting
         self._fit = math.inf  # requests that there was memory for
 
@@ -54,6 +55,7 @@ class Scheduler:
     ) -> None:
         """`alone`: it goes to the front, and nothing is admitted beside it."""
         entry = self._entries[id] = _Entry(id, need, size, priority, alone)
+        self._prioritised |= bool(priority)
         self._waiting.add(id, entry, priority, front=alone)
 
     def update(self, id: int, need: Need | None) -> None:
@@ -71,6 +73,8 @@ class Scheduler:
 
     def next(self) -> list[int]:
         """The requests of the next step; none if nothing can step."""
+        if not self._entries:
+            return []
         self._admit()
         due = self._steps - PATIENCE
         ready = [
@@ -87,10 +91,11 @@ class Scheduler:
         if not ready:
             return []
         best = min(ready)
-        self._outranked = self._outranked + 1 if max(ready)[0] != best[0] else 0
-        if self._outranked > PATIENCE:
-            best, self._outranked = min(ready, key=lambda each: each[2:]), 0
-        *_, first, lead = best
+        if self._prioritised:
+            self._outranked = self._outranked + 1 if max(ready)[0] != best[0] else 0
+            if self._outranked > PATIENCE:
+                best, self._outranked = min(ready, key=lambda each: each[2:]), 0
+        first, lead = best[3:]
         batch, rows = [first], lead.rows
         if lead.key is not None:
             for *_, id, need in sorted(ready):

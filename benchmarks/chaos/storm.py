@@ -75,7 +75,7 @@ class Storm:
         self.counts["requests on board at a death"] += failure.requests
 
     async def _sabotage(self, signals: list[signal.Signals], requests: int) -> None:
-        """Spreads the signals over the requests, and aims each at a replica that is serving."""
+        """Spreads the signals over the requests, and aims each at a process, serving or loading."""
         began = self.counts["ended"]
         self._struck: set[int] = set()
         for count, number in enumerate(signals, 1):
@@ -83,21 +83,21 @@ class Storm:
                 self._ended.clear()
                 await self._ended.wait()
             pick = self._draws.random()
-            while not (pids := self._serving()):
+            while not (pids := self._unhurt("ready", "restarting")):
                 await asyncio.sleep(0.01)
             pid = pids[int(pick * len(pids))]
             self._struck.add(pid)
             os.kill(pid, number)
             self.counts[number.name] += 1
 
-    def _serving(self) -> list[int]:
+    def _unhurt(self, *states: str) -> list[int]:
         replicas = (replica for stage in self._omni.health().values() for replica in stage)
-        return [r.pid for r in replicas if r.state == "ready" and r.pid not in self._struck]
+        return [r.pid for r in replicas if r.state in states and r.pid not in self._struck]
 
     async def _come_to_rest(self) -> None:
         health = self._omni.health()
         with anyio.fail_after(HUNG_S):
-            while len(self._serving()) < sum(map(len, health.values())):
+            while len(self._unhurt("ready")) < sum(map(len, health.values())):
                 await asyncio.sleep(0.05)
         for name in health:
             if any(await self._omni.rpc(name, "jobs")):

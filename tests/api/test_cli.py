@@ -241,3 +241,14 @@ def test_check_draws_the_graph_and_refuses_a_bad_config():
     command = [*COMMAND, "check", "quickstart", "--set", "painter.dtpe=x"]
     refused = subprocess.run(command, capture_output=True, text=True)
     assert refused.returncode == 2 and "did you mean 'dtype'" in refused.stderr
+
+
+def test_a_signal_lets_a_running_prompt_finish_and_keeps_its_result(folder):
+    with folder.start("gated") as process:
+        eventually(lambda: folder.lines("log"))
+        process.terminate()
+        while "closing" not in process.stdout.readline():
+            assert process.poll() is None
+        (folder.path / "gate").touch()
+        assert "1 finished" in process.communicate(timeout=60)[0]
+    assert process.returncode == 143 and folder.records()["gated"]["error"] is None

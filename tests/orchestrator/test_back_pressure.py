@@ -195,6 +195,8 @@ async def test_a_payload_over_the_limit_fails_alone_in_either_direction():
                 await omni.generate({"size": size})
         with pytest.raises(StageError, match="max_payload is 1048576"):
             await omni.generate({"size": 2 * MB})
+        with pytest.raises(StageError, match="xxxx"):  # its message and traceback are over it
+            await omni.generate({"size": "x" * (MB - 1000)})
         assert len((await omni.generate({"size": MB - 1000}))["f"].value) == MB - 1000
         assert omni.health()["f"][0].restarts == 0
 

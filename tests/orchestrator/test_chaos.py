@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import ROOT
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [pytest.mark.system, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 SCRIPT = """
 import asyncio
 from benchmarks.chaos.graphs import GRAPHS
@@ -21,7 +21,7 @@ print((storm.faults + leaks(storm.censuses), dict(storm.counts)))
 
 @pytest.mark.parametrize(
     ("graph", "requests", "kills"),
-    [("functions", 1500, 10), pytest.param("quickstart", 120, 4, marks=pytest.mark.system)],
+    [("functions", 1500, 10), ("quickstart", 120, 4)],
 )
 @pytest.mark.timeout(600)
 def test_under_chaos_every_request_ends_once_with_the_calm_runs_result(graph, requests, kills):

@@ -1,8 +1,8 @@
 import pytest
 
-from omnistage import ConfigError
+from omnistage import ConfigError, Orchestrator
 from omnistage.orchestrator.config import load_config
-from tests.support import PAINTER
+from tests.support import PAINTER, one
 
 CLEAN = """\
 stages:
@@ -119,3 +119,22 @@ def test_a_missing_file_and_a_misspelt_name_are_named():
         load_config("gone.yaml")
     with pytest.raises(ConfigError, match="did you mean 'quickstart'"):
         load_config("quikstart")
+
+
+@pytest.mark.parametrize(
+    ("options", "told"),
+    [
+        ({"per_replica": [{"devcies": 0}]}, r"f.per_replica\[0\].devcies: .*mean 'devices'"),
+        ({"per_replica": [{}, {"device": 0}]}, r"f.per_replica\[1\].device: .*use `devices`"),
+        ({"per_replica": [{"devices": -1}]}, r"f.per_replica\[0\].devices: expected `int` >= 0"),
+        ({"replicas": [{"devices": 0}]}, "f.replicas: .*`per_replica`"),
+        ({"env": {"A=B": 1}}, "f.env: 'A=B' cannot be set"),
+        ({"max_payload": "lots"}, "f.max_payload: 'lots' is not a size"),
+        ({"max_payload": 10}, "f.max_payload: expected at least 64KiB"),
+        ({"batch_key": "a:b"}, "f.batch_key: has no effect"),
+        ({"drain_timeout": 1}, "f.drain_timeout: .*belongs at the top level"),
+    ],
+)
+def test_a_mistake_in_placement_or_limits_is_refused(options, told):
+    with pytest.raises(ConfigError, match=told):
+        Orchestrator(one("echo", **options))

@@ -35,6 +35,7 @@ async def test_closing_drains_what_can_finish_aborts_the_rest_and_takes_no_more(
         assert all(map(gone, pids(omni) + pids(omni, "g")))
 
 
+@pytest.mark.system
 async def test_a_stage_that_will_not_leave_is_terminated_and_then_killed(tmp_path):
     log = tmp_path / "log"
     async with Orchestrator(one("Stubborn", init_kwargs={"log": log})) as omni, omni.stream({}):
@@ -55,6 +56,7 @@ async def test_a_close_that_is_cancelled_kills_at_once(tmp_path):
     assert lines(log) == ["called"] and gone(pids(omni)[0])
 
 
+@pytest.mark.system
 async def test_closing_with_messages_queued_for_a_stopped_stage_returns():
     config = one("echo", heartbeat_timeout=1000) | {"drain_timeout": 0}
     async with Orchestrator(config) as omni:
@@ -113,11 +115,9 @@ def streaming(tmp_path_factory):
 def test_a_signal_during_a_stream_drains_and_then_ends_it_with_an_error(streaming, script, number):
     process = streaming(script, drain_timeout=0.3)
     process.send_signal(number)
-    said = process.communicate(timeout=60)[0]
-    assert (said, process.returncode) == (
-        f"the orchestrator was closed by {number.name} {number.value}\n",
-        0,
-    )
+    notice, error = process.communicate(timeout=60)[0].splitlines()
+    assert "have 0.3 s to end" in notice and process.returncode == 0
+    assert error == f"the orchestrator was closed by {number.name} {number.value}"
 
 
 @pytest.mark.parametrize("script", [ASYNC, SYNC], ids=["async", "sync"])
@@ -138,6 +138,7 @@ def test_without_handle_signals_a_signal_ends_the_script_as_ever(streaming, scri
     assert process.wait(60) == -number
 
 
+@pytest.mark.system
 def test_a_suspended_orchestrator_keeps_its_stages(streaming):
     process = streaming(ASYNC, heartbeat=1, drain_timeout=0)
     process.send_signal(signal.SIGSTOP)
@@ -147,4 +148,4 @@ def test_a_suspended_orchestrator_keeps_its_stages(streaming):
     with pytest.raises(subprocess.TimeoutExpired):
         process.wait(2.5)
     process.terminate()
-    assert process.communicate(timeout=60)[0].startswith("the orchestrator was closed")
+    assert "closed by SIGTERM" in process.communicate(timeout=60)[0]

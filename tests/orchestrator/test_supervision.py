@@ -62,6 +62,7 @@ async def test_a_request_that_kills_its_stage_fails_alone():
 
 
 @pytest.mark.parametrize(("replicas", "retries"), [(1, 2), (2, 1), (1, 0)])
+@pytest.mark.system
 async def test_poison_after_poison_never_spends_the_budget(replicas, retries):
     config = one("act", replicas=replicas, retries=retries, max_restarts=2, restart_backoff=0)
     async with Orchestrator(config) as omni:
@@ -219,6 +220,16 @@ async def test_the_heartbeat_finds_a_stopped_stage_and_its_request_goes_on():
     assert "heartbeat_timeout of 1 s" in str(failure.error)
 
 
+async def test_a_stage_that_is_stopped_before_it_connects_is_found_too():
+    async with Orchestrator(one("echo", heartbeat_timeout=1)) as omni:
+        os.kill(first := pids(omni)[0], signal.SIGKILL)
+        await soon(lambda: pids(omni) != [first])
+        os.kill(pids(omni)[0], signal.SIGSTOP)
+        assert await outcomes(omni, ["x"]) == ["x"]
+        assert omni.health()["f"][0].restarts == 2
+
+
+@pytest.mark.system
 async def test_a_slow_step_that_holds_the_gil_trips_neither_heartbeat_nor_step_timeout():
     config = one("hold_the_gil", heartbeat_timeout=1, step_timeout=30, retries=0)
     async with Orchestrator(config) as omni:

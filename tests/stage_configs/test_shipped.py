@@ -131,7 +131,7 @@ def test_the_quick_start_batches_both_models_and_a_recorded_seed_recreates_a_pic
 
 
 @pytest.mark.system
-def test_resume_refuses_changed_weights(tmp_path):
+def test_a_size_gives_the_same_pixels_as_in_python_and_resume_refuses_changed_weights(tmp_path):
     pipe = diffusers.DiffusionPipeline.from_pretrained(PAINTER)
     sizes = [f"--set=model.defaults.{name}=32" for name in ("height", "width")]
     sizes += ["--set=model.defaults.num_inference_steps=1", "--set=model.step_execution=false"]
@@ -151,7 +151,13 @@ def test_resume_refuses_changed_weights(tmp_path):
         ]
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
 
-    assert run("a").returncode == 0
+    assert run("a", "--seed=3").returncode == 0
+    stage = {"type": "diffusion", "model": str(tmp_path / "model"), "inline": True}
+    params = {"p": {"height": 32, "width": 32, "num_inference_steps": 1}}
+    with SyncOrchestrator({"stages": {"p": stage}}) as omni:
+        (image,) = omni.generate("a", seed=3, params=params)["p"].images
+    (saved,) = (tmp_path / "out").glob("*.png")
+    assert image.size == (32, 32) and distance(Image.open(saved), image) <= 1
     assert "the model has changed" in run("a", "b", "--resume").stderr
 
 

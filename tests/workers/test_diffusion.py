@@ -136,6 +136,7 @@ def test_a_cut_prompt_and_a_rounded_size_are_warnings_for_that_request(painter):
     assert clean.warnings == []
 
 
+@pytest.mark.system
 def test_step_execution_off_runs_whole_calls(stock):
     with serve(PAINTER, defaults=SMALL, step_execution=False) as omni:
         assert omni.health()["p"][0].mode == "exclusive"
@@ -145,6 +146,7 @@ def test_step_execution_off_runs_whole_calls(stock):
             assert next(events) == Progress(1, 4, "p")
 
 
+@pytest.mark.system
 def test_ddpm_equals_stock_alone_batched_and_joining_late():
     stock = Stock(DDPM, {}, revision="main")
     requests = [ask({}, seed, num_inference_steps=steps) for seed, steps in enumerate([4, 9, 6])]

@@ -265,5 +265,4 @@ def test_memory_levels_off_over_500_image_sizes():
         for height, width in sizes[:500]:
             omni.generate("sea", params={"p": {"height": height, "width": width}})
             resident.append(stage.memory_info().rss)
-    print([max(resident[n : n + 50]) >> 20 for n in range(0, 500, 50)])
-    assert max(resident[400:]) < 1.15 * max(resident[:200])
+    assert max(resident[400:]) < 1.05 * max(resident[:200])

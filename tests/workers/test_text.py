@@ -98,8 +98,9 @@ def streamed(omni, request):
     return [event.text for event in rest if isinstance(event, TextDelta)], result["w"]
 
 
-QUICK = [SMOL, "openai-community/gpt2", "Qwen3", "Mistral", "Gemma2", "Mamba"]
-SLOW = [pytest.param(name, marks=pytest.mark.system) for name in TINY if name not in QUICK]
+QUICK = [SMOL, "Qwen3", "Mistral", "Mamba"]
+OTHERS = ["openai-community/gpt2", *(name for name in TINY if name not in QUICK)]
+SLOW = [pytest.param(name, marks=pytest.mark.system) for name in OTHERS]
 
 
 @pytest.mark.parametrize("name", QUICK + SLOW)
@@ -272,6 +273,7 @@ def test_an_abort_leaves_its_neighbours_as_they_were(smol, stock):
     assert smol.rpc("w", "jobs") == [0]
 
 
+@pytest.mark.system
 def test_the_kv_budget_holds_through_long_prompts_and_changing_sizes(tmp_path):
     model = save_tiny("Qwen3", tmp_path)
     stock, budget = Stock(model), 256 * 3000  # 256 bytes a token

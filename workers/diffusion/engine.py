@@ -1,6 +1,8 @@
 """A step is one denoiser forward, shared by the requests whose parked calls can merge."""
 
 import logging
+from collections import deque
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +16,7 @@ from ...stages.options import check_names
 from ...transport.errors import ConfigError, InvalidRequest
 from ...transport.messages import Progress, Ready
 from ..engine import ALONE, Job
+from ..memory import trim_heap
 from ..model import ModelEngine, weight_bytes
 from ..scheduler import Limits, Need
 from . import cuts
@@ -53,6 +56,7 @@ class DiffusionEngine(ModelEngine[Painting]):
         )
         self._undecided = False
         self._open_jobs = 0
+        self._recent_sizes: deque[Hashable] = deque(maxlen=16)
         if not options.step_execution:
             self._adopt(Verdict("exclusive", "step_execution is off"))
         elif not intercept(self._pipeline):
@@ -201,6 +205,9 @@ class DiffusionEngine(ModelEngine[Painting]):
         self._open_jobs -= 1
         for run in job.state.runs:
             run.cancel()
+        if (size := self._options.batch_hint(job.inputs, job.params)) not in self._recent_sizes:
+            self._recent_sizes.append(size)
+            trim_heap()
 
 
 load = DiffusionEngine
