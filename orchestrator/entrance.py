@@ -2,16 +2,13 @@
 of a slower one. A limit for each stage could deadlock two branches; one for the graph cannot."""
 
 from collections import Counter
-from collections.abc import Collection
 
 from ..stages.line import Line
 from .flight import Flight
-from .stage import Stage
 
 
 class Entrance:
-    def __init__(self, stages: Collection[Stage], max_active: int | None) -> None:
-        self._stages = stages
+    def __init__(self, max_active: int | None) -> None:
         self._max_active = max_active
         self._limit = 0
         self._line: Line[Flight] = Line()
@@ -19,8 +16,12 @@ class Entrance:
         self._priorities: Counter[int] = Counter()  # of those inside
         self._admitting = False
 
-    def resize(self) -> None:
-        self._limit = self._max_active or 2 * sum(stage.places for stage in self._stages)
+    def __len__(self) -> int:
+        """The requests that wait."""
+        return len(self._line)
+
+    def resize(self, places: int) -> None:
+        self._limit = self._max_active or 2 * places
         self._admit()
 
     def arrive(self, flight: Flight) -> None:

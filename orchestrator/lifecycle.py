@@ -32,12 +32,12 @@ class Lifecycle:
     def __init__(self, config: ConfigLike, *, handle_signals: bool = False) -> None:
         self.config = load_config(config)
         threads = ThreadShares(self.config.stages.values())
+        self._entrance = Entrance(self.config.max_active)
         self._stages = {
-            name: Stage(name, options, threads, self._on_change)
+            name: Stage(name, options, threads, self._entrance, self._on_change)
             for name, options in self.config.stages.items()
         }
         self._signatures: dict[str, Signature] = {}
-        self._entrance = Entrance(self._stages.values(), self.config.max_active)
         self._flights: dict[str, Flight] = {}
         self._state = "new"
         self._room = asyncio.Event()  # set whenever a flight ends
@@ -79,7 +79,7 @@ class Lifecycle:
         """A replica is ready, was removed, or has died."""
         if failure is None:
             self._signatures[stage.name] = stage.signature
-            self._entrance.resize()
+            self._entrance.resize(sum(each.places for each in self._stages.values()))
         else:
             for callback in self._callbacks:
                 self._spawn(self._tell(callback, failure))

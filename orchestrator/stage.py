@@ -1,7 +1,7 @@
 """A stage as a request sees it: a line in front of its replicas, and another try after a death."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from functools import partial
 
 from msgspec import structs
@@ -28,6 +28,7 @@ class Stage:
         name: str,
         options: StageOptions,
         threads: ThreadShares,
+        entrance: Sized,
         on_change: Callable[["Stage", Failure | None], None],
     ) -> None:
         self.name = name
@@ -41,7 +42,7 @@ class Stage:
         self._suspects: Line[Visit] = Line()
         self._suspect_at = max(1, min(2, options.retries))
         self._pacing = Pacing(
-            name, options, lambda: bool(self._line or self._suspects), self.cancel
+            name, options, lambda: bool(self._line or self._suspects or entrance), self.cancel
         )
         self._dispatching = False
 

@@ -76,8 +76,10 @@ async def test_a_long_streams_items_are_kept_if_the_caller_or_a_later_stage_want
         assert len(result["f"].value) == 70 and not result.warnings
 
 
-async def test_an_unread_stream_is_ended_only_if_it_keeps_others_waiting():
-    async with Orchestrator(one("count", max_batch_size=1, stall_timeout=0.3)) as omni:
+@pytest.mark.parametrize("max_active", [None, 1])
+async def test_an_unread_stream_is_ended_only_if_it_keeps_others_waiting(max_active):
+    config = one("count", max_batch_size=1, stall_timeout=0.3) | {"max_active": max_active}
+    async with Orchestrator(config) as omni:
         async with omni.stream({"n": 3000}) as events:
             await asyncio.sleep(1)
             assert len([event async for event in events]) == 3002
