@@ -37,6 +37,10 @@ def checked_seconds(name: str, value: Any) -> float:
     return value
 
 
+def optional_seconds(name: str, value: Any) -> float | None:
+    return None if value is None else checked_seconds(name, value)
+
+
 def stage_params(
     config: Config,
     signatures: Mapping[str, Signature],

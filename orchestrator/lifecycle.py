@@ -12,7 +12,7 @@ import anyio
 from ..stages.options import MAX_REPLICAS
 from ..transport.errors import Aborted, InvalidRequest, OmniError, unknown
 from ..transport.messages import Signature
-from .arguments import checked_integer, checked_seconds
+from .arguments import checked_integer, checked_seconds, optional_seconds
 from .config import load_config
 from .entrance import Entrance
 from .flight import Flight
@@ -188,12 +188,12 @@ class Lifecycle:
     async def scale(self, stage: str, replicas: int, *, drain: float | None = None) -> None:
         """Returns once the new replicas are ready, or the spare ones have drained and gone."""
         count = checked_integer("replicas", replicas, 1, MAX_REPLICAS)
-        limit = None if drain is None else checked_seconds("drain", drain)
+        limit = optional_seconds("drain", drain)
         await self._stage(stage).fleet.scale(count, limit)
 
     async def restart(self, stage: str, *, drain: float | None = None) -> None:
         """Drains and restarts a stage's replicas one at a time, failed ones included."""
-        limit = None if drain is None else checked_seconds("drain", drain)
+        limit = optional_seconds("drain", drain)
         await self._stage(stage).fleet.restart(limit)
 
     async def rpc(

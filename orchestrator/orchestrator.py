@@ -10,7 +10,13 @@ import anyio
 from msgspec.structs import replace
 
 from ..transport.errors import InvalidRequest, OmniError, Overloaded
-from .arguments import checked_integer, checked_seconds, checked_seed, named_inputs, stage_params
+from .arguments import (
+    checked_integer,
+    checked_seed,
+    named_inputs,
+    optional_seconds,
+    stage_params,
+)
 from .feed import Feed, Item, Requests
 from .flight import Flight, OnEvent
 from .lifecycle import Lifecycle
@@ -156,7 +162,7 @@ class Orchestrator(Lifecycle):
             raise InvalidRequest(f"request_id: {id!r} is running already")
         if len(self._flights) >= self.config.max_requests:
             raise Overloaded(f"{len(self._flights)} requests are running, which is max_requests")
-        timeout = None if request.timeout is None else checked_seconds("timeout", request.timeout)
+        timeout = optional_seconds("timeout", request.timeout)
         priority = 0 if request.priority is None else request.priority
         priority = checked_integer("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
         inputs = named_inputs(request.inputs)

@@ -61,14 +61,14 @@ class Replica:
         self.visits: dict[int, Visit] = {}
         # An aborted request keeps its place until the stage has let go of it: it may be stuck.
         self.load = 0
-        self.isolated: int | None = None  # the request that must have this replica to itself
+        self._isolating = False  # its one request must have it to itself
         self._lowest: float | None = None
         self.active_at = 0.0
         self._launch()
 
     @property
     def usable(self) -> bool:
-        return self.state == "ready" and self.client.serving and self.isolated is None
+        return self.state == "ready" and self.client.serving and not self._isolating
 
     def lowest_priority(self) -> float:
         if self._lowest is None:
@@ -78,7 +78,7 @@ class Replica:
     def send(self, visit: Visit, *, alone: bool) -> None:
         self.client.send(visit.submit())
         self.visits[visit.id], visit.replica = visit, self
-        self.isolated = visit.id if alone else None
+        self._isolating = alone
         self._set_load(self.load + 1)
 
     def abort(self, visit: Visit) -> None:
@@ -96,7 +96,7 @@ class Replica:
                 visit.replica = None
             if not isinstance(message, Dropped):
                 self.policy.clear()
-            self.isolated = None
+            self._isolating = False
             self._set_load(self.load - 1)
             self._changed.set()
         self._owner.on_message(self, visit, message)
@@ -116,7 +116,7 @@ class Replica:
         deadline = time.monotonic() + timeout
         if self._planned:
             with anyio.move_on_after(timeout):
-                await self.until(lambda: not self._planned)
+                await self._until(lambda: not self._planned)
             if self._planned:
                 message = f"stage {self._name!r} (replica {self.index}) is still loading"
                 raise DeadlineExceeded(message, stage=self._name)
@@ -152,10 +152,10 @@ class Replica:
     def on_death(self, error: OmniError) -> None:
         lost, self.visits = list(self.visits.values()), {}
         # Alone, or aborted and still there, or on its last try: such a request takes the blame.
-        excused = self.isolated is not None or self.load > len(lost)
+        excused = self._isolating or self.load > len(lost)
         excused |= any(len(visit.victims) >= self._options.retries for visit in lost)
         served_s = time.monotonic() - self._served_since if self._served_since else 0
-        self._served_since, self.isolated, self.last_error = None, None, error
+        self._served_since, self._isolating, self.last_error = None, False, error
         self._set_load(0)
         delay = None
         if self.state in ("draining", "stopping"):  # whoever drains it decides what follows
@@ -180,9 +180,9 @@ class Replica:
         if self.state == "ready":
             self._enter("draining")
             with anyio.move_on_after(limit):
-                await self.until(lambda: not self.visits)
+                await self._until(lambda: not self.visits)
                 self._planned = self.state != "stopped"
-                await self.until(lambda: not self._calls)
+                await self._until(lambda: not self._calls)
             if self.visits or self._calls:
                 self.client.kill(f"was ended: it had not drained after {limit:g} s")
         if self.state != "stopped":
@@ -191,16 +191,16 @@ class Replica:
         await self.exited()
 
     def start_again(self) -> None:
-        if self.state != "stopped":
-            self.policy.clear()
-            self._restarts += 1
-            self._load_error = None
-            self._enter("restarting")
-            self._relaunch()
+        """After `drain`."""
+        self.policy.clear()
+        self._restarts += 1
+        self._load_error = None
+        self._enter("restarting")
+        self._relaunch()
 
     async def loaded(self) -> OmniError | None:
         """After `scale` or `restart` has started its process: None, or why that failed."""
-        await self.until(lambda: not self._planned)
+        await self._until(lambda: not self._planned)
         return self._load_error
 
     def close(self) -> None:
@@ -209,7 +209,7 @@ class Replica:
 
     def _stop(self, state: str) -> None:
         self._cancel_backoff()
-        self._served_since, self.isolated = None, None
+        self._served_since, self._isolating = None, False
         self._set_load(0)
         self._shares_threads = False
         self.client.close()
@@ -227,7 +227,7 @@ class Replica:
         self.state = state
         self._changed.set()
 
-    async def until(self, condition: Callable[[], bool]) -> None:
+    async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             self._changed.clear()
             await self._changed.wait()

@@ -13,7 +13,7 @@ import anyio.to_thread
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from ..transport.errors import Aborted
-from .arguments import checked_seconds
+from .arguments import optional_seconds
 from .lifecycle import OnFailure
 from .orchestrator import Orchestrator
 from .results import Event, Failure, Inputs, Outcome, ReplicaHealth, Request, Result
@@ -59,7 +59,7 @@ class SyncOrchestrator:
             raise
 
     def close(self, drain: float | None = None) -> None:
-        limit = None if drain is None else checked_seconds("drain", drain)
+        limit = optional_seconds("drain", drain)
         with self._stack:
             try:
                 if self._portal is not None and not self._closed:

@@ -77,8 +77,7 @@ def picture(prompt, log=None, gate=None):
     from PIL import Image
 
     if log:
-        with open(log, "a") as file:
-            print(prompt, file=file)
+        note(log, prompt)
     if prompt == "gated":
         wait_for(gate)
     if prompt == "flaky" and not os.path.exists(gate):

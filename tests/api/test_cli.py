@@ -13,7 +13,7 @@ from omnistage import InvalidRequest
 from omnistage.cli.overrides import overridden
 from omnistage.cli.prompts import Prompts
 from omnistage.orchestrator.sources import read_source
-from tests.support import eventually, function, gone
+from tests.support import eventually, function, gone, lines
 
 COMMAND = [sys.executable, "-m", "omnistage"]
 
@@ -45,7 +45,7 @@ class Folder:
         return "--prompts", name
 
     def lines(self, name):
-        return (self.path / name).read_text().splitlines() if (self.path / name).exists() else []
+        return lines(self.path / name)
 
     def records(self, out="out"):
         records = [json.loads(line) for line in self.lines(f"{out}/manifest.jsonl")]
