@@ -11,7 +11,8 @@ from PIL import Image
 from ..transport.errors import ConfigError, InvalidRequest
 from ..transport.messages import Signature
 from .convert import convert, plain
-from .options import Count, ModelOptions, Seed
+from .loading import LoadingOptions
+from .options import Count, Seed
 
 MAX_PROMPT_CHARACTERS = 50_000
 _SIZES = ("height", "width", "num_frames", "max_sequence_length")
@@ -34,9 +35,11 @@ class DiffusionOutput(Struct, frozen=True):
     seeds: list[int]
     audio: list[Any] | None = None
     video: list[Any] | None = None
+    fps: float | None = None
+    sample_rate: int | None = None
 
 
-class DiffusionOptions(ModelOptions, frozen=True, kw_only=True, tag="diffusion"):
+class DiffusionOptions(LoadingOptions, frozen=True, kw_only=True, tag="diffusion"):
     output_type: ClassVar[type[Struct]] = DiffusionOutput
 
     step_execution: bool = True

@@ -30,7 +30,7 @@ def test_every_option_is_documented():
     from omnistage.stages import STAGE_TYPES
     from omnistage.stages.text import TextRequest
 
-    manual = (ROOT / "docs/config.md").read_text()
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     names = {n for kind in (*STAGE_TYPES.values(), TextRequest) for n in kind.__struct_fields__}
     assert [name for name in names if f"`{name}`" not in manual] == []
 

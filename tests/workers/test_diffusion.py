@@ -7,7 +7,7 @@ from diffusers import DiffusionPipeline
 from transformers import CLIPTextModelWithProjection
 
 from omnistage import ConfigError, InvalidRequest, Progress, Request, SyncOrchestrator
-from omnistage.workers.diffusion.pipeline import checkpoint_dtype
+from omnistage.workers.diffusion.loading import checkpoint_dtype
 from tests.support import PAINTER, distance, together
 
 SMALL = {"height": 64, "width": 64, "max_sequence_length": 8, "num_inference_steps": 4}

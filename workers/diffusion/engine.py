@@ -20,7 +20,8 @@ from ..memory import trim_heap
 from ..model import ModelEngine, weight_bytes
 from ..scheduler import Limits, Need
 from . import cuts
-from .pipeline import Pipeline, load_pipe, media
+from .loading import load_pipe
+from .pipeline import Pipeline, media
 from .run import Run, advance_together, intercept
 from .trial import Verdict, choose_mode, measure_rows, shortened
 
@@ -40,7 +41,7 @@ class DiffusionEngine(ModelEngine[Painting]):
     def __init__(self, options: DiffusionOptions, threads: int) -> None:
         super().__init__(options, threads)
         self._options = options
-        pipe = load_pipe(options.model, self.dtype, self.device, self.load_kwargs)
+        pipe = load_pipe(options, self.dtype, self.device, self.load_kwargs)
         self._pipeline = Pipeline(pipe, self.device)
         for component in pipe.components.values():
             if isinstance(component, PreTrainedTokenizerBase):

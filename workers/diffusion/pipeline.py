@@ -1,18 +1,14 @@
-"""Loads a stock pipeline, and reads what it takes and what it returns."""
+"""Reads what a stock pipeline takes and what it returns."""
 
 import copy
 import inspect
-import os
-from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
 import numpy as np
 import torch
-from diffusers import DiffusionPipeline, SchedulerMixin
-from safetensors import safe_open
+from diffusers import SchedulerMixin
 
 from ...transport.errors import StageError
 from ...transport.messages import Signature
@@ -24,26 +20,6 @@ _COUNTS = (
     "batch_size",
 )
 _MEDIA = {"images": "images", "audios": "audio", "frames": "video", "videos": "video"}
-
-
-def load_pipe(model: str, dtype: torch.dtype | None, device: torch.device, kwargs: Any) -> Any:
-    if dtype is None:
-        folder = model if os.path.isdir(model) else DiffusionPipeline.download(model, **kwargs)
-        dtype = checkpoint_dtype(Path(folder), kwargs.get("variant"))
-    pipe = DiffusionPipeline.from_pretrained(model, dtype=dtype, **kwargs)
-    return pipe if "device_map" in kwargs else pipe.to(device)
-
-
-def checkpoint_dtype(folder: Path, variant: str | None) -> torch.dtype:
-    """The commonest dtype in the largest weight file; diffusers itself has no "auto"."""
-    files = [*folder.glob("*.safetensors"), *folder.glob("*/*.safetensors")]
-    files = [f for f in files if (f".{variant}" in f.name if variant else len(f.suffixes) == 1)]
-    if not files:
-        return torch.float32
-    with safe_open(max(files, key=os.path.getsize), "pt") as file:
-        names = file.keys()
-        ((commonest, _),) = Counter(file.get_slice(n).get_dtype() for n in names).most_common(1)
-    return {"F32": torch.float32, "F16": torch.float16}.get(commonest, torch.bfloat16)
 
 
 class Pipeline:
