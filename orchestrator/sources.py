@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from .. import stage_configs
-from ..stages.options import HUB_ID
+from ..stages.options import HUB_ID, WEIGHT_FILES
 from ..transport.errors import ConfigError, unknown
 
 MAX_CONFIG_BYTES = 2**20
@@ -44,9 +44,11 @@ def read_source(config: ConfigLike) -> Source:
         path = SHIPPED / f"{name}.yaml"
     if os.path.isdir(path):
         return _one_stage(str(path.resolve()), os.listdir(path))
+    if os.path.isfile(path) and path.suffix in WEIGHT_FILES:
+        return _of_model(str(path.absolute()), "diffusion")
     if os.path.exists(path):
         return Source(_read_yaml(path), str(path), path.absolute().parent)
-    if path.suffix in (".yaml", ".yml", ".json") or not HUB_ID.fullmatch(name):
+    if path.suffix in (".yaml", ".yml", ".json", ".safetensors") or not HUB_ID.fullmatch(name):
         raise ConfigError(f"{name}: no such file or folder")
     return _one_stage(name, _hub_files(name))
 
@@ -75,8 +77,12 @@ def _read_yaml(path: Path) -> Any:
 def _one_stage(model: str, files: list[str]) -> Source:
     for file, kind in (("model_index.json", "diffusion"), ("config.json", "text")):
         if file in files:
-            return Source({"stages": {"model": {"type": kind, "model": model}}}, model, Path.cwd())
+            return _of_model(model, kind)
     raise ConfigError(f"{model}: not a model, as it has no model_index.json or config.json")
+
+
+def _of_model(model: str, kind: str) -> Source:
+    return Source({"stages": {"model": {"type": kind, "model": model}}}, model, Path.cwd())
 
 
 def _hub_files(model: str) -> list[str]:

@@ -16,6 +16,7 @@ MAX_SEED = 2**63 - 1
 MAX_REPLICAS = 256
 HEARTBEAT_S = 10
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+WEIGHT_FILES = (".safetensors", ".ckpt", ".gguf", ".pt", ".pth", ".bin")
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Seconds = Annotated[float, Meta(gt=0, le=1e8)]
@@ -114,8 +115,11 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
 class ModelOptions(StageOptions, frozen=True, kw_only=True):
     seeded: ClassVar[bool] = True
+    takes_files: ClassVar[bool] = False
 
     model: str
+    revision: str | None = None
+    trust_remote_code: bool | None = None
     device: str | Index | None = None
     dtype: Literal["float32", "float16", "bfloat16"] | None = None
     load_kwargs: dict[str, Any] = {}
@@ -129,14 +133,52 @@ class ModelOptions(StageOptions, frozen=True, kw_only=True):
         for asked in (self.device, *(placement.device for placement in self.per_replica)):
             if isinstance(asked, str) and not re.fullmatch(device, asked):
                 raise ConfigError(f"device: {unknown('device', asked, ['cpu', 'cuda', 'mps'])}")
-        if own := {"dtype", "torch_dtype"}.intersection(self.load_kwargs):
-            raise ConfigError(f"load_kwargs.{own.pop()}: use the stage's own `dtype` option")
-        path = folder / os.path.expanduser(self.model)
-        if self.model and os.path.isdir(path):
-            return structs.replace(super().resolved(folder), model=str(path.resolve()))
-        if not HUB_ID.fullmatch(self.model):
-            raise ConfigError(f"model: {self.model!r} is not a hub id, and {path} is not a folder")
-        return super().resolved(folder)
+        check_no_dtype("load_kwargs", self.load_kwargs)
+        self.check_given_once("revision", "trust_remote_code")
+        model = located_model("model", self.model, folder, self.takes_files)
+        if self.revision is not None and os.path.isabs(model):
+            raise ConfigError(f"revision: is for a hub id, and the model is {model}")
+        return structs.replace(super().resolved(folder), model=model)
+
+    def check_given_once(self, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) is not None and name in self.load_kwargs:
+                raise ConfigError(f"{name}: `load_kwargs.{name}` is given too; keep one")
+
+
+def check_no_dtype(option: str, load_kwargs: Mapping[str, Any]) -> None:
+    if own := {"dtype", "torch_dtype"}.intersection(load_kwargs):
+        raise ConfigError(f"{option}.{own.pop()}: use the stage's own `dtype` option")
+
+
+def located_model(option: str, model: str, folder: Path, takes_files: bool) -> str:
+    """An absolute path, or else a hub id."""
+    path = folder / os.path.expanduser(model)
+    if model and os.path.isdir(path):
+        return str(path.resolve())
+    if takes_files and model.endswith(WEIGHT_FILES) and os.path.isfile(path):
+        # Loaders go by the suffix, which the target of a link in the hub's cache lacks.
+        return str(path.parent.resolve() / path.name)
+    if not HUB_ID.fullmatch(model) or model.endswith(".safetensors"):
+        wanted = "a folder or a file of weights" if takes_files else "a folder"
+        raise ConfigError(f"{option}: {model!r} is not a hub id, and {path} is not {wanted}")
+    return model
+
+
+def located_code(option: str, call: str, folder: Path) -> str:
+    source, _, name = call.rpartition(":")
+    if not _dotted(name) or not (source.endswith(".py") or _dotted(source)):
+        raise ConfigError(f"{option}: {call!r} is not ./file.py:name or package.module:name")
+    if not source.endswith(".py"):
+        return call
+    path = folder / os.path.expanduser(source)
+    if not os.path.isfile(path):
+        raise ConfigError(f"{option}: there is no file {path}")
+    return f"{path.resolve()}:{name}"
+
+
+def _dotted(name: str) -> bool:
+    return all(part.isidentifier() for part in name.split("."))
 
 
 def size_in_bytes(option: str, size: Size) -> int:

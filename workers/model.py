@@ -22,13 +22,15 @@ class ModelEngine(Engine[State]):
         name = options.dtype or ("float32" if self.device.type == "cpu" else None)
         self.dtype: torch.dtype | None = getattr(torch, name) if name else None  # the checkpoint's
         self.load_kwargs: dict[str, Any] = dict(options.load_kwargs)
-        if os.path.isdir(options.model):
+        # Left unset, transformers would ask on the terminal.
+        self.load_kwargs.setdefault("trust_remote_code", bool(options.trust_remote_code))
+        if os.path.isdir(options.model) or os.path.isabs(options.model):
             self.revision = _fingerprint(Path(options.model))
         else:  # every file comes from the one commit that is reported
             passed_on = ("cache_dir", "local_files_only", "token")
             pinned = self.load_kwargs["revision"] = resolve_revision(
                 options.model,
-                revision=self.load_kwargs.get("revision") or "main",
+                revision=options.revision or self.load_kwargs.get("revision") or "main",
                 **{key: value for key, value in self.load_kwargs.items() if key in passed_on},
             )
             self.revision = pinned.resolved
@@ -41,7 +43,15 @@ class ModelEngine(Engine[State]):
 
 def weight_bytes(modules: Iterable[torch.nn.Module]) -> int:
     weights = {weight for module in modules for weight in module.parameters()}
-    return sum(weight.nbytes for weight in weights)
+    return sum(map(_stored_bytes, weights))
+
+
+def _stored_bytes(weight: Any) -> int:
+    if hasattr(weight, "__tensor_flatten__"):  # torchao's report the size that they stand for
+        return sum(_stored_bytes(getattr(weight, name)) for name in weight.__tensor_flatten__()[0])
+    state = getattr(weight, "quant_state", None)  # bitsandbytes keeps its scales on the side
+    scales = state.as_dict().values() if state else [getattr(weight, "SCB", None)]
+    return sum(part.nbytes for part in (weight, *scales) if isinstance(part, torch.Tensor))
 
 
 def _device(asked: str | int | None) -> torch.device:
@@ -59,13 +69,14 @@ def _device(asked: str | int | None) -> torch.device:
     return torch.device(present.type, int(index or 0))
 
 
-def _fingerprint(folder: Path) -> str:
+def _fingerprint(model: Path) -> str:
     """Stands in for a commit: a hash of each model file's name, size, and first and last MB."""
     digest = hashlib.sha256()
-    for path in sorted([*folder.glob("*"), *folder.glob("[!.]*/*")]):
-        if path.suffix in (".json", ".safetensors", ".bin", ".model", ".jinja") and path.is_file():
+    kinds = (".json", ".safetensors", ".bin", ".model", ".jinja")
+    for path in sorted([model, *model.glob("*"), *model.glob("[!.]*/*")]):
+        if (path == model or path.suffix in kinds) and path.is_file():
             size = path.stat().st_size
-            digest.update(os.fsencode(f"{path.relative_to(folder)}:{size}"))
+            digest.update(os.fsencode(f"{path.relative_to(model)}:{size}"))
             with path.open("rb") as file:
                 digest.update(file.read(2**20))
                 file.seek(max(file.tell(), size - 2**20))

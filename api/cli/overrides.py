@@ -8,6 +8,7 @@ from typing import Any
 from ruamel.yaml.error import YAMLError
 
 from ..orchestrator.sources import Source, parse_yaml
+from ..stages.options import WEIGHT_FILES
 from ..transport.errors import ConfigError, unknown
 
 _ALWAYS_TEXT = ("system", "template", "model", "call", "prompt", "negative_prompt", "revision")
@@ -25,7 +26,7 @@ def overridden(source: Source, settings: list[str]) -> Source:
         if stage not in stages:
             raise ConfigError(f"--set {setting}: {unknown('stage', stage, map(str, stages))}")
         try:
-            value = _value(path, text)
+            value = _from_here(path, _value(path, text))
         except (YAMLError, ValueError) as error:
             raise ConfigError(f"--set {setting}: {getattr(error, 'problem', error)}") from None
         source = replace(source, data=_with(source.data, ["stages", stage, *path], value))
@@ -33,11 +34,6 @@ def overridden(source: Source, settings: list[str]) -> Source:
 
 
 def _value(path: list[str], text: str) -> Any:
-    # A path on the command line starts from the working folder, not from the config's.
-    if path == ["model"] and (text.startswith(".") or os.path.isdir(text)):
-        return os.path.abspath(text)
-    if path in (["call"], ["batch_key"]) and os.path.isfile(text.rpartition(":")[0]):
-        return os.path.abspath(text)
     if path[-1] in _ALWAYS_TEXT and text != "null":
         return text
     if text.startswith(("[", "{", '"', "'")):
@@ -47,6 +43,23 @@ def _value(path: list[str], text: str) -> Any:
         if value is None or isinstance(value, int | float):
             return value
     return text
+
+
+def _from_here(path: list[str], value: Any) -> Any:
+    """A path on the command line starts from the working folder, not from the config's."""
+    if isinstance(value, Mapping):
+        return {key: _from_here([*path, key], part) for key, part in value.items()}
+    if not isinstance(value, str):
+        return value
+    match path[2:] if path[0] == "components" else path:
+        case ["model"] | ["load_kwargs", "config"]:
+            is_file = value.endswith(WEIGHT_FILES) and os.path.isfile(value)
+            local = value.startswith(".") or os.path.isdir(value) or is_file
+        case ["call" | "batch_key" | "pipeline_class" | "scheduler" | "class"]:
+            local = os.path.isfile(value.rpartition(":")[0])
+        case _:
+            local = False
+    return os.path.abspath(value) if local else value
 
 
 def _with(data: Any, path: list[str], value: Any) -> Any:
