@@ -1,5 +1,6 @@
 """Works out every stage's parameters for a request, and refuses a bad one before it starts."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from ..stages.options import MAX_SEED, check_names
 from ..transport.errors import InvalidRequest, unknown
 from ..transport.messages import Signature
 from .config import Config
+from .graph import REQUEST
 from .results import Inputs, Params
 
 
@@ -28,7 +30,25 @@ def checked_integer(name: str, value: Any, least: int, most: int) -> int:
 
 
 def checked_seed(seed: Any) -> int:
-    return checked_integer("seed", seed, 0, MAX_SEED)
+    return checked_integer("seed", _drawn(seed), 0, MAX_SEED)
+
+
+def _drawn(seed: Any) -> Any:
+    """The integer for one use of a `torch.Generator`, which it advances. Anything else stays."""
+    torch: Any = sys.modules.get("torch")
+    if not hasattr(torch, "Generator") or not isinstance(seed, torch.Generator):
+        return seed
+    initial = seed.initial_seed()
+    unused = torch.Generator(seed.device).manual_seed(initial).get_state().equal(seed.get_state())
+    drawn = int(torch.randint(2**32, (), generator=seed, device=seed.device))
+    return initial if unused and initial <= MAX_SEED else drawn
+
+
+def with_integer_seeds(config: Config, inputs: dict[str, Any]) -> dict[str, Any]:
+    """For the input `seed`, and any other that a stage reads as its `seed`."""
+    sources = (r for wiring in config.graph.wiring.values() for r in (wiring or {}).get("seed", ()))
+    seeds = {"seed", *(source.path[0] for source in sources if source.origin == REQUEST)}
+    return {name: _drawn(value) if name in seeds else value for name, value in inputs.items()}
 
 
 def checked_seconds(name: str, value: Any) -> float:
@@ -65,6 +85,8 @@ def stage_params(
         signature, given = signatures[name], params.get(name, {})
         known, later = config.graph.foreseen(name, inputs)
         own = resolved[name] = {**options.defaults, **given}
+        if "seed" in own:
+            own["seed"] = _drawn(own["seed"])
         if options.seeded and own.get("seed") is None:
             own["seed"] = seed
         try:

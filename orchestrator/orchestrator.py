@@ -16,12 +16,13 @@ from .arguments import (
     named_inputs,
     optional_seconds,
     stage_params,
+    with_integer_seeds,
 )
 from .feed import Feed, Item, Requests
 from .flight import Flight, OnEvent
 from .lifecycle import Lifecycle
 from .mailbox import Mailbox
-from .results import Event, Inputs, Outcome, Params, Request, Result
+from .results import Event, Inputs, Outcome, Params, Request, Result, SeedLike
 from .sources import ConfigLike
 
 MAX_PRIORITY = 100
@@ -39,7 +40,7 @@ class Orchestrator(Lifecycle):
         self,
         request: Inputs,
         *,
-        seed: int | None = None,
+        seed: SeedLike | None = None,
         params: Params | None = None,
         request_id: str | None = None,
         timeout: float | None = None,
@@ -70,7 +71,7 @@ class Orchestrator(Lifecycle):
         self,
         request: Inputs,
         *,
-        seed: int | None = None,
+        seed: SeedLike | None = None,
         params: Params | None = None,
         request_id: str | None = None,
         timeout: float | None = None,
@@ -97,7 +98,7 @@ class Orchestrator(Lifecycle):
         self,
         requests: Requests,
         *,
-        seed: int | None = None,
+        seed: SeedLike | None = None,
         params: Params | None = None,
         concurrency: int | None = None,
         priority: int = 0,
@@ -167,6 +168,7 @@ class Orchestrator(Lifecycle):
         priority = checked_integer("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
         inputs = named_inputs(request.inputs)
         seed = self._random.getrandbits(32) if request.seed is None else checked_seed(request.seed)
+        inputs = with_integer_seeds(self.config, inputs)
         params = stage_params(self.config, self._signatures, inputs, request.params, seed)
 
         def forget(outcome: Outcome) -> None:

@@ -1,7 +1,7 @@
 """What goes into the orchestrator and what comes out."""
 
 from collections.abc import ItemsView, Iterator, KeysView, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -12,11 +12,20 @@ Inputs = str | Mapping[str, Any]
 Params = Mapping[str, Mapping[str, Any]]
 
 
+class TorchGenerator(Protocol):
+    """Names a `torch.Generator` without importing torch."""
+
+    def initial_seed(self) -> int: ...
+
+
+SeedLike = int | TorchGenerator
+
+
 class Request(Struct, frozen=True):
     """An item of `generate_many` with settings of its own."""
 
     inputs: Inputs
-    seed: int | None = None
+    seed: SeedLike | None = None
     params: Params | None = None
     request_id: str | None = None
     timeout: float | None = None
