@@ -3,7 +3,7 @@
 import logging
 import re
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -14,6 +14,7 @@ from rich.text import Text
 from ..orchestrator.results import Event, StageDone
 from ..transport.messages import Progress, TextDelta
 from .manifest import Record
+from .prompts import title
 
 
 def printable(text: str) -> str:
@@ -24,6 +25,11 @@ def printable(text: str) -> str:
 def _one_line(text: object, width: int = 100) -> str:
     line = " ".join(printable(str(text)[: 4 * width]).split())
     return line if len(line) <= width else f"{line[: width - 3]}..."
+
+
+def _media(stage: dict[str, Any]) -> str:
+    saved = [item for kind in ("images", "video", "audio") for item in stage.get(kind) or ()]
+    return ", ".join(item if isinstance(item, str) else f"{len(item)} frames" for item in saved)
 
 
 @dataclass
@@ -112,14 +118,14 @@ class Display(logging.Handler):
         self.failed += record.error is not None
         for view in self._stages.values():
             view.under_way.pop(record.id, None)
-        title = _one_line(record.inputs.get("prompt", record.id))
-        heading = f"[{self.ended}/{self._total}] {title} (seed {record.seed})"
+        known_as = _one_line(title(record.inputs, record.input_files) or record.id)
+        heading = f"[{self.ended}/{self._total}] {known_as} (seed {record.seed})"
         if record.error:
             self.say(f"{heading}\n  failed: {record.error['message']}", "red")
             return
         text = Text(heading, "bold")
         for name, stage in record.stages.items():
-            made = stage.get("text", stage.get("value", ", ".join(stage.get("images", ()))))
+            made = stage.get("text", stage.get("value", _media(stage)))
             whole = self._total == 1 or "images" in stage
             shown = printable(str(made)) if whole else _one_line(made)
             text.append(f"\n  {name}: {shown}", "not bold")

@@ -1,9 +1,10 @@
-"""Writes a prompt's images, arrays and bytes to files, leaving what JSON can hold."""
+"""Writes a prompt's images, clips, arrays and bytes to files, leaving what JSON can hold."""
 
 import hashlib
 import re
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path, PurePath
 from typing import IO, Any
 
@@ -11,21 +12,26 @@ import msgspec
 import numpy as np
 from PIL import Image
 
-from .prompts import Row
+from ..stages.diffusion import DiffusionOutput
+from ..stages.media import mp4, wav
+from .pictures import paths
+from .prompts import Row, title
 
-SAVED_FILE = re.compile(r".*-[0-9a-f]{10}-[\w-]+-\d+\.(png|npy|bin)")
+SAVED_FILE = re.compile(r".*-[0-9a-f]{10}-[\w-]+-\d+\.(png|mp4|wav|npy|bin)")
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+_ALWAYS_LISTED = ("images", "seeds", "audio", "video", "fps", "sample_rate")  # in format 1
 
 
 class Saver:
     def __init__(self, folder: Path, row: Row) -> None:
         self._folder = folder
         # The hash keeps names apart; the words are only there to be recognised.
-        words = row.id if row.named else str(row.inputs.get("prompt", ""))[:200]
+        words = row.id if row.named else title(row.inputs, paths(row.pictures))[:200]
         slug = "-".join(re.findall(r"[a-z0-9]+", words.lower()))[:40].strip("-") or "row"
         self._stem = f"{slug}-{hashlib.sha256(row.id.encode()).hexdigest()[:10]}"
         self._counts: dict[str, int] = {}
         self.files: list[str] = []
+        self.warnings: list[str] = []
 
     def store(self, value: Any, stage: str) -> Any:
         """`value` as plain data, with a file's name in place of each thing that was saved."""
@@ -40,6 +46,8 @@ class Saver:
             return self._write(stage, "npy", lambda file: np.save(file, value))
         if isinstance(value, bytes):
             return self._write(stage, "bin", lambda file: file.write(value))
+        if isinstance(value, DiffusionOutput):
+            value = self._with_clips(value, stage)
         if isinstance(value, msgspec.Struct):
             value = msgspec.structs.asdict(value)
         if isinstance(value, dict):
@@ -48,15 +56,49 @@ class Saver:
             return [self.store(item, stage) for item in value]
         return bytes(value).decode(errors="replace") if isinstance(value, PurePath) else value
 
+    def _with_clips(self, output: DiffusionOutput, stage: str) -> dict[str, Any]:
+        """Its fields that are set. Videos and audio whose rate is known are saved here."""
+        fields = {
+            name: value
+            for name, value in msgspec.structs.asdict(output).items()
+            if name in _ALWAYS_LISTED or _is_set(value)
+        }
+        sounds: dict[int, dict[str, Any]] = {}
+        if output.audio and (rate := output.sample_rate):
+            fields["audio"] = []
+            for index, clip in enumerate(output.audio):
+                name = self._encode(stage, "wav", partial(wav, clip, rate))
+                fields["audio"].append(name or clip)
+                if name and len(output.audio) == len(output.video or ()):
+                    sounds[index] = {"audio": clip, "sample_rate": rate}
+        if output.video and (fps := output.fps):
+            fields["video"] = [
+                self._encode(stage, "mp4", partial(mp4, clip, fps, **sounds.get(index, {}))) or clip
+                for index, clip in enumerate(output.video)
+            ]
+        return fields
+
+    def _encode(self, stage: str, suffix: str, encode: Callable[[], bytes]) -> str | None:
+        try:
+            data = encode()
+        except ValueError as refusal:
+            self.warnings.append(f"stage {stage!r}: saved as it is, not as {suffix}: {refusal}")
+            return None
+        return self._write(stage, suffix, lambda file: file.write(data))
+
     def _write(self, stage: str, suffix: str, write: Callable[[IO[bytes]], object]) -> str:
         number = self._counts[stage] = self._counts.get(stage, -1) + 1
         name = f"{self._stem}-{stage}-{number}.{suffix}"
-        partial = self._folder / f".{name}.partial"  # a kill never leaves half a picture
+        unfinished = self._folder / f".{name}.partial"  # a kill never leaves half a picture
         try:
-            with partial.open("wb") as file:
+            with unfinished.open("wb") as file:
                 write(file)
-            partial.replace(self._folder / name)
+            unfinished.replace(self._folder / name)
         finally:
-            partial.unlink(missing_ok=True)
+            unfinished.unlink(missing_ok=True)
         self.files.append(name)
         return name
+
+
+def _is_set(value: Any) -> bool:
+    return bool(value) if isinstance(value, list | dict) else value is not None

@@ -11,17 +11,19 @@ from msgspec import Struct
 
 from ..transport.errors import ConfigError, InvalidRequest
 from .files import SAVED_FILE
+from .pictures import Paths
 from .prompts import Prompts
 
 FORMAT = 1
 
 
 class Record(Struct, kw_only=True):
-    """A line. docs/cli.md describes the format; a change to it needs a new FORMAT."""
+    """A line. docs/cli.md describes the format; any change but a new key needs a new FORMAT."""
 
     format: int = FORMAT
     id: str
     inputs: dict[str, Any]
+    input_files: Paths = {}
     params: dict[str, Any]
     seed: int
     stages: dict[str, dict[str, Any]]
@@ -82,7 +84,8 @@ class Manifest:
                 self._revisions |= {k: stage.get("revision") for k, stage in record.stages.items()}
         for row in prompts:
             if self.finished.get(row.id, row.digest) != row.digest:
-                raise InvalidRequest(f"--resume: row {row.id!r} has changed since it ran")
+                files = " or one of its files" if row.pictures else ""
+                raise InvalidRequest(f"--resume: row {row.id!r}{files} has changed since it ran")
 
     def check_revisions(self, revisions: dict[str, str | None]) -> None:
         if changed := _differing(self._revisions, {k: revisions[k] for k in self._revisions}):

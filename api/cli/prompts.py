@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,6 +12,7 @@ from msgspec import Struct
 from ..stages.convert import convert
 from ..stages.options import Seed
 from ..transport.errors import InvalidRequest
+from .pictures import Paths, Pictures, each, find
 
 MAX_LINE_CHARACTERS = 2**24
 
@@ -22,6 +23,7 @@ class _Line(Struct):
     inputs: dict[str, Any] | str | None = None
     params: dict[str, dict[str, Any]] | None = None
     seed: Seed | None = None
+    files: Paths | None = None
 
 
 class Row(Struct):
@@ -33,6 +35,7 @@ class Row(Struct):
     params: dict[str, dict[str, Any]]
     seed: int | None
     digest: str
+    pictures: Pictures = {}
 
 
 def digest(value: Any) -> str:
@@ -41,12 +44,31 @@ def digest(value: Any) -> str:
     return hashlib.sha256(msgspec.json.encode(plain, order="sorted")).hexdigest()[:16]
 
 
+def title(inputs: Mapping[str, Any], files: Paths) -> str:
+    """What a person knows a row by: its prompt, or else its last file's name."""
+    last = [*files.values()][-1] if files else ""
+    return str(inputs.get("prompt", Path(last if isinstance(last, str) else last[-1]).stem))
+
+
+def check_distinct(inputs: Mapping[str, Any], pictures: Pictures, place: str) -> None:
+    if twice := inputs.keys() & pictures.keys():
+        raise InvalidRequest(f"{place}: `{min(twice)}` is given twice")
+
+
 class Prompts:
     """All are checked before any runs. They wait in `spool`, not in memory, so an edit to the
     file during the run changes nothing either."""
 
-    def __init__(self, arguments: list[str], file: Path | None, spool: IO[bytes]) -> None:
+    def __init__(
+        self,
+        arguments: list[str],
+        file: Path | None,
+        spool: IO[bytes],
+        pictures: Pictures | None = None,
+    ) -> None:
         self._spool = spool
+        self._common = pictures or {}
+        self._folder = file.parent if file else Path()
         self._ids: set[str] = set()
         self._repeats: Counter[str] = Counter()
         for number, prompt in enumerate(arguments, 1):
@@ -57,7 +79,7 @@ class Prompts:
             if len(self) == len(arguments):
                 raise InvalidRequest(f"{file}: it has no prompts")
         if not self._ids:
-            self._add(_Line(), "")  # some models take no prompt
+            self._add(_Line(), "--file")  # some models take no prompt
 
     def _add(self, line: _Line, place: str) -> None:
         inputs = {"prompt": line.inputs} if isinstance(line.inputs, str) else line.inputs or {}
@@ -66,8 +88,14 @@ class Prompts:
                 raise InvalidRequest(f"{place}: `prompt` is given twice")
             inputs["prompt"] = line.prompt
         params = line.params or {}
+        own = find(line.files or {}, self._folder, place)
+        check_distinct(self._common, own, place)
+        check_distinct(inputs, pictures := self._common | own, place)
+        # A file counts by its content, so that moving it is no change and editing it is one.
+        contents = [each(pictures, lambda picture: picture.digest)] if pictures else []
         try:
-            content = digest([inputs, params, line.seed])
+            content = digest([inputs, params, line.seed, *contents])
+            msgspec.json.encode(pictures)  # the manifest will hold their paths
         except UnicodeError:
             raise InvalidRequest(f"{place}: not valid UTF-8") from None
         if named := line.id not in (None, ""):
@@ -80,8 +108,8 @@ class Prompts:
         if id in self._ids:
             raise InvalidRequest(f"{place}: an earlier row has the id {id!r}")
         self._ids.add(id)
-        self._spool.write(msgspec.json.encode(Row(id, named, inputs, params, line.seed, content)))
-        self._spool.write(b"\n")
+        row = Row(id, named, inputs, params, line.seed, content, pictures)
+        self._spool.write(msgspec.json.encode(row) + b"\n")
 
     def __len__(self) -> int:
         return len(self._ids)

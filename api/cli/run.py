@@ -20,6 +20,7 @@ from ..orchestrator.sources import Source
 from ..stages.options import ModelOptions
 from ..stages.text import TextOutput
 from ..transport.errors import Aborted, InvalidRequest, OmniError, StageError
+from . import pictures
 from .display import Display
 from .files import Saver
 from .manifest import Manifest, Record
@@ -36,7 +37,7 @@ def run(source: Source, args: Namespace) -> int:
     digests = {f"stages.{name}": digest(data) for name, data in source.data["stages"].items()}
     digests["outputs"] = digest(sorted(omni.config.outputs))
     with tempfile.TemporaryFile() as spool:
-        prompts = Prompts(args.prompt, args.prompts, spool)
+        prompts = Prompts(args.prompt, args.prompts, spool, pictures.from_flags(args.file))
         with Manifest(args.out or _new_folder()) as manifest:
             if args.resume:
                 manifest.read(digests, seed, prompts)
@@ -72,6 +73,12 @@ def _error_entry(error: OmniError) -> dict[str, str | None]:
         "message": str(error),
         "traceback": error.traceback,
     }
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _rounded(item) for name, item in value.items() if item is not None}
+    return round(value, 4) if isinstance(value, float) else value
 
 
 class Batch:
@@ -136,7 +143,10 @@ class Batch:
         warnings: list[str] = []
         error: OmniError | None = None
         try:
-            stream = self._omni.stream(row.inputs, seed=seed, params=row.params, keep_items=True)
+            inputs = row.inputs
+            if row.pictures:
+                inputs = inputs | await anyio.to_thread.run_sync(pictures.load, row.pictures)
+            stream = self._omni.stream(inputs, seed=seed, params=row.params, keep_items=True)
             async with stream as events:
                 async for event in events:
                     self._display.event(row.id, event)
@@ -165,11 +175,12 @@ class Batch:
         return Record(
             id=row.id,
             inputs=row.inputs,
+            input_files=pictures.paths(row.pictures),
             params=row.params,
             seed=seed,
             stages=stages,
             files=saver.files,
-            warnings=warnings,
+            warnings=warnings + saver.warnings,
             error=_error_entry(error) if error else None,
             seconds=round(seconds, 4),
             run_seed=self._run_seed,
@@ -186,5 +197,5 @@ class Batch:
             entry["value"] = value
         if isinstance(options, ModelOptions):
             entry |= {"model": options.model, "revision": self._revisions[done.stage]}
-        timings = {name: round(value, 4) for name, value in structs.asdict(done.stats).items()}
+        timings: dict[str, Any] = _rounded(structs.asdict(done.stats))
         return entry | {"params": saver.store(done.params, done.stage)} | timings

@@ -5,17 +5,22 @@ import signal
 import subprocess
 import sys
 
+import diffusers
 import psutil
 import pytest
+import torch
 from PIL import Image
 
 from omnistage import InvalidRequest
 from omnistage.cli.overrides import overridden
 from omnistage.cli.prompts import Prompts
 from omnistage.orchestrator.sources import read_source
-from tests.support import eventually, function, gone, lines
+from tests.support import distance, eventually, function, gone, lines
+from tests.workers.test_diffusion import save_unet_pipeline
 
 COMMAND = [sys.executable, "-m", "omnistage"]
+RUN = ["run", "p.yaml", "--out", "out"]
+CHECK = ["check", "p.yaml", "--run"]
 
 
 class Folder:
@@ -29,13 +34,13 @@ class Folder:
     def configure(self, **stages):
         (self.path / "p.yaml").write_text(json.dumps({"stages": stages}))
 
-    def start(self, *arguments, **options):
-        command = [*COMMAND, "run", "p.yaml", "--out", "out", *arguments]
+    def start(self, *arguments, command=RUN, **options):
+        command = [*COMMAND, *command, *arguments]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         return subprocess.Popen(command, cwd=self.path, **pipes | options)
 
-    def run(self, *arguments, status=0):
-        with self.start(*arguments) as process:
+    def run(self, *arguments, status=0, command=RUN):
+        with self.start(*arguments, command=command) as process:
             output = process.communicate(timeout=200)[0]
         assert process.returncode == status, output
         return output
@@ -252,3 +257,97 @@ def test_a_signal_lets_a_running_prompt_finish_and_keeps_its_result(folder):
         (folder.path / "gate").touch()
         assert "1 finished" in process.communicate(timeout=60)[0]
     assert process.returncode == 143 and folder.records()["gated"]["error"] is None
+
+
+def test_input_files_reach_the_stage_and_resume_notices_an_edit(folder):
+    (folder.path / "blend.py").write_text(
+        "from PIL import Image\ndef blend(image, over): return Image.blend(image, over[1], 0.5)"
+    )
+    folder.configure(f={"type": "function", "call": "./blend.py:blend"})
+
+    def paint(name, red):
+        Image.new("RGB", (40, 40), (red, 0, 0)).save(folder.path / name)
+
+    def reds():
+        records = [json.loads(line) for line in folder.lines("out/manifest.jsonl")]
+        files = [folder.path / "out" / name for record in records for name in record["files"]]
+        return sorted(Image.open(file).getpixel((0, 0))[0] for file in files)
+
+    for name, red in {"a.png": 20, "b.png": 40, "cut.bmp": 0, "over.png": 100}.items():
+        paint(name, red)
+    os.truncate(folder.path / "cut.bmp", 200)
+    rows = [{"files": {"image": name}} for name in ("a.png", "b.png", "cut.bmp")]
+    rows[0]["id"] = "named"
+    arguments = [*folder.prompts("\n".join(map(json.dumps, rows)), "rows.jsonl"), "--resume"]
+    arguments += ["--file", "over=cut.bmp", "--file", "over=gone.png"]
+    refused = folder.run(*arguments, status=2)
+    assert "gone.png: no such file" in refused and "loading" not in refused
+    arguments[-3::2] = ["over=over.png"] * 2
+    assert "cut.bmp: image file is truncated" in folder.run(*arguments, status=1)
+    assert reds() == [60, 70]
+    records = {r["id"]: r for r in map(json.loads, folder.lines("out/manifest.jsonl"))}
+    assert records["named"]["input_files"] == {
+        "over": [str(folder.path / "over.png")] * 2,
+        "image": str(folder.path / "a.png"),
+    }
+
+    paint("cut.bmp", 0)
+    paint("b.png", 60)
+    assert "2 finished, 1 finished earlier" in folder.run(*arguments)
+    assert reds() == [50, 60, 70, 80]
+    paint("a.png", 21)
+    assert "'named' or one of its files has changed" in folder.run(*arguments, status=2)
+
+
+def test_check_run_says_each_stages_mode_and_tries_the_example(folder):
+    assert "need --run" in folder.run("a", command=CHECK[:-1], status=2)
+    assert "f: calls (`batched` is off" in folder.run(command=CHECK)
+    assert folder.lines("log") == []
+    assert "f: calls" in folder.run("a", command=CHECK)
+    failed = folder.run("flaky", command=CHECK, status=1)
+    assert "f: calls" in failed and "the example failed" in failed and "not yet" in failed
+    assert folder.lines("log") == ["a", "flaky"]
+    folder.configure(f=function("absent"))
+    assert "absent" in folder.run(command=CHECK, status=2).splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "import time; open('log', 'w'); time.sleep(60)",
+        "import asyncio\nasync def f(prompt): open('log', 'w'); await asyncio.sleep(60)",
+    ],
+    ids=["loading", "running"],
+)
+def test_ctrl_c_ends_check_run_cleanly(folder, code):
+    (folder.path / "slow.py").write_text(code)
+    stages = {"f": {"type": "function", "call": "./slow.py:f"}}
+    (folder.path / "p.yaml").write_text(json.dumps({"stages": stages, "drain_timeout": 0.1}))
+    with folder.start("a", command=CHECK) as process:
+        eventually((folder.path / "log").exists)
+        (stage,) = psutil.Process(process.pid).children()
+        process.send_signal(signal.SIGINT)
+        output = process.communicate(timeout=30)[0]
+    assert process.returncode == 130 and gone(stage.pid)
+    assert "Traceback" not in output and "failed" not in output
+
+
+@pytest.mark.system
+def test_image_to_image_is_checked_and_run_from_the_command_line(folder):
+    model = save_unet_pipeline(diffusers.StableDiffusionImg2ImgPipeline, folder.path / "model")
+    stage = {"type": "diffusion", "model": "./model", "device": "cpu", "rows_per_step": 4}
+    folder.configure(p=stage | {"defaults": {"num_inference_steps": 4}})
+    image = Image.radial_gradient("L").resize((32, 32))
+    image.save(folder.path / "grey.png")
+    example = ["noon", "--file", "image=grey.png"]
+    undecided = folder.run(command=CHECK)
+    assert "p: exclusive (until a first request" in undecided and "`warmup`" in undecided
+    decided = folder.run(*example, command=CHECK)
+    assert "p: merged (" in decided and "`warmup`" not in decided
+
+    folder.run(*example, "--seed", "3")
+    (file,) = folder.records()["noon"]["files"]
+    stock = diffusers.DiffusionPipeline.from_pretrained(model)(
+        "noon", image.convert("RGB"), num_inference_steps=4, generator=torch.manual_seed(3)
+    )
+    assert distance(Image.open(folder.path / "out" / file), stock.images[0]) <= 1

@@ -1,0 +1,100 @@
+"""A request's input files: checked before any model loads, and decoded when their row runs."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from msgspec import Struct
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from ..transport.errors import InvalidRequest
+
+T = TypeVar("T")
+Paths = dict[str, str | list[str]]
+
+
+class Picture(Struct, frozen=True):
+    path: str
+    digest: str  # of the file's content
+
+    def load(self, background: str) -> Image.Image:
+        """As a viewer shows it: upright, in 8-bit RGB."""
+        if checked(self.path) != self:
+            raise InvalidRequest(f"{self.path}: it has changed since the run began")
+        with _refusing(self.path), Image.open(self.path) as saved:
+            image = ImageOps.exif_transpose(saved)
+            if image.mode.startswith(("I", "F")):  # `convert` would clip these at 255
+                white = 1 if image.mode == "F" else 65535
+                grey = np.asarray(image) / white
+                if not 0 <= grey.min() <= grey.max() <= 1:
+                    raise ValueError(f"expected values from 0 to {white}")
+                image = Image.fromarray((grey * 255).round().astype(np.uint8))
+            canvas = Image.new("RGBA", image.size, background)
+            return Image.alpha_composite(canvas, image.convert("RGBA")).convert("RGB")
+
+
+Pictures = dict[str, Picture | list[Picture]]
+
+
+def checked(path: str) -> Picture:
+    if not os.path.isfile(path):  # a pipe could be read only once
+        raise InvalidRequest(f"{path}: {'not a' if os.path.exists(path) else 'no such'} file")
+    with _refusing(path), open(path, "rb") as file, Image.open(file):
+        file.seek(0)
+        return Picture(path, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+def find(given: Paths, folder: Path, place: str) -> Pictures:
+    def one(path: str) -> Picture:
+        return checked(str((folder / os.path.expanduser(path)).absolute()))
+
+    try:
+        if empty := [name for name, path in given.items() if not path]:
+            raise InvalidRequest(f"{empty[0]!r} has no path")
+        return each(given, one)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"{place}: {error}") from None
+
+
+def from_flags(flags: list[str]) -> Pictures:
+    """`--file NAME=PATH`. A name that is given again makes a list."""
+    lists: dict[str, list[str]] = {}
+    for flag in flags:
+        name, _, path = flag.partition("=")
+        if not name or not path:
+            raise InvalidRequest(f"--file {flag}: expected NAME=PATH, as in image=photo.png")
+        lists.setdefault(name, []).append(path)
+    given: Paths = {name: some if len(some) > 1 else some[0] for name, some in lists.items()}
+    return find(given, Path(), "--file")
+
+
+def load(pictures: Pictures) -> dict[str, Any]:
+    """Transparent parts turn white; in a mask black, so that only its strokes are repainted."""
+    masks = {name: value for name, value in pictures.items() if "mask" in name}
+    others = {name: value for name, value in pictures.items() if name not in masks}
+    return each(others, lambda p: p.load("white")) | each(masks, lambda p: p.load("black"))
+
+
+def paths(pictures: Pictures) -> Paths:
+    return each(pictures, lambda picture: picture.path)
+
+
+def each(files: Mapping[str, Any], change: Callable[[Any], T]) -> dict[str, T | list[T]]:
+    return {
+        name: [*map(change, value)] if isinstance(value, list) else change(value)
+        for name, value in files.items()
+    }
+
+
+@contextmanager
+def _refusing(path: str) -> Iterator[None]:
+    try:
+        yield
+    except UnidentifiedImageError:
+        raise InvalidRequest(f"{path}: not an image that Pillow reads; save it as PNG") from None
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise InvalidRequest(f"{path}: {getattr(error, 'strerror', None) or error}") from None

@@ -1,0 +1,77 @@
+"""What `omnistage run` saves of a diffusion stage's output."""
+
+from typing import Any
+
+import numpy as np
+import pytest
+import torch
+from msgspec import Struct
+
+from omnistage import DiffusionOutput
+from omnistage.cli.display import Display
+from omnistage.cli.files import SAVED_FILE, Saver
+from omnistage.cli.manifest import Record
+from omnistage.cli.prompts import Row
+from omnistage.cli.run import _rounded
+from tests.stages.test_media import FORMS, clip, listen, tones, watch
+
+
+@pytest.fixture
+def saver(tmp_path):
+    return Saver(tmp_path, Row("id", False, {"prompt": "waves"}, {}, None, "digest"))
+
+
+def shown(entry, capsys):
+    blank = dict.fromkeys(Record.__struct_fields__, "")
+    Display(["p"], 1, False).finished(
+        Record(**blank | {"inputs": {}, "stages": {"p": entry}, "error": None})
+    )
+    return capsys.readouterr().out
+
+
+def test_video_and_audio_become_files_that_play(saver, tmp_path, capsys):
+    sound = tones(48_000, 440)
+    output = DiffusionOutput([], [1], audio=[sound], video=[clip()], fps=5, sample_rate=48_000)
+    entry = saver.store(output, "p")
+    (video,), (audio,) = entry["video"], entry["audio"]
+    assert (video[-4:], audio[-4:]) == (".mp4", ".wav")
+    assert np.abs(watch((tmp_path / video).read_bytes()) - clip()).mean() < 0.02
+    for name in (video, audio):
+        assert np.abs(listen((tmp_path / name).read_bytes())[0][:, :48_000] - sound).mean() < 0.02
+        assert SAVED_FILE.fullmatch(name) and name in shown(entry, capsys)
+    assert sorted(saver.files) == sorted(path.name for path in tmp_path.iterdir())
+
+
+def test_clips_without_a_rate_are_saved_as_they_are(saver, tmp_path, capsys):
+    output = DiffusionOutput([], [1], audio=[torch.ones(2, 3)], video=[FORMS["pil"](clip())])
+    entry = saver.store(output, "p")
+    assert np.load(tmp_path / entry["audio"][0]).tolist() == [[1] * 3] * 2
+    assert [name[-4:] for name in entry["video"][0]] == [".png"] * 5
+    assert "5 frames" in shown(entry, capsys) and not saver.warnings
+
+
+def test_a_clip_that_cannot_be_encoded_is_kept_and_loses_no_other(saver, tmp_path):
+    audio, video = [np.zeros(800), np.full(800, np.nan)], [clip() * np.nan, clip()]
+    entry = saver.store(DiffusionOutput([], [1, 2], audio, video, 8, 8000), "p")
+    assert [name[-3:] for name in entry["audio"] + entry["video"]] == ["wav", "npy", "npy", "mp4"]
+    assert np.isnan(np.load(tmp_path / entry["video"][0])).all()
+    assert ["NaN" in warning for warning in saver.warnings] == [True, True]
+
+
+def test_further_outputs_are_listed_only_when_set(saver, tmp_path):
+    class Path(Struct):
+        steps: Any
+
+    class Wider(DiffusionOutput, frozen=True):
+        paths: Any = None
+        unset: Any = None
+        more: dict = {}
+
+    entry = saver.store(Wider([], [1], paths=[Path(torch.ones(2).bfloat16())]), "p")
+    assert list(entry) == ["images", "seeds", "audio", "video", "fps", "sample_rate", "paths"]
+    assert np.load(tmp_path / entry["paths"][0]["steps"]).tolist() == [1, 1]
+
+
+def test_statistics_are_rounded_at_every_level_and_unset_ones_left_out():
+    stats = {"run_s": 0.123456, "seconds": {"decoder": 1.000049}, "counts": None, "batch": 2}
+    assert _rounded(stats) == {"run_s": 0.1235, "seconds": {"decoder": 1.0}, "batch": 2}
