@@ -23,7 +23,7 @@ PROMPTS = [
     "sunset mountains over night sea forest sky",
 ]
 NEGATIVE_PROMPTS = [None, "desert noon sea", None, "dawn"]
-STEPS = [4, 7, 5, 6]
+STEPS = [5, 7, 6, 4]
 SCALES = [3.0, 2.0, 4.5, 1.0]  # in most families, 1 turns guidance off and halves the rows
 
 
@@ -51,7 +51,10 @@ def embeddings(i):
 
 
 def picture(seed):
-    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (16, 16, 3), np.uint8))
+    """Noise on a colour of its own: attention would average plain noise away."""
+    random = np.random.default_rng(seed)
+    colour, noise = random.integers(0, 192, 3), random.integers(0, 64, (16, 16, 3))
+    return Image.fromarray((colour + noise).astype(np.uint8))
 
 
 def one_image(i):
@@ -110,6 +113,7 @@ class Family:
 
 
 _GAINS = {
+    "attn2.to_v": 2,  # or guidance would barely move a UNet
     "add_v_proj": 4,  # or, in joint attention, a few tokens of text would count for little
     "controlnet_cond_embedding": 2,  # or the control image would fade on its way in
     "conv_out": 0.5,  # or many pixels would be clipped
@@ -218,3 +222,16 @@ FAMILIES = {
         "Stable Audio", "StableAudioPipeline", parts.stable_audio, output="audio"
     ),
 }
+
+
+def support_table():
+    """As in docs/models.md."""
+    lines = ["| Family | Pipeline class | Inputs tested | Output | Mode |", "|---|---|---|---|---|"]
+    for family in FAMILIES.values():
+        inputs = [
+            f"`{name}` (several)" if isinstance(value, list) else f"`{name}`"
+            for name, value in family.request(0).inputs.items()
+        ]
+        cells = family.title, f"`{family.pipeline}`", ", ".join(inputs) or "none"
+        lines.append(f"| {' | '.join(cells)} | {family.output} | {family.mode} |")
+    return "\n".join(lines)
