@@ -74,13 +74,13 @@ def _quantize(option: str, model: Any, settings: dict[str, Any], device: torch.d
     config, spared = _torchao(option, settings)
     layers = {n: layer for n, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)}
     for part in spared:
-        if not any(f".{part}." in f".{name}." for name in layers):
+        if not any(f"{part}." in f"{name}." for name in layers):
             raise ConfigError(f"{option}.modules_to_not_convert: no linear layer is in {part!r}")
     spared = [*spared, *(model._keep_in_fp32_modules or ())]
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     before = weight_bytes([model])
     for name, layer in layers.items():
-        if layer is not head and not any(f".{part}." in f".{name}." for part in spared):
+        if layer is not head and not any(f"{part}." in f"{name}." for part in spared):
             try:
                 quantize_(layer.to(device), config)
             except (AssertionError, ImportError, RuntimeError, ValueError) as error:

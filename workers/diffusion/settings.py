@@ -44,7 +44,9 @@ def check_keys(option: str, given: dict[str, Any], function: Any) -> None:
 
 def _vae(pipe: Any, feature: str) -> Any:
     vae = getattr(pipe, "vae", None)
-    if not hasattr(vae, f"use_{feature}") or not hasattr(vae, f"enable_{feature}"):
+    has_switch = hasattr(vae, f"use_{feature}") and hasattr(vae, f"enable_{feature}")
+    # Some, as Cosmos's, have the switch for tiling and no method that makes tiles.
+    if not has_switch or (feature == "tiling" and not any("tile" in n for n in dir(type(vae)))):
         lacking = f"{type(vae).__name__} has no {feature}" if vae else "this model has no VAE"
         raise ConfigError(f"vae_{feature}: {lacking}")
     return vae

@@ -1,0 +1,230 @@
+"""Expected pictures come from the stock pipeline, quantized by diffusers' own loaders."""
+
+import shutil
+import sys
+
+import diffusers
+import pytest
+import torch
+import transformers
+from diffusers import FluxTransformer2DModel, PipelineQuantizationConfig
+from safetensors.torch import load_file
+
+from omnistage import ConfigError, Request, SyncOrchestrator
+from omnistage.orchestrator.config import load_config
+from omnistage.workers.diffusion.loading import checkpoint_dtype
+from tests.support import PAINTER, distance, together
+from tests.workers.test_loading import (
+    SMALL,
+    TRANSFORMER,
+    drawn,
+    edit_json,
+    painter,
+    refusal,
+    served,
+    stage,
+)
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+LATENT = SMALL | {"output_type": "latent"}
+
+
+def quantized(device="cpu", dtype=torch.float32, **configs):
+    mapping = PipelineQuantizationConfig(quant_mapping=configs)
+    return painter(quantization_config=mapping, dtype=dtype).to(device)
+
+
+def torchao(name, library=diffusers, spared=None, **settings):
+    kind = getattr(pytest.importorskip("torchao.quantization"), name)
+    return library.TorchAoConfig(kind(set_inductor_config=False, **settings), spared)
+
+
+def check_merged(pipe, model=PAINTER, within=1, **options):
+    """Returns the bytes that quantization saved."""
+    config = stage(model, max_batch_size=2, rows_per_step=2, warmup=SMALL, **options)
+    with SyncOrchestrator(config) as omni:
+        asks = [SMALL | {"prompt": text, "num_inference_steps": 6} for text in ("dawn", "noon sea")]
+        results = together(omni, [Request(ask, 1) for ask in asks])
+        stored = omni.health()["p"][0].ranks[0].weight_bytes
+    for ask, result in zip(asks, results, strict=True):
+        assert result.stats["p"].largest_batch == 2
+        assert distance(result["p"].images[0], drawn(pipe, ask)) <= within
+    whole = painter(dtype=getattr(torch, options.get("dtype", "float32"))).components.values()
+    models = (each for each in whole if isinstance(each, torch.nn.Module))
+    return sum(weight.nbytes for each in models for weight in each.parameters()) - stored
+
+
+def linear_weights(model):
+    return [layer.weight for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("short", "name"), [("int8", "Int8WeightOnlyConfig"), ("fp8", "Float8WeightOnlyConfig")]
+)
+def test_int8_and_fp8_merge_steps_and_take_a_byte_a_weight(short, name, device):
+    pipe = quantized(device, transformer=torchao(name), text_encoder=torchao(name, transformers))
+    choices = {"transformer": short, "text_encoder": short}
+    saved = check_merged(pipe, quantization=choices, device=device)
+    count = sum(w.numel() for name in choices for w in linear_weights(getattr(pipe, name)))
+    assert 2.9 * count < saved < 3 * count
+
+
+def test_a_torchao_config_quantizes_the_layers_that_diffusers_would():
+    name, spared = "Int8DynamicActivationInt8WeightConfig", ["proj_out", "transformer_blocks.1"]
+    expected = drawn(quantized(transformer=torchao(name, spared=list(spared))), LATENT)
+    choice = {"backend": "torchao", "quant_type": name, "modules_to_not_convert": spared}
+    output, _ = served(ask=LATENT, quantization={"transformer": choice})
+    assert torch.equal(output.images[0], expected)
+    assert not torch.equal(expected, drawn(painter(), LATENT))
+
+
+def test_dummy_weights_are_quantized_too():
+    pytest.importorskip("torchao")
+    options = {"quantization": {"transformer": "int8"}}
+    (_, dummy), (_, real) = served(load_format="dummy", **options), served(**options)
+    assert dummy.ranks[0].weight_bytes == real.ranks[0].weight_bytes < TRANSFORMER.stat().st_size
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_checkpoint_quantized_by_torchao_loads_as_it_is(tmp_path, device):
+    pipe = quantized(transformer=torchao("Int8WeightOnlyConfig"))
+    pipe.save_pretrained(tmp_path)
+    output, replica = served(tmp_path, device=device)
+    assert distance(output.images[0], drawn(pipe.to(device))) <= 1
+    on_disk = sum(file.stat().st_size for file in tmp_path.glob("*/*.safetensors"))
+    assert 0.95 * on_disk < replica.ranks[0].weight_bytes < on_disk
+    assert "already quantized" in refusal(tmp_path, quantization={"transformer": "fp8"})
+
+
+def test_packed_weights_and_their_scales_do_not_decide_the_dtype(tmp_path):
+    pipe = quantized(dtype=torch.float16, transformer=torchao("Float8WeightOnlyConfig"))
+    pipe.transformer.save_pretrained(tmp_path)
+    assert checkpoint_dtype(tmp_path, None) == torch.float16
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_gguf_transformer_stays_packed_and_merges_steps(tmp_path, device):
+    gguf = pytest.importorskip("gguf")
+    file, q8 = str(tmp_path / "transformer.gguf"), gguf.GGMLQuantizationType.Q8_0
+    writer = gguf.GGUFWriter(file, "flux")
+    for name, weight in load_file(TRANSFORMER).items():
+        if weight.ndim == 2:
+            writer.add_tensor(name, gguf.quantize(weight.float().numpy(), q8), raw_dtype=q8)
+        else:
+            writer.add_tensor(name, weight.float().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    transformer = FluxTransformer2DModel.from_single_file(
+        file,
+        config=str(PAINTER / "transformer"),
+        quantization_config=diffusers.GGUFQuantizationConfig(torch.float32),
+        dtype=torch.float32,
+    )
+    pipe = painter(transformer=transformer).to(device)
+    saved = check_merged(pipe, components={"transformer": {"model": file}}, device=device)
+    count = sum(weight.numel() for weight in linear_weights(painter().transformer))
+    assert saved == count * (4 - 34 / 32)  # a block of 32 weights has a two-byte scale
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_bitsandbytes_quantizes_a_text_encoder_whose_checkpoint_then_loads(tmp_path, device):
+    pytest.importorskip("bitsandbytes")
+    pipe = quantized(device, text_encoder_2=transformers.BitsAndBytesConfig(**NF4))
+    pipe.save_pretrained(tmp_path)
+    choice = {"text_encoder_2": {"backend": "bitsandbytes", **NF4}}
+    expected = drawn(pipe, LATENT).cpu()
+    for model, options in ((PAINTER, {"quantization": choice}), (tmp_path, {})):
+        output, _ = served(model, LATENT, device=device, **options)
+        assert torch.equal(output.images[0], expected)
+    assert not torch.equal(expected, drawn(painter().to(device), LATENT).cpu())
+
+
+@pytest.mark.cuda
+def test_bitsandbytes_quantizes_a_transformer_whose_checkpoint_then_loads(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    pipe = quantized("cuda", transformer=diffusers.BitsAndBytesConfig(**NF4))
+    pipe.save_pretrained(tmp_path)
+    choice = {"transformer": {"backend": "bitsandbytes", **NF4}}
+    saved = check_merged(pipe, quantization=choice, device="cuda", within=2)
+    assert saved == check_merged(pipe, tmp_path, device="cuda", within=2)
+    count = sum(weight.numel() for weight in linear_weights(painter().transformer))
+    assert 3.4 * count < saved < 3.5 * count
+
+
+@pytest.mark.cuda
+def test_fp8_activations_merge_steps_with_a_scale_for_each_row():
+    name = "Float8DynamicActivationFloat8WeightConfig"
+    rows = pytest.importorskip("torchao.quantization").PerRow()
+    pipe = painter(dtype=torch.bfloat16).to("cuda")
+    config = torchao(name, granularity=rows).quant_type
+    sys.modules["torchao.quantization"].quantize_(pipe.transformer, config)
+    choice = {"transformer": {"backend": "torchao", "quant_type": name, "granularity": "PerRow"}}
+    assert check_merged(pipe, quantization=choice, device="cuda", dtype="bfloat16", within=24) > 0
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="there is a GPU")
+@pytest.mark.parametrize(
+    ("choice", "told"),
+    [
+        ({"backend": "bitsandbytes", **NF4}, "only on a GPU"),
+        (
+            {"backend": "torchao", "quant_type": "Float8DynamicActivationFloat8WeightConfig"},
+            "requires CUDA",
+        ),
+    ],
+)
+def test_what_needs_a_gpu_is_refused_without_one(choice, told):
+    pytest.importorskip(choice["backend"])
+    assert told in refusal(quantization={"transformer": choice})
+
+
+def test_a_missing_library_is_named(monkeypatch, tmp_path):
+    for library in ("torchao", "modelopt", "bitsandbytes"):
+        monkeypatch.setitem(sys.modules, library, None)
+    assert "pip install torchao" in refusal(quantization={"transformer": "int8"})
+    choice = {"backend": "modelopt", "quant_type": "FP8"}
+    assert "nvidia-modelopt" in refusal(quantization={"transformer": choice})
+    model = shutil.copytree(PAINTER, tmp_path / "model")
+    edit_json(model / "vae/config.json", quantization_config={"quant_method": "bitsandbytes"})
+    assert "vae is pre-quantized, and needs bitsandbytes" in refusal(model)
+
+
+INT8 = {"backend": "torchao", "quant_type": "Int8WeightOnlyConfig"}
+
+
+@pytest.mark.parametrize(
+    ("choices", "told"),
+    [
+        ({"transfomer": "int8"}, "did you mean 'transformer'"),
+        ({"tokenizer": "int8"}, "unknown model component"),
+        ({"vae": "int8"}, "has no effect"),
+        ({"vae": INT8 | {"quant_type": "Int8WeightOnly"}}, "'Int8WeightOnlyConfig'"),
+        ({"vae": INT8 | {"groupsize": 32}}, "did you mean 'group_size'"),
+        ({"transformer": INT8 | {"modules_to_not_convert": ["head"]}}, "no linear layer is in"),
+        ({"vae": {"backend": "bitsandbytes", "load_in_4bits": True}}, "mean 'load_in_4bit'"),
+        ({"vae": {"backend": "bitsandbytes"}}, "set `load_in_4bit` or"),
+    ],
+)
+def test_a_choice_that_does_not_fit_the_model_is_refused_at_the_start(choices, told):
+    pytest.importorskip("torchao")
+    pytest.importorskip("bitsandbytes")
+    assert told in refusal(quantization=choices)
+
+
+@pytest.mark.parametrize(
+    ("choice", "options", "told"),
+    [
+        ("int9", {}, "did you mean 'int8'"),
+        ({"backend": "bitsnbytes"}, {}, "did you mean 'bitsandbytes'"),
+        ({"backend": "torchao"}, {}, "needs the name of a `quant_type`"),
+        ({"backend": "gguf"}, {}, "gguf only reads"),
+        ({"backend": "bitsandbytes"}, {"load_format": "dummy"}, "only torchao"),
+    ],
+)
+def test_a_wrong_choice_is_refused_before_anything_loads(choice, options, told):
+    with pytest.raises(ConfigError, match=f"stages.p.quantization.vae.*{told}"):
+        load_config(stage(quantization={"vae": choice}, **options))
