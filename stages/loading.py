@@ -117,6 +117,8 @@ class LoadingOptions(ModelOptions, frozen=True, kw_only=True):
             raise ConfigError(f"{option}: gguf only reads; give `components.{name}` a .gguf file")
         if backend != "gguf" and self._file_of(name).endswith(".gguf"):
             raise ConfigError(f"{option}: a GGUF file is already quantized")
+        if backend == "torchao" and self.load_kwargs.get("device_map"):
+            raise ConfigError(f"{option}: torchao needs one `device`, not a `device_map`")
         in_the_file = os.path.isfile(self.model) and name not in self.components
         if backend != "torchao" and (self.load_format == "dummy" or in_the_file):
             raise ConfigError(

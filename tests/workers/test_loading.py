@@ -312,22 +312,40 @@ def test_flow_shift_is_refused_without_flow_matching(sd):
     assert "`use_flow_sigmas: true`" in told
 
 
-def test_the_boundary_ratio_moves_the_switch_between_two_transformers(tmp_path):
+def save_wan(folder):
+    """A tiny Wan with two transformers and no text encoder, and a request for it."""
     torch.manual_seed(0)
     sizes = {"num_attention_heads": 1, "attention_head_dim": 12, "text_dim": 8, "ffn_dim": 8}
     first, second = (diffusers.WanTransformer3DModel(num_layers=1, **sizes) for _ in range(2))
     vae = diffusers.AutoencoderKLWan(base_dim=3, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
     scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
     pipe = diffusers.WanPipeline(None, None, vae, scheduler, first, second, boundary_ratio=0.9)
-    pipe.save_pretrained(tmp_path)
+    pipe.save_pretrained(folder)
     ask = {"prompt_embeds": torch.ones(1, 4, 8), "guidance_scale": 1, "num_inference_steps": 4}
-    ask |= {"height": 16, "width": 16, "num_frames": 1, "output_type": "pil"}
+    return pipe, ask | {"height": 32, "width": 32, "num_frames": 1, "output_type": "pil"}
+
+
+def frame(*args, **options):
+    output, _ = served(*args, components={"tokenizer": None, "text_encoder": None}, **options)
+    return output.video[0][0]
+
+
+def test_the_boundary_ratio_moves_the_switch_between_two_transformers(tmp_path):
+    pipe, ask = save_wan(tmp_path)
     (saved,) = drawn(pipe, ask)
     pipe.register_to_config(boundary_ratio=0.1)
     (expected,) = drawn(pipe, ask)
-    dropped = {"tokenizer": None, "text_encoder": None}
-    output, _ = served(tmp_path, ask, boundary_ratio=0.1, components=dropped)
-    assert distance(output.video[0][0], expected) <= 1 < distance(expected, saved)
+    ours = frame(tmp_path, ask, boundary_ratio=0.1)
+    assert distance(ours, expected) <= 1 < distance(expected, saved)
+
+
+def test_vae_tiling_takes_the_vaes_own_tile_sizes(tmp_path):
+    pipe, ask = save_wan(tmp_path)
+    (whole,) = drawn(pipe, ask)
+    sizes = {"tile_sample_min_height": 16, "tile_sample_stride_height": 8}
+    pipe.vae.enable_tiling(**sizes)
+    (tiled,) = drawn(pipe, ask)
+    assert distance(frame(tmp_path, ask, vae_tiling=sizes), tiled) <= 1 < distance(tiled, whole)
 
 
 @pytest.mark.parametrize("parallel", [False, True])

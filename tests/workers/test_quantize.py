@@ -73,9 +73,11 @@ def test_int8_and_fp8_merge_steps_and_take_a_byte_a_weight(short, name, device):
 
 def test_a_torchao_config_quantizes_the_layers_that_diffusers_would():
     name, spared = "Int8DynamicActivationInt8WeightConfig", ["proj_out", "transformer_blocks.1"]
-    expected = drawn(quantized(transformer=torchao(name, spared=list(spared))), LATENT)
+    encoder = torchao("Int8WeightOnlyConfig", transformers)
+    pipe = quantized(transformer=torchao(name, spared=list(spared)), text_encoder_2=encoder)
+    expected = drawn(pipe, LATENT)
     choice = {"backend": "torchao", "quant_type": name, "modules_to_not_convert": spared}
-    output, _ = served(ask=LATENT, quantization={"transformer": choice})
+    output, _ = served(ask=LATENT, quantization={"transformer": choice, "text_encoder_2": "int8"})
     assert torch.equal(output.images[0], expected)
     assert not torch.equal(expected, drawn(painter(), LATENT))
 
@@ -158,12 +160,22 @@ def test_bitsandbytes_quantizes_a_transformer_whose_checkpoint_then_loads(tmp_pa
 @pytest.mark.cuda
 def test_fp8_activations_merge_steps_with_a_scale_for_each_row():
     name = "Float8DynamicActivationFloat8WeightConfig"
-    rows = pytest.importorskip("torchao.quantization").PerRow()
+    library = pytest.importorskip("torchao.quantization")
     pipe = painter(dtype=torch.bfloat16).to("cuda")
-    config = torchao(name, granularity=rows).quant_type
-    sys.modules["torchao.quantization"].quantize_(pipe.transformer, config)
+    library.quantize_(pipe.transformer, torchao(name, granularity=library.PerRow()).quant_type)
     choice = {"transformer": {"backend": "torchao", "quant_type": name, "granularity": "PerRow"}}
     assert check_merged(pipe, quantization=choice, device="cuda", dtype="bfloat16", within=24) > 0
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("device", DEVICES)
+def test_modelopt_quantizes_a_transformer_that_merges_steps(device):
+    pytest.importorskip("modelopt.torch.opt").enable_huggingface_checkpointing()
+    pipe = quantized(transformer=diffusers.NVIDIAModelOptConfig("FP8"))
+    choice = {"backend": "modelopt", "quant_type": "FP8"}
+    saved = check_merged(pipe.to(device), quantization={"transformer": choice}, device=device)
+    assert saved > TRANSFORMER.stat().st_size / 2
+    assert "valid: FP8" in refusal(quantization={"transformer": choice | {"quant_type": "Q9"}})
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="there is a GPU")
@@ -223,6 +235,7 @@ def test_a_choice_that_does_not_fit_the_model_is_refused_at_the_start(choices, t
         ({"backend": "torchao"}, {}, "needs the name of a `quant_type`"),
         ({"backend": "gguf"}, {}, "gguf only reads"),
         ({"backend": "bitsandbytes"}, {"load_format": "dummy"}, "only torchao"),
+        ("int8", {"load_kwargs": {"device_map": "balanced"}}, "needs one `device`"),
     ],
 )
 def test_a_wrong_choice_is_refused_before_anything_loads(choice, options, told):

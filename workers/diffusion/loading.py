@@ -59,8 +59,8 @@ def load_pipe(
             f"trust_remote_code: {options.model} comes with Python code of its own. "
             "Read it, then set `trust_remote_code: true` to run it"
         ) from error
-    quantize.after_loading(pipe, options, device)
     apply_settings(pipe, options, modules)
+    quantize.after_loading(pipe, options, device)
     return pipe if "device_map" in kwargs else pipe.to(device)
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import diffusers
 import torch
 import transformers
+from diffusers.utils import is_nvidia_modelopt_version
+from transformers.quantizers.base import get_keys_to_not_convert
 
 from ...stages.loading import LoadingOptions
 from ...transport.errors import ConfigError, unknown
@@ -18,7 +20,7 @@ _PACKAGES = {
     "torchao": "torchao",
     "bitsandbytes": "bitsandbytes",
     "gguf": "gguf",
-    "modelopt": "nvidia-modelopt",
+    "modelopt": "'nvidia-modelopt<0.38'",
 }
 
 
@@ -62,13 +64,13 @@ def after_loading(pipe: Any, options: LoadingOptions, device: torch.device) -> N
 def _require(who: str, backend: str) -> None:
     if backend in _PACKAGES and importlib.util.find_spec(backend) is None:
         raise ConfigError(f"{who} needs {backend}: pip install {_PACKAGES[backend]}")
-    if backend == "modelopt":  # without this, its checkpoints load with the wrong layers
+    if backend == "modelopt":  # diffusers asks for this before it loads a checkpoint
         importlib.import_module("modelopt.torch.opt").enable_huggingface_checkpointing()
 
 
 def _quantize(option: str, model: Any, settings: dict[str, Any], device: torch.device) -> None:
-    """Layer by layer on `device`, which never holds the whole of a checkpoint's unquantized model.
-    It spares the layers that diffusers' and transformers' own torchao loaders spare."""
+    """Layer by layer on `device`, which need not have room for the unquantized checkpoint. By
+    default it spares the layers that diffusers' and transformers' own torchao loaders spare."""
     from torchao.quantization import quantize_
 
     config, spared = _torchao(option, settings)
@@ -76,11 +78,13 @@ def _quantize(option: str, model: Any, settings: dict[str, Any], device: torch.d
     for part in spared:
         if not any(f"{part}." in f"{name}." for name in layers):
             raise ConfigError(f"{option}.modules_to_not_convert: no linear layer is in {part!r}")
-    spared = [*spared, *(model._keep_in_fp32_modules or ())]
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    if isinstance(model, transformers.PreTrainedModel):
+        spared = spared or get_keys_to_not_convert(model)
+    else:
+        spared = [*spared, *(model._keep_in_fp32_modules or ())]
     before = weight_bytes([model])
     for name, layer in layers.items():
-        if layer is not head and not any(f"{part}." in f"{name}." for part in spared):
+        if not any(f"{part}." in f"{name}." for part in spared):
             try:
                 quantize_(layer.to(device), config)
             except (AssertionError, ImportError, RuntimeError, ValueError) as error:
@@ -132,6 +136,9 @@ def _gguf(option: str, settings: dict[str, Any], kind: Any, dtype: torch.dtype) 
 def _modelopt(option: str, settings: dict[str, Any], kind: Any, dtype: torch.dtype) -> Any:
     if not issubclass(kind, diffusers.ModelMixin):
         raise ConfigError(f"{option}: ModelOpt is for diffusers components, not {kind.__name__}")
+    if is_nvidia_modelopt_version(">=", "0.38"):  # it would load, and then fail every forward
+        install = f"pip install {_PACKAGES['modelopt']}"
+        raise ConfigError(f"{option}: diffusers cannot quantize with this ModelOpt: {install}")
     config = _built(option, diffusers.NVIDIAModelOptConfig, settings)
     if config.quant_type != settings["quant_type"]:  # diffusers would go on with FP8
         problem = unknown("type", settings["quant_type"], config.quanttype_to_numbits)
