@@ -3,7 +3,7 @@
 from .orchestrator.orchestrator import Orchestrator
 from .orchestrator.results import Failure, Rank, ReplicaHealth, Request, Result, StageDone
 from .orchestrator.sync import SyncOrchestrator
-from .stages.diffusion import DiffusionOutput
+from .stages.diffusion import DiffusionOutput, Trajectory
 from .stages.function import FunctionOutput
 from .stages.text import TextOutput, Usage
 from .transport.errors import (
@@ -43,5 +43,6 @@ __all__ = [
     "SyncOrchestrator",
     "TextDelta",
     "TextOutput",
+    "Trajectory",
     "Usage",
 ]

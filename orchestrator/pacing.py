@@ -23,6 +23,7 @@ class Pacing:
     ) -> None:
         self._name = name
         self._limit = options.stall_timeout if isinstance(options, FunctionOptions) else math.inf
+        self.applies = self._limit < math.inf  # a model drops its previews, and never pauses
         self._any_in_line = any_in_line
         self._cancel = cancel
         self._timers: dict[Replica, asyncio.TimerHandle] = {}

@@ -119,7 +119,7 @@ class Stage:
                     visit.mark = mark
                     visit.tokens += tokens
                     on_read = partial(self._pacing.on_read, visit, mark.cost) if mark.cost else None
-                    if visit.paused:
+                    if visit.paused and self._pacing.applies:
                         self._pacing.watch(replica)
                     visit.visitor.on_event(self.name, event, on_read)
                 return

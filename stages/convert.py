@@ -1,11 +1,12 @@
 """Turns plain data into a struct, with errors that name the key and the nearest valid name."""
 
 import re
-from collections.abc import Mapping
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
+from msgspec import inspect
 
 from ..transport.errors import OmniError, unknown
 
@@ -24,15 +25,40 @@ def convert(
             {key: plain(value) for key, value in data.items()}, kind, strict=strict
         )
     except msgspec.ValidationError as refusal:
+        for misnamed in _misnamed(data, inspect.type_info(kind), []):
+            raise error(misnamed) from None
         problem, _, place = str(refusal).partition(" - at ")
-        path = re.search(r"\$\.(\w+)[^`]*", place)
-        if path is None:
-            raise error(problem.replace("Object missing required field", "missing")) from None
-        if problem.startswith("Invalid enum"):
-            field = next(f for f in msgspec.structs.fields(kind) if f.name == path[1])
-            literal = next(t for t in get_args(field.type) if get_origin(t) is Literal)
-            problem = unknown(path[1], data[path[1]], get_args(literal))
-        raise error(f"{path[0][2:]}: {problem[0].lower()}{problem[1:]}") from None
+        problem = problem.replace("Object missing required field", "missing")
+        if (path := re.search(r"\$\.([^`]+)", place)) is None:
+            raise error(problem) from None
+        raise error(f"{path[1]}: {problem[0].lower()}{problem[1:]}") from None
+
+
+def _misnamed(value: Any, kind: inspect.Type, path: list[str]) -> Iterator[str]:
+    """The keys, tags and choices at any depth that are not among the valid ones."""
+    kinds = kind.types if isinstance(kind, inspect.UnionType) else (kind,)
+    structs = [each for each in kinds if isinstance(each, inspect.StructType)]
+    if len(structs) > 1 and isinstance(value, Mapping):
+        field, tags = str(structs[0].tag_field), {str(each.tag): each for each in structs}
+        if (tag := str(value.get(field))) not in tags:
+            problem = unknown(field, tag, tags) if field in value else f"one of {', '.join(tags)}"
+            yield f"{'.'.join([*path, field])}: {problem}"
+            return
+        kinds = (tags[tag],)
+    for each in kinds:
+        if isinstance(each, inspect.LiteralType) and isinstance(value, str):
+            if value not in each.values:
+                yield f"{'.'.join(path)}: {unknown(path[-1], value, map(str, each.values))}"
+        elif isinstance(each, inspect.StructType) and isinstance(value, Mapping):
+            fields = {field.encode_name: field.type for field in each.fields}
+            for key, part in value.items():
+                if key in fields:
+                    yield from _misnamed(part, fields[key], [*path, key])
+                elif each.forbid_unknown_fields and key != each.tag_field:
+                    yield f"{'.'.join([*path, str(key)])}: {unknown('key', key, fields)}"
+        elif isinstance(each, inspect.DictType) and isinstance(value, Mapping):
+            for key, part in value.items():
+                yield from _misnamed(part, each.value_type, [*path, str(key)])
 
 
 def plain(value: Any) -> Any:

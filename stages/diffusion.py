@@ -3,33 +3,57 @@
 import math
 from collections.abc import Hashable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from msgspec import Meta, Struct
+import msgspec
+from msgspec import Meta, Struct, structs
 from PIL import Image
 
 from ..transport.errors import ConfigError, InvalidRequest
 from ..transport.messages import Signature
+from . import media
+from .acceleration import AttentionOptions, Cache, CacheName
 from .convert import convert, plain
 from .loading import LoadingOptions
-from .options import Count, Seed
+from .options import Count, Seed, Size, size_in_bytes
 
 MAX_PROMPT_CHARACTERS = 50_000
 _SIZES = ("height", "width", "num_frames", "max_sequence_length")
 
 
-class _Common(Struct):
-    """Our two parameters, and those that mean the same in every pipeline that has them."""
+class Wishes(Struct, frozen=True):
+    """Our own parameters. Where a pipeline has an argument of the same name, it gets that."""
 
     seed: Seed | None = None
     n: Annotated[int, Meta(ge=1, le=256)] = 1
+    fps: Annotated[float, Meta(ge=0.01, le=1000)] | None = None
+    preview_every: Count | None = None
+    return_latents: bool | None = None
+    return_trajectory_latents: bool | None = None
+    return_trajectory_decoded: bool | None = None
+    sde_noise_level: Annotated[float, Meta(gt=0, le=10)] | None = None
+
+
+class _Common(Wishes, frozen=True):
+    """With those that mean the same in every pipeline that has them."""
+
     num_inference_steps: Count | None = None
     height: Count | None = None
     width: Count | None = None
 
 
+class Trajectory(Struct, frozen=True):
+    """One output's way from noise. Step i, at `timesteps[i]`, led from `latents[i]` to the next."""
+
+    latents: Any
+    timesteps: Any
+    sigmas: Any = None  # one for each of `latents`
+    log_probs: Any = None
+    decoded: list[Any] | None = None
+
+
 class DiffusionOutput(Struct, frozen=True):
-    """`seeds` has one entry for each image, or else each audio clip or video."""
+    """`seeds` has one entry for each image, or else each video or audio clip."""
 
     images: list[Any]
     seeds: list[int]
@@ -37,6 +61,25 @@ class DiffusionOutput(Struct, frozen=True):
     video: list[Any] | None = None
     fps: float | None = None
     sample_rate: int | None = None
+    latents: list[Any] | None = None
+    trajectories: list[Trajectory] | None = None
+    nsfw_content_detected: list[bool] | None = None
+    extra: dict[str, list[Any]] | None = None
+
+    def mp4(self, index: int = 0) -> bytes:
+        """A video as a file's content, with its sound if the model made one."""
+        if not self.video or self.fps is None:
+            raise ValueError("this output has no decoded video")
+        if self.audio and self.sample_rate:
+            sound = self.audio[index]
+            return media.mp4(self.video[index], self.fps, audio=sound, sample_rate=self.sample_rate)
+        return media.mp4(self.video[index], self.fps)
+
+    def wav(self, index: int = 0) -> bytes:
+        """An audio clip as a file's content."""
+        if not self.audio or self.sample_rate is None:
+            raise ValueError("this output has no decoded audio of a known sample rate")
+        return media.wav(self.audio[index], self.sample_rate)
 
 
 class DiffusionOptions(LoadingOptions, frozen=True, kw_only=True, tag="diffusion"):
@@ -45,13 +88,41 @@ class DiffusionOptions(LoadingOptions, frozen=True, kw_only=True, tag="diffusion
     step_execution: bool = True
     warmup: str | dict[str, Any] | None = None
     rows_per_step: Count | None = None
+    cache: Cache | CacheName | None = None
+    prompt_cache_memory: Size | None = None
+    compile: bool | Literal["whole"] = False
+    attention: AttentionOptions | None = None
+    offload: Literal["model", "layerwise"] | None = None
+    pin_memory: bool = True
 
     def resolved(self, folder: Path) -> Self:
         if self.rows_per_step and (not self.step_execution or self.max_batch_size == 1):
             raise ConfigError(
                 "rows_per_step: has no effect with `step_execution: false` or `max_batch_size: 1`"
             )
-        return super().resolved(folder)
+        cache = self.cache
+        if isinstance(cache, str):
+            cache = msgspec.convert({"type": cache}, Cache)
+        for group in (cache, self.attention):
+            if group is not None:
+                group.check()
+        if self.compile == "whole" and (cache or self.offload == "layerwise"):
+            raise ConfigError(
+                "compile: `whole` leaves no room between blocks for a cache or for layer-wise "
+                "offload; `true` compiles each block"
+            )
+        if self.offload is None and not self.pin_memory:
+            raise ConfigError("pin_memory: has no effect without `offload`")
+        if self.offload and "device_map" in self.load_kwargs:
+            raise ConfigError("offload: load_kwargs.device_map places the weights already")
+        memory = self.prompt_cache_memory
+        memory = None if memory is None else size_in_bytes("prompt_cache_memory", memory)
+        return structs.replace(super().resolved(folder), cache=cache, prompt_cache_memory=memory)
+
+    def output(self, fields: dict[str, Any]) -> DiffusionOutput:
+        if each := fields.get("trajectories"):
+            fields = fields | {"trajectories": [Trajectory(**parts) for parts in each]}
+        return DiffusionOutput(**fields)
 
     def batch_hint(self, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Hashable:
         given = {**params, **inputs}

@@ -31,10 +31,11 @@ class Progress(Tagged, frozen=True):
 
 
 class Preview(Tagged, frozen=True):
-    """Unfinished pictures."""
+    """Unfinished pictures, after `step` steps."""
 
     images: list[Any]
     stage: str = ""
+    step: int = 0
 
 
 class Chunk(Tagged, frozen=True):
@@ -66,6 +67,11 @@ class StageStats(Struct, frozen=True, array_like=True):
     run_s: float
     largest_batch: int
     peak_memory_mb: float
+    seconds: dict[str, float] | None = None  # in each part of a model
+    counts: dict[str, int] | None = None  # of the work that caches did and spared
+
+    def __hash__(self) -> int:
+        return hash((self.queue_s, self.run_s))
 
 
 class Mark(Struct, frozen=True, array_like=True):

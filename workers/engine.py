@@ -40,6 +40,8 @@ class Job(Generic[State]):
         self.error: BaseException | None = None
         self.settled_params: dict[str, Any] = {}
         self.warnings: list[str] = []
+        self.seconds: dict[str, float] | None = None
+        self.counts: dict[str, int] | None = None
 
         self.arrived = time.perf_counter()
         self.started: float | None = None

@@ -160,7 +160,9 @@ class Worker:
             started = job.started or job.arrived
             peak = self._engine.device_peak_mb() or self._memory.megabytes()
             run_s = time.perf_counter() - started
-            stats = StageStats(started - job.arrived, run_s, job.largest_batch, peak)
+            stats = StageStats(
+                started - job.arrived, run_s, job.largest_batch, peak, job.seconds, job.counts
+            )
             try:
                 if job.outlet:
                     job.outlet.check_complete()

@@ -36,7 +36,7 @@ class Outlet:
     def emit(self, event: StageEvent, *, paced: bool = False, at_once: bool = False) -> int:
         """Returns the event's size. It leaves when the step ends, unless `at_once`.
 
-        Only `paced` events fill the window: a model's are small, and no more than its steps."""
+        Only `paced` events fill the window: the others are small, and no more than the steps."""
         kind = 1 if isinstance(event, Progress) else 2 if isinstance(event, Preview) else 0
         size, checksum = self._channel.codec.measure(event, self._checksum)
         sent = self._sent

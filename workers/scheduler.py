@@ -14,7 +14,7 @@ class Need(NamedTuple):
     """A request's next step. Requests with equal keys can share it; None shares with nobody."""
 
     key: Hashable = None
-    rows: int = 1
+    rows: float = 1
     steps_left: int = 0
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
+from omnistage.workers.diffusion.intercept import intercept
 from omnistage.workers.diffusion.merge import Denoiser, Digests
 from omnistage.workers.diffusion.pipeline import Pipeline
-from omnistage.workers.diffusion.run import intercept
 from omnistage.workers.diffusion.trial import choose_mode, shortened
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from greenlet import getcurrent
 
+from .calls import subclass
 from .run import Run
 
 
@@ -36,7 +37,7 @@ def watch(tokenizer: Any) -> None:
                     )
         return stock.__call__(self, text, *args, **kwargs)
 
-    tokenizer.__class__ = type(stock.__name__, (stock,), {"__call__": call})
+    tokenizer.__class__ = subclass(stock, __call__=call)
 
 
 def warnings_of(run: Run) -> list[str]:

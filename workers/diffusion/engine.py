@@ -7,23 +7,30 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from msgspec import structs
-from PIL import Image
 from transformers import PreTrainedTokenizerBase
 
-from ...stages.diffusion import DiffusionOptions
+from ...stages.diffusion import DiffusionOptions, Wishes
 from ...stages.options import check_names
 from ...transport.errors import ConfigError, InvalidRequest
-from ...transport.messages import Progress, Ready
+from ...transport.messages import Preview, Progress, Ready
 from ..engine import ALONE, Job
 from ..memory import trim_heap
 from ..model import ModelEngine, weight_bytes
+from ..outlet import Outlet
 from ..scheduler import Limits, Need
 from . import cuts
+from .ledger import Ledger
 from .loading import load_pipe
-from .pipeline import Pipeline, media
-from .run import Run, advance_together, intercept
-from .trial import Verdict, choose_mode, measure_rows, shortened
+from .merge import Call
+from .outputs import gather
+from .pipeline import Pipeline
+from .rows import measure_rows
+from .run import Run, advance_together
+from .speedups import Speedups
+from .tracing import TracedRun, needs_tracing
+from .trial import Verdict, choose_mode, first_calls, shortened
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +40,7 @@ class Painting:
     """Each of a request's `n` outputs is a call of its own, so that its seed alone recreates it."""
 
     runs: list[Run]
+    wishes: Wishes
     next_runs: list[Run] = field(default_factory=list)  # parked, and in the job's next step
     reported: int = 0
 
@@ -41,8 +49,14 @@ class DiffusionEngine(ModelEngine[Painting]):
     def __init__(self, options: DiffusionOptions, threads: int) -> None:
         super().__init__(options, threads)
         self._options = options
-        pipe = load_pipe(options, self.dtype, self.device, self.load_kwargs)
+        if options.offload and self.device.type == "cpu":
+            raise ConfigError("offload: needs an accelerator, and this stage runs on the CPU")
+        home = torch.device("cpu") if options.offload else self.device
+        pipe = load_pipe(options, self.dtype, home, self.load_kwargs)
         self._pipeline = Pipeline(pipe, self.device)
+        self._pipeline.parks = options.step_execution
+        self._speedups = Speedups(options, self._pipeline)
+        self.methods = self._speedups.methods
         for component in pipe.components.values():
             if isinstance(component, PreTrainedTokenizerBase):
                 cuts.watch(component)
@@ -56,11 +70,12 @@ class DiffusionEngine(ModelEngine[Painting]):
             shares_threads=self.device.type == "cpu",
         )
         self._undecided = False
+        self._row_size = 0
         self._open_jobs = 0
         self._recent_sizes: deque[Hashable] = deque(maxlen=16)
         if not options.step_execution:
             self._adopt(Verdict("exclusive", "step_execution is off"))
-        elif not intercept(self._pipeline):
+        elif not self._pipeline.denoisers:
             self._adopt(Verdict("exclusive", "none of its components takes a timestep"))
         elif options.max_batch_size == 1:
             self._adopt(Verdict("exclusive", "max_batch_size is 1"))
@@ -69,32 +84,42 @@ class DiffusionEngine(ModelEngine[Painting]):
         self._warm_up()
 
     def _warm_up(self) -> None:
-        given = self._options.warmup
-        example = self._options.defaults | (
-            {"prompt": given} if isinstance(given, str) else given or {}
-        )
+        options, given = self._options, self._options.warmup
+        example = options.defaults | ({"prompt": given} if isinstance(given, str) else given or {})
         if given is None and "prompt" in self._pipeline.signature.names:
             example.setdefault("prompt", "night sky")
+        sped_up = options.cache or options.compile or options.attention or options.offload
+        self._untried = bool(given is not None or self._undecided or sped_up)
         try:
-            if given is not None or self._undecided:
+            if self._untried:
                 check_names(example, self._pipeline.signature)
                 self._try(self._pipeline.arguments(example))
+        except ConfigError:
+            raise
         except Exception as error:
             if given is not None:
                 raise ConfigError(f"warmup: {error}") from error
             log.info("the first request will be the warm-up example: a guess gave %r", error)
 
     def _try(self, example: dict[str, Any]) -> None:
-        example, first = shortened(self._pipeline, example)
-        if self._undecided:
-            verdict = choose_mode(self._pipeline, example, first)
-            if verdict.mode == "merged":
-                self.limits.rows_per_step = self._options.rows_per_step or measure_rows(
-                    self._pipeline, example, self._options.max_batch_size
-                )
-                rows = f"; up to {self.limits.rows_per_step} rows a step"
-                verdict = verdict._replace(reason=verdict.reason + rows)
+        options, pipeline = self._options, self._pipeline
+        short, first = shortened(pipeline, example)
+        self._speedups.calibrate(example, first)
+        verdict = choose_mode(pipeline, short, first) if self._undecided else None
+        if verdict and verdict.mode == "merged":
+            calls = first_calls(pipeline, short)
+            for call in calls if options.compile else ():
+                for requests in (1, 2, 3):
+                    call.denoiser.merged([call] * requests)
+            if not (rows := options.rows_per_step):
+                rows = measure_rows(calls[-1], self.device, options.max_batch_size)
+                self._row_size = calls[-1].row_size
+            self.limits.rows_per_step = rows
+            verdict = verdict._replace(reason=f"{verdict.reason}; up to {rows} rows a step")
+        if verdict:
             self._adopt(verdict)
+        self._speedups.forget_examples()
+        self._untried = False
 
     def _adopt(self, verdict: Verdict) -> None:
         self._undecided = False
@@ -108,13 +133,23 @@ class DiffusionEngine(ModelEngine[Painting]):
         given = job.params | job.inputs
         self._options.check_values(given, self._pipeline.signature)
         arguments = self._pipeline.arguments(given)
-        if self._undecided and not self._open_jobs:
+        wishes = self._pipeline.wishes(given)
+        if job.outlet is None:
+            wishes = structs.replace(wishes, preview_every=None)
+        traced = needs_tracing(self._pipeline, wishes)
+        if self._untried and not self._open_jobs:
             try:
                 self._try(arguments)
             except Exception:  # the request's own run reports it
                 log.info("this request cannot be the warm-up example", exc_info=True)
-        seeds = range(given["seed"], given["seed"] + given.get("n", 1))
-        job.state = Painting([Run(self._pipeline, arguments, seed) for seed in seeds])
+        ledger = Ledger()
+        runs = [
+            TracedRun(self._pipeline, arguments, seed, ledger, wishes)
+            if traced
+            else Run(self._pipeline, arguments, seed, ledger)
+            for seed in range(given["seed"], given["seed"] + wishes.n)
+        ]
+        job.state = Painting(runs, wishes)
         job.settled_params = {k: v for k, v in self._pipeline.defaults.items() if k not in given}
         self._open_jobs += 1
 
@@ -142,7 +177,7 @@ class DiffusionEngine(ModelEngine[Painting]):
 
     def _start(self, job: Job[Painting]) -> None:
         """Starts as many of the job's runs as one forward has rows for."""
-        rows = 0
+        rows = 0.0
         for run in job.state.runs:
             if run.over:
                 continue
@@ -151,8 +186,8 @@ class DiffusionEngine(ModelEngine[Painting]):
             run.advance()
             if run.call is None or self.ready.mode != "merged":
                 return
-            rows += run.call.rows
-            if rows + run.call.rows > self.limits.rows_per_step:
+            rows += self._rows(run.call)
+            if rows + self._rows(run.call) > self.limits.rows_per_step:
                 return
 
     def _report(self, job: Job[Painting]) -> None:
@@ -162,6 +197,19 @@ class DiffusionEngine(ModelEngine[Painting]):
             job.state.reported = step
             # What follows may be long: a whole call, or the decoder.
             job.outlet.emit(Progress(step, runs[0].total), at_once=True)
+            every = job.state.wishes.preview_every
+            if every and step % every == 0 and step < runs[0].total and not job.outlet.full:
+                self._preview(job, job.outlet, step)
+
+    def _preview(self, job: Job[Painting], outlet: Outlet, step: int) -> None:
+        traced = (run for run in job.state.runs if isinstance(run, TracedRun))
+        try:
+            images = [image for run in traced for image in run.previews()]
+        except Exception as error:  # the picture itself may still come
+            job.state.wishes = structs.replace(job.state.wishes, preview_every=None)
+            job.warnings.append(f"previews stopped: {type(error).__name__}: {error}")
+        else:
+            outlet.emit(Preview(images, step=step), paced=True, at_once=True)
 
     def _settle(self, job: Job[Painting]) -> None:
         """Gives the job its error, its output or its next need."""
@@ -179,28 +227,19 @@ class DiffusionEngine(ModelEngine[Painting]):
             job.state.next_runs = alike or [lead]
             unstarted = sum(not run.over for run in runs) - len(parked)
             steps_left = lead.total - lead.step + lead.total * unstarted // len(parked)
-            job.need = Need(key, call.rows * len(job.state.next_runs), steps_left)
+            job.need = Need(key, self._rows(call) * len(job.state.next_runs), steps_left)
         elif all(run.over for run in runs):
-            job.output = self._output(job)
+            job.output = gather(runs, job.state.wishes, job.params | job.inputs, job.warnings)
+            job.seconds, job.counts = runs[0].ledger.seconds(), dict(runs[0].ledger.counts)
         else:
             job.state.next_runs, job.need = [], ALONE
 
-    def _output(self, job: Job[Painting]) -> dict[str, Any]:
-        output: dict[str, list[Any]] = {"images": [], "seeds": []}
-        for run in job.state.runs:
-            made = media(run.result)
-            for kind, items in made.items():
-                output.setdefault(kind, []).extend(items)
-            output["seeds"] += [run.seed] * len(next(iter(made.values())))
-            job.warnings += [
-                text for text in dict.fromkeys(cuts.warnings_of(run)) if text not in job.warnings
-            ]
-        if output["images"] and isinstance(image := output["images"][0], Image.Image):
-            given = job.params | job.inputs
-            for side in ("width", "height"):
-                if given.get(side) not in (None, size := getattr(image, side)):
-                    job.warnings.append(f"{side} {given[side]} became {size}")
-        return output
+    def _rows(self, call: Call) -> float:
+        """A measured limit is in rows of the example's size; a larger picture counts for more."""
+        return call.rows * (call.row_size / self._row_size if self._row_size else 1)
+
+    def unpause(self, job: Job[Painting]) -> None:
+        """It never paused: previews are dropped while their reader is behind."""
 
     def close(self, job: Job[Painting]) -> None:
         self._open_jobs -= 1

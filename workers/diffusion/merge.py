@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..engine import by_value
+from . import padding
 
 Path = tuple[Hashable, ...]
 TIME_ARGUMENTS = ("timestep", "timesteps", "timestep_ratio", "t")
@@ -24,6 +25,7 @@ class Call:
     denoiser: "Denoiser"
     arguments: dict[str, Any]
     rows: int
+    row_size: int = 1  # the elements in a row of its sample
     per_row: set[Path] = field(default_factory=set)
     key: Hashable = None
 
@@ -38,33 +40,48 @@ class Digests:
         known = self._known.get(path)
         version = 0 if tensor.is_inference() else tensor._version
         if known is None or known[0] is not tensor or known[1] != version:
-            data = tensor.detach().cpu().flatten().clone().view(torch.uint8).numpy()
-            digest = (tensor.shape, tensor.dtype, hashlib.blake2b(data.data).digest())
-            known = self._known[path] = (tensor, version, digest)
+            known = self._known[path] = (tensor, version, digest(tensor))
         return known[2]
+
+
+def digest(tensor: Tensor) -> Hashable:
+    data = tensor.detach().cpu().flatten().clone().view(torch.uint8).numpy()
+    return tensor.shape, tensor.dtype, hashlib.blake2b(data.data).digest()
 
 
 class Denoiser:
     """A tensor or list is per-row if it is as long as the batch, unless that argument was ever seen
     with another length: position ids and residual lists match the batch by coincidence."""
 
-    def __init__(self, forward: Callable[..., Any]) -> None:
+    def __init__(self, forward: Callable[..., Any], names: list[str] | None = None) -> None:
         self.forward = forward
-        self._names = list(inspect.signature(forward).parameters)
+        self.ragged = False  # texts of different lengths may share a forward
+        self.steady = False  # a run's shapes must not depend on its neighbours: a cache keeps them
+        self._names = names or list(inspect.signature(forward).parameters)
         self._shared: set[Path] = set()
+
+    def rows(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        sample = args[0] if args else kwargs.get(self._names[0])
+        return (isinstance(sample, Tensor | list) and _length(sample)) or 0
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any], digests: Digests) -> Call:
         arguments = dict(zip(self._names, args, strict=False)) | kwargs
-        sample = arguments.get(self._names[0])
-        if not isinstance(sample, Tensor | list) or not _length(sample):
+        if not self.rows(args, kwargs):
             return Call(self, arguments, 1)
-        call = Call(self, arguments, len(sample))
+        sample = arguments[self._names[0]]
+        size = sample[0].numel() if isinstance(sample[0], Tensor) else 1
+        call = Call(self, arguments, len(sample), size)
         for name in TIME_ARGUMENTS:
             time = arguments.get(name)
             if isinstance(time, int | float) or (isinstance(time, Tensor) and time.numel() == 1):
                 time = torch.as_tensor(time, device=sample[0].device)
                 arguments[name] = time.expand(call.rows, *time.shape[1:])
-        call.key = self, self._key(arguments, (), call, digests)
+        text = None
+        if self.ragged and (mask := padding.mask_name(arguments, call.rows)):
+            text = padding.key(arguments, self.steady)
+            call.per_row |= {(padding.TEXT,), (mask,)}
+            arguments = {k: v for k, v in arguments.items() if k not in (padding.TEXT, mask)}
+        call.key = self, text, self._key(arguments, (), call, digests)
         return call
 
     def _is_per_row(self, value: Any, path: Path, rows: int) -> bool:
@@ -79,6 +96,8 @@ class Denoiser:
             call.per_row.add(path)
             if isinstance(value, Tensor):
                 return "rows", value.shape[1:], value.dtype
+            if self.ragged and not self.steady and padding.is_texts(value, path, self._names[0]):
+                return "rows", frozenset((row.shape[1:], row.dtype) for row in value)
             return "rows", frozenset(by_value(row, _shape_or_id) for row in value)
         if isinstance(value, Tensor):
             return digests.of(value, path)
@@ -94,9 +113,27 @@ class Denoiser:
 
     def merged(self, calls: list[Call]) -> list[Any]:
         """One forward; returns each call's part of its output."""
-        arguments = _join([call.arguments for call in calls], (), calls[0].per_row)
         edges = [0, *accumulate(call.rows for call in calls)]
+        arguments = _join(self._padded(calls), (), calls[0].per_row)
         return self._split(self.forward(**arguments), _OUTPUT, edges)
+
+    def alone(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """With the arguments as the pipeline gave them, unless a cache needs them padded."""
+        if self.steady and self.ragged:
+            args, kwargs = (), self._padded([call])[0]
+        output = self.forward(*args, **kwargs)
+        self.observe(output, call.rows)
+        return output
+
+    def _padded(self, calls: list[Call]) -> list[dict[str, Any]]:
+        each = [call.arguments for call in calls]
+        mask = self.ragged and padding.mask_name(each[0], calls[0].rows)
+        return padding.padded(each, mask, self.steady) if mask else each
+
+    def with_another_text(self, call: Call) -> Call | None:
+        """The call with a text of another length, if it has one that could be padded."""
+        arguments = padding.with_another_text(call.arguments, call.rows, self._names[0])
+        return None if arguments is None else self.describe((), arguments, Digests())
 
     def _split(self, value: Any, path: Path, edges: list[int]) -> list[Any]:
         if self._is_per_row(value, path, edges[-1]):
@@ -109,7 +146,7 @@ class Denoiser:
 
 def _join(values: list[Any], path: Path, per_row: set[Path]) -> Any:
     first = values[0]
-    if path in per_row:
+    if path in per_row and first is not None:
         return torch.cat(values) if isinstance(first, Tensor) else [r for v in values for r in v]
     if isinstance(first, dict | list | tuple):
         parts = [

@@ -1,8 +1,11 @@
-"""Reads what a stock pipeline takes and what it returns."""
+"""Reads what a stock pipeline is made of, what it takes and what it returns."""
 
 import copy
+import dataclasses
 import inspect
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
@@ -10,8 +13,10 @@ import numpy as np
 import torch
 from diffusers import SchedulerMixin
 
-from ...transport.errors import StageError
+from ...stages.diffusion import Wishes
 from ...transport.messages import Signature
+from .calls import subclass
+from .merge import TIME_ARGUMENTS
 
 _COUNTS = (
     "num_images_per_prompt",
@@ -19,27 +24,44 @@ _COUNTS = (
     "num_waveforms_per_prompt",
     "batch_size",
 )
-_MEDIA = {"images": "images", "audios": "audio", "frames": "video", "videos": "video"}
+_MEDIA = {
+    "images": "images",
+    "frames": "video",
+    "videos": "video",
+    "audios": "audio",
+    "audio": "audio",
+}
+_OF_VIDEO = {"num_frames", "video", "video_length", "frames"}
+_RATES = ("output_sampling_rate", "sampling_rate", "sample_rate")
 
 
 class Pipeline:
     def __init__(self, pipe: Any, device: torch.device) -> None:
         self._pipe = pipe
         self.device = device
-        self.modules: list[Any] = [
-            c for c in pipe.components.values() if isinstance(c, torch.nn.Module)
-        ]
+        self.components: dict[str, Any] = {
+            name: c for name, c in pipe.components.items() if isinstance(c, torch.nn.Module)
+        }
+        self.modules = list(self.components.values())
+        self.denoisers = {
+            name: module
+            for name, module in self.components.items()
+            if inspect.signature(module.forward).parameters.keys() & TIME_ARGUMENTS
+        }
+        self.text_encoders = {n: m for n, m in self.components.items() if "text_encoder" in n}
+        self.has_decoder = any(hasattr(module, "decode") for module in self.modules)
+        self.scheduler = getattr(pipe, "scheduler", None)
+        self.sample_rate = _sample_rate(self.components)
         self._schedulers = [n for n, c in pipe.components.items() if isinstance(c, SchedulerMixin)]
-        self._dtypes = [(m, m.dtype) for m in self.modules if hasattr(m, "dtype")]
-        self._processors = [
-            (layer, layer.processor)
-            for module in self.modules
-            for layer in module.modules()
-            if hasattr(layer, "set_processor")
-        ]
         self.global_generators = [torch.default_generator]
         if devices := getattr(torch.get_device_module(device), "default_generators", None):
             self.global_generators.append(devices[device.index or 0])
+        self.settle()
+
+        # How its runs take their forwards.
+        self.parks = True
+        self.scopes: list[Callable[[list[Any]], AbstractContextManager[None]]] = []
+        self.step_key: Callable[[int], Hashable] = lambda step: None
 
         # Named parameters only: **kwargs would swallow any misspelling.
         named = {
@@ -48,6 +70,7 @@ class Pipeline:
             if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
         }
         self.takes_generator = "generator" in named
+        self.makes_video = bool(_OF_VIDEO & named.keys())
         self.count_argument = next((name for name in _COUNTS if name in named), None)
         self._parameters = {
             name: p
@@ -55,26 +78,65 @@ class Pipeline:
             if name not in ("generator", "return_dict", self.count_argument)
             and not name.startswith("callback")
         }
+        self._own = {"seed", "n"} | Wishes.__struct_fields__ - self._parameters.keys()
+        if not self.makes_video:
+            self._own.discard("fps")
         given = self._parameters.items()
         self.defaults = {n: p.default for n, p in given if isinstance(p.default, int | float | str)}
         self.signature = Signature(
-            frozenset({"seed", "n", *self._parameters}),
+            frozenset({*self._own, *self._parameters}),
             required=frozenset(name for name, p in given if p.default is p.empty),
             numbers=frozenset(name for name, p in given if _kinds(p.annotation) <= {int, float}),
         )
 
+    def settle(self) -> None:
+        """Takes the shared model as it is now for the state that every call must leave it in."""
+        self._dtypes = [(m, m.dtype) for m in self.modules if hasattr(m, "dtype")]
+        layers = [layer for module in self.modules for layer in module.modules()]
+        self._processors = [(x, x.processor) for x in layers if hasattr(x, "set_processor")]
+        # Both of these walk every module of every component, at every call.
+        members = {"_execution_device": self._pipe._execution_device}
+        hooks = (x._diffusers_hook.hooks.values() for x in layers if hasattr(x, "_diffusers_hook"))
+        stateful = any(hook._is_stateful for each in hooks for hook in each)
+        if not stateful and not getattr(self._pipe, "_all_hooks", None):
+            members["maybe_free_model_hooks"] = lambda _: None
+        self._class = subclass(type(self._pipe), **members)
+
+    def wishes(self, given: dict[str, Any]) -> Wishes:
+        return Wishes(**{name: value for name, value in given.items() if name in self._own})
+
     def arguments(self, given: dict[str, Any]) -> dict[str, Any]:
-        """For `__call__`. Tuples cross the wire as lists, and some pipelines need them back."""
-        arguments = {name: value for name, value in given.items() if name not in ("seed", "n")}
+        """For `__call__`. Tuples cross the wire as lists, and tensors arrive on the CPU."""
+        arguments = {name: value for name, value in given.items() if name not in self._own}
         for name, value in arguments.items():
             if isinstance(value, list) and _kinds(self._parameters[name].annotation) == {tuple}:
                 arguments[name] = tuple(value)
+            elif "embeds" in name or "latents" in name or name.endswith("attention_mask"):
+                arguments[name] = self._placed(value, cast="mask" not in name)
         return arguments
+
+    def _placed(self, value: Any, cast: bool) -> Any:
+        if isinstance(value, list):
+            return [self._placed(each, cast) for each in value]
+        if not isinstance(value, torch.Tensor):
+            return value
+        cast = cast and value.is_floating_point()
+        dtypes = (getattr(each, "dtype", None) for each in self.denoisers.values())
+        return value.to(self.device, next(dtypes, None) if cast else None)
+
+    def with_few_steps(self, arguments: dict[str, Any], steps: int) -> dict[str, Any]:
+        if "num_inference_steps" not in self._parameters:
+            return arguments
+        # An image-to-image pipeline takes only this fraction of its steps.
+        strength = arguments.get("strength", self.defaults.get("strength"))
+        fraction = strength if isinstance(strength, int | float) and strength > 0 else 1
+        return arguments | {"num_inference_steps": math.ceil(steps / fraction)}
 
     def private_copy(self) -> Any:
         """Shares the weights. A call's state is in the pipeline's attributes and its scheduler."""
         pipe = copy.copy(self._pipe)
         vars(pipe).update({name: copy.deepcopy(getattr(pipe, name)) for name in self._schedulers})
+        object.__setattr__(pipe, "__class__", self._class)
         return pipe
 
     def is_changed(self) -> bool:
@@ -86,21 +148,43 @@ class Pipeline:
         for layer, own in self._processors:
             if layer.processor is not own:
                 layer.set_processor(own)
+        self.restore_dtypes()
+
+    def restore_dtypes(self) -> None:
         for module, dtype in self._dtypes:
             if module.dtype != dtype:
                 module.to(dtype)
 
 
+def _sample_rate(components: dict[str, Any]) -> int | None:
+    """A vocoder has the last word on it."""
+    order = sorted(components, key=lambda name: (name != "vocoder", "vae" not in name))
+    configs = [getattr(components[name], "config", None) for name in order]
+    return next((int(rate) for c in configs for n in _RATES if (rate := getattr(c, n, None))), None)
+
+
 def media(result: Any) -> dict[str, list[Any]]:
-    """A pipeline's output, as lists of images, audio clips and videos."""
-    found = {
-        ours: list(_pictures(value) if ours == "images" else value)
+    """A pipeline's output, as lists of images, videos and audio clips."""
+    named = _named(result)
+    return {
+        ours: list(_pictures(named[theirs]) if ours == "images" else named[theirs])
         for theirs, ours in _MEDIA.items()
-        if (value := getattr(result, theirs, None)) is not None
+        if theirs in named
     }
-    if not found:
-        raise StageError(f"the pipeline's {type(result).__name__} has no images, audios or frames")
-    return found
+
+
+def extras(result: Any) -> dict[str, Any]:
+    return {name: value for name, value in _named(result).items() if name not in _MEDIA}
+
+
+def _named(result: Any) -> dict[str, Any]:
+    if hasattr(result, "_asdict"):
+        result = result._asdict()
+    parts = dict(result) if isinstance(result, Mapping) else {}
+    fields = dataclasses.fields(result) if dataclasses.is_dataclass(result) else ()
+    names = [*_MEDIA, *(field.name for field in fields), *getattr(result, "__dict__", ())]
+    parts |= {name: getattr(result, name) for name in names if hasattr(result, name)}
+    return {k: v for k, v in parts.items() if v is not None and not str(k).startswith("_")}
 
 
 def _pictures(batch: Any) -> Iterator[Any]:

@@ -2,14 +2,15 @@
 
 import copy
 import functools
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack
 from typing import Any, Self
 
 import torch
-from greenlet import getcurrent, greenlet
+from greenlet import greenlet
 
-from .merge import TIME_ARGUMENTS, Call, Denoiser, Digests
+from .ledger import Ledger, timing
+from .merge import Call, Denoiser, Digests
 from .pipeline import Pipeline
 
 _RUN_IT_YOURSELF = object()
@@ -18,9 +19,15 @@ _RUN_IT_YOURSELF = object()
 class Run(greenlet):
     """After each `advance`, either `call` is its parked forward or the run is `over`."""
 
-    def __init__(self, pipeline: Pipeline, arguments: dict[str, Any], seed: int) -> None:
+    def __init__(
+        self, pipeline: Pipeline, arguments: dict[str, Any], seed: int, ledger: Ledger | None = None
+    ) -> None:
         super().__init__()
+        self.pipeline = pipeline
+        self.arguments = arguments
         self.seed = seed
+        self.generator = torch.Generator("cpu").manual_seed(seed)
+        self.ledger = ledger or Ledger()
         self.exclusive = False  # no other run is under way
         self.on_progress: Callable[[], None] | None = None
         self.call: Call | None = None
@@ -29,21 +36,20 @@ class Run(greenlet):
         self.over = False
         self.forwards = 0
         self.step = self.total = 0
+        self.branch: str | None = None  # of guidance, where the pipeline names it
+        self.memory: dict[Hashable, Any] = {}  # what a step cache keeps for it
         self.warnings: list[str] = []
         self.cuts: list[str] = []
         self.changed_the_model = False
-        self._pipeline = pipeline
-        self._arguments = arguments
         self._digests = Digests()
         self._random_state: list[torch.Tensor] | None = None
 
     def advance(self, output: Any = _RUN_IT_YOURSELF) -> None:
         """Runs to the next forward. Without `output`, it first runs the parked one by itself."""
         # The global generators count as the run's own: some schedulers ignore `generator`.
-        generators = self._pipeline.global_generators
+        generators = self.pipeline.global_generators
         for generator, state in zip(generators, self._random_state or (), strict=False):
             generator.set_state(state)
-        self.call = None
         self.switch(output)
         self._random_state = [generator.get_state() for generator in generators]
 
@@ -52,42 +58,58 @@ class Run(greenlet):
             self.throw()
 
     def run(self, _: object) -> None:
-        for generator in self._pipeline.global_generators:
+        for generator in self.pipeline.global_generators:
             generator.manual_seed(self.seed)
         try:
-            pipe = self._pipeline.private_copy()
-            vars(pipe)["progress_bar"] = functools.partial(_ProgressBar, self)
             arguments = {
                 name: copy.copy(value) if isinstance(value, dict | list) else value
-                for name, value in self._arguments.items()
+                for name, value in self.arguments.items()
             }
-            if self._pipeline.takes_generator:
-                arguments["generator"] = torch.Generator("cpu").manual_seed(self.seed)
-            self.result = pipe(**arguments)
+            if self.pipeline.takes_generator:
+                arguments["generator"] = self.generator
+            self.result = self.prepare()(**arguments)
         except Exception as error:
             self.failure = error
         finally:
-            self.over, self.on_progress = True, None
-            if self.result is None or self.changed_the_model:
-                self._pipeline.restore()
+            self.over, self.call, self.on_progress = True, None, None
+            self.memory.clear()
+            self.clean_up()
+
+    def prepare(self) -> Any:
+        pipe = self.pipeline.private_copy()
+        vars(pipe)["progress_bar"] = functools.partial(_ProgressBar, self)
+        return pipe
+
+    def clean_up(self) -> None:
+        if self.result is None or self.changed_the_model:
+            self.pipeline.restore()
+
+    def component(
+        self, part: str | None, method: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        """A call to an encoder or a decoder, which counts as time in `part`."""
+        if part is None:
+            return method(*args, **kwargs)
+        with timing(part, self.pipeline.device, [self.ledger]):
+            return method(*args, **kwargs)
 
     def forward(self, denoiser: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        pipeline = self.pipeline
         self.forwards += 1
-        if self.forwards == 1 and self._pipeline.is_changed():
+        if self.forwards == 1 and pipeline.is_changed():
             self.changed_the_model = True
         whole = self.changed_the_model and not self.exclusive  # others must not see the change
         # Autocast and grad mode belong to the thread, so they would leak into other runs.
-        scoped = torch.is_grad_enabled() or torch.is_autocast_enabled(self._pipeline.device.type)
-        if whole or scoped:
-            return denoiser.forward(*args, **kwargs)
+        scoped = torch.is_grad_enabled() or torch.is_autocast_enabled(pipeline.device.type)
         call = self.call = denoiser.describe(args, kwargs, self._digests)
-        assert self.parent is not None
-        output = self.parent.switch()
-        if output is _RUN_IT_YOURSELF:
-            output = denoiser.forward(*args, **kwargs)
-            denoiser.observe(output, call.rows)
-            return output
-        return output[0]
+        if call.key is not None:
+            call.key = call.key, pipeline.step_key(self.step)
+        if pipeline.parks and not whole and not scoped:
+            assert self.parent is not None
+            if (output := self.parent.switch()) is not _RUN_IT_YOURSELF:
+                return output[0]
+        with _scopes([self]):
+            return denoiser.alone(call, args, kwargs)
 
 
 def advance_together(runs: list[Run]) -> None:
@@ -96,28 +118,19 @@ def advance_together(runs: list[Run]) -> None:
     if len(calls) == 1:
         runs[0].advance()
         return
-    for run, output in zip(runs, calls[0].denoiser.merged(calls), strict=True):
+    with _scopes(runs):
+        outputs = calls[0].denoiser.merged(calls)
+    for run, output in zip(runs, outputs, strict=True):
         run.advance([output])
 
 
-def intercept(pipeline: Pipeline) -> bool:
-    """Makes runs park at each component whose forward takes a timestep; False if there is none."""
-    found = False
-    for module in pipeline.modules:
-        if any(name in inspect.signature(module.forward).parameters for name in TIME_ARGUMENTS):
-            module.forward = _parking(Denoiser(module.forward))
-            found = True
-    return found
-
-
-def _parking(denoiser: Denoiser) -> Callable[..., Any]:
-    @functools.wraps(denoiser.forward)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        if isinstance(run := getcurrent(), Run):
-            return run.forward(denoiser, args, kwargs)
-        return denoiser.forward(*args, **kwargs)
-
-    return forward
+def _scopes(runs: list[Run]) -> ExitStack:
+    pipeline = runs[0].pipeline
+    with ExitStack() as stack:
+        stack.enter_context(timing("denoiser", pipeline.device, {run.ledger for run in runs}))
+        for scope in pipeline.scopes:
+            stack.enter_context(scope(runs))
+        return stack.pop_all()
 
 
 class _ProgressBar:

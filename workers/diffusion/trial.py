@@ -1,7 +1,5 @@
 """Finds out, by trying it, how far a pipeline's requests can share their steps."""
 
-import math
-import time
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -9,13 +7,12 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..memory import is_out_of_memory
-from .pipeline import Pipeline, media
+from .merge import Call, Digests
+from .pipeline import Pipeline, extras, media
 from .run import Run, advance_together
 
 Mode = Literal["merged", "interleaved", "exclusive"]
 TRIAL_STEPS = 3
-SLOWEST_STEP_S = 0.5  # beyond this, more rows only delay joins and aborts
 
 
 class Verdict(NamedTuple):
@@ -35,10 +32,7 @@ def solo(pipeline: Pipeline, arguments: dict[str, Any], seed: int = 0) -> Run:
 
 def shortened(pipeline: Pipeline, example: dict[str, Any]) -> tuple[dict[str, Any], Run]:
     """The example with few steps if it runs so, and that run. Raises if it does not run at all."""
-    if "num_inference_steps" in pipeline.signature.names:
-        # An image-to-image pipeline takes only this fraction of its steps.
-        strength = example.get("strength", pipeline.defaults.get("strength")) or 1
-        short = example | {"num_inference_steps": math.ceil(TRIAL_STEPS / strength)}
+    if (short := pipeline.with_few_steps(example, TRIAL_STEPS)) is not example:
         with suppress(Exception):  # the example's own error is the one to report
             return short, solo(pipeline, short)
     return example, solo(pipeline, example)
@@ -51,6 +45,9 @@ def choose_mode(pipeline: Pipeline, example: dict[str, Any], first: Run) -> Verd
     if pipeline.count_argument:  # a second batch size tells per-row arguments from shared ones
         with suppress(Exception):  # the comparison below still guards the result
             solo(pipeline, example | {pipeline.count_argument: 2})
+    try_padding(pipeline, example)
+    if pipeline.scopes:  # a cache pads a lone run too
+        first = solo(pipeline, example)
     others = [example]
     if isinstance(prompt := example.get("prompt"), str):
         others.insert(0, example | {"prompt": " ".join(reversed(prompt.split()))})
@@ -59,7 +56,7 @@ def choose_mode(pipeline: Pipeline, example: dict[str, Any], first: Run) -> Verd
         runs = [Run(pipeline, example, 0), Run(pipeline, other, 1)]
         try:
             merges = _overlap(runs, merge)
-            exact = all(module.dtype == torch.float32 for module in pipeline.modules)
+            exact = _exact(pipeline)
             return _same(runs[0], first, exact) and _same(runs[1], second, exact), merges
         except Exception:
             return False, 1
@@ -98,49 +95,60 @@ def _overlap(runs: list[Run], merge: bool) -> int:
     return merges
 
 
+def _exact(pipeline: Pipeline) -> bool:
+    """Whether merging should change no more than the last digits of a float32."""
+    dtypes = {getattr(module, "dtype", torch.float32) for module in pipeline.modules}
+    return dtypes == {torch.float32} and pipeline.device.type == "cpu"  # a GPU may use TF32
+
+
 def _same(run: Run, reference: Run, exact: bool) -> bool:
     if run.failure:
         return False
-    got, expected = (_values(list(media(r.result).values())) for r in (run, reference))
+    got, expected = (_values(media(r.result) or extras(r.result)) for r in (run, reference))
     difference = np.abs(got - expected) / max(1.0, np.abs(expected).max())
     return bool(difference.max() <= 1.5 / 255 if exact else difference.mean() <= 0.02)
 
 
 def _values(value: Any) -> Any:
-    if isinstance(value, list):
-        return np.concatenate([_values(part) for part in value])
+    if isinstance(value, list | tuple | dict):
+        parts = value.values() if isinstance(value, dict) else value
+        return np.concatenate([np.empty(0), *map(_values, parts)])
     if isinstance(value, Image.Image):
         return np.asarray(value).ravel() / 255
-    return torch.as_tensor(value).float().cpu().numpy().ravel()
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return torch.as_tensor(value).float().cpu().numpy().ravel()
+    return np.empty(0)
 
 
-def measure_rows(pipeline: Pipeline, example: dict[str, Any], most_requests: int) -> int:
-    """The fewest rows that come within a tenth of the lowest cost per row: more would add latency
-    and no throughput. At least two requests' worth."""
-    run = Run(pipeline, example, 0)
-    run.advance()
-    call = run.call
-    assert call is not None
-    costs: dict[int, float] = {}
-    requests = 2
-    try:
-        while True:
-            times: list[float] = []
-            while len(times) < 4 and sum(times) < SLOWEST_STEP_S:
-                began = time.perf_counter()
-                call.denoiser.merged([call] * requests)
-                if pipeline.device.type != "cpu":
-                    torch.accelerator.synchronize()
-                times.append(time.perf_counter() - began)
-            costs[requests] = min(times) / requests
-            flat = costs[requests] > 0.9 * costs.get(requests // 4, math.inf)
-            if flat or requests >= most_requests or 2 * min(times) > SLOWEST_STEP_S:
-                break
-            requests *= 2
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-    finally:
-        run.cancel()
-    enough = [count for count, cost in costs.items() if cost <= 1.1 * min(costs.values())]
-    return call.rows * min(enough, default=1)
+def try_padding(pipeline: Pipeline, example: dict[str, Any]) -> None:
+    """Lets each denoiser merge texts of different lengths, if that changes neither's output."""
+    for call in first_calls(pipeline, example):
+        denoiser, steady = call.denoiser, call.denoiser.steady
+        denoiser.ragged, denoiser.steady = True, False
+        try:
+            pair = [denoiser.describe((), call.arguments, Digests())]
+            pair += filter(None, [denoiser.with_another_text(call)])
+            denoiser.ragged = len(pair) == 2 and all(
+                _close(_values(got), _values(denoiser.forward(**each.arguments)), _exact(pipeline))
+                for each, got in zip(pair, denoiser.merged(pair), strict=True)
+            )
+        except Exception:  # an attention backend that takes no mask, say
+            denoiser.ragged = False
+        denoiser.steady = steady
+
+
+def _close(got: Any, expected: Any, exact: bool) -> bool:
+    error = np.abs(got - expected).mean() / np.abs(expected).mean()
+    return bool(error <= (1e-4 if exact else 0.03))
+
+
+def first_calls(pipeline: Pipeline, example: dict[str, Any]) -> list[Call]:
+    """Of each denoiser that the example uses."""
+    run, calls = Run(pipeline, example, 0), {}
+    run.exclusive = True
+    while not run.over and len(calls) < len(pipeline.denoisers):
+        run.advance()
+        if run.call:
+            calls.setdefault(run.call.denoiser, run.call)
+    run.cancel()
+    return list(calls.values())

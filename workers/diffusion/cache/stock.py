@@ -1,0 +1,177 @@
+"""diffusers' own caches, as hooks that keep their state with each request.
+
+All that this package knows of diffusers' hook internals is here. The tests compare each cache with
+the stock one, so they fail when those change."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from diffusers import hooks
+from diffusers.hooks._common import _ALL_TRANSFORMER_BLOCK_IDENTIFIERS
+from diffusers.hooks._helpers import TransformerBlockMetadata, TransformerBlockRegistry
+from diffusers.hooks.hooks import CacheContext
+from msgspec import structs
+
+from ....stages.acceleration import FirstBlockCache, MagCache, TaylorSeerCache
+from ....transport.errors import ConfigError
+from ..run import Run
+from .shares import Shares
+
+_NO_END = 2**31  # steps: MagCache prints and forgets its calibration at its last one
+
+
+def block_lists(model: Any) -> list[list[Any]]:
+    """A transformer's blocks in the order in which they run. A UNet has no such line of them."""
+    return [
+        list(child)
+        for name, child in model.named_children()
+        if name in _ALL_TRANSFORMER_BLOCK_IDENTIFIERS and isinstance(child, torch.nn.ModuleList)
+    ]
+
+
+class Streams:
+    """Where a kind of block takes and returns its image tokens and, perhaps, its text tokens."""
+
+    def __init__(self, block: Any) -> None:
+        signature = inspect.signature(type(block).forward)
+        self._names = list(signature.parameters)[1:]
+        try:
+            known = TransformerBlockRegistry.get(type(block))
+        except ValueError:  # one that returns a single tensor needs no introduction
+            if signature.return_annotation not in (torch.Tensor, "torch.Tensor"):
+                raise ConfigError(
+                    f"cache: diffusers does not know what a {type(block).__name__} returns"
+                ) from None
+            known = TransformerBlockMetadata(0, None, hidden_states_argument_name=self._names[0])
+            TransformerBlockRegistry.register(type(block), known)
+        image = known.hidden_states_argument_name
+        self._places = {image if image in self._names else self._names[0]: 0}
+        if (text := known.return_encoder_hidden_states_index) is not None:
+            self._places = {
+                image: known.return_hidden_states_index,
+                known.encoder_hidden_states_argument_name: text,
+            }
+
+    def given(self, args: Any, kwargs: Any) -> list[Any]:
+        arguments = dict(zip(self._names, args, strict=False)) | kwargs
+        return [arguments[name] for name in self._places]
+
+    def returned(self, output: Any) -> list[Any]:
+        return [output[i] for i in self._places.values()] if len(self._places) > 1 else [output]
+
+    def output(self, streams: list[Any]) -> Any:
+        return tuple(self.returned(streams)) if len(streams) > 1 else streams[0]
+
+
+def first_block(options: FirstBlockCache, model: Any, shares: Shares) -> None:
+    config = hooks.FirstBlockCacheConfig(options.threshold)
+    _adopt(model, shares, functools.partial(hooks.apply_first_block_cache, model, config))
+
+
+def taylorseer(options: TaylorSeerCache, model: Any, shares: Shares) -> None:
+    dtype = getattr(torch, options.taylor_factors_dtype or "", model.dtype)
+    config = hooks.TaylorSeerCacheConfig(
+        **structs.asdict(options) | {"taylor_factors_dtype": dtype}
+    )
+    if not _adopt(model, shares, functools.partial(hooks.apply_taylorseer_cache, model, config)):
+        raise ConfigError(
+            f"cache: taylorseer's patterns match no module of {type(model).__name__}; name some "
+            "in `cache_identifiers`"
+        )
+
+
+class Magnitudes:
+    """MagCache's config, which in diffusers is for one number of steps, fitted to each request."""
+
+    def __init__(self, options: MagCache, shares: Shares) -> None:
+        self.ratios = options.mag_ratios
+        self._options = options
+        self._shares = shares
+        self._fitted = functools.lru_cache(64)(self._config)
+
+    def __getattr__(self, name: str) -> Any:
+        steps = self._shares.current.run.total or len(self.ratios or ())
+        return getattr(self._fitted(steps if self.ratios else _NO_END), name)
+
+    def _config(self, steps: int) -> Any:
+        given = structs.asdict(self._options) | {"mag_ratios": self.ratios}
+        return hooks.MagCacheConfig(**given, num_inference_steps=steps, calibrate=not self.ratios)
+
+    def apply(self, model: Any) -> None:
+        apply = functools.partial(hooks.apply_mag_cache, model, self._config(2))
+        for hook in _adopt(model, self._shares, apply, self._align):
+            hook.config = self
+
+    def _align(self, state: Any) -> None:
+        """A second transformer takes over in mid-run, and some samplers call twice a step."""
+        if (run := self._shares.current.run).total:
+            state.step_index = run.step
+
+    def calibrate(self, run: Run) -> None:
+        """Takes the ratios from a whole run's first branch of guidance."""
+        states: dict[Any, Any] = {}
+        run.exclusive, run.on_progress = True, lambda: states.update(run.memory)
+        while not run.over:
+            run.advance()
+        if run.failure:
+            raise run.failure
+        firsts: dict[Any, list[float]] = {}
+        for key, state in states.items():
+            if hasattr(state, "calibration_ratios"):
+                firsts.setdefault(key[0], state.calibration_ratios)
+        ratios = [round(ratio, 5) for each in firsts.values() for ratio in each]
+        if len(ratios) < 2:
+            raise ConfigError("cache: mag needs a `warmup` of several steps, or `mag_ratios`")
+        self.ratios = ratios
+
+
+class _PerRequest:
+    """In place of a hook's StateManager."""
+
+    _context = True  # MagCache sets one where it finds none
+
+    def __init__(self, manager: Any, shares: Shares, align: Callable[[Any], None] | None) -> None:
+        manager.set_context(CacheContext("fresh"))
+        self._fresh = copy.deepcopy(manager.get_state())
+        self._shares = shares
+        self._align = align
+
+    def get_state(self) -> Any:
+        state = self._shares.current.state(self, self._fresh)
+        if self._align:
+            self._align(state)
+        return state
+
+
+def _adopt(
+    model: Any,
+    shares: Shares,
+    apply: Callable[[], None],
+    align: Callable[[Any], None] | None = None,
+) -> list[Any]:
+    """Lets diffusers place its hooks, then takes them off the modules and gives them to `shares`."""
+
+    def placed() -> list[tuple[Any, str]]:
+        hooked = (each for each in model.modules() if hasattr(each, "_diffusers_hook"))
+        return [(module, name) for module in hooked for name in module._diffusers_hook.hooks]
+
+    before = set(placed())
+    apply()
+    managers: dict[Any, _PerRequest] = {}
+    adopted = []
+    for module, name in placed():
+        if (module, name) not in before:
+            hook = module._diffusers_hook.get_hook(name)
+            module._diffusers_hook.remove_hook(name, recurse=False)
+            if (manager := hook.state_manager) not in managers:
+                managers[manager] = _PerRequest(manager, shares, align)
+            hook.state_manager = managers[manager]
+            hook.fn_ref = SimpleNamespace(original_forward=shares.compute)
+            shares.attach(module, functools.partial(hook.new_forward, module))
+            adopted.append(hook)
+    return adopted

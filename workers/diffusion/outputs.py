@@ -1,0 +1,69 @@
+"""Gathers a request's output from its finished runs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ...stages.diffusion import Wishes
+from ...transport.codec import Codec, EncodeError
+from ...transport.errors import StageError
+from ...transport.messages import Chunk
+from . import cuts
+from .pipeline import extras, media
+from .run import Run
+from .tracing import TracedRun
+
+DEFAULT_FPS = 16
+_VERDICTS = ("nsfw_content_detected", "nsfw_detected")
+
+
+def gather(
+    runs: list[Run], wishes: Wishes, given: Mapping[str, Any], warnings: list[str]
+) -> dict[str, Any]:
+    output: dict[str, Any] = {"images": [], "seeds": []}
+    for run in runs:
+        parts, rest = media(run.result), extras(run.result)
+        if not parts and not rest:
+            raise StageError(f"the pipeline's {type(run.result).__name__} has no named outputs")
+        parts["seeds"] = [run.seed] * len(next(iter(parts.values()), [None]))
+        for name in _VERDICTS:
+            if name in rest:
+                parts["nsfw_content_detected"] = [bool(flag) for flag in rest.pop(name)]
+        if isinstance(run, TracedRun):
+            if wishes.return_latents:
+                parts["latents"] = run.latents()
+            if wishes.return_trajectory_latents or wishes.return_trajectory_decoded:
+                parts["trajectories"] = run.trajectories()
+        for name, items in parts.items():
+            output.setdefault(name, []).extend(items)
+        for name, value in rest.items():
+            try:
+                Codec().measure(Chunk(value), 0)
+                output.setdefault("extra", {}).setdefault(name, []).append(value)
+            except EncodeError as error:
+                run.warnings.append(f"the output {name!r} was left out: {error}")
+        warnings += [text for text in dict.fromkeys(cuts.warnings_of(run)) if text not in warnings]
+
+    pipeline = runs[0].pipeline
+    settled = pipeline.defaults | dict(given)
+    if settled.get("output_type") != "latent":
+        if "video" in output:
+            output["fps"] = settled.get("fps") or settled.get("frame_rate") or DEFAULT_FPS
+        if "audio" in output:
+            output["sample_rate"] = pipeline.sample_rate
+        for side, size in zip(("width", "height"), _size(output), strict=False):
+            if given.get(side) not in (None, size):
+                warnings.append(f"{side} {given[side]} became {size}")
+    return output
+
+
+def _size(output: dict[str, Any]) -> tuple[int, ...]:
+    picture = output["video"][0][0] if output.get("video") else next(iter(output["images"]), None)
+    if isinstance(picture, Image.Image):
+        return picture.size
+    if isinstance(picture, np.ndarray | torch.Tensor) and picture.ndim == 3:
+        return (picture.shape[:2] if isinstance(picture, np.ndarray) else picture.shape[1:])[::-1]
+    return ()

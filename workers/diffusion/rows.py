@@ -1,0 +1,54 @@
+"""Measures where a larger batch stops paying, for this model on this device."""
+
+import math
+import time
+
+import torch
+
+from ..memory import give_back, is_out_of_memory
+from .merge import Call
+
+SLOWEST_STEP_S = 0.5  # beyond this, more rows only delay joins and aborts
+WORTHWHILE = 1.05  # the least gain in cost a row that is worth a larger step's latency
+_ROUNDS = 4
+
+
+def measure_rows(call: Call, device: torch.device, most_requests: int) -> int:
+    """The fewest rows of this call's size that come close to the lowest cost a row."""
+    costs: dict[int, float] = {}
+
+    def measure(requests: int) -> None:
+        """Twice: a new shape's first forward also picks kernels and grows pools."""
+        for _ in range(2):
+            seconds = _seconds(call, requests, device)
+            costs[requests] = min(costs.get(requests, math.inf), seconds / requests)
+            if seconds > 4 * SLOWEST_STEP_S:
+                break
+
+    try:
+        measure(requests := 1)
+        while requests < most_requests:
+            measure(requests := min(2 * requests, most_requests))
+            flat = costs[requests] * WORTHWHILE > costs.get(requests // 4, math.inf)
+            if flat or 2 * requests * costs[requests] > SLOWEST_STEP_S:
+                break
+        # In turns, so that a burst of other work, as another stage loads, spoils no one size.
+        until = time.perf_counter() + 2 * SLOWEST_STEP_S
+        for _ in range(_ROUNDS):
+            if time.perf_counter() + sum(n * cost for n, cost in costs.items()) < until:
+                for requests in costs:
+                    measure(requests)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    give_back()
+    enough = [count for count, cost in costs.items() if cost <= WORTHWHILE * min(costs.values())]
+    return call.rows * min(enough, default=1)
+
+
+def _seconds(call: Call, requests: int, device: torch.device) -> float:
+    began = time.perf_counter()
+    call.denoiser.merged([call] * requests)
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter() - began

@@ -1,0 +1,75 @@
+"""Applies a stage's options for speed and memory to its pipeline, innermost first."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from ...stages.diffusion import DiffusionOptions
+from ...transport.errors import ConfigError
+from .attention import Attention
+from .cache.install import StepCache
+from .cache.stock import Magnitudes
+from .compiling import compile_denoisers
+from .intercept import intercept
+from .offload import offload
+from .pipeline import Pipeline
+from .prompt_cache import PromptCache
+from .run import Run
+
+log = logging.getLogger(__name__)
+
+
+class Speedups:
+    def __init__(self, options: DiffusionOptions, pipeline: Pipeline) -> None:
+        self.methods: dict[str, Callable[..., Any]] = {}
+        self._options = options
+        self._magnitudes: Magnitudes | None = None
+        self._prompts: PromptCache | None = None
+        denoisers = pipeline.denoisers
+        if options.attention:
+            attention = Attention(options.attention, denoisers, pipeline.device)
+            pipeline.scopes.append(attention.scope)
+            pipeline.step_key = attention.is_exempt
+        if options.cache:
+            assert not isinstance(options.cache, str)
+            cache = StepCache(options.cache, denoisers)
+            pipeline.scopes.append(cache.scope)
+            if (magnitudes := cache.magnitudes) is not None:
+                self._magnitudes = magnitudes
+                self.methods["mag_ratios"] = lambda: magnitudes.ratios
+        if options.compile:
+            compile_denoisers(denoisers, whole=options.compile == "whole")
+        if options.offload:
+            if options.offload == "layerwise" and not denoisers:
+                raise ConfigError("offload: none of this pipeline's components takes a timestep")
+            if options.offload == "model" and len(pipeline.components) < 2:
+                raise ConfigError("offload: this pipeline has one model, which would never leave")
+            layered = denoisers if options.offload == "layerwise" else {}
+            offload(pipeline.components, layered, pipeline.device, options.pin_memory)
+        if options.prompt_cache_memory:
+            if not pipeline.text_encoders:
+                raise ConfigError("prompt_cache_memory: this pipeline has no text encoder")
+            prompts = self._prompts = PromptCache(int(options.prompt_cache_memory))
+            for encoder in pipeline.text_encoders.values():
+                encoder.forward = prompts.around(encoder.forward)
+            self.methods["prompt_cache_bytes"] = lambda: prompts.bytes
+        for denoiser in intercept(pipeline):
+            denoiser.steady = bool(options.cache)
+        pipeline.settle()
+
+    def calibrate(self, example: dict[str, Any], short: Run) -> None:
+        """`short` is a finished run of the example, with few steps."""
+        if self._options.cache and not short.ledger.counts["blocks_run"]:
+            raise ConfigError(
+                "cache: would do nothing: this pipeline calls no cached module, or neither names "
+                "its forwards nor counts its steps with `progress_bar`"
+            )
+        if self._magnitudes is not None and self._magnitudes.ratios is None:
+            self._magnitudes.calibrate(Run(short.pipeline, example, 0))
+            log.info(
+                "calibrated MagCache; to skip this, set mag_ratios: %s", self._magnitudes.ratios
+            )
+
+    def forget_examples(self) -> None:
+        if self._prompts:
+            self._prompts.clear()
