@@ -18,7 +18,7 @@ def wrap_calls(module: Any, wrapper: Callable[[Function], Function]) -> None:
     diffusers' offload hooks put back the one that they found."""
     if "_wrapped_call" not in vars(module):
         module._wrapped_call = module.__call__
-        module.__class__ = _redirecting(type(module))
+        module.__class__ = _redirecting(module.__class__)
     module._wrapped_call = wrapper(module._wrapped_call)
 
 

@@ -50,7 +50,7 @@ class Pipeline:
         }
         self.text_encoders = {n: m for n, m in self.components.items() if "text_encoder" in n}
         self.has_decoder = any(hasattr(module, "decode") for module in self.modules)
-        self.scheduler = getattr(pipe, "scheduler", None)
+        self.scheduler: Any = getattr(pipe, "scheduler", None)
         self.sample_rate = _sample_rate(self.components)
         self._schedulers = [n for n, c in pipe.components.items() if isinstance(c, SchedulerMixin)]
         self.global_generators = [torch.default_generator]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from .merge import Call, Digests
+from .merge import Call, Denoiser, Digests
 from .pipeline import Pipeline, extras, media
 from .run import Run, advance_together
 
@@ -144,7 +144,8 @@ def _close(got: Any, expected: Any, exact: bool) -> bool:
 
 def first_calls(pipeline: Pipeline, example: dict[str, Any]) -> list[Call]:
     """Of each denoiser that the example uses."""
-    run, calls = Run(pipeline, example, 0), {}
+    calls: dict[Denoiser, Call] = {}
+    run = Run(pipeline, example, 0)
     run.exclusive = True
     while not run.over and len(calls) < len(pipeline.denoisers):
         run.advance()

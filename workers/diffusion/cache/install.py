@@ -61,7 +61,7 @@ def _check_blocks(options: Cache, model: Any) -> None:
 
 @contextmanager
 def _naming_the_branch(name: str, **_: Any) -> Iterator[None]:
-    """The stock `cache_context` would leave the name on the shared model while the run is parked."""
+    """The stock `cache_context` leaves the name on the shared model while the run is parked."""
     run = getcurrent()
     assert isinstance(run, Run)
     run.branch = name

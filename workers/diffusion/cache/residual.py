@@ -1,5 +1,5 @@
-"""TeaCache and DBCache. Front blocks always run; if little has changed, the middle ones are replaced
-by what they added last time; back blocks always run."""
+"""TeaCache and DBCache. Front blocks always run; if little has changed, the middle ones are
+replaced by what they added last time; back blocks always run."""
 
 import functools
 from dataclasses import dataclass, field
@@ -104,9 +104,7 @@ class Tea(_ResidualCache):
             raise ConfigError(f"cache: tea finds no attention layer in {type(block).__name__}")
         stock = layer.forward
 
-        @torch.compiler.disable
-        def note(modulated: Tensor) -> None:
-            self._modulated = modulated
+        note = torch.compiler.disable(self._note)
 
         @functools.wraps(stock)
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -115,11 +113,15 @@ class Tea(_ResidualCache):
 
         layer.forward = forward
 
+    def _note(self, modulated: Tensor) -> None:
+        self._modulated = modulated
+
     def _may_skip(self, state: _State, added: Tensor, step: int, total: int) -> bool:
         signal = self._shares.own_rows(self._modulated)
         before, state.signal = state.signal, signal
         if before is not None and step != total - 1:
-            state.drift += abs(np.polyval(self._options.coefficients, _change(signal, before)))
+            change = np.polyval(self._options.coefficients, _change(signal, before))
+            state.drift += abs(float(change))
             if state.drift < self._options.rel_l1_thresh:
                 return True
         state.drift = 0

@@ -147,7 +147,7 @@ def _share(run: Run) -> Share | None:
 class _Rows:
     """Splits values by request, and joins them again. Pieces that come back untouched cost no copy.
 
-    As in a denoiser's arguments, a tensor is per-row unless it was ever seen with another length."""
+    As for a denoiser, a tensor is per-row unless it was ever seen with another length."""
 
     def __init__(self, sizes: list[int], shared: set[Any]) -> None:
         self.wholes: dict[tuple[int, ...], tuple[Tensor, Any]] = {}

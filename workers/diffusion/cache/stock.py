@@ -154,7 +154,7 @@ def _adopt(
     apply: Callable[[], None],
     align: Callable[[Any], None] | None = None,
 ) -> list[Any]:
-    """Lets diffusers place its hooks, then takes them off the modules and gives them to `shares`."""
+    """Lets diffusers place its hooks, then moves them from the modules to `shares`."""
 
     def placed() -> list[tuple[Any, str]]:
         hooked = (each for each in model.modules() if hasattr(each, "_diffusers_hook"))
