@@ -70,7 +70,7 @@ class Codec:
             self._loans.clear()
 
     def measure(self, value: object, checksum: int) -> tuple[int, int]:
-        """A value's size, and `checksum` carried on over its content."""
+        """A value's size, and `checksum` carried on over its content. 0 if it cannot be sent."""
         self._block_bytes = 0
         try:
             data = self._summer.encode(value)

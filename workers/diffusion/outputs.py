@@ -8,9 +8,8 @@ import torch
 from PIL import Image
 
 from ...stages.diffusion import Wishes
-from ...transport.codec import Codec, EncodeError
+from ...transport.codec import Codec
 from ...transport.errors import StageError
-from ...transport.messages import Chunk
 from . import cuts
 from .pipeline import extras, media
 from .run import Run
@@ -40,11 +39,11 @@ def gather(
         for name, items in parts.items():
             output.setdefault(name, []).extend(items)
         for name, value in rest.items():
-            try:
-                Codec().measure(Chunk(value), 0)
+            if Codec().measure(value, 0)[0]:
                 output.setdefault("extra", {}).setdefault(name, []).append(value)
-            except EncodeError as error:
-                run.warnings.append(f"the output {name!r} was left out: {error}")
+            else:
+                kind = type(value).__name__
+                run.warnings.append(f"the output {name!r} was left out: this {kind} cannot be sent")
         warnings += [text for text in dict.fromkeys(cuts.warnings_of(run)) if text not in warnings]
 
     pipeline = runs[0].pipeline

@@ -39,8 +39,11 @@ class Share:
         key = owner, self.branch
         if (state := self.changes.get(key)) is None:
             state = self.changes[key] = copy.copy(self.run.memory.get(key, fresh))
-            parts = vars(state)
-            parts |= {k: v.copy() for k, v in parts.items() if isinstance(v, dict | list)}
+            for name, part in vars(state).items():  # those that hooks change in place
+                if isinstance(part, dict | list):
+                    setattr(state, name, part.copy())
+                elif isinstance(part, Tensor) and not part.ndim:
+                    setattr(state, name, part.clone())
         return state
 
 

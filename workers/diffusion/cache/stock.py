@@ -94,9 +94,9 @@ class Magnitudes:
         self._shares = shares
         self._fitted = functools.lru_cache(64)(self._config)
 
-    def __getattr__(self, name: str) -> Any:
+    def _current(self) -> Any:
         steps = self._shares.current.run.total or len(self.ratios or ())
-        return getattr(self._fitted(steps if self.ratios else _NO_END), name)
+        return self._fitted(steps if self.ratios else _NO_END)
 
     def _config(self, steps: int) -> Any:
         given = structs.asdict(self._options) | {"mag_ratios": self.ratios}
@@ -105,7 +105,7 @@ class Magnitudes:
     def apply(self, model: Any) -> None:
         apply = functools.partial(hooks.apply_mag_cache, model, self._config(2))
         for hook in _adopt(model, self._shares, apply, self._align):
-            hook.config = self
+            hook.config = _Forwarding(self._current)
 
     def _align(self, state: Any) -> None:
         """A second transformer takes over in mid-run, and some samplers call twice a step."""
@@ -128,6 +128,14 @@ class Magnitudes:
         if len(ratios) < 2:
             raise ConfigError("cache: mag needs a `warmup` of several steps, or `mag_ratios`")
         self.ratios = ratios
+
+
+class _Forwarding:
+    def __init__(self, target: Callable[[], Any]) -> None:
+        self._target = target
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._target(), name)
 
 
 class _PerRequest:
