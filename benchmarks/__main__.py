@@ -8,20 +8,25 @@ import torch
 
 from omnistage.stages.cpus import usable_cpus
 
-from . import quickstart, text
+from . import caches, large, quickstart, steps, text
 
-SUITES = {"quickstart": quickstart.run, "text": text.run}
+SUITES = {
+    "quickstart": quickstart.run,
+    "text": text.run,
+    "steps": steps.run_painter,
+    "caches": caches.run,
+}
+ON_REQUEST = {"ddpm": steps.run_ddpm, "sd15": large.run_sd15, "flux": large.run_flux}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("--only", choices=SUITES)
+parser.add_argument("--only", choices=SUITES | ON_REQUEST, nargs="+", default=SUITES)
 parser.add_argument("--repeats", type=int, default=5)
 parser.add_argument("--device", default="cpu")
 args = parser.parse_args()
 
 torch.set_num_threads(usable_cpus())
 libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "diffusers"))
-print(f"{args.device}, {usable_cpus()} threads, {platform.machine()}, float32, {libraries}\n")
+print(f"{args.device}, {usable_cpus()} threads, {platform.machine()}, {libraries}\n")
 print("| Work | Run by | Median s | Speed-up (range) | Other CPU use |\n|---|---|---|---|---|")
-for name, run in SUITES.items():
-    if args.only in (None, name):
-        run(args.repeats, args.device)
+for name in args.only:
+    (SUITES | ON_REQUEST)[name](args.repeats, args.device)

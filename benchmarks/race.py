@@ -15,11 +15,15 @@ def race(
     contenders: dict[str, Callable[[int], Any]],
     same: Callable[[Any, Any], bool],
     repeats: int,
-) -> None:
-    """A contender takes the round's number. The first is the peer. Round 0 is a warm-up."""
+    measure: Callable[[Any], float] | None = None,
+) -> dict[str, list[Any]]:
+    """A contender takes the round's number. The first is the peer. Round 0 is a warm-up.
+
+    `measure` reads seconds from an output, in place of its wall time. Returns all outputs."""
     names = list(contenders)
     seconds: dict[str, list[float]] = {name: [] for name in names}
-    foreign = dict.fromkeys(names, 0.0)
+    foreign, wall = dict.fromkeys(names, 0.0), dict.fromkeys(names, 0.0)
+    kept: dict[str, list[Any]] = {name: [] for name in names}
     for round in range(repeats + 1):
         outputs = {}
         for name in names[round % len(names) :] + names[: round % len(names)]:
@@ -27,7 +31,9 @@ def race(
             before, began = _foreign_cpu_s(), time.perf_counter()
             outputs[name] = contenders[name](round)
             if round:
-                seconds[name].append(time.perf_counter() - began)
+                wall[name] += (took := time.perf_counter() - began)
+                seconds[name].append(measure(outputs[name]) if measure else took)
+                kept[name].append(outputs[name])
                 foreign[name] += _foreign_cpu_s() - before
         for name in names[1:]:
             if not same(outputs[names[0]], outputs[name]):
@@ -35,9 +41,10 @@ def race(
     for name in names:
         ratios = [peer / own for peer, own in zip(seconds[names[0]], seconds[name], strict=True)]
         spread = f" ({min(ratios):.2f}-{max(ratios):.2f})" * (name != names[0])
-        load = max(0, foreign[name] / sum(seconds[name]))
+        load = max(0, foreign[name] / wall[name])
         cells = (f"{median(seconds[name]):.3f}", f"{median(ratios):.2f}x{spread}", f"{load:.0%}")
         print(f"| {work} | {name} | {' | '.join(cells)} |", flush=True)
+    return kept
 
 
 def _foreign_cpu_s() -> float:

@@ -1,5 +1,5 @@
-"""Step caches inside merged forwards. Expected pictures come from the stock pipeline with diffusers'
-own cache, or with a plain one-request version of ours."""
+"""Step caches inside merged forwards. Expected pictures come from the stock pipeline, with
+diffusers' own cache or with a plain one-request version of ours."""
 
 import functools
 
@@ -202,7 +202,11 @@ UNET = EAGER[2] | {"cache_identifiers": [r"mid_block", r"mid_block\.resnets\.0"]
 @pytest.mark.system
 @pytest.mark.parametrize(
     ("name", "cache"),
-    [*((name, cache) for name in TRANSFORMERS for cache in EAGER), ("sd-controlnet", UNET)],
+    [
+        *((name, cache) for name in TRANSFORMERS for cache in EAGER),
+        ("sd-controlnet", UNET),
+        ("sdxl", EAGER[2]),
+    ],
     ids=lambda value: value if isinstance(value, str) else value["type"],
 )
 def test_in_other_families_a_cached_request_is_the_same_alone_and_batched(name, cache, tmp_path):
@@ -226,7 +230,8 @@ def test_in_other_families_a_cached_request_is_the_same_alone_and_batched(name, 
     ("name", "cache", "told"),
     [
         ("sd", "first_block", "UNet2DConditionModel has none"),
-        ("sd", "taylorseer", "patterns match no module"),
+        ("ddpm", "taylorseer", "patterns match no module"),
+        ("flux", {"type": "taylorseer", "cache_identifiers": ["atn"]}, "'atn' matches no module"),
         ("flux", {"type": "db", "front_blocks": 2, "back_blocks": 9}, "leave none of"),
     ],
 )

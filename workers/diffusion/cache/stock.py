@@ -6,6 +6,7 @@ the stock one, so they fail when those change."""
 import copy
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -22,6 +23,7 @@ from ....transport.errors import ConfigError
 from ..run import Run
 from .shares import Shares
 
+_ATTENTION = r".*\.(attn\d?|attention)"  # diffusers' own patterns miss attn1, attn2 and UNets
 _NO_END = 2**31  # steps: MagCache prints and forgets its calibration at its last one
 
 
@@ -50,6 +52,8 @@ class Streams:
             known = TransformerBlockMetadata(0, None, hidden_states_argument_name=self._names[0])
             TransformerBlockRegistry.register(type(block), known)
         image = known.hidden_states_argument_name
+        # diffusers' hooks look for `hidden_states` even in blocks that call it `x`.
+        known._cached_parameter_indices = {image: 0} | {n: i for i, n in enumerate(self._names)}
         self._places = {image if image in self._names else self._names[0]: 0}
         if (text := known.return_encoder_hidden_states_index) is not None:
             self._places = {
@@ -64,20 +68,35 @@ class Streams:
     def returned(self, output: Any) -> list[Any]:
         return [output[i] for i in self._places.values()] if len(self._places) > 1 else [output]
 
+    def filled(self, compute: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
+        """For a last block that returns None for its text, which diffusers' hooks subtract."""
+        output = compute()
+        if isinstance(output, tuple) and any(part is None for part in output):
+            pairs = zip(self.returned(output), self.given(args, kwargs), strict=True)
+            return self.output([old if new is None else new for new, old in pairs])
+        return output
+
     def output(self, streams: list[Any]) -> Any:
         return tuple(self.returned(streams)) if len(streams) > 1 else streams[0]
 
 
 def first_block(options: FirstBlockCache, model: Any, shares: Shares) -> None:
     config = hooks.FirstBlockCacheConfig(options.threshold)
-    _adopt(model, shares, functools.partial(hooks.apply_first_block_cache, model, config))
+    apply = functools.partial(hooks.apply_first_block_cache, model, config)
+    _adopt(model, shares, apply)
 
 
 def taylorseer(options: TaylorSeerCache, model: Any, shares: Shares) -> None:
-    dtype = getattr(torch, options.taylor_factors_dtype or "", model.dtype)
-    config = hooks.TaylorSeerCacheConfig(
-        **structs.asdict(options) | {"taylor_factors_dtype": dtype}
-    )
+    settings = structs.asdict(options)
+    dtype = options.taylor_factors_dtype
+    settings["taylor_factors_dtype"] = getattr(torch, dtype) if dtype else model.dtype
+    if not options.use_lite_mode:
+        settings["cache_identifiers"] = options.cache_identifiers or [_ATTENTION]
+    config = hooks.TaylorSeerCacheConfig(**settings)
+    names = [name for name, _ in model.named_modules()]
+    for pattern in [*(options.cache_identifiers or ()), *(options.skip_predict_identifiers or ())]:
+        if not any(re.fullmatch(pattern, name) for name in names):
+            raise ConfigError(f"cache: {pattern!r} matches no module of {type(model).__name__}")
     if not _adopt(model, shares, functools.partial(hooks.apply_taylorseer_cache, model, config)):
         raise ConfigError(
             f"cache: taylorseer's patterns match no module of {type(model).__name__}; name some "
@@ -179,7 +198,10 @@ def _adopt(
             if (manager := hook.state_manager) not in managers:
                 managers[manager] = _PerRequest(manager, shares, align)
             hook.state_manager = managers[manager]
-            hook.fn_ref = SimpleNamespace(original_forward=shares.compute)
+            compute: Callable[..., Any] = shares.compute
+            if hasattr(hook, "_metadata"):  # it is a hook for blocks
+                compute = functools.partial(Streams(module).filled, compute)
+            hook.fn_ref = SimpleNamespace(original_forward=compute)
             shares.attach(module, functools.partial(hook.new_forward, module))
             adopted.append(hook)
     return adopted
