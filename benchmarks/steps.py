@@ -73,7 +73,8 @@ def _run(model: Model, repeats: int, device: str) -> None:
 
     def static(round: int) -> list[Any]:
         """It knows all the work beforehand, and sorts it into full batches of the best size."""
-        jobs, images = work(round), {}
+        jobs = work(round)
+        images: dict[Job, Any] = {}
         for steps in STEPS:
             group = [job for job in jobs if job.steps == steps]
             for start in range(0, len(group), size):
