@@ -39,7 +39,7 @@ class Model:
 
 
 def run_painter(repeats: int, device: str) -> None:
-    _run(Model("Toy", PAINTER, PAINTER_DEFAULTS, True, 128, 32), repeats, device)
+    _run(Model("Toy", PAINTER, PAINTER_DEFAULTS, True, 256, 32), repeats, device)
 
 
 def run_ddpm(repeats: int, device: str) -> None:
@@ -94,7 +94,8 @@ def _run(model: Model, repeats: int, device: str) -> None:
         def timed(job: Job, due: float) -> tuple[Any, float]:
             return server(job), time.perf_counter() - due
 
-        jobs, gaps, due, futures = work(round), random.Random(round), time.perf_counter(), []
+        jobs = work(round)[: model.requests // 2]
+        gaps, due, futures = random.Random(round), time.perf_counter(), []
         with ThreadPoolExecutor(len(jobs)) as clients:
             for job in jobs:
                 due += gaps.expovariate(rate)

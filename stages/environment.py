@@ -4,15 +4,20 @@ import os
 
 from ..transport.errors import ConfigError
 from .cpus import usable_cpus
+from .diffusion import DiffusionOptions
 from .options import ModelOptions, StageOptions
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
+# By default glibc gives a forward's activations back to the kernel, and faults them in again.
+_KEEP_THE_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
 
 
 def environment(options: StageOptions) -> dict[str, str]:
     """What to set over the parent's. Raises ConfigError for a GPU that is not the pipeline's."""
     env = {key: str(value) for key, value in options.env.items()}
     env.setdefault("OMP_NUM_THREADS", str(options.threads or usable_cpus()))
+    if isinstance(options, DiffusionOptions):
+        env = {key: value for key, value in _KEEP_THE_HEAP.items() if key not in os.environ} | env
     visible = env.get(VISIBLE, os.environ.get(VISIBLE))
     if options.devices is not None:
         indices = [options.devices] if isinstance(options.devices, int) else options.devices

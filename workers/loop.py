@@ -102,6 +102,7 @@ class Worker:
         for job in jobs:
             job.started = job.started or now
             job.step_began = now
+        shared = 1 if jobs[0].need and jobs[0].need.minor else len(jobs)
         self._watchdog.start()
         try:
             self._engine.step(jobs)
@@ -112,7 +113,7 @@ class Worker:
         if failure is None or len(jobs) == 1:
             for job in jobs:
                 job.error = job.error or failure
-                job.largest_batch = max(job.largest_batch, len(jobs))
+                job.largest_batch = max(job.largest_batch, shared)
             self._report(jobs)
             return 0 if jobs[0].error and is_out_of_memory(jobs[0].error) else len(jobs)
         if not is_out_of_memory(failure):

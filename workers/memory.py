@@ -42,6 +42,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 def give_back() -> None:
     """Frees what a failed step left in reference cycles and in the device's cache."""
     gc.collect()
+    trim_heap()
     if (torch := sys.modules.get("torch")) and torch.accelerator.is_available():
         torch.accelerator.empty_cache()
 

@@ -5,14 +5,12 @@ from collections import deque
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from msgspec import structs
 from transformers import PreTrainedTokenizerBase
 
 from ...stages.diffusion import DiffusionOptions, Wishes
-from ...stages.options import check_names
 from ...transport.errors import ConfigError, InvalidRequest
 from ...transport.messages import Preview, Progress, Ready
 from ..engine import ALONE, Job
@@ -23,14 +21,13 @@ from ..scheduler import Limits, Need
 from . import cuts
 from .ledger import Ledger
 from .loading import load_pipe
-from .merge import Call
 from .outputs import gather
 from .pipeline import Pipeline
-from .rows import measure_rows
 from .run import Run, advance_together
 from .speedups import Speedups
 from .tracing import TracedRun, needs_tracing
-from .trial import Verdict, choose_mode, first_calls, shortened
+from .trial import Verdict
+from .warm_up import WarmUp
 
 log = logging.getLogger(__name__)
 
@@ -55,8 +52,8 @@ class DiffusionEngine(ModelEngine[Painting]):
         pipe = load_pipe(options, self.dtype, home, self.load_kwargs)
         self._pipeline = Pipeline(pipe, self.device)
         self._pipeline.parks = options.step_execution
-        self._speedups = Speedups(options, self._pipeline)
-        self.methods = self._speedups.methods
+        speedups = Speedups(options, self._pipeline)
+        self.methods = speedups.methods
         for component in pipe.components.values():
             if isinstance(component, PreTrainedTokenizerBase):
                 cuts.watch(component)
@@ -69,65 +66,17 @@ class DiffusionEngine(ModelEngine[Painting]):
             weight_bytes(self._pipeline.modules),
             shares_threads=self.device.type == "cpu",
         )
-        self._undecided = False
-        self._row_size = 0
         self._open_jobs = 0
         self._recent_sizes: deque[Hashable] = deque(maxlen=16)
-        if not options.step_execution:
-            self._adopt(Verdict("exclusive", "step_execution is off"))
-        elif not self._pipeline.denoisers:
-            self._adopt(Verdict("exclusive", "none of its components takes a timestep"))
-        elif options.max_batch_size == 1:
-            self._adopt(Verdict("exclusive", "max_batch_size is 1"))
-        else:
-            self._undecided = True
-        self._warm_up()
-
-    def _warm_up(self) -> None:
-        options, given = self._options, self._options.warmup
-        example = options.defaults | ({"prompt": given} if isinstance(given, str) else given or {})
-        if given is None and "prompt" in self._pipeline.signature.names:
-            example.setdefault("prompt", "night sky")
-        sped_up = options.cache or options.compile or options.attention or options.offload
-        self._untried = bool(given is not None or self._undecided or sped_up)
-        try:
-            if self._untried:
-                check_names(example, self._pipeline.signature)
-                self._try(self._pipeline.arguments(example))
-        except ConfigError:
-            raise
-        except Exception as error:
-            if given is not None:
-                raise ConfigError(f"warmup: {error}") from error
-            log.info("the first request will be the warm-up example: a guess gave %r", error)
-
-    def _try(self, example: dict[str, Any]) -> None:
-        options, pipeline = self._options, self._pipeline
-        short, first = shortened(pipeline, example)
-        self._speedups.calibrate(example, first)
-        verdict = choose_mode(pipeline, short, first) if self._undecided else None
-        if verdict and verdict.mode == "merged":
-            calls = first_calls(pipeline, short)
-            for call in calls if options.compile else ():
-                for requests in (1, 2, 3):
-                    call.denoiser.merged([call] * requests)
-            if not (rows := options.rows_per_step):
-                rows = measure_rows(calls[-1], self.device, options.max_batch_size)
-                self._row_size = calls[-1].row_size
-            self.limits.rows_per_step = rows
-            verdict = verdict._replace(reason=f"{verdict.reason}; up to {rows} rows a step")
-        if verdict:
-            self._adopt(verdict)
-        self._speedups.forget_examples()
-        self._untried = False
+        self._warm_up = WarmUp(options, self._pipeline, speedups, self._adopt)
 
     def _adopt(self, verdict: Verdict) -> None:
-        self._undecided = False
+        self.limits.rows_per_step = verdict.rows
         self.limits.max_batch_size = (
             1 if verdict.mode == "exclusive" else self._options.max_batch_size
         )
         self.ready = structs.replace(self.ready, mode=verdict.mode, reason=verdict.reason)
-        log.info("mode %s: %s", *verdict)
+        log.info("mode %s: %s", verdict.mode, verdict.reason)
 
     def open(self, job: Job[Painting]) -> None:
         given = job.params | job.inputs
@@ -137,9 +86,9 @@ class DiffusionEngine(ModelEngine[Painting]):
         if job.outlet is None:
             wishes = structs.replace(wishes, preview_every=None)
         traced = needs_tracing(self._pipeline, wishes)
-        if self._untried and not self._open_jobs:
+        if self._warm_up.wanted and not self._open_jobs:
             try:
-                self._try(arguments)
+                self._warm_up.run(arguments)
             except Exception:  # the request's own run reports it
                 log.info("this request cannot be the warm-up example", exc_info=True)
         ledger = Ledger()
@@ -186,8 +135,8 @@ class DiffusionEngine(ModelEngine[Painting]):
             run.advance()
             if run.call is None or self.ready.mode != "merged":
                 return
-            rows += self._rows(run.call)
-            if rows + self._rows(run.call) > self.limits.rows_per_step:
+            rows += run.call.weight
+            if rows + run.call.weight > self.limits.rows_per_step:
                 return
 
     def _report(self, job: Job[Painting]) -> None:
@@ -224,19 +173,17 @@ class DiffusionEngine(ModelEngine[Painting]):
             lead, call = parked[0]
             key = call.key if self.ready.mode == "merged" else None
             alike = [run for run, other in parked if key is not None and other.key == key]
-            job.state.next_runs = alike or [lead]
-            unstarted = sum(not run.over for run in runs) - len(parked)
-            steps_left = lead.total - lead.step + lead.total * unstarted // len(parked)
-            job.need = Need(key, self._rows(call) * len(job.state.next_runs), steps_left)
+            fit = self.limits.rows_per_step / call.weight
+            job.state.next_runs = [run for i, run in enumerate(alike, 1) if i <= fit] or [lead]
+            count, minor = len(job.state.next_runs), call.denoiser.part != "denoiser"
+            later = sum(not run.over for run in runs) - count
+            steps_left = 0 if minor else lead.total - lead.step + lead.total * later // count
+            job.need = Need(key, call.weight * count, steps_left, minor)
         elif all(run.over for run in runs):
             job.output = gather(runs, job.state.wishes, job.params | job.inputs, job.warnings)
             job.seconds, job.counts = runs[0].ledger.seconds(), dict(runs[0].ledger.counts)
         else:
             job.state.next_runs, job.need = [], ALONE
-
-    def _rows(self, call: Call) -> float:
-        """A measured limit is in rows of the example's size; a larger picture counts for more."""
-        return call.rows * (call.row_size / self._row_size if self._row_size else 1)
 
     def unpause(self, job: Job[Painting]) -> None:
         """It never paused: previews are dropped while their reader is behind."""

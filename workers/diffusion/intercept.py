@@ -13,38 +13,27 @@ from .run import Run
 
 
 def intercept(pipeline: Pipeline) -> list[Denoiser]:
-    """Makes runs park at each denoiser, and returns those."""
-    for module in pipeline.text_encoders.values():
-        module.forward = _through_run("text_encoder", module.forward)
-    for name, module in pipeline.components.items():
-        if name == "vocoder":
-            module.forward = _through_run("decoder", module.forward)
-        elif hasattr(module, "encode") and hasattr(module, "decode"):
-            module.encode = _through_run(None, module.encode)
-            module.decode = _through_run("decoder", module.decode)
+    """Returns what stands for each component. So far, runs park only at the denoisers."""
     found = []
 
-    def parking(names: list[str], stock: Function) -> Function:
-        found.append(denoiser := Denoiser(stock, names))
+    def through_run(part: str, like: Function, stock: Function) -> Function:
+        found.append(own := Denoiser(stock, list(inspect.signature(like).parameters), part))
 
+        @functools.wraps(like)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if isinstance(run := getcurrent(), Run):
-                return run.forward(denoiser, args, kwargs)
-            return stock(*args, **kwargs)
+            if not isinstance(run := getcurrent(), Run):
+                return stock(*args, **kwargs)
+            return (run.forward if part == "denoiser" else run.component)(own, args, kwargs)
 
         return call
 
-    for module in pipeline.denoisers.values():
-        names = list(inspect.signature(module.forward).parameters)
-        wrap_calls(module, functools.partial(parking, names))
+    for name, module in pipeline.components.items():
+        if name in pipeline.denoisers:
+            wrap_calls(module, functools.partial(through_run, "denoiser", module.forward))
+        elif name in pipeline.text_encoders or name == "vocoder":
+            part = "decoder" if name == "vocoder" else "text_encoder"
+            module.forward = through_run(part, module.forward, module.forward)
+        elif hasattr(module, "encode") and hasattr(module, "decode"):
+            module.encode = through_run("encoder", module.encode, module.encode)
+            module.decode = through_run("decoder", module.decode, module.decode)
     return found
-
-
-def _through_run(part: str | None, method: Function) -> Function:
-    @functools.wraps(method)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if isinstance(run := getcurrent(), Run):
-            return run.component(part, method, args, kwargs)
-        return method(*args, **kwargs)
-
-    return call

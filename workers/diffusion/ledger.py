@@ -15,7 +15,7 @@ class Ledger:
         self._queued: deque[tuple[str, torch.Event, torch.Event]] = deque()
 
     def add(self, part: str, seconds: float) -> None:
-        self._seconds[part] += seconds
+        self._seconds[part] = self._seconds.get(part, 0) + seconds
 
     def add_later(self, part: str, start: torch.Event, end: torch.Event) -> None:
         self._queued.append((part, start, end))

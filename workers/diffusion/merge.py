@@ -29,6 +29,12 @@ class Call:
     per_row: set[Path] = field(default_factory=set)
     key: Hashable = None
 
+    @property
+    def weight(self) -> float:
+        """Its share of a step's rows."""
+        unit = self.denoiser.unit
+        return self.rows * self.row_size / unit if unit else self.rows
+
 
 class Digests:
     """One run's shared tensors, by value. Most are the same object at every step."""
@@ -53,8 +59,13 @@ class Denoiser:
     """A tensor or list is per-row if it is as long as the batch, unless that argument was ever seen
     with another length: position ids and residual lists match the batch by coincidence."""
 
-    def __init__(self, forward: Callable[..., Any], names: list[str] | None = None) -> None:
+    def __init__(
+        self, forward: Callable[..., Any], names: list[str] | None = None, part: str = "denoiser"
+    ) -> None:
         self.forward = forward
+        self.part = part  # a text encoder's or a decoder's calls merge in the same way
+        self.parks = part == "denoiser"
+        self.unit = 0.0  # the elements that count as one row of a step; 0 for a row of any size
         self.ragged = False  # texts of different lengths may share a forward
         self.steady = False  # a run's shapes must not depend on its neighbours: a cache keeps them
         self._names = names or list(inspect.signature(forward).parameters)

@@ -6,6 +6,7 @@ import inspect
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from itertools import islice
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
@@ -92,6 +93,7 @@ class Pipeline:
     def settle(self) -> None:
         """Takes the shared model as it is now for the state that every call must leave it in."""
         self._dtypes = [(m, m.dtype) for m in self.modules if hasattr(m, "dtype")]
+        self._first_dtypes = [(m, w.dtype) for m in self.modules for w in islice(m.parameters(), 1)]
         layers = [layer for module in self.modules for layer in module.modules()]
         self._processors = [(x, x.processor) for x in layers if hasattr(x, "set_processor")]
         # Both of these walk every module of every component, at every call.
@@ -142,6 +144,10 @@ class Pipeline:
     def is_changed(self) -> bool:
         """Whether a call has swapped the shared model's attention processors, as PAG does."""
         return any(layer.processor is not own for layer, own in self._processors)
+
+    def is_recast(self) -> bool:
+        """Whether a call has changed a component's dtype for a while, as SDXL does to decode."""
+        return any(next(m.parameters()).dtype != dtype for m, dtype in self._first_dtypes)
 
     def restore(self) -> None:
         """Undoes what a call that ended early may have left on the shared model."""

@@ -4,7 +4,7 @@ returns those latents."""
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor
@@ -42,6 +42,7 @@ class Replay(Run):
         self, run: Run, arguments: Any, tape: dict[Hashable, Any], latents: Tensor, small: bool
     ) -> None:
         super().__init__(run.pipeline, arguments, run.seed, run.ledger)
+        self.parks = False
         self._tape = tape
         self._latents = latents
         self._small = small
@@ -63,16 +64,15 @@ class Replay(Run):
         if self.result is None:  # attention processors stay: the run itself may have swapped them
             self.pipeline.restore_dtypes()
 
-    def component(
-        self, part: str | None, method: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any:
-        if part == "decoder":
-            if self._small and args and args[0].ndim in (4, 5):
-                args = _shrunk(args[0]), *args[1:]
-            return super().component(part, method, args, kwargs)
-        key = method, self._encodings
-        self._encodings += 1
-        return self._tape[key] if key in self._tape else method(*args, **kwargs)
+    def component(self, coder: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if coder.part != "decoder":
+            key = coder, self._encodings
+            self._encodings += 1
+            if key in self._tape:
+                return self._tape[key]
+        elif self._small and args and args[0].ndim in (4, 5):
+            args = _shrunk(args[0]), *args[1:]
+        return super().component(coder, args, kwargs)
 
     def forward(self, denoiser: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (key := (denoiser, denoiser.rows(args, kwargs))) not in self._tape:

@@ -13,8 +13,11 @@ WORTHWHILE = 1.05  # the least gain in cost a row that is worth a larger step's 
 _ROUNDS = 4
 
 
-def measure_rows(call: Call, device: torch.device, most_requests: int) -> int:
-    """The fewest rows of this call's size that come close to the lowest cost a row."""
+def measure_rows(
+    call: Call, device: torch.device, most_requests: int, least_gain: float = 1
+) -> int:
+    """The fewest rows of this call's size that come close to the lowest cost a row. One request's,
+    unless that cost is `least_gain` times lower than a lone request's."""
     costs: dict[int, float] = {}
 
     def measure(requests: int) -> None:
@@ -41,9 +44,10 @@ def measure_rows(call: Call, device: torch.device, most_requests: int) -> int:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-    give_back()
+        give_back()
     enough = [count for count, cost in costs.items() if cost <= WORTHWHILE * min(costs.values())]
-    return call.rows * min(enough, default=1)
+    pays = bool(enough) and costs[1] >= least_gain * costs[min(enough)]
+    return call.rows * (min(enough) if pays else 1)
 
 
 def _seconds(call: Call, requests: int, device: torch.device) -> float:

@@ -28,6 +28,7 @@ class Run(greenlet):
         self.seed = seed
         self.generator = torch.Generator("cpu").manual_seed(seed)
         self.ledger = ledger or Ledger()
+        self.parks = pipeline.parks
         self.exclusive = False  # no other run is under way
         self.on_progress: Callable[[], None] | None = None
         self.call: Call | None = None
@@ -84,32 +85,36 @@ class Run(greenlet):
         if self.result is None or self.changed_the_model:
             self.pipeline.restore()
 
-    def component(
-        self, part: str | None, method: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any:
-        """A call to an encoder or a decoder, which counts as time in `part`."""
-        if part is None:
-            return method(*args, **kwargs)
-        with timing(part, self.pipeline.device, [self.ledger]):
-            return method(*args, **kwargs)
+    def component(self, coder: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call to an encoder or a decoder."""
+        if coder.parks and self._may_park() and not self.pipeline.is_recast():
+            self.call = coder.describe(args, kwargs, Digests())
+            return self._park(self.call, args, kwargs)
+        with timing(coder.part, self.pipeline.device, [self.ledger]):
+            return coder.forward(*args, **kwargs)
 
     def forward(self, denoiser: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        pipeline = self.pipeline
         self.forwards += 1
-        if self.forwards == 1 and pipeline.is_changed():
+        if self.forwards == 1 and self.pipeline.is_changed():
             self.changed_the_model = True
-        whole = self.changed_the_model and not self.exclusive  # others must not see the change
-        # Autocast and grad mode belong to the thread, so they would leak into other runs.
-        scoped = torch.is_grad_enabled() or torch.is_autocast_enabled(pipeline.device.type)
         call = self.call = denoiser.describe(args, kwargs, self._digests)
         if call.key is not None:
-            call.key = call.key, pipeline.step_key(self.step)
-        if pipeline.parks and not whole and not scoped:
+            call.key = call.key, self.pipeline.step_key(self.step)
+        return self._park(call, args, kwargs)
+
+    def _may_park(self) -> bool:
+        whole = self.changed_the_model and not self.exclusive  # others must not see the change
+        # Autocast and grad mode belong to the thread, so they would leak into other runs.
+        scoped = torch.is_grad_enabled() or torch.is_autocast_enabled(self.pipeline.device.type)
+        return self.parks and not whole and not scoped
+
+    def _park(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._may_park():
             assert self.parent is not None
             if (output := self.parent.switch()) is not _RUN_IT_YOURSELF:
                 return output[0]
-        with _scopes([self]):
-            return denoiser.alone(call, args, kwargs)
+        with _scopes([self], call.denoiser.part):
+            return call.denoiser.alone(call, args, kwargs)
 
 
 def advance_together(runs: list[Run]) -> None:
@@ -118,17 +123,17 @@ def advance_together(runs: list[Run]) -> None:
     if len(calls) == 1:
         runs[0].advance()
         return
-    with _scopes(runs):
+    with _scopes(runs, calls[0].denoiser.part):
         outputs = calls[0].denoiser.merged(calls)
     for run, output in zip(runs, outputs, strict=True):
         run.advance([output])
 
 
-def _scopes(runs: list[Run]) -> ExitStack:
+def _scopes(runs: list[Run], part: str) -> ExitStack:
     pipeline = runs[0].pipeline
     with ExitStack() as stack:
-        stack.enter_context(timing("denoiser", pipeline.device, {run.ledger for run in runs}))
-        for scope in pipeline.scopes:
+        stack.enter_context(timing(part, pipeline.device, {run.ledger for run in runs}))
+        for scope in pipeline.scopes if part == "denoiser" else ():
             stack.enter_context(scope(runs))
         return stack.pop_all()
 

@@ -53,8 +53,11 @@ class Speedups:
             for encoder in pipeline.text_encoders.values():
                 encoder.forward = prompts.around(encoder.forward)
             self.methods["prompt_cache_bytes"] = lambda: prompts.bytes
-        for denoiser in intercept(pipeline):
-            denoiser.steady = bool(options.cache)
+        self.coders = []  # those whose calls might merge too
+        for each in intercept(pipeline):
+            each.steady = bool(options.cache)
+            if each.part == "decoder" or (each.part == "text_encoder" and not self._prompts):
+                self.coders.append(each)
         pipeline.settle()
 
     def calibrate(self, example: dict[str, Any], short: Run) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -84,12 +84,10 @@ class TracedRun(Run):
         self._steps.append(step)
         return output
 
-    def component(
-        self, part: str | None, method: Callable[..., Any], args: Any, kwargs: Any
-    ) -> Any:
-        output = super().component(part, method, args, kwargs)
-        if part != "decoder":
-            self._tape[method, self._encodings] = output
+    def component(self, coder: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        output = super().component(coder, args, kwargs)
+        if coder.part != "decoder":
+            self._tape[coder, self._encodings] = output
             self._encodings += 1
         return output
 

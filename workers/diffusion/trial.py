@@ -1,5 +1,7 @@
 """Finds out, by trying it, how far a pipeline's requests can share their steps."""
 
+import logging
+import math
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -11,6 +13,8 @@ from .merge import Call, Denoiser, Digests
 from .pipeline import Pipeline, extras, media
 from .run import Run, advance_together
 
+log = logging.getLogger(__name__)
+
 Mode = Literal["merged", "interleaved", "exclusive"]
 TRIAL_STEPS = 3
 
@@ -18,6 +22,7 @@ TRIAL_STEPS = 3
 class Verdict(NamedTuple):
     mode: Mode
     reason: str
+    rows: float = math.inf  # in a step
 
 
 def solo(pipeline: Pipeline, arguments: dict[str, Any], seed: int = 0) -> Run:
@@ -48,9 +53,7 @@ def choose_mode(pipeline: Pipeline, example: dict[str, Any], first: Run) -> Verd
     try_padding(pipeline, example)
     if pipeline.scopes:  # a cache pads a lone run too
         first = solo(pipeline, example)
-    others = [example]
-    if isinstance(prompt := example.get("prompt"), str):
-        others.insert(0, example | {"prompt": " ".join(reversed(prompt.split()))})
+    others = [_reworded(example), example]
 
     def overlap(merge: bool) -> tuple[bool, int]:
         runs = [Run(pipeline, example, 0), Run(pipeline, other, 1)]
@@ -76,6 +79,42 @@ def choose_mode(pipeline: Pipeline, example: dict[str, Any], first: Run) -> Verd
     if overlap(merge=False)[0]:
         return Verdict("interleaved", "merged runs differ from solo runs")
     return Verdict("exclusive", "overlapping runs differ from solo runs")
+
+
+def _reworded(example: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(prompt := example.get("prompt"), str):
+        return example
+    return example | {"prompt": " ".join(reversed(prompt.split()))}
+
+
+def try_coders(pipeline: Pipeline, example: dict[str, Any], coders: list[Denoiser]) -> list[Call]:
+    """A call to each of these encoders and decoders, if two runs can share them all unharmed."""
+    pair = [(example, 0), (_reworded(example), 1)]
+    references = [solo(pipeline, *each) for each in pair]
+    runs = [Run(pipeline, *each) for each in pair]
+    calls: dict[Denoiser, Call] = {}
+    for coder in coders:
+        coder.parks = True
+    try:
+        solo(pipeline, example)  # shows which of their arguments and outputs are per row
+        while live := [run for run in runs if not run.over]:
+            a, b = (run.call for run in runs)
+            if a and b and a.key is not None and a.key == b.key:
+                advance_together(runs)
+                calls.setdefault(a.denoiser, a)
+            else:
+                for run in live:
+                    run.advance()
+        if all(_same(*each, _exact(pipeline)) for each in zip(runs, references, strict=True)):
+            return [call for coder, call in calls.items() if coder in coders]
+    except Exception:
+        log.debug("encoders and decoders stay apart", exc_info=True)
+    finally:
+        for run in runs:
+            run.cancel()
+        for coder in coders:
+            coder.parks = False
+    return []
 
 
 def _overlap(runs: list[Run], merge: bool) -> int:

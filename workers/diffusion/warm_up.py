@@ -1,0 +1,96 @@
+"""Runs an example before the first request: to compile and calibrate, to find the pipeline's mode,
+and to measure how much to merge."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from ...stages.diffusion import DiffusionOptions
+from ...stages.options import check_names
+from ...transport.errors import ConfigError
+from .pipeline import Pipeline
+from .rows import measure_rows
+from .speedups import Speedups
+from .trial import Verdict, choose_mode, first_calls, shortened, solo, try_coders
+
+log = logging.getLogger(__name__)
+
+# An encoder or decoder that takes longer fills the device by itself, and merging would only add
+# to the peak memory; so would a smaller gain.
+_QUICK_CODER_S = 0.1
+_CODER_GAIN = 1.2
+
+
+class WarmUp:
+    """`wanted` stays true while no example has run: many pipelines need inputs nobody can guess."""
+
+    def __init__(
+        self,
+        options: DiffusionOptions,
+        pipeline: Pipeline,
+        speedups: Speedups,
+        adopt: Callable[[Verdict], None],
+    ) -> None:
+        self._options = options
+        self._pipeline = pipeline
+        self._speedups = speedups
+        self._adopt = adopt
+        obstacles = {
+            "step_execution is off": not options.step_execution,
+            "none of its components takes a timestep": not pipeline.denoisers,
+            "max_batch_size is 1": options.max_batch_size == 1,
+        }
+        self._may_merge = not any(obstacles.values())
+        if not self._may_merge:
+            adopt(Verdict("exclusive", next(why for why, holds in obstacles.items() if holds)))
+
+        given = options.warmup
+        example = options.defaults | ({"prompt": given} if isinstance(given, str) else given or {})
+        if given is None and "prompt" in pipeline.signature.names:
+            example.setdefault("prompt", "night sky")
+        sped_up = options.cache or options.compile or options.attention or options.offload
+        self.wanted = bool(given is not None or self._may_merge or sped_up)
+        try:
+            if self.wanted:
+                check_names(example, pipeline.signature)
+                self.run(pipeline.arguments(example))
+        except ConfigError:
+            raise
+        except Exception as error:
+            if given is not None:
+                raise ConfigError(f"warmup: {error}") from error
+            log.info("the first request will be the warm-up example: a guess gave %r", error)
+
+    def run(self, example: dict[str, Any]) -> None:
+        short, first = shortened(self._pipeline, example)
+        self._speedups.calibrate(example, first)
+        if self._may_merge:
+            verdict = choose_mode(self._pipeline, short, first)
+            if verdict.mode == "merged":
+                rows = self._rows(short)
+                self._merge_coders(short, rows)
+                verdict = Verdict("merged", f"{verdict.reason}; up to {rows} rows a step", rows)
+            self._adopt(verdict)
+        self._speedups.forget_examples()
+        self.wanted = False
+
+    def _rows(self, example: dict[str, Any]) -> int:
+        options, calls = self._options, first_calls(self._pipeline, example)
+        for call in calls if options.compile else ():
+            for requests in (1, 2, 3):
+                call.denoiser.merged([call] * requests)
+        if options.rows_per_step:
+            return options.rows_per_step
+        for call in calls:  # a larger picture than the example's counts as more rows
+            call.denoiser.unit = call.row_size
+        return measure_rows(calls[-1], self._pipeline.device, options.max_batch_size)
+
+    def _merge_coders(self, example: dict[str, Any], rows: int) -> None:
+        pipeline = self._pipeline
+        seconds = solo(pipeline, example).ledger.seconds()
+        quick = [each for each in self._speedups.coders if seconds[each.part] < _QUICK_CODER_S]
+        for call in try_coders(pipeline, example, quick) if quick else ():
+            own = measure_rows(call, pipeline.device, self._options.max_batch_size, _CODER_GAIN)
+            call.denoiser.parks = own > call.rows
+            call.denoiser.unit = own * call.row_size / rows
+            log.debug("%s: up to %d rows a call", call.denoiser.part, own)
