@@ -16,7 +16,7 @@ class Need(NamedTuple):
     key: Hashable = None
     rows: float = 1
     steps_left: int = 0
-    minor: bool = False  # before or after its steps proper: it ages nobody, and counts as no batch
+    minor: bool = False  # before or after its steps proper, so sharing it counts as no batch
 
 
 @dataclass
@@ -106,7 +106,7 @@ class Scheduler:
                 if fits and id != first and need.key == lead.key:
                     batch.append(id)
                     rows += need.rows
-        self._steps += not lead.minor
+        self._steps += 1
         self._fit += 1 / REGROWTH_STEPS
         for id in batch:
             self._admitted[id].last_step = self._steps

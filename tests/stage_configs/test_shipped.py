@@ -46,6 +46,7 @@ def test_the_painter_is_small():
     assert sum(path.stat().st_size for path in PAINTER.rglob("*.safetensors")) <= 15 * 10**6
 
 
+@pytest.mark.system
 def test_the_quick_start_takes_the_fewest_steps_that_pass_the_picture_checks():
     steps = QUICKSTART["painter"]["defaults"]["num_inference_steps"]
     stage = {

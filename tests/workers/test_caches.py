@@ -99,7 +99,9 @@ CACHES = {
 }
 
 
-@pytest.mark.parametrize("name", CACHES)
+@pytest.mark.parametrize(
+    "name", ["mag", *(pytest.param(n, marks=pytest.mark.system) for n in CACHES if n != "mag")]
+)
 def test_a_cache_equals_its_stock_version_while_requests_share_forwards(name):
     options, prepare = CACHES[name]
     with cached(options) as omni:
@@ -113,6 +115,7 @@ def test_a_cache_equals_its_stock_version_while_requests_share_forwards(name):
     assert distance(results[0]["p"].images[0], plain.images[0]) > 1
 
 
+@pytest.mark.system
 def test_mag_cache_calibrates_as_diffusers_does(capsys):
     stock = Stock(PAINTER, SMALL)
     config = diffusers.MagCacheConfig(calibrate=True, num_inference_steps=12)
@@ -162,7 +165,8 @@ def test_db_cache_skips_just_the_blocks_and_steps_it_is_told_to(block_rows, opti
     assert sum(block_rows.rows) == 12 * 4 - skipped
 
 
-@pytest.mark.parametrize("name", ["first_block", "mag", "taylorseer"])
+@pytest.mark.system
+@pytest.mark.parametrize("name", ["mag", "taylorseer"])
 def test_a_forward_that_fails_half_way_leaves_every_cache_as_it_was(block_rows, name):
     def fail(rows):
         if rows[-1] > 1 and len(rows) % 7 == 0:

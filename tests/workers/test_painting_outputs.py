@@ -83,7 +83,7 @@ def test_previews_take_no_extra_forward_and_are_dropped_while_nobody_reads(monke
 
 
 def test_latents_come_out_and_go_in(painter, stock):
-    noise = torch.randn(1, 64, 32, generator=torch.Generator().manual_seed(9), dtype=torch.float64)
+    noise = torch.randn(1, 64, 32, generator=torch.Generator().manual_seed(9))
     both, bare = together(
         painter,
         [
@@ -91,10 +91,10 @@ def test_latents_come_out_and_go_in(painter, stock):
             ask({"prompt": PROMPT, "latents": noise}, 0, output_type="latent"),
         ],
     )
-    expected = plain(stock, latents=noise.float(), output_type="latent")
+    expected = plain(stock, latents=noise, output_type="latent")
     torch.testing.assert_close(both["p"].latents, [expected], atol=1e-4, rtol=0)
     torch.testing.assert_close(bare["p"].images, [expected], atol=1e-4, rtol=0)
-    assert distance(both["p"].images[0], plain(stock, latents=noise.float())) <= 1
+    assert distance(both["p"].images[0], plain(stock, latents=noise)) <= 1
 
 
 def test_a_trajectory_holds_the_stock_pipelines_every_step(painter, stock):

@@ -106,7 +106,9 @@ def test_a_backend_reaches_only_its_role_in_old_and_new_processors(
     name, role, math_calls, tmp_path
 ):
     family = FAMILIES[name]
-    requests = [family.request(i, height=64) for i in (1, 2)]  # more tokens than a text's 16
+    requests = [
+        family.request(i, height=32, width=32) for i in (1, 2)
+    ]  # more tokens than a text's 16
     with family_stage(name, tmp_path, attention={role: "native_math"}) as omni:
         math_calls.clear()
         results = together(omni, requests)

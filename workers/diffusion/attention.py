@@ -28,7 +28,6 @@ class Attention:
     ) -> None:
         self._skipped_steps = selection("attention.skip_steps", options.skip_steps)
         self._layers: list[_Layer] = []
-        self._exempt = True
         skipped = selection("attention.skip_layers", options.skip_layers)
         most = 0
         for role, name in (("self", options.self_backend), ("cross", options.cross_backend)):
@@ -46,17 +45,24 @@ class Attention:
             self._layers += [_Layer(layer, backend) for layer in chosen]
         if beyond := [each.start for each in skipped.ranges if each.start >= most]:
             raise ConfigError(f"attention.skip_layers: {beyond[0]} is beyond the last, {most - 1}")
+        self._use(True)
 
     def is_exempt(self, step: int) -> bool:
         return step in self._skipped_steps
 
     @contextmanager
     def scope(self, runs: list[Run]) -> Iterator[None]:
-        if (exempt := self.is_exempt(runs[0].step)) != self._exempt:  # it is in the batch key
-            self._exempt = exempt
-            for layer in self._layers:
-                layer.use(not exempt)
-        yield
+        if exempt := self.is_exempt(runs[0].step):  # for all of them: it is in the batch key
+            self._use(False)
+        try:
+            yield
+        finally:
+            if exempt:
+                self._use(True)
+
+    def _use(self, on: bool) -> None:
+        for layer in self._layers:
+            layer.use(on)
 
 
 def _layers(model: Any, role: str) -> Iterator[Any]:

@@ -89,6 +89,8 @@ class DiffusionEngine(ModelEngine[Painting]):
         if self._warm_up.wanted and not self._open_jobs:
             try:
                 self._warm_up.run(arguments)
+            except ConfigError:
+                raise
             except Exception:  # the request's own run reports it
                 log.info("this request cannot be the warm-up example", exc_info=True)
         ledger = Ledger()

@@ -114,7 +114,7 @@ class Pipeline:
             if isinstance(value, list) and _kinds(self._parameters[name].annotation) == {tuple}:
                 arguments[name] = tuple(value)
             elif "embeds" in name or "latents" in name or name.endswith("attention_mask"):
-                arguments[name] = self._placed(value, cast="mask" not in name)
+                arguments[name] = self._placed(value, cast=name.endswith("embeds"))
         return arguments
 
     def _placed(self, value: Any, cast: bool) -> Any:
@@ -145,9 +145,11 @@ class Pipeline:
         """Whether a call has swapped the shared model's attention processors, as PAG does."""
         return any(layer.processor is not own for layer, own in self._processors)
 
-    def is_recast(self) -> bool:
-        """Whether a call has changed a component's dtype for a while, as SDXL does to decode."""
-        return any(next(m.parameters()).dtype != dtype for m, dtype in self._first_dtypes)
+    def is_borrowed(self) -> bool:
+        """Whether a call may have changed an encoder or a decoder for a while. SDXL upcasts its VAE
+        to decode, and `encode_prompt` scales a text encoder's LoRA layers."""
+        recast = any(next(m.parameters()).dtype != dtype for m, dtype in self._first_dtypes)
+        return recast or any(map(has_adapters, self.text_encoders.values()))
 
     def restore(self) -> None:
         """Undoes what a call that ended early may have left on the shared model."""
@@ -160,6 +162,10 @@ class Pipeline:
         for module, dtype in self._dtypes:
             if module.dtype != dtype:
                 module.to(dtype)
+
+
+def has_adapters(module: Any) -> bool:
+    return bool(getattr(module, "peft_config", None))
 
 
 def _sample_rate(components: dict[str, Any]) -> int | None:

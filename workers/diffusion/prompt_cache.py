@@ -11,8 +11,8 @@ import torch
 from greenlet import getcurrent
 
 from ..engine import by_value
-from .calls import Function
 from .merge import digest
+from .pipeline import has_adapters
 from .run import Run
 
 _ENTRY_BYTES = 2048  # its key, and the objects around its tensors
@@ -30,9 +30,13 @@ class PromptCache:
         self._entries.clear()
         self.bytes = 0
 
-    def around(self, forward: Function) -> Function:
+    def attach(self, encoder: Any) -> None:
+        forward = encoder.forward
+
         @functools.wraps(forward)
         def cached(*args: Any, **kwargs: Any) -> Any:
+            if has_adapters(encoder):  # their scale is no argument
+                return forward(*args, **kwargs)
             try:
                 key = forward, by_value([args, kwargs], _tensor_key)
             except TypeError:  # a KV cache, say: the encoder is generating
@@ -47,7 +51,7 @@ class PromptCache:
             self._keep(key, output)
             return output
 
-        return cached
+        encoder.forward = cached
 
     def _keep(self, key: Hashable, output: Any) -> None:
         copies: dict[int, Any] = {}

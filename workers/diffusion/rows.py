@@ -1,5 +1,6 @@
 """Measures where a larger batch stops paying, for this model on this device."""
 
+import logging
 import math
 import time
 
@@ -8,8 +9,9 @@ import torch
 from ..memory import give_back, is_out_of_memory
 from .merge import Call
 
+log = logging.getLogger(__name__)
+
 SLOWEST_STEP_S = 0.5  # beyond this, more rows only delay joins and aborts
-WORTHWHILE = 1.05  # the least gain in cost a row that is worth a larger step's latency
 _ROUNDS = 4
 
 
@@ -19,6 +21,7 @@ def measure_rows(
     """The fewest rows of this call's size that come close to the lowest cost a row. One request's,
     unless that cost is `least_gain` times lower than a lone request's."""
     costs: dict[int, float] = {}
+    close = 1.05 if device.type == "cpu" else 1.01  # about what its timings can tell apart
 
     def measure(requests: int) -> None:
         """Twice: a new shape's first forward also picks kernels and grows pools."""
@@ -32,7 +35,7 @@ def measure_rows(
         measure(requests := 1)
         while requests < most_requests:
             measure(requests := min(2 * requests, most_requests))
-            flat = costs[requests] * WORTHWHILE > costs.get(requests // 4, math.inf)
+            flat = costs[requests] * close > costs.get(requests // 4, math.inf)
             if flat or 2 * requests * costs[requests] > SLOWEST_STEP_S:
                 break
         # In turns, so that a burst of other work, as another stage loads, spoils no one size.
@@ -45,7 +48,9 @@ def measure_rows(
         if not is_out_of_memory(error):
             raise
         give_back()
-    enough = [count for count, cost in costs.items() if cost <= WORTHWHILE * min(costs.values())]
+    each = ", ".join(f"{1000 * cost:.3g} among {count}" for count, cost in costs.items())
+    log.info("%s, ms a request: %s", call.denoiser.part, each)
+    enough = [count for count, cost in costs.items() if cost <= close * min(costs.values())]
     pays = bool(enough) and costs[1] >= least_gain * costs[min(enough)]
     return call.rows * (min(enough) if pays else 1)
 

@@ -87,7 +87,7 @@ class Run(greenlet):
 
     def component(self, coder: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call to an encoder or a decoder."""
-        if coder.parks and self._may_park() and not self.pipeline.is_recast():
+        if coder.parks and self._may_park() and not self.pipeline.is_borrowed():
             self.call = coder.describe(args, kwargs, Digests())
             return self._park(self.call, args, kwargs)
         with timing(coder.part, self.pipeline.device, [self.ledger]):

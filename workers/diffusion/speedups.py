@@ -51,7 +51,7 @@ class Speedups:
                 raise ConfigError("prompt_cache_memory: this pipeline has no text encoder")
             prompts = self._prompts = PromptCache(int(options.prompt_cache_memory))
             for encoder in pipeline.text_encoders.values():
-                encoder.forward = prompts.around(encoder.forward)
+                prompts.attach(encoder)
             self.methods["prompt_cache_bytes"] = lambda: prompts.bytes
         self.coders = []  # those whose calls might merge too
         for each in intercept(pipeline):

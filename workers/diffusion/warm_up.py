@@ -93,4 +93,3 @@ class WarmUp:
             own = measure_rows(call, pipeline.device, self._options.max_batch_size, _CODER_GAIN)
             call.denoiser.parks = own > call.rows
             call.denoiser.unit = own * call.row_size / rows
-            log.debug("%s: up to %d rows a call", call.denoiser.part, own)
