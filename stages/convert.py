@@ -48,7 +48,8 @@ def _misnamed(value: Any, kind: inspect.Type, path: list[str]) -> Iterator[str]:
     for each in kinds:
         if isinstance(each, inspect.LiteralType) and isinstance(value, str):
             if value not in each.values:
-                yield f"{'.'.join(path)}: {unknown(path[-1], value, map(str, each.values))}"
+                valid = [*map(str, each.values), *["true", "false"] * (inspect.BoolType() in kinds)]
+                yield f"{'.'.join(path)}: {unknown(path[-1], value, valid)}"
         elif isinstance(each, inspect.StructType) and isinstance(value, Mapping):
             fields = {field.encode_name: field.type for field in each.fields}
             for key, part in value.items():

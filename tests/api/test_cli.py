@@ -5,7 +5,9 @@ import signal
 import subprocess
 import sys
 
+import av
 import diffusers
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -15,6 +17,7 @@ from omnistage import InvalidRequest
 from omnistage.cli.overrides import overridden
 from omnistage.cli.prompts import Prompts
 from omnistage.orchestrator.sources import read_source
+from tests.families import FAMILIES
 from tests.support import distance, eventually, function, gone, lines
 from tests.workers.test_diffusion import save_unet_pipeline
 
@@ -351,3 +354,21 @@ def test_image_to_image_is_checked_and_run_from_the_command_line(folder):
         "noon", image.convert("RGB"), num_inference_steps=4, generator=torch.manual_seed(3)
     )
     assert distance(Image.open(folder.path / "out" / file), stock.images[0]) <= 1
+
+
+@pytest.mark.system
+def test_a_video_model_is_run_into_an_mp4(folder):
+    wan = FAMILIES["wan"]
+    wan.build().save_pretrained(folder.path / "model")
+    defaults = wan.defaults | {
+        "num_inference_steps": 2,
+        "fps": 8,
+        "return_trajectory_latents": True,
+    }
+    folder.configure(p={"type": "diffusion", "model": "./model", "defaults": defaults})
+    folder.run("forest")
+    stage = folder.records()["forest"]["stages"]["p"]
+    with av.open(folder.path / "out" / stage["video"][0]) as file:
+        assert (file.streams.video[0].average_rate, file.streams.video[0].frames) == (8, 9)
+    assert len(np.load(folder.path / "out" / stage["trajectories"][0]["latents"])) == 3
+    assert stage["seconds"]["denoiser"] > 0

@@ -32,7 +32,7 @@ def cross(ends, value):
 
 
 def give_back(ends):
-    gc.collect()
+    gc.collect(1)  # a full collection would walk every model library that the tests have imported
     finished = ends[1].borrower.finished
     ends[0].pool.take_back([finished.popleft() for _ in range(len(finished))])
 

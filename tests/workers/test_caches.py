@@ -258,6 +258,7 @@ def test_a_cache_that_would_do_nothing_is_refused_at_start(name, cache, told, tm
         ({"cache": "db", "compile": "whole"}, "compile: `whole` leaves no room"),
         ({"attention": {"skip_steps": 3}}, "attention: has no effect"),
         ({"attention": {"self": "native", "skip_step": 3}}, "did you mean 'skip_steps'"),
+        ({"compile": "on"}, "valid: false, true, whole"),
         ({"offload": "layer"}, "did you mean 'layerwise'"),
         ({"pin_memory": False}, "pin_memory: has no effect"),
         ({"prompt_cache_memory": "lots"}, "is not a size"),

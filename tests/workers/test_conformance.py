@@ -1,12 +1,15 @@
 """Every family in the table is served as its stock pipeline runs, and its steps merge."""
 
+import dataclasses
+
 import pytest
 from diffusers import DiffusionPipeline
 from msgspec.structs import replace
 
 from omnistage import Progress, SyncOrchestrator
-from tests.families import FAMILIES, TOLERANCE, gap, support_table
+from tests.families import FAMILIES, TOLERANCE, gap, masked_image, one_image, support_table
 from tests.support import ROOT, together
+from tests.workers.test_diffusion import serve
 
 # A process takes seconds to start, so only one family for each kind of output gets one.
 IN_A_PROCESS = {"sd-inpaint", "wan-two", "stable-audio"}
@@ -108,6 +111,25 @@ def test_a_mix_up_between_requests_would_show(name):
     made = family.stock(pipe, own)
     gaps = {key: gap(made, family.stock(pipe, request)) for key, request in mixed.items()}
     assert min(gaps.values()) > 8 * TOLERANCE, gaps
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("like", "changes"),
+    [
+        ("flux", {"pipeline": "FluxInpaintPipeline", "images": masked_image}),
+        ("sdxl", {"pipeline": "StableDiffusionXLImg2ImgPipeline", "images": one_image}),
+        ("pixart", {"pipeline": "PixArtAlphaPipeline"}),
+    ],
+)
+def test_a_pipeline_outside_the_table_merges_too(like, changes, tmp_path):
+    family = dataclasses.replace(FAMILIES[like], **changes)
+    family.build().save_pretrained(tmp_path)
+    with serve(tmp_path, defaults=family.defaults, rows_per_step=8, inline=True) as omni:
+        served, sizes = play(batched, omni, family, 2)
+    assert min(sizes) >= 2
+    for request, result in served:
+        assert gap(result["p"].images[0], family.stock(family.build(), request)) <= TOLERANCE
 
 
 def test_the_documented_table_is_the_tested_one():

@@ -130,7 +130,7 @@ class DiffusionEngine(ModelEngine[Painting]):
         """Starts as many of the job's runs as one forward has rows for."""
         rows = 0.0
         for run in job.state.runs:
-            if run.over:
+            if run.over or run.call:
                 continue
             run.exclusive = self.ready.mode == "exclusive"
             run.on_progress = (lambda: self._report(job)) if job.outlet else None
@@ -172,7 +172,8 @@ class DiffusionEngine(ModelEngine[Painting]):
                 raise run.failure
         parked = [(run, run.call) for run in runs if run.call]
         if parked:
-            lead, call = parked[0]
+            # Those at an encoder catch up, and those at the decoder leave, before the next step.
+            lead, call = min(parked, key=lambda each: each[1].denoiser.part == "denoiser")
             key = call.key if self.ready.mode == "merged" else None
             alike = [run for run, other in parked if key is not None and other.key == key]
             fit = self.limits.rows_per_step / call.weight
@@ -181,6 +182,10 @@ class DiffusionEngine(ModelEngine[Painting]):
             later = sum(not run.over for run in runs) - count
             steps_left = 0 if minor else lead.total - lead.step + lead.total * later // count
             job.need = Need(key, call.weight * count, steps_left, minor)
+            unstarted = any(not run.over and not run.call for run in runs)
+            first_step = key is not None and not minor and lead.forwards == 1
+            if unstarted and first_step and len(parked) + 1 <= fit:  # an encoder took fewer
+                job.state.next_runs, job.need = [], ALONE
         elif all(run.over for run in runs):
             job.output = gather(runs, job.state.wishes, job.params | job.inputs, job.warnings)
             job.seconds, job.counts = runs[0].ledger.seconds(), dict(runs[0].ledger.counts)

@@ -81,7 +81,7 @@ class Denoiser:
             return Call(self, arguments, 1)
         sample = arguments[self._names[0]]
         size = sample[0].numel() if isinstance(sample[0], Tensor) else 1
-        call = Call(self, arguments, len(sample), size)
+        call = Call(self, arguments, len(sample), max(size, 1))
         for name in TIME_ARGUMENTS:
             time = arguments.get(name)
             if isinstance(time, int | float) or (isinstance(time, Tensor) and time.numel() == 1):

@@ -56,7 +56,8 @@ class Speedups:
         self.coders = []  # those whose calls might merge too
         for each in intercept(pipeline):
             each.steady = bool(options.cache)
-            if each.part == "decoder" or (each.part == "text_encoder" and not self._prompts):
+            wanted = each.part == "decoder" or (each.part == "text_encoder" and not self._prompts)
+            if wanted and not options.offload:  # a run may use its parts right after the call
                 self.coders.append(each)
         pipeline.settle()
 
