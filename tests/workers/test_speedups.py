@@ -9,6 +9,10 @@ from transformers import T5EncoderModel
 
 from omnistage import ConfigError, SyncOrchestrator
 from omnistage.stages.acceleration import selection
+from omnistage.workers.diffusion import engine, offload
+from omnistage.workers.diffusion.intercept import intercept
+from omnistage.workers.diffusion.pipeline import Pipeline
+from omnistage.workers.diffusion.trial import choose_mode, shortened
 from tests.families import FAMILIES, TOLERANCE, gap
 from tests.support import PAINTER, together
 from tests.workers.test_diffusion import SMALL, Stock, ask, serve
@@ -179,6 +183,41 @@ def test_compile_takes_the_blocks_where_there_are_any(name, whole, compiled, tmp
         assert seen == compiled
 
 
+@pytest.mark.parametrize("layered", [False, True])
+@torch.no_grad()
+def test_offloaded_components_displace_one_another_while_runs_overlap(layered, monkeypatch):
+    """With the CPU standing in for the device, so only the comings and goings show."""
+    present, company = set(), set()
+    family = FAMILIES["sd-controlnet"]
+    pipeline = Pipeline(family.build(), torch.device("cpu"))
+    names = {module: name for name, module in pipeline.components.items()}
+    arrive, leave = offload._Visitor._arrive, offload._Visitor.leave
+
+    def arriving(self):
+        arrive(self)
+        present.add(names[self._module])
+        company.add(tuple(sorted(present)))
+
+    def leaving(self):
+        leave(self)
+        present.discard(names[self._module])
+
+    monkeypatch.setattr(offload._Visitor, "_arrive", arriving)
+    monkeypatch.setattr(offload._Visitor, "leave", leaving)
+    blocks = pipeline.denoisers if layered else {}
+    offload.offload(pipeline.components, blocks, pipeline.device, pin=False)
+    pipeline.components["unet"].conv_in.register_forward_pre_hook(
+        lambda *_: company.add((*sorted(present), "step"))
+    )
+    intercept(pipeline)
+    pipeline.settle()
+    assert choose_mode(pipeline, *shortened(pipeline, family.request(0).inputs)).mode == "merged"
+    whole = {("controlnet",), ("controlnet", "unet"), ("controlnet", "unet", "step")}
+    # After another run's text encoder, a run's UNet may be back before any ControlNet.
+    company -= {("unet",), ("unet", "step")}
+    assert company == {("text_encoder",), ("vae",)} | ({("step",)} if layered else whole)
+
+
 def on_a_gpu(folder, **options):
     stage = {"type": "diffusion", "model": str(folder), "device": "cuda", **options}
     return SyncOrchestrator({"stages": {"p": stage | {"rows_per_step": 8, "inline": True}}})
@@ -206,8 +245,6 @@ def test_a_gpu_backend_paints_the_same_picture(backend):
 def test_offload_keeps_weights_off_the_gpu_and_steps_merged(
     name, offload, pin, tmp_path, monkeypatch
 ):
-    from omnistage.workers.diffusion import engine
-
     family, load, pipes = FAMILIES[name], engine.load_pipe, []
     family.build().save_pretrained(tmp_path)
     monkeypatch.setattr(engine, "load_pipe", lambda *a: pipes.append(load(*a)) or pipes[0])
