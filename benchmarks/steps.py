@@ -105,7 +105,12 @@ def _run(model: Model, repeats: int, device: str) -> None:
 
     rates: dict[Server, list[float]] = {}
     size = _best_size(batch, model.requests // len(STEPS))
-    stage = {"type": "diffusion", "model": model.source, "defaults": model.defaults}
+    stage = {
+        "type": "diffusion",
+        "model": model.source,
+        "defaults": model.defaults,
+        "max_batch_size": model.clients,  # as much as a peer may batch
+    }
     with (
         SyncOrchestrator({"stages": {"p": stage | {"device": device, "dtype": "float32"}}}) as omni,
         DynamicBatcher(batch, model.clients, by_steps=False) as in_order,
