@@ -194,9 +194,9 @@ def _named(result: Any) -> dict[str, Any]:
         result = result._asdict()
     parts = dict(result) if isinstance(result, Mapping) else {}
     fields = dataclasses.fields(result) if dataclasses.is_dataclass(result) else ()
-    names = [*_MEDIA, *(field.name for field in fields), *getattr(result, "__dict__", ())]
+    names = [*_MEDIA, *(field.name for field in fields)]
     parts |= {name: getattr(result, name) for name in names if hasattr(result, name)}
-    return {k: v for k, v in parts.items() if v is not None and not str(k).startswith("_")}
+    return {k: v for k, v in parts.items() if v is not None}
 
 
 def _pictures(batch: Any) -> Iterator[Any]:

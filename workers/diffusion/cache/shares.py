@@ -105,16 +105,22 @@ class Shares:
 
         self._compute = _ask
         hooks = [greenlet(self._run) for _ in shares]
-        outputs = [h.switch(hook, s, *own) for h, s, own in zip(hooks, shares, each, strict=True)]
-        if asking := [index for index, waiting in enumerate(hooks) if not waiting.dead]:
-            if len(asking) < len(shares):
-                args, kw = rows.join([each[index] for index in asking])
-            self._present = [shares[index] for index in asking]  # hooked modules may nest
-            output = stock(*args, **kw)
-            answers = rows.split(output, ("output",), [share.rows for share in self._present])
-            self._present = shares
-            for index, answer in zip(asking, answers, strict=True):
-                outputs[index] = hooks[index].switch(answer)
+        try:
+            outputs = [
+                h.switch(hook, s, *own) for h, s, own in zip(hooks, shares, each, strict=True)
+            ]
+            if asking := [index for index, waiting in enumerate(hooks) if not waiting.dead]:
+                if len(asking) < len(shares):
+                    args, kw = rows.join([each[index] for index in asking])
+                self._present = [shares[index] for index in asking]  # hooked modules may nest
+                output = stock(*args, **kw)
+                answers = rows.split(output, ("output",), [share.rows for share in self._present])
+                self._present = shares
+                for index, answer in zip(asking, answers, strict=True):
+                    outputs[index] = hooks[index].switch(answer)
+        finally:
+            for waiting in filter(None, hooks):  # left to the collector, it could wake at any time
+                waiting.throw()
         return rows.join(outputs)
 
     def _run(self, hook: Hook, share: Share, args: Any, kwargs: Any) -> Any:
