@@ -2,7 +2,6 @@
 the call runs again, with its encoders and denoisers answered from a tape and a scheduler that
 returns those latents."""
 
-import functools
 import math
 from collections.abc import Hashable
 from typing import Any
@@ -10,10 +9,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
-from .calls import subclass
 from .merge import Denoiser
 from .run import Run
-from .sampling import with_sample
+from .sampling import after_each_step, with_sample
 
 _SMALL_LATENT_SIDE = 32
 
@@ -50,14 +48,7 @@ class Replay(Run):
 
     def prepare(self) -> Any:
         pipe = super().prepare()
-        own, stock = pipe.scheduler, type(pipe.scheduler)
-
-        @functools.wraps(stock.step)
-        def step(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-            output = stock.step(scheduler, *args, **kwargs)
-            return with_sample(output, self._latents.clone()) if scheduler is own else output
-
-        own.__class__ = subclass(stock, step=step)
+        after_each_step(pipe.scheduler, lambda _, out: with_sample(out, self._latents.clone()))
         return pipe
 
     def clean_up(self) -> None:

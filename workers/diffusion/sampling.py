@@ -1,6 +1,9 @@
 """What one scheduler step says about its sample: the clean guess, and its likelihood."""
 
+import functools
+import inspect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -9,12 +12,29 @@ from diffusers import FlowMatchEulerDiscreteScheduler
 from torch import Tensor
 
 from ...transport.errors import InvalidRequest
+from .calls import subclass
 
 
 def is_plain_flow(scheduler: Any) -> bool:
     """Euler steps along a velocity, from noise at sigma 1 to data at 0."""
     euler = isinstance(scheduler, FlowMatchEulerDiscreteScheduler)
     return euler and not scheduler.config.invert_sigmas
+
+
+def after_each_step(own: Any, change: Callable[[dict[str, Any], Any], Any]) -> None:
+    """`change` gets the arguments and the output of each of this scheduler's steps, and returns the
+    output. A copy that the pipeline makes of the scheduler, for sound say, is left alone."""
+    stock = type(own)
+    signature = inspect.signature(stock.step)
+
+    @functools.wraps(stock.step)
+    def step(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        output = stock.step(scheduler, *args, **kwargs)
+        if scheduler is not own:
+            return output
+        return change(signature.bind(scheduler, *args, **kwargs).arguments, output)
+
+    own.__class__ = subclass(stock, step=step)
 
 
 def with_sample(output: Any, sample: Tensor) -> Any:

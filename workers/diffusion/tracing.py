@@ -1,6 +1,5 @@
 """A run that watches its scheduler: for previews, latents, trajectories and stochastic sampling."""
 
-import functools
 import inspect
 from collections.abc import Hashable
 from typing import Any
@@ -13,7 +12,6 @@ from torch import Tensor
 from ...stages.diffusion import Wishes
 from ...transport.errors import InvalidRequest, StageError
 from . import sampling
-from .calls import subclass
 from .ledger import Ledger
 from .merge import Denoiser
 from .pipeline import Pipeline, media
@@ -57,17 +55,7 @@ class TracedRun(Run):
     def prepare(self) -> Any:
         pipe = super().prepare()
         self._scheduler = pipe.scheduler
-        stock = type(pipe.scheduler)
-        signature = inspect.signature(stock.step)
-
-        @functools.wraps(stock.step)
-        def step(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-            output = stock.step(scheduler, *args, **kwargs)
-            if scheduler is not self._scheduler:  # the pipeline's copy of it, for sound say
-                return output
-            return self._note(signature.bind(scheduler, *args, **kwargs).arguments, output)
-
-        pipe.scheduler.__class__ = subclass(stock, step=step)
+        sampling.after_each_step(pipe.scheduler, self._note)
         return pipe
 
     def _note(self, given: dict[str, Any], output: Any) -> Any:
