@@ -1,10 +1,22 @@
 """An async orchestrator for multi-stage generative pipelines, batched at every step."""
 
 from .orchestrator.orchestrator import Orchestrator
-from .orchestrator.results import Failure, Rank, ReplicaHealth, Request, Result, StageDone
+from .orchestrator.results import (
+    Failure,
+    PipelineSwap,
+    Rank,
+    ReplicaHealth,
+    Request,
+    Result,
+    SleepAck,
+    StageDone,
+    WeightUpdate,
+)
 from .orchestrator.sync import SyncOrchestrator
 from .stages.diffusion import DiffusionOutput, Trajectory
+from .stages.extension import WorkerExtension, rpc_method
 from .stages.function import FunctionOutput
+from .stages.lora import Lora
 from .stages.text import TextOutput, Usage
 from .transport.errors import (
     Aborted,
@@ -13,6 +25,7 @@ from .transport.errors import (
     InvalidRequest,
     OmniError,
     Overloaded,
+    StageAsleep,
     StageDied,
     StageError,
 )
@@ -27,15 +40,19 @@ __all__ = [
     "Failure",
     "FunctionOutput",
     "InvalidRequest",
+    "Lora",
     "OmniError",
     "Orchestrator",
     "Overloaded",
+    "PipelineSwap",
     "Preview",
     "Progress",
     "Rank",
     "ReplicaHealth",
     "Request",
     "Result",
+    "SleepAck",
+    "StageAsleep",
     "StageDied",
     "StageDone",
     "StageError",
@@ -45,4 +62,7 @@ __all__ = [
     "TextOutput",
     "Trajectory",
     "Usage",
+    "WeightUpdate",
+    "WorkerExtension",
+    "rpc_method",
 ]

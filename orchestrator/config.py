@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from ..stages import STAGE_TYPES
+from ..stages import STAGE_TYPES, stage_type
 from ..stages.convert import convert
 from ..stages.options import Count, Placement, StageOptions, check_names
 from ..stages.text import TextRequest
@@ -67,7 +67,7 @@ def load_config(config: ConfigLike) -> Config:
             if name not in stages:
                 raise ConfigError(f"outputs: {unknown('stage', name, stages)}")
     except ConfigError as error:
-        raise ConfigError(f"{source.origin}: {error}") from None
+        raise ConfigError(f"{source.origin}: {error}") from error.__cause__
     limits = document.max_requests, document.max_active, document.drain_timeout
     checked = Config(source.origin, stages, graph, outputs, *limits)
     for name, options in stages.items():
@@ -86,8 +86,10 @@ def _stage(name: str, data: Any, folder: Path) -> StageOptions:
         raise ConfigError(f"stages.{name}: expected a mapping of options{hint}")
     if "type" not in data:
         raise ConfigError(f"stages.{name}: missing `type`: one of {', '.join(STAGE_TYPES)}")
-    if (kind := STAGE_TYPES.get(str(data["type"]))) is None:
-        raise ConfigError(f"stages.{name}.type: {unknown('type', data['type'], STAGE_TYPES)}")
+    try:
+        kind = stage_type(str(data["type"]))
+    except ConfigError as error:
+        raise ConfigError(f"stages.{name}.type: {error}") from error.__cause__
     # A key with nothing after it, as when its entries are commented out, is an absent key.
     fields = kind.__struct_fields__
     given = {k: v for k, v in data.items() if k != "type" and (v is not None or k not in fields)}

@@ -2,13 +2,16 @@
 
 import asyncio
 import itertools
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
 from ..stages.options import StageOptions
 from ..transport.errors import Aborted, OmniError, copy_of
 from .replica import Owner, Replica
 from .threads import ThreadShares
+
+T = TypeVar("T")
 
 
 class Fleet:
@@ -21,7 +24,7 @@ class Fleet:
         self._owner = owner
         self.replicas: list[Replica] = []  # in order of index
         self._leaving: set[Replica] = set()
-        self._changes: set[asyncio.Task[None]] = set()
+        self._changes: set[asyncio.Task[Any]] = set()
         self._turn = asyncio.Lock()
         self._closed = False
 
@@ -37,28 +40,37 @@ class Fleet:
         return replica
 
     async def scale(self, count: int, drain: float | None) -> None:
-        await self._change(self._scale(count, drain))
+        await self.in_turn(self._scale(count, drain))
 
     async def restart(self, drain: float | None) -> None:
-        await self._change(self._restart(drain))
+        await self.in_turn(self._restart(drain))
 
-    async def _change(self, work: Coroutine[Any, Any, None]) -> None:
+    async def in_turn(
+        self,
+        work: Coroutine[Any, Any, T],
+        waiting: Callable[[str], AbstractContextManager[Any]] = nullcontext,
+    ) -> T:
         """Changes take turns. One whose caller is cancelled goes on, or it would leave a replica
-        half stopped."""
+        half stopped or half changed."""
 
-        async def in_turn() -> None:
+        async def run() -> T:
             try:
-                async with self._turn:
+                with waiting("an earlier change"):
+                    await self._turn.acquire()
+                try:
                     self._check_open()
-                    await work
+                    answer = await work
                     self._check_open()
+                    return answer
+                finally:
+                    self._turn.release()
             finally:
                 work.close()
 
-        task = asyncio.create_task(in_turn())
+        task = asyncio.create_task(run())
         self._changes.add(task)
         task.add_done_callback(self._changes.discard)
-        await asyncio.shield(task)
+        return await asyncio.shield(task)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -101,9 +113,18 @@ class Fleet:
                 self._check_open()
                 raise copy_of(error)
 
-    async def call(self, method: str, args: list[Any], kwargs: Any, timeout: float) -> list[Any]:
-        replicas = [replica for replica in self.replicas if replica not in self._leaving]
-        calls = (replica.call(method, args, kwargs, timeout) for replica in replicas)
+    async def call(
+        self,
+        method: str,
+        args: list[Any],
+        kwargs: Any,
+        timeout: float,
+        replicas: list[Replica] | None = None,
+        *,
+        control: bool = False,
+    ) -> list[Any]:
+        replicas = replicas or [each for each in self.replicas if each not in self._leaving]
+        calls = (each.call(method, args, kwargs, timeout, control=control) for each in replicas)
         answers = await asyncio.gather(*calls, return_exceptions=True)
         by_index = {r.index: answer for r, answer in zip(replicas, answers, strict=True)}
         failed = {i: answer for i, answer in by_index.items() if isinstance(answer, BaseException)}
@@ -128,3 +149,4 @@ class Fleet:
             await replica.exited()
         if self._changes:
             await asyncio.wait(self._changes)
+        self._owner.record.spool.close()

@@ -8,16 +8,18 @@ from typing import Any
 
 from msgspec import structs
 
+from ..stages.lora import AT_START, scales
 from ..transport.errors import Aborted, DeadlineExceeded, InvalidRequest, OmniError
 from ..transport.messages import Done, StageEvent, StageStats
 from .config import Config
 from .graph import REQUEST
 from .results import Event, Outcome, Result, StageDone
 from .stage import Stage
+from .timeline import Span, Timeline
 from .visit import OnRead, Visit
 
 OnEvent = Callable[[Event, OnRead | None], None]
-_numbers = itertools.count()
+numbers = itertools.count()
 
 
 class Flight:
@@ -37,9 +39,10 @@ class Flight:
         timeout: float | None,
         priority: int,
         keep_items: bool,
+        timeline: Timeline | None = None,
     ) -> None:
         self.id = id
-        self.number = next(_numbers)
+        self.number = next(numbers)
         self.priority = priority
         self._keep_items = keep_items
         self._arrived = time.perf_counter()
@@ -54,6 +57,11 @@ class Flight:
         self._warnings: list[str] = []
         self._visits: dict[str, Visit] = {}
         self._ended: set[str] = set()
+        self._moved: asyncio.Event | None = None  # for whoever waits until it has passed a stage
+        self._timeline = timeline if timeline and timeline.recording else None
+        self._spans: dict[str, Span] = {}
+        if self._timeline:
+            self._spans[REQUEST] = self._timeline.request(id, self._arrived)
         self._timer: asyncio.TimerHandle | None = None
         if timeout is not None:
             late = DeadlineExceeded(f"request {self.id!r} did not finish within {timeout:g} s")
@@ -80,10 +88,20 @@ class Flight:
             causes = "".join(f" ({warning})" for warning in self._warnings)
             self.on_error(name, InvalidRequest(f"stage {name!r}: {error}{causes}", stage=name))
             return
+        try:
+            stage.check_open(self.number, params)
+        except InvalidRequest as error:
+            self.on_error(name, error)
+            return
         stream = self._on_event is not None
         keep_items = self._keep_items or bool(self._config.graph.after[name])
         visit = Visit(self, inputs, params, stream, self.priority, keep_items, arrived)
         self._visits[name] = visit
+        if self._timeline:
+            before = [self._spans[s] for s in self._config.graph.before[name] if s in self._spans]
+            after = before or [self._spans[REQUEST]]
+            self._spans[name] = self._timeline.visit(name, visit.id, arrived, after)
+            visit.timed = True
         stage.submit(visit)
 
     def on_event(self, name: str, event: StageEvent, on_read: OnRead | None) -> None:
@@ -101,6 +119,8 @@ class Flight:
 
     def on_error(self, name: str, error: OmniError) -> None:
         self._visits.pop(name, None)
+        if name in self._spans:
+            self._spans[name].end(type(error).__name__)
         if self._on_end is None:
             return
         if self._config.stages[name].optional:
@@ -112,6 +132,10 @@ class Flight:
     def _move_on(self, name: str) -> None:
         self._visits.pop(name, None)
         self._ended.add(name)
+        if name in self._spans:
+            self._spans[name].end("done")
+        if self._moved:
+            self._moved.set()
         graph = self._config.graph
         if len(self._ended) == len(graph.order):
             outputs = {s: self._values[s] for s in self._config.outputs if s in self._values}
@@ -122,6 +146,21 @@ class Flight:
         # Listed first: a visit that fails at once comes back here before the next one starts.
         for follower in [s for s in graph.after[name] if graph.before[s] <= self._ended]:
             self._visit(follower, time.perf_counter())
+
+    async def passed(self, stage: str) -> None:
+        """Returns once it needs that stage no more."""
+        self._moved = self._moved or asyncio.Event()
+        while self._on_end is not None and stage not in self._ended:
+            self._moved.clear()
+            await self._moved.wait()
+
+    def uses(self, stage: str, adapter: str) -> bool:
+        """As far as can be told before it gets there."""
+        if self._on_end is None:
+            return False
+        known, _ = self._config.graph.foreseen(stage, self._values[REQUEST])
+        chosen = (self._params[stage] | known).get("lora")
+        return adapter == AT_START if chosen is None else adapter in scales(chosen)
 
     def abort(self) -> None:
         self.fail(Aborted(f"request {self.id!r} was aborted"))
@@ -137,6 +176,10 @@ class Flight:
             return
         if self._timer:
             self._timer.cancel()
+        if self._moved:
+            self._moved.set()
+        for span in self._spans.values():
+            span.end("done" if isinstance(outcome, Result) else type(outcome).__name__)
         while self._visits:
             name, visit = self._visits.popitem()
             self._stages[name].cancel(visit)

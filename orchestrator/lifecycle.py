@@ -5,7 +5,7 @@ import inspect
 import logging
 import signal
 from collections.abc import Awaitable, Callable
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import anyio
 
@@ -27,7 +27,7 @@ OnFailure = TypeVar("OnFailure", bound=Callable[[Failure], object])
 
 
 class Lifecycle:
-    """The half of Orchestrator that runs the stages; the other half takes requests."""
+    """The part of Orchestrator that runs the stages."""
 
     def __init__(self, config: ConfigLike, *, handle_signals: bool = False) -> None:
         self.config = load_config(config)
@@ -195,15 +195,6 @@ class Lifecycle:
         """Drains and restarts a stage's replicas one at a time, failed ones included."""
         limit = optional_seconds("drain", drain)
         await self._stage(stage).fleet.restart(limit)
-
-    async def rpc(
-        self, stage: str, method: str, /, *args: Any, timeout: float = 60, **kwargs: Any
-    ) -> list[Any]:
-        """Calls a method on each of a stage's replicas, between two of its steps."""
-        fleet = self._stage(stage).fleet
-        if not isinstance(method, str):
-            raise InvalidRequest("method: expected a name")
-        return await fleet.call(method, list(args), kwargs, checked_seconds("timeout", timeout))
 
     def health(self) -> dict[str, list[ReplicaHealth]]:
         return {name: [r.health() for r in stage.replicas] for name, stage in self._stages.items()}

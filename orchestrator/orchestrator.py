@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+import sys
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 
@@ -18,9 +19,9 @@ from .arguments import (
     stage_params,
     with_integer_seeds,
 )
+from .control import Control
 from .feed import Feed, Item, Requests
 from .flight import Flight, OnEvent
-from .lifecycle import Lifecycle
 from .mailbox import Mailbox
 from .results import Event, Inputs, Outcome, Params, Request, Result, SeedLike
 from .sources import ConfigLike
@@ -28,7 +29,7 @@ from .sources import ConfigLike
 MAX_PRIORITY = 100
 
 
-class Orchestrator(Lifecycle):
+class Orchestrator(Control):
     """Use it with `async with`, or call `start` and `close`, all on one asyncio loop."""
 
     def __init__(self, config: ConfigLike, *, handle_signals: bool = False) -> None:
@@ -170,6 +171,9 @@ class Orchestrator(Lifecycle):
         seed = self._random.getrandbits(32) if request.seed is None else checked_seed(request.seed)
         inputs = with_integer_seeds(self.config, inputs)
         params = stage_params(self.config, self._signatures, inputs, request.params, seed)
+        for name, stage in self._stages.items():
+            if not stage.options.optional:  # that one's refusal is a warning, when its turn comes
+                stage.check_open(sys.maxsize, params[name])
 
         def forget(outcome: Outcome) -> None:
             self._room.set()
@@ -179,7 +183,7 @@ class Orchestrator(Lifecycle):
 
         flight = self._flights[id] = Flight(
             id, seed, self.config, self._stages, inputs, params, on_event, forget,
-            timeout=timeout, priority=priority, keep_items=keep_items,
+            timeout=timeout, priority=priority, keep_items=keep_items, timeline=self._timeline,
         )  # fmt: skip
         self._entrance.arrive(flight)
         return flight

@@ -12,7 +12,8 @@ import anyio
 from ..stages.client import Report, StageClient
 from ..stages.options import StageOptions
 from ..transport.errors import DeadlineExceeded, OmniError, StageDied
-from ..transport.messages import Abort, Dropped, Emit, Ready, Threads
+from ..transport.messages import Abort, Dropped, Emit, Ready, Stepped, Threads
+from .record import Record
 from .restarts import RestartPolicy
 from .results import Failure, Rank, ReplicaHealth
 from .threads import ThreadShares
@@ -22,10 +23,12 @@ log = logging.getLogger("omnistage")
 
 
 class Owner(Protocol):
+    record: Record
+
     def on_ready(self, replica: "Replica") -> None: ...
 
     def on_message(self, replica: "Replica", visit: Visit | None, message: Report) -> None:
-        """`visit` is None if it was aborted. Any message but Emit has freed its place."""
+        """`visit` is None if it was aborted. Done, Failed and Dropped have freed its place."""
 
     def on_death(self, replica: "Replica", lost: list[Visit], failure: Failure) -> None: ...
 
@@ -44,6 +47,8 @@ class Replica:
         self._options = options.of_replica(index)
         self._threads = threads
         self._owner = owner
+        self._record = owner.record
+        self._catching_up: asyncio.Task[None] | None = None
         self._loop = asyncio.get_running_loop()
         self.policy = RestartPolicy(options.max_restarts, options.restart_backoff)
         self._restarts = 0
@@ -68,7 +73,8 @@ class Replica:
 
     @property
     def usable(self) -> bool:
-        return self.state == "ready" and self.client.serving and not self._isolating
+        held = self._isolating or self._record.holding
+        return self.state == "ready" and self.client.serving and not held
 
     def lowest_priority(self) -> float:
         if self._lowest is None:
@@ -91,6 +97,8 @@ class Replica:
         self.active_at = time.monotonic()
         if isinstance(message, Emit):
             visit = self.visits.get(message.id)
+        elif isinstance(message, Stepped):
+            visit = None
         else:
             if visit := self.visits.pop(message.id, None):
                 visit.replica = None
@@ -111,7 +119,9 @@ class Replica:
             self._thread_count = count
             self.client.send(Threads(count))
 
-    async def call(self, method: str, args: list[Any], kwargs: Any, timeout: float) -> Any:
+    async def call(
+        self, method: str, args: list[Any], kwargs: Any, timeout: float, *, control: bool = False
+    ) -> Any:
         """Waits for a process that `scale` or `restart` is starting, so that they drop no call."""
         deadline = time.monotonic() + timeout
         if self._planned:
@@ -121,9 +131,12 @@ class Replica:
                 message = f"stage {self._name!r} (replica {self.index}) is still loading"
                 raise DeadlineExceeded(message, stage=self._name)
             timeout = round(deadline - time.monotonic(), 3)
+        if self._catching_up:
+            message = f"stage {self._name!r} (replica {self.index}) is not running"
+            raise StageDied(message, stage=self._name)
         self._calls += 1
         try:
-            return await self.client.call(method, args, kwargs, timeout)
+            return await self.client.call(method, args, kwargs, timeout, control=control)
         finally:
             self._calls -= 1
             self._changed.set()
@@ -142,14 +155,41 @@ class Replica:
 
     def on_ready(self, ready: Ready) -> None:
         self.ready = ready
-        if self._served_since is None:  # otherwise it has only changed its mode
-            self._served_since = time.monotonic()
-            self._shares_threads = ready.shares_threads and not self._options.threads
-            self._planned = False
-            self._enter("ready")
+        if self._served_since is not None:  # it has only changed its mode or its pipeline
+            self._owner.on_ready(self)
+        elif not self._catching_up:
+            if self._record.lock.locked() or any(self._record.calls()):
+                self._catching_up = asyncio.create_task(self._catch_up())
+            else:
+                self._serve()
+
+    async def _catch_up(self) -> None:
+        async with self._record.lock:
+            try:
+                for method, args in self._record.calls():
+                    limit = self._options.init_timeout
+                    await self.client.call(method, args, {}, limit, control=True)
+            except OmniError as error:
+                self.client.kill(f"could not be given the stage's state: {error}")
+            else:
+                self._catching_up = None
+                self._serve()
+
+    def _stop_catching_up(self) -> None:
+        if self._catching_up:
+            self._catching_up.cancel()
+            self._catching_up = None
+
+    def _serve(self) -> None:
+        assert self.ready is not None
+        self._served_since = time.monotonic()
+        self._shares_threads = self.ready.shares_threads and not self._options.threads
+        self._planned = False
+        self._enter("ready")
         self._owner.on_ready(self)
 
     def on_death(self, error: OmniError) -> None:
+        self._stop_catching_up()
         lost, self.visits = list(self.visits.values()), {}
         # Alone, or aborted and still there, or on its last try: such a request takes the blame.
         excused = self._isolating or self.load > len(lost)
@@ -203,12 +243,19 @@ class Replica:
         await self._until(lambda: not self._planned)
         return self._load_error
 
+    async def settled(self) -> None:
+        await self._until(lambda: self.state in ("ready", "failed", "stopped"))
+
+    async def idle(self) -> None:
+        await self._until(lambda: not self.load)
+
     def close(self) -> None:
         self._planned = False
         self._stop("stopped")
 
     def _stop(self, state: str) -> None:
         self._cancel_backoff()
+        self._stop_catching_up()
         self._served_since, self._isolating = None, False
         self._set_load(0)
         self._shares_threads = False
@@ -235,8 +282,9 @@ class Replica:
     def health(self) -> ReplicaHealth:
         ready = self.ready
         down = self.state in ("restarting", "failed") and not self._planned
+        shown = {"stopping": "draining", "ready": "asleep" if self._record.asleep else "ready"}
         return ReplicaHealth(
-            "draining" if self.state == "stopping" else self.state,
+            shown.get(self.state, self.state),
             self.client.pid,
             self._restarts,
             [Rank(self.client.pid, ready.weight_bytes if ready else 0)],
@@ -245,4 +293,5 @@ class Replica:
             reason=str(self.last_error) if down else ready.reason if ready else "",
             revision=ready.revision if ready else None,
             index=self.index,
+            weight_version=self._record.version,
         )

@@ -74,7 +74,7 @@ class Rank(Struct, frozen=True):
 
 
 class ReplicaHealth(Struct, frozen=True):
-    state: str  # starting, ready, draining, restarting, failed or stopped
+    state: str  # starting, ready, asleep, draining, restarting, failed or stopped
     pid: int
     restarts: int
     ranks: list[Rank]
@@ -83,6 +83,33 @@ class ReplicaHealth(Struct, frozen=True):
     reason: str
     revision: str | None
     index: int = 0
+    weight_version: int | str = 0
+
+
+class SleepAck(Struct, frozen=True):
+    """One replica's memory, measured around `sleep` or `wake_up`."""
+
+    stage: str
+    replica: int
+    device: str
+    freed_bytes: int  # on that device
+    held_bytes: int  # there, afterwards
+    resident_bytes: int  # of its process, in main memory
+    asleep: list[str]  # the tags that are yet to be woken
+
+
+class WeightUpdate(Struct, frozen=True):
+    stage: str
+    replica: int
+    version: int | str
+    loaded: list[str]  # by the model's own names
+
+
+class PipelineSwap(Struct, frozen=True):
+    stage: str
+    replica: int
+    mode: str  # how the new pipeline's requests share steps
+    reason: str
 
 
 class Failure(Struct, frozen=True):

@@ -1,27 +1,32 @@
 """A stage as a request sees it: a line in front of its replicas, and another try after a death."""
 
 import time
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Mapping, Sized
 from functools import partial
+from typing import Any
 
 from msgspec import structs
 
 from ..stages.client import Report
 from ..stages.line import Line
+from ..stages.lora import scales
 from ..stages.options import StageOptions
-from ..transport.errors import InvalidRequest, StageDied, copy_of
-from ..transport.messages import Done, Emit, Failed, Signature
+from ..transport.errors import InvalidRequest, StageAsleep, StageDied, copy_of, unknown
+from ..transport.messages import Done, Emit, Failed, Ready, Signature, Stepped
 from .fleet import Fleet
 from .pacing import Pacing
+from .record import TAGS, Record
 from .replica import Replica
 from .results import Failure
 from .routing import cheapest, for_suspect
 from .threads import ThreadShares
+from .timeline import Timeline
 from .visit import Visit
 
 
 class Stage:
-    signature: Signature  # from the replica that was last to be ready
+    ready: Ready  # from the replica that was last to be ready
+    signature: Signature
 
     def __init__(
         self,
@@ -33,6 +38,8 @@ class Stage:
     ) -> None:
         self.name = name
         self.options = options
+        self.record = Record(options)
+        self.timeline: Timeline | None = None
         self.fleet = Fleet(name, options, threads, self)
         self.replicas = self.fleet.replicas
         self._on_change = on_change
@@ -50,6 +57,25 @@ class Stage:
     def places(self) -> int:
         return (len(self.replicas) or self.options.replicas) * self.options.max_batch_size
 
+    def check_open(self, number: int, params: Mapping[str, Any]) -> None:
+        """Raises if the stage turns away the request with this number and these parameters."""
+        if number > self.record.refuses_from:
+            still = " and ".join(tag for tag in TAGS if tag in self.record.asleep)
+            how = f"asleep ({still}): call wake_up" if still else "going to sleep"
+            raise StageAsleep(f"stage {self.name!r} is {how}", stage=self.name)
+        if (chosen := params.get("lora")) is not None and self.ready.takes_lora:
+            try:
+                names = scales(chosen)
+            except InvalidRequest as error:
+                raise InvalidRequest(f"stage {self.name!r}: {error}", stage=self.name) from None
+            for name in names:
+                self.check_lora(name)
+
+    def check_lora(self, name: str) -> None:
+        if not isinstance(name, str) or name not in self.record.loras:
+            problem = unknown("adapter", name, self.record.loras)
+            raise InvalidRequest(f"stage {self.name!r}: lora: {problem}", stage=self.name)
+
     def submit(self, visit: Visit) -> None:
         if len(self.replicas) == 1 and not (self._line or self._suspects):  # the common case
             (replica,) = self.replicas
@@ -57,7 +83,7 @@ class Stage:
                 self._send(visit, replica, alone=False)
                 return
         self._line.add(visit.id, visit, visit.priority)
-        self._dispatch()
+        self.dispatch()
 
     def cancel(self, visit: Visit) -> None:
         if visit.replica is not None:
@@ -66,12 +92,12 @@ class Stage:
             self._line_of(visit).discard(visit.id, visit.priority)
         if visit.victims:
             self._excuse_victims(visit)  # nobody will learn whether it was the cause
-            self._dispatch()
+            self.dispatch()
 
     def _line_of(self, visit: Visit) -> Line[Visit]:
         return self._suspects if len(visit.victims) >= self._suspect_at else self._line
 
-    def _dispatch(self) -> None:
+    def dispatch(self) -> None:
         if not self._dispatching:  # a failure that is reported from here can come back here
             self._dispatching = True
             try:
@@ -105,6 +131,14 @@ class Stage:
         return False
 
     def _send(self, visit: Visit, replica: Replica, *, alone: bool) -> None:
+        if visit.tokens and visit.epoch != self.record.epoch:
+            message = (
+                f"stage {self.name!r}: its replica died, and the model has changed since, so the "
+                "text that was streamed cannot go on"
+            )
+            visit.visitor.on_error(self.name, StageDied(message, stage=self.name))
+            return
+        visit.epoch = self.record.epoch
         try:
             replica.send(visit, alone=alone)
         except InvalidRequest as error:
@@ -123,22 +157,26 @@ class Stage:
                         self._pacing.watch(replica)
                     visit.visitor.on_event(self.name, event, on_read)
                 return
+            case Stepped():
+                if self.timeline:
+                    self.timeline.step(self.name, replica.index, message)
+                return
             case Done(stats=stats) if visit:
                 stats = structs.replace(stats, queue_s=stats.queue_s + visit.waited)
                 visit.visitor.on_done(self.name, structs.replace(message, stats=stats))
             case Failed(_, fault) if visit:
                 visit.visitor.on_error(self.name, replica.client.error(fault))
-        self._dispatch()
+        self.dispatch()
 
     def on_ready(self, replica: Replica) -> None:
         assert replica.ready is not None
-        self.signature = replica.ready.signature
+        self.ready, self.signature = replica.ready, replica.ready.signature
         self._on_change(self, None)
-        self._dispatch()
+        self.dispatch()
 
     def on_removed(self) -> None:
         self._on_change(self, None)
-        self._dispatch()
+        self.dispatch()
 
     def on_death(self, replica: Replica, lost: list[Visit], failure: Failure) -> None:
         spent = []
@@ -159,7 +197,7 @@ class Stage:
                 )
             visit.visitor.on_error(self.name, copy_of(failure.error, message))
         self._on_change(self, failure)
-        self._dispatch()
+        self.dispatch()
 
     def _excuse_victims(self, visit: Visit) -> None:
         for replica in visit.victims:

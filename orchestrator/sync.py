@@ -6,8 +6,8 @@ import inspect
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
-from functools import partial
-from typing import Any, Self, TypeVar
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import anyio.to_thread
 from anyio.from_thread import BlockingPortal, start_blocking_portal
@@ -20,7 +20,18 @@ from .results import Event, Failure, Inputs, Outcome, ReplicaHealth, Request, Re
 from .sources import ConfigLike
 
 T = TypeVar("T")
+P = ParamSpec("P")
 _END: Any = object()
+
+
+def _blocking(
+    method: Callable[Concatenate[Orchestrator, P], Awaitable[T]],
+) -> Callable[Concatenate["SyncOrchestrator", P], T]:
+    @wraps(method)
+    def call(self: "SyncOrchestrator", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._call(partial(method, self._omni, *args, **kwargs))
+
+    return call
 
 
 class SyncOrchestrator:
@@ -115,6 +126,19 @@ class SyncOrchestrator:
 
     def rpc(self, stage: str, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return self._call(partial(self._omni.rpc, stage, method, *args, **kwargs))
+
+    add_lora = _blocking(Orchestrator.add_lora)
+    remove_lora = _blocking(Orchestrator.remove_lora)
+    pin_lora = _blocking(Orchestrator.pin_lora)
+    list_loras = _blocking(Orchestrator.list_loras)
+    sleep = _blocking(Orchestrator.sleep)
+    wake_up = _blocking(Orchestrator.wake_up)
+    update_weights = _blocking(Orchestrator.update_weights)
+    swap_pipeline = _blocking(Orchestrator.swap_pipeline)
+    start_profile = _blocking(Orchestrator.start_profile)
+    stop_profile = _blocking(Orchestrator.stop_profile)
+    start_timeline = _blocking(Orchestrator.start_timeline)
+    stop_timeline = _blocking(Orchestrator.stop_timeline)
 
     def health(self) -> dict[str, list[ReplicaHealth]]:
         if self._portal is None or self._closed:

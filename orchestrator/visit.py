@@ -37,6 +37,8 @@ class Visit:
     mark: Mark | None = None
     tokens: list[int] = field(default_factory=list)
     credit: int = 0
+    timed: bool = False
+    epoch: int = 0  # of the stage, when it was last sent
 
     @property
     def paused(self) -> bool:
@@ -45,5 +47,6 @@ class Visit:
     def submit(self) -> Submit:
         resume = None if self.mark is None else Resume(self.mark, self.tokens, self.credit)
         return Submit(
-            self.id, self.inputs, self.params, self.stream, self.priority, self.keep_items, resume
-        )
+            self.id, self.inputs, self.params, self.stream, self.priority, self.keep_items, resume,
+            self.timed,
+        )  # fmt: skip

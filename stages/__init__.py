@@ -1,12 +1,41 @@
 """Each stage type's options, parameters and outputs, and the client that talks to a stage."""
 
+from ..transport.errors import ConfigError, unknown
 from .diffusion import DiffusionOptions
 from .function import FunctionOptions
 from .options import StageOptions
 from .text import TextOptions
 
+ENTRY_POINTS = "omnistage.stage_types"
 STAGE_TYPES: dict[str, type[StageOptions]] = {
     "text": TextOptions,
     "diffusion": DiffusionOptions,
     "function": FunctionOptions,
 }
+
+
+def stage_type(name: str) -> type[StageOptions]:
+    """One of ours, or else one that an installed package has registered."""
+    if name in STAGE_TYPES:
+        return STAGE_TYPES[name]
+    from importlib.metadata import entry_points  # slow to import, and seldom needed
+
+    registered = entry_points(group=ENTRY_POINTS)
+    sources = {entry.value: entry for entry in registered.select(name=name)}
+    if not sources:
+        raise ConfigError(unknown("type", name, {*STAGE_TYPES, *registered.names}))
+    if len(sources) > 1:
+        raise ConfigError(f"{name!r} is registered twice: as {' and '.join(sorted(sources))}")
+    ((source, entry),) = sources.items()
+    try:
+        kind = entry.load()
+    except Exception as error:
+        raise ConfigError(f"{source} failed to load: {type(error).__name__}: {error}") from error
+    if not (isinstance(kind, type) and issubclass(kind, StageOptions)):
+        raise ConfigError(f"{source} is not a subclass of StageOptions")
+    if kind.__struct_config__.tag != name:
+        raise ConfigError(f"{source} must be declared with tag={name!r}")
+    for needed in ("engine", "output_type"):
+        if not hasattr(kind, needed) or needed in kind.__struct_fields__:
+            raise ConfigError(f"{source} lacks the class variable `{needed}`")
+    return kind

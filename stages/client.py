@@ -38,6 +38,7 @@ from ..transport.messages import (
     Ready,
     Reply,
     Shutdown,
+    Stepped,
 )
 from ..transport.rpc import Calls
 from .environment import environment
@@ -52,7 +53,7 @@ MAX_CALLS = 10_000  # that one replica has yet to answer
 _EXIT_S = 1.0  # from a lost link to the exit that would explain it
 
 ids = itertools.count()  # requests and calls share one sequence, as Failed answers both
-Report = Emit | Done | Failed | Dropped
+Report = Emit | Stepped | Done | Failed | Dropped
 
 
 class Launcher(Protocol):
@@ -90,7 +91,8 @@ class StageClient:
         self._garbled = ""
         self.serving = False  # it has loaded, and there is no sign of its death
         self.exited = asyncio.Event()
-        self._load = Load(options, list(map(str, sys.path)), threads, log.getEffectiveLevel())
+        import_path = list(map(str, sys.path))
+        self._load = Load(options, import_path, threads, log.getEffectiveLevel(), name, replica)
 
         try:
             env = environment(options)
@@ -119,14 +121,14 @@ class StageClient:
             raise InvalidRequest(f"stage {self._name!r}: {error}", stage=self._name) from None
 
     async def call(
-        self, method: str, args: list[Any], kwargs: dict[str, Any], timeout: float
+        self, method: str, args: list[Any], kwargs: Any, timeout: float, *, control: bool = False
     ) -> Any:
         if self._over or not self._loaded:
             raise StageDied(f"{self._label} is not running", stage=self._name)
         if len(self._unanswered) >= MAX_CALLS:
             raise Overloaded(f"{self._label} has {MAX_CALLS} calls to answer", stage=self._name)
         id = next(ids)
-        self.send(Call(id, method, args, kwargs, time.time() + timeout))
+        self.send(Call(id, method, args, kwargs, time.time() + timeout, control))
         self._unanswered.add(id)
         try:
             return await self._calls.wait(id, timeout)
@@ -168,7 +170,7 @@ class StageClient:
         if self._over:
             return
         match message:
-            case Emit() | Done():
+            case Emit() | Done() | Stepped():
                 self._listener.on_message(message)
             case Failed(id) | Dropped(id) if id not in self._unanswered:
                 self._listener.on_message(message)

@@ -32,6 +32,7 @@ class Wishes(Struct, frozen=True):
     return_trajectory_latents: bool | None = None
     return_trajectory_decoded: bool | None = None
     sde_noise_level: Annotated[float, Meta(gt=0, le=10)] | None = None
+    lora: Any = None  # checked by `scales`
 
 
 class _Common(Wishes, frozen=True):
@@ -65,6 +66,7 @@ class DiffusionOutput(Struct, frozen=True):
     trajectories: list[Trajectory] | None = None
     nsfw_content_detected: list[bool] | None = None
     extra: dict[str, list[Any]] | None = None
+    weight_version: int | str = 0
 
     def mp4(self, index: int = 0) -> bytes:
         """A video as a file's content, with its sound if the model made one."""
@@ -84,6 +86,7 @@ class DiffusionOutput(Struct, frozen=True):
 
 class DiffusionOptions(LoadingOptions, frozen=True, kw_only=True, tag="diffusion"):
     output_type: ClassVar[type[Struct]] = DiffusionOutput
+    engine: ClassVar[str] = "omnistage.workers.diffusion.engine:DiffusionEngine"
 
     step_execution: bool = True
     warmup: str | dict[str, Any] | None = None

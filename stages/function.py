@@ -16,6 +16,7 @@ class FunctionOutput(Struct, frozen=True):
 
 class FunctionOptions(StageOptions, frozen=True, kw_only=True, tag="function"):
     output_type: ClassVar[type[Struct]] = FunctionOutput
+    engine: ClassVar[str] = "omnistage.workers.function:FunctionEngine"
 
     call: str
     init_kwargs: dict[str, Any] = {}

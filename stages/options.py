@@ -23,6 +23,7 @@ Seconds = Annotated[float, Meta(gt=0, le=1e8)]
 Seed = Annotated[int, Meta(ge=0, le=MAX_SEED)]
 Size = Annotated[int, Meta(ge=1)] | str
 Index = Annotated[int, Meta(ge=0)]
+Scale = Annotated[float, Meta(ge=-1000, le=1000)]
 
 
 class Placement(Struct, frozen=True, forbid_unknown_fields=True):
@@ -35,6 +36,7 @@ class Placement(Struct, frozen=True, forbid_unknown_fields=True):
 
 class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="type"):
     output_type: ClassVar[type[Struct]]
+    engine: ClassVar[str]  # package.module:name of what a worker calls with (options, threads)
     seeded: ClassVar[bool] = False
 
     inputs: dict[str, str | list[str]] | None = None
@@ -54,6 +56,7 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     restart_backoff: Annotated[float, Meta(ge=0, le=3600)] = 0.5
     max_payload: Size = MAX_BYTES
     inline: bool = False
+    worker_extension: str | None = None
 
     @property
     def type(self) -> str:
@@ -61,8 +64,8 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     @property
     def subject(self) -> str:
-        """What the stage runs: its model or its function."""
-        raise NotImplementedError
+        """What the stage runs, such as its model or its function."""
+        return self.engine
 
     def resolved(self, folder: Path) -> Self:
         """Checked, and with paths made absolute. A ConfigError starts with the option's name."""
@@ -84,7 +87,10 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
                     raise ConfigError(f"{name}: needs a process of its own, not `inline: true`")
         if (limit := size_in_bytes("max_payload", self.max_payload)) < 2**16:
             raise ConfigError("max_payload: expected at least 64KiB")
-        return structs.replace(self, max_payload=limit)
+        extension = self.worker_extension
+        if extension is not None:
+            extension = located_code("worker_extension", extension, folder)
+        return structs.replace(self, max_payload=limit, worker_extension=extension)
 
     def of_replica(self, index: int) -> Self:
         if not self.per_replica:
@@ -123,6 +129,9 @@ class ModelOptions(StageOptions, frozen=True, kw_only=True):
     device: str | Index | None = None
     dtype: Literal["float32", "float16", "bfloat16"] | None = None
     load_kwargs: dict[str, Any] = {}
+    lora_path: str | None = None
+    lora_scale: Scale | None = None
+    max_cpu_loras: Count = 8
 
     @property
     def subject(self) -> str:
@@ -138,7 +147,12 @@ class ModelOptions(StageOptions, frozen=True, kw_only=True):
         model = located_model("model", self.model, folder, self.takes_files)
         if self.revision is not None and os.path.isabs(model):
             raise ConfigError(f"revision: is for a hub id, and the model is {model}")
-        return structs.replace(super().resolved(folder), model=model)
+        lora = self.lora_path
+        if lora is not None:
+            lora = located_model("lora_path", lora, folder, takes_files=True)
+        elif self.lora_scale is not None:
+            raise ConfigError("lora_scale: has no effect without `lora_path`")
+        return structs.replace(super().resolved(folder), model=model, lora_path=lora)
 
     def check_given_once(self, *names: str) -> None:
         for name in names:

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct, structs
 from ..transport.errors import ConfigError, InvalidRequest
 from ..transport.messages import Signature
 from .convert import convert
+from .lora import Choice
 from .options import Count, ModelOptions, Seed, Size, size_in_bytes
 
 DEFAULT_MAX_TOKENS = 256
@@ -36,6 +37,7 @@ class TextRequest(Struct, frozen=True):
     choices: list[Words] | dict[Words, str] | None = None
     ignore_eos: bool = False
     seed: Seed | None = None
+    lora: Choice | None = None
 
 
 class Usage(Struct, frozen=True):
@@ -52,10 +54,12 @@ class TextOutput(Struct, frozen=True):
     usage: Usage
     seed: int
     reasoning: str = ""
+    weight_version: int | str = 0
 
 
 class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
     output_type: ClassVar[type[Struct]] = TextOutput
+    engine: ClassVar[str] = "omnistage.workers.text.engine:TextEngine"
 
     system: str | None = None
     template: str | None = None
@@ -68,6 +72,10 @@ class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
     def template_fields(self) -> frozenset[str]:
         parts = Formatter().parse(self.template or "{prompt}")
         return frozenset(field for _, field, _, _ in parts if field is not None)
+
+    @property
+    def takes_lora(self) -> bool:
+        return "lora" not in self.template_fields
 
     def resolved(self, folder: Path) -> Self:
         try:
@@ -89,6 +97,8 @@ class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
 
     def parse(self, arguments: Mapping[str, Any]) -> TextRequest:
         own = {k: v for k, v in arguments.items() if k in TextRequest.__struct_fields__}
+        if "lora" in own and not self.takes_lora:
+            del own["lora"]
         request = convert(own, TextRequest, InvalidRequest)
         if request.messages and (request.prompt is not None or request.raw):
             raise InvalidRequest("messages: cannot go with `prompt` or `raw`")

@@ -1,7 +1,7 @@
 """Every error that omnistage raises, named for what happened."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 
@@ -25,6 +25,10 @@ class ConfigError(OmniError):
 
 class InvalidRequest(OmniError):
     """A request's inputs or parameters are wrong."""
+
+
+class StageAsleep(InvalidRequest):
+    """The request or call needs a stage that `sleep` has stopped."""
 
 
 class StageError(OmniError):
@@ -58,3 +62,9 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(str(name).lower(), names, n=1):
         return f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?"
     return f"unknown {kind} {name!r}; valid: {', '.join(names) or 'none'}"
+
+
+def listed(items: Sequence[str], joint: str = ", ") -> str:
+    """The first few, and how many more there are."""
+    more = f"{joint}and {len(items) - 8} more" if len(items) > 8 else ""
+    return joint.join(items[:8]) + more

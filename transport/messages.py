@@ -96,6 +96,8 @@ class Load(Tagged, frozen=True):
     import_path: list[str]
     threads: int
     log_level: int
+    stage: str = ""
+    replica: int = 0
 
 
 class Submit(Tagged, frozen=True):
@@ -106,6 +108,7 @@ class Submit(Tagged, frozen=True):
     priority: int = 0
     keep_items: bool = True  # the list of a generator's items is wanted, whatever its size
     resume: Resume | None = None
+    timed: bool = False  # its steps are wanted for a timeline
 
 
 class Credit(Tagged, frozen=True):
@@ -125,6 +128,7 @@ class Call(Tagged, frozen=True):
     args: list[Any]
     kwargs: dict[str, Any]
     deadline: float  # seconds since the epoch; after it, the call is not started
+    control: bool = False  # one of `Ready.controls`, for which the orchestrator picks the moment
 
 
 class Threads(Tagged, frozen=True):
@@ -153,6 +157,9 @@ class Ready(Tagged, frozen=True):
     revision: str | None = None
     weight_bytes: int = 0
     shares_threads: bool = False
+    takes_lora: bool = False  # its `lora` parameter names adapters
+    methods: dict[str, bool] = {}  # what any RPC may call, and whether that needs a drain
+    controls: frozenset[str] = frozenset()
 
 
 class Emit(Tagged, frozen=True):
@@ -160,6 +167,14 @@ class Emit(Tagged, frozen=True):
     event: StageEvent
     mark: Mark
     tokens: list[int]  # picked since the last event
+
+
+class Stepped(Tagged, frozen=True):
+    """These requests shared a step, at these times of the machine's `perf_counter`."""
+
+    ids: list[int]
+    began: float
+    ended: float
 
 
 class Dropped(Tagged, frozen=True):
@@ -211,6 +226,6 @@ class Release(Tagged, frozen=True):
 
 Message = (
     Load | Submit | Credit | Abort | Call | Threads | Shutdown
-    | Hello | Downloading | Ready | Emit | Dropped | Done | Reply | Failed | Died
+    | Hello | Downloading | Ready | Emit | Stepped | Dropped | Done | Reply | Failed | Died
     | Release
 )  # fmt: skip

@@ -4,6 +4,7 @@ import time
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime
 from pathlib import PurePath
 from typing import Any, Generic, TypeVar
@@ -36,6 +37,7 @@ class Job(Generic[State]):
 
         self.need: Need | None = ALONE
         self.size = 0
+        self.adapters: frozenset[Hashable] = frozenset()  # that must stay loaded while it runs
         self.output: dict[str, Any] | None = None
         self.error: BaseException | None = None
         self.settled_params: dict[str, Any] = {}
@@ -64,6 +66,8 @@ class Engine(ABC, Generic[State]):
     limits: Limits  # shared with the scheduler, so a change applies from the next step
     ready: Ready  # sent again whenever the engine replaces it
     methods: Mapping[str, Callable[..., Any]] = {}  # what an RPC may call
+    controls: Mapping[str, Callable[..., Any]] = {}  # behind the orchestrator's own methods
+    model: Any = None  # what an extension works on
 
     @abstractmethod
     def open(self, job: Job[State]) -> None:
@@ -80,6 +84,10 @@ class Engine(ABC, Generic[State]):
     def unpause(self, job: Job[State]) -> None:
         """The reader has caught up with a job whose paced events had filled its window."""
         raise NotImplementedError
+
+    def changing(self) -> AbstractContextManager[None]:
+        """Surrounds a change to `model`, made while no request runs."""
+        return nullcontext()
 
     def shut_down(self) -> None:
         """Frees what would outlive an inline stage."""

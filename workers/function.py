@@ -52,7 +52,7 @@ class FunctionEngine(Engine[Running]):
             raise ConfigError(f"init_kwargs: {options.call} is not a class")
         if not callable(target):
             raise ConfigError(f"call: {options.call} is not a function, or a class with __call__")
-        self._function = target
+        self.model = self._function = target
         self._batched = options.batched
         self._batch_key = options.batch_key and find("batch_key", options.batch_key, modules)
 
@@ -200,6 +200,3 @@ def _items(job: Job[Running]) -> list[Any] | None:
             "None; stream with keep_items=True for their list"
         )
     return job.state.items
-
-
-load = FunctionEngine

@@ -5,10 +5,12 @@ import sys
 import time
 from typing import Any
 
+from msgspec import structs
+
 from ..stages.options import StageOptions
 from ..transport.channel import Channel
 from ..transport.codec import EncodeError
-from ..transport.errors import InvalidRequest, unknown
+from ..transport.errors import ConfigError, InvalidRequest, unknown
 from ..transport.messages import (
     Abort,
     Call,
@@ -21,12 +23,15 @@ from ..transport.messages import (
     Reply,
     Shutdown,
     StageStats,
+    Stepped,
     Submit,
     Threads,
 )
 from .engine import Engine, Job, fault_of
+from .extension import extend
 from .memory import PeakMemory, give_back, is_out_of_memory
 from .outlet import Contradiction
+from .profiler import Profiler
 from .scheduler import Scheduler
 from .watchdog import Watchdog
 
@@ -34,7 +39,14 @@ log = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(self, channel: Channel, engine: Engine[Any], options: StageOptions) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        engine: Engine[Any],
+        options: StageOptions,
+        stage: str = "",
+        replica: int = 0,
+    ) -> None:
         self._channel = channel
         self._engine = engine
         self._options = options
@@ -44,12 +56,20 @@ class Worker:
         self._memory = PeakMemory()
         self._announced: Ready | None = None
         self._serving = True
+        self._profiler = Profiler(stage, replica)
+        self._controls = {**self._profiler.controls, **engine.controls}
+        self._methods = {"jobs": lambda: len(self._jobs), **engine.methods}
+        self._drains = dict.fromkeys(self._methods, False)
+        if options.worker_extension:
+            taken = self._methods.keys() | self._controls.keys()
+            for name, method, drain in extend(options.worker_extension, engine, stage, replica):
+                if name in taken:
+                    raise ConfigError(f"worker_extension: the stage has a method {name!r} already")
+                self._methods[name], self._drains[name] = method, drain
 
     def serve(self) -> None:
         while self._serving:
-            if self._announced is not self._engine.ready:
-                self._announced = self._engine.ready
-                self._channel.send(self._announced)
+            self._announce()
             self._channel.flush()
             if (messages := self._channel.receive()) is not None:
                 for message in messages:
@@ -60,7 +80,14 @@ class Worker:
                 self._wait()
         for job in list(self._jobs.values()):
             self._close(job)
+        self._profiler.stop()
         self._engine.shut_down()
+
+    def _announce(self) -> None:
+        if self._announced is not self._engine.ready:
+            ready = self._announced = self._engine.ready
+            controls = frozenset(self._controls)
+            self._channel.send(structs.replace(ready, methods=self._drains, controls=controls))
 
     def _handle(self, message: Message) -> None:
         match message:
@@ -91,25 +118,31 @@ class Worker:
             self._channel.send(Failed(job.id, fault_of(error)))
         else:
             self._jobs[job.id] = job
-            priority = job.submit.priority
-            self._scheduler.add(job.id, job.need, job.size, priority, alone=bool(job.crowd))
+            priority, alone = job.submit.priority, bool(job.crowd)
+            self._scheduler.add(
+                job.id, job.need, job.size, priority, alone=alone, adapters=job.adapters
+            )
         self._watchdog.stop()
 
     def _step(self, jobs: list[Job[Any]]) -> int:
         """Returns the most of these jobs that took the step together; 0 if one was too large even
         by itself, which says nothing of the others."""
-        now = time.perf_counter()
+        now, timed = time.perf_counter(), False
         for job in jobs:
             job.started = job.started or now
             job.step_began = now
+            timed |= job.submit.timed
         shared = 1 if jobs[0].need and jobs[0].need.minor else len(jobs)
         self._watchdog.start()
         try:
-            self._engine.step(jobs)
+            with self._profiler.mark(len(jobs)):
+                self._engine.step(jobs)
             failure = None
         except Exception as error:
             failure = error
         self._watchdog.stop()
+        if timed:
+            self._channel.send(Stepped([job.id for job in jobs], now, time.perf_counter()))
         if failure is None or len(jobs) == 1:
             for job in jobs:
                 job.error = job.error or failure
@@ -190,12 +223,17 @@ class Worker:
         if (left := call.deadline - time.time()) <= 0:
             self._channel.send(Dropped(call.id))
             return
-        methods = {"jobs": lambda: len(self._jobs), **self._engine.methods}
+        methods = self._controls if call.control else self._methods
+        if call.control and not call.method.startswith("_"):  # new weights have all arrived
+            self._channel.codec.borrower.close()  # or their shared memory would stay mapped
         self._watchdog.start(left)
         try:
             if call.method not in methods:
-                raise InvalidRequest(unknown("method", call.method, methods))
-            self._channel.send(Reply(call.id, methods[call.method](*call.args, **call.kwargs)))
+                public = (name for name in self._controls if not name.startswith("_"))
+                raise InvalidRequest(unknown("method", call.method, {*methods, *public}))
+            answer = methods[call.method](*call.args, **call.kwargs)
+            self._announce()  # the caller may rely on what its call has changed
+            self._channel.send(Reply(call.id, answer))
         except Exception as error:
             self._channel.send(Failed(call.id, fault_of(error)))
         self._watchdog.stop()

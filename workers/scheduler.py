@@ -24,6 +24,8 @@ class Limits:
     max_batch_size: int  # requests admitted at once
     rows_per_step: float = math.inf  # a request with more rows than this steps alone
     capacity: float = math.inf  # admitted requests, times the largest of their sizes
+    adapters: float = math.inf  # that the admitted requests use, and the pinned ones
+    pinned: frozenset[Hashable] = frozenset()
 
 
 @dataclass(slots=True)
@@ -33,6 +35,7 @@ class _Entry:
     size: int
     priority: int
     alone: bool
+    adapters: frozenset[Hashable]
     last_step: int = 0
 
 
@@ -52,10 +55,17 @@ class Scheduler:
         self._fit = math.inf  # requests that there was memory for
 
     def add(
-        self, id: int, need: Need | None, size: int = 0, priority: int = 0, *, alone: bool = False
+        self,
+        id: int,
+        need: Need | None,
+        size: int = 0,
+        priority: int = 0,
+        *,
+        alone: bool = False,
+        adapters: frozenset[Hashable] = frozenset(),
     ) -> None:
         """`alone`: it goes to the front, and nothing is admitted beside it."""
-        entry = self._entries[id] = _Entry(id, need, size, priority, alone)
+        entry = self._entries[id] = _Entry(id, need, size, priority, alone, adapters)
         self._prioritised |= bool(priority)
         self._waiting.add(id, entry, priority, front=alone)
 
@@ -122,5 +132,9 @@ class Scheduler:
                 largest = max(entry.size, *(other.size for other in admitted.values()))
                 if (len(admitted) + 1) * largest > limits.capacity:
                     return  # smaller ones behind it wait too, or it could starve
+            if admitted and entry.adapters:
+                used = (other.adapters for other in admitted.values())
+                if len(limits.pinned.union(entry.adapters, *used)) > limits.adapters:
+                    return
             entry.last_step = self._steps
             admitted[entry.id] = self._waiting.pop()

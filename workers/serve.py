@@ -1,16 +1,13 @@
 """From a fresh channel to a worker, in a process or on a thread: say hello, load the engine."""
 
-import importlib
-
 import msgspec
 
-from ..stages import STAGE_TYPES
+from ..stages import stage_type
 from ..transport.channel import Channel, readable
 from ..transport.messages import Died, Hello, Load
+from .callables import find
 from .engine import fault_of
 from .loop import Worker
-
-ENGINES = {"text": ".text.engine", "diffusion": ".diffusion.engine", "function": ".function"}
 
 
 def greet(channel: Channel, *lifelines: int) -> Load | None:
@@ -24,10 +21,10 @@ def greet(channel: Channel, *lifelines: int) -> Load | None:
 
 
 def load_worker(channel: Channel, load: Load) -> Worker:
-    options = msgspec.convert(load.options, STAGE_TYPES[load.options["type"]])
+    options = msgspec.convert(load.options, stage_type(load.options["type"]))
     channel.codec.max_bytes = int(options.max_payload)
-    module = importlib.import_module(ENGINES[options.type], __package__)
-    return Worker(channel, module.load(options, load.threads), options)
+    engine = find("type", options.engine, {})(options, load.threads)
+    return Worker(channel, engine, options, load.stage, load.replica)
 
 
 def serve_inline(channel: Channel) -> None:

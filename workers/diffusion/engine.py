@@ -2,29 +2,35 @@
 
 import logging
 from collections import deque
-from collections.abc import Hashable
-from contextlib import suppress
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from msgspec import structs
 from transformers import PreTrainedTokenizerBase
 
 from ...stages.diffusion import DiffusionOptions, Wishes
+from ...stages.options import check_names
 from ...transport.errors import ConfigError, InvalidRequest
 from ...transport.messages import Preview, Progress, Ready
+from ..control import ControlledEngine
 from ..engine import ALONE, Job
+from ..lora import Loras, Selection
 from ..memory import trim_heap
-from ..model import ModelEngine, weight_bytes
+from ..model import weight_bytes
 from ..outlet import Outlet
 from ..scheduler import Limits, Need
-from . import cuts
+from ..weights import Modules
+from . import cuts, lora
 from .ledger import Ledger
 from .loading import load_pipe
 from .outputs import gather
 from .pipeline import Pipeline
 from .run import Run, advance_together
 from .speedups import Speedups
+from .swap import rebuilt
 from .tracing import TracedRun, needs_tracing
 from .trial import Verdict
 from .warm_up import WarmUp
@@ -38,37 +44,99 @@ class Painting:
 
     runs: list[Run]
     wishes: Wishes
+    lora: Selection
+    acquired: bool = False
     next_runs: list[Run] = field(default_factory=list)  # parked, and in the job's next step
     reported: int = 0
 
 
-class DiffusionEngine(ModelEngine[Painting]):
+class DiffusionEngine(ControlledEngine[Painting]):
     def __init__(self, options: DiffusionOptions, threads: int) -> None:
         super().__init__(options, threads)
         self._options = options
         if options.offload and self.device.type == "cpu":
             raise ConfigError("offload: needs an accelerator, and this stage runs on the CPU")
-        home = torch.device("cpu") if options.offload else self.device
-        pipe = load_pipe(options, self.dtype, home, self.load_kwargs)
-        self._pipeline = Pipeline(pipe, self.device)
-        self._pipeline.parks = options.step_execution
-        speedups = Speedups(options, self._pipeline)
-        self.methods = speedups.methods
+        pipe = self._first_pipe = self.model = self._load()
+        pipeline = self._pipeline = Pipeline(pipe, self.device)
+        loras = self._loras = Loras(options, pipeline.components, lora.DiffusionLoader(pipe))
+        pipeline.parks = options.step_execution
+        pipeline.activate, pipeline.adapts = loras.activate, loras.layers.adapts
+        self._speedups = Speedups(options, pipeline)
+        self.methods = self._speedups.methods
+        if self._speedups.offload:
+            loras.rewiring = self._speedups.offload.pause
         for component in pipe.components.values():
             if isinstance(component, PreTrainedTokenizerBase):
                 cuts.watch(component)
         self.limits = Limits(1)
+        self._take_control(pipeline.components)
+        self.controls = {**self.controls, "swap_pipeline": self._swap}
+        self._open_jobs = 0
+        self._recent_sizes: deque[Hashable] = deque(maxlen=16)
+        self._serve(pipe, options)
+
+    def _load(self) -> Any:
+        home = torch.device("cpu") if self._options.offload else self.device
+        return load_pipe(self._options, self.dtype, home, self.load_kwargs)
+
+    def _serve(self, pipe: Any, options: DiffusionOptions) -> None:
+        pipeline = self._pipeline
+        pipeline.adopt(pipe)
+        self._speedups.forget_pipeline()
+        self.limits.max_batch_size = 1
         self.ready = Ready(
-            self._pipeline.signature,
+            pipeline.signature,
             "exclusive",
             "until a first request has served as the example",
             self.revision,
-            weight_bytes(self._pipeline.modules),
+            weight_bytes(pipeline.modules),
             shares_threads=self.device.type == "cpu",
+            takes_lora=pipeline.takes_lora,
         )
-        self._open_jobs = 0
-        self._recent_sizes: deque[Hashable] = deque(maxlen=16)
-        self._warm_up = WarmUp(options, self._pipeline, speedups, self._adopt)
+        with self._default_adapter():
+            self._warm_up = WarmUp(options, pipeline, self._speedups, self._adopt)
+        self.model, self._options = pipe, options
+
+    @contextmanager
+    def _default_adapter(self) -> Iterator[None]:
+        """For the warm-up's runs."""
+        chosen = self._pipeline.default_lora = self._loras.select(None)
+        self._loras.acquire(chosen)
+        try:
+            yield
+        finally:
+            self._loras.release(chosen)
+
+    def _swap(self, name: str, warmup: Any) -> dict[str, str]:
+        options = structs.replace(self._options, warmup=warmup)
+        try:
+            pipe = rebuilt(self._first_pipe, name)
+            self._pipeline.adopt(pipe)
+            check_names([*options.defaults, *(options.inputs or ())], self._pipeline.signature)
+            self._serve(pipe, options)
+        except Exception as error:
+            self._pipeline.restore()
+            self._serve(self.model, self._options)
+            if isinstance(error, ConfigError | InvalidRequest):
+                raise InvalidRequest(f"{name} cannot serve this stage: {error}") from error
+            raise
+        return {"mode": self.ready.mode, "reason": self.ready.reason}
+
+    def _load_again(self) -> Modules:
+        pipe = self._load()
+        if (first := self._loras.first) and first.changes_model:
+            lora.read(pipe, first, lambda _: None)
+        return {name: getattr(pipe, name) for name in self._pipeline.components}
+
+    def _let_go(self) -> None:
+        self._speedups.forget_prompts()
+        if self._speedups.offload:
+            self._speedups.offload.suspend()
+
+    def _take_up(self) -> None:
+        if self._speedups.offload:
+            self._speedups.offload.resume()
+        self._pipeline.settle()
 
     def _adopt(self, verdict: Verdict) -> None:
         self.limits.rows_per_step = verdict.rows
@@ -80,15 +148,18 @@ class DiffusionEngine(ModelEngine[Painting]):
 
     def open(self, job: Job[Painting]) -> None:
         given = job.params | job.inputs
+        check_names(given, self._pipeline.signature)  # it may have waited through a swap
         self._options.check_values(given, self._pipeline.signature)
         arguments = self._pipeline.arguments(given)
         wishes = self._pipeline.wishes(given)
         if job.outlet is None:
             wishes = structs.replace(wishes, preview_every=None)
         traced = needs_tracing(self._pipeline, wishes)
+        chosen = self._loras.select(wishes.lora)
         if self._warm_up.wanted and not self._open_jobs:
             try:
-                self._warm_up.run(arguments)
+                with self._default_adapter():
+                    self._warm_up.run(arguments)
             except ConfigError:
                 raise
             except Exception:  # the request's own run reports it
@@ -100,7 +171,9 @@ class DiffusionEngine(ModelEngine[Painting]):
             else Run(self._pipeline, arguments, seed, ledger)
             for seed in range(given["seed"], given["seed"] + wishes.n)
         ]
-        job.state = Painting(runs, wishes)
+        for run in runs:
+            run.lora = chosen
+        job.state, job.adapters = Painting(runs, wishes, chosen), frozenset(dict(chosen))
         job.settled_params = {k: v for k, v in self._pipeline.defaults.items() if k not in given}
         self._open_jobs += 1
 
@@ -128,6 +201,9 @@ class DiffusionEngine(ModelEngine[Painting]):
 
     def _start(self, job: Job[Painting]) -> None:
         """Starts as many of the job's runs as one forward has rows for."""
+        if not job.state.acquired:
+            self._loras.acquire(job.state.lora)
+            job.state.acquired = True
         rows = 0.0
         for run in job.state.runs:
             if run.over or run.call:
@@ -188,6 +264,7 @@ class DiffusionEngine(ModelEngine[Painting]):
                 job.state.next_runs, job.need = [], ALONE
         elif all(run.over for run in runs):
             job.output = gather(runs, job.state.wishes, job.params | job.inputs, job.warnings)
+            job.output["weight_version"] = self._weights.version
             job.seconds, job.counts = runs[0].ledger.seconds(), dict(runs[0].ledger.counts)
         else:
             job.state.next_runs, job.need = [], ALONE
@@ -199,9 +276,8 @@ class DiffusionEngine(ModelEngine[Painting]):
         self._open_jobs -= 1
         for run in job.state.runs:
             run.cancel()
+        if job.state.acquired:
+            self._loras.release(job.state.lora)
         if (size := self._options.batch_hint(job.inputs, job.params)) not in self._recent_sizes:
             self._recent_sizes.append(size)
             trim_heap()
-
-
-load = DiffusionEngine

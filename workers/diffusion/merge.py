@@ -64,11 +64,15 @@ class Denoiser:
     ) -> None:
         self.forward = forward
         self.part = part  # a text encoder's or a decoder's calls merge in the same way
-        self.parks = part == "denoiser"
-        self.unit = 0.0  # the elements that count as one row of a step; 0 for a row of any size
-        self.ragged = False  # texts of different lengths may share a forward
         self.steady = False  # a run's shapes must not depend on its neighbours: a cache keeps them
         self._names = names or list(inspect.signature(forward).parameters)
+        self.forget()
+
+    def forget(self) -> None:
+        """All that a warm-up finds out."""
+        self.parks = self.part == "denoiser"
+        self.unit = 0.0  # the elements that count as one row of a step; 0 for a row of any size
+        self.ragged = False  # texts of different lengths may share a forward
         self._shared: set[Path] = set()
 
     def rows(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:

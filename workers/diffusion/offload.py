@@ -3,7 +3,9 @@
 diffusers' own model offload assumes that calls never overlap: it moves components in one fixed
 order, and hooks them anew after each call. Here, whichever is called displaces the others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,10 +15,12 @@ from accelerate.utils import send_to_device
 from diffusers.hooks import apply_group_offloading
 from torch import Tensor
 
+_GROUP_HOOKS = ("group_offloading", "layer_execution_tracker", "lazy_prefetch_group_offloading")
+
 
 def offload(
     components: dict[str, Any], layered: dict[str, Any], device: torch.device, pin: bool
-) -> None:
+) -> "Offload":
     """The `layered` ones come to the device a block at a time, and the others whole."""
     hooks: dict[str, _Visitor] = {}
 
@@ -27,12 +31,51 @@ def offload(
 
     for name, module in components.items():
         if name in layered:
-            # With a stream, diffusers pins the weights and fetches a block during the one before.
-            apply_group_offloading(module, device, num_blocks_per_group=1, use_stream=pin)
             module.register_forward_pre_hook(lambda *_, name=name: make_room(name))
         else:
             hooks[name] = _Visitor(module, device, pin, partial(make_room, name))
             add_hook_to_module(module, hooks[name])
+    applied = Offload(list(hooks.values()), list(layered.values()), device, pin)
+    applied.resume()
+    return applied
+
+
+@dataclass
+class Offload:
+    """Its hooks hold on to the layers and the weights that they found, so those can only change
+    between `suspend` and `resume`."""
+
+    visitors: list["_Visitor"]
+    layered: list[Any]
+    device: torch.device
+    pin: bool
+    suspended: bool = True
+
+    def suspend(self) -> None:
+        for visitor in self.visitors:
+            visitor.leave()
+        for module in self.layered:
+            for name in _GROUP_HOOKS:
+                module._diffusers_hook.remove_hook(name, recurse=True)
+            torch.nn.Module.to(module, "cpu")
+        self.suspended = True
+
+    def resume(self) -> None:
+        for module in self.layered:
+            # With a stream, diffusers pins the weights and fetches a block during the one before.
+            apply_group_offloading(module, self.device, num_blocks_per_group=1, use_stream=self.pin)
+        self.suspended = False
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        if self.suspended:
+            yield
+            return
+        self.suspend()
+        try:
+            yield
+        finally:
+            self.resume()
 
 
 def _work_together(*names: str) -> bool:

@@ -38,7 +38,6 @@ _RATES = ("output_sampling_rate", "sampling_rate", "sample_rate")
 
 class Pipeline:
     def __init__(self, pipe: Any, device: torch.device) -> None:
-        self._pipe = pipe
         self.device = device
         self.components: dict[str, Any] = {
             name: c for name, c in pipe.components.items() if isinstance(c, torch.nn.Module)
@@ -51,19 +50,24 @@ class Pipeline:
         }
         self.text_encoders = {n: m for n, m in self.components.items() if "text_encoder" in n}
         self.has_decoder = any(hasattr(module, "decode") for module in self.modules)
-        self.scheduler: Any = getattr(pipe, "scheduler", None)
         self.sample_rate = _sample_rate(self.components)
-        self._schedulers = [n for n, c in pipe.components.items() if isinstance(c, SchedulerMixin)]
         self.global_generators = [torch.default_generator]
         if devices := getattr(torch.get_device_module(device), "default_generators", None):
             self.global_generators.append(devices[device.index or 0])
-        self.settle()
 
         # How its runs take their forwards.
         self.parks = True
         self.scopes: list[Callable[[list[Any]], AbstractContextManager[None]]] = []
         self.step_key: Callable[[int], Hashable] = lambda step: None
+        self.activate: Callable[[Any], None] = lambda lora: None
+        self.default_lora: Any = ()
+        self.adapts: Callable[[Any], bool] = has_adapters
+        self.adopt(pipe)
 
+    def adopt(self, pipe: Any) -> None:
+        """Runs call this from now on. It has no models but the first one's."""
+        self.pipe = pipe
+        self.settle()
         # Named parameters only: **kwargs would swallow any misspelling.
         named = {
             name: p
@@ -82,6 +86,7 @@ class Pipeline:
         self._own = {"seed", "n"} | Wishes.__struct_fields__ - self._parameters.keys()
         if not self.makes_video:
             self._own.discard("fps")
+        self.takes_lora = "lora" in self._own
         given = self._parameters.items()
         self.defaults = {n: p.default for n, p in given if isinstance(p.default, int | float | str)}
         self.signature = Signature(
@@ -92,17 +97,20 @@ class Pipeline:
 
     def settle(self) -> None:
         """Takes the shared model as it is now for the state that every call must leave it in."""
+        pipe = self.pipe
+        self.scheduler: Any = getattr(pipe, "scheduler", None)
+        self._schedulers = [n for n, c in pipe.components.items() if isinstance(c, SchedulerMixin)]
         self._dtypes = [(m, m.dtype) for m in self.modules if hasattr(m, "dtype")]
         self._first_dtypes = [(m, w.dtype) for m in self.modules for w in islice(m.parameters(), 1)]
         layers = [layer for module in self.modules for layer in module.modules()]
         self._processors = [(x, x.processor) for x in layers if hasattr(x, "set_processor")]
         # Both of these walk every module of every component, at every call.
-        members = {"_execution_device": self._pipe._execution_device}
+        members = {"_execution_device": pipe._execution_device}
         hooks = (x._diffusers_hook.hooks.values() for x in layers if hasattr(x, "_diffusers_hook"))
         stateful = any(hook._is_stateful for each in hooks for hook in each)
-        if not stateful and not getattr(self._pipe, "_all_hooks", None):
+        if not stateful and not getattr(pipe, "_all_hooks", None):
             members["maybe_free_model_hooks"] = lambda _: None
-        self._class = subclass(type(self._pipe), **members)
+        self._class = subclass(type(pipe), **members)
 
     def wishes(self, given: dict[str, Any]) -> Wishes:
         return Wishes(**{name: value for name, value in given.items() if name in self._own})
@@ -136,7 +144,7 @@ class Pipeline:
 
     def private_copy(self) -> Any:
         """Shares the weights. A call's state is in the pipeline's attributes and its scheduler."""
-        pipe = copy.copy(self._pipe)
+        pipe = copy.copy(self.pipe)
         vars(pipe).update({name: copy.deepcopy(getattr(pipe, name)) for name in self._schedulers})
         object.__setattr__(pipe, "__class__", self._class)
         return pipe
@@ -149,7 +157,7 @@ class Pipeline:
         """Whether a call may have changed an encoder or a decoder for a while. SDXL upcasts its VAE
         to decode, and `encode_prompt` scales a text encoder's LoRA layers."""
         recast = any(next(m.parameters()).dtype != dtype for m, dtype in self._first_dtypes)
-        return recast or any(map(has_adapters, self.text_encoders.values()))
+        return recast or any(map(self.adapts, self.text_encoders.values()))
 
     def restore(self) -> None:
         """Undoes what a call that ended early may have left on the shared model."""

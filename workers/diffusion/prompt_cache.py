@@ -4,7 +4,7 @@ pipeline's `encode_prompt` is not; and a shared negative prompt is found under a
 import copy
 import functools
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -12,7 +12,6 @@ from greenlet import getcurrent
 
 from ..engine import by_value
 from .merge import digest
-from .pipeline import has_adapters
 from .run import Run
 
 _ENTRY_BYTES = 2048  # its key, and the objects around its tensors
@@ -30,12 +29,12 @@ class PromptCache:
         self._entries.clear()
         self.bytes = 0
 
-    def attach(self, encoder: Any) -> None:
+    def attach(self, encoder: Any, adapts: Callable[[Any], bool]) -> None:
         forward = encoder.forward
 
         @functools.wraps(forward)
         def cached(*args: Any, **kwargs: Any) -> Any:
-            if has_adapters(encoder):  # their scale is no argument
+            if adapts(encoder):  # neither the adapter nor its scale is an argument
                 return forward(*args, **kwargs)
             try:
                 key = forward, by_value([args, kwargs], _tensor_key)

@@ -41,6 +41,7 @@ class Replay(Run):
     ) -> None:
         super().__init__(run.pipeline, arguments, run.seed, run.ledger)
         self.parks = False
+        self.lora = run.lora
         self._tape = tape
         self._latents = latents
         self._small = small

@@ -29,6 +29,7 @@ class Run(greenlet):
         self.generator = torch.Generator("cpu").manual_seed(seed)
         self.ledger = ledger or Ledger()
         self.parks = pipeline.parks
+        self.lora = pipeline.default_lora
         self.exclusive = False  # no other run is under way
         self.on_progress: Callable[[], None] | None = None
         self.call: Call | None = None
@@ -51,6 +52,7 @@ class Run(greenlet):
         generators = self.pipeline.global_generators
         for generator, state in zip(generators, self._random_state or (), strict=False):
             generator.set_state(state)
+        self.pipeline.activate(self.lora)
         self.switch(output)
         self._random_state = [generator.get_state() for generator in generators]
 
@@ -99,7 +101,7 @@ class Run(greenlet):
             self.changed_the_model = True
         call = self.call = denoiser.describe(args, kwargs, self._digests)
         if call.key is not None:
-            call.key = call.key, self.pipeline.step_key(self.step)
+            call.key = call.key, self.pipeline.step_key(self.step), self.lora
         return self._park(call, args, kwargs)
 
     def _may_park(self) -> bool:
@@ -123,6 +125,7 @@ def advance_together(runs: list[Run]) -> None:
     if len(calls) == 1:
         runs[0].advance()
         return
+    runs[0].pipeline.activate(runs[0].lora)
     with _scopes(runs, calls[0].denoiser.part):
         outputs = calls[0].denoiser.merged(calls)
     for run, output in zip(runs, outputs, strict=True):

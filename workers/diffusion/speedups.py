@@ -11,7 +11,7 @@ from .cache.install import StepCache
 from .cache.stock import Magnitudes
 from .compiling import compile_denoisers
 from .intercept import intercept
-from .offload import offload
+from .offload import Offload, offload
 from .pipeline import Pipeline
 from .prompt_cache import PromptCache
 from .run import Run
@@ -25,6 +25,7 @@ class Speedups:
         self._options = options
         self._magnitudes: Magnitudes | None = None
         self._prompts: PromptCache | None = None
+        self.offload: Offload | None = None
         denoisers = pipeline.denoisers
         if options.attention:
             attention = Attention(options.attention, denoisers, pipeline.device)
@@ -45,16 +46,19 @@ class Speedups:
             if options.offload == "model" and len(pipeline.components) < 2:
                 raise ConfigError("offload: this pipeline has one model, which would never leave")
             layered = denoisers if options.offload == "layerwise" else {}
-            offload(pipeline.components, layered, pipeline.device, options.pin_memory)
+            self.offload = offload(
+                pipeline.components, layered, pipeline.device, options.pin_memory
+            )
         if options.prompt_cache_memory:
             if not pipeline.text_encoders:
                 raise ConfigError("prompt_cache_memory: this pipeline has no text encoder")
             prompts = self._prompts = PromptCache(int(options.prompt_cache_memory))
             for encoder in pipeline.text_encoders.values():
-                prompts.attach(encoder)
+                prompts.attach(encoder, pipeline.adapts)
             self.methods["prompt_cache_bytes"] = lambda: prompts.bytes
         self.coders = []  # those whose calls might merge too
-        for each in intercept(pipeline):
+        self._intercepted = intercept(pipeline)
+        for each in self._intercepted:
             each.steady = bool(options.cache)
             wanted = each.part == "decoder" or (each.part == "text_encoder" and not self._prompts)
             if wanted and not options.offload:  # a run may use its parts right after the call
@@ -74,6 +78,11 @@ class Speedups:
                 "calibrated MagCache; to skip this, set mag_ratios: %s", self._magnitudes.ratios
             )
 
-    def forget_examples(self) -> None:
+    def forget_pipeline(self) -> None:
+        """Another pipeline may call the same components in other ways."""
+        for each in self._intercepted:
+            each.forget()
+
+    def forget_prompts(self) -> None:
         if self._prompts:
             self._prompts.clear()

@@ -23,7 +23,8 @@ PREVIEW_PIXELS = 256
 
 def needs_tracing(pipeline: Pipeline, wishes: Wishes) -> bool:
     """Raises InvalidRequest for a wish that this pipeline cannot meet."""
-    asked = [k for k, v in structs.asdict(wishes).items() if v and k not in ("seed", "n", "fps")]
+    untraced = ("seed", "n", "fps", "lora")
+    asked = [k for k, v in structs.asdict(wishes).items() if v and k not in untraced]
     if not asked:
         return False
     scheduler = pipeline.scheduler

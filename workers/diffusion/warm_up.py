@@ -71,7 +71,7 @@ class WarmUp:
                 self._merge_coders(short, rows)
                 verdict = Verdict("merged", f"{verdict.reason}; up to {rows} rows a step", rows)
             self._adopt(verdict)
-        self._speedups.forget_examples()
+        self._speedups.forget_prompts()
         self.wanted = False
 
     def _rows(self, example: dict[str, Any]) -> int:

@@ -12,12 +12,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from ...stages.text import DEFAULT_MAX_TOKENS, TextOptions, Usage
 from ...transport.errors import ConfigError, InvalidRequest, StageError
 from ...transport.messages import Ready, TextDelta
+from ..control import ControlledEngine
 from ..engine import Job
-from ..model import ModelEngine, weight_bytes
+from ..lora import Loras, Selection
+from ..model import weight_bytes
 from ..scheduler import Limits
+from ..weights import Modules
 from .answer import THINK, Answer, FreeAnswer
 from .choices import ChosenAnswer, Tries
-from .linear import prepack
+from .linear import prepack, unpack
+from .lora import TextLoader
 from .packed import STEP_TOKENS, PackedRunner
 from .probe import Unservable, probe
 from .prompt import Prompter
@@ -33,20 +37,18 @@ class Writing:
     sequence: Sequence
     sampler: Sampler
     answer: Answer
+    lora: Selection
+    acquired: bool = False
 
 
-class TextEngine(ModelEngine[Writing]):
+class TextEngine(ControlledEngine[Writing]):
     def __init__(self, options: TextOptions, threads: int) -> None:
         super().__init__(options, threads)
         self._options = options
         where = ("revision", "cache_dir", "token", "subfolder", "local_files_only")
         shared = {k: v for k, v in self.load_kwargs.items() if k in (*where, "trust_remote_code")}
         self._tokenizer = AutoTokenizer.from_pretrained(options.model, **shared)
-        model = AutoModelForCausalLM.from_pretrained(
-            options.model, dtype=self.dtype or "auto", **self.load_kwargs
-        )
-        if "device_map" not in self.load_kwargs:
-            model.to(self.device)
+        model = self.model = self._load()
         self._generation = model.generation_config
         eos = self._generation.eos_token_id
         self._eos = frozenset(eos if isinstance(eos, list) else [] if eos is None else [eos])
@@ -70,6 +72,7 @@ class TextEngine(ModelEngine[Writing]):
             log.warning("each request runs by itself on a stock cache: %s", reason)
             layers, width = getattr(config, "num_hidden_layers", 1), config.hidden_size
             token_bytes = 2 * layers * width * model.dtype.itemsize  # as if no head were shared
+        self._loras = Loras(options, {"": model}, TextLoader(model))
         budget = int(options.kv_cache_memory or self._spare_memory() // 4)
         capacity = budget // token_bytes
         if capacity < (options.max_model_len or 2):
@@ -91,7 +94,28 @@ class TextEngine(ModelEngine[Writing]):
             self.revision,
             weight_bytes([model]),
             shares_threads=self.device.type == "cpu",
+            takes_lora=options.takes_lora,
         )
+        self._take_control({"": model})
+
+    def _load(self) -> Any:
+        model = AutoModelForCausalLM.from_pretrained(
+            self._options.model, dtype=self.dtype or "auto", **self.load_kwargs
+        )
+        return model if "device_map" in self.load_kwargs else model.to(self.device)
+
+    def _load_again(self) -> Modules:
+        return {"": self._load()}
+
+    def _let_go(self) -> None:
+        self._runner.drop_cache()
+        unpack(self.model)
+
+    def _take_up(self) -> None:
+        prepack(self.model)
+
+    def _reserve_kv_cache(self) -> None:
+        self._runner.reserve_cache()
 
     def _spare_memory(self) -> int:
         if self.device.type in ("cuda", "xpu"):
@@ -123,7 +147,8 @@ class TextEngine(ModelEngine[Writing]):
                 thinking=text.rstrip().endswith(THINK),
             )
         sequence = Sequence(tokens, len(tokens), len(tokens) + max_tokens, request.ignore_eos)
-        job.state = Writing(sequence, sampler, answer)
+        lora = sequence.adapters = self._loras.select(request.lora)
+        job.state, job.adapters = Writing(sequence, sampler, answer, lora), frozenset(dict(lora))
         # Text that was streamed before a crash stands, and the model goes on from its tokens. They
         # never include the last, which leaves in one frame with the output.
         for token in job.outlet.tokens if job.outlet else ():
@@ -133,8 +158,16 @@ class TextEngine(ModelEngine[Writing]):
         job.need = self._runner.need(sequence)
         job.settled_params = sampler.settled | {"max_tokens": wanted}
 
-    @torch.inference_mode()
     def step(self, jobs: list[Job[Writing]]) -> None:
+        for job in jobs:
+            if not job.state.acquired:
+                self._loras.acquire(job.state.lora)
+                job.state.acquired = True
+        self._loras.activate(jobs[0].state.lora)
+        self._forward(jobs)
+
+    @torch.inference_mode()
+    def _forward(self, jobs: list[Job[Writing]]) -> None:
         rows = self._runner.forward([job.state.sequence for job in jobs])
         for job, logits in zip(jobs, rows, strict=True):
             try:
@@ -178,10 +211,10 @@ class TextEngine(ModelEngine[Writing]):
             "usage": structs.asdict(usage),
             "seed": job.settled_params["seed"],
             "reasoning": answer.reasoning,
+            "weight_version": self._weights.version,
         }
 
     def close(self, job: Job[Writing]) -> None:
         self._runner.release(job.state.sequence)
-
-
-load = TextEngine
+        if job.state.acquired:
+            self._loras.release(job.state.lora)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..model import weight_bytes
+from ..weights import ADAPTER_PREFIX
 
 MAX_BYTES = 4 * 2**30  # the packed weights are a second copy
 
@@ -24,10 +25,17 @@ def prepack(model: Any) -> None:
         and torch.backends.mkldnn.is_available()
         and weight_bytes([model]) <= MAX_BYTES
     ):
-        for module in model.modules():
-            if type(module) in (nn.Linear, Conv1D) and type(module.weight) is nn.Parameter:
+        for name, module in model.named_modules():
+            plain = type(module) in (nn.Linear, Conv1D) and type(module.weight) is nn.Parameter
+            if plain and ADAPTER_PREFIX not in name:
                 weight = module.weight if type(module) is nn.Linear else module.weight.T
                 module.forward = _packed(weight.contiguous(), module.bias)
+
+
+def unpack(model: Any) -> None:
+    for module in model.modules():
+        if getattr(vars(module).get("forward"), "__module__", None) == __name__:
+            del module.forward
 
 
 def _packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:

@@ -27,6 +27,7 @@ class PackedRunner:
         # wiping one another out.
         self._redoing: set[Sequence] = set()
         self.held_bytes = self._slots.held_bytes
+        self.drop_cache, self.reserve_cache = self._slots.drop, self._slots.reserve
         name = f"omnistage{id(model)}"
         runner = weakref.proxy(self)  # the registry must not keep an inline stage's model alive
         AttentionInterface.register(name, lambda *args, **kwargs: runner.attend(*args, **kwargs))
@@ -38,9 +39,9 @@ class PackedRunner:
         return self._attention(query, key, value, **kwargs), None
 
     def need(self, sequence: Sequence) -> Need:
-        slot = self._slot_of.get(sequence)
-        known = len(slot.tokens) if slot else self._slots.best_prefix(sequence.tokens)[1]
-        key = None if sequence in self._redoing else "tokens"
+        slot, adapters = self._slot_of.get(sequence), sequence.adapters
+        known = len(slot.tokens) if slot else self._slots.best_prefix(sequence.tokens, adapters)[1]
+        key = None if sequence in self._redoing else adapters
         return Need(key, min(len(sequence.tokens) - known, STEP_TOKENS))
 
     def forward(self, sequences: list[Sequence]) -> list[Tensor | None]:
@@ -99,7 +100,7 @@ class PackedRunner:
             span = self._book(sequence, None)
             (decodes if span.end - span.start == 1 else prefills)[sequence] = span
         for sequence in arrivals:
-            slot, donor = self._slots.take(sequence.tokens, sequence.size)
+            slot, donor = self._slots.take(sequence.tokens, sequence.size, sequence.adapters)
             self._slot_of[sequence] = slot
             sequence.reused = min(len(slot.tokens), sequence.prompt_length)
             prefills[sequence] = self._book(sequence, donor)

@@ -1,5 +1,6 @@
 """A request's tokens, and the interface of what runs the model on them."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,6 +16,7 @@ class Sequence:
     size: int  # the most tokens that it may come to
     ignore_eos: bool = False
     reused: int = 0
+    adapters: Hashable = ()  # and their scales: it shares a step or a prefix only with its like
 
 
 class Runner(Protocol):
@@ -27,6 +29,12 @@ class Runner(Protocol):
 
     def held_bytes(self) -> int | None:
         """The memory of the KV cache, if it is ours to count."""
+
+    def drop_cache(self) -> None:
+        """While no request runs."""
+
+    def reserve_cache(self) -> None:
+        """Takes back the memory that `drop_cache` gave up."""
 
 
 def check_finite(logits: Tensor) -> None:

@@ -4,6 +4,7 @@ A finished request's KV stays in its slot until the slot is needed, and that is 
 The buffers are laid out anew only when an arriving request does not fit them.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -19,6 +20,7 @@ class Slot:
     tokens: list[int] = field(default_factory=list)  # whose KV it holds
     size: int = 0  # what its request reserved; 0 while it is free
     freed_at: int = 0
+    adapters: Hashable = ()  # under which its KV was computed
 
 
 class Slots:
@@ -29,6 +31,7 @@ class Slots:
         self._length = 0
         self._buffers: list[Tensor] = []  # keys and values in turn: [slot, head, position, dim]
         self._clock = count(1)
+        self._dropped: list[tuple[torch.Size, torch.dtype, torch.device]] = []
 
     def layer(self, index: int, key: Tensor, value: Tensor) -> list[Tensor]:
         """A layer's keys and values, shaped after the first that it writes."""
@@ -63,24 +66,28 @@ class Slots:
         self._slots = kept + [Slot(index) for index in range(len(kept), slots)]
         self._length = length
 
-    def best_prefix(self, tokens: list[int]) -> tuple[Slot | None, int]:
+    def best_prefix(self, tokens: list[int], adapters: Hashable = ()) -> tuple[Slot | None, int]:
         """The slot that shares the longest start with `tokens`, and that length. The last token
         is never shared, since its logits are needed."""
         best, most = None, 0
         for slot in self._slots if self._reuse else ():
+            if slot.adapters != adapters:
+                continue
             shared = min(_common(slot.tokens, tokens), len(tokens) - 1)
             if shared > most or (shared == most > 0 and not slot.size):
                 best, most = slot, shared
         return best, most
 
-    def take(self, tokens: list[int], size: int) -> tuple[Slot, Slot | None]:
+    def take(
+        self, tokens: list[int], size: int, adapters: Hashable = ()
+    ) -> tuple[Slot, Slot | None]:
         """A slot holding the reusable start of `tokens`, once that is copied from the donor."""
-        donor, shared = self.best_prefix(tokens)
+        donor, shared = self.best_prefix(tokens, adapters)
         if donor and not donor.size and 2 * shared >= len(donor.tokens):
             slot, donor = donor, None  # little of what it holds is lost
         else:
             slot = min((s for s in self._slots if not s.size), key=lambda s: s.freed_at)
-        slot.tokens, slot.size = tokens[:shared], size
+        slot.tokens, slot.size, slot.adapters = tokens[:shared], size, adapters
         return slot, None if donor is slot else donor
 
     def free(self, slot: Slot) -> None:
@@ -99,6 +106,18 @@ class Slots:
 
     def clear(self) -> None:
         self._slots, self._length, self._buffers = [], 0, []
+
+    def drop(self) -> None:
+        self._dropped = [(b.shape, b.dtype, b.device) for b in self._buffers] or self._dropped
+        self.clear()
+
+    @torch.inference_mode()
+    def reserve(self) -> None:
+        """Empty buffers of the size that was dropped."""
+        if self._dropped and not self._buffers:
+            self._buffers = [torch.zeros(s, dtype=t, device=d) for s, t, d in self._dropped]
+            slots, _, self._length, _ = self._buffers[0].shape
+            self._slots = [Slot(index) for index in range(slots)]
 
     def held_bytes(self) -> int:
         return sum(buffer.nbytes for buffer in self._buffers)

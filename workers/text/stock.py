@@ -62,6 +62,11 @@ class StockRunner:
     def held_bytes(self) -> None:
         return None
 
+    def drop_cache(self) -> None:
+        """Each request's own has gone with it."""
+
+    reserve_cache = drop_cache
+
 
 @torch.inference_mode()
 def can_take_turns(model: Any) -> bool:
