@@ -40,7 +40,10 @@ class Change:
     async def prepare(self, method: str, *args: Any) -> Any:
         """A call that changes nothing, to one replica, while all go on serving."""
         replica = min(await self.ready(), key=lambda replica: replica.load)
-        return await replica.call(method, list(args), {}, self._work_s, control=True)
+        began = time.monotonic()
+        answer = await replica.call(method, list(args), {}, self._work_s, control=True)
+        self._deadline += time.monotonic() - began  # that was work, not waiting
+        return answer
 
     async def ready(self) -> list[Replica]:
         """Those that are down catch up when they come back."""

@@ -132,6 +132,7 @@ class DiffusionOptions(LoadingOptions, frozen=True, kw_only=True, tag="diffusion
         sizes = [plain(given.get(name)) for name in _SIZES]
         return (
             *(size if isinstance(size, int | float) else None for size in sizes),
+            str(given.get("lora")),
             *(value.size for value in inputs.values() if isinstance(value, Image.Image)),
         )
 

@@ -333,3 +333,20 @@ class Fragile:
 
     def flavour(self):
         return act(os.environ["FLAVOUR"])
+
+
+async def gated_echo(prompt, gate):
+    while not os.path.exists(gate):
+        await asyncio.sleep(0.005)
+    return prompt
+
+
+class Sleeper:
+    def __call__(self):
+        return None
+
+    def sleep(self, seconds):
+        return seconds
+
+    def stop_profile(self):
+        return "mine"

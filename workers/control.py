@@ -15,7 +15,7 @@ import torch
 from .engine import State
 from .lora import Loras
 from .memory import give_back
-from .model import ModelEngine
+from .model import LOADING, ModelEngine
 from .weights import Modules, Weights
 
 
@@ -85,7 +85,8 @@ class ControlledEngine(ModelEngine[State]):
     def _wake_up(self, tags: list[str]) -> dict[str, Any]:
         before = self._held_bytes()
         if "weights" in tags and self._weights_away:
-            self._weights.bring_back(self._load_again)
+            with LOADING:
+                self._weights.bring_back(self._load_again)
             self._take_up()
             self._weights_away = False
         if "kv_cache" in tags:

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import textwrap
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from ..stages.options import ModelOptions
 from ..transport.errors import ConfigError, InvalidRequest, listed, unknown
 from .adapters import AdapterLayers
 from .memory import is_out_of_memory
+from .model import LOADING
 from .scheduler import Limits
 from .weights import ADAPTER_PREFIX, Modules
 
@@ -187,14 +189,14 @@ class Loras:
 
     def _load(self, adapter: Adapter) -> None:
         try:
-            with self.rewiring():
+            with LOADING, self.rewiring():
                 adapter.unmatched = self._loader.load(adapter, self.layers)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            cause = (
-                error if isinstance(error, InvalidRequest) else f"{type(error).__name__}: {error}"
-            )
+            cause = str(error).replace(f".{adapter.id}", "")
+            if not isinstance(error, InvalidRequest):  # torch lists every layer that does not fit
+                cause = textwrap.shorten(f"{type(error).__name__}: {cause}", 800)
             raise InvalidRequest(f"{adapter.path} cannot be loaded: {cause}") from error
         self._loaded[adapter] = None
         if adapter.unmatched:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,10 @@ from huggingface_hub import resolve_revision
 from ..stages.options import ModelOptions
 from ..transport.errors import ConfigError
 from .engine import Engine, State
+
+# While they load, transformers and accelerate patch torch for all threads. Two inline stages that
+# did so at once would leave it patched.
+LOADING = threading.RLock()
 
 
 class ModelEngine(Engine[State]):

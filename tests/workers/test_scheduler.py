@@ -101,3 +101,16 @@ def test_a_request_that_must_run_alone_waits_for_the_others_and_then_they_for_it
     for id in (1, 2, 3):
         assert scheduler.next() == [id]
         scheduler.remove(id)
+
+
+@given(st.lists(st.frozensets(st.sampled_from("pabcd"), max_size=2), max_size=12))
+def test_admitted_requests_adapters_fit_beside_the_pinned_ones_and_all_get_their_turn(choices):
+    scheduler = Scheduler(Limits(8, adapters=3, pinned=frozenset("p")))
+    for id, choice in enumerate(choices):
+        scheduler.add(id, Need("all"), adapters=choice)
+    order = []
+    while batch := scheduler.next():
+        assert len({"p"}.union(*(choices[id] for id in batch))) <= 3
+        order.append(min(batch))
+        scheduler.remove(min(batch))
+    assert order == list(range(len(choices)))

@@ -19,7 +19,7 @@ from ..control import ControlledEngine
 from ..engine import ALONE, Job
 from ..lora import Loras, Selection
 from ..memory import trim_heap
-from ..model import weight_bytes
+from ..model import LOADING, weight_bytes
 from ..outlet import Outlet
 from ..scheduler import Limits, Need
 from ..weights import Modules
@@ -56,7 +56,8 @@ class DiffusionEngine(ControlledEngine[Painting]):
         self._options = options
         if options.offload and self.device.type == "cpu":
             raise ConfigError("offload: needs an accelerator, and this stage runs on the CPU")
-        pipe = self._first_pipe = self.model = self._load()
+        with LOADING:
+            pipe = self._first_pipe = self.model = self._load()
         pipeline = self._pipeline = Pipeline(pipe, self.device)
         loras = self._loras = Loras(options, pipeline.components, lora.DiffusionLoader(pipe))
         pipeline.parks = options.step_execution

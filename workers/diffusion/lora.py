@@ -1,6 +1,9 @@
 """Reads an adapter through the pipeline's own loader, which knows its family's file formats."""
 
 import os
+import re
+import textwrap
+from collections import Counter
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
@@ -9,15 +12,22 @@ import torch
 from torch import Tensor
 
 from ...stages.lora import adapter_file
-from ...transport.errors import InvalidRequest
+from ...transport.errors import InvalidRequest, listed
 from ..adapters import AdapterLayers, ChangesTheModel
 from ..lora import Adapter, refuse_unmatched
+from ..memory import is_out_of_memory
 from ..weights import places
+
+Tensors = dict[str, Tensor]
+_HALF = re.compile(r"lora.*?(?<=[._])(A|B|down|up)\.weight$")
+_FLUX_INPUT = "transformer.x_embedder.lora_A.weight"
 
 
 class DiffusionLoader:
     def __init__(self, pipe: Any) -> None:
         self._pipe = pipe
+        # Flux's loader writes these over the model's own, and widens layers to fit an adapter.
+        self._norms: list[str] = getattr(pipe, "_control_lora_supported_norm_keys", [])
 
     def load(self, adapter: Adapter, layers: AdapterLayers) -> list[str]:
         pipe = self._pipe
@@ -25,42 +35,78 @@ class DiffusionLoader:
             raise InvalidRequest(f"diffusers has no LoRA loader for {type(pipe).__name__}")
         modules = {n: c for n, c in pipe.components.items() if isinstance(c, torch.nn.Module)}
         before = {name: place.tensor for name, place in places(modules).items()}
-        stored: dict[str, Tensor] = {}
-        unmatched: list[str] = []
+        trainable = [tensor for tensor in before.values() if tensor.requires_grad]
+        stored: Tensors | None = None
 
         def on_read(converted: dict[str, Any]) -> None:
-            stored.update({k: v for k, v in converted.items() if isinstance(v, Tensor) and v.ndim})
-            if overwritten := [key for key in stored if key in before]:  # as Flux Control's norms
-                adapter.changes_model = adapter.at_start
-                if not adapter.at_start:
-                    raise ChangesTheModel(overwritten)
+            nonlocal stored
+            stored = {k: v for k, v in converted.items() if isinstance(v, Tensor) and v.ndim}
+            _check_pairs(stored)
+            norms = [key for key in stored if key in before and any(n in key for n in self._norms)]
+            if norms and not adapter.at_start:  # they are written in place, which nothing undoes
+                raise ChangesTheModel(norms)
+            adapter.changes_model = bool(norms)
+            stored = {key: tensor for key, tensor in stored.items() if key not in norms}
 
         def load() -> None:
-            try:
-                read(pipe, adapter, on_read)
-            except ValueError as error:
-                if "not found in the base model" in str(error) or "No modules" in str(error):
-                    raise refuse_unmatched(list(stored)) from error
-                raise
-            own = layers.tensors(adapter.id)
-            if not own:
-                raise refuse_unmatched(list(stored))
-            if any(tensor.is_meta for tensor in own):
-                raise InvalidRequest("it has only half of some layer's pair of weights")
-            # The loader renames keys by rules of its own, and reports none of that. Values tell.
-            dtypes, taken = {tensor.dtype for tensor in own}, set(map(_start, own))
-            unmatched.extend(
-                key
-                for key, tensor in stored.items()
-                if key not in before and taken.isdisjoint(_start(tensor, each) for each in dtypes)
-            )
+            read(pipe, adapter, on_read)
+            if not layers.tensors(adapter.id) and not adapter.changes_model:
+                raise refuse_unmatched(list(stored or ()))
+            if any(tensor.is_meta for tensor in layers.tensors(adapter.id)):
+                raise InvalidRequest("it lacks some of the weights that its layers need")
 
-        layers.insert(adapter.id, load, may_change=adapter.at_start)
+        try:
+            layers.insert(adapter.id, load, may_change=adapter.at_start)
+        except Exception as error:
+            if is_out_of_memory(error) or type(error) is InvalidRequest:
+                raise
+            reason = self._explain(error, adapter, stored, before)
+            if isinstance(reason, ChangesTheModel):
+                reason = InvalidRequest(f"{reason}. Give it as the stage's `lora_path` instead")
+            raise reason from error
+        finally:
+            # peft freezes the model, which would outdate every compiled graph.
+            for tensor in trainable:
+                tensor.requires_grad_()
         now = places(modules).items()
         adapter.changes_model |= any(
             name not in before or place.tensor.shape != before[name].shape for name, place in now
         )
-        return unmatched
+        named = (each for name, m in modules.items() for each in m.named_parameters(prefix=name))
+        return _unmatched(stored or {}, {n: weight for n, weight in named if adapter.id in n})
+
+    def _explain(
+        self, error: Exception, adapter: Adapter, stored: Tensors | None, weights: Tensors
+    ) -> InvalidRequest:
+        """The stock errors often name no key, or come from deep inside a converter."""
+        told = f"{type(error).__name__}: {error}".replace(f".{adapter.id}", "")
+        told = textwrap.shorten(told, 600)
+        if stored is None:
+            if not isinstance(error, OSError):
+                kind = type(self._pipe).__name__
+                return InvalidRequest(f"it is in no format that {kind} reads: {told}")
+            damaged = "Unable to load weights" in told
+            return InvalidRequest("it is damaged, or not a file of weights" if damaged else told)
+        shapes = {_layer(n): w.shape for n, w in weights.items() if n.endswith(".weight")}
+        misfits = {
+            key: f"{key} is {list(tensor.shape)}, and its layer {list(shape)}"
+            for key, tensor in stored.items()
+            if (shape := shapes.get(_layer(key))) and not _fits(key, tensor, shape)
+        }
+        if self._norms and _FLUX_INPUT in misfits:
+            del misfits[_FLUX_INPUT]
+            wider = stored[_FLUX_INPUT].shape[-1] > shapes[_layer(_FLUX_INPUT)][-1]
+            if wider and not misfits and not adapter.at_start:
+                return ChangesTheModel(["transformer.x_embedder.weight"])
+        if misfits:
+            return InvalidRequest(f"its shapes do not fit: {listed([*misfits.values()], '; ')}")
+        if isinstance(error, ChangesTheModel):
+            return error
+        # One component's keys that all miss are enough to stop the loader.
+        adapting = (key for key in stored if _layer(key) in shapes and re.search("lora|lokr", key))
+        hit = {key.partition(".")[0] for key in adapting}
+        strays = [key for key in stored if key.partition(".")[0] not in hit]
+        return refuse_unmatched(strays) if strays or not stored else InvalidRequest(told)
 
 
 def read(pipe: Any, adapter: Adapter, on_read: Callable[[dict[str, Any]], None]) -> None:
@@ -83,5 +129,43 @@ def read(pipe: Any, adapter: Adapter, on_read: Callable[[dict[str, Any]], None])
         del vars(pipe)["lora_state_dict"]
 
 
+def _layer(key: str) -> str:
+    """The same for a layer's own weight and for its adapters', in old and new spellings."""
+    path = re.split(r"[._]lora|\.lokr_|\.weight$", key)[0]
+    return re.sub(r"\b(processor\.|text_model\.|to_)|_proj$|(?<=to_out)\.0$", "", path)
+
+
+def _is_first(key: str) -> bool | None:
+    """Whether it is the half of a pair that takes the layer's input. None if it is no half."""
+    half = _HALF.search(key)
+    return half[1] in ("A", "down") if half else None
+
+
+def _fits(key: str, tensor: Tensor, layer: torch.Size) -> bool:
+    if (first := _is_first(key)) is None:
+        return True
+    return tensor.shape[1:] == layer[1:] if first else tensor.shape[0] == layer[0]
+
+
+def _check_pairs(stored: Tensors) -> None:
+    """In a text encoder, the stock loader would make up the other half."""
+    halves = {(_layer(key), first): key for key in stored if (first := _is_first(key)) is not None}
+    if alone := [key for (layer, first), key in halves.items() if (layer, not first) not in halves]:
+        raise InvalidRequest(f"it has only half of a layer's pair of weights: {listed(alone)}")
+
+
+def _unmatched(stored: Tensors, own: Tensors) -> list[str]:
+    """Loaders rename and route keys by rules of their own, and report none of that. So values tell
+    which tensors were taken, and names decide only among equal ones, such as untrained zeros."""
+    dtypes, left = {tensor.dtype for tensor in own.values()}, Counter(map(_start, own.values()))
+    adapted, taken = set(map(_layer, own)), set()
+    for key in sorted(stored, key=lambda key: _layer(key) not in adapted):
+        starts = (_start(stored[key], dtype) for dtype in dtypes)
+        if start := next((each for each in starts if left[each]), None):
+            left[start] -= 1
+            taken.add(key)
+    return [key for key in stored if key not in taken]
+
+
 def _start(tensor: Tensor, dtype: torch.dtype | None = None) -> Hashable:
-    return tuple(tensor.flatten()[:8].to(dtype or tensor.dtype).tolist())
+    return tuple(tensor.flatten()[:8].to(dtype or tensor.dtype).float().nan_to_num().tolist())

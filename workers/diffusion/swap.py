@@ -11,6 +11,8 @@ from .components import find_class
 def rebuilt(pipe: Any, name: str) -> Any:
     """diffusers' own `from_pipe` would cast the shared weights, and drops subclassed components."""
     kind = find_class("pipeline_class", name, {}, DiffusionPipeline)
+    if not any("__call__" in vars(each) for each in kind.__mro__):
+        raise InvalidRequest(f"{kind.__name__} has no __call__")
     needed, settings = kind._get_signature_keys(kind)
     loaded = pipe.components
     if missing := [n for n in needed if n not in loaded and n not in kind._optional_components]:

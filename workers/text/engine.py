@@ -15,7 +15,7 @@ from ...transport.messages import Ready, TextDelta
 from ..control import ControlledEngine
 from ..engine import Job
 from ..lora import Loras, Selection
-from ..model import weight_bytes
+from ..model import LOADING, weight_bytes
 from ..scheduler import Limits
 from ..weights import Modules
 from .answer import THINK, Answer, FreeAnswer
@@ -48,7 +48,8 @@ class TextEngine(ControlledEngine[Writing]):
         where = ("revision", "cache_dir", "token", "subfolder", "local_files_only")
         shared = {k: v for k, v in self.load_kwargs.items() if k in (*where, "trust_remote_code")}
         self._tokenizer = AutoTokenizer.from_pretrained(options.model, **shared)
-        model = self.model = self._load()
+        with LOADING:
+            model = self.model = self._load()
         self._generation = model.generation_config
         eos = self._generation.eos_token_id
         self._eos = frozenset(eos if isinstance(eos, list) else [] if eos is None else [eos])

@@ -1,17 +1,23 @@
 """Reads a peft adapter into a transformers model."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
-from peft import PeftConfig, load_peft_weights
+from peft import (
+    NoMatchingPeftModuleError,
+    PeftConfig,
+    inject_adapter_in_model,
+    load_peft_weights,
+    set_peft_model_state_dict,
+)
+from torch import Tensor
 
 from ...stages.lora import PEFT_CONFIG, adapter_file
-from ...transport.errors import InvalidRequest
+from ...transport.errors import InvalidRequest, listed
 from ..adapters import AdapterLayers, ChangesTheModel
 from ..lora import Adapter, refuse_unmatched
-from ..weights import places
 
 # Each of these changes the model itself, or needs more of a request than its tokens.
 _UNSERVED = ("alora_invocation_tokens", "layer_replication", "trainable_token_indices")
@@ -32,41 +38,35 @@ class TextLoader:
         config = PeftConfig.from_pretrained(source, **adapter.load_kwargs)
         _check(config)
         stored = load_peft_weights(source, device="cpu", **adapter.load_kwargs)
-        weights = self._without_the_models_own(stored)
+        weights = {key.removeprefix("base_model.model."): value for key, value in stored.items()}
         unmatched: list[str] = []
+
+        def named(keys: Iterable[str]) -> list[str]:
+            return sorted(key.replace(f".{adapter.id}", "") for key in keys)
 
         def load() -> None:
             try:
-                found = self._model.load_adapter(
-                    adapter_name=adapter.id, peft_config=config, adapter_state_dict=weights
-                )
-            except ValueError as error:
-                if "not found in the base model" in str(error):
-                    raise refuse_unmatched(list(weights)) from error
-                raise
-            unmatched.extend(sorted(k.replace(f".{adapter.id}", "") for k in found.unexpected_keys))
-            if len(unmatched) >= len(weights):
-                raise refuse_unmatched(list(weights))
-            if missing := [key.replace(f".{adapter.id}", "") for key in found.missing_keys]:
-                raise InvalidRequest(
-                    f"its config names layers that it has no weights for: {min(missing)}"
-                )
+                inject_adapter_in_model(config, self._model, adapter.id)
+            except NoMatchingPeftModuleError as error:
+                raise refuse_unmatched(list(weights)) from error
+            own = self._without_the_models_own(weights)
+            found = set_peft_model_state_dict(self._model, own, adapter.id)
+            unmatched.extend(named(found.unexpected_keys))
+            if len(unmatched) >= len(own):
+                raise refuse_unmatched(list(own))
+            if missing := named(key for key in found.missing_keys if adapter.id in key):
+                raise InvalidRequest(f"it has no weights for {listed(missing)}")
 
         layers.insert(adapter.id, load, may_change=False)
         return unmatched
 
-    def _without_the_models_own(self, stored: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """peft saves the embeddings beside an adapter that acts on them."""
-        own, kept = places({"base_model.model": self._model}), {}
-        for key, tensor in stored.items():
-            if (
-                ".base_layer." not in key
-                or (place := own.get(key.replace(".base_layer", ""))) is None
-            ):
-                kept[key] = tensor
-            elif not place.tensor.to("cpu", tensor.dtype).equal(tensor):
+    def _without_the_models_own(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """peft saves the embeddings beside an adapter that acts on them, and would load them."""
+        own = self._model.state_dict()
+        for key in weights.keys() & own.keys():
+            if not own[key].cpu().equal(weights[key].to(own[key].dtype)):
                 raise ChangesTheModel([key])
-        return kept
+        return {key: value for key, value in weights.items() if key not in own}
 
 
 def _check(config: Any) -> None:

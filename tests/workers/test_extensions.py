@@ -1,0 +1,144 @@
+"""Worker extensions, swapped pipelines, and stage types from other packages."""
+
+import asyncio
+
+import pytest
+import torch
+
+from omnistage import ConfigError, InvalidRequest, Orchestrator, StageError, SyncOrchestrator
+from tests.orchestrator.test_sleep import PAINTING, painter, picture
+from tests.own_classes import MirrorPipeline
+from tests.support import PAINTER, ROOT, distance, one, together
+from tests.workers.test_diffusion import SMALL, ask
+from tests.workers.test_lora_text import GREEDY, expected
+from tests.workers.test_text import PROMPTS, save_tiny
+
+EXTENSIONS, OWN = ROOT / "tests/extensions.py", ROOT / "tests/own_classes.py"
+
+
+def test_only_an_extensions_declared_methods_can_be_called():
+    with SyncOrchestrator(
+        one("echo", replicas=2, worker_extension=f"{EXTENSIONS}:Surgeon")
+    ) as omni:
+        assert omni.rpc("f", "describe") == [["f", index, "function", 1] for index in (0, 1)]
+        for name in ("undeclared", "setup", "model", "__init__", "describe.__self__"):
+            with pytest.raises(InvalidRequest, match="unknown method"):
+                omni.rpc("f", name)
+        with pytest.raises(StageError, match="ZeroDivisionError: on purpose"):
+            omni.rpc("f", "fail")
+        assert omni.generate("still")["f"].value == "still"
+
+
+@pytest.mark.parametrize(
+    ("name", "told"),
+    [
+        ("Clashing", "has a method 'start_profile' already"),
+        ("Unrelated", "not a subclass of WorkerExtension"),
+        ("Surgeons", "did you mean 'Surgeon'"),
+    ],
+)
+def test_a_bad_extension_is_refused_at_the_start(name, told):
+    config = one("echo", inline=True, worker_extension=f"{EXTENSIONS}:{name}")
+    with pytest.raises(ConfigError, match=told):
+        SyncOrchestrator(config).start()
+
+
+@pytest.mark.anyio
+async def test_an_extension_changes_a_model_only_between_requests_and_no_cache_hides_it(tmp_path):
+    name = "model.layers.0.self_attn.v_proj.weight"
+    old = save_tiny("Qwen3", tmp_path / "old")
+    new = save_tiny("Qwen3", tmp_path / "new", lambda own: own.get_parameter(name).data.neg_())
+    stage = {"type": "text", "model": old, "device": "cpu", "inline": True}
+    stage |= {"defaults": GREEDY | {"raw": True}, "worker_extension": f"{EXTENSIONS}:Surgeon"}
+    async with Orchestrator({"stages": {"w": stage}}) as omni:
+        params = {"w": {"max_tokens": 150}}
+        undisturbed = await omni.generate(PROMPTS[1], params=params)
+        async with omni.stream(PROMPTS[1], params=params) as events:
+            await anext(events)
+            await omni.rpc("w", "negate", name)
+            *_, result = [event async for event in events]
+        assert result["w"].token_ids == undisturbed["w"].token_ids
+        after = (await omni.generate(PROMPTS[1]))["w"].token_ids
+        assert after == expected(new, {}, {}, PROMPTS[1]) != result["w"].token_ids[:10]
+
+
+@pytest.mark.anyio
+async def test_a_pipeline_is_swapped_under_load_and_a_restarted_replica_has_it():
+    stock = MirrorPipeline.from_pretrained(PAINTER)
+    mirrored = stock("dawn sky", **SMALL, generator=torch.Generator().manual_seed(1)).images[0]
+    stage = PAINTING | {"worker_extension": f"{EXTENSIONS}:Surgeon"}
+    async with Orchestrator({"stages": {"p": stage}}) as omni:
+
+        async def paint(**params):
+            return (await omni.generate("dawn sky", seed=1, params={"p": params}))["p"].images[0]
+
+        plain, slow = await paint(), await paint(num_inference_steps=40)
+        running = asyncio.create_task(paint(num_inference_steps=40))
+        await asyncio.sleep(0)
+        (swap,) = await omni.swap_pipeline("p", f"{OWN}:MirrorPipeline")
+        assert swap.mode == "merged" and distance(await running, slow) == 0
+        for _ in range(2):
+            assert distance(await paint(), mirrored) <= 1 < distance(plain, mirrored)
+            assert (await omni.rpc("p", "describe"))[0][2] == "MirrorPipeline"
+            await omni.restart("p")
+        await omni.swap_pipeline("p", "FluxPipeline")
+        assert distance(await paint(), plain) == 0
+
+
+def test_a_swapped_pipeline_brings_its_own_arguments_and_a_bad_one_changes_nothing():
+    with painter() as omni:
+        before = picture(omni)
+        for name, options, told in [
+            ("FluxPipelin", {}, "did you mean 'FluxPipeline'"),
+            ("AutoencoderKL", {}, "not a DiffusionPipeline"),
+            ("StableDiffusionPipeline", {}, "needs unet"),
+            (f"{OWN}:BarePipeline", {}, "has no __call__"),
+            (f"{OWN}:BrokenPipeline", {"warmup": "noon"}, "on purpose"),
+            (f"{OWN}:ShoutingPipeline", {"warmup": "noon"}, "unknown argument 'prompt'"),
+            ("./absent.py:Own", {}, "there is no file"),
+        ]:
+            with pytest.raises(InvalidRequest, match=told):
+                omni.swap_pipeline("p", name, **options)
+        assert distance(picture(omni), before) == 0 and omni.health()["p"][0].mode == "merged"
+
+        omni.swap_pipeline("p", f"{OWN}:ShoutingPipeline", warmup={"word": "noon"})
+        with pytest.raises(InvalidRequest, match="unknown argument 'prompt'"):
+            picture(omni)
+        results = together(omni, [ask({"word": "dawn"}, seed) for seed in (1, 2)])
+        assert [result.stats["p"].largest_batch for result in results] == [2, 2]
+
+
+@pytest.fixture
+def installed(tmp_path, monkeypatch):
+    (info := tmp_path / "own_stages-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: own-stages\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(
+        "[omnistage.stage_types]\n"
+        "sum = tests.extensions:SumOptions\n"
+        "renamed = tests.extensions:SumOptions\n"
+        "unrelated = tests.extensions:Unrelated\n"
+        "broken = no_such_module:Options\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+def test_a_stage_type_from_an_entry_point_runs_in_its_own_process_and_batches(installed):
+    with SyncOrchestrator({"stages": {"s": {"type": "sum", "start": 100}}}) as omni:
+        results = together(omni, [{"numbers": list(range(n))} for n in (50, 60)])
+        assert [result["s"].total for result in results] == [1325, 1870]
+        assert results[0].stats["s"].largest_batch == 2 and omni.rpc("s", "start") == [100]
+
+
+@pytest.mark.parametrize(
+    ("stage", "told"),
+    [
+        ({"type": "summ"}, "did you mean 'sum'"),
+        ({"type": "sum", "stat": 1}, "did you mean 'start'"),
+        ({"type": "renamed"}, "must be declared with tag='renamed'"),
+        ({"type": "unrelated"}, "not a subclass of StageOptions"),
+        ({"type": "broken"}, "failed to load: ModuleNotFoundError"),
+    ],
+)
+def test_a_registered_type_is_checked_like_ours(installed, stage, told):
+    with pytest.raises(ConfigError, match=told):
+        Orchestrator({"stages": {"s": stage}})
