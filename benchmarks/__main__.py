@@ -8,13 +8,15 @@ import torch
 
 from omnistage.stages.cpus import usable_cpus
 
-from . import caches, large, quickstart, steps, text
+from . import caches, control, large, quickstart, steps, text
 
 SUITES = {
     "quickstart": quickstart.run,
     "text": text.run,
     "steps": steps.run_painter,
     "caches": caches.run,
+    "adapters": control.run_adapters,
+    "weights": control.run_weights,
 }
 ON_REQUEST = {"ddpm": steps.run_ddpm, "sd15": large.run_sd15, "flux": large.run_flux}
 

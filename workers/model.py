@@ -39,6 +39,8 @@ class ModelEngine(Engine[State]):
                 **{key: value for key, value in self.load_kwargs.items() if key in passed_on},
             )
             self.revision = pinned.resolved
+        if options.lora_path and os.path.isabs(options.lora_path):
+            self.revision = f"{self.revision}+{_fingerprint(Path(options.lora_path))}"
 
     def device_peak_mb(self) -> float | None:
         if self.device.type in ("cuda", "xpu"):

@@ -11,7 +11,8 @@ from ..orchestrator.sources import Source, parse_yaml
 from ..stages.options import WEIGHT_FILES
 from ..transport.errors import ConfigError, unknown
 
-_ALWAYS_TEXT = ("system", "template", "model", "call", "prompt", "negative_prompt", "revision")
+_NAMES = ("model", "call", "revision", "lora_path")
+_ALWAYS_TEXT = ("system", "template", "prompt", "negative_prompt", *_NAMES)
 
 
 def overridden(source: Source, settings: list[str]) -> Source:
@@ -52,10 +53,10 @@ def _from_here(path: list[str], value: Any) -> Any:
     if not isinstance(value, str):
         return value
     match path[2:] if path[0] == "components" else path:
-        case ["model"] | ["load_kwargs", "config"]:
+        case ["model" | "lora_path"] | ["load_kwargs", "config"]:
             is_file = value.endswith(WEIGHT_FILES) and os.path.isfile(value)
             local = value.startswith(".") or os.path.isdir(value) or is_file
-        case ["call" | "batch_key" | "pipeline_class" | "scheduler" | "class"]:
+        case ["call" | "batch_key" | "pipeline_class" | "scheduler" | "class" | "worker_extension"]:
             local = os.path.isfile(value.rpartition(":")[0])
         case _:
             local = False

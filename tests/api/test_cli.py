@@ -242,6 +242,16 @@ def test_set_reads_values_as_they_were_meant():
     assert stages["painter"]["model"] == os.path.abspath("m")
 
 
+def test_set_finds_an_adapter_and_an_extension_from_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "500").mkdir()
+    (tmp_path / "own.py").touch()
+    settings = ["painter.lora_path=500", "painter.worker_extension=own.py:Own"]
+    painter = overridden(read_source("quickstart"), settings).data["stages"]["painter"]
+    assert painter["lora_path"] == str(tmp_path / "500")
+    assert painter["worker_extension"] == f"{tmp_path / 'own.py'}:Own"
+
+
 def test_check_draws_the_graph_and_refuses_a_bad_config():
     drawn = subprocess.check_output([*COMMAND, "check", "quickstart"], text=True)
     assert drawn.index("writer (text") < drawn.index("caption (") < drawn.index("painter (")

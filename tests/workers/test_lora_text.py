@@ -135,6 +135,15 @@ def test_the_adapter_at_start_serves_requests_that_choose_none(model, folders):
         assert tokens(omni) == plain and omni.list_loras("w") == [{}]
 
 
+def test_a_stages_revision_changes_with_its_adapter_at_start(model, folders):
+    def revision(**options):
+        with writer(model, **options) as omni:
+            return omni.health()["w"][0].revision
+
+    a, b, again = (revision(lora_path=str(folders[name])) for name in "aba")
+    assert a == again != b and a.startswith(f"{revision()}+")
+
+
 def test_the_least_recently_used_adapter_is_unloaded_and_comes_back_by_itself(
     model, folders, tmp_path
 ):
