@@ -38,9 +38,11 @@ class AdapterLayers:
         self._foreign = [name for name in self._active_anywhere() if ADAPTER_PREFIX not in name]
         known, own = set(self._layers()), self._own_weights()
         undo = _undo_for([*known, *(getattr(m, "config", m) for m in self._modules.values())])
+        flags = [(x, x.requires_grad) for m in self._modules.values() for x in m.parameters()]
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Already found a `peft_config`")
+                warnings.filterwarnings("ignore", "Adapter .* was active which is now deleted")
                 load()
             now = self._own_weights()
             if not may_change and (new := [n for n in now if now[n] is not own.get(n)]):
@@ -48,6 +50,9 @@ class AdapterLayers:
         except BaseException:
             undo()
             raise
+        finally:
+            for weight, flag in flags:  # peft changes them, which outdates every compiled graph
+                weight.requires_grad_(flag)
         for layer in self._layers():
             if layer not in known:
                 layer.training = False

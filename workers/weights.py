@@ -174,8 +174,7 @@ class Weights:
             name
             for name in stock
             if name not in fresh
-            or fresh[name].tensor.shape != own[name].tensor.shape
-            or (name in samples and not _sample(fresh[name].tensor).equal(samples[name]))
+            or (name in samples and not _is_same(fresh[name].tensor, own[name], samples[name]))
         ]
         if changed:
             raise InvalidRequest(
@@ -225,6 +224,11 @@ def _sample(tensor: Tensor) -> Tensor:
     """Enough to tell another checkpoint by."""
     flat = tensor.flatten()
     return flat[:: max(1, len(flat) // 61)].to("cpu", torch.float64, copy=True).nan_to_num()
+
+
+def _is_same(fresh: Tensor, place: Place, sample: Tensor) -> bool:
+    """Not for quantized weights, which some kernels lay out anew at their first use."""
+    return fresh.shape == place.tensor.shape and _sample(fresh).equal(sample)
 
 
 def _parameter(tensor: Tensor) -> nn.Parameter:

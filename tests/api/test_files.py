@@ -68,7 +68,8 @@ def test_further_outputs_are_listed_only_when_set(saver, tmp_path):
         more: dict = {}
 
     entry = saver.store(Wider([], [1], paths=[Path(torch.ones(2).bfloat16())]), "p")
-    assert list(entry) == ["images", "seeds", "audio", "video", "fps", "sample_rate", "paths"]
+    always = ["images", "seeds", "audio", "video", "fps", "sample_rate", "weight_version"]
+    assert list(entry) == [*always, "paths"]
     assert np.load(tmp_path / entry["paths"][0]["steps"]).tolist() == [1, 1]
 
 

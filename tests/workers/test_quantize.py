@@ -135,14 +135,28 @@ def test_a_gguf_transformer_stays_packed_and_merges_steps(tmp_path, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_bitsandbytes_quantizes_a_text_encoder_whose_checkpoint_then_loads(tmp_path, device):
     pytest.importorskip("bitsandbytes")
-    pipe = quantized(device, text_encoder_2=transformers.BitsAndBytesConfig(**NF4))
-    pipe.save_pretrained(tmp_path)
+    # On a CPU with AVX512-BF16, bitsandbytes needs layers that are at least 64 wide.
+    torch.manual_seed(0)
+    toy, whole, small = painter(), tmp_path / "whole", tmp_path / "small"
+    text = transformers.T5Config.from_dict(toy.text_encoder_2.config.to_dict(), d_model=64, d_kv=32)
+    wide = painter(
+        text_encoder_2=transformers.T5EncoderModel(text),
+        transformer=toy.transformer.from_config(toy.transformer.config, joint_attention_dim=64),
+    )
+    wide.save_pretrained(whole)
+    mapping = {"text_encoder_2": transformers.BitsAndBytesConfig(**NF4)}
+    config = PipelineQuantizationConfig(quant_mapping=mapping)
+    pipe = wide.from_pretrained(whole, quantization_config=config, dtype=torch.float32).to(device)
+    pipe.save_pretrained(small)
     choice = {"text_encoder_2": {"backend": "bitsandbytes", **NF4}}
     expected = drawn(pipe, LATENT).cpu()
-    for model, options in ((PAINTER, {"quantization": choice}), (tmp_path, {})):
-        output, _ = served(model, LATENT, device=device, **options)
-        assert torch.equal(output.images[0], expected)
-    assert not torch.equal(expected, drawn(painter().to(device), LATENT).cpu())
+    for model, options in ((whole, {"quantization": choice}), (small, {})):
+        with SyncOrchestrator(stage(model, device=device, dtype="float32", **options)) as omni:
+            assert torch.equal(omni.generate(LATENT, seed=1)["p"].images[0], expected)
+            omni.sleep("p", level=2)
+            omni.wake_up("p")
+            assert torch.equal(omni.generate(LATENT, seed=1)["p"].images[0], expected)
+    assert not torch.equal(expected, drawn(wide.to(device), LATENT).cpu())
 
 
 @pytest.mark.cuda

@@ -35,7 +35,6 @@ class DiffusionLoader:
             raise InvalidRequest(f"diffusers has no LoRA loader for {type(pipe).__name__}")
         modules = {n: c for n, c in pipe.components.items() if isinstance(c, torch.nn.Module)}
         before = {name: place.tensor for name, place in places(modules).items()}
-        trainable = [tensor for tensor in before.values() if tensor.requires_grad]
         stored: Tensors | None = None
 
         def on_read(converted: dict[str, Any]) -> None:
@@ -64,10 +63,6 @@ class DiffusionLoader:
             if isinstance(reason, ChangesTheModel):
                 reason = InvalidRequest(f"{reason}. Give it as the stage's `lora_path` instead")
             raise reason from error
-        finally:
-            # peft freezes the model, which would outdate every compiled graph.
-            for tensor in trainable:
-                tensor.requires_grad_()
         now = places(modules).items()
         adapter.changes_model |= any(
             name not in before or place.tensor.shape != before[name].shape for name, place in now
