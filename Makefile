@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Two test files at a time, with a thread each: threads that wait for a core slow a model severalfold.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 PACKAGE := build/package/omnistage
 FOLDERS := orchestrator stages transport workers stage_configs
 
@@ -15,7 +17,7 @@ run: .venv/.run
 		"snowy peaks at sunset"
 
 test: lint
-	$(BIN)/pytest -m "not system"
+	$(PYTEST) -m "not system"
 
 # mypy and import-linter need the folders laid out as the one package that they install as.
 lint: .venv/.dev
@@ -26,7 +28,7 @@ lint: .venv/.dev
 	PYTHONPATH=$(dir $(PACKAGE)) $(BIN)/lint-imports --no-cache
 
 test-system: .venv/.dev
-	$(BIN)/pytest -m system
+	$(PYTEST) -m system
 
 bench: .venv/.run
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -51,7 +51,7 @@ def _foreign_cpu_s() -> float:
     """CPU time so far that was not this process's or its stages', the hypervisor's included."""
     machine, this = psutil.cpu_times(), psutil.Process()
     busy = machine.user + machine.nice + machine.system + getattr(machine, "steal", 0.0)
-    return float(busy - sum(sum(each.cpu_times()[:2]) for each in (this, *this.children())))
+    return float(busy - sum(sum(each.cpu_times()[:4]) for each in (this, *this.children())))
 
 
 def all_at_once(omni: SyncOrchestrator, requests: Sequence[Request]) -> list[Result]:
