@@ -5,7 +5,7 @@ feel, and it sends no request to a stage that sleeps."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +56,12 @@ class ControlledEngine(ModelEngine[State]):
     def _reserve_kv_cache(self) -> None:
         """Takes the memory that the KV cache had."""
 
+    def changing(self) -> AbstractContextManager[None]:
+        self._weights.edited = True
+        return self._without_copies()
+
     @contextmanager
-    def changing(self) -> Iterator[None]:
+    def _without_copies(self) -> Iterator[None]:
         if self._weights_away:
             yield
             return
@@ -69,11 +73,13 @@ class ControlledEngine(ModelEngine[State]):
             self._take_up()
 
     def _update_weights(self, files: dict[str, Path], version: int | str) -> None:
-        with self.changing():
+        with self._without_copies():
             self._weights.load(files, version)
 
     def _sleep(self, level: int) -> dict[str, Any]:
         before = self._held_bytes()
+        if level == 2:
+            self._weights.keep_edits()
         if not self._weights_away:
             self._let_go()
             self._weights_away = True

@@ -1,9 +1,10 @@
 """A model's own weights by name: updating them, moving them, and letting them go."""
 
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -58,6 +59,9 @@ class Weights:
         self._files: dict[str, Path] = {}  # of every weight that was updated
         self._homes: dict[nn.Module, torch.device] = {}  # of the layers that were moved away
         self._samples: dict[str, Tensor] | None = None  # of the weights, while they are discarded
+        self.edited = False  # by an extension, so no file is known to have their values
+        self._kept: IO[bytes] | None = None  # those values, while they are discarded
+        self._kept_names: set[str] = set()
 
     def check(self, specs: Mapping[str, Spec], component: str | None) -> dict[str, str]:
         """The model's name for each of these, if all fit."""
@@ -129,6 +133,7 @@ class Weights:
             if not (own := self._places[name].tensor).is_meta:
                 own.copy_(load_file(file)[name])
         self._files.update(files)
+        self._kept_names.difference_update(files)
         self.version = version
 
     def move_to_cpu(self) -> None:
@@ -140,6 +145,21 @@ class Weights:
                 self._homes.setdefault(layer, away[0])
         for layer in self._homes:
             _move(layer, torch.device("cpu"))
+
+    def keep_edits(self) -> None:
+        """Before `discard`. The file has no name, so it ends with this process, as the edits do."""
+        if not self.edited or self._samples is not None:
+            return
+        own = {n: p.tensor.data for n, p in self._parameters() if self._first[n] == n}
+        own = {name: tensor for name, tensor in own.items() if name not in self._quantized}
+        try:
+            self._kept = tempfile.TemporaryFile()  # noqa: SIM115
+            torch.save(own, self._kept)
+        except (OSError, RuntimeError) as error:
+            self._kept = None
+            where = tempfile.gettempdir()
+            raise InvalidRequest(f"its edited weights cannot be kept in {where}: {error}") from None
+        self._kept_names = set(own)
 
     def discard(self) -> None:
         """Leaves each parameter's shape and dtype. Buffers and adapters stay."""
@@ -161,14 +181,21 @@ class Weights:
             except BaseException:
                 self.discard()
                 raise
-            self._samples = None
+            if self._kept:
+                self._kept.close()
+            self._samples, self._kept, self._kept_names = None, None, set()
         for layer, device in self._homes.items():
             _move(layer, device)
         self._homes.clear()
 
     def _reload(self, load_again: Callable[[], Modules], samples: dict[str, Tensor]) -> None:
         own = dict(self._parameters())
-        stock = [name for name in own if self._first[name] not in self._files]
+        kept = {}
+        if self._kept and self._kept_names:
+            self._kept.seek(0)
+            kept = torch.load(self._kept, map_location="cpu", weights_only=True)
+        elsewhere = self._files.keys() | self._kept_names
+        stock = [name for name in own if self._first[name] not in elsewhere]
         fresh = places(load_again()) if stock else {}
         changed = [
             name
@@ -184,6 +211,8 @@ class Weights:
         for name, place in own.items():
             if (first := self._first[name]) != name:
                 _put(place, own[first].tensor)
+            elif name in self._kept_names:
+                _put(place, _parameter(kept[name].to(self._homes.get(place.layer, "cpu"))))
             elif name in self._files:
                 device = self._homes.get(place.layer, "cpu")
                 _put(place, _parameter(load_file(self._files[name])[name].to(device, copy=True)))

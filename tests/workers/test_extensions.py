@@ -1,6 +1,7 @@
 """Worker extensions, swapped pipelines, and stage types from other packages."""
 
 import asyncio
+import tempfile
 
 import pytest
 import torch
@@ -10,8 +11,8 @@ from tests.orchestrator.test_sleep import PAINTING, painter, picture
 from tests.own_classes import MirrorPipeline
 from tests.support import PAINTER, ROOT, distance, one, together
 from tests.workers.test_diffusion import SMALL, ask
-from tests.workers.test_lora_text import GREEDY, expected
-from tests.workers.test_text import PROMPTS, save_tiny
+from tests.workers.test_lora_text import GREEDY, expected, tokens, writer
+from tests.workers.test_text import PROMPTS, Stock, save_tiny
 
 EXTENSIONS, OWN = ROOT / "tests/extensions.py", ROOT / "tests/own_classes.py"
 
@@ -62,6 +63,34 @@ async def test_an_extension_changes_a_model_only_between_requests_and_no_cache_h
         assert after == expected(new, {}, {}, PROMPTS[1]) != result["w"].token_ids[:10]
 
 
+def test_an_extensions_edits_outlast_deep_sleep_unless_an_update_is_newer(tmp_path, monkeypatch):
+    first, second, third = (f"model.layers.0.self_attn.{x}_proj.weight" for x in "vqk")
+
+    def negated(model):
+        for name in (first, second):
+            model.get_parameter(name).data.neg_()
+
+    old, new = save_tiny("Qwen3", tmp_path / "old"), save_tiny("Qwen3", tmp_path / "new", negated)
+    stock, wanted = Stock(old).model.state_dict(), expected(new, {}, {}, PROMPTS[1])
+    with writer(old, worker_extension=f"{EXTENSIONS}:Surgeon") as omni:
+        assert tokens(omni) != wanted
+        omni.update_weights("w", {second: stock[second]})
+        for name in (first, second, third):
+            omni.rpc("w", "negate", name)
+        edited = tokens(omni)
+        with monkeypatch.context() as patch, pytest.raises(InvalidRequest, match="cannot be kept"):
+            patch.setattr(tempfile, "TemporaryFile", lambda: open("/dev/full", "wb", 0))  # noqa: SIM115
+            omni.sleep("w", level=2)
+        assert tokens(omni) == edited != wanted
+        for update in (True, False):
+            omni.sleep("w", level=2)
+            if update:
+                omni.update_weights("w", {third: stock[third]})
+            omni.sleep("w", level=2)
+            omni.wake_up("w")
+            assert tokens(omni) == wanted
+
+
 @pytest.mark.anyio
 async def test_a_pipeline_is_swapped_under_load_and_a_restarted_replica_has_it():
     stock = MirrorPipeline.from_pretrained(PAINTER)
@@ -81,6 +110,8 @@ async def test_a_pipeline_is_swapped_under_load_and_a_restarted_replica_has_it()
             assert distance(await paint(), mirrored) <= 1 < distance(plain, mirrored)
             assert (await omni.rpc("p", "describe"))[0][2] == "MirrorPipeline"
             await omni.restart("p")
+        await omni.sleep("p", level=2)
+        await omni.wake_up("p")
         await omni.swap_pipeline("p", "FluxPipeline")
         assert distance(await paint(), plain) == 0
 
