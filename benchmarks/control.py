@@ -9,7 +9,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import numpy as np
 import torch
 from diffusers import DiffusionPipeline
 from peft import LoraConfig, get_peft_model_state_dict
@@ -18,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from omnistage import Request, SyncOrchestrator
 from training.landscapes import KINDS, caption
 
-from .race import all_at_once, race
+from .race import all_at_once, race, same_pictures
 from .steps import PAINTER, PAINTER_DEFAULTS
 from .text import MODEL
 
@@ -52,9 +51,6 @@ def run_adapters(repeats: int, device: str) -> None:
         requests = [Request(prompts[i], i, {"p": {"lora": names[i]}}) for i in range(PICTURES)]
         return [result["p"].images[0] for result in all_at_once(omni, requests)]
 
-    def same(one: list[Any], other: list[Any]) -> bool:
-        return bool(np.abs(np.array(one, float) - np.array(other, float)).max() <= 1)
-
     stage = {"type": "diffusion", "model": PAINTER, "device": device, "dtype": "float32"}
     options = {"defaults": PAINTING, "max_batch_size": PICTURES}
     with SyncOrchestrator({"stages": {"p": stage | options}}) as omni, TemporaryDirectory() as root:
@@ -68,7 +64,7 @@ def run_adapters(repeats: int, device: str) -> None:
             omni.add_lora("p", name, Path(root, name))
         contenders = {"one at a time": in_turn, "static batches": sorted_out, "omnistage": served}
         work = f"Toy, {PICTURES} pictures with {len(ADAPTERS)} adapters"
-        race(work, dict(contenders), same, repeats)
+        race(work, dict(contenders), same_pictures, repeats)
 
 
 def run_weights(repeats: int, device: str) -> None:

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from diffusers import DiffusionPipeline
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -15,7 +14,7 @@ from omnistage.orchestrator.sources import read_source
 from omnistage.stage_configs.quickstart import caption
 from training.sentences import SENTENCES
 
-from .race import all_at_once, race
+from .race import all_at_once, race, same_pictures
 
 Made = list[tuple[str, Any]]
 
@@ -63,7 +62,7 @@ class PlainScript:
 
 def _same(expected: Made, got: Made) -> bool:
     return all(
-        text == other and np.abs(np.asarray(a, int) - np.asarray(b, int)).max() <= 1
+        text == other and same_pictures([a], [b])
         for (text, a), (other, b) in zip(expected, got, strict=True)
     )
 

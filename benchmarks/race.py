@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from statistics import median
 from typing import Any
 
+import numpy as np
 import psutil
 
 from omnistage import OmniError, Request, Result, SyncOrchestrator
@@ -52,6 +53,11 @@ def _foreign_cpu_s() -> float:
     machine, this = psutil.cpu_times(), psutil.Process()
     busy = machine.user + machine.nice + machine.system + getattr(machine, "steal", 0.0)
     return float(busy - sum(sum(each.cpu_times()[:4]) for each in (this, *this.children())))
+
+
+def same_pictures(expected: Sequence[Any], got: Sequence[Any]) -> bool:
+    pairs = zip(expected, got, strict=True)
+    return all(np.abs(np.asarray(a, int) - np.asarray(b, int)).max() <= 1 for a, b in pairs)
 
 
 def all_at_once(omni: SyncOrchestrator, requests: Sequence[Request]) -> list[Result]:

@@ -18,7 +18,7 @@ from omnistage.orchestrator.sources import SHIPPED
 from training.landscapes import KINDS, caption
 
 from .dynamic import DynamicBatcher, Job
-from .race import race
+from .race import race, same_pictures
 
 STEPS = (5, 10, 20, 30)
 LOAD = 0.7  # of the best dynamic batcher's throughput at saturation
@@ -123,13 +123,15 @@ def _run(model: Model, repeats: int, device: str) -> None:
         }
         contenders = {f"perfect static batches of {size}": static}
         contenders |= {name: partial(saturated, server) for name, server in servers.items()}
-        race(f"{model.title}, backlog of {model.requests}", dict(contenders), _same, repeats)
+        race(
+            f"{model.title}, backlog of {model.requests}", dict(contenders), same_pictures, repeats
+        )
 
         rate = LOAD * max(median(rates[in_order]), median(rates[by_steps]))
         outputs = race(
             f"{model.title}, median latency at {rate:.2f}/s",
             {name: partial(arriving, server) for name, server in servers.items()},
-            lambda a, b: _same(a[0], b[0]),
+            lambda a, b: same_pictures(a[0], b[0]),
             repeats,
             measure=lambda output: median(output[1]),
         )
@@ -146,8 +148,3 @@ def _best_size(batch: Callable[[list[Job]], Any], most: int) -> int:
         batch([Job(STEPS[1], seed) for seed in range(size)])
         costs[size] = min(costs.get(size, np.inf), (time.perf_counter() - began) / size)
     return min(costs, key=costs.__getitem__)
-
-
-def _same(expected: list[Any], got: list[Any]) -> bool:
-    pairs = zip(expected, got, strict=True)
-    return all(np.abs(np.asarray(a, int) - np.asarray(b, int)).max() <= 1 for a, b in pairs)

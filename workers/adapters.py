@@ -100,9 +100,9 @@ class AdapterLayers:
         names = getattr(module, "peft_config", ())
         return any(name in self._active or name not in self._scalings for name in names)
 
-    def tensors(self, id: str) -> list[Tensor]:
-        modules = self._modules.values()
-        return [weight for m in modules for name, weight in m.named_parameters() if id in name]
+    def tensors(self, id: str) -> dict[str, Tensor]:
+        named = (x for name, m in self._modules.items() for x in m.named_parameters(prefix=name))
+        return {name: weight for name, weight in named if id in name}
 
     def _link(self) -> None:
         for layer in self._layers(BaseTunerLayer):

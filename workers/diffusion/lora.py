@@ -36,6 +36,7 @@ class DiffusionLoader:
         modules = {n: c for n, c in pipe.components.items() if isinstance(c, torch.nn.Module)}
         before = {name: place.tensor for name, place in places(modules).items()}
         stored: Tensors | None = None
+        own: Tensors = {}
 
         def on_read(converted: dict[str, Any]) -> None:
             nonlocal stored
@@ -49,9 +50,10 @@ class DiffusionLoader:
 
         def load() -> None:
             read(pipe, adapter, on_read)
-            if not layers.tensors(adapter.id) and not adapter.changes_model:
+            own.update(layers.tensors(adapter.id))
+            if not own and not adapter.changes_model:
                 raise refuse_unmatched(list(stored or ()))
-            if any(tensor.is_meta for tensor in layers.tensors(adapter.id)):
+            if any(tensor.is_meta for tensor in own.values()):
                 raise InvalidRequest("it lacks some of the weights that its layers need")
 
         try:
@@ -67,8 +69,7 @@ class DiffusionLoader:
         adapter.changes_model |= any(
             name not in before or place.tensor.shape != before[name].shape for name, place in now
         )
-        named = (each for name, m in modules.items() for each in m.named_parameters(prefix=name))
-        return _unmatched(stored or {}, {n: weight for n, weight in named if adapter.id in n})
+        return _unmatched(stored or {}, own)
 
     def _explain(
         self, error: Exception, adapter: Adapter, stored: Tensors | None, weights: Tensors
