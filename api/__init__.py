@@ -18,6 +18,7 @@ from .stages.extension import WorkerExtension, rpc_method
 from .stages.function import FunctionOutput
 from .stages.lora import Lora
 from .stages.text import TextOutput, Usage
+from .transport.audio import Audio
 from .transport.errors import (
     Aborted,
     ConfigError,
@@ -33,6 +34,7 @@ from .transport.messages import Chunk, Preview, Progress, StageStats, TextDelta
 
 __all__ = [
     "Aborted",
+    "Audio",
     "Chunk",
     "ConfigError",
     "DeadlineExceeded",

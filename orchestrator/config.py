@@ -87,9 +87,10 @@ def _stage(name: str, data: Any, folder: Path) -> StageOptions:
     if "type" not in data:
         raise ConfigError(f"stages.{name}: missing `type`: one of {', '.join(STAGE_TYPES)}")
     try:
-        kind = stage_type(str(data["type"]))
+        kind = stage_type(str(data["type"]), folder)
     except ConfigError as error:
-        raise ConfigError(f"stages.{name}.type: {error}") from error.__cause__
+        problem = str(error).removeprefix("type: ")
+        raise ConfigError(f"stages.{name}.type: {problem}") from error.__cause__
     # A key with nothing after it, as when its entries are commented out, is an absent key.
     fields = kind.__struct_fields__
     given = {k: v for k, v in data.items() if k != "type" and (v is not None or k not in fields)}

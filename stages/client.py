@@ -41,6 +41,7 @@ from ..transport.messages import (
     Stepped,
 )
 from ..transport.rpc import Calls
+from .callables import name_of
 from .environment import environment
 from .inline import StageThread
 from .options import StageOptions
@@ -92,7 +93,8 @@ class StageClient:
         self.serving = False  # it has loaded, and there is no sign of its death
         self.exited = asyncio.Event()
         import_path = list(map(str, sys.path))
-        self._load = Load(options, import_path, threads, log.getEffectiveLevel(), name, replica)
+        level, kind = log.getEffectiveLevel(), name_of(type(options))
+        self._load = Load(options, import_path, threads, level, name, replica, kind)
 
         try:
             env = environment(options)

@@ -36,7 +36,8 @@ class Placement(Struct, frozen=True, forbid_unknown_fields=True):
 
 class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="type"):
     output_type: ClassVar[type[Struct]]
-    engine: ClassVar[str]  # package.module:name of what a worker calls with (options, threads)
+    # What a worker calls with (options, threads): package.module:name, or ./file.py:name from here.
+    engine: ClassVar[str]
     seeded: ClassVar[bool] = False
 
     inputs: dict[str, str | list[str]] | None = None

@@ -98,6 +98,7 @@ class Load(Tagged, frozen=True):
     log_level: int
     stage: str = ""
     replica: int = 0
+    kind: str = ""  # the class of the options, as file.py:Name or package.module:Name
 
 
 class Submit(Tagged, frozen=True):

@@ -7,9 +7,9 @@ from typing import Any
 
 import uvloop
 
+from ..stages.callables import find
 from ..stages.extension import MARK, WorkerExtension
 from ..transport.errors import ConfigError
-from .callables import find
 from .engine import Engine
 
 Method = Callable[..., Any]

@@ -13,10 +13,10 @@ from typing import Any
 
 import uvloop
 
+from ..stages.callables import find, signature_of
 from ..stages.function import FunctionOptions
 from ..transport.errors import ConfigError, StageError
 from ..transport.messages import Chunk, Preview, Progress, Ready, StageEvent, TextDelta
-from .callables import find, signature_of
 from .engine import ALONE, Engine, Job, by_value
 from .scheduler import Limits, Need
 

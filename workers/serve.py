@@ -1,11 +1,15 @@
 """From a fresh channel to a worker, in a process or on a thread: say hello, load the engine."""
 
+import inspect
+from pathlib import Path
+from typing import Any
+
 import msgspec
 
-from ..stages import stage_type
+from ..stages.callables import find
+from ..stages.options import located_code
 from ..transport.channel import Channel, readable
 from ..transport.messages import Died, Hello, Load
-from .callables import find
 from .engine import fault_of
 from .loop import Worker
 
@@ -21,9 +25,12 @@ def greet(channel: Channel, *lifelines: int) -> Load | None:
 
 
 def load_worker(channel: Channel, load: Load) -> Worker:
-    options = msgspec.convert(load.options, stage_type(load.options["type"]))
+    modules: dict[str, Any] = {}
+    options = msgspec.convert(load.options, find("type", load.kind, modules))
     channel.codec.max_bytes = int(options.max_payload)
-    engine = find("type", options.engine, {})(options, load.threads)
+    folder = Path(inspect.getfile(type(options))).parent
+    source = located_code("engine", options.engine, folder)
+    engine = find("type", source, modules)(options, load.threads)
     return Worker(channel, engine, options, load.stage, load.replica)
 
 

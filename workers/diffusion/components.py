@@ -12,9 +12,9 @@ import transformers
 from diffusers.pipelines.pipeline_loading_utils import get_class_obj_and_candidates
 from huggingface_hub import snapshot_download
 
+from ...stages.callables import find
 from ...stages.loading import Component
 from ...transport.errors import ConfigError, unknown
-from ..callables import find
 
 HUB_KEYS = ("cache_dir", "local_files_only", "token", "revision")
 _NOT_WEIGHTS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py")

@@ -1,15 +1,18 @@
-"""Finds the user's code that a function stage names, and reads what it takes."""
+"""Finds the user's code that a config names, and reads what it takes."""
 
 import importlib
 import importlib.util
 import inspect
 import sys
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ..transport.errors import ConfigError, unknown
 from ..transport.messages import Signature
+
+_files: dict[str, Path] = {}  # by the name of the module that each became
 
 
 def find(option: str, call: str, modules: dict[str, Any]) -> Any:
@@ -27,9 +30,17 @@ def find(option: str, call: str, modules: dict[str, Any]) -> Any:
     return found
 
 
+def name_of(kind: type) -> str:
+    """What `find` takes to get this class in another process."""
+    return f"{_files.get(kind.__module__, kind.__module__)}:{kind.__qualname__}"
+
+
 def _import_file(path: Path) -> Any:
-    sys.path.insert(0, str(path.parent))  # as for a script: it can import its neighbours
-    name = f"stage_{path.stem}" if path.stem in sys.modules else path.stem
+    if sys.path[:1] != [str(path.parent)]:
+        sys.path.insert(0, str(path.parent))  # as for a script: it can import its neighbours
+    taken = path.stem in sys.modules
+    name = f"stage_{path.stem}_{zlib.crc32(bytes(path)):x}" if taken else path.stem
+    _files[name] = path
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
