@@ -1,13 +1,14 @@
 """Encodes a pipeline's video as mp4 and its audio as wav. What cannot be is a ValueError."""
 
 import io
-import wave
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
+
+from ..transport.audio import Audio, finite, floats, is_tensor
 
 if TYPE_CHECKING:
     from av import AudioFrame
@@ -54,58 +55,33 @@ def mp4(frames: Any, fps: float, *, audio: Any = None, sample_rate: int | None =
 
 def wav(samples: Any, sample_rate: int) -> bytes:
     """16-bit PCM. `samples` is an array or tensor, 1-D or channels x samples, clipped to ±1."""
-    pcm, file = _pcm(samples, sample_rate), io.BytesIO()
-    with wave.open(file, "wb") as writer:
-        writer.setnchannels(pcm.shape[1])
-        writer.setsampwidth(2)
-        writer.setframerate(sample_rate)
-        writer.writeframes(pcm.tobytes())
-    return file.getvalue()
+    return _clip(samples, sample_rate).wav()
 
 
 def _audio_frame(samples: Any, sample_rate: int) -> "AudioFrame":
     import av
 
-    pcm = _pcm(samples, sample_rate)
+    pcm = _clip(samples, sample_rate).pcm()
     frame = av.AudioFrame.from_ndarray(pcm.reshape(1, -1), "s16", f"{pcm.shape[1]}c")
     frame.sample_rate, frame.pts = sample_rate, 0
     return frame
 
 
-def _pcm(samples: Any, sample_rate: int) -> NDArray[np.int16]:
-    """Samples x channels."""
-    if not 1 <= sample_rate <= 768_000:
-        raise ValueError(f"sample_rate: expected 1 to 768000, got {sample_rate!r}")
-    values = np.atleast_2d(_floats(samples, "audio"))
-    if values.ndim != 2 or len(values) > 8 or not values.size:
-        raise ValueError(f"expected audio of up to 8 channels x samples, got {values.shape}")
-    return np.ascontiguousarray((values.T.clip(-1, 1) * 32767).round(), np.int16)
+def _clip(samples: Any, sample_rate: int) -> Audio:
+    clip = Audio(samples, sample_rate)
+    if not clip.seconds:
+        raise ValueError("the audio has no samples")
+    return clip
 
 
 def _rgb(frame: Any) -> NDArray[np.uint8]:
     if isinstance(frame, Image.Image):
         frame = np.asarray(frame.convert("RGB"))
     shape = tuple(np.shape(frame))
-    channels = 0 if _is_tensor(frame) else 2
+    channels = 0 if is_tensor(frame) else 2
     if len(shape) != 3 or shape[channels] not in (1, 3, 4) or 0 in shape:
         raise ValueError(f"a frame of shape {shape} is not a picture")
     if getattr(frame, "dtype", None) != np.uint8:
-        frame = (_floats(frame, "video").clip(0, 1) * 255).round().astype(np.uint8)
+        frame = (finite(floats(frame, "video"), "video").clip(0, 1) * 255).round().astype(np.uint8)
     pixels = np.moveaxis(frame, channels, 2)[..., :3]
     return np.broadcast_to(pixels, (*pixels.shape[:2], 3))
-
-
-def _floats(values: Any, kind: str) -> NDArray[np.float32]:
-    if _is_tensor(values):
-        values = values.detach().cpu()
-        values = values.float() if values.is_floating_point() else values  # numpy has no bfloat16
-    array = np.asarray(values)
-    if array.dtype.kind != "f":
-        raise ValueError(f"expected the {kind} as floats, got {array.dtype}")
-    if not np.isfinite(array).all():
-        raise ValueError(f"the {kind} has NaN or infinite values")
-    return array.astype(np.float32, copy=False)
-
-
-def _is_tensor(value: Any) -> bool:
-    return hasattr(value, "is_floating_point")

@@ -1,16 +1,155 @@
-"""Sound as a value that stages exchange."""
+"""Sound as a value that stages exchange. What cannot be read or written is a ValueError."""
 
-from typing import Any
+import io
+import os
+import wave
+from collections.abc import Iterable
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+MAX_SAMPLES = 10**9  # of all channels together: 2.9 hours of 48 kHz stereo, and just under 4 GiB
+_RESAMPLED_AT_ONCE = 2**20
 
 
 class Audio:
     """Floats from -1 to 1: one row of samples, or channels x samples."""
 
+    # Not a Struct or a dataclass, which the codec would send as a mapping.
     __slots__ = ("sample_rate", "samples")
 
     def __init__(self, samples: Any, sample_rate: int) -> None:
-        self.samples: NDArray[np.float32] = np.asarray(samples, np.float32)
-        self.sample_rate = sample_rate
+        self.samples = floats(samples, "audio")
+        self.sample_rate = _rate(sample_rate)
+        shape = self.samples.shape
+        if not (len(shape) == 1 or (len(shape) == 2 and 1 <= shape[0] <= 8)):
+            raise ValueError(f"expected audio of up to 8 channels x samples, got {shape}")
+
+    @classmethod
+    def read(cls, source: str | os.PathLike[str] | bytes) -> Self:
+        """The first sound track of a file, or of a file's bytes, in any format that FFmpeg has."""
+        import av
+
+        named = isinstance(source, str | os.PathLike)
+        data, rate, channels = bytearray(), 0, 0
+        try:
+            with (
+                open(source, "rb") if named else io.BytesIO(source) as file,  # type: ignore[arg-type]
+                # A playlist is a format too, and would have FFmpeg open whatever it names.
+                av.open(
+                    file,
+                    "r",
+                    container_options={"protocol_whitelist": "none"},
+                    metadata_errors="ignore",
+                ) as container,
+            ):
+                interleaved = av.AudioResampler("flt")
+                for frame in container.decode(audio=0) if container.streams.audio else ():
+                    for part in interleaved.resample(frame):
+                        rate, channels = part.sample_rate, part.layout.nb_channels
+                        data += part.to_ndarray().data
+                    _check_length(len(data) // 4)
+        except av.FFmpegError as error:
+            raise ValueError(f"it cannot be read as audio: {error.strerror}") from error
+        if not data:
+            raise ValueError("it has no sound")
+        samples = np.frombuffer(data, np.float32)
+        return cls(samples if channels == 1 else samples.reshape(-1, channels).T, rate)
+
+    @classmethod
+    def join(cls, clips: Iterable["Audio"]) -> Self:
+        """One after the other."""
+        clips = list(clips)
+        if len(kinds := {(clip.sample_rate, clip.channels) for clip in clips}) != 1:
+            found = ", ".join(f"{count} x {rate} Hz" for rate, count in sorted(kinds)) or "none"
+            raise ValueError(f"expected clips of one rate and channel count, got {found}")
+        rows = np.hstack([np.atleast_2d(clip.samples) for clip in clips])
+        return cls(rows[0] if clips[0].samples.ndim == 1 else rows, clips[0].sample_rate)
+
+    @property
+    def channels(self) -> int:
+        return len(np.atleast_2d(self.samples))
+
+    @property
+    def seconds(self) -> float:
+        return int(self.samples.shape[-1]) / self.sample_rate
+
+    def mono(self, sample_rate: int) -> NDArray[np.float32]:
+        """The mean of the channels, at that rate."""
+        row: NDArray[np.float32] = np.atleast_2d(finite(self.samples, "audio")).mean(0)
+        if _rate(sample_rate) == self.sample_rate:
+            return row
+        import av
+
+        length = round(self.seconds * sample_rate)
+        _check_length(length)
+        # The filter holds back the end of a clip, and all of a very short one.
+        row = np.pad(row, (0, 64 * (1 + self.sample_rate // sample_rate)))
+        resampler, data = av.AudioResampler("flt", "mono", sample_rate), bytearray()
+        try:
+            for start in range(0, len(row), _RESAMPLED_AT_ONCE):
+                part = row[None, start : start + _RESAMPLED_AT_ONCE]
+                frame = av.AudioFrame.from_ndarray(part, "flt", "mono")
+                frame.sample_rate = self.sample_rate
+                for resampled in resampler.resample(frame):
+                    data += resampled.to_ndarray().data
+        except av.FFmpegError as error:
+            raise ValueError(f"it cannot be resampled to {sample_rate} Hz: {error}") from error
+        return np.frombuffer(data, np.float32)[:length]
+
+    def pcm(self) -> NDArray[np.int16]:
+        """Samples x channels, clipped to ±1."""
+        rows = np.atleast_2d(finite(self.samples, "audio"))
+        return np.ascontiguousarray((rows.T.clip(-1, 1) * 32767).round(), np.int16)
+
+    def wav(self) -> bytes:
+        """A file of 16-bit PCM."""
+        pcm, file = self.pcm(), io.BytesIO()
+        with wave.open(file, "wb") as writer:
+            writer.setnchannels(self.channels)
+            writer.setsampwidth(2)
+            writer.setframerate(self.sample_rate)
+            writer.writeframes(pcm.tobytes())
+        return file.getvalue()
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Audio):
+            return NotImplemented
+        return self.sample_rate == other.sample_rate and np.array_equal(self.samples, other.samples)
+
+    def __repr__(self) -> str:
+        channels = "mono" if self.channels == 1 else f"{self.channels} channels"
+        return f"Audio({self.seconds:.2f} s, {self.sample_rate} Hz, {channels})"
+
+
+def floats(values: Any, kind: str) -> NDArray[np.float32]:
+    """From an array, a tensor or lists. Integers are refused, as their full scale is unknown."""
+    if is_tensor(values):
+        values = values.detach().cpu()
+        values = values.float() if values.is_floating_point() else values  # numpy has no bfloat16
+    array = np.asarray(values)
+    if array.dtype.kind != "f":
+        raise ValueError(f"expected the {kind} as floats, got {array.dtype}")
+    return array.astype(np.float32, copy=False)
+
+
+def finite(array: NDArray[np.float32], kind: str) -> NDArray[np.float32]:
+    if not np.isfinite(array).all():
+        raise ValueError(f"the {kind} has NaN or infinite values")
+    return array
+
+
+def is_tensor(value: Any) -> bool:
+    return hasattr(value, "is_floating_point")
+
+
+def _rate(rate: Any) -> int:
+    if not (isinstance(rate, int | float | np.number) and 1 <= rate <= 768_000 and rate % 1 == 0):
+        raise ValueError(f"sample_rate: expected a whole number from 1 to 768000, got {rate!r}")
+    return int(rate)
+
+
+def _check_length(samples: int) -> None:
+    if samples > MAX_SAMPLES:
+        raise ValueError(f"it is longer than the limit of {MAX_SAMPLES:,} samples")

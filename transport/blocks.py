@@ -1,4 +1,4 @@
-"""Tensors, arrays and images as their raw bytes, and back."""
+"""Tensors, arrays, images and audio as their raw bytes, and back."""
 
 import math
 import re
@@ -11,9 +11,11 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 from PIL import Image, ImagePalette
 
+from .audio import Audio
 from .segments import Loan
 
 TENSOR, ARRAY, IMAGE = range(3)
+AUDIO = 4  # 3 is the codec's PATH
 Bytes = NDArray[np.uint8]
 
 _ITEM_BYTES = {
@@ -38,6 +40,7 @@ class Block(Struct, array_like=True):
     data: bytearray | Loan | None = None
     palette: tuple[str, list[int]] | None = None
     transparency: int | bytes | tuple[int, ...] | None = None
+    sample_rate: int = 0
 
 
 def split(value: Any, reserve: Callable[[int], None]) -> tuple[int, Block, Bytes] | None:
@@ -65,6 +68,12 @@ def split(value: Any, reserve: Callable[[int], None]) -> tuple[int, Block, Bytes
         if value.palette:
             block.palette = value.palette.mode, value.getpalette(value.palette.mode) or []
         return IMAGE, block, data
+    if isinstance(value, Audio):
+        clip = Audio(value.samples, value.sample_rate)  # its fields may have been set since
+        reserve(clip.samples.nbytes)
+        block = Block(clip.samples.dtype.str, list(clip.samples.shape))
+        block.sample_rate = clip.sample_rate
+        return AUDIO, block, np.ascontiguousarray(clip.samples).reshape(-1).view(np.uint8)
     return None
 
 
@@ -73,6 +82,8 @@ def join(code: int, block: Block, data: Bytes) -> Any:
     count = math.prod(block.shape)
     if code == ARRAY and _ARRAY_FORMAT.fullmatch(block.format):
         return data.view(block.format).reshape(block.shape)
+    if code == AUDIO and block.format in ("<f4", ">f4"):
+        return Audio(data.view(block.format).reshape(block.shape), block.sample_rate)
     if code == TENSOR and count * _ITEM_BYTES.get(block.format, math.nan) == data.size:
         import torch
 
@@ -89,4 +100,4 @@ def join(code: int, block: Block, data: Bytes) -> Any:
             if block.transparency is not None:
                 image.info["transparency"] = block.transparency
             return image
-    raise ValueError("a tensor, array or image does not match its description")
+    raise ValueError("a tensor, array, image or audio clip does not match its description")

@@ -10,6 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
+from omnistage import Audio
 from omnistage.transport import segments
 from omnistage.transport.codec import Codec, EncodeError
 from omnistage.transport.messages import Reply
@@ -83,6 +84,21 @@ def test_images_cross_exactly(ends, mode, side):
     got, _ = cross(ends, image)
     assert (got.mode, got.size, got.tobytes()) == (mode, image.size, image.tobytes())
     assert got.getpalette() == image.getpalette()
+
+
+@pytest.mark.parametrize("shape", [(0,), (5,), (1, 5), (2, 0), (2, 100_000)])
+def test_audio_crosses_exactly(ends, shape):
+    samples = np.random.default_rng(0).random(shape[::-1], np.float32).T
+    got, _ = cross(ends, Audio(samples, 22_050))
+    np.testing.assert_array_equal(got.samples, samples, strict=True)
+    assert got.sample_rate == 22_050 and got.samples.flags.writeable
+
+
+def test_audio_that_was_spoilt_after_it_was_made_is_refused_by_its_sender(ends):
+    clip = Audio([0.5], 8000)
+    clip.sample_rate = 0
+    with pytest.raises(EncodeError, match=r"value \(Audio\).*sample_rate"):
+        cross(ends, clip)
 
 
 def test_numpy_scalars_paths_and_tuples_arrive_as_documented(ends):

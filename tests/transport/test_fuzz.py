@@ -15,6 +15,8 @@ from hypothesis.extra import numpy as arrays
 from msgspec import msgpack
 from PIL import Image
 
+from omnistage import Audio
+from omnistage.transport.blocks import AUDIO
 from omnistage.transport.codec import Codec, DecodeError
 from omnistage.transport.messages import Chunk, Emit, Mark, Message, Reply, Submit
 
@@ -29,6 +31,7 @@ plain = st.recursive(
     max_leaves=12,
 )
 RICH = [torch.ones(2), np.ones(2), Image.new("P", (2, 2)), Image.new("RGB", (1, 2)), Path("a")]
+RICH += [Audio([[0.5], [1]], 8000)]
 SOUND = [Submit(1, {"a": RICH}, {"b": 2}, True), Emit(2, Chunk(RICH), Mark(), [3])]
 many = settings(max_examples=600)
 
@@ -109,6 +112,20 @@ def test_a_block_that_lies_about_itself_is_an_error(code, format, shape, data, p
         if isinstance(value, np.ndarray | torch.Tensor):
             assert (list(value.shape), value.nbytes) == (shape, len(data))
             assert value.dtype != object
+
+
+@many
+@given(
+    st.sampled_from(["<f4", "<f4", "<i4", "<f8", "|O", "float32"]),
+    st.lists(sizes, max_size=3),
+    st.sampled_from([0, 1, 4, 16, 64]).map(bytes),
+    st.sampled_from([8000, 8000, 0, -1, 2**40, None]),
+)
+def test_audio_that_lies_about_itself_is_an_error(format, shape, data, rate):
+    if messages := decode(with_block(AUDIO, [format, shape, data, None, None, rate])):
+        samples = messages[0].value.samples
+        assert (list(samples.shape), samples.nbytes) == (shape, len(data))
+        assert (format, rate) == ("<f4", 8000) and samples.ndim in (1, 2)
 
 
 @pytest.mark.parametrize(
