@@ -38,6 +38,16 @@ class TextRequest(Struct, frozen=True):
     ignore_eos: bool = False
     seed: Seed | None = None
     lora: Choice | None = None
+    json_schema: dict[str, Any] | None = None
+    regex: Words | None = None
+
+    @property
+    def constrained(self) -> bool:
+        return self.json_schema is not None or self.regex is not None
+
+
+# A template's field takes any of these names for itself.
+_YIELDING = frozenset(TextRequest.__struct_fields__[TextRequest.__struct_fields__.index("lora") :])
 
 
 class Usage(Struct, frozen=True):
@@ -55,6 +65,7 @@ class TextOutput(Struct, frozen=True):
     seed: int
     reasoning: str = ""
     weight_version: int | str = 0
+    json: Any = None
 
 
 class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
@@ -97,8 +108,8 @@ class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
 
     def parse(self, arguments: Mapping[str, Any]) -> TextRequest:
         own = {k: v for k, v in arguments.items() if k in TextRequest.__struct_fields__}
-        if "lora" in own and not self.takes_lora:
-            del own["lora"]
+        for name in self.template_fields & _YIELDING if self.template else ():
+            own.pop(name, None)
         request = convert(own, TextRequest, InvalidRequest)
         if request.messages and (request.prompt is not None or request.raw):
             raise InvalidRequest("messages: cannot go with `prompt` or `raw`")
@@ -108,8 +119,11 @@ class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
             raise InvalidRequest("logit_bias: its keys are token ids")
         if request.choices is not None and not request.choices:
             raise InvalidRequest("choices: there are none")
-        if request.choices and (request.stop or request.ignore_eos):
-            raise InvalidRequest("choices: cannot go with `stop` or `ignore_eos`")
+        forms = [n for n in ("choices", "json_schema", "regex") if getattr(request, n) is not None]
+        if len(forms) > 1:
+            raise InvalidRequest(f"{forms[0]}: cannot go with `{forms[1]}`")
+        if forms and (request.stop or request.ignore_eos):
+            raise InvalidRequest(f"{forms[0]}: cannot go with `stop` or `ignore_eos`")
         return request
 
     def check_values(self, arguments: Mapping[str, Any], signature: Signature | None) -> None:

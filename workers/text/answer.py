@@ -1,7 +1,10 @@
 """From tokens to an answer's text, in deltas that never have to be taken back."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
+
+from torch import Tensor
 
 THINK, END_THINK = "<think>", "</think>"
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
@@ -13,10 +16,14 @@ class Answer(ABC):
     reasoning = ""
     thinking = False
     stopped = False
+    warnings: Sequence[str] = ()
 
     def allowed(self) -> list[int] | None:
         """The tokens that may come next; None for all."""
         return None
+
+    def restrict(self, logits: Tensor) -> None:  # noqa: B027
+        """Bans tokens in place, where too many are allowed for a list."""
 
     @abstractmethod
     def add(self, token: int) -> tuple[list[int], str]:
@@ -25,6 +32,10 @@ class Answer(ABC):
     def finish(self) -> str:
         """The text that was held back."""
         return ""
+
+    def parsed(self) -> Any:
+        """The finished text as a value, if it is JSON."""
+        return None
 
 
 class Detokenizer:

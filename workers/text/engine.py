@@ -20,6 +20,7 @@ from ..scheduler import Limits
 from ..weights import Modules
 from .answer import THINK, Answer, FreeAnswer
 from .choices import ChosenAnswer, Tries
+from .grammar import Grammars
 from .linear import prepack, unpack
 from .lora import TextLoader
 from .packed import STEP_TOKENS, PackedRunner
@@ -56,6 +57,7 @@ class TextEngine(ControlledEngine[Writing]):
         self._special = frozenset(self._tokenizer.all_special_ids)
         self._vocabulary = model.get_input_embeddings().weight.shape[0]
         self._tries = Tries(self._tokenizer)
+        self._grammars = Grammars(self._tokenizer, self._eos)
 
         config = model.config.get_text_config()
         longest = getattr(config, "max_position_embeddings", None)
@@ -147,6 +149,9 @@ class TextEngine(ControlledEngine[Writing]):
                 stop=[request.stop] if isinstance(request.stop, str) else request.stop or [],
                 thinking=text.rstrip().endswith(THINK),
             )
+            if request.constrained:
+                answer = self._grammars.answer(request, text, answer)
+                job.warnings += answer.warnings
         sequence = Sequence(tokens, len(tokens), len(tokens) + max_tokens, request.ignore_eos)
         lora = sequence.adapters = self._loras.select(request.lora)
         job.state, job.adapters = Writing(sequence, sampler, answer, lora), frozenset(dict(lora))
@@ -179,6 +184,7 @@ class TextEngine(ControlledEngine[Writing]):
                 job.error = error
 
     def _advance(self, job: Job[Writing], logits: torch.Tensor) -> None:
+        job.state.answer.restrict(logits)
         token = job.state.sampler.pick(logits, job.state.sequence, job.state.answer.allowed())
         if job.outlet:
             job.outlet.tokens.append(token)
@@ -213,6 +219,7 @@ class TextEngine(ControlledEngine[Writing]):
             "seed": job.settled_params["seed"],
             "reasoning": answer.reasoning,
             "weight_version": self._weights.version,
+            "json": answer.parsed(),
         }
 
     def close(self, job: Job[Writing]) -> None:
