@@ -1,8 +1,53 @@
 """What a new stage type is written against. Importing it loads no model library."""
 
-from .stages.options import StageOptions
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .stages.convert import convert
+from .stages.options import Count, ModelOptions, Seed, StageOptions
 from .transport.messages import Ready, Signature
 from .workers.engine import Engine, Job
 from .workers.scheduler import Limits, Need
 
-__all__ = ["Engine", "Job", "Limits", "Need", "Ready", "Signature", "StageOptions"]
+if TYPE_CHECKING:
+    from .workers.decoder import Context, Decoder, Reading
+    from .workers.model import LOADING, ModelEngine, weight_bytes
+    from .workers.text.answer import Detokenizer
+    from .workers.turns import Turns
+
+# These are imported on first use, as they may load torch: name them only in an engine's file.
+_FOR_MODELS = {
+    "decoder": ("Context", "Decoder", "Reading"),
+    "model": ("LOADING", "ModelEngine", "weight_bytes"),
+    "text.answer": ("Detokenizer",),
+    "turns": ("Turns",),
+}
+
+__all__ = [
+    "LOADING",
+    "Context",
+    "Count",
+    "Decoder",
+    "Detokenizer",
+    "Engine",
+    "Job",
+    "Limits",
+    "ModelEngine",
+    "ModelOptions",
+    "Need",
+    "Reading",
+    "Ready",
+    "Seed",
+    "Signature",
+    "StageOptions",
+    "Turns",
+    "convert",
+    "weight_bytes",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _FOR_MODELS.items():
+        if name in names:
+            return getattr(importlib.import_module(f".workers.{module}", __package__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
