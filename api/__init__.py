@@ -3,6 +3,7 @@
 from .orchestrator.orchestrator import Orchestrator
 from .orchestrator.results import (
     Failure,
+    ItemDone,
     PipelineSwap,
     Rank,
     ReplicaHealth,
@@ -42,6 +43,7 @@ __all__ = [
     "Failure",
     "FunctionOutput",
     "InvalidRequest",
+    "ItemDone",
     "Lora",
     "OmniError",
     "Orchestrator",

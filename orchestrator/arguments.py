@@ -1,7 +1,7 @@
 """Works out every stage's parameters for a request, and refuses a bad one before it starts."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..stages.convert import plain
@@ -9,7 +9,7 @@ from ..stages.options import MAX_SEED, check_names
 from ..transport.errors import InvalidRequest, unknown
 from ..transport.messages import Signature
 from .config import Config
-from .graph import REQUEST
+from .references import REQUEST
 from .results import Inputs, Params
 
 
@@ -46,7 +46,10 @@ def _drawn(seed: Any) -> Any:
 
 def with_integer_seeds(config: Config, inputs: dict[str, Any]) -> dict[str, Any]:
     """For the input `seed`, and any other that a stage reads as its `seed`."""
-    sources = (r for wiring in config.graph.wiring.values() for r in (wiring or {}).get("seed", ()))
+    wires = (
+        wiring["seed"] for wiring in config.graph.wiring.values() if wiring and "seed" in wiring
+    )
+    sources = (reference for wire in wires for reference in wire.references)
     seeds = {"seed", *(source.path[0] for source in sources if source.origin == REQUEST)}
     return {name: _drawn(value) if name in seeds else value for name, value in inputs.items()}
 
@@ -61,13 +64,24 @@ def optional_seconds(name: str, value: Any) -> float | None:
     return None if value is None else checked_seconds(name, value)
 
 
+def wanted_outputs(config: Config, outputs: Any) -> list[str]:
+    if not isinstance(outputs, list | tuple | set | frozenset) or not outputs:
+        raise InvalidRequest(f"outputs: expected a list of one or more stages, got {outputs!r}")
+    for name in outputs:
+        if not isinstance(name, str) or name not in config.stages:
+            raise InvalidRequest(f"outputs: {unknown('stage', name, config.stages)}")
+    return [name for name in config.stages if name in outputs]
+
+
 def stage_params(
     config: Config,
     signatures: Mapping[str, Signature],
     inputs: dict[str, Any],
     params: Params | None,
     seed: int,
+    needed: Collection[str],
 ) -> dict[str, dict[str, Any]]:
+    """Of the stages that are needed. The others' are checked too."""
     params = {} if params is None else params
     if not isinstance(params, Mapping):
         raise InvalidRequest("params: expected a mapping from stage names to their parameters")
@@ -84,7 +98,7 @@ def stage_params(
     for name, options in config.stages.items():
         signature, given = signatures[name], params.get(name, {})
         known, later = config.graph.foreseen(name, inputs)
-        own = resolved[name] = {**options.defaults, **given}
+        own = {**options.defaults, **given}
         if "seed" in own:
             own["seed"] = _drawn(own["seed"])
         if options.seeded and own.get("seed") is None:
@@ -96,7 +110,10 @@ def stage_params(
             arguments = own | known
             check_names(arguments, signature)
             options.check_values(arguments, signature)
-            options.check_present([*arguments, *later], signature)
+            if name in needed and name not in config.graph.skippable:
+                options.check_present([*arguments, *later], signature)
         except InvalidRequest as error:
             raise InvalidRequest(f"stage {name!r}: {error}", stage=name) from None
+        if name in needed:
+            resolved[name] = own
     return resolved

@@ -14,7 +14,8 @@ from ..stages.options import Count, Placement, StageOptions, check_names
 from ..stages.text import TextRequest
 from ..transport.errors import ConfigError, InvalidRequest, unknown
 from ..transport.messages import Signature
-from .graph import REQUEST, Graph
+from .graph import Graph
+from .references import REQUEST
 from .sources import ConfigLike, read_source
 
 

@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from msgspec import structs
@@ -11,19 +12,24 @@ from msgspec import structs
 from ..stages.lora import AT_START, scales
 from ..transport.errors import Aborted, DeadlineExceeded, InvalidRequest, OmniError
 from ..transport.messages import Done, StageEvent, StageStats
+from ..transport.parcels import opened
 from .config import Config
-from .graph import REQUEST
-from .results import Event, Outcome, Result, StageDone
+from .decisions import Decider, Decision
+from .flow import Flow, after_all
+from .references import REQUEST
+from .results import Event, ItemDone, Outcome, Result, StageDone
+from .spread import Spread
 from .stage import Stage
+from .stream import OnRead, Pieces, Stream
 from .timeline import Span, Timeline
-from .visit import OnRead, Visit
+from .visit import Supply, Visit, Visitor
 
 OnEvent = Callable[[Event, OnRead | None], None]
 numbers = itertools.count()
 
 
 class Flight:
-    """Ends exactly once: `on_end` gets its Result or its error."""
+    """Runs the stages that have `params`. Ends exactly once: `on_end` gets its Result or error."""
 
     def __init__(
         self,
@@ -31,11 +37,13 @@ class Flight:
         seed: int,
         config: Config,
         stages: Mapping[str, Stage],
+        deciders: Mapping[str, Decider],
         inputs: dict[str, Any],
         params: dict[str, dict[str, Any]],
         on_event: OnEvent | None,
         on_end: Callable[[Outcome], None],
         *,
+        outputs: Sequence[str],
         timeout: float | None,
         priority: int,
         keep_items: bool,
@@ -47,16 +55,21 @@ class Flight:
         self._keep_items = keep_items
         self._arrived = time.perf_counter()
         self._seed = seed
-        self._config = config
+        self._graph = config.graph
         self._stages = stages
+        self._deciders = deciders
         self._params = params
+        self._outputs = outputs
         self._on_event = on_event
         self._on_end: Callable[[Outcome], None] | None = on_end
         self._values: dict[str, Any] = {REQUEST: inputs}
         self._stats: dict[str, StageStats] = {}
         self._warnings: list[str] = []
-        self._visits: dict[str, Visit] = {}
-        self._ended: set[str] = set()
+        self._waiting = set(params)  # the stages that have not begun
+        self._running: dict[str, Visit | Spread] = {}
+        self._ended = stages.keys() - params.keys()
+        self._skipped: list[str] = []
+        self._flow = Flow(self._graph, self._on_more, self._break) if self._graph.inflows else None
         self._moved: asyncio.Event | None = None  # for whoever waits until it has passed a stage
         self._timeline = timeline if timeline and timeline.recording else None
         self._spans: dict[str, Span] = {}
@@ -67,23 +80,59 @@ class Flight:
             late = DeadlineExceeded(f"request {self.id!r} did not finish within {timeout:g} s")
             self._timer = asyncio.get_running_loop().call_later(timeout, self.fail, late)
 
-    def start(self) -> None:
-        for name, before in self._config.graph.before.items():
-            if not before:
-                self._visit(name, self._arrived)
+    # Into a stage.
 
-    def _visit(self, name: str, arrived: float) -> None:
-        if self._on_end is None:
+    def start(self) -> None:
+        for name in self._graph.roots:
+            self._begin(name)
+
+    def _begin(self, name: str) -> None:
+        """If its turn has come. A stream's reader waits for the first piece, so that it never
+        holds a place while its producer waits for one."""
+        graph = self._graph
+        if name not in self._waiting or not graph.waits[name] <= self._ended:
             return
-        stage = self._stages[name]
-        inputs = self._config.graph.inputs(name, self._values)
-        params = self._params[name]
+        if (inflow := graph.inflows.get(name)) and inflow.reference.origin not in self._ended:
+            stream = self._stream_into(name)
+            if stream is None or not stream.waiting:
+                return
+        self._waiting.remove(name)
+        if self._skipped and graph.is_cut_off(name, self._skipped):
+            self._skip(name)
+            return
+        inputs = graph.inputs(name, self._values)
+        if decider := self._deciders.get(name):
+            decider.decide(self._values, inputs, partial(self._on_decision, name, inputs))
+        else:
+            self._run(name, inputs, None)
+
+    def _on_decision(self, name: str, inputs: dict[str, Any], made: Decision | OmniError) -> None:
+        if self._on_end is None or name in self._ended:
+            return
+        if isinstance(made, OmniError):
+            self.on_error(name, made)
+        elif made.runs:
+            self._run(name, inputs, made.items)
+        else:
+            self._skip(name)
+
+    def _skip(self, name: str) -> None:
+        self._skipped.append(name)
+        self._move_on(name)
+
+    def _run(self, name: str, inputs: dict[str, Any], items: list[dict[str, Any]] | None) -> None:
+        graph, stage, params = self._graph, self._stages[name], self._params[name]
+        stream = self._stream_into(name)
+        streamed = graph.inflows[name].input if stream else None
         if stage.options.seeded and inputs.get("seed") is None:
             inputs.pop("seed", None)
-        for key in inputs:  # an input wins over a default
+        given = [*inputs, streamed] if streamed else [*inputs]
+        for key in given:  # an input wins over a default
             params.pop(key, None)
         try:
-            stage.options.check_present([*inputs, *params], stage.signature)
+            stage.options.check_present([*given, *params], stage.signature)
+            if name in graph.mapped and items is None and stream is None:
+                raise InvalidRequest(f"there is no {graph.inflows[name].edge.source}")
         except InvalidRequest as error:
             causes = "".join(f" ({warning})" for warning in self._warnings)
             self.on_error(name, InvalidRequest(f"stage {name!r}: {error}{causes}", stage=name))
@@ -93,59 +142,161 @@ class Flight:
         except InvalidRequest as error:
             self.on_error(name, error)
             return
-        stream = self._on_event is not None
-        keep_items = self._keep_items or bool(self._config.graph.after[name])
-        visit = Visit(self, inputs, params, stream, self.priority, keep_items, arrived)
-        self._visits[name] = visit
-        if self._timeline:
-            before = [self._spans[s] for s in self._config.graph.before[name] if s in self._spans]
-            after = before or [self._spans[REQUEST]]
-            self._spans[name] = self._timeline.visit(name, visit.id, arrived, after)
-            visit.timed = True
+        piped = False
+        for reader in graph.readers[name]:
+            if self._flow and reader in self._waiting:
+                self._flow.open(reader)
+                piped = True
+        if name in graph.mapped:
+            keep = not (piped or stream) or name in self._outputs or self._is_awaited(name)
+            pieces = stream or Pieces(items or ())
+            spread = Spread(self, stage, inputs, params, pieces, streamed, keep)
+            self._running[name] = spread
+            spread.pump()
+            return
+        visit = self._running[name] = self.visit_for(name, self, inputs, params)
+        if piped:
+            visit.stream = visit.piped = True
+            visit.output_wanted = name in self._outputs or self._is_awaited(name)
+        if stream and streamed:
+            visit.supply = Supply(streamed, stream, replays=stage.options.retries > 0)
         stage.submit(visit)
 
+    def visit_for(
+        self, name: str, visitor: Visitor, inputs: dict[str, Any], params: dict[str, Any]
+    ) -> Visit:
+        graph = self._graph
+        whole, stream = visitor is self, self._on_event is not None
+        arrived = self._arrived if whole and not graph.before[name] else time.perf_counter()
+        keep_items = self._keep_items or not whole or self._is_awaited(name)
+        visit = Visit(visitor, inputs, params, stream, self.priority, keep_items, arrived)
+        visit.followed = not self._ended.issuperset(graph.after[name])
+        if self._timeline:
+            before = [self._spans[s] for s in graph.before[name] if s in self._spans]
+            after = before or [self._spans[REQUEST]]
+            visit.span = self._spans[name] = self._timeline.visit(name, visit.id, arrived, after)
+        return visit
+
+    def _is_awaited(self, name: str) -> bool:
+        """Whether a later stage reads its finished output, and not just its stream."""
+        graph = self._graph
+        return any(name in graph.waits[s] for s in graph.after[name] if s not in self._ended)
+
+    def _stream_into(self, name: str) -> Stream | None:
+        return self._flow.streams.get(name) if self._flow else None
+
+    # While it runs.
+
     def on_event(self, name: str, event: StageEvent, on_read: OnRead | None) -> None:
+        if not (flow := self._flow) or not self._graph.readers[name]:
+            self.tell(name, event, on_read)
+            return
+        options = self._stages[name].options
+        shares = flow.shares_of_event(name, options, event)
+        waits = self._on_event is not None and options.waits_for_caller
+        on_read = after_all(len(shares) + waits, on_read)
+        self.tell(name, event, on_read if waits else None)
+        flow.put(shares, on_read)
+
+    def on_item(
+        self, name: str, index: int, output: Any, warnings: list[str], on_read: OnRead
+    ) -> None:
+        self._warnings += [f"item {index}: stage {name!r}: {warning}" for warning in warnings]
         if self._on_event:
-            self._on_event(structs.replace(event, stage=name), on_read)
+            self._on_event(ItemDone(name, index, opened(output)), None)
+        if flow := self._flow:
+            shares = flow.shares_of_output(name, output)
+            flow.put(shares, after_all(len(shares), on_read))
+        else:
+            on_read()
+
+    def tell(self, name: str, event: StageEvent, on_read: OnRead | None) -> None:
+        if self._on_event:
+            self._on_event(opened(structs.replace(event, stage=name)), on_read)
+
+    def _on_more(self, reader: str) -> None:
+        match self._running.get(reader):
+            case Spread() as spread:
+                spread.pump()
+            case Visit() as visit:
+                self._stages[reader].supply(visit)
+            case None:
+                self._begin(reader)
+
+    # Out of a stage.
 
     def on_done(self, name: str, done: Done) -> None:
-        output = self._values[name] = self._config.stages[name].output(done.output)
-        self._stats[name] = done.stats
-        self._params[name].update(done.params)
         self._warnings += [f"stage {name!r}: {warning}" for warning in done.warnings]
+        output = self._stages[name].options.output(done.output)
+        self.on_gathered(name, output, done.stats, done.params)
+
+    def on_gathered(
+        self, name: str, output: Any, stats: StageStats, params: dict[str, Any]
+    ) -> None:
+        self._values[name], self._stats[name] = output, stats
+        self._params[name].update(opened(params))
         if self._on_event:
-            self._on_event(StageDone(name, output, done.stats, self._params[name]), None)
+            self._on_event(StageDone(name, opened(output), stats, self._params[name]), None)
         self._move_on(name)
 
     def on_error(self, name: str, error: OmniError) -> None:
-        self._visits.pop(name, None)
+        self._running.pop(name, None)
         if name in self._spans:
             self._spans[name].end(type(error).__name__)
         if self._on_end is None:
             return
-        if self._config.stages[name].optional:
-            self._warnings.append(str(error))
-            self._move_on(name)
-        else:
+        if not self._stages[name].options.optional:
             self.fail(error)
+            return
+        self._warnings.append(str(error))
+        self._move_on(name, error)
 
-    def _move_on(self, name: str) -> None:
-        self._visits.pop(name, None)
+    def _move_on(self, name: str, error: OmniError | None = None) -> None:
+        graph = self._graph
+        self._running.pop(name, None)
+        self._waiting.discard(name)
         self._ended.add(name)
         if name in self._spans:
             self._spans[name].end("done")
         if self._moved:
             self._moved.set()
-        graph = self._config.graph
-        if len(self._ended) == len(graph.order):
-            outputs = {s: self._values[s] for s in self._config.outputs if s in self._values}
-            self._end(
-                Result(self.id, self._seed, outputs, self._stats, self._params, self._warnings)
-            )
-            return
-        # Listed first: a visit that fails at once comes back here before the next one starts.
-        for follower in [s for s in graph.after[name] if graph.before[s] <= self._ended]:
-            self._visit(follower, time.perf_counter())
+        if self._flow:
+            self._end_streams(self._flow, name, error)
+        if len(self._ended) < len(graph.order):
+            for follower in graph.after[name]:
+                self._begin(follower)
+        elif self._on_end is not None:
+            outputs = {s: self._values[s] for s in self._outputs if s in self._values}
+            whole = (opened(outputs), self._stats, self._params, self._warnings, self._skipped)
+            self._end(Result(self.id, self._seed, *whole))
+
+    def _end_streams(self, flow: Flow, name: str, error: OmniError | None) -> None:
+        """Tells its readers, and stops a producer that was working for this stage alone."""
+        graph = self._graph
+        if error:
+            flow.fail(name, error)
+        else:
+            flow.end(name, None if name in graph.mapped else self._values.get(name))
+        if stream := flow.streams.pop(name, None):
+            producer = graph.inflows[name].reference.origin
+            unread = producer not in self._outputs and self._ended.issuperset(graph.after[producer])
+            if unread and producer in self._running:
+                self._cancel(producer)
+                self._move_on(producer)
+            stream.close()
+
+    def _break(self, name: str, error: OmniError) -> None:
+        self._cancel(name)
+        self.on_error(name, error)
+
+    def _cancel(self, name: str) -> None:
+        match self._running.pop(name, None):
+            case Spread() as spread:
+                spread.cancel()
+            case Visit() as visit:
+                self._stages[name].cancel(visit)
+
+    # From outside.
 
     async def passed(self, stage: str) -> None:
         """Returns once it needs that stage no more."""
@@ -156,9 +307,9 @@ class Flight:
 
     def uses(self, stage: str, adapter: str) -> bool:
         """As far as can be told before it gets there."""
-        if self._on_end is None:
+        if self._on_end is None or stage in self._ended:
             return False
-        known, _ = self._config.graph.foreseen(stage, self._values[REQUEST])
+        known, _ = self._graph.foreseen(stage, self._values[REQUEST])
         chosen = (self._params[stage] | known).get("lora")
         return adapter == AT_START if chosen is None else adapter in scales(chosen)
 
@@ -167,7 +318,7 @@ class Flight:
 
     def fail(self, error: OmniError) -> None:
         """Does nothing if the request has ended."""
-        error.outputs = {name: value for name, value in self._values.items() if name != REQUEST}
+        error.outputs = {name: opened(v) for name, v in self._values.items() if name != REQUEST}
         self._end(error)
 
     def _end(self, outcome: Outcome) -> None:
@@ -180,8 +331,10 @@ class Flight:
             self._moved.set()
         for span in self._spans.values():
             span.end("done" if isinstance(outcome, Result) else type(outcome).__name__)
-        while self._visits:
-            name, visit = self._visits.popitem()
-            self._stages[name].cancel(visit)
-        self._values, self._on_event = {}, None
+        self._waiting.clear()
+        while self._running:
+            self._cancel(next(iter(self._running)))
+        if self._flow:
+            self._flow.streams.clear()
+        self._values, self._flow, self._on_event = {}, None, None
         on_end(outcome)

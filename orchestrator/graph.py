@@ -1,58 +1,127 @@
 """Which stage feeds which, and what a stage's inputs are once those before it have ended."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
 
-from msgspec import Struct
-
+from ..stages.edges import Condition, Edge
 from ..stages.options import StageOptions
-from ..transport.errors import ConfigError, unknown
-
-REQUEST = "request"
-_ABSENT = object()
+from ..transport.errors import ConfigError
+from .references import ABSENT, REQUEST, Reference, follow, is_empty, parse
 
 
-class Reference(NamedTuple):
-    """`writer.text`, `request.prompt`, or deeper: `painter.images.0`, `split.value.title`."""
+class Wire(NamedTuple):
+    references: list[Reference]
+    edge: Edge
 
-    origin: str
-    path: tuple[str, ...]
+
+class Inflow(NamedTuple):
+    """A stage's streamed input."""
+
+    input: str
+    reference: Reference
+    edge: Edge
 
 
 class Graph:
     def __init__(self, stages: Mapping[str, StageOptions]) -> None:
         # None for a stage that gets all the request's inputs.
         self.wiring = {name: _wiring(name, stages) for name in stages}
-        self.before = {name: self._origins(name) - {REQUEST} for name in stages}
+        self.conditions = {name: _conditions(name, stages) for name in stages}
+        self.inflows = {name: each for name in stages if (each := self._inflow(name, stages))}
+        self.mapped = {s for s in stages if any(edge.each for edge in stages[s].edges.values())}
+        self.before = {name: _origins(self._references(name)) for name in stages}
         self.after = {name: [s for s in stages if name in self.before[s]] for name in stages}
+        # Those that must have ended, which the producer of its stream need not.
+        self.waits = {name: _origins(self._references(name, streams=False)) for name in stages}
+        self.readers = {
+            name: [s for s, inflow in self.inflows.items() if inflow.reference.origin == name]
+            for name in stages
+        }
         sorter = TopologicalSorter({name: sorted(self.before[name]) for name in stages})
         try:
             self.order = list(sorter.static_order())
         except CycleError as error:
             raise ConfigError(f"stages: they form a cycle: {' -> '.join(error.args[1])}") from None
+        self._check_streams_can_end()
+        self.roots = [name for name in stages if not self.before[name]]
+        self.skippable: set[str] = set()
+        for name in self.order:
+            if self.conditions[name] or self.is_cut_off(name, self.skippable):
+                self.skippable.add(name)
         # The request's inputs that some stage reads; None if a stage takes them all.
         self.request_inputs: set[str] | None = None
         if None not in self.wiring.values():
             references = (r for name in stages for r in self._references(name))
             self.request_inputs = {r.path[0] for r in references if r.origin == REQUEST}
 
-    def _references(self, stage: str) -> list[Reference]:
-        return [r for references in (self.wiring[stage] or {}).values() for r in references]
+    def _references(self, stage: str, streams: bool = True) -> list[Reference]:
+        wires = (w for w in (self.wiring[stage] or {}).values() if streams or not w.edge.stream)
+        tested = (reference for reference, _ in self.conditions[stage].values())
+        return [*(reference for wire in wires for reference in wire.references), *tested]
 
-    def _origins(self, stage: str) -> set[str]:
-        return {reference.origin for reference in self._references(stage)}
+    def _inflow(self, stage: str, stages: Mapping[str, StageOptions]) -> Inflow | None:
+        wiring = self.wiring[stage] or {}
+        streamed = [name for name, wire in wiring.items() if wire.edge.stream]
+        if not streamed:
+            return None
+        name, *others = streamed
+        (reference,), edge = wiring[name]
+        others += [k for k, wire in wiring.items() if wire.edge.each and k != name]
+        problem = _why_no_stream(reference, edge, stages)
+        if others:
+            problem = f"a stage with a stream has no other, and no other `each`: see {others[0]!r}"
+        elif not edge.each and not stages[stage].takes_streams:
+            problem = (
+                f"a {stages[stage].type} stage needs its whole input; add `each: true` to run it "
+                f"on each {edge.stream}"
+            )
+        if problem:
+            raise ConfigError(f"stages.{stage}.inputs.{name}.stream: {problem}")
+        return Inflow(name, reference, edge)
+
+    def _check_streams_can_end(self) -> None:
+        """Stages that streams join run side by side, and one that waits holds the others back."""
+        head: dict[str, str] = {}
+        waits: dict[str, dict[str, tuple[str, str]]] = {}
+        for name in self.order:
+            head[name] = head[self.inflows[name].reference.origin] if name in self.inflows else name
+            for other in sorted(self.waits[name]):
+                waits.setdefault(head[name], {})[head[other]] = name, other
+        try:
+            TopologicalSorter(waits).prepare()
+        except CycleError as error:
+            first, second, *_ = error.args[1]
+            name, other = waits[second][first]
+            raise ConfigError(
+                f"stages.{name}: it waits for {other!r} to end, which may in turn wait for it to "
+                "read a stream; make that a plain edge"
+            ) from None
+
+    def needed_for(self, outputs: Iterable[str]) -> set[str]:
+        needed = set(outputs)
+        for name in reversed(self.order):
+            if name in needed:
+                needed |= self.before[name]
+        return needed
+
+    def is_cut_off(self, stage: str, skipped: Collection[str]) -> bool:
+        """Whether it has an input whose every source was skipped."""
+        return any(
+            not wire.edge.optional and all(r.origin in skipped for r in wire.references)
+            for wire in (self.wiring[stage] or {}).values()
+        )
 
     def inputs(self, stage: str, values: Mapping[str, Any]) -> dict[str, Any]:
-        """`values` has the request's inputs and the finished stages' outputs. Each input is the
-        first of its sources that exists and is not empty; failing that, the first that exists."""
+        """All but a streamed one. Each is the first of its sources that exists and is not empty;
+        failing that, the first that exists."""
         if (wiring := self.wiring[stage]) is None:
             return dict(values[REQUEST])
         inputs: dict[str, Any] = {}
-        for name, references in wiring.items():
-            for reference in references:
-                if (value := _follow(reference, values)) is not _ABSENT:
-                    if len(references) == 1 or not _empty(value):
+        for name, (references, edge) in wiring.items():
+            for reference in () if edge.stream else references:
+                if (value := follow(reference, values)) is not ABSENT:
+                    if len(references) == 1 or not is_empty(value):
                         inputs[name] = value
                         break
                     inputs.setdefault(name, value)
@@ -60,57 +129,59 @@ class Graph:
 
     def foreseen(self, stage: str, request: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """Before any stage has run: the inputs known already, and the names of those to come."""
+        known = self.inputs(stage, {REQUEST: request})
         later = [
             name
-            for name, references in (self.wiring[stage] or {}).items()
+            for name, (references, edge) in (self.wiring[stage] or {}).items()
             if any(reference.origin != REQUEST for reference in references)
+            or (name in known and (edge.each or edge.transform))
         ]
-        known = self.inputs(stage, {REQUEST: request})
         return {name: value for name, value in known.items() if name not in later}, later
 
 
-def _wiring(stage: str, stages: Mapping[str, StageOptions]) -> dict[str, list[Reference]] | None:
-    if (inputs := stages[stage].inputs) is None:
+def _origins(references: list[Reference]) -> set[str]:
+    return {reference.origin for reference in references} - {REQUEST}
+
+
+def _wiring(stage: str, stages: Mapping[str, StageOptions]) -> dict[str, Wire] | None:
+    if stages[stage].inputs is None:
         return None
     wiring = {}
-    for name, sources in inputs.items():
+    for name, edge in stages[stage].edges.items():
         try:
-            if not sources:
+            if not edge.sources:
                 raise ConfigError("there is no source")
-            listed = [sources] if isinstance(sources, str) else sources
-            wiring[name] = [_reference(source, stages) for source in listed]
+            wiring[name] = Wire([parse(source, stages) for source in edge.sources], edge)
         except ConfigError as error:
             raise ConfigError(f"stages.{stage}.inputs.{name}: {error}") from None
     return wiring
 
 
-def _reference(text: str, stages: Mapping[str, StageOptions]) -> Reference:
-    origin, *path = text.split(".")
-    if not path or not all(path):
-        raise ConfigError(f"{text!r} is not a source such as request.prompt or writer.text")
-    if origin != REQUEST:
-        if origin not in stages:
-            raise ConfigError(unknown("stage", origin, [REQUEST, *stages]))
-        if path[0] not in (fields := stages[origin].output_type.__struct_fields__):
-            raise ConfigError(f"{text}: {unknown('output', path[0], fields)}")
-    return Reference(origin, tuple(path))
+def _conditions(
+    stage: str, stages: Mapping[str, StageOptions]
+) -> dict[str, tuple[Reference, Condition]]:
+    conditions = {}
+    for key, condition in stages[stage].conditions.items():
+        try:
+            conditions[key] = parse(condition.source, stages), condition
+        except ConfigError as error:
+            raise ConfigError(f"stages.{stage}.{key}: {error}") from None
+    return conditions
 
 
-def _follow(reference: Reference, values: Mapping[str, Any]) -> Any:
-    value = values.get(reference.origin, _ABSENT)
-    for part in reference.path:
-        if isinstance(value, Struct):
-            value = getattr(value, part, _ABSENT)
-        elif isinstance(value, Mapping):
-            value = value.get(part, _ABSENT)
-        elif isinstance(value, list | tuple) and part.isdecimal() and int(part) < len(value):
-            value = value[int(part)]
-        else:
-            return _ABSENT
-    return value
-
-
-def _empty(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    return value is None or (isinstance(value, bytes | list | tuple | dict) and not value)
+def _why_no_stream(
+    reference: Reference, edge: Edge, stages: Mapping[str, StageOptions]
+) -> str | None:
+    origin = reference.origin
+    if origin == REQUEST:
+        return "a request's input is there whole; for its items, use `each: true` alone"
+    if reference.gathers:
+        by_item = edge.stream == "chunk"
+        return None if by_item else f"{origin!r} has `each`, and streams its items: use `chunk`"
+    options = stages[origin]
+    fields = options.output_type.__struct_fields__
+    live = sorted({options.streams_text, options.streams_chunks}.intersection(fields), key=str)
+    if len(reference.path) == 1 and reference.path[0] in live:
+        return None
+    offered = " and ".join(f"{origin}.{field}" for field in live) or "nothing"
+    return f"{edge.sources[0]} exists only at the end; that stage streams {offered}"

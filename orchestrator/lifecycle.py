@@ -14,6 +14,7 @@ from ..transport.errors import Aborted, InvalidRequest, OmniError, unknown
 from ..transport.messages import Signature
 from .arguments import checked_integer, checked_seconds, optional_seconds
 from .config import load_config
+from .decisions import deciders
 from .entrance import Entrance
 from .flight import Flight
 from .results import Failure, ReplicaHealth
@@ -33,8 +34,9 @@ class Lifecycle:
         self.config = load_config(config)
         threads = ThreadShares(self.config.stages.values())
         self._entrance = Entrance(self.config.max_active)
+        after = self.config.graph.after
         self._stages = {
-            name: Stage(name, options, threads, self._entrance, self._on_change)
+            name: Stage(name, options, threads, bool(after[name]), self._entrance, self._on_change)
             for name, options in self.config.stages.items()
         }
         self._signatures: dict[str, Signature] = {}
@@ -65,6 +67,7 @@ class Lifecycle:
         self._state = "starting"
         self._loaded: asyncio.Future[None] = loop.create_future()
         try:
+            self._deciders = deciders(self.config)
             for stage in self._stages.values():
                 stage.fleet.start()
             await self._loaded

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import random
 import sys
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from contextlib import asynccontextmanager
 
 import anyio
@@ -17,13 +17,14 @@ from .arguments import (
     named_inputs,
     optional_seconds,
     stage_params,
+    wanted_outputs,
     with_integer_seeds,
 )
 from .control import Control
 from .feed import Feed, Item, Requests
 from .flight import Flight, OnEvent
 from .mailbox import Mailbox
-from .results import Event, Inputs, Outcome, Params, Request, Result, SeedLike
+from .results import Event, Inputs, Outcome, Outputs, Params, Request, Result, SeedLike
 from .sources import ConfigLike
 
 MAX_PRIORITY = 100
@@ -46,6 +47,7 @@ class Orchestrator(Control):
         request_id: str | None = None,
         timeout: float | None = None,
         priority: int = 0,
+        outputs: Outputs | None = None,
     ) -> Result:
         """Runs one request. Cancelling the calling task aborts it."""
         ended: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
@@ -59,7 +61,7 @@ class Orchestrator(Control):
                 ended.set_exception(outcome)
 
         flight = self._launch(
-            Request(request, seed, params, request_id, timeout, priority), None, on_end
+            Request(request, seed, params, request_id, timeout, priority, outputs), None, on_end
         )
         try:
             return await ended
@@ -78,6 +80,7 @@ class Orchestrator(Control):
         timeout: float | None = None,
         priority: int = 0,
         keep_items: bool = False,
+        outputs: Outputs | None = None,
     ) -> AsyncIterator[AsyncIterator[Event]]:
         """Yields a request's events, the last being its Result. Leaving the block aborts it."""
         events: Mailbox[Event] = Mailbox()
@@ -87,7 +90,7 @@ class Orchestrator(Control):
                 events.put(outcome)
             events.close(outcome if isinstance(outcome, OmniError) else None)
 
-        whole = Request(request, seed, params, request_id, timeout, priority)
+        whole = Request(request, seed, params, request_id, timeout, priority, outputs)
         flight = self._launch(whole, events.put, on_end, keep_items)
         try:
             yield events
@@ -103,6 +106,7 @@ class Orchestrator(Control):
         params: Params | None = None,
         concurrency: int | None = None,
         priority: int = 0,
+        outputs: Outputs | None = None,
     ) -> AsyncIterator[AsyncIterator[tuple[int, Outcome]]]:
         """Yields (index, Result or OmniError) as each request ends. At most `concurrency` are
         running or waiting to be taken. The other keywords are for items without their own."""
@@ -110,14 +114,12 @@ class Orchestrator(Control):
             raise InvalidRequest("generate_many takes an iterable of requests, not one request")
         if concurrency is not None and concurrency < 1:
             raise InvalidRequest("concurrency: expected at least 1")
+        common = {"seed": seed, "params": params, "priority": priority, "outputs": outputs}
 
         def launch(item: Item, on_end: Callable[[Outcome], None]) -> Flight:
             own = item if isinstance(item, Request) else Request(item)
-            own_seed = seed if own.seed is None else own.seed
-            own_params = params if own.params is None else own.params
-            own_priority = priority if own.priority is None else own.priority
-            whole = replace(own, seed=own_seed, params=own_params, priority=own_priority)
-            return self._launch(whole, None, on_end)
+            unset = {name: value for name, value in common.items() if getattr(own, name) is None}
+            return self._launch(replace(own, **unset), None, on_end)
 
         feed = Feed(launch, self._wait_for_room, concurrency or self.concurrency)
         # Not a task group: that would wrap the caller's own errors in an ExceptionGroup.
@@ -170,10 +172,18 @@ class Orchestrator(Control):
         inputs = named_inputs(request.inputs)
         seed = self._random.getrandbits(32) if request.seed is None else checked_seed(request.seed)
         inputs = with_integer_seeds(self.config, inputs)
-        params = stage_params(self.config, self._signatures, inputs, request.params, seed)
-        for name, stage in self._stages.items():
-            if not stage.options.optional:  # that one's refusal is a warning, when its turn comes
-                stage.check_open(sys.maxsize, params[name])
+        config = self.config
+        outputs = config.outputs
+        needed: Collection[str] = config.stages
+        if request.outputs is not None:
+            outputs = wanted_outputs(config, request.outputs)
+            needed = config.graph.needed_for(outputs)
+        params = stage_params(config, self._signatures, inputs, request.params, seed, needed)
+        for name, own in params.items():
+            stage = self._stages[name]
+            # The others may do without it, which is known when their turn comes.
+            if not stage.options.optional and name not in config.graph.skippable:
+                stage.check_open(sys.maxsize, own)
 
         def forget(outcome: Outcome) -> None:
             self._room.set()
@@ -182,8 +192,9 @@ class Orchestrator(Control):
             self._entrance.leave(ended)
 
         flight = self._flights[id] = Flight(
-            id, seed, self.config, self._stages, inputs, params, on_event, forget,
-            timeout=timeout, priority=priority, keep_items=keep_items, timeline=self._timeline,
+            id, seed, config, self._stages, self._deciders, inputs, params, on_event, forget,
+            outputs=outputs, timeout=timeout, priority=priority, keep_items=keep_items,
+            timeline=self._timeline,
         )  # fmt: skip
         self._entrance.arrive(flight)
         return flight

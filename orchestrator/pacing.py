@@ -1,11 +1,9 @@
-"""Holds a generator to its reader's pace, and ends an unread stream that blocks others."""
+"""Holds a producer to its reader's pace, and ends an unread stream that blocks others."""
 
 import asyncio
-import math
 import time
 from collections.abc import Callable
 
-from ..stages.function import FunctionOptions
 from ..stages.options import StageOptions
 from ..transport.errors import DeadlineExceeded
 from ..transport.messages import STREAM_WINDOW, Credit
@@ -22,11 +20,14 @@ class Pacing:
         cancel: Callable[[Visit], None],
     ) -> None:
         self._name = name
-        self._limit = options.stall_timeout if isinstance(options, FunctionOptions) else math.inf
-        self.applies = self._limit < math.inf  # a model drops its previews, and never pauses
+        self._limit = options.stall_timeout
+        self._always = options.waits_for_caller  # a model drops its previews instead
         self._any_in_line = any_in_line
         self._cancel = cancel
         self._timers: dict[Replica, asyncio.TimerHandle] = {}
+
+    def holds(self, visit: Visit) -> bool:
+        return visit.paused and (self._always or visit.piped)
 
     def on_read(self, visit: Visit, cost: int) -> None:
         due = cost - visit.credit >= STREAM_WINDOW // 2
@@ -38,14 +39,14 @@ class Pacing:
                 visit.replica.client.send(Credit(visit.id, cost))
 
     def watch(self, replica: Replica, seconds: float | None = None) -> None:
-        """A paused generator keeps its place, since it may hold what another call would need."""
+        """A paused request keeps its place, since it may hold what another call would need."""
         if replica not in self._timers:
             loop = asyncio.get_running_loop()
             self._timers[replica] = loop.call_later(seconds or self._limit, self._check, replica)
 
     def _check(self, replica: Replica) -> None:
         del self._timers[replica]
-        paused = [visit for visit in replica.visits.values() if visit.paused]
+        paused = [visit for visit in replica.visits.values() if self.holds(visit)]
         left = replica.active_at + self._limit - time.monotonic()
         if not paused:
             return

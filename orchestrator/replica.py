@@ -12,7 +12,7 @@ import anyio
 from ..stages.client import Report, StageClient
 from ..stages.options import StageOptions
 from ..transport.errors import DeadlineExceeded, OmniError, StageDied
-from ..transport.messages import Abort, Dropped, Emit, Ready, Stepped, Threads
+from ..transport.messages import Abort, Dropped, Emit, Ready, Stepped, Taken, Threads
 from .record import Record
 from .restarts import RestartPolicy
 from .results import Failure, Rank, ReplicaHealth
@@ -24,6 +24,7 @@ log = logging.getLogger("omnistage")
 
 class Owner(Protocol):
     record: Record
+    seals: bool  # what it outputs may only be passing through
 
     def on_ready(self, replica: "Replica") -> None: ...
 
@@ -95,7 +96,7 @@ class Replica:
 
     def on_message(self, message: Report) -> None:
         self.active_at = time.monotonic()
-        if isinstance(message, Emit):
+        if isinstance(message, Emit | Taken):
             visit = self.visits.get(message.id)
         elif isinstance(message, Stepped):
             visit = None
@@ -144,6 +145,7 @@ class Replica:
     def _launch(self) -> None:
         self._thread_count = self._options.threads or self._threads.while_loading
         self.client = StageClient(self._name, self.index, self._options, self._thread_count, self)
+        self.client.codec.seals = self._owner.seals
         self.clients = [*(c for c in self.clients if not c.exited.is_set()), self.client]
 
     def _relaunch(self) -> None:

@@ -1,6 +1,6 @@
 """What goes into the orchestrator and what comes out."""
 
-from collections.abc import ItemsView, Iterator, KeysView, Mapping
+from collections.abc import Collection, ItemsView, Iterator, KeysView, Mapping
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -10,6 +10,7 @@ from ..transport.messages import StageEvent, StageStats
 
 Inputs = str | Mapping[str, Any]
 Params = Mapping[str, Mapping[str, Any]]
+Outputs = Collection[str]
 
 
 class TorchGenerator(Protocol):
@@ -30,10 +31,12 @@ class Request(Struct, frozen=True):
     request_id: str | None = None
     timeout: float | None = None
     priority: int | None = None
+    outputs: Outputs | None = None
 
 
 class Result(Struct, frozen=True):
-    """`result[stage]` is that stage's output. An optional stage that failed has none."""
+    """`result[stage]` is that stage's output: with `each`, a list of them. A stage that was
+    skipped has none, nor has an optional one that failed."""
 
     request_id: str
     seed: int
@@ -41,8 +44,11 @@ class Result(Struct, frozen=True):
     stats: dict[str, StageStats]
     params: dict[str, dict[str, Any]]  # as each stage resolved them
     warnings: list[str]
+    skipped: list[str] = []  # by a condition, its own or an earlier stage's
 
     def __getitem__(self, stage: str) -> Any:
+        if stage in self.skipped:
+            raise KeyError(f"stage {stage!r} was skipped")
         if stage not in self.outputs:
             raise KeyError("; ".join([unknown("output", stage, self.outputs), *self.warnings]))
         return self.outputs[stage]
@@ -64,8 +70,16 @@ class StageDone(Struct, frozen=True):
     params: dict[str, Any]
 
 
+class ItemDone(Struct, frozen=True):
+    """One item's output, from a stage with `each`. They come in the items' order."""
+
+    stage: str
+    item: int
+    output: Any
+
+
 Outcome = Result | OmniError
-Event = StageEvent | StageDone | Result
+Event = StageEvent | ItemDone | StageDone | Result
 
 
 class Rank(Struct, frozen=True):

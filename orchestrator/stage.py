@@ -7,12 +7,14 @@ from typing import Any
 
 from msgspec import structs
 
+from ..stages import STAGE_TYPES
 from ..stages.client import Report
 from ..stages.line import Line
 from ..stages.lora import scales
 from ..stages.options import StageOptions
 from ..transport.errors import InvalidRequest, StageAsleep, StageDied, copy_of, unknown
-from ..transport.messages import Done, Emit, Failed, Ready, Signature, Stepped
+from ..transport.messages import Done, Emit, Failed, Ready, Signature, Stepped, Taken
+from ..transport.parcels import opened
 from .fleet import Fleet
 from .pacing import Pacing
 from .record import TAGS, Record
@@ -21,7 +23,7 @@ from .results import Failure
 from .routing import cheapest, for_suspect
 from .threads import ThreadShares
 from .timeline import Timeline
-from .visit import Visit
+from .visit import MAX_REPLAY_BYTES, Visit
 
 
 class Stage:
@@ -33,12 +35,14 @@ class Stage:
         name: str,
         options: StageOptions,
         threads: ThreadShares,
+        followed: bool,
         entrance: Sized,
         on_change: Callable[["Stage", Failure | None], None],
     ) -> None:
         self.name = name
         self.options = options
         self.record = Record(options)
+        self.seals = followed and not _may_look(options, "output")
         self.timeline: Timeline | None = None
         self.fleet = Fleet(name, options, threads, self)
         self.replicas = self.fleet.replicas
@@ -124,7 +128,9 @@ class Stage:
         if self._line:
             visit = self._line.first()
             if len(self.replicas) > 1 and visit.hint is None:
-                visit.hint = self.options.batch_hint(visit.inputs, visit.params)
+                looks = _may_look(self.options, "batch_hint")
+                inputs = opened(visit.inputs) if looks else visit.inputs
+                visit.hint = self.options.batch_hint(inputs, visit.params)
             if chosen := cheapest(visit, usable, self.options.max_batch_size):
                 self._send(self._line.pop(), chosen, alone=False)
                 return True
@@ -138,6 +144,13 @@ class Stage:
             )
             visit.visitor.on_error(self.name, StageDied(message, stage=self.name))
             return
+        if visit.supply and visit.victims and not visit.supply.rewind():
+            message = (
+                f"stage {self.name!r}: its replica died after over {MAX_REPLAY_BYTES >> 20} MiB of "
+                "its streamed input, which is more than is kept for another attempt"
+            )
+            visit.visitor.on_error(self.name, StageDied(message, stage=self.name))
+            return
         visit.epoch = self.record.epoch
         try:
             replica.send(visit, alone=alone)
@@ -145,6 +158,16 @@ class Stage:
             visit.visitor.on_error(self.name, error)
         else:
             visit.waited = time.perf_counter() - visit.arrived
+            self.supply(visit)
+
+    def supply(self, visit: Visit) -> None:
+        """Sends what is new of its streamed input, if it is at a replica."""
+        if visit.supply and visit.replica:
+            try:
+                visit.supply.send(visit.id, visit.replica.client)
+            except InvalidRequest as error:
+                self.cancel(visit)
+                visit.visitor.on_error(self.name, error)
 
     def on_message(self, replica: Replica, visit: Visit | None, message: Report) -> None:
         match message:
@@ -153,9 +176,13 @@ class Stage:
                     visit.mark = mark
                     visit.tokens += tokens
                     on_read = partial(self._pacing.on_read, visit, mark.cost) if mark.cost else None
-                    if visit.paused and self._pacing.applies:
+                    if self._pacing.holds(visit):
                         self._pacing.watch(replica)
                     visit.visitor.on_event(self.name, event, on_read)
+                return
+            case Taken(_, count):
+                if visit and visit.supply:
+                    visit.supply.stream.used(count)
                 return
             case Stepped():
                 if self.timeline:
@@ -206,3 +233,11 @@ class Stage:
     def close(self) -> None:
         self.fleet.close()
         self._pacing.close()
+
+
+def _may_look(options: StageOptions, method: str) -> bool:
+    """Whether another package's method would be given values, which it expects to be open."""
+    kind = type(options)
+    return kind not in STAGE_TYPES.values() and getattr(kind, method) != getattr(
+        StageOptions, method
+    )

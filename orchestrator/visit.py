@@ -1,23 +1,55 @@
 """One request at one stage: all that another attempt would need."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from ..stages.client import ids
+from ..stages.client import StageClient, ids
 from ..transport.errors import OmniError
-from ..transport.messages import STREAM_WINDOW, Done, Mark, Resume, StageEvent, Submit
+from ..transport.messages import STREAM_WINDOW, Done, Mark, Pieces, Resume, StageEvent, Submit
+from .stream import OnRead, Stream
+from .timeline import Span
 
 if TYPE_CHECKING:
     from .replica import Replica
 
-OnRead = Callable[[], None]
+MAX_REPLAY_BYTES = 64 * 2**20
 
 
 class Visitor(Protocol):
     def on_event(self, name: str, event: StageEvent, on_read: OnRead | None) -> None: ...
     def on_done(self, name: str, done: Done) -> None: ...
     def on_error(self, name: str, error: OmniError) -> None: ...
+
+
+class Supply:
+    """Sends a visit its streamed input, and keeps the pieces for another attempt."""
+
+    def __init__(self, input: str, stream: Stream, replays: bool) -> None:
+        self.input = input
+        self.stream = stream
+        self._sent: list[Any] | None = [] if replays else None
+        self._bytes = 0
+
+    def rewind(self) -> bool:
+        """False if too much was sent to have been kept."""
+        if self._sent is None:
+            return False
+        self.stream.waiting.extendleft(reversed(self._sent))
+        self._sent, self._bytes = [], 0
+        return True
+
+    def send(self, id: int, client: StageClient) -> None:
+        waiting, before = self.stream.waiting, client.codec.encoded_bytes
+        while waiting:
+            client.send(Pieces(id, [piece := waiting.popleft()], False))
+            if self._sent is not None:
+                self._sent.append(piece)
+        if self.stream.ended:
+            client.send(Pieces(id, [], True))
+        self._bytes += client.codec.encoded_bytes - before
+        if self._bytes > MAX_REPLAY_BYTES:
+            self._sent = None
 
 
 @dataclass(slots=True, eq=False)
@@ -37,8 +69,12 @@ class Visit:
     mark: Mark | None = None
     tokens: list[int] = field(default_factory=list)
     credit: int = 0
-    timed: bool = False
+    span: Span | None = None
     epoch: int = 0  # of the stage, when it was last sent
+    followed: bool = False
+    piped: bool = False
+    output_wanted: bool = True
+    supply: Supply | None = None
 
     @property
     def paused(self) -> bool:
@@ -48,5 +84,6 @@ class Visit:
         resume = None if self.mark is None else Resume(self.mark, self.tokens, self.credit)
         return Submit(
             self.id, self.inputs, self.params, self.stream, self.priority, self.keep_items, resume,
-            self.timed,
+            self.span is not None, self.followed, self.piped, self.output_wanted,
+            self.supply.input if self.supply else None,
         )  # fmt: skip

@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
+import threading
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -15,8 +16,19 @@ from ..transport.messages import Signature
 _files: dict[str, Path] = {}  # by the name of the module that each became
 
 
-def find(option: str, call: str, modules: dict[str, Any]) -> Any:
-    """`modules` holds those that the stage has imported, so that a file runs only once."""
+class _Imported(threading.local):
+    """By the stage on this thread."""
+
+    def __init__(self) -> None:
+        self.modules: dict[str, Any] = {}
+
+
+_imported = _Imported()
+
+
+def find(option: str, call: str, modules: dict[str, Any] | None = None) -> Any:
+    """`modules` holds those that were imported, by default the stage's: a file runs only once."""
+    modules = _imported.modules if modules is None else modules
     source, _, name = call.rpartition(":")
     if source not in modules:
         is_file = source.endswith(".py")
@@ -28,6 +40,14 @@ def find(option: str, call: str, modules: dict[str, Any]) -> Any:
             raise ConfigError(f"{option}: {source}: {unknown('name', part, public)}")
         found = getattr(found, part)
     return found
+
+
+def find_hook(option: str, call: str, modules: dict[str, Any] | None = None) -> Any:
+    """A plain function of one value."""
+    hook = find(option, call, modules)
+    if not callable(hook) or inspect.iscoroutinefunction(hook):
+        raise ConfigError(f"{option}: {call} is not a plain function")
+    return hook
 
 
 def name_of(kind: type) -> str:

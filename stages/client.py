@@ -39,7 +39,9 @@ from ..transport.messages import (
     Reply,
     Shutdown,
     Stepped,
+    Taken,
 )
+from ..transport.parcels import opened
 from ..transport.rpc import Calls
 from .callables import name_of
 from .environment import environment
@@ -54,7 +56,7 @@ MAX_CALLS = 10_000  # that one replica has yet to answer
 _EXIT_S = 1.0  # from a lost link to the exit that would explain it
 
 ids = itertools.count()  # requests and calls share one sequence, as Failed answers both
-Report = Emit | Stepped | Done | Failed | Dropped
+Report = Emit | Taken | Stepped | Done | Failed | Dropped
 
 
 class Launcher(Protocol):
@@ -106,7 +108,8 @@ class StageClient:
         )
         heartbeat_s = None if options.inline else options.heartbeat_timeout
         channel = Channel(self._launcher.address, bind=True, heartbeat_s=heartbeat_s)
-        channel.codec.max_bytes = int(options.max_payload)
+        self.codec = channel.codec
+        self.codec.max_bytes = int(options.max_payload)
         self._channel = LoopChannel(channel, self._on_message, self._on_broken, self._on_lost)
         try:
             self.pid = self._launcher.start(self._on_exit)
@@ -172,14 +175,14 @@ class StageClient:
         if self._over:
             return
         match message:
-            case Emit() | Done() | Stepped():
+            case Emit() | Done() | Stepped() | Taken():
                 self._listener.on_message(message)
             case Failed(id) | Dropped(id) if id not in self._unanswered:
                 self._listener.on_message(message)
             case Reply(id) | Failed(id) | Dropped(id):
                 self._unanswered.discard(id)
                 if isinstance(message, Reply):
-                    self._calls.answer(id, message.value)
+                    self._calls.answer(id, opened(message.value))
                 elif isinstance(message, Failed):
                     self._calls.fail(id, self.error(message.fault))
             case Hello():

@@ -31,7 +31,21 @@ def convert(
         problem = problem.replace("Object missing required field", "missing")
         if (path := re.search(r"\$\.([^`]+)", place)) is None:
             raise error(problem) from None
-        raise error(f"{path[1]}: {problem[0].lower()}{problem[1:]}") from None
+        where = _with_key(path[1], data, kind, strict)
+        raise error(f"{where}: {problem[0].lower()}{problem[1:]}") from None
+
+
+def _with_key(path: str, data: Mapping[str, Any], kind: type[msgspec.Struct], strict: bool) -> str:
+    """msgspec writes `inputs[...]` for whichever entry of a mapping it refused."""
+    name, dots, rest = path.partition("[...]")
+    entries = data.get(name)
+    for key, entry in entries.items() if dots and isinstance(entries, Mapping) else ():
+        field = next(each for each in msgspec.structs.fields(kind) if each.encode_name == name)
+        try:
+            msgspec.convert({key: entry}, field.type, strict=strict)
+        except msgspec.ValidationError:
+            return f"{name}.{key}{rest}"
+    return path
 
 
 def _misnamed(value: Any, kind: inspect.Type, path: list[str]) -> Iterator[str]:

@@ -9,8 +9,10 @@ import msgspec
 from msgspec import Meta, Struct, structs
 from PIL import Image
 
+from ..transport.blocks import IMAGE
 from ..transport.errors import ConfigError, InvalidRequest
 from ..transport.messages import Signature
+from ..transport.parcels import Parcel
 from . import media
 from .acceleration import AttentionOptions, Cache, CacheName
 from .convert import convert, plain
@@ -134,6 +136,7 @@ class DiffusionOptions(LoadingOptions, frozen=True, kw_only=True, tag="diffusion
             *(size if isinstance(size, int | float) else None for size in sizes),
             str(given.get("lora")),
             *(value.size for value in inputs.values() if isinstance(value, Image.Image)),
+            *(v.shape for v in inputs.values() if isinstance(v, Parcel) and v.code == IMAGE),
         )
 
     def check_values(self, arguments: Mapping[str, Any], signature: Signature | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 from msgspec import Struct, structs
 
 from ..transport.errors import ConfigError
-from .options import Count, Seconds, StageOptions, located_code
+from .options import Count, StageOptions, located_code
 
 
 class FunctionOutput(Struct, frozen=True):
@@ -17,13 +17,16 @@ class FunctionOutput(Struct, frozen=True):
 class FunctionOptions(StageOptions, frozen=True, kw_only=True, tag="function"):
     output_type: ClassVar[type[Struct]] = FunctionOutput
     engine: ClassVar[str] = "omnistage.workers.function:FunctionEngine"
+    streams_text: ClassVar[str | None] = "value"
+    streams_chunks: ClassVar[str | None] = "value"
+    waits_for_caller: ClassVar[bool] = True
+    takes_streams: ClassVar[bool] = True
 
     call: str
     init_kwargs: dict[str, Any] = {}
     batched: bool = False
     batch_key: str | None = None
     max_batch_size: Count = 64
-    stall_timeout: Seconds = 60
 
     @property
     def subject(self) -> str:
@@ -32,6 +35,11 @@ class FunctionOptions(StageOptions, frozen=True, kw_only=True, tag="function"):
     def resolved(self, folder: Path) -> Self:
         if self.batch_key is not None and not self.batched:
             raise ConfigError("batch_key: has no effect without `batched: true`")
+        for name, edge in self.edges.items():
+            if self.batched and edge.stream and not edge.each:
+                raise ConfigError(
+                    f"inputs.{name}: a batched function needs `each: true` on a stream"
+                )
         return structs.replace(
             super().resolved(folder),
             call=located_code("call", self.call, folder),

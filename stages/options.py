@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Hashable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -11,6 +12,7 @@ from msgspec import Meta, Struct, structs
 from ..transport.codec import MAX_BYTES
 from ..transport.errors import ConfigError, InvalidRequest, unknown
 from ..transport.messages import Signature
+from .edges import Condition, Edge
 
 MAX_SEED = 2**63 - 1
 MAX_REPLICAS = 256
@@ -39,8 +41,15 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     # What a worker calls with (options, threads): package.module:name, or ./file.py:name from here.
     engine: ClassVar[str]
     seeded: ClassVar[bool] = False
+    # The outputs that its TextDelta and its Chunk events add up to, for streaming edges to read.
+    streams_text: ClassVar[str | None] = "text"
+    streams_chunks: ClassVar[str | None] = None
+    waits_for_caller: ClassVar[bool] = False  # it pauses while the caller leaves its events unread
+    takes_streams: ClassVar[bool] = False  # its engine can read an input from an Inlet
 
-    inputs: dict[str, str | list[str]] | None = None
+    inputs: dict[str, str | list[str] | Edge] | None = None
+    when: str | Condition | None = None
+    unless: str | Condition | None = None
     defaults: dict[str, Any] = {}
     optional: bool = False
     replicas: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1
@@ -51,6 +60,7 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
     init_timeout: Seconds = 600
     step_timeout: Seconds | None = None
+    stall_timeout: Seconds = 60
     retries: Annotated[int, Meta(ge=0)] = 2
     heartbeat_timeout: Annotated[float, Meta(ge=0.1, le=1e6)] = HEARTBEAT_S
     max_restarts: Annotated[int, Meta(ge=0)] = 5
@@ -67,6 +77,18 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     def subject(self) -> str:
         """What the stage runs, such as its model or its function."""
         return self.engine
+
+    @property
+    def edges(self) -> dict[str, Edge]:
+        """`inputs`, each in its long form."""
+        given = (self.inputs or {}).items()
+        return {name: each if isinstance(each, Edge) else Edge(each) for name, each in given}
+
+    @property
+    def conditions(self) -> dict[str, Condition]:
+        """`when` and `unless`, if they are set, in their long form."""
+        given = {"when": self.when, "unless": self.unless}.items()
+        return {k: Condition(c) if isinstance(c, str) else c for k, c in given if c is not None}
 
     def resolved(self, folder: Path) -> Self:
         """Checked, and with paths made absolute. A ConfigError starts with the option's name."""
@@ -88,10 +110,16 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
                     raise ConfigError(f"{name}: needs a process of its own, not `inline: true`")
         if (limit := size_in_bytes("max_payload", self.max_payload)) < 2**16:
             raise ConfigError("max_payload: expected at least 64KiB")
-        extension = self.worker_extension
-        if extension is not None:
-            extension = located_code("worker_extension", extension, folder)
-        return structs.replace(self, max_payload=limit, worker_extension=extension)
+        locate = partial(located_code, folder=folder)
+        changes: dict[str, Any] = {k: c.resolved(k, locate) for k, c in self.conditions.items()}
+        if self.worker_extension is not None:
+            changes["worker_extension"] = locate("worker_extension", self.worker_extension)
+        if self.inputs:
+            changes["inputs"] = {
+                name: each.resolved(f"inputs.{name}", locate) if isinstance(each, Edge) else each
+                for name, each in self.inputs.items()
+            }
+        return structs.replace(self, max_payload=limit, **changes)
 
     def of_replica(self, index: int) -> Self:
         if not self.per_replica:

@@ -9,6 +9,7 @@ import psutil
 
 ROOT = Path(__file__).parent.parent
 STEPS = Path(__file__).parent / "steps.py"
+EDGE_STEPS = Path(__file__).parent / "edge_steps.py"
 PAINTER = ROOT / "stage_configs" / "painter"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -70,3 +71,7 @@ def pids(omni, stage="f"):
 
 def loads(omni, stage="f"):
     return [replica.in_flight for replica in omni.health()[stage]]
+
+
+def edge_step(name, **options):
+    return {"type": "function", "call": f"{EDGE_STEPS}:{name}", **options}

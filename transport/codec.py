@@ -14,6 +14,7 @@ from msgspec import Raw, Struct, msgpack, structs
 from . import blocks
 from .blocks import Block
 from .messages import Died, Failed, Message
+from .parcels import Parcel
 from .segments import Borrower, Loan, Pool
 
 MAX_BYTES = 4 * 2**30
@@ -38,6 +39,8 @@ class Codec:
 
     def __init__(self) -> None:
         self.max_bytes = MAX_BYTES  # of one message that this end sends
+        self.seals = False  # blocks are decoded as parcels
+        self.encoded_bytes = 0  # of all messages so far, with their shared memory
         self.pool = Pool()
         self.borrower = Borrower()
         self._encoder = msgpack.Encoder(enc_hook=self._encode_value)
@@ -62,6 +65,7 @@ class Codec:
                 self._block_bytes = sum(loan.size for loan in self._loans)
                 self._reserve(len(data))
                 _check_depth(message, data)
+            self.encoded_bytes += len(data) + self._block_bytes
             return Raw(data)
         except BaseException:
             self.pool.take_back([loan.fd for loan in self._loans])
@@ -111,19 +115,31 @@ class Codec:
                 return self._culprit(part, path + name, depth + 1)
         return path, value
 
+    def _split(self, value: Any) -> tuple[int, Block, blocks.Bytes] | None:
+        if not isinstance(value, Parcel):
+            return blocks.split(value, self._reserve)
+        data = value.block.data or b""
+        self._reserve(data.size if isinstance(data, Loan) else len(data))
+        inline = np.frombuffer(b"" if isinstance(data, Loan) else data, np.uint8)
+        return value.code, structs.replace(value.block, data=None), inline
+
     def _encode_value(self, value: Any) -> Any:
-        if (parts := blocks.split(value, self._reserve)) is None:
+        if (parts := self._split(value)) is None:
             return _plain(value)
         code, block, data = parts
         place: Any = data.data
-        if lent := self.pool.lend(data.size):
+        if isinstance(value, Parcel) and isinstance(value.block.data, Loan):
+            place = value.block.data
+            self._loans.append(place)
+            self.pool.pass_on(place, value)
+        elif lent := self.pool.lend(data.size):
             place, target = lent
             self._loans.append(place)
             target[:] = data
         return msgpack.Ext(code, msgpack.encode(structs.replace(block, data=place)))
 
     def _sum_value(self, value: Any) -> Any:
-        if (parts := blocks.split(value, self._reserve)) is None:
+        if (parts := self._split(value)) is None:
             return _plain(value)
         code, block, data = parts
         return code, block, zlib.crc32(data.data)
@@ -132,6 +148,11 @@ class Codec:
         if code == PATH:
             return Path(os.fsdecode(bytes(body)))
         block = msgpack.decode(body, type=Block)
+        if self.seals:
+            parcel = Parcel(code, block)
+            if isinstance(block.data, Loan):
+                block.data = self.borrower.hold(block.data, parcel)
+            return parcel
         if isinstance(block.data, Loan):
             return blocks.join(code, block, self.borrower.view(block.data))
         return blocks.join(code, block, np.frombuffer(block.data or bytearray(), np.uint8))

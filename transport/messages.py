@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-# A generator pauses once the events that its reader has not taken cost this much.
+# A producer pauses once the events that its reader has not taken cost this much.
 STREAM_WINDOW = 16 * 2**20
 
 
@@ -12,7 +12,7 @@ class Tagged(Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
-# Events: what a request reports while a stage works on it.
+# Events: what a request reports while a stage works on it. `item` is set by a stage with `each`.
 
 
 class TextDelta(Tagged, frozen=True):
@@ -20,6 +20,7 @@ class TextDelta(Tagged, frozen=True):
 
     text: str
     stage: str = ""
+    item: int | None = None
 
 
 class Progress(Tagged, frozen=True):
@@ -28,6 +29,7 @@ class Progress(Tagged, frozen=True):
     step: int
     total: int
     stage: str = ""
+    item: int | None = None
 
 
 class Preview(Tagged, frozen=True):
@@ -36,6 +38,7 @@ class Preview(Tagged, frozen=True):
     images: list[Any]
     stage: str = ""
     step: int = 0
+    item: int | None = None
 
 
 class Chunk(Tagged, frozen=True):
@@ -43,6 +46,7 @@ class Chunk(Tagged, frozen=True):
 
     value: Any
     stage: str = ""
+    item: int | None = None
 
 
 StageEvent = TextDelta | Progress | Preview | Chunk
@@ -79,7 +83,7 @@ class Mark(Struct, frozen=True, array_like=True):
 
     counts: tuple[int, int, int] = (0, 0, 0)  # deltas and chunks; Progress; Preview
     checksum: int = 0  # of the deltas and chunks
-    cost: int = 0  # of a generator's events, in bytes
+    cost: int = 0  # of the events that wait for their reader, in bytes
 
 
 class Resume(Struct, frozen=True, array_like=True):
@@ -110,6 +114,18 @@ class Submit(Tagged, frozen=True):
     keep_items: bool = True  # the list of a generator's items is wanted, whatever its size
     resume: Resume | None = None
     timed: bool = False  # its steps are wanted for a timeline
+    followed: bool = False  # a later stage is to read from it
+    piped: bool = False  # one does so while it runs, and it waits if that one is behind
+    output_wanted: bool = True  # False if its events are all that anybody reads
+    inlet: str | None = None  # the input that follows in Pieces
+
+
+class Pieces(Tagged, frozen=True):
+    """More of a request's streamed input."""
+
+    id: int
+    pieces: list[Any]
+    ended: bool
 
 
 class Credit(Tagged, frozen=True):
@@ -170,6 +186,13 @@ class Emit(Tagged, frozen=True):
     tokens: list[int]  # picked since the last event
 
 
+class Taken(Tagged, frozen=True):
+    """The request has taken this many pieces of its streamed input."""
+
+    id: int
+    count: int
+
+
 class Stepped(Tagged, frozen=True):
     """These requests shared a step, at these times of the machine's `perf_counter`."""
 
@@ -226,7 +249,7 @@ class Release(Tagged, frozen=True):
 
 
 Message = (
-    Load | Submit | Credit | Abort | Call | Threads | Shutdown
-    | Hello | Downloading | Ready | Emit | Stepped | Dropped | Done | Reply | Failed | Died
+    Load | Submit | Pieces | Credit | Abort | Call | Threads | Shutdown
+    | Hello | Downloading | Ready | Emit | Taken | Stepped | Dropped | Done | Reply | Failed | Died
     | Release
 )  # fmt: skip

@@ -7,9 +7,11 @@ there is no memfd, or the pool is used up, values go through the socket.
 
 import mmap
 import os
+import resource
 import weakref
 from collections import deque
 from dataclasses import dataclass
+from io import FileIO
 from typing import Annotated
 
 import numpy as np
@@ -17,7 +19,8 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 MIN_BYTES = 256 * 1024
-MAX_SEGMENTS = 32
+# Each takes descriptors at both ends, and a pipeline has many channels.
+MAX_SEGMENTS = max(32, min(256, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 64))
 MAX_POOL_BYTES = 2 * 1024**3
 
 
@@ -28,6 +31,7 @@ class Loan(Struct, frozen=True, array_like=True):
     fd: int
     inode: int
     size: Annotated[int, Meta(ge=0)]
+    passed_on: bool = False  # by a process that had it on loan, and others may be reading it too
 
 
 @dataclass
@@ -48,6 +52,7 @@ class Pool:
         )
         self._free: list[_Segment] = []
         self._lent: dict[int, _Segment] = {}
+        self._passed_on: dict[int, list[object]] = {}  # what holds it, once for each loan
 
     def lend(self, size: int) -> tuple[Loan, NDArray[np.uint8]] | None:
         """A segment for the caller to fill, or None if the bytes should take the socket."""
@@ -82,13 +87,23 @@ class Pool:
         self._free[-1:] = [segment]
         return segment
 
+    def pass_on(self, loan: Loan, holder: object) -> None:
+        """Lends another's segment, by keeping its holder until the segment comes back."""
+        self._passed_on.setdefault(loan.fd, []).append(holder)
+
     def take_back(self, fds: list[int]) -> None:
-        self._free += [self._lent.pop(fd) for fd in fds if fd in self._lent]
+        for fd in fds:
+            if fd in self._lent:
+                self._free.append(self._lent.pop(fd))
+            elif holders := self._passed_on.get(fd):
+                if len(holders) == 1:
+                    del self._passed_on[fd]
+                holders.pop()
 
     def close(self) -> None:
         for segment in (*self._free, *self._lent.values()):
             os.close(segment.fd)
-        self._free, self._lent, self._usable = [], {}, False
+        self._free, self._lent, self._passed_on, self._usable = [], {}, {}, False
 
 
 class Borrower:
@@ -99,18 +114,45 @@ class Borrower:
         self.finished: deque[int] = deque()  # the collector appends here, from any thread
 
     def view(self, loan: Loan) -> NDArray[np.uint8]:
-        memory = self._mapped.get(loan.inode)
-        if memory is None or len(memory) < loan.size:
-            path = f"/proc/{loan.pid}/fd/{loan.fd}"
-            if not os.readlink(path).startswith("/memfd:omnistage "):  # a pipe could block
-                raise ValueError("its shared memory is gone")
-            with open(path, "r+b", buffering=0) as file:
-                if os.fstat(file.fileno()).st_ino != loan.inode:
-                    raise ValueError("its shared memory is gone")
-                memory = self._mapped[loan.inode] = mmap.mmap(file.fileno(), 0)
-        view = np.frombuffer(memory, np.uint8, loan.size)
+        if loan.passed_on:
+            view = private_view(loan)
+        else:
+            memory = self._mapped.get(loan.inode)
+            if memory is None or len(memory) < loan.size:
+                with _file(loan) as file:
+                    memory = self._mapped[loan.inode] = mmap.mmap(file.fileno(), 0)
+            view = np.frombuffer(memory, np.uint8, loan.size)
         weakref.finalize(view, self.finished.append, loan.fd)
         return view
 
+    def hold(self, loan: Loan, holder: object) -> Loan:
+        """Keeps a segment unmapped while `holder` lives. The loan that is returned is on a
+        descriptor of this process, so it can be passed on even after the lender has died."""
+        file = _file(loan)
+        weakref.finalize(holder, _let_go, file, self.finished, loan.fd)
+        return Loan(os.getpid(), file.fileno(), loan.inode, loan.size, passed_on=True)
+
     def close(self) -> None:
         self._mapped.clear()  # values that users hold keep their own mapping alive
+
+
+def private_view(loan: Loan) -> NDArray[np.uint8]:
+    """Reads in place, and copies a page only when it is written to."""
+    with _file(loan) as file:
+        memory = mmap.mmap(file.fileno(), loan.size, access=mmap.ACCESS_COPY)
+    return np.frombuffer(memory, np.uint8, loan.size)
+
+
+def _file(loan: Loan) -> FileIO:
+    path = f"/proc/{loan.pid}/fd/{loan.fd}"
+    if os.readlink(path).startswith("/memfd:omnistage "):  # a pipe could block
+        file = FileIO(path, "r+")
+        if os.fstat(file.fileno()).st_ino == loan.inode:
+            return file
+        file.close()
+    raise ValueError("its shared memory is gone")
+
+
+def _let_go(file: FileIO, finished: deque[int], fd: int) -> None:
+    file.close()
+    finished.append(fd)

@@ -15,6 +15,7 @@ from ..transport.channel import Channel, readable
 from ..transport.codec import EncodeError
 from ..transport.errors import ConfigError, InvalidRequest, StageError
 from ..transport.messages import Fault, Ready, Submit
+from .inlet import Inlet
 from .outlet import Contradiction, Outlet
 from .scheduler import Limits, Need
 
@@ -32,7 +33,13 @@ class Job(Generic[State]):
         self.inputs = submit.inputs
         self.params = submit.params
         self.submit = submit
-        self.outlet = Outlet(submit.id, channel, submit.resume) if submit.stream else None
+        self.outlet = (
+            Outlet(submit.id, channel, submit.resume, submit.piped) if submit.stream else None
+        )
+        self.inlet: Inlet | None = None
+        if submit.inlet is not None:
+            self.inlet = Inlet(submit.id, channel)
+            self.inputs = self.inputs | {submit.inlet: self.inlet}
         self._channel = channel
 
         self.need: Need | None = ALONE
@@ -54,6 +61,15 @@ class Job(Generic[State]):
     @property
     def paused(self) -> bool:
         return self.outlet is not None and self.outlet.full
+
+    @property
+    def next_need(self) -> Need | None:
+        """Whatever its engine, a job waits for a later stage that has fallen behind."""
+        return None if self.submit.piped and self.paused else self.need
+
+    @property
+    def waits_for_others(self) -> bool:
+        return self.paused or (self.inlet is not None and self.inlet.starved)
 
     def again(self, crowd: int) -> "Job[State]":
         resume = self.outlet.resume() if self.outlet else None
@@ -83,7 +99,10 @@ class Engine(ABC, Generic[State]):
 
     def unpause(self, job: Job[State]) -> None:
         """The reader has caught up with a job whose paced events had filled its window."""
-        raise NotImplementedError
+
+    def on_input(self, job: Job[State]) -> None:
+        """More of the job's streamed input has arrived, or its end."""
+        job.need = job.need or ALONE
 
     def changing(self) -> AbstractContextManager[None]:
         """Surrounds a change to `model`, made while no request runs."""

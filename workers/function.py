@@ -1,23 +1,21 @@
-"""The function engine. A step is one call, or one item of a generator."""
+"""The function engine. A step is one call, one item of a generator, or one piece of a stream."""
 
-import asyncio
 import inspect
 import sys
-import time
 import traceback
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping, Sized
+from collections.abc import AsyncGenerator, Awaitable, Generator, Mapping, Sized
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
-import uvloop
-
 from ..stages.callables import find, signature_of
 from ..stages.function import FunctionOptions
 from ..transport.errors import ConfigError, StageError
 from ..transport.messages import Chunk, Preview, Progress, Ready, StageEvent, TextDelta
-from .engine import ALONE, Engine, Job, by_value
+from .coroutines import AsyncEngine
+from .engine import ALONE, Job, by_value
+from .reader import Reader
 from .scheduler import Limits, Need
 
 MAX_KEPT_BYTES = 64 * 2**20  # of items that were streamed, unless their list is wanted
@@ -25,26 +23,20 @@ MAX_KEPT_BYTES = 64 * 2**20  # of items that were streamed, unless their list is
 
 @dataclass(slots=True)
 class Running:
-    work: Generator[Any, Any, Any] | asyncio.Task[None] | None = None
+    generator: Generator[Any, Any, Any] | None = None
     items: list[Any] | None = field(default_factory=list)
     item_bytes: int = 0
-    room: asyncio.Event | None = None  # what a paused async generator waits for
+    reader: Reader | None = None  # of its streamed input
 
 
-class FunctionEngine(Engine[Running]):
+class FunctionEngine(AsyncEngine[Running]):
     def __init__(self, options: FunctionOptions, threads: int) -> None:
-        # Coroutines run on this thread, whenever the worker has no step to take.
-        self._loop = uvloop.new_event_loop()
-        asyncio.set_event_loop(self._loop)
-        self._woken = asyncio.Event()
-        self._moved: dict[int, Job[Running]] = {}
-
-        modules: dict[str, Any] = {}
-        target = find("call", options.call, modules)
+        super().__init__()
+        target = find("call", options.call)
         if inspect.isclass(target):
             target = target(**options.init_kwargs)
             self.methods = {
-                name: self._blocking(getattr(target, name))
+                name: self.blocking(getattr(target, name))
                 for name, _ in inspect.getmembers(type(target), inspect.isroutine)
                 if not name.startswith("_")
             }
@@ -54,7 +46,7 @@ class FunctionEngine(Engine[Running]):
             raise ConfigError(f"call: {options.call} is not a function, or a class with __call__")
         self.model = self._function = target
         self._batched = options.batched
-        self._batch_key = options.batch_key and find("batch_key", options.batch_key, modules)
+        self._batch_key = options.batch_key and find("batch_key", options.batch_key)
 
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(threads)
@@ -63,7 +55,9 @@ class FunctionEngine(Engine[Running]):
         self.ready = Ready(signature_of(target), mode, shares_threads=torch is not None)
 
     def open(self, job: Job[Running]) -> None:
-        job.state = Running()
+        job.state = Running(items=[] if job.submit.output_wanted else None)
+        if job.inlet and job.submit.inlet:
+            job.state.reader = job.inputs[job.submit.inlet] = Reader(self, job, job.inlet)
         if self._batched:
             own = self._batch_key and self._batch_key(**job.params, **job.inputs)
             own = by_value(own, lambda value: value)
@@ -75,31 +69,40 @@ class FunctionEngine(Engine[Running]):
             self._call_batch(jobs)
             return
         (job,) = jobs
-        if job.state.work is None:
+        if job.state.reader:
+            job.state.reader.step(lambda: self._advance(job))
+        else:
+            self._advance(job)
+
+    def _advance(self, job: Job[Running]) -> None:
+        if job.state.generator is None:
             value = self._function(**job.params, **job.inputs)
             if inspect.isawaitable(value) or inspect.isasyncgen(value):
-                job.state.work = self._loop.create_task(self._follow(job, job.state, value))
-                job.need = None
-            elif inspect.isgenerator(value):
-                job.state.work = value
-            else:
+                self.spawn(job, self._follow(job, value))
+                return
+            if not inspect.isgenerator(value):
                 job.output = {"value": value}
-        if inspect.isgenerator(job.state.work):
-            try:
-                _yielded(job, next(job.state.work))
-            except StopIteration as end:
-                job.output = {"value": _items(job) if end.value is None else end.value}
-            job.need = None if job.paused else ALONE
+                return
+            job.state.generator = value
+        try:
+            _yielded(job, next(job.state.generator))
+        except StopIteration as end:
+            job.output = {"value": _items(job) if end.value is None else end.value}
+        job.need = None if job.paused else ALONE
 
     def unpause(self, job: Job[Running]) -> None:
-        if job.state.room:
-            job.state.room.set()
-        else:
+        super().unpause(job)
+        if job.state.generator:
+            job.need = ALONE
+
+    def on_input(self, job: Job[Running]) -> None:
+        super().on_input(job)
+        if job.state.reader and job.state.reader.parked:
             job.need = ALONE
 
     def _call_batch(self, jobs: list[Job[Running]]) -> None:
         columns = {name: [job.inputs[name] for job in jobs] for name in jobs[0].inputs}
-        rows = self._blocking(self._function)(**jobs[0].params, **columns)
+        rows = self.blocking(self._function)(**jobs[0].params, **columns)
         listed = isinstance(rows, Sized) and not isinstance(rows, str | bytes | Mapping | set)
         if listed and len(rows) == len(jobs):
             for job, row in zip(jobs, rows, strict=True):
@@ -110,62 +113,25 @@ class FunctionEngine(Engine[Running]):
             job.error = StageError(f"the batched function returned {got} for {len(jobs)} requests")
 
     async def _follow(
-        self, job: Job[Running], state: Running, work: Awaitable[Any] | AsyncGenerator[Any, Any]
+        self, job: Job[Running], work: Awaitable[Any] | AsyncGenerator[Any, Any]
     ) -> None:
-        try:
-            if isinstance(work, AsyncGenerator):
-                state.room = asyncio.Event()
-                async with aclosing(work):
-                    async for item in work:
-                        _yielded(job, item)
-                        job.step_began = time.perf_counter()
-                        self._woken.set()
-                        state.room.clear()
-                        # Either lets the item out, and an abort in.
-                        await (state.room.wait() if job.paused else asyncio.sleep(0))
-                job.output = {"value": _items(job)}
-            else:
-                job.output = {"value": await work}
-        except (Exception, asyncio.CancelledError) as error:
-            job.error = error
-        if state.work is not None:
-            self._moved[job.id] = job
-            self._woken.set()
-
-    def wait(self, fd: int) -> list[Job[Running]]:
-        if not self._moved and not asyncio.all_tasks(self._loop):
-            return super().wait(fd)
-        self._loop.add_reader(fd, self._woken.set)
-        self._loop.run_until_complete(self._woken.wait())
-        self._loop.remove_reader(fd)
-        self._woken.clear()
-        moved, self._moved = self._moved, {}
-        return list(moved.values())
+        if not isinstance(work, AsyncGenerator):
+            job.output = {"value": await work}
+            return
+        async with aclosing(work):
+            async for item in work:
+                _yielded(job, item)
+                await self.sent(job)
+        job.output = {"value": _items(job)}
 
     def close(self, job: Job[Running]) -> None:
-        work, job.state.work = job.state.work, None
-        self._moved.pop(job.id, None)
-        if isinstance(work, asyncio.Task):
-            work.cancel()
-        elif work is not None:
+        super().close(job)
+        for running in (job.state.reader, job.state.generator):
             try:
-                work.close()
+                if running:
+                    running.close()
             except Exception:  # the request is over, so there is only the log to tell
                 traceback.print_exc()
-
-    def shut_down(self) -> None:
-        if tasks := asyncio.all_tasks(self._loop):
-            for task in tasks:
-                task.cancel()
-            self._loop.run_until_complete(asyncio.wait(tasks))
-        self._loop.close()
-
-    def _blocking(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            value = function(*args, **kwargs)
-            return self._loop.run_until_complete(value) if inspect.isawaitable(value) else value
-
-        return call
 
 
 def _yielded(job: Job[Running], item: Any) -> None:
@@ -186,15 +152,17 @@ def _yielded(job: Job[Running], item: Any) -> None:
 def _check_event(event: StageEvent) -> None:
     """A struct takes any values, and the parent could not read a frame with the wrong ones."""
     match event:
-        case TextDelta(str(), str()) | Preview(list() | tuple(), str()) | Chunk(_, str()):
+        case TextDelta(str(), str(), None) | Chunk(_, str(), None):
             return
-        case Progress(Integral(), Integral(), str()):
+        case Preview(list() | tuple(), str(), Integral(), None):
+            return
+        case Progress(Integral(), Integral(), str(), None):
             return
     raise StageError(f"it yielded a {type(event).__name__} with a field of the wrong type")
 
 
 def _items(job: Job[Running]) -> list[Any] | None:
-    if job.state.items is None:
+    if job.state.items is None and job.submit.output_wanted:
         job.warnings.append(
             f"its items were streamed and came to over {MAX_KEPT_BYTES >> 20} MiB, so its value is "
             "None; stream with keep_items=True for their list"

@@ -19,6 +19,7 @@ from ..transport.messages import (
     Dropped,
     Failed,
     Message,
+    Pieces,
     Ready,
     Reply,
     Shutdown,
@@ -33,6 +34,7 @@ from .memory import PeakMemory, give_back, is_out_of_memory
 from .outlet import Contradiction
 from .profiler import Profiler
 from .scheduler import Scheduler
+from .transforms import Transforms
 from .watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -53,6 +55,7 @@ class Worker:
         self._scheduler = Scheduler(engine.limits)
         self._watchdog = Watchdog(options.step_timeout)
         self._jobs: dict[int, Job[Any]] = {}
+        self._transforms = Transforms(options)
         self._memory = PeakMemory()
         self._announced: Ready | None = None
         self._serving = True
@@ -93,6 +96,8 @@ class Worker:
         match message:
             case Submit():
                 self._open(Job(message, self._channel))
+            case Pieces(id) if id in self._jobs:
+                self._supply(self._jobs[id], message)
             case Credit(id, cost) if (job := self._jobs.get(id)) and job.outlet:
                 was_full = job.outlet.full
                 job.outlet.take_credit(cost)
@@ -113,6 +118,7 @@ class Worker:
     def _open(self, job: Job[Any]) -> None:
         self._watchdog.start(self._options.init_timeout)  # a first request may be the warm-up
         try:
+            job.inputs = self._transforms.of_inputs(job.inputs, job.submit.inlet)
             self._engine.open(job)
         except Exception as error:
             self._channel.send(Failed(job.id, fault_of(error)))
@@ -123,6 +129,20 @@ class Worker:
                 job.id, job.need, job.size, priority, alone=alone, adapters=job.adapters
             )
         self._watchdog.stop()
+
+    def _supply(self, job: Job[Any], more: Pieces) -> None:
+        assert job.inlet is not None and job.submit.inlet is not None
+        if job.inlet.starved:
+            job.step_began = time.perf_counter()
+        self._watchdog.start()
+        try:
+            pieces = [self._transforms.of(job.submit.inlet, piece) for piece in more.pieces]
+            job.inlet.put(pieces, more.ended)
+            self._engine.on_input(job)
+        except Exception as error:
+            job.error = error
+        self._watchdog.stop()
+        self._report([job])
 
     def _step(self, jobs: list[Job[Any]]) -> int:
         """Returns the most of these jobs that took the step together; 0 if one was too large even
@@ -166,8 +186,8 @@ class Worker:
 
     def _wait(self) -> None:
         if self._watchdog.limit:
-            jobs = self._jobs.values()
-            if awaiting := [job.step_began for job in jobs if job.need is None and not job.paused]:
+            jobs = (job for job in self._jobs.values() if not job.waits_for_others)
+            if awaiting := [job.step_began for job in jobs if job.need is None]:
                 self._watchdog.start_from(min(awaiting))
         moved = self._engine.wait(self._channel.fd)
         self._watchdog.stop()
@@ -178,8 +198,8 @@ class Worker:
         crowd = sum(job.started is not None for job in self._jobs.values()) if short else 0
         for job in jobs:
             if job.error is None and job.output is None:
-                self._scheduler.update(job.id, job.need)
-            elif crowd > 1 and job in short and self._options.retries:
+                self._scheduler.update(job.id, job.next_need)
+            elif crowd > 1 and job in short and self._options.retries and not job.inlet:
                 self._close(job)  # the memory may be what the others hold
                 self._open(job.again(crowd))
             else:

@@ -21,9 +21,10 @@ class Contradiction(Exception):
 
 
 class Outlet:
-    def __init__(self, id: int, channel: Channel, resume: Resume | None) -> None:
+    def __init__(self, id: int, channel: Channel, resume: Resume | None, piped: bool) -> None:
         resume = resume or _START
         self._id = id
+        self._piped = piped
         self._channel = channel
         self._sent = resume.mark
         self._made = [0, 0, 0]  # by this attempt, as in Mark.counts
@@ -36,12 +37,14 @@ class Outlet:
     def emit(self, event: StageEvent, *, paced: bool = False, at_once: bool = False) -> int:
         """Returns the event's size. It leaves when the step ends, unless `at_once`.
 
-        Only `paced` events fill the window: the others are small, and no more than the steps."""
+        Only `paced` events fill the window, and those that a later stage reads: the others are
+        small, and no more than the steps."""
         kind = 1 if isinstance(event, Progress) else 2 if isinstance(event, Preview) else 0
         size, checksum = self._channel.codec.measure(event, self._checksum)
         sent = self._sent
         self._made[kind] += 1
         if kind == 0:
+            paced |= self._piped
             self._checksum = checksum
             if self._made[0] == sent.counts[0] and checksum != sent.checksum:
                 raise Contradiction

@@ -2,7 +2,6 @@
 
 import inspect
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -25,12 +24,11 @@ def greet(channel: Channel, *lifelines: int) -> Load | None:
 
 
 def load_worker(channel: Channel, load: Load) -> Worker:
-    modules: dict[str, Any] = {}
-    options = msgspec.convert(load.options, find("type", load.kind, modules))
+    options = msgspec.convert(load.options, find("type", load.kind))
     channel.codec.max_bytes = int(options.max_payload)
     folder = Path(inspect.getfile(type(options))).parent
     source = located_code("engine", options.engine, folder)
-    engine = find("type", source, modules)(options, load.threads)
+    engine = find("type", source)(options, load.threads)
     return Worker(channel, engine, options, load.stage, load.replica)
 
 

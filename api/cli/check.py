@@ -5,7 +5,8 @@ from rich.text import Text
 from rich.tree import Tree
 
 from ..orchestrator.config import Config
-from ..orchestrator.graph import REQUEST
+from ..orchestrator.references import REQUEST
+from ..stages.edges import Edge
 
 
 def draw(config: Config) -> None:
@@ -20,11 +21,24 @@ def draw(config: Config) -> None:
         label = Text.assemble((name, "bold"), f" ({', '.join(notes)})")
         if options.inputs is None:
             label.append("\n  <- all the request's inputs", "dim")
-        for input, sources in (options.inputs or {}).items():
-            listed = sources if isinstance(sources, str) else " or ".join(sources)
-            label.append(f"\n  {input} <- {listed}", "dim")
+        for input, edge in options.edges.items():
+            label.append(f"\n  {input} <- {_described(edge)}", "dim")
+        for key, condition in options.conditions.items():
+            test = "" if condition.equals is None else f" is {condition.equals!r}"
+            test += f" passes {condition.call}" if condition.call else ""
+            label.append(f"\n  {key} {condition.source}{test}", "dim")
         parent = max(config.graph.before[name], key=config.graph.order.index, default=REQUEST)
         nodes[name] = nodes[parent].add(label)
     console = Console(highlight=False)
     console.print(nodes[REQUEST])
     console.print(Text(f"{config.origin} is valid"), soft_wrap=True)
+
+
+def _described(edge: Edge) -> str:
+    parts = [" or ".join(edge.sources)]
+    if edge.stream:
+        parts.append(f"by {edge.size} {edge.stream}s" if edge.size else f"by {edge.stream}")
+    if edge.each:
+        parts.append("each" if edge.each is True else f"each of {edge.each}")
+    parts += [f"through {edge.transform}"] * bool(edge.transform) + ["optional"] * edge.optional
+    return ", ".join(parts)

@@ -27,6 +27,12 @@ def _one_line(text: object, width: int = 100) -> str:
     return line if len(line) <= width else f"{line[: width - 3]}..."
 
 
+def _made(stage: dict[str, Any]) -> Any:
+    if "items" in stage:
+        return " | ".join(str(_made(item)) for item in stage["items"])
+    return stage.get("text", stage.get("value", _media(stage)))
+
+
 def _media(stage: dict[str, Any]) -> str:
     saved = [item for kind in ("images", "video", "audio") for item in stage.get(kind) or ()]
     return ", ".join(item if isinstance(item, str) else f"{len(item)} frames" for item in saved)
@@ -81,7 +87,8 @@ class Display(logging.Handler):
         if self._verbose or record.levelno >= logging.WARNING:
             self.say(message)
         elif self._loading and (source := re.match(r"\[([\w-]+):\d+\] ", message)):
-            self._stages[source[1]].shown = f"loading: {_one_line(message[source.end() :])}"
+            view = self._stages.get(source[1], _StageView())  # one that is not wanted is not shown
+            view.shown = f"loading: {_one_line(message[source.end() :])}"
 
     def say(self, message: str, style: str = "") -> None:
         (self._console if self._live else self._errors).print(Text(printable(message), style))
@@ -125,7 +132,7 @@ class Display(logging.Handler):
             return
         text = Text(heading, "bold")
         for name, stage in record.stages.items():
-            made = stage.get("text", stage.get("value", _media(stage)))
+            made = _made(stage)
             whole = self._total == 1 or "images" in stage
             shown = printable(str(made)) if whole else _one_line(made)
             text.append(f"\n  {name}: {shown}", "not bold")

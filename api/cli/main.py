@@ -54,6 +54,12 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         "--seed", type=int, metavar="N", help="one prompt's seed; several derive theirs from it"
     )
     runner.add_argument(
+        "--want",
+        action="append",
+        metavar="STAGE",
+        help="run only this stage and those that it needs; may be repeated",
+    )
+    runner.add_argument(
         "--resume", action="store_true", help="redo only what is missing or failed in --out"
     )
     return parser, commands.choices

@@ -52,11 +52,13 @@ def _from_here(path: list[str], value: Any) -> Any:
         return {key: _from_here([*path, key], part) for key, part in value.items()}
     if not isinstance(value, str):
         return value
-    match path[2:] if path[0] == "components" else path:
+    match path[2:] if path[0] in ("components", "inputs") else path:
         case ["model" | "lora_path"] | ["load_kwargs", "config"]:
             is_file = value.endswith(WEIGHT_FILES) and os.path.isfile(value)
             local = value.startswith(".") or os.path.isdir(value) or is_file
         case ["call" | "batch_key" | "pipeline_class" | "scheduler" | "class" | "worker_extension"]:
+            local = os.path.isfile(value.rpartition(":")[0])
+        case ["type" | "transform" | "each"] | ["when" | "unless", "call"]:
             local = os.path.isfile(value.rpartition(":")[0])
         case _:
             local = False

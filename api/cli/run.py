@@ -13,7 +13,7 @@ import anyio
 import anyio.to_thread
 from msgspec import structs
 
-from ..orchestrator.arguments import checked_seed
+from ..orchestrator.arguments import checked_seed, wanted_outputs
 from ..orchestrator.orchestrator import Orchestrator
 from ..orchestrator.results import Result, StageDone
 from ..orchestrator.sources import Source
@@ -36,6 +36,10 @@ def run(source: Source, args: Namespace) -> int:
     # Of the config as it was written: a moved folder or a new release's options are no change.
     digests = {f"stages.{name}": digest(data) for name, data in source.data["stages"].items()}
     digests["outputs"] = digest(sorted(omni.config.outputs))
+    wanted, order = args.want and wanted_outputs(omni.config, args.want), omni.config.graph.order
+    if wanted:
+        digests["--want"] = digest(sorted(wanted))
+        order = [name for name in order if name in omni.config.graph.needed_for(wanted)]
     with tempfile.TemporaryFile() as spool:
         prompts = Prompts(args.prompt, args.prompts, spool, pictures.from_flags(args.file))
         with Manifest(args.out or _new_folder()) as manifest:
@@ -44,8 +48,8 @@ def run(source: Source, args: Namespace) -> int:
             else:
                 manifest.check_unused()
             todo = sum(row.id not in manifest.finished for row in prompts)
-            display = Display(omni.config.graph.order, todo, args.verbose)
-            batch = Batch(omni, prompts, manifest, display, digests, seed)
+            display = Display(order, todo, args.verbose)
+            batch = Batch(omni, prompts, manifest, display, digests, seed, wanted)
             if todo:
                 with display:
                     anyio.run(batch.run, backend_options={"use_uvloop": True})
@@ -90,7 +94,9 @@ class Batch:
         display: Display,
         config_digests: dict[str, str],
         seed: int | None,
+        wanted: list[str] | None = None,
     ) -> None:
+        self._wanted = wanted
         self._omni = omni
         self._prompts = prompts
         self._manifest = manifest
@@ -146,7 +152,9 @@ class Batch:
             inputs = row.inputs
             if row.pictures:
                 inputs = inputs | await anyio.to_thread.run_sync(pictures.load, row.pictures)
-            stream = self._omni.stream(inputs, seed=seed, params=row.params, keep_items=True)
+            stream = self._omni.stream(
+                inputs, seed=seed, params=row.params, keep_items=True, outputs=self._wanted
+            )
             async with stream as events:
                 async for event in events:
                     self._display.event(row.id, event)
@@ -191,7 +199,11 @@ class Batch:
     def _describe(self, done: StageDone, saver: Saver) -> dict[str, Any]:
         options = self._omni.config.stages[done.stage]
         entry: dict[str, Any] = {}
-        if done.stage in self._omni.config.outputs or isinstance(done.output, TextOutput):
+        wanted = done.stage in (self._wanted or self._omni.config.outputs)
+        if done.stage in self._omni.config.graph.mapped:
+            if wanted or (done.output and isinstance(done.output[0], TextOutput)):
+                entry["items"] = saver.store(done.output, done.stage)
+        elif wanted or isinstance(done.output, TextOutput):
             entry |= saver.store(done.output, done.stage)
         elif isinstance(value := getattr(done.output, "value", None), str):
             entry["value"] = value
