@@ -1,5 +1,6 @@
 """Finds and reads a pipeline's description: a file, a shipped config, a mapping or a model."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from .. import stage_configs
 from ..stages.options import HUB_ID, WEIGHT_FILES
+from ..stages.task import task_of
 from ..transport.errors import ConfigError, unknown
 
 MAX_CONFIG_BYTES = 2**20
@@ -43,14 +45,14 @@ def read_source(config: ConfigLike) -> Source:
     if name in shipped_names() and not os.path.isfile(path):
         path = SHIPPED / f"{name}.yaml"
     if os.path.isdir(path):
-        return _one_stage(str(path.resolve()), os.listdir(path))
+        return _one_stage(str(path.resolve()), path)
     if os.path.isfile(path) and path.suffix in WEIGHT_FILES:
         return _of_model(str(path.absolute()), "diffusion")
     if os.path.exists(path):
         return Source(_read_yaml(path), str(path), path.absolute().parent)
     if path.suffix in (".yaml", ".yml", ".json", ".safetensors") or not HUB_ID.fullmatch(name):
         raise ConfigError(f"{name}: no such file or folder")
-    return _one_stage(name, _hub_files(name))
+    return _one_stage(name, _hub_folder(name))
 
 
 def parse_yaml(text: str | bytes) -> Any:
@@ -74,23 +76,28 @@ def _read_yaml(path: Path) -> Any:
         raise ConfigError(f"{path}: {error}") from None
 
 
-def _one_stage(model: str, files: list[str]) -> Source:
-    for file, kind in (("model_index.json", "diffusion"), ("config.json", "text")):
-        if file in files:
-            return _of_model(model, kind)
-    raise ConfigError(f"{model}: not a model, as it has no model_index.json or config.json")
+def _one_stage(model: str, folder: Path) -> Source:
+    if (folder / "model_index.json").exists():
+        return _of_model(model, "diffusion")
+    if not (folder / "config.json").exists():
+        raise ConfigError(f"{model}: not a model, as it has no model_index.json or config.json")
+    try:
+        task = task_of(json.loads((folder / "config.json").read_bytes()))
+    except (OSError, ValueError, TypeError, AttributeError):
+        task = None  # the loader will say what is wrong with it
+    return _of_model(model, "task" if task else "text")
 
 
 def _of_model(model: str, kind: str) -> Source:
     return Source({"stages": {"model": {"type": kind, "model": model}}}, model, Path.cwd())
 
 
-def _hub_files(model: str) -> list[str]:
+def _hub_folder(model: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
         wanted = ["model_index.json", "config.json"]
-        return os.listdir(snapshot_download(model, allow_patterns=wanted))
+        return Path(snapshot_download(model, allow_patterns=wanted))
     except (OSError, ValueError) as error:
         raise ConfigError(
             f"{model}: not a file, not a model that the hub gave ({type(error).__name__}), and an "

@@ -1,0 +1,1 @@
+"""The task engine: stock transformers pipelines, whose calls to the model merge."""

@@ -1,0 +1,163 @@
+"""A step is one call to the model. All that a pipeline does around it stays each request's own."""
+
+import functools
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig, pipeline
+from transformers.pipelines import PipelineException
+
+from ...stages.task import TaskOptions, task_of
+from ...transport.audio import Audio
+from ...transport.errors import ConfigError, InvalidRequest
+from ...transport.messages import Ready
+from ..engine import Job
+from ..model import LOADING, ModelEngine, weight_bytes
+from ..scheduler import Limits, Need
+from .arguments import Arguments
+from .merge import UNMERGED, Merger
+from .run import Run, intercept
+
+_REFUSALS = (ValueError, TypeError, KeyError, PipelineException)  # how pipelines refuse an argument
+_CUTTING = ("token-classification", "zero-shot-classification")
+
+
+class TaskEngine(ModelEngine[Run]):
+    def __init__(self, options: TaskOptions, threads: int) -> None:
+        super().__init__(options, threads)
+        config, _ = PreTrainedConfig.get_config_dict(options.model, **self.load_kwargs)
+        task = self._task = options.task or _inferred(config)
+        with LOADING:
+            stock = self._load(options.model)
+        model = self.model = stock.model
+        _check_trained(type(model).__name__, config.get("architectures") or [], task)
+        self._arguments = Arguments(task, stock)
+        text = model.config.get_text_config()
+        limits = (
+            getattr(stock.tokenizer, "model_max_length", None),
+            getattr(text, "max_position_embeddings", None),
+        )
+        self._most_tokens = min((n for n in limits if n and n > 0), default=2**31)
+
+        self._generators = [torch.default_generator]
+        if devices := getattr(torch.get_device_module(self.device), "default_generators", None):
+            self._generators.append(devices[self.device.index or 0])
+        padders = (getattr(model, "generation_config", None), text, stock.tokenizer)
+        pad_tokens = (getattr(each, "pad_token_id", None) for each in padders)
+        pad_token = next((token for token in pad_tokens if token is not None), 0)
+        self._merger = Merger(task, pad_token, self._generators)
+        intercept(model, "forward", "forward")
+        if model.can_generate():
+            intercept(model, "generate", "generate")
+        if model.config.model_type == "whisper" and model.can_generate():
+            # It is called for each window of a long clip, so others get turns in between.
+            intercept(model.get_encoder(), "forward", "encoder", inside="generate")
+
+        self.limits = Limits(options.max_batch_size)
+        merges = task not in UNMERGED
+        self.ready = Ready(
+            self._arguments.signature,
+            "merged" if merges else "exclusive",
+            f"{task}; " + ("requests share the model's calls" if merges else "one call at a time"),
+            self.revision,
+            weight_bytes([model]),
+            shares_threads=self.device.type == "cpu",
+        )
+
+    def _load(self, model: str) -> Any:
+        rest = dict(self.load_kwargs)
+        own = {k: rest.pop(k) for k in ("revision", "token", "trust_remote_code") if k in rest}
+        device = None if "device_map" in rest else self.device
+        dtype = self.dtype or "auto"
+        return pipeline(self._task, model, device=device, dtype=dtype, model_kwargs=rest, **own)
+
+    def open(self, job: Job[Run]) -> None:
+        given = job.params | job.inputs
+        seed = given.pop("seed", None)
+        seed = job.params["seed"] if seed is None else seed
+        named = self._arguments.checked(given)
+        job.settled_params = {"seed": seed}
+        if long := self._arguments.is_long(named):
+            added = {k: v for k, v in self._arguments.for_a_long_clip().items() if not named.get(k)}
+            named |= added
+            job.settled_params |= added
+        job.state = Run(functools.partial(self._arguments.call, named), seed, self._generators)
+        job.state.windowed = long
+        self._advance(job)
+        if job.error:
+            self.close(job)
+            raise job.error
+
+    def step(self, jobs: list[Job[Run]]) -> None:
+        calls = [job.state.call for job in jobs if job.state.call]
+        outputs = self._merger.merged(calls) if len(jobs) > 1 else [None]
+        for job, output in zip(jobs, outputs, strict=True):
+            self._advance(job, output)
+
+    def close(self, job: Job[Run]) -> None:
+        if job.state:  # started, and not finished
+            job.state.throw()
+
+    def _advance(self, job: Job[Run], output: Any = None) -> None:
+        """Raises nothing, as the others in its step cannot take that step again."""
+        run = job.state
+        try:
+            run.advance(output)
+            if isinstance(run.error, _REFUSALS):
+                raise InvalidRequest(f"{type(run.error).__name__}: {run.error}")
+            if run.error:
+                raise run.error
+            if run.call is None:
+                job.output = {"value": run.result} | _picked(run.result)
+            elif run.windowed and run.call.part == "generate":
+                job.need = Need()
+            else:
+                self._check_length(job, run.call.arguments.get("input_ids"))
+                job.need = Need(self._merger.key(run.call))
+        except Exception as error:
+            job.error = error
+
+    def _check_length(self, job: Job[Run], tokens: Any) -> None:
+        length, most = 0 if tokens is None else tokens.shape[-1], self._most_tokens
+        if length > most:
+            raise InvalidRequest(f"the text has {length} tokens, and the model reads {most}")
+        uncut = "stride" in job.params or "stride" in job.inputs
+        if length == most and self._task in _CUTTING and not uncut:
+            job.warnings = [f"the text fills the model's {most} tokens; any more of it was cut"]
+
+
+def _inferred(config: dict[str, Any]) -> str:
+    (name, *_) = config.get("architectures") or ["this model"]
+    if task := task_of(config):
+        return task
+    if name.endswith("Model") and "LMHead" not in name and "vocab_size" in config:
+        return "feature-extraction"
+    raise ConfigError(f"task: it cannot be told for {name}, so give it")
+
+
+def _check_trained(loaded: str, saved: list[str], task: str) -> None:
+    """transformers would put a head of random weights on it, and only log that."""
+    head = loaded.rpartition("For")[2]
+    if saved and head.endswith(("Classification", "CTC")) and head not in " ".join(saved):
+        raise ConfigError(f"task: the model is a {saved[0]}, which was not trained for {task}")
+
+
+def _picked(value: Any) -> dict[str, Any]:
+    """From a pipeline's only result, or from its best."""
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        value = max(value, key=lambda each: each.get("score") or 0)
+    if not isinstance(value, dict):
+        return {}
+    picked: dict[str, Any] = {}
+    for name in ("text", "generated_text", "answer"):
+        if isinstance(text := value.get(name), str):
+            picked["text"] = text.strip()
+    if "sequence" in value and "labels" in value:
+        value = {"label": value["labels"][0], "score": value["scores"][0]}
+    if isinstance(value.get("label"), str):
+        picked["label"] = value["label"]
+    if picked and isinstance(value.get("score"), float):
+        picked["score"] = value["score"]
+    if isinstance(rate := value.get("sampling_rate"), int):
+        picked["audio"] = Audio(value["audio"], rate)
+    return picked
