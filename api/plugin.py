@@ -7,6 +7,7 @@ from .stages.convert import convert
 from .stages.options import Count, ModelOptions, Seed, StageOptions
 from .transport.messages import Ready, Signature
 from .workers.engine import Engine, Job
+from .workers.inlet import Inlet
 from .workers.scheduler import Limits, Need
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ __all__ = [
     "Decoder",
     "Detokenizer",
     "Engine",
+    "Inlet",
     "Job",
     "Limits",
     "ModelEngine",

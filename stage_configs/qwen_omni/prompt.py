@@ -1,0 +1,111 @@
+"""From a request's text, sound and pictures to the thinker's inputs."""
+
+from typing import Any
+
+from PIL import Image
+from transformers import Qwen2_5OmniProcessor
+
+from omnistage import Audio, InvalidRequest
+
+from . import ThinkerRequest
+
+_SHORTEST_S = 0.05  # less makes no token
+_MARKS = ("audio", "audio_bos", "image", "video", "vision_bos")
+
+
+class _Processor(Qwen2_5OmniProcessor):  # type: ignore[misc]
+    """Without the part for video, which cannot even be loaded without torchvision."""
+
+    # transformers reads a processor's parts from this signature, and pairs them up in order.
+    def __init__(
+        self,
+        image_processor: Any,
+        feature_extractor: Any,
+        tokenizer: Any,
+        chat_template: Any = None,
+    ) -> None:
+        super().__init__(image_processor, feature_extractor, tokenizer, chat_template=chat_template)
+
+
+class Prompter:
+    def __init__(self, model: str, where: dict[str, Any], system: str | None, limit: int) -> None:
+        self._processor = _Processor.from_pretrained(model, **where)
+        self.tokenizer = self._processor.tokenizer
+        self._marks = [getattr(self._processor, f"{name}_token") for name in _MARKS]
+        self._system = system
+        self._limit = limit
+        self._max_characters = limit * max(map(len, self.tokenizer.get_vocab()))
+
+    def encode(self, request: ThinkerRequest) -> Any:
+        processor, messages = self._processor, self._messages(request)
+        parts = [part for message in messages for part in message["content"]]
+        clips = [self._samples(part["audio"]) for part in parts if part["type"] == "audio"]
+        images = [part["image"] for part in parts if part["type"] == "image"]
+        (text,) = processor.apply_chat_template([messages], add_generation_prompt=True)
+        limit = f"the model reads {self._limit} tokens, the answer included"
+        if len(text) > self._max_characters:
+            raise InvalidRequest(f"the prompt has {len(text)} characters, and {limit}")
+        try:
+            inputs = processor(
+                text=text, audio=clips or None, images=images or None, return_tensors="pt"
+            )
+        except ValueError as refusal:  # such as of a picture that is a thin line
+            raise InvalidRequest(str(refusal)) from None
+        if (length := inputs.input_ids.shape[1]) >= self._limit:
+            raise InvalidRequest(f"the prompt has {length} tokens, and {limit}")
+        return inputs
+
+    def _messages(self, request: ThinkerRequest) -> list[dict[str, Any]]:
+        if request.messages and request.prompt is not None:
+            raise InvalidRequest("messages: cannot go with `prompt`")
+        given = request.messages or [{"role": "user", "content": request.prompt or []}]
+        if any(not isinstance(each.get("role"), str) or "content" not in each for each in given):
+            raise InvalidRequest("messages: each needs a `role` and a `content`")
+        if self._system and given[0]["role"] != "system":
+            given = [{"role": "system", "content": self._system}, *given]
+        contents = [_listed(message["content"]) for message in given]
+        images = [*_listed(request.image), *_listed(request.images)]
+        contents[-1] = [
+            *({"type": "image", "image": image} for image in images),
+            *({"type": "audio", "audio": clip} for clip in _listed(request.audio)),
+            *contents[-1],
+        ]
+        if not contents[-1]:
+            raise InvalidRequest("the prompt is empty")
+        return [
+            {"role": message["role"], "content": [self._part(part) for part in content]}
+            for message, content in zip(given, contents, strict=True)
+        ]
+
+    def _part(self, part: Any) -> dict[str, Any]:
+        match part:
+            case str(text) | {"type": "text", "text": str(text)}:
+                for mark in self._marks:
+                    if mark in text:  # the model would look for a clip or a picture there
+                        raise InvalidRequest(f"the text has {mark}, which marks sound or pictures")
+                return {"type": "text", "text": text}
+            case {"type": "image", "image": Image.Image() as image}:
+                return {"type": "image", "image": image}
+            case {"type": "audio", "audio": Audio() as clip}:
+                return {"type": "audio", "audio": clip}
+            case {"type": "image", "image": other}:
+                raise InvalidRequest(f"images: expected a PIL image, got {type(other).__name__}")
+            case {"type": "audio", "audio": other}:
+                raise InvalidRequest(f"audio: expected an Audio, got {type(other).__name__}")
+        raise InvalidRequest("messages: a part of a `content` is of type text, image or audio")
+
+    def _samples(self, clip: Audio) -> Any:
+        extractor = self._processor.feature_extractor
+        if not _SHORTEST_S <= clip.seconds <= extractor.chunk_length:  # it would cut a longer one
+            raise InvalidRequest(
+                f"audio: a clip has {clip.seconds:.2f} s, and the model hears "
+                f"{_SHORTEST_S} to {extractor.chunk_length} s"
+            )
+        try:
+            return clip.mono(extractor.sampling_rate)
+        except ValueError as refusal:
+            raise InvalidRequest(f"audio: {refusal}") from None
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

@@ -1,0 +1,55 @@
+"""Picks a request's tokens as `generate` does, but with a generator of the request's own."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import (
+    RepetitionPenaltyLogitsProcessor,
+    SuppressTokensLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from . import TalkerRequest, ThinkerRequest
+
+
+class Sampler:
+    def __init__(
+        self, request: ThinkerRequest | TalkerRequest, prompt: list[int], banned: Sequence[int] = ()
+    ) -> None:
+        temperature, top_k, top_p = request.temperature, request.top_k, request.top_p
+        if temperature is None:
+            temperature = 0.0 if top_k is None and top_p is None else 1.0
+        top_k, top_p = 50 if top_k is None else top_k, top_p or 1.0
+        penalty = request.repetition_penalty
+        self.settled = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+        self.settled |= {"repetition_penalty": penalty, "seed": request.seed}
+        self.settled["max_tokens"] = request.max_tokens
+        self.generator = torch.Generator().manual_seed(request.seed)
+        self.tokens: list[int] = []  # that it has picked
+        self._seen = set(prompt)
+        self._penalty = RepetitionPenaltyLogitsProcessor(penalty) if penalty != 1 else None
+        self._greedy = not temperature
+        self._filters = [SuppressTokensLogitsProcessor(banned)] if banned else []
+        if not self._greedy:
+            self._filters.append(TemperatureLogitsWarper(temperature))
+            self._filters += [TopKLogitsWarper(top_k)] if top_k else []
+            self._filters += [TopPLogitsWarper(top_p)] if top_p < 1 else []
+
+    def pick(self, logits: Tensor) -> int:
+        if not logits.isfinite().all():
+            raise FloatingPointError("the model's logits are not finite; try a wider dtype")
+        scores = logits[None]
+        if self._penalty:
+            scores = self._penalty(torch.tensor([list(self._seen)]), scores)
+        for apply in self._filters:
+            scores = apply(None, scores)
+        if self._greedy:
+            token = int(scores.argmax())
+        else:
+            token = int(torch.multinomial(scores.softmax(-1), 1, generator=self.generator))
+        self.tokens.append(token)
+        self._seen.add(token)
+        return token

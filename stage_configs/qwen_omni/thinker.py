@@ -1,0 +1,156 @@
+"""The thinker writes the answer, and hands the talker its thoughts.
+
+A thought is a token's embedding plus its last hidden state. They go as pieces of
+`{"states": tokens x width}`: the prompt's and the speaker's start mark, then the answer's one at a
+time, then the marks for end and padding. The first piece also has `speaker` and `positions`."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, Qwen2_5OmniThinkerForConditionalGeneration
+
+from omnistage import Chunk, TextDelta
+from omnistage.plugin import Context, Decoder, Detokenizer, Job, Limits, Need, Reading
+
+from . import ThinkerOptions, ThinkerRequest
+from .part import Part
+from .prompt import Prompter
+from .sampler import Sampler
+
+
+@dataclass
+class Thinking:
+    request: ThinkerRequest
+    inputs: Any  # the processor's, until they are embedded
+    prompt: Tensor
+    positions: Tensor
+    max_tokens: int
+    sampler: Sampler
+    detokenizer: Detokenizer
+    context: Context = field(init=False)
+    text: str = ""
+    unsent: list[Tensor] = field(default_factory=list)  # thoughts
+
+
+class Thinker(Part[Thinking]):
+    def __init__(self, options: ThinkerOptions, threads: int) -> None:
+        super().__init__(options, threads, "packed")
+        config = self.config.thinker_config
+        self._length = config.text_config.max_position_embeddings
+        self._prompter = Prompter(options.model, self.where, options.system, self._length)
+        added = self._prompter.tokenizer.added_tokens_decoder
+        self._special = {id for id, token in added.items() if token.special}
+        # As inside the whole model: the checkpoint's generation config names no end token.
+        eos = GenerationConfig.from_model_config(config).eos_token_id
+        self._eos = eos if isinstance(eos, list) else [eos]
+        model = self.load(Qwen2_5OmniThinkerForConditionalGeneration, "thinker")
+        self._decoder = Decoder(model.model.language_model, model.lm_head)
+        self.limits = Limits(options.max_batch_size, Decoder.rows_per_step)
+
+    def open(self, job: Job[Thinking]) -> None:
+        request = self.options.parse(job.params | job.inputs)
+        self.speaker(request.speaker)
+        inputs = self._prompter.encode(request)
+        heard = inputs.get("feature_attention_mask")
+        positions, _ = self.model.get_rope_index(
+            inputs.input_ids,
+            image_grid_thw=inputs.get("image_grid_thw"),
+            attention_mask=inputs.attention_mask,
+            audio_seqlens=None if heard is None else heard.sum(1),
+        )
+        prompt = inputs.input_ids[0]
+        job.state = Thinking(
+            request,
+            inputs,
+            prompt,
+            positions[:, 0],
+            min(request.max_tokens, self._length - len(prompt)),
+            sampler := Sampler(request, prompt.tolist()),
+            Detokenizer(self._prompter.tokenizer),
+        )
+        job.settled_params = sampler.settled | {"speaker": request.speaker}
+        job.need = Need(minor=True)
+
+    def step(self, jobs: list[Job[Thinking]]) -> None:
+        if (first := jobs[0].state).inputs is not None:  # it steps alone
+            first.context = Context(self._perceive(first.inputs), first.positions)
+            first.inputs, jobs[0].need = None, first.context.need
+            return
+        readings = self._decoder.step([job.state.context for job in jobs])
+        for job, reading in zip(jobs, readings, strict=True):
+            try:
+                if job.submit.followed:
+                    self._note(job.state, reading)
+                if reading.logits is not None:
+                    self._write(job, job.state.sampler.pick(reading.logits))
+                job.need = job.state.context.need
+            except Exception as error:
+                job.error = error
+
+    def _embed(self, tokens: Any) -> Tensor:
+        embeds: Tensor = self.model.get_input_embeddings()(
+            torch.as_tensor(tokens, device=self.model.device)
+        )
+        return embeds
+
+    def _perceive(self, inputs: Any) -> Tensor:
+        """The prompt's embeddings, with the encoders' outputs in place of their marks."""
+        model, inputs = self.model, inputs.to(self.model.device)
+        prompt = inputs.input_ids[0]
+        embeds = self._embed(prompt)
+        if "input_features" in inputs:
+            features = inputs.input_features.to(model.dtype)
+            heard = model.get_audio_features(features, inputs.feature_attention_mask)
+            embeds[prompt == model.config.audio_token_id] = heard.last_hidden_state.to(embeds)
+        if "pixel_values" in inputs:
+            seen = model.get_image_features(inputs.pixel_values, inputs.image_grid_thw)
+            embeds[prompt == model.config.image_token_id] = torch.cat(seen.pooler_output).to(embeds)
+        return embeds
+
+    def _note(self, state: Thinking, reading: Reading) -> None:
+        embeds, end = reading.embeds, state.context.length
+        if not state.sampler.tokens:  # of sound and pictures, the talker gets hidden states alone
+            tokens, config = state.prompt[end - len(embeds) : end], self.model.config
+            media = (tokens == config.audio_token_id) | (tokens == config.image_token_id)
+            embeds = embeds.masked_fill(media[:, None].to(embeds.device), 0)
+        state.unsent.append(embeds + reading.hidden.to(embeds))
+        if end == len(state.prompt):
+            state.unsent.append(self._embed([self.speaker(state.request.speaker)["bos_token"]]))
+
+    def _write(self, job: Job[Thinking], token: int) -> None:
+        state, tokens = job.state, job.state.sampler.tokens
+        last = token in self._eos or len(tokens) == state.max_tokens
+        delta = "" if token in self._special else state.detokenizer.add(token)
+        delta += state.detokenizer.finish() if last else ""
+        state.text += delta
+        if delta and job.outlet:
+            job.outlet.emit(TextDelta(delta))
+        if last and job.submit.followed:
+            talker = self.config.talker_config
+            marks = [talker.tts_text_end_token_id, talker.tts_text_pad_token_id]
+            state.unsent.append(self._embed(marks))
+        if state.unsent and job.outlet and job.submit.piped:
+            job.outlet.emit(Chunk(_piece(state, first=len(tokens) == 1)))
+        if not last:
+            state.context.unread = self._embed([token])
+            return
+        if token not in self._eos and state.max_tokens < state.request.max_tokens:
+            job.warnings.append(f"the text was cut at the model's limit of {self._length} tokens")
+        read, written = len(state.prompt), len(tokens)
+        usage = {"prompt_tokens": read, "completion_tokens": written, "cached_tokens": 0}
+        job.output = {
+            "text": state.text,
+            "token_ids": tokens,
+            "finish_reason": "stop" if token in self._eos else "length",
+            "usage": usage | {"total_tokens": read + written},
+            "seed": state.request.seed,
+            "thoughts": [_piece(state, first=True)] if state.unsent else [],
+        }
+
+
+def _piece(state: Thinking, first: bool) -> dict[str, Any]:
+    states, state.unsent = torch.cat(state.unsent), []
+    heading = {"speaker": state.request.speaker, "positions": state.positions} if first else {}
+    return {"states": states, **heading}

@@ -1,0 +1,83 @@
+"""Token-to-wave turns speech codes into sound: its stock forward, one inner forward a step."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from transformers import Qwen2_5OmniToken2WavModel
+
+from omnistage import Audio, InvalidRequest, Progress
+from omnistage.plugin import Job, Limits, Need, Turns
+
+from . import Token2WavOptions, Token2WavRequest
+from .part import Part
+
+SAMPLE_RATE = 24_000  # the checkpoint does not state it
+
+
+class _Model(Qwen2_5OmniToken2WavModel):  # type: ignore[misc]
+    _keys_to_ignore_on_load_unexpected = [r"^thinker\.", r"^talker\."]
+
+
+@dataclass
+class Voicing:
+    turns: Turns
+    total: int  # forwards
+
+
+class Token2Wav(Part[Voicing]):
+    def __init__(self, options: Token2WavOptions, threads: int) -> None:
+        super().__init__(options, threads, "interleaved")
+        model = self.load(_Model, "token2wav", key_mapping={r"^token2wav\.": ""})
+        Turns.pause_before(model.code2wav_dit_model, model.code2wav_bigvgan_model)
+        self.limits = Limits(options.max_batch_size)
+
+    def open(self, job: Job[Voicing]) -> None:
+        request = self.options.parse(job.params | job.inputs)
+        speaker, config = self.speaker(request.speaker), self.model.config.dit_config
+        if (highest := max(request.codes, default=0)) > config.num_embeds:
+            raise InvalidRequest(f"codes: {highest} is over the highest code, {config.num_embeds}")
+        if len(request.codes) > (most := config.max_position_embeddings // config.repeats):
+            raise InvalidRequest(f"codes: there are {len(request.codes)}, and it takes {most}")
+        settings = ("num_steps", "guidance_scale", "sway_coefficient")
+        job.settled_params = {name: getattr(request, name) for name in settings}
+        call = partial(
+            self.model,
+            torch.tensor([request.codes], device=self.device),
+            conditioning=speaker["cond"].to(self.device).float().expand(1, -1),
+            reference_mel=speaker["ref_mel"].to(self.device).float().expand(1, -1, -1),
+            **job.settled_params,
+        )
+        # A talker may end at once, and the model cannot run on nothing.
+        turns = Turns(call if request.codes else _silence, _generator(request), self.device)
+        # Its solver takes four forwards between two time points, and the vocoder one.
+        job.state = Voicing(turns, 4 * (request.num_steps - 1) + 1)
+        job.need = Need(steps_left=job.state.total)
+
+    def step(self, jobs: list[Job[Voicing]]) -> None:
+        (job,) = jobs
+        turns, total = job.state.turns, job.state.total
+        if turns.advance():
+            job.output = {"audio": Audio(turns.result.reshape(-1), SAMPLE_RATE)}
+        if job.outlet and turns.forwards:
+            job.outlet.emit(Progress(turns.forwards, total))
+        job.need = Need(steps_left=total - turns.forwards)
+
+    def close(self, job: Job[Voicing]) -> None:
+        job.state.turns.cancel()
+
+
+def _silence() -> torch.Tensor:
+    return torch.zeros(0)
+
+
+def _generator(request: Token2WavRequest) -> torch.Generator:
+    if request.seed is not None:
+        return torch.Generator().manual_seed(request.seed)
+    if request.random_state is None:
+        raise InvalidRequest("missing 'random_state' or 'seed'")
+    try:
+        state = torch.frombuffer(bytearray(request.random_state), dtype=torch.uint8)
+        return torch.Generator().set_state(state)
+    except (RuntimeError, ValueError):
+        raise InvalidRequest("random_state: expected a talker's") from None
