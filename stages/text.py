@@ -11,7 +11,7 @@ from ..transport.errors import ConfigError, InvalidRequest
 from ..transport.messages import Signature
 from .convert import convert
 from .lora import Choice
-from .options import Count, ModelOptions, Seed, Size, size_in_bytes
+from .options import Count, Index, ModelOptions, Seed, Size, size_in_bytes
 
 DEFAULT_MAX_TOKENS = 256
 Words = Annotated[str, Meta(min_length=1)]
@@ -21,10 +21,10 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 class TextRequest(Struct, frozen=True):
     """A text stage's inputs and parameters. None follows the model's generation config."""
 
-    prompt: str | None = None
+    prompt: str | list[Index] | None = None
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1)] | None = None
     raw: bool = False
-    max_tokens: Count | None = None
+    max_tokens: Annotated[int, Meta(ge=0, le=2**31)] | None = None
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
@@ -40,6 +40,14 @@ class TextRequest(Struct, frozen=True):
     lora: Choice | None = None
     json_schema: dict[str, Any] | None = None
     regex: Words | None = None
+    logprobs: bool = False
+    top_logprobs: Index = 0
+    hidden_states: Annotated[list[int], Meta(max_length=1024)] | None = None
+    return_kv_cache: bool = False
+    prompt_embeds: Any = None
+    kv_cache: dict[str, Any] | None = None
+    image: Any = None
+    images: Any = None
 
     @property
     def constrained(self) -> bool:
@@ -48,6 +56,20 @@ class TextRequest(Struct, frozen=True):
 
 # A template's field takes any of these names for itself.
 _YIELDING = frozenset(TextRequest.__struct_fields__[TextRequest.__struct_fields__.index("lora") :])
+
+_PROMPTS = ("prompt", "messages", "prompt_embeds", "kv_cache")
+_FORMS = ("choices", "json_schema", "regex")
+_IMAGES = ("image", "images")
+_LOGPROBS = ("logprobs", "top_logprobs")
+# Each of the first names cannot go with any other of the second.
+_CONFLICTS = (
+    (_PROMPTS[::-1], _PROMPTS),
+    (("messages",), ("raw",)),
+    (_IMAGES, (*_IMAGES, "prompt_embeds", "kv_cache")),
+    (_FORMS, _FORMS),
+    (("choices",), _LOGPROBS),
+    (("kv_cache",), ("hidden_states",)),
+)
 
 
 class Usage(Struct, frozen=True):
@@ -66,6 +88,11 @@ class TextOutput(Struct, frozen=True):
     reasoning: str = ""
     weight_version: int | str = 0
     json: Any = None
+    logprobs: Any = None  # [tokens]
+    top_logprobs: Any = None  # [tokens, k]
+    top_token_ids: Any = None
+    hidden_states: list[Any] | None = None  # [1, tokens, width] for each layer that was asked for
+    kv_cache: dict[str, Any] | None = None
 
 
 class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
@@ -78,6 +105,8 @@ class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
     max_model_len: Annotated[int, Meta(ge=2)] | None = None
     kv_cache_memory: Size | None = None
     prefix_reuse: bool = True
+    prefill_chunk: Count | None = None
+    vision: bool = False
 
     @property
     def template_fields(self) -> frozenset[str]:
@@ -104,6 +133,7 @@ class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
     def signature(self) -> Signature:
         fields = self.template_fields
         unread = set() if "prompt" in fields else {"prompt", "messages"}
+        unread |= set() if self.template is None else {"prompt_embeds", "kv_cache"} - fields
         return Signature(fields.union(TextRequest.__struct_fields__) - unread, fields - {"prompt"})
 
     def parse(self, arguments: Mapping[str, Any]) -> TextRequest:
@@ -111,19 +141,15 @@ class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
         for name in self.template_fields & _YIELDING if self.template else ():
             own.pop(name, None)
         request = convert(own, TextRequest, InvalidRequest)
-        if request.messages and (request.prompt is not None or request.raw):
-            raise InvalidRequest("messages: cannot go with `prompt` or `raw`")
+        _check_conflicts(request)
+        if isinstance(request.prompt, list) and self.template is not None:
+            raise InvalidRequest("prompt: token ids cannot fill the stage's `template`")
         if any(not {"role", "content"} <= message.keys() for message in request.messages or ()):
             raise InvalidRequest("messages: each needs a `role` and a `content`")
         if any(not str(token).isdecimal() for token in request.logit_bias or ()):
             raise InvalidRequest("logit_bias: its keys are token ids")
         if request.choices is not None and not request.choices:
             raise InvalidRequest("choices: there are none")
-        forms = [n for n in ("choices", "json_schema", "regex") if getattr(request, n) is not None]
-        if len(forms) > 1:
-            raise InvalidRequest(f"{forms[0]}: cannot go with `{forms[1]}`")
-        if forms and (request.stop or request.ignore_eos):
-            raise InvalidRequest(f"{forms[0]}: cannot go with `stop` or `ignore_eos`")
         return request
 
     def check_values(self, arguments: Mapping[str, Any], signature: Signature | None) -> None:
@@ -131,8 +157,31 @@ class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
 
     def check_present(self, names: Collection[str], signature: Signature) -> None:
         super().check_present(names, signature)
-        if "prompt" in signature.names and "prompt" not in names and "messages" not in names:
+        if "prompt" in signature.names and not any(name in names for name in _PROMPTS):
             raise InvalidRequest("missing 'prompt' or 'messages'")
 
     def output(self, fields: dict[str, Any]) -> TextOutput:
         return TextOutput(usage=Usage(**fields.pop("usage")), **fields)
+
+
+def _check_conflicts(request: TextRequest) -> None:
+    given = {
+        name
+        for name, value in structs.asdict(request).items()
+        if (value if isinstance(value, int) else value is not None)
+    }
+    for names, others in _CONFLICTS:
+        for name in filter(given.__contains__, names):
+            if other := next((each for each in others if each in given and each != name), None):
+                raise InvalidRequest(f"{name}: cannot go with `{other}`")
+    for name in given.intersection(_FORMS) if request.stop or request.ignore_eos else ():
+        raise InvalidRequest(f"{name}: cannot go with `stop` or `ignore_eos`")
+    if isinstance(request.prompt, list) and given.intersection(_IMAGES):
+        raise InvalidRequest("images: cannot go with a `prompt` of token ids")
+    if request.max_tokens == 0:
+        if not request.hidden_states and not request.return_kv_cache:
+            raise InvalidRequest(
+                "max_tokens: expected `int` >= 1, or 0 with `hidden_states` or `return_kv_cache`"
+            )
+        for name in given.intersection(_FORMS + _LOGPROBS):
+            raise InvalidRequest(f"{name}: cannot go with `max_tokens: 0`")

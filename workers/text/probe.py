@@ -1,17 +1,24 @@
-"""Decides whether the packed path serves a model: from its config, then by trying it."""
+"""Decides whether shared forwards serve a model: from its config, then by trying it."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .packed import PackedRunner
-from .sequence import Sequence
+from .packed import PackedRunner, attention_of
+from .padded import PaddedRunner
+from .sequence import EMBEDDED, Runner, Sequence, trial_sequence
+from .stock import StockRunner
 
 # Settings that change greedy output and that only `generate` applies, with their neutral values.
 _GENERATE_ONLY = {
     "bad_words_ids": None,
     "begin_suppress_tokens": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
     "exponential_decay_length_penalty": None,
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
@@ -28,11 +35,26 @@ class Unservable(Exception):
     """The message says why."""
 
 
+Shapes = tuple[
+    tuple[tuple[int, int], ...], ...
+]  # each layer's heads and dim, of keys and of values
+
+
+class Layout(NamedTuple):
+    """What a packed forward showed."""
+
+    token_bytes: int  # of KV
+    layers: Shapes
+    logits: int
+    takes_embeds: bool
+
+
 class _Watched(PackedRunner):
     """Notes what the model asks of its attention."""
 
     windowed = False
     token_bytes = 0
+    layers: Shapes = ()
 
     def attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **kwargs: Any
@@ -42,41 +64,99 @@ class _Watched(PackedRunner):
                 raise Unservable(f"its attention takes `{name}`")
         self.windowed |= kwargs.get("sliding_window") is not None
         self.token_bytes += (key.nbytes + value.nbytes) // key.shape[2]
+        self.layers += (tuple((x.shape[1], x.shape[3]) for x in (key, value)),)
         return super().attend(module, query, key, value, **kwargs)
 
 
 @torch.inference_mode()
-def probe(model: Any, max_length: int) -> int:
-    """Returns the KV bytes of one token, or raises Unservable. The model is left as it was."""
+def probe(model: Any, max_length: int) -> Layout:
+    """Raises Unservable, as the other probes do. The model is left as it was."""
     config = model.config.get_text_config()
     _check_settings(model, config, max_length)
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    rows = torch.randint(vocabulary, (2, 6), generator=torch.Generator().manual_seed(0))
+    embed = model.get_input_embeddings()
+    rows = torch.randint(len(embed.weight), (2, 6), generator=torch.Generator().manual_seed(0))
     expected = model(input_ids=rows.to(model.device), use_cache=False).logits[:, -1].float().cpu()
-    stock_attention = model.config._attn_implementation
-    try:
+    with _trying(model, "a packed forward"):
         runner = _Watched(model, capacity=12, prefix_reuse=False)
         sequences = [Sequence(row[:5], 5, 6) for row in rows.tolist()]
         runner.forward(sequences)
-        token_bytes = runner.token_bytes
+        token_bytes, layers = runner.token_bytes, runner.layers
         for sequence, row in zip(sequences, rows.tolist(), strict=True):
             sequence.tokens = row
-        got = torch.stack([row for row in runner.forward(sequences) if row is not None])
-    except Unservable:
-        raise
-    except Exception as error:
-        raise Unservable(f"a packed forward raised {error!r}") from error
-    finally:
-        model.set_attn_implementation(stock_attention)
+        got = _logits(runner, sequences)
+        runner.release(sequences[0])
+        takes_embeds = False
+        with suppress(Exception):  # Gemma 3n looks each id up in every layer
+            embedded = Sequence([EMBEDDED] * 6, 6, 6, embeds=embed(rows[0].to(model.device)))
+            takes_embeds = _close(model, _logits(runner, [embedded]), expected[:1])
 
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
     window = getattr(config, "sliding_window", None) if "sliding_attention" in layer_types else None
     if window and window < max_length and not runner.windowed:
         raise Unservable("its sliding window is not passed to its attention")
-    tolerance = 1e-3 if model.dtype == torch.float32 else 0.15
-    if not token_bytes or not (got - expected).norm() <= tolerance * expected.norm():
+    if not token_bytes or not _close(model, got, expected):
         raise Unservable("a packed forward differs from a stock one")
-    return token_bytes
+    return Layout(token_bytes, layers, expected.shape[1], takes_embeds)
+
+
+@torch.inference_mode()
+def probe_images(model: Any, example: Sequence) -> None:
+    """Whether packed forwards can go on from a stock forward of a prompt with an image."""
+    with _trying(model, "a prompt with an image"):
+        expected = _third(StockRunner(model), example)
+        got = _third(PackedRunner(model, example.size, prefix_reuse=False), example)
+    if not _close(model, got, expected):
+        raise Unservable("after an image, a packed forward differs from a stock one")
+
+
+@torch.inference_mode()
+def probe_padded(model: Any) -> bool:
+    """Returns whether answers of different lengths can share a step."""
+    _check_generation(model)
+    runner = PaddedRunner(model)
+    late, early = (trial_sequence(model, prompt) for prompt in ([3, 4], [6, 7, 8, 9, 10]))
+    with _trying(model, "a padded forward"):
+        expected = _third(StockRunner(model), late)
+        for batch in [[early]] * (4 if runner.ragged else 1) + [[late], [early, late]]:
+            runner.forward(batch)
+            for sequence in batch:
+                sequence.tokens.append(5)
+        got = _logits(runner, [early, late])[1:]
+    if not _close(model, got, expected):
+        raise Unservable("a padded forward differs from a stock one")
+    return runner.ragged
+
+
+@contextmanager
+def _trying(model: Any, what: str) -> Iterator[None]:
+    stock_attention = attention_of(model)
+    try:
+        yield
+    except Unservable:
+        raise
+    except Exception as error:
+        raise Unservable(f"{what} raised {error!r}") from error
+    finally:
+        model.set_attn_implementation(stock_attention)
+
+
+def _logits(runner: Runner, sequences: list[Sequence]) -> Tensor:
+    return torch.stack([row for row in runner.forward(sequences) if row is not None])
+
+
+def _third(runner: Runner, example: Sequence) -> Tensor:
+    """The logits for the third token of an answer."""
+    sequence = replace(example, tokens=list(example.tokens))
+    for _ in range(3):
+        logits = _logits(runner, [sequence])
+        sequence.tokens.append(5)
+    runner.release(sequence)
+    return logits
+
+
+def _close(model: Any, got: Tensor, expected: Tensor) -> bool:
+    tolerance = 1e-3 if model.dtype == torch.float32 else 0.15
+    return bool((got - expected).norm() <= tolerance * expected.norm())
 
 
 def _check_settings(model: Any, config: Any, max_length: int) -> None:
@@ -96,6 +176,10 @@ def _check_settings(model: Any, config: Any, max_length: int) -> None:
             switch = each["original_max_position_embeddings"]
             if max_length > switch:
                 raise Unservable(f"its RoPE changes beyond {switch} tokens (see max_model_len)")
+    _check_generation(model)
+
+
+def _check_generation(model: Any) -> None:
     for name, neutral in _GENERATE_ONLY.items():
         if getattr(model.generation_config, name, None) not in (None, neutral, []):
             raise Unservable(f"its generation config sets `{name}`")

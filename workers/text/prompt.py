@@ -1,50 +1,139 @@
 """From a request's inputs to its prompt's tokens: our template, then the model's chat template."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from ...stages.text import TextOptions, TextRequest
 from ...transport.errors import ConfigError, InvalidRequest
+from .loading import Vision
+from .parts import Messages, as_parts, as_text, text_in, without_images
+from .sequence import EMBEDDED, Prefilled
+
+
+@dataclass
+class Prompt:
+    tokens: list[int]
+    text: str | None = None
+    inputs: dict[str, Any] = field(default_factory=dict)
+    embeds: Tensor | None = None
+    prefilled: Prefilled | None = None
 
 
 class Prompter:
-    def __init__(self, tokenizer: Any, options: TextOptions, max_length: int) -> None:
-        if options.chat_template_kwargs and not tokenizer.chat_template:
-            raise ConfigError("chat_template_kwargs: the model has no chat template")
+    def __init__(
+        self, tokenizer: Any, vision: Vision, table: torch.Size, options: TextOptions, length: int
+    ) -> None:
+        """`table`: the shape of the model's embeddings."""
         self._tokenizer = tokenizer
+        self._vision = vision
+        self._vocabulary, self._width = table
         self._options = options
-        self._max_length = max_length
-        self._max_characters = max_length * max(map(len, tokenizer.get_vocab()))
+        self.length = length
+        self._longest_token = max(map(len, tokenizer.get_vocab()))
+        if options.chat_template_kwargs and not self._templater(images=False).chat_template:
+            raise ConfigError("chat_template_kwargs: the model has no chat template")
 
-    def encode(self, request: TextRequest, arguments: Mapping[str, Any]) -> tuple[str, list[int]]:
-        chat = bool(self._tokenizer.chat_template) and not request.raw
-        if request.messages and not chat:
-            raise InvalidRequest("messages: the model has no chat template; give it a `prompt`")
+    def encode(self, request: TextRequest, arguments: Mapping[str, Any]) -> Prompt:
+        if request.prompt_embeds is not None:
+            return self._embedded(request.prompt_embeds)
+        if isinstance(request.prompt, list):
+            if max(request.prompt, default=0) >= self._vocabulary:
+                raise InvalidRequest(f"prompt: the model's token ids are below {self._vocabulary}")
+            return Prompt(list(request.prompt))
         absent = request.messages is None and request.prompt is None
         if absent and "prompt" in self._options.template_fields:
             raise InvalidRequest("missing 'prompt' or 'messages'")
-        *earlier, last = request.messages or [{"role": "user", "content": request.prompt}]
-        if self._options.template is not None:
-            filled = self._options.template.format_map({**arguments, "prompt": last["content"]})
-            last = {**last, "content": filled}
+        messages, images = without_images(request)
+        if images and self._vision.refusal:
+            raise InvalidRequest(f"images: {self._vision.refusal}")
+        templater = self._templater(bool(images))
+        chat = bool(templater.chat_template) and not request.raw
+        if request.messages and not chat:
+            raise InvalidRequest("messages: the model has no chat template; give it a `prompt`")
+        text = self._text(self._completed(messages, arguments), templater if chat else None)
+        if len(text) > self.length * self._longest_token:
+            raise InvalidRequest(f"the prompt has {len(text)} characters, and {self._limit()}")
+        if images:
+            return self.with_images(text, images)
+        special = not chat if templater is self._tokenizer else self._lacks_bos(text)
+        tokens = self._tokenizer(text, add_special_tokens=special, verbose=False).input_ids
+        return Prompt(tokens, text)
+
+    def _templater(self, images: bool) -> Any:
+        processor = self._vision.processor
+        usable = processor and processor.chat_template and (images or self._vision.leads)
+        return processor if usable else self._tokenizer
+
+    def _completed(self, messages: Messages, arguments: Mapping[str, Any]) -> Messages:
+        *earlier, last = messages
+        if (template := self._options.template) is not None:
+            content = last["content"]
+            parts = content if isinstance(content, list) else []
+            prompt = text_in(parts) if parts else content
+            filled = template.format_map({**arguments, "prompt": prompt})
+            others = [part for part in parts if part["type"] != "text"]
+            last = {**last, "content": others + as_parts(filled)}
         messages = [*earlier, last]
         if self._options.system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self._options.system})
-        if chat:
-            text = self._tokenizer.apply_chat_template(
-                messages,
-                **{"add_generation_prompt": True, **self._options.chat_template_kwargs},
-                tokenize=False,
-            )
-        else:
-            text = "\n\n".join(message["content"] for message in messages)
+        return messages
 
-        limit = f"max_model_len is {self._max_length} tokens, the answer included"
-        if len(text) > self._max_characters:
-            raise InvalidRequest(f"the prompt has {len(text)} characters, and {limit}")
-        tokens = self._tokenizer(text, add_special_tokens=not chat, verbose=False).input_ids
-        if len(tokens) >= self._max_length:
-            raise InvalidRequest(f"the prompt has {len(tokens)} tokens, and {limit}")
-        if not tokens:
+    def _text(self, messages: Messages, templater: Any) -> str:
+        if templater is None:
+            return "\n\n".join(text_in(message["content"]) for message in messages)
+        shaped = as_text if templater is self._tokenizer else as_parts
+        text = templater.apply_chat_template(
+            [{**message, "content": shaped(message["content"])} for message in messages],
+            **{"add_generation_prompt": True, **self._options.chat_template_kwargs},
+            tokenize=False,
+        )
+        return str(text)
+
+    def _lacks_bos(self, text: str) -> bool:
+        """A processor adds special tokens unless its template has."""
+        return not (self._tokenizer.bos_token and text.startswith(self._tokenizer.bos_token))
+
+    def with_images(self, text: str, images: list[Any]) -> Prompt:
+        special = {} if self._lacks_bos(text) else {"add_special_tokens": False}
+        try:
+            made = self._vision.processor(
+                text=[text], images=[images], return_tensors="pt", **special
+            )
+        except (ValueError, IndexError, StopIteration) as error:
+            raise InvalidRequest(f"images: the model's processor refused them: {error!r}") from None
+        return Prompt(made["input_ids"][0].tolist(), text, dict(made))
+
+    def _embedded(self, given: Any) -> Prompt:
+        if isinstance(given, np.ndarray) and given.dtype.kind == "f":
+            given = torch.from_numpy(given)
+        if not isinstance(given, Tensor) or not given.is_floating_point():
+            raise InvalidRequest("prompt_embeds: expected a tensor or an array of floats")
+        rows = given[0] if given.ndim == 3 and len(given) == 1 else given
+        if rows.ndim != 2 or rows.shape[1] != self._width:
+            raise InvalidRequest(
+                f"prompt_embeds: expected shape (1, tokens, {self._width}), "
+                f"got {tuple(given.shape)}"
+            )
+        if not rows.isfinite().all():
+            raise InvalidRequest("prompt_embeds: not all are finite")
+        return Prompt([EMBEDDED] * len(rows), embeds=rows)
+
+    def check(self, prompt: Prompt, room: int) -> None:
+        """`room`: the tokens that it must leave for an answer."""
+        if len(prompt.tokens) + room > self.length:
+            raise InvalidRequest(f"the prompt has {len(prompt.tokens)} tokens, and {self._limit()}")
+        if not prompt.tokens:
             raise InvalidRequest("the prompt is empty")
-        return text, tokens
+
+    def _limit(self) -> str:
+        return f"max_model_len is {self.length} tokens, the answer included"
+
+    def ending(self, prompt: Prompt) -> str:
+        if prompt.text is not None:
+            return prompt.text
+        return str(self._tokenizer.decode([t for t in prompt.tokens[-16:] if t != EMBEDDED]))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...stages.text import TextRequest
 from ...transport.errors import InvalidRequest
-from .sequence import Sequence
+from .sequence import EMBEDDED, Sequence
 
 # What `generate` uses when the generation config is silent too.
 _NEUTRAL = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -55,7 +55,10 @@ class Sampler:
         self._made.update(sequence.tokens[max(self._counted, sequence.prompt_length) :])
         self._counted = len(sequence.tokens)
         if (penalty := self.settled["repetition_penalty"]) != 1:
-            seen = torch.tensor(list(self._seen))
+            self._seen.discard(EMBEDDED)
+            # An image's placeholder may have no logit.
+            seen = torch.tensor(list(self._seen), dtype=torch.long)
+            seen = seen[seen < len(logits)]
             scores = logits[seen]
             logits[seen] = torch.where(scores < 0, scores * penalty, scores / penalty)
         if self._made and (self._presence or self._frequency):

@@ -4,7 +4,7 @@ A finished request's KV stays in its slot until the slot is needed, and that is 
 The buffers are laid out anew only when an arriving request does not fit them.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -41,6 +41,16 @@ class Slots:
                 for new in (key, value)
             ]
         return self._buffers[2 * index : 2 * index + 2]
+
+    def write(self, slot: Slot, layers: Iterable[tuple[Tensor, Tensor]]) -> None:
+        for index, pair in enumerate(layers):
+            for buffer, new in zip(self.layer(index, *pair), pair, strict=True):
+                buffer[slot.index, :, : new.shape[2]] = new[0]
+
+    def read(self, slot: Slot) -> tuple[Tensor, Tensor]:
+        """A copy of its keys and of its values: [layer, 1, head, position, dim]."""
+        own = [buffer[slot.index, None, :, : len(slot.tokens)] for buffer in self._buffers]
+        return torch.stack(own[::2]), torch.stack(own[1::2])
 
     def make_room(self, sizes: list[int]) -> None:
         """For requests of these sizes. The scheduler admits no more than can fit."""

@@ -2,15 +2,17 @@
 parked in a greenlet between tokens."""
 
 import math
+from itertools import count
 from typing import Any
 
 import torch
 from greenlet import getcurrent, greenlet
 from torch import Tensor
+from transformers import DynamicCache
 
 from ..engine import ALONE
 from ..scheduler import Need
-from .sequence import Sequence, check_finite
+from .sequence import STEP_TOKENS, Prefilled, Sequence, check_finite, placed, trial_sequence
 
 
 class StockRunner:
@@ -18,11 +20,16 @@ class StockRunner:
         self._model = model
         self._calls: dict[Sequence, greenlet] = {}
 
+    def rows_per_step(self) -> int:
+        return STEP_TOKENS
+
     def need(self, sequence: Sequence) -> Need:
         return ALONE
 
     def forward(self, sequences: list[Sequence]) -> list[Tensor | None]:
         (sequence,) = sequences
+        if sequence.ended:
+            return [read_all(self._model, sequence)]
         if sequence not in self._calls:
             self._calls[sequence] = greenlet(lambda: self._generate(sequence))
         logits = self._calls[sequence].switch()
@@ -32,21 +39,27 @@ class StockRunner:
     def _generate(self, sequence: Sequence) -> None:
         worker = getcurrent().parent
         assert worker is not None
+        if sequence.plain:
+            start, given = len(sequence.tokens), {"input_ids": torch.tensor([sequence.tokens])}
+        else:  # any tokens that follow the prompt are forced, one by one
+            start = 1 if self._model.config.is_encoder_decoder else sequence.prompt_length
+            given = sequence.inputs if sequence.embeds is None else _embedded(sequence.embeds)
+        prompt = given["input_ids" if "input_ids" in given else "inputs_embeds"]
+        given = {"attention_mask": torch.ones(prompt.shape[:2], dtype=torch.long), **given}
+        positions = count(start)
 
         def our_choice(seen: Tensor, scores: Tensor) -> Tensor:
-            position = seen.shape[1]
+            position = next(positions)
             if position == len(sequence.tokens):
                 worker.switch(scores[0].cpu())
             chosen = torch.full_like(scores, -math.inf)
             chosen[0, sequence.tokens[position]] = 0
             return chosen
 
-        prompt = torch.tensor([sequence.tokens], device=self._model.device)
         self._model.generate(
-            prompt,
-            attention_mask=torch.ones_like(prompt),
+            **placed(given, self._model),
             logits_processor=[our_choice],
-            max_new_tokens=sequence.size - len(sequence.tokens),
+            max_new_tokens=sequence.size - start,
             do_sample=False,
             num_beams=1,
             repetition_penalty=1.0,  # the sampler applies it
@@ -68,13 +81,58 @@ class StockRunner:
     reserve_cache = drop_cache
 
 
+def _embedded(rows: Tensor) -> dict[str, Any]:
+    return {"inputs_embeds": rows[None]}
+
+
+def read_all(model: Any, sequence: Sequence) -> Tensor:
+    """Keeps the hidden states of a sequence that has ended; its encoder's, if the model has one.
+    No logits follow from that."""
+    given: dict[str, Any] = {"input_ids": torch.tensor([sequence.tokens])}
+    if model.config.is_encoder_decoder:
+        reader, given = model.get_encoder(), sequence.inputs
+    else:
+        reader = model.base_model  # logits for every token would take far more memory
+        if sequence.embeds is not None:
+            made = given["input_ids"][0, sequence.prompt_length :].to(model.device)
+            rows = model.get_input_embeddings()(made)
+            given = _embedded(torch.cat([sequence.embeds.to(rows), rows]))
+    output = reader(**placed(given, model), output_hidden_states=True)
+    sequence.keep_states(output.hidden_states, 0)
+    return torch.empty(0)
+
+
+def prefill(model: Any, sequence: Sequence) -> Prefilled:
+    """One stock forward of a prompt with images."""
+    next_position = sequence.prompt_length
+
+    def note(decoder: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        nonlocal next_position
+        if (positions := kwargs.get("position_ids")) is not None:
+            next_position = int(positions.max()) + 1
+
+    cache = DynamicCache()  # given no config, it keeps what has left a sliding window
+    with model.get_decoder().register_forward_pre_hook(note, with_kwargs=True):
+        output = model(
+            **placed(sequence.inputs, model),
+            cache=cache,
+            use_cache=True,
+            logits_to_keep=1,
+            output_hidden_states=bool(sequence.layers),
+        )
+    if sequence.layers:
+        sequence.keep_states(output.hidden_states, 0)
+    layers = [(layer.keys, layer.values) for layer in cache.layers]
+    return Prefilled(layers, output.logits[0, -1], next_position)
+
+
 @torch.inference_mode()
 def can_take_turns(model: Any) -> bool:
     """False for a model that keeps a request's state on its layers, as RecurrentGemma does."""
 
     def last_logits(prompts: list[list[int]]) -> Tensor:
         runner = StockRunner(model)
-        sequences = [Sequence(prompt, 2, 5, ignore_eos=True) for prompt in prompts]
+        sequences = [trial_sequence(model, prompt) for prompt in prompts]
         for sequence in 2 * sequences:
             (logits,) = runner.forward([sequence])
             sequence.tokens.append(5)

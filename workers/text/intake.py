@@ -1,0 +1,119 @@
+"""Checks an arriving request against the model, and sets it up."""
+
+from typing import Any
+
+import torch
+
+from ...stages.text import DEFAULT_MAX_TOKENS, TextRequest
+from ...transport.errors import InvalidRequest
+from ..engine import Job
+from ..lora import Selection
+from .answer import THINK, Answer, FreeAnswer
+from .choices import ChosenAnswer, Tries
+from .grammar import Grammars
+from .handover import Handover
+from .modes import Mode
+from .packed import PackedRunner
+from .prompt import Prompt, Prompter
+from .sampling import Sampler
+from .sequence import Runner, Sequence, decoder_start
+from .writing import Writing
+
+
+class Intake:
+    def __init__(
+        self, model: Any, tokenizer: Any, prompter: Prompter, mode: Mode, runner: Runner
+    ) -> None:
+        self._model = model
+        self._tokenizer = tokenizer
+        self._prompter = prompter
+        self._mode = mode
+        self._runner = runner
+        self._paired = model.config.is_encoder_decoder
+        self._generation = model.generation_config
+        eos = self._generation.eos_token_id
+        self._eos = frozenset(eos if isinstance(eos, list) else [] if eos is None else [eos])
+        self._special = frozenset(tokenizer.all_special_ids)
+        self._vocabulary = model.get_input_embeddings().weight.shape[0]
+        self._tries = Tries(tokenizer)
+        self._grammars = Grammars(tokenizer, self._eos)
+
+    def begin(
+        self, job: Job[Writing], request: TextRequest, lora: Selection, identity: str
+    ) -> Writing:
+        if request.return_kv_cache:
+            self.handover("return_kv_cache")
+        if request.kv_cache is None:
+            prompt = self._prompter.encode(request, job.params | job.inputs)
+        else:
+            prompt = self.handover().take(request.kv_cache, identity)
+        wanted = DEFAULT_MAX_TOKENS if request.max_tokens is None else request.max_tokens
+        self._prompter.check(prompt, room=0 if self._paired else min(wanted, 1))
+        self._check(request, prompt)
+        sequence = self._sequence(request, prompt)
+        room = min(wanted, self._prompter.length - sequence.prompt_length)
+        answer, room = self._answer(request, self._prompter.ending(prompt), room)
+        sequence.size += room
+        sequence.ignore_eos, sequence.adapters, sequence.ended = request.ignore_eos, lora, not room
+        sequence.layers = request.hidden_states or []
+        sampler = Sampler(request, self._generation, self._vocabulary)
+        job.size = len(prompt.tokens) + room
+        job.settled_params = sampler.settled | {"max_tokens": wanted}
+        job.warnings += answer.warnings
+        return Writing(request, sequence, len(prompt.tokens), sampler, answer, lora, job.outlet)
+
+    def handover(self, name: str = "kv_cache") -> Handover:
+        if refusal := self._mode.cache_refusal:
+            raise InvalidRequest(f"{name}: {refusal}")
+        assert isinstance(self._runner, PackedRunner) and self._mode.layout
+        return Handover(self._runner, self._mode.layout, self._vocabulary)
+
+    def _check(self, request: TextRequest, prompt: Prompt) -> None:
+        layout = self._mode.layout
+        if prompt.embeds is not None and layout and not layout.takes_embeds:
+            raise InvalidRequest("prompt_embeds: the model needs its tokens' ids as well")
+        if request.top_logprobs > self._vocabulary:
+            raise InvalidRequest(f"top_logprobs: the model has {self._vocabulary} tokens")
+        if not request.hidden_states:
+            return
+        if prompt.inputs and not layout:
+            raise InvalidRequest("hidden_states: with images, they need the mode `packed`")
+        owner = self._model.get_encoder() if self._paired else self._model
+        count = owner.config.get_text_config().num_hidden_layers + 1
+        if not all(-count <= layer < count for layer in request.hidden_states):
+            raise InvalidRequest(f"hidden_states: expected layers from {-count} to {count - 1}")
+
+    def _sequence(self, request: TextRequest, prompt: Prompt) -> Sequence:
+        """With no room for an answer yet."""
+        tokens, inputs, embeds = prompt.tokens, prompt.inputs, prompt.embeds
+        if self._paired:
+            if embeds is not None:
+                inputs, embeds = {"inputs_embeds": embeds[None]}, None
+            inputs = inputs or {"input_ids": torch.tensor([tokens])}
+            tokens = [decoder_start(self._model)]
+            forced = self._generation.forced_bos_token_id
+            if forced is not None and (request.choices or request.constrained):
+                tokens.append(forced)  # no form allows it
+        count = len(tokens)
+        return Sequence(
+            list(tokens), count, count, inputs=inputs, embeds=embeds, prefilled=prompt.prefilled
+        )
+
+    def _answer(self, request: TextRequest, text: str, room: int) -> tuple[Answer, int]:
+        """And the most tokens that it may take."""
+        if request.choices:
+            trie = self._tries.get(request.choices, spaced=not text[-1:].isspace())
+            if trie.depth > room:
+                raise InvalidRequest(
+                    f"choices: the longest has {trie.depth} tokens, and max_tokens and the prompt "
+                    f"leave room for {room}"
+                )
+            return ChosenAnswer(trie), trie.depth
+        free = FreeAnswer(
+            self._tokenizer,
+            self._special,
+            eos=frozenset() if request.ignore_eos else self._eos,
+            stop=[request.stop] if isinstance(request.stop, str) else request.stop or [],
+            thinking=text.rstrip().endswith(THINK),
+        )
+        return self._grammars.answer(request, text, free) if request.constrained else free, room

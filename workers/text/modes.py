@@ -1,0 +1,84 @@
+"""Picks what runs a model, and says what that cannot do."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import Image
+
+from ...stages.text import TextOptions
+from .loading import Vision
+from .packed import PackedRunner
+from .padded import PaddedRunner
+from .probe import Layout, Unservable, probe, probe_images, probe_padded
+from .prompt import Prompter
+from .sequence import Runner, Sequence
+from .stock import StockRunner, can_take_turns
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Mode:
+    name: str
+    reason: str = ""
+    layout: Layout | None = None  # of a packed model
+    takes_turns: bool = True
+
+    def token_bytes(self, model: Any) -> int:
+        if self.layout:
+            return self.layout.token_bytes
+        config = model.config.get_text_config()
+        layers = getattr(config, "num_hidden_layers", 1)
+        return int(2 * layers * config.hidden_size * model.dtype.itemsize)  # as if none were shared
+
+    def runner(self, model: Any, options: TextOptions, capacity: int) -> Runner:
+        if self.name == "packed":
+            chunk = options.prefill_chunk or (128 if model.device.type == "cpu" else 512)
+            return PackedRunner(model, capacity, options.prefix_reuse, chunk)
+        return PaddedRunner(model) if self.name == "padded" else StockRunner(model)
+
+    @property
+    def cache_refusal(self) -> str:
+        if self.layout is None:
+            return f"it needs the mode `packed`, and this model runs as `{self.name}`"
+        return "the model's layers differ in shape" if len(set(self.layout.layers)) > 1 else ""
+
+
+def choose_mode(model: Any, vision: Vision, prompter: Prompter) -> Mode:
+    try:
+        if model.config.is_encoder_decoder:
+            if vision.processor:
+                raise Unservable("its encoder takes images")
+            ragged = probe_padded(model)
+            return Mode("padded", "" if ragged else "only answers of equal length share a step")
+        layout = probe(model, prompter.length)
+        try:
+            if vision.processor:
+                probe_images(model, _example(vision, prompter))
+        except Unservable as why:
+            if vision.leads:
+                raise
+            vision.fail(f"{why}; `vision: true` serves them, with no shared steps")
+        return Mode("packed", layout=layout)
+    except Unservable as why:
+        turns = can_take_turns(model)
+        reason = str(why) if turns else f"{why}; it serves one request at a time"
+        log.warning("each request runs by itself on a stock cache: %s", reason)
+        return Mode("stock", reason, takes_turns=turns)
+
+
+def _example(vision: Vision, prompter: Prompter) -> Sequence:
+    processor = vision.processor
+    image = Image.radial_gradient("L").resize((256, 64)).convert("RGB")  # flat, so few tiles
+    parts = [{"type": "image"}, {"type": "text", "text": "What is this?"}]
+    try:
+        if processor.chat_template:
+            text = processor.apply_chat_template([{"role": "user", "content": parts}])
+        else:
+            text = f"{getattr(processor, 'boi_token', getattr(processor, 'image_token', ''))} A"
+        prompt = prompter.with_images(text, [image])
+    except Exception as error:
+        raise Unservable(f"no example with an image could be made: {error}") from error
+    length = len(prompt.tokens)
+    return Sequence(prompt.tokens, length, length + 3, ignore_eos=True, inputs=prompt.inputs)
