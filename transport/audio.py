@@ -3,12 +3,17 @@
 import io
 import os
 import wave
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+if TYPE_CHECKING:
+    from av import AudioFrame
+
+Content = bytes | bytearray | memoryview
+Source = str | os.PathLike[str] | Content
 MAX_SAMPLES = 10**9  # of all channels together: 2.9 hours of 48 kHz stereo, and just under 4 GiB
 _RESAMPLED_AT_ONCE = 2**20
 
@@ -27,33 +32,13 @@ class Audio:
             raise ValueError(f"expected audio of up to 8 channels x samples, got {shape}")
 
     @classmethod
-    def read(cls, source: str | os.PathLike[str] | bytes) -> Self:
+    def read(cls, source: Source) -> Self:
         """The first sound track of a file, or of a file's bytes, in any format that FFmpeg has."""
-        import av
-
-        named = isinstance(source, str | os.PathLike)
         data, rate, channels = bytearray(), 0, 0
-        try:
-            with (
-                open(source, "rb") if named else io.BytesIO(source) as file,  # type: ignore[arg-type]
-                # A playlist is a format too, and would have FFmpeg open whatever it names.
-                av.open(
-                    file,
-                    "r",
-                    container_options={"protocol_whitelist": "none"},
-                    metadata_errors="ignore",
-                ) as container,
-            ):
-                interleaved = av.AudioResampler("flt")
-                for frame in container.decode(audio=0) if container.streams.audio else ():
-                    for part in interleaved.resample(frame):
-                        rate, channels = part.sample_rate, part.layout.nb_channels
-                        data += part.to_ndarray().data
-                    _check_length(len(data) // 4)
-        except av.FFmpegError as error:
-            raise ValueError(f"it cannot be read as audio: {error.strerror}") from error
-        if not data:
-            raise ValueError("it has no sound")
+        for frame in frames(source):
+            rate, channels = frame.sample_rate, frame.layout.nb_channels
+            data += frame.to_ndarray().data
+            _check_length(len(data) // 4)
         samples = np.frombuffer(data, np.float32)
         return cls(samples if channels == 1 else samples.reshape(-1, channels).T, rate)
 
@@ -123,6 +108,27 @@ class Audio:
         return f"Audio({self.seconds:.2f} s, {self.sample_rate} Hz, {channels})"
 
 
+def frames(source: Source) -> Iterator["AudioFrame"]:
+    """Decodes as it goes, to interleaved floats. There is at least one frame."""
+    import av
+
+    # A playlist is a format too, and would have FFmpeg open whatever it names.
+    options, silent = {"protocol_whitelist": "none"}, True
+    try:
+        with (
+            io.BytesIO(source) if isinstance(source, Content) else open(source, "rb") as file,
+            av.open(file, "r", container_options=options, metadata_errors="ignore") as container,
+        ):
+            interleaved = av.AudioResampler("flt")
+            for frame in container.decode(audio=0) if container.streams.audio else ():
+                silent = False
+                yield from interleaved.resample(frame)
+    except av.FFmpegError as error:
+        raise ValueError(f"it cannot be read as audio: {error.strerror}") from error
+    if silent:
+        raise ValueError("it has no sound")
+
+
 def floats(values: Any, kind: str) -> NDArray[np.float32]:
     """From an array, a tensor or lists. Integers are refused, as their full scale is unknown."""
     if is_tensor(values):
@@ -145,7 +151,8 @@ def is_tensor(value: Any) -> bool:
 
 
 def _rate(rate: Any) -> int:
-    if not (isinstance(rate, int | float | np.number) and 1 <= rate <= 768_000 and rate % 1 == 0):
+    rate = rate.item() if isinstance(rate, np.generic) else rate
+    if not (isinstance(rate, int | float) and 1 <= rate <= 768_000 and rate % 1 == 0):
         raise ValueError(f"sample_rate: expected a whole number from 1 to 768000, got {rate!r}")
     return int(rate)
 

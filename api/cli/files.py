@@ -14,6 +14,8 @@ from PIL import Image
 
 from ..stages.diffusion import DiffusionOutput
 from ..stages.media import mp4, wav
+from ..stages.task import TaskOutput
+from ..transport.audio import Audio
 from .pictures import paths
 from .prompts import Row, title
 
@@ -40,6 +42,10 @@ class Saver:
             value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
         if isinstance(value, Image.Image) and value.mode not in _PNG_MODES:
             value = np.asarray(value) if value.mode in ("I", "F") else value.convert("RGB")
+        if isinstance(value, list) and _is_one_recording(value):
+            value = Audio.join(value)
+        if isinstance(value, Audio):
+            return self._encode(stage, "wav", value.wav) or self.store(value.samples, stage)
         if isinstance(value, Image.Image):
             return self._write(stage, "png", lambda file: value.save(file, "PNG"))
         if isinstance(value, np.ndarray):
@@ -48,6 +54,8 @@ class Saver:
             return self._write(stage, "bin", lambda file: file.write(value))
         if isinstance(value, DiffusionOutput):
             value = self._with_clips(value, stage)
+        if isinstance(value, TaskOutput):
+            value = {k: v for k, v in msgspec.structs.asdict(value).items() if v is not None}
         if isinstance(value, msgspec.Struct):
             value = msgspec.structs.asdict(value)
         if isinstance(value, dict):
@@ -98,6 +106,12 @@ class Saver:
             unfinished.unlink(missing_ok=True)
         self.files.append(name)
         return name
+
+
+def _is_one_recording(items: list[Any]) -> bool:
+    """As from a stage that spoke sentence by sentence."""
+    only_clips = all(isinstance(item, Audio) for item in items)
+    return only_clips and len({(clip.sample_rate, clip.channels) for clip in items}) == 1
 
 
 def _is_set(value: Any) -> bool:

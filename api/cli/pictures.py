@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ import numpy as np
 from msgspec import Struct
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from ..transport.audio import Audio, frames
 from ..transport.errors import InvalidRequest
 
 T = TypeVar("T")
@@ -18,13 +19,19 @@ Paths = dict[str, str | list[str]]
 
 
 class Picture(Struct, frozen=True):
+    """An input file: a picture, or else a sound."""
+
     path: str
     digest: str  # of the file's content
+    is_sound: bool = False
 
-    def load(self, background: str) -> Image.Image:
-        """As a viewer shows it: upright, in 8-bit RGB."""
+    def load(self, background: str) -> Image.Image | Audio:
+        """A picture is as a viewer shows it: upright, in 8-bit RGB."""
         if checked(self.path) != self:
             raise InvalidRequest(f"{self.path}: it has changed since the run began")
+        if self.is_sound:
+            with _refusing(self.path):
+                return Audio.read(self.path)
         with _refusing(self.path), Image.open(self.path) as saved:
             image = ImageOps.exif_transpose(saved)
             if image.mode.startswith(("I", "F")):  # `convert` would clip these at 255
@@ -43,9 +50,17 @@ Pictures = dict[str, Picture | list[Picture]]
 def checked(path: str) -> Picture:
     if not os.path.isfile(path):  # a pipe could be read only once
         raise InvalidRequest(f"{path}: {'not a' if os.path.exists(path) else 'no such'} file")
-    with _refusing(path), open(path, "rb") as file, Image.open(file):
-        file.seek(0)
-        return Picture(path, hashlib.file_digest(file, "sha256").hexdigest())
+    with _refusing(path), open(path, "rb") as file:
+        return Picture(path, hashlib.file_digest(file, "sha256").hexdigest(), _is_sound(path))
+
+
+def _is_sound(path: str) -> bool:
+    """By the start of its content, whatever its name. Refuses a file that is neither kind."""
+    with suppress(UnidentifiedImageError), Image.open(path):
+        return False
+    with suppress(ValueError):
+        return next(frames(path)) is not None
+    raise ValueError("not an image that Pillow reads, or audio; save it as PNG or WAV")
 
 
 def find(given: Paths, folder: Path, place: str) -> Pictures:
@@ -94,7 +109,5 @@ def each(files: Mapping[str, Any], change: Callable[[Any], T]) -> dict[str, T | 
 def _refusing(path: str) -> Iterator[None]:
     try:
         yield
-    except UnidentifiedImageError:
-        raise InvalidRequest(f"{path}: not an image that Pillow reads; save it as PNG") from None
     except Exception as error:  # Pillow's decoders raise many kinds
         raise InvalidRequest(f"{path}: {getattr(error, 'strerror', None) or error}") from None

@@ -1,4 +1,4 @@
-"""What `omnistage run` saves of a diffusion stage's output."""
+"""What `omnistage run` saves of a stage's output."""
 
 from typing import Any
 
@@ -7,12 +7,13 @@ import pytest
 import torch
 from msgspec import Struct
 
-from omnistage import DiffusionOutput
+from omnistage import Audio, DiffusionOutput
 from omnistage.cli.display import Display
 from omnistage.cli.files import SAVED_FILE, Saver
 from omnistage.cli.manifest import Record
 from omnistage.cli.prompts import Row
 from omnistage.cli.run import _rounded
+from omnistage.stages.task import TaskOutput
 from tests.stages.test_media import FORMS, clip, listen, tones, watch
 
 
@@ -56,6 +57,35 @@ def test_a_clip_that_cannot_be_encoded_is_kept_and_loses_no_other(saver, tmp_pat
     assert [name[-3:] for name in entry["audio"] + entry["video"]] == ["wav", "npy", "npy", "mp4"]
     assert np.isnan(np.load(tmp_path / entry["video"][0])).all()
     assert ["NaN" in warning for warning in saver.warnings] == [True, True]
+
+
+def test_clips_of_one_rate_are_saved_as_one_wav_and_others_each_as_their_own(saver, tmp_path):
+    low, high = (Audio(tones(8000, pitch)[0], 8000) for pitch in (440, 880))
+    other = Audio(tones(16_000, 440, 880), 16_000)
+    value = {
+        "one": other,
+        "spoken": [low, high],
+        "rates": [low, other],
+        "told": [low, "a"],
+        "no": [],
+    }
+    entry = saver.store(value, "p")
+    heard, rate = listen((tmp_path / entry["spoken"]).read_bytes())
+    np.testing.assert_allclose(heard[0], [*low.samples, *high.samples], atol=1e-4)
+    names = [entry["one"], *entry["rates"], entry["told"][0]]
+    shapes = [listen((tmp_path / name).read_bytes())[0].shape for name in names]
+    assert rate == 8000 and shapes == [(2, 16_000), (1, 8000), (2, 16_000), (1, 8000)]
+    assert entry["no"] == [] and len(saver.files) == 5
+
+
+def test_audio_with_nan_is_kept_as_an_array_with_a_warning(saver, tmp_path):
+    name = saver.store(Audio([0.5, np.nan], 8000), "p")
+    assert np.load(tmp_path / name)[0] == 0.5 and "NaN" in saver.warnings[0]
+
+
+def test_a_task_lists_only_the_outputs_that_it_has(saver):
+    entry = saver.store(TaskOutput({"text": " "}, text=""), "p")
+    assert entry == {"value": {"text": " "}, "text": ""}
 
 
 def test_further_outputs_are_listed_only_when_set(saver, tmp_path):

@@ -1,15 +1,19 @@
-"""Input files, from the disk to the image that a stage gets."""
+"""Input files, from the disk to the image or audio that a stage gets."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from omnistage import InvalidRequest
+from omnistage import Audio, InvalidRequest
 from omnistage.cli import pictures
 from omnistage.cli.prompts import Prompts
-from tests.support import distance
+from tests.stages.test_media import listen, tones
+from tests.support import distance, one
+from tests.transport.test_audio import FORMATS, encoded
 
 
 def blocks(*colours):
@@ -78,6 +82,27 @@ def test_pictures_as_people_save_them_load_like_a_clean_one(tmp_path, name):
     image = load("image", tmp_path / name)
     assert image.mode == "RGB"
     assert distance(image, expected.convert("RGB")) <= (2 if name.endswith("jpg") else 0)
+
+
+@pytest.mark.parametrize(("format", "codec"), FORMATS)
+def test_a_sound_file_is_known_by_its_content_and_loads_as_audio(tmp_path, format, codec):
+    (tmp_path / "misnamed.wav").write_bytes(encoded(tones(48_000, 440), 48_000, format, codec))
+    clip = load("audio", tmp_path / "misnamed.wav")
+    assert isinstance(clip, Audio) and clip.sample_rate == 48_000
+    assert np.abs(clip.samples[:48_000] - tones(48_000, 440)).mean() < 0.03
+
+
+def test_a_sound_goes_through_a_run_to_a_wav_and_is_not_run_again(tmp_path):
+    (tmp_path / "question.flac").write_bytes(encoded(tones(8000, 440, 880), 8000, "flac", "flac"))
+    (tmp_path / "p.jsonl").write_text('{"files": {"prompt": "question.flac"}}')
+    (tmp_path / "c.yaml").write_text(json.dumps(one("echo")))
+    command = [sys.executable, "-m", "omnistage", "run", "c.yaml", "--prompts=p.jsonl", "--out=o"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    record = json.loads((tmp_path / "o/manifest.jsonl").read_text())
+    assert record["format"] == 1 and record["files"] == [record["stages"]["f"]["value"]]
+    heard, rate = listen((tmp_path / "o" / record["files"][0]).read_bytes())
+    assert rate == 8000 and np.abs(heard - tones(8000, 440, 880)).max() < 1e-3
+    assert b"1 finished earlier" in subprocess.check_output([*command, "--resume"], cwd=tmp_path)
 
 
 def test_a_mask_painted_on_a_transparent_layer_is_only_its_strokes(tmp_path):
