@@ -103,10 +103,10 @@ class TaskEngine(ModelEngine[Run]):
         run = job.state
         try:
             run.advance(output)
-            if isinstance(run.error, _REFUSALS):
-                raise InvalidRequest(f"{type(run.error).__name__}: {run.error}")
-            if run.error:
-                raise run.error
+            if isinstance(run.failure, _REFUSALS):
+                raise InvalidRequest(f"{type(run.failure).__name__}: {run.failure}")
+            if run.failure:
+                raise run.failure
             if run.call is None:
                 job.output = {"value": run.result} | _picked(run.result)
             elif run.windowed and run.call.part == "generate":

@@ -17,13 +17,13 @@ class Call(NamedTuple):
 
 
 class Run(greenlet):
-    """After each `advance`, `call` is what it is parked at, or else `result` or `error` is set."""
+    """After each `advance`, it is parked at `call`, or has its `result` or its `failure`."""
 
     def __init__(self, work: Callable[[], Any], seed: int, generators: list[Any]) -> None:
         super().__init__()
         self.call: Call | None = None
         self.result: Any = None
-        self.error: Exception | None = None
+        self.failure: Exception | None = None
         self.inside: str | None = None  # the part that it is running by itself
         self.windowed = False  # its `generate` goes through a long clip, so it is no single step
         self._work = work
@@ -46,7 +46,7 @@ class Run(greenlet):
         try:
             self.result = self._work()
         except Exception as error:
-            self.error = error
+            self.failure = error
 
     def park(self, call: Call) -> Any:
         self.call = call
