@@ -1,7 +1,167 @@
-"""The options of a stage that calls an OpenAI-compatible server."""
+"""The options, parameters and output of a stage that calls an OpenAI-compatible server."""
 
-from .options import StageOptions
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from string import Formatter
+from typing import Annotated, Any, ClassVar, Literal, Self
+from urllib.parse import urlsplit
+
+from msgspec import Meta, Struct
+
+from ..transport.errors import ConfigError, InvalidRequest
+from ..transport.messages import Signature
+from .convert import convert
+from .options import Count, Seconds, Seed, StageOptions
+from .text import Penalty, Usage, Words
+
+# A text stage's parameters that OpenAI's API lacks, and that servers have under names of their own.
+SERVERS_OWN = ("top_k", "min_p", "repetition_penalty", "ignore_eos")
+
+
+class OpenAIRequest(Struct, frozen=True):
+    """An openai stage's inputs and parameters. None leaves one to the server."""
+
+    prompt: str | None = None
+    messages: Annotated[list[dict[str, Any]], Meta(min_length=1)] | None = None
+    raw: bool = False
+    image: Any = None
+    images: Any = None
+    max_tokens: Count | None = None
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: dict[int | str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    stop: Words | list[Words] | None = None
+    seed: Seed | None = None
+    json_schema: dict[str, Any] | None = None
+    extra_body: dict[str, Any] | None = None
+
+
+class OpenAIOutput(Struct, frozen=True):
+    text: str
+    finish_reason: Literal["stop", "length"]
+    usage: Usage | None  # None if the server reports none
+    seed: int
+    reasoning: str = ""
+    json: Any = None
 
 
 class OpenAIOptions(StageOptions, frozen=True, kw_only=True, tag="openai"):
-    pass
+    output_type: ClassVar[type[Struct]] = OpenAIOutput
+    engine: ClassVar[str] = "omnistage.workers.openai.engine:OpenAIEngine"
+    seeded: ClassVar[bool] = True
+    streams_text: ClassVar[str | None] = "text"
+
+    base_url: str
+    model: Words | None = None
+    api_key_env: str | None = None
+    headers: dict[str, str] = {}
+    system: str | None = None
+    template: str | None = None
+    start_wait: Annotated[float, Meta(ge=0, le=1e8)] = 10
+    connect_timeout: Seconds = 10
+    read_timeout: Seconds = 300
+    http_retries: Annotated[int, Meta(ge=0)] = 3
+    http_backoff: Annotated[float, Meta(ge=0, le=30)] = 0.5
+
+    @property
+    def subject(self) -> str:
+        return f"{self.model} at {self.base_url}" if self.model else self.base_url
+
+    @property
+    def template_fields(self) -> frozenset[str]:
+        parts = Formatter().parse(self.template or "{prompt}")
+        return frozenset(field for _, field, _, _ in parts if field is not None)
+
+    def resolved(self, folder: Path) -> Self:
+        # These errors repeat no value, since a misplaced key may be in it.
+        if not _is_base_url(self.base_url):
+            raise ConfigError(
+                "base_url: expected http(s)://HOST[:PORT][/PATH], such as "
+                "http://127.0.0.1:8000/v1, with no user, password or query"
+            )
+        if self.api_key_env is not None and not self.api_key_env.isidentifier():
+            raise ConfigError("api_key_env: expected an environment variable's name, not the key")
+        for name, value in self.headers.items():
+            if not re.fullmatch(r"[A-Za-z0-9_-]+", name) or not re.fullmatch(
+                r"[!-~]+( +[!-~]+)*", value
+            ):
+                raise ConfigError("headers: one has a name or a value that HTTP does not allow")
+            if name.lower() == "authorization" and self.api_key_env:
+                raise ConfigError("headers: Authorization cannot go with `api_key_env`")
+        try:
+            named = all(field.isidentifier() for field in self.template_fields)
+        except ValueError:
+            named = False
+        if not named:
+            raise ConfigError(
+                "template: a field is an input's name, as in {prompt}; write {{ and }} for braces"
+            )
+        for name in SERVERS_OWN:
+            if name in self.defaults and name not in self.template_fields:
+                raise ConfigError(
+                    f"defaults.{name}: is not in OpenAI's API; put it in `extra_body`, under the "
+                    "name that your server has for it"
+                )
+        if self.start_wait >= self.init_timeout:
+            raise ConfigError(f"start_wait: {self.start_wait:g} s needs a longer `init_timeout`")
+        return super().resolved(folder)
+
+    def signature(self) -> Signature:
+        fields = self.template_fields
+        unread = set() if "prompt" in fields else {"prompt", "messages"}
+        names = fields.union(OpenAIRequest.__struct_fields__) - unread
+        return Signature(names, fields - {"prompt"})
+
+    def parse(self, arguments: Mapping[str, Any]) -> OpenAIRequest:
+        parameters = OpenAIRequest.__struct_fields__
+        own = {k: v for k, v in arguments.items() if k in parameters}
+        for name in self.template_fields & {"image", "images", "json_schema"}:
+            own.pop(name, None)  # as in a text stage, the template takes these for itself
+        request = convert(own, OpenAIRequest, InvalidRequest)
+        if request.messages and (request.prompt is not None or request.raw):
+            raise InvalidRequest("messages: cannot go with `prompt` or `raw`")
+        if any(not {"role", "content"} <= message.keys() for message in request.messages or ()):
+            raise InvalidRequest("messages: each needs a `role` and a `content`")
+        if any(
+            not isinstance(each["content"], str | list | None) for each in request.messages or ()
+        ):
+            raise InvalidRequest("messages: a content is a string or a list of parts")
+        if request.image is not None and request.images is not None:
+            raise InvalidRequest("image: cannot go with `images`")
+        if any(not str(token).isdecimal() for token in request.logit_bias or ()):
+            raise InvalidRequest("logit_bias: its keys are token ids")
+        for name in ("image", "images", "json_schema"):
+            if request.raw and getattr(request, name) is not None:
+                raise InvalidRequest(f"{name}: cannot go with `raw`")
+        owned = {"model", "prompt", "messages", "stream", "n"}
+        owned |= set() if request.json_schema is None else {"response_format"}
+        for name, value in (request.extra_body or {}).items():
+            if name in owned:
+                raise InvalidRequest(f"extra_body.{name}: is the stage's to set")
+            if name in parameters and value is not None:
+                raise InvalidRequest(f"extra_body.{name}: give it as the stage's own parameter")
+        return request
+
+    def check_values(self, arguments: Mapping[str, Any], signature: Signature | None) -> None:
+        self.parse(arguments)
+
+    def check_present(self, names: Collection[str], signature: Signature) -> None:
+        super().check_present(names, signature)
+        if "prompt" in signature.names and "prompt" not in names and "messages" not in names:
+            raise InvalidRequest("missing 'prompt' or 'messages'")
+
+    def output(self, fields: dict[str, Any]) -> OpenAIOutput:
+        usage = fields.pop("usage")
+        return OpenAIOutput(usage=usage and Usage(**usage), **fields)
+
+
+def _is_base_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        whole = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    return whole and "@" not in parts.netloc and not re.search(r"[\s?#]", url)

@@ -1,0 +1,71 @@
+"""From a request's inputs and parameters to the body of its call."""
+
+import base64
+import io
+from collections.abc import Mapping
+from typing import Any
+
+from PIL import Image
+
+from ...stages.openai import OpenAIOptions, OpenAIRequest
+from ...stages.text import DEFAULT_MAX_TOKENS, TextRequest
+from ...transport.errors import InvalidRequest
+from ..text.parts import Messages, as_parts, text_in, without_images
+
+AS_THEY_ARE = (
+    "temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "stop", "seed",
+)  # fmt: skip
+
+
+def parameters(request: OpenAIRequest) -> dict[str, Any]:
+    """Without those that a null in `extra_body` leaves out."""
+    given = {name: value for name in AS_THEY_ARE if (value := getattr(request, name)) is not None}
+    given["max_tokens"] = request.max_tokens or DEFAULT_MAX_TOKENS
+    return {name: value for name, value in given.items() if name not in (request.extra_body or ())}
+
+
+def body(
+    options: OpenAIOptions, model: str, request: OpenAIRequest, arguments: Mapping[str, Any]
+) -> dict[str, Any]:
+    fields = parameters(request)
+    fields |= {"model": model, "stream": True, "stream_options": {"include_usage": True}}
+    messages = _messages(options, request, arguments)
+    if request.raw:
+        fields["prompt"] = "\n\n".join(message["content"] for message in messages)
+    else:
+        fields["messages"] = messages
+    if request.json_schema is not None:
+        schema = {"name": "answer", "strict": True, "schema": request.json_schema}
+        fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+    fields |= request.extra_body or {}
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _messages(
+    options: OpenAIOptions, request: OpenAIRequest, arguments: Mapping[str, Any]
+) -> Messages:
+    absent = request.messages is None and request.prompt is None
+    if absent and "prompt" in options.template_fields:
+        raise InvalidRequest("missing 'prompt' or 'messages'")
+    messages, images = without_images(
+        TextRequest(request.prompt, request.messages, image=request.image, images=request.images)
+    )
+    if options.template is not None:
+        content = messages[-1]["content"]
+        filled = options.template.format_map({**arguments, "prompt": text_in(content)})
+        others = [part for part in as_parts(content) if part["type"] != "text"]
+        messages[-1] = messages[-1] | {"content": others + as_parts(filled) if others else filled}
+    if options.system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": options.system})
+    pictures = map(_as_part, images)
+    for message in messages:
+        if isinstance(parts := message["content"], list):
+            parts[:] = [next(pictures) if part["type"] == "image" else part for part in parts]
+    return messages
+
+
+def _as_part(image: Image.Image) -> dict[str, Any]:
+    file = io.BytesIO()
+    image.save(file, "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getbuffer()).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}
