@@ -6,6 +6,9 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 PACKAGE := build/package/omnistage
 FOLDERS := orchestrator stages transport workers stage_configs
+LLAMA_CPP := 9222
+# What the system tests need besides Python, unless it is on PATH.
+PROGRAMS := $(if $(shell command -v llama-server),,.venv/.llama.cpp-$(LLAMA_CPP))
 
 .PHONY: run test lint test-system bench chaos
 
@@ -27,7 +30,7 @@ lint: .venv/.dev
 	MYPYPATH=$(dir $(PACKAGE)) $(BIN)/mypy -p omnistage -p training -p benchmarks
 	PYTHONPATH=$(dir $(PACKAGE)) $(BIN)/lint-imports --no-cache
 
-test-system: .venv/.dev
+test-system: .venv/.dev $(PROGRAMS)
 	$(PYTEST) -m system
 
 bench: .venv/.run
@@ -44,4 +47,12 @@ chaos: .venv/.run
 
 .venv/.dev: .venv/.run
 	$(PIP) --editable ".[dev]"
+	touch $@
+
+.venv/.llama.cpp-$(LLAMA_CPP): | .venv/.run
+	@command -v micromamba >/dev/null || { \
+		echo "The system tests need llama-server on PATH, or micromamba to install it."; exit 1; }
+	rm -rf .venv/programs
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/programs" \
+		--override-channels --channel conda-forge "llama.cpp=$(LLAMA_CPP)=cpu*"
 	touch $@
