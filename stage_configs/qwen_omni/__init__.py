@@ -93,7 +93,6 @@ class ThinkerOptions(PartOptions, frozen=True, kw_only=True, tag="qwen_omni_thin
     engine: ClassVar = f"{__name__}.thinker:Thinker"
     request_type: ClassVar = ThinkerRequest
     output_type: ClassVar = ThinkerOutput
-    streams_text: ClassVar = "text"
     streams_chunks: ClassVar = "thoughts"
 
     system: str | None = None
