@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
@@ -37,7 +38,7 @@ from omnistage import (
     Usage,
 )
 from omnistage.workers.openai.reply import Event, Reply
-from tests.support import eventually, pids, together
+from tests.support import edge_step, eventually, lines, pids, together
 
 KEY = "sk-not-for-logs"
 USAGE = {"prompt_tokens": 5, "completion_tokens": 2, "total_tokens": 7}
@@ -48,6 +49,10 @@ class Call(BaseHTTPRequestHandler):
 
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+
+    def handle(self):
+        with suppress(ConnectionError):
+            super().handle()
 
     def do_GET(self):
         self.server.listing(self)
@@ -476,6 +481,21 @@ def test_the_read_timeout_is_for_a_pause_and_not_for_the_whole_reply(mock):
     mock.plays(streams(*slow, delta("Yes", "stop")))
     with SyncOrchestrator(config(mock.url, read_timeout=2, http_retries=0)) as omni:
         assert omni.generate("Hi")["f"].text == "Yes"
+
+
+def test_a_later_stage_reads_the_stream_and_may_take_longer_than_the_read_timeout(mock, tmp_path):
+    log, gate, words = tmp_path / "log", tmp_path / "gate", [f"w{n}" for n in range(3000)]
+    reader = edge_step("watch", inputs={"pieces": {"from": "f.text", "stream": "token"}})
+    stages = config(mock.url, read_timeout=1, http_retries=0)["stages"] | {"reader": reader}
+    params = {"reader": {"log": str(log), "wait": str(gate)}}
+    mock.plays(says(*words))
+    with SyncOrchestrator({"stages": stages}) as omni, omni.stream("Hi", params=params) as events:
+        eventually(lambda: lines(log))
+        time.sleep(2)
+        assert omni.health()["f"][0].in_flight == 1
+        gate.touch()
+        list(events)
+    assert lines(log) == [*words, "closed"]
 
 
 @pytest.mark.parametrize("then", [drops, hangs])

@@ -72,7 +72,7 @@ class OpenAIEngine(AsyncEngine[OpenAIRequest]):
             self.shut_down()
             raise
         self.limits = Limits(options.max_batch_size)
-        self.ready = Ready(options.signature(), "remote", f"{self._model} at {options.base_url}")
+        self.ready = Ready(options.signature(), "remote", f"{self._model!r} at {options.base_url}")
 
     async def _find_model(self) -> str:
         url, model = self._options.base_url, self._options.model
