@@ -3,13 +3,16 @@
 import copy
 import operator
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from omnistage import Request, SyncOrchestrator
+from omnistage import Request, SyncOrchestrator, TextDelta
 from omnistage.workers.text.linear import prepack
 from training.sentences import SENTENCES
 
@@ -50,3 +53,42 @@ def run(repeats: int, device: str) -> None:
     options = {"prefix_reuse": False, "defaults": {"raw": True, "ignore_eos": True}}
     with SyncOrchestrator({"stages": {"w": stage | options}}) as omni:
         race("Text, 16 mixed requests", contenders | {"omnistage": served}, operator.eq, repeats)
+
+
+def run_chunks(repeats: int, device: str) -> None:
+    """The longest gap between a stream's tokens while a prompt of 1,000 tokens arrives, and what
+    that prompt then waits for its own first token."""
+    story = ", then ".join(sentence for sentence, _, _ in SENTENCES)
+    long = (AutoTokenizer.from_pretrained(MODEL)(story).input_ids * 1000)[:1000]
+
+    def interrupted(omni: SyncOrchestrator, _: int) -> dict[str, Any]:
+        def ask() -> tuple[list[int], float]:
+            began = time.perf_counter()
+            result = omni.generate({"prompt": long}, params={"w": {"max_tokens": 1}})
+            return result["w"].token_ids, time.perf_counter() - began
+
+        times, text = [], ""
+        with ThreadPoolExecutor(1) as pool, omni.stream("1, 2, 3, 4,") as events:
+            for event in events:
+                if isinstance(event, TextDelta):
+                    times.append(time.perf_counter())
+                    text += event.text
+                    if len(times) == 4:
+                        asked = pool.submit(ask)
+        tokens, wait = asked.result()
+        return {"made": (text, tokens), "gap": max(b - a for a, b in pairwise(times)), "wait": wait}
+
+    def serve(**options: Any) -> SyncOrchestrator:
+        defaults = {"raw": True, "ignore_eos": True, "max_tokens": 32}
+        stage = {"type": "text", "model": MODEL, "device": device, "dtype": "float32"}
+        options |= {"prefix_reuse": False, "defaults": defaults}
+        return SyncOrchestrator({"stages": {"w": stage | options}})
+
+    with serve(prefill_chunk=1024) as whole, serve() as chunked:
+        contenders: dict[str, Any] = {
+            "the prompt in one step": partial(interrupted, whole),
+            "the prompt in chunks": partial(interrupted, chunked),
+        }
+        for work, figure in (("A stream's longest gap", "gap"), ("The long prompt's wait", "wait")):
+            measure = operator.itemgetter(figure)
+            race(work, contenders, lambda a, b: a["made"] == b["made"], repeats, measure)

@@ -115,6 +115,7 @@ def test_logprobs_are_the_models_own_and_tensors_outlast_a_crash(omni, stock, fo
     assert bare.logprobs.shape == (2,) and bare.top_logprobs is None
 
 
+@pytest.mark.filterwarnings("ignore:Passing `repetition_penalty`")
 def test_embeddings_of_one_length_never_share_a_prefix(omni, stock):
     prompts = [stock.embed(ids(seed, 40)) * 1.5 for seed in (4, 5)]
     options = {"max_new_tokens": 8, "repetition_penalty": 1.5}

@@ -121,6 +121,8 @@ class Pipeline:
         for name, value in arguments.items():
             if isinstance(value, list) and _kinds(self._parameters[name].annotation) == {tuple}:
                 arguments[name] = tuple(value)
+            elif name.endswith(("kv_cache", "hidden_states")):
+                arguments[name] = self._placed(value, cast=True)
             elif "embeds" in name or "latents" in name or name.endswith("attention_mask"):
                 arguments[name] = self._placed(value, cast=name.endswith("embeds"))
         return arguments
@@ -128,6 +130,8 @@ class Pipeline:
     def _placed(self, value: Any, cast: bool) -> Any:
         if isinstance(value, list):
             return [self._placed(each, cast) for each in value]
+        if isinstance(value, dict):
+            return {name: self._placed(each, cast) for name, each in value.items()}
         if not isinstance(value, torch.Tensor):
             return value
         cast = cast and value.is_floating_point()

@@ -133,7 +133,8 @@ class TextEngine(ControlledEngine[Writing]):
                 job.error = error
 
     def _output(self, job: Job[Writing], logits: torch.Tensor) -> dict[str, Any]:
-        output = job.state.output() | {"weight_version": self._weights.version}
+        output = job.state.output()
+        output["weight_version"] = self._weights.version
         short = len(output["token_ids"]) < job.settled_params["max_tokens"]
         if output["finish_reason"] == "length" and short:
             job.warnings.append(f"the text was cut at max_model_len ({self._length} tokens)")
