@@ -4,6 +4,7 @@ import io
 import os
 import wave
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -120,9 +121,11 @@ def frames(source: Source) -> Iterator["AudioFrame"]:
             av.open(file, "r", container_options=options, metadata_errors="ignore") as container,
         ):
             interleaved = av.AudioResampler("flt")
-            for frame in container.decode(audio=0) if container.streams.audio else ():
-                silent = False
-                yield from interleaved.resample(frame)
+            for packet in container.demux(audio=0) if container.streams.audio else ():
+                with suppress(av.InvalidDataError):  # as players do: mp3s carry tags and padding
+                    for frame in packet.decode():
+                        silent = False
+                        yield from interleaved.resample(frame)
     except av.FFmpegError as error:
         raise ValueError(f"it cannot be read as audio: {error.strerror}") from error
     if silent:

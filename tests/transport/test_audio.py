@@ -47,6 +47,12 @@ def test_surround_sound_and_tags_that_are_not_utf8_are_read_from_a_path(tmp_path
         np.testing.assert_allclose(Audio.read(path).samples, played, atol=1e-4)
 
 
+def test_padding_and_tags_within_an_mp3_are_passed_over():
+    mp3 = encoded(tones(48_000, 440), 48_000, "mp3", "mp3", title="a")
+    assert np.array_equal(Audio.read(mp3 + bytes(3000)).samples[:48_000], Audio.read(mp3).samples)
+    assert Audio.read(mp3 + mp3).seconds == pytest.approx(2, abs=0.1)
+
+
 def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "other.wav").write_bytes(encoded(tones(8000, 440), 8000))

@@ -182,6 +182,12 @@ def test_the_best_label_and_its_score_feed_the_next_stage(model):
     assert result["t"].score == pytest.approx(wanted["scores"][0], abs=1e-5)
 
 
+def test_segments_without_scores_have_no_best_label(model):
+    with inline(model("segmenter")) as omni:
+        output = omni.generate({"image": IMAGES[0]})["t"]
+    assert output.value[0]["label"] and (output.label, output.score) == (None, None)
+
+
 def test_a_pair_of_texts_is_scored_together(classifier, model):
     output = classifier.generate({"text": TEXTS[0], "text_pair": TEXTS[1]})["t"]
     stock = pipeline("text-classification", model("classifier"))

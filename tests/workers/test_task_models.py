@@ -35,23 +35,24 @@ def speech():
 
 @pytest.fixture(scope="module")
 def whisper():
-    with inline(WHISPER) as omni:
+    with inline(WHISPER, device="cpu") as omni:
         yield omni
 
 
 def test_whisper_hears_clips_of_any_rate_in_one_batch(whisper, speech):
     clips = [speech[0], Audio(np.stack([speech[1].mono(44_100)] * 2), 44_100)]
     first = together(whisper, asking("audio", clips, **QUICK))
-    with rows_through("WhisperEncoder") as rows:
+    with rows_through("WhisperEncoder") as rows, rows_through("WhisperDecoder") as decoded:
         second = together(whisper, asking("audio", clips, **QUICK))
-    assert rows == [2]
+    assert rows == [2] and set(decoded) == {2}
     assert [result["t"].text for result in first] == [r["t"].text for r in second] == SENTENCES
     assert_stock(second, SPEECH, WHISPER, clips, **QUICK)
 
 
-def test_whispers_own_beam_search_gives_the_same_in_a_batch(whisper, speech):
-    results = together(whisper, asking("audio", speech))
-    assert batches(results) == [2, 2]
+def test_with_its_default_beam_search_whisper_shares_only_its_encoder_on_a_cpu(whisper, speech):
+    with rows_through("WhisperDecoder") as rows:
+        results = together(whisper, asking("audio", speech, language="en"))
+    assert batches(results) == [2, 2] and set(rows) == {5}
     assert [result["t"].text for result in results] == SENTENCES
 
 

@@ -154,10 +154,8 @@ def _picked(value: Any) -> dict[str, Any]:
             picked["text"] = text.strip()
     if "sequence" in value and "labels" in value:
         value = {"label": value["labels"][0], "score": value["scores"][0]}
-    if isinstance(value.get("label"), str):
-        picked["label"] = value["label"]
-    if picked and isinstance(value.get("score"), float):
-        picked["score"] = value["score"]
+    if isinstance(score := value.get("score"), float) and (picked or "label" in value):
+        picked |= {"label": value.get("label"), "score": score}
     if isinstance(rate := value.get("sampling_rate"), int):
         picked["audio"] = Audio(value["audio"], rate)
     return picked

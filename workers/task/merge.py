@@ -47,6 +47,9 @@ class Merger:
             return None
         if not (rows := self._rows(call)) or any(v.shape[:1] != (1,) for v in rows.values()):
             return None
+        beams = call.arguments.get("num_beams")
+        if beams not in (None, 1) and all(value.is_cpu for value in rows.values()):
+            return None  # it copies all rows' caches at each token, which costs more than it saves
         if not self._verdicts.get(kind := self._kind(call, padded=False), True):
             return None
         shapes = {value.shape for value in rows.values()}
