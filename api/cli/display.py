@@ -63,6 +63,7 @@ class Display(logging.Handler):
         self._verbose = verbose
         self._loading = True
         self._writing: str | None = None  # the stage whose plain line is not ended yet
+        self._last: Event | None = None  # of a stage with `each`
         self.ended = self.failed = 0
         self._live = None
         if self._console.is_interactive:
@@ -109,6 +110,12 @@ class Display(logging.Handler):
         view.update(id, event)
         if not self._live and self._total == 1:  # several streams at once would be unreadable
             piece = event.text if isinstance(event, TextDelta) else f"{event.step}/{event.total} "
+            if event.item is not None:  # items take their steps together, and write in turn
+                last, self._last = self._last, event
+                if isinstance(event, Progress) and event.item:
+                    return
+                if isinstance(last, TextDelta) and last.item != event.item:
+                    piece = f" | {piece}" if self._writing == event.stage else piece
             if self._writing != event.stage:
                 self._end_line()
                 self._writing, piece = event.stage, f"{event.stage}: {piece}"

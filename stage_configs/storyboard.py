@@ -1,0 +1,43 @@
+"""The function stages of `storyboard`."""
+
+import math
+import re
+import textwrap
+from itertools import pairwise
+
+from PIL import Image, ImageDraw, ImageFont
+
+from omnistage import InvalidRequest
+
+SMALLEST_TILE, MARGIN, LINES = 256, 12, 3
+
+
+def scenes(story: str, most: int) -> list[str]:
+    """The story's sentences, in at most so many runs of about equal length."""
+    if type(most) is not int or not 1 <= most <= 256:
+        raise InvalidRequest(f"most: expected an integer from 1 to 256, got {most!r}")
+    text = " ".join(story.split())
+    if not text:
+        raise InvalidRequest("the story is empty")
+    end = r"(?<!\b(?:Mr|Ms|Dr|St)\.)(?<!\bMrs\.)(?:(?<=[.!?])|(?<=[.!?][\"\u201d])) (?![a-z])"
+    sentences = re.split(end, text)
+    count = min(most, len(sentences))
+    cuts = [len(sentences) * number // count for number in range(count + 1)]
+    return [" ".join(sentences[start:stop]) for start, stop in pairwise(cuts)]
+
+
+def contact_sheet(pictures: list[Image.Image], titles: list[str]) -> Image.Image:
+    scale = math.ceil(SMALLEST_TILE / pictures[0].width)
+    width, height = (scale * side for side in pictures[0].size)
+    size = width // 18
+    font = ImageFont.load_default(size)
+    across, down = width + MARGIN, height + LINES * (size + 4) + 2 * MARGIN
+    columns = math.ceil(math.sqrt(len(pictures)))
+    rows = math.ceil(len(pictures) / columns)
+    sheet = Image.new("RGB", (MARGIN + columns * across, MARGIN + rows * down), "white")
+    for number, (picture, title) in enumerate(zip(pictures, titles, strict=True)):
+        left, top = MARGIN + number % columns * across, MARGIN + number // columns * down
+        sheet.paste(picture.resize((width, height), Image.Resampling.NEAREST), (left, top))
+        lines = textwrap.fill(f"{number + 1}. {title}", 34, max_lines=LINES, placeholder="...")
+        ImageDraw.Draw(sheet).text((left, top + height + MARGIN // 2), lines, "black", font)
+    return sheet

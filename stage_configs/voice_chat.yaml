@@ -1,0 +1,26 @@
+# A spoken question gets a spoken answer, which starts while the rest is still being written.
+# Needs the `piper` extra.  omnistage run voice_chat --file audio=question.wav
+stages:
+  listener:
+    type: task
+    task: automatic-speech-recognition
+    model: openai/whisper-tiny
+    when: request.audio
+    inputs: {audio: request.audio}
+  writer:
+    type: text
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+    system: You are a voice assistant. Answer in short, plain sentences.
+    inputs: {prompt: [listener.text, request.prompt]}  # a typed question works too
+    defaults: {max_tokens: 160, temperature: 0, repetition_penalty: 1.1}
+  voice:
+    type: function
+    call: ./voice_chat.py:Voice
+    init_kwargs: {voice: en_US-ljspeech-medium}
+    inputs:
+      text: {from: writer.text, stream: sentence, each: true}
+  answer:
+    type: function
+    call: ./voice_chat.py:join
+    inputs: {clips: voice.value}
+outputs: [listener, writer, answer]
