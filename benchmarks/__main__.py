@@ -8,7 +8,7 @@ import torch
 
 from omnistage.stages.cpus import usable_cpus
 
-from . import caches, control, large, quickstart, steps, text
+from . import caches, control, handoff, large, quickstart, steps, text, voice
 
 SUITES = {
     "quickstart": quickstart.run,
@@ -17,6 +17,8 @@ SUITES = {
     "caches": caches.run,
     "adapters": control.run_adapters,
     "weights": control.run_weights,
+    "voice": voice.run,
+    "handoff": handoff.run,
 }
 ON_REQUEST = {"ddpm": steps.run_ddpm, "sd15": large.run_sd15, "flux": large.run_flux}
 

@@ -41,10 +41,11 @@ def _refused() -> list[Request]:
     return [*map(Request, inputs), Request("x", seed=-1), Request("x", params={"nobody": {}})]
 
 
-def functions() -> Graph:
-    def stage(name: str, **options: Any) -> dict[str, Any]:
-        return {"type": "function", "call": f"{STEPS}:{name}", **HARDY, **options}
+def stage(name: str, **options: Any) -> dict[str, Any]:
+    return {"type": "function", "call": f"{STEPS}:{name}", **HARDY, **options}
 
+
+def functions() -> Graph:
     def summary(result: Result) -> tuple[Any, ...]:
         picture = result["paint"].value
         ends = int(picture[0]), int(picture[-1])
@@ -57,6 +58,23 @@ def functions() -> Graph:
     }
     malformed = [*_refused(), Request("raise")]
     return Graph({"stages": stages}, lambda n: Request(f"number {n}", n), malformed, summary)
+
+
+def streams() -> Graph:
+    """Each token is painted as it comes, and a last stage reads the pictures as they come."""
+
+    def summary(result: Result) -> tuple[Any, ...]:
+        return "".join(result["write"].value), *result["fold"].value
+
+    tokens = {"from": "write.value", "stream": "token", "each": True}
+    stages = {
+        "write": stage("write", inputs={"prompt": "request.prompt"}, max_batch_size=8),
+        "paint": stage("paint", inputs={"text": tokens}, batched=True),
+        "fold": stage("fold", inputs={"pictures": {"from": "paint.value", "stream": "chunk"}}),
+    }
+    config = {"stages": stages, "outputs": ["write", "fold"]}
+    malformed = [*_refused(), Request("raise")]
+    return Graph(config, lambda n: Request(f"number {n}", n), malformed, summary)
 
 
 def quickstart() -> Graph:
@@ -79,4 +97,4 @@ def quickstart() -> Graph:
     return Graph(config, request, malformed, summary, distinct=256)
 
 
-GRAPHS = {"functions": functions, "quickstart": quickstart}
+GRAPHS = {"functions": functions, "streams": streams, "quickstart": quickstart}

@@ -32,3 +32,7 @@ def paint(text: list[str]) -> list[Any]:
 async def frame(text: str, picture: Any) -> list[Any]:
     await asyncio.sleep(0.01)
     return [text, zlib.crc32(picture)]
+
+
+def fold(pictures: Iterator[Any]) -> list[int]:
+    return [zlib.crc32(picture) for picture in pictures]

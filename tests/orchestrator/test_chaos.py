@@ -21,7 +21,7 @@ print((storm.faults + leaks(storm.censuses), dict(storm.counts)))
 
 @pytest.mark.parametrize(
     ("graph", "requests", "kills"),
-    [("functions", 1500, 10), ("quickstart", 120, 4)],
+    [("functions", 1500, 10), ("streams", 1000, 10), ("quickstart", 120, 4)],
 )
 @pytest.mark.timeout(600)
 def test_under_chaos_every_request_ends_once_with_the_calm_runs_result(graph, requests, kills):

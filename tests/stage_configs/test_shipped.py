@@ -20,6 +20,8 @@ from training.sentences import SENTENCES
 QUICKSTART = read_source("quickstart").data["stages"]
 PIPELINES = {
     "quickstart": "FluxPipeline",
+    "storyboard": "FluxPipeline",
+    "best_of_n": "FluxPipeline",
     "qwen-sd-turbo": "StableDiffusionPipeline",
     "qwen-sdxl": "StableDiffusionXLPipeline",
     "qwen-flux-schnell": "FluxPipeline",
@@ -29,9 +31,11 @@ PIPELINES = {
 
 @pytest.mark.parametrize("name", shipped_names())
 def test_a_shipped_config_is_valid_and_fits_its_pipeline(name):
-    painter = load_config(name).stages["painter"]
-    taken = inspect.signature(getattr(diffusers, PIPELINES[name]).__call__).parameters
-    assert {*painter.defaults, *painter.inputs} <= set(taken)
+    painter = load_config(name).stages.get("painter")
+    assert (painter is not None) == (name in PIPELINES)
+    if painter:
+        taken = inspect.signature(getattr(diffusers, PIPELINES[name]).__call__).parameters
+        assert {*painter.defaults, *painter.inputs} <= {*taken, "n"}
 
 
 def test_the_pixel_check_reads_drawings_and_refuses_other_things():
