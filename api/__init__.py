@@ -18,6 +18,8 @@ from .stages.diffusion import DiffusionOutput, Trajectory
 from .stages.extension import WorkerExtension, rpc_method
 from .stages.function import FunctionOutput
 from .stages.lora import Lora
+from .stages.openai import OpenAIOutput
+from .stages.task import TaskOutput
 from .stages.text import TextOutput, Usage
 from .transport.audio import Audio
 from .transport.errors import (
@@ -46,6 +48,7 @@ __all__ = [
     "ItemDone",
     "Lora",
     "OmniError",
+    "OpenAIOutput",
     "Orchestrator",
     "Overloaded",
     "PipelineSwap",
@@ -62,6 +65,7 @@ __all__ = [
     "StageError",
     "StageStats",
     "SyncOrchestrator",
+    "TaskOutput",
     "TextDelta",
     "TextOutput",
     "Trajectory",

@@ -12,7 +12,7 @@ from ..stages import STAGE_TYPES, stage_type
 from ..stages.convert import convert
 from ..stages.options import Count, Placement, StageOptions, check_names
 from ..stages.text import TextRequest
-from ..transport.errors import ConfigError, InvalidRequest, unknown
+from ..transport.errors import ConfigError, InvalidRequest, a_stage, unknown
 from ..transport.messages import Signature
 from .graph import Graph
 from .references import REQUEST
@@ -100,7 +100,7 @@ def _stage(name: str, data: Any, folder: Path) -> StageOptions:
     try:
         for key in given:
             if key not in fields and (home := _home(key, None)):
-                raise ConfigError(f"{key}: not an option of a {data['type']} stage; it {home}")
+                raise ConfigError(f"{key}: not an option of {a_stage(data['type'])}; it {home}")
         if isinstance(given.get("replicas"), list):
             raise ConfigError("replicas: is a number; a list of their options is `per_replica`")
         for number, own in enumerate(each if isinstance(each, list) else ()):

@@ -227,7 +227,7 @@ class Flight:
 
     def on_done(self, name: str, done: Done) -> None:
         self._warnings += [f"stage {name!r}: {warning}" for warning in done.warnings]
-        output = self._stages[name].options.output(done.output)
+        output = self._stages[name].output(done)
         self.on_gathered(name, output, done.stats, done.params)
 
     def on_gathered(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..stages.edges import Condition, Edge
 from ..stages.options import StageOptions
-from ..transport.errors import ConfigError
+from ..transport.errors import ConfigError, a_stage
 from .references import ABSENT, REQUEST, Reference, follow, is_empty, parse
 
 
@@ -73,8 +73,8 @@ class Graph:
             problem = f"a stage with a stream has no other, and no other `each`: see {others[0]!r}"
         elif not edge.each and not stages[stage].takes_streams:
             problem = (
-                f"a {stages[stage].type} stage needs its whole input; add `each: true` to run it "
-                f"on each {edge.stream}"
+                f"{a_stage(stages[stage].type)} needs its whole input; add `each: true` to run "
+                f"it on each {edge.stream}"
             )
         if problem:
             raise ConfigError(f"stages.{stage}.inputs.{name}.stream: {problem}")

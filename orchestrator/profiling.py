@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import anyio.to_thread
 
-from ..transport.errors import InvalidRequest, unknown
+from ..transport.errors import InvalidRequest, a_stage, unknown
 from .arguments import checked_seconds
 from .change import Change
 from .lifecycle import Lifecycle
@@ -83,7 +83,7 @@ class Profiling(Lifecycle):
     def _offering(self, name: str, method: str) -> Stage:
         stage = self._stage(name)
         if method not in stage.ready.controls:
-            message = f"stage {name!r}: a {stage.options.type} stage has no {method}"
+            message = f"stage {name!r}: {a_stage(stage.options.type)} has no {method}"
             raise InvalidRequest(message, stage=name)
         return stage
 

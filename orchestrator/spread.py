@@ -101,7 +101,7 @@ class Spread:
         if item.done is None:
             return False
         self._open.popleft()
-        output = self._stage.options.output(item.done.output)
+        output = self._stage.output(item.done)
         if self._outputs is not None:
             self._outputs.append(output)
         self._stats = _summed(self._stats, item.done.stats)

@@ -42,7 +42,8 @@ class Stage:
         self.name = name
         self.options = options
         self.record = Record(options)
-        self.seals = followed and not _may_look(options, "output")
+        self.seals = followed
+        self._opens_output = _may_look(options, "output")
         self.timeline: Timeline | None = None
         self.fleet = Fleet(name, options, threads, self)
         self.replicas = self.fleet.replicas
@@ -60,6 +61,9 @@ class Stage:
     @property
     def places(self) -> int:
         return (len(self.replicas) or self.options.replicas) * self.options.max_batch_size
+
+    def output(self, done: Done) -> Any:
+        return self.options.output(opened(done.output) if self._opens_output else done.output)
 
     def check_open(self, number: int, params: Mapping[str, Any]) -> None:
         """Raises if the stage turns away the request with this number and these parameters."""

@@ -64,6 +64,10 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     return f"unknown {kind} {name!r}; valid: {', '.join(names) or 'none'}"
 
 
+def a_stage(type: str) -> str:
+    return f"{'an' if type.startswith(tuple('aeiou')) else 'a'} {type} stage"
+
+
 def listed(items: Sequence[str], joint: str = ", ") -> str:
     """The first few, and how many more there are."""
     more = f"{joint}and {len(items) - 8} more" if len(items) > 8 else ""

@@ -1,6 +1,7 @@
 """From a fresh channel to a worker, in a process or on a thread: say hello, load the engine."""
 
 import inspect
+import threading
 from pathlib import Path
 
 import msgspec
@@ -11,6 +12,9 @@ from ..transport.channel import Channel, readable
 from ..transport.messages import Died, Hello, Load
 from .engine import fault_of
 from .loop import Worker
+
+# Of two inline stages that import transformers at once, one may find it half made.
+_IMPORTING = threading.Lock()
 
 
 def greet(channel: Channel, *lifelines: int) -> Load | None:
@@ -28,7 +32,9 @@ def load_worker(channel: Channel, load: Load) -> Worker:
     channel.codec.max_bytes = int(options.max_payload)
     folder = Path(inspect.getfile(type(options))).parent
     source = located_code("engine", options.engine, folder)
-    engine = find("type", source)(options, load.threads)
+    with _IMPORTING:
+        kind = find("type", source)
+    engine = kind(options, load.threads)
     return Worker(channel, engine, options, load.stage, load.replica)
 
 

@@ -34,7 +34,8 @@ def _made(stage: dict[str, Any]) -> Any:
 
 
 def _media(stage: dict[str, Any]) -> str:
-    saved = [item for kind in ("images", "video", "audio") for item in stage.get(kind) or ()]
+    kinds = (stage.get(kind) or [] for kind in ("images", "video", "audio"))
+    saved = [item for kind in kinds for item in (kind if isinstance(kind, list) else [kind])]
     return ", ".join(item if isinstance(item, str) else f"{len(item)} frames" for item in saved)
 
 

@@ -17,6 +17,7 @@ from ..orchestrator.arguments import checked_seed, wanted_outputs
 from ..orchestrator.orchestrator import Orchestrator
 from ..orchestrator.results import Result, StageDone
 from ..orchestrator.sources import Source
+from ..stages.openai import OpenAIOutput
 from ..stages.options import ModelOptions
 from ..stages.text import TextOutput
 from ..transport.errors import Aborted, InvalidRequest, OmniError, StageError
@@ -25,6 +26,8 @@ from .display import Display
 from .files import Saver
 from .manifest import Manifest, Record
 from .prompts import Prompts, Row, digest
+
+_TEXTS = (TextOutput, OpenAIOutput)  # saved even if they are not among the outputs
 
 
 def run(source: Source, args: Namespace) -> int:
@@ -201,9 +204,9 @@ class Batch:
         entry: dict[str, Any] = {}
         wanted = done.stage in (self._wanted or self._omni.config.outputs)
         if done.stage in self._omni.config.graph.mapped:
-            if wanted or (done.output and isinstance(done.output[0], TextOutput)):
+            if wanted or (done.output and isinstance(done.output[0], _TEXTS)):
                 entry["items"] = saver.store(done.output, done.stage)
-        elif wanted or isinstance(done.output, TextOutput):
+        elif wanted or isinstance(done.output, _TEXTS):
             entry |= saver.store(done.output, done.stage)
         elif isinstance(value := getattr(done.output, "value", None), str):
             entry["value"] = value

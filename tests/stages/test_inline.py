@@ -1,5 +1,6 @@
 import asyncio
 import os
+import subprocess
 import sys
 import threading
 import types
@@ -17,7 +18,7 @@ from omnistage import (
     StageDied,
     StageError,
 )
-from tests.support import function, one, pids, soon
+from tests.support import PAINTER, SMOL, function, one, pids, soon
 
 pytestmark = pytest.mark.anyio
 
@@ -98,3 +99,19 @@ async def test_a_stuck_inline_stage_is_left_behind_and_ends_when_it_can(tmp_path
 def test_an_option_that_needs_a_process_is_refused(option):
     with pytest.raises(ConfigError, match=r"stages.f.\w+: needs a process of its own"):
         Orchestrator(one("echo", inline=True, **option))
+
+
+@pytest.mark.system
+def test_inline_stages_that_import_the_model_libraries_at_once_all_start():
+    script = f"""
+from omnistage import SyncOrchestrator
+text = {{"type": "text", "model": {SMOL!r}}}
+task = {{"type": "task", "model": "openai/whisper-tiny"}}
+paint = {{"type": "diffusion", "model": {str(PAINTER)!r}, "max_batch_size": 1}}
+stages = {{each["type"]: each | {{"inline": True}} for each in (text, task, paint)}}
+with SyncOrchestrator({{"stages": stages}}) as omni:
+    print(*(replicas[0].state for replicas in omni.health().values()))
+"""
+    assert (
+        subprocess.check_output([sys.executable, "-c", script], text=True) == "ready ready ready\n"
+    )

@@ -270,9 +270,6 @@ class DiffusionEngine(ControlledEngine[Painting]):
         else:
             job.state.next_runs, job.need = [], ALONE
 
-    def unpause(self, job: Job[Painting]) -> None:
-        """It never paused: previews are dropped while their reader is behind."""
-
     def close(self, job: Job[Painting]) -> None:
         self._open_jobs -= 1
         for run in job.state.runs:
