@@ -7,6 +7,7 @@ stages:
     model: openai/whisper-tiny
     when: request.audio
     inputs: {audio: request.audio}
+    defaults: {language: en, num_beams: 1}  # the pipeline's own 5 beams hear better, and slower
   writer:
     type: text
     model: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -30,7 +30,8 @@ def _one_line(text: object, width: int = 100) -> str:
 def _made(stage: dict[str, Any]) -> Any:
     if "items" in stage:
         return " | ".join(str(_made(item)) for item in stage["items"])
-    return stage.get("text", stage.get("value", _media(stage)))
+    picked = stage.get("label") or _media(stage) or stage.get("value", "")
+    return picked if stage.get("text") is None else stage["text"]
 
 
 def _media(stage: dict[str, Any]) -> str:

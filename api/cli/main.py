@@ -34,7 +34,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         action="append",
         default=[],
         metavar="NAME=PATH",
-        help="an input picture, as in image=photo.png; the same name again makes a list",
+        help="a picture or sound, as in image=photo.png; the same name again makes a list",
     )
     common.add_argument("-v", "--verbose", action="store_true", help="show what the stages print")
     parser = argparse.ArgumentParser(prog="omnistage", description="Runs multi-stage pipelines.")

@@ -19,6 +19,7 @@ from ..orchestrator.results import Result, StageDone
 from ..orchestrator.sources import Source
 from ..stages.openai import OpenAIOutput
 from ..stages.options import ModelOptions
+from ..stages.task import TaskOutput
 from ..stages.text import TextOutput
 from ..transport.errors import Aborted, InvalidRequest, OmniError, StageError
 from . import pictures
@@ -210,6 +211,8 @@ class Batch:
             entry |= saver.store(done.output, done.stage)
         elif isinstance(value := getattr(done.output, "value", None), str):
             entry["value"] = value
+        elif isinstance(done.output, TaskOutput) and done.output.text is not None:
+            entry["text"] = done.output.text
         if isinstance(options, ModelOptions):
             entry |= {"model": options.model, "revision": self._revisions[done.stage]}
         timings: dict[str, Any] = _rounded(structs.asdict(done.stats))
