@@ -56,7 +56,6 @@ class PackedRunner:
         slot = self._slot_of.get(sequence)
         key = None if sequence in self._redoing else sequence.adapters
         if slot and len(sequence.tokens) - len(slot.tokens) <= 1:
-            self._claims.pop(sequence, None)
             return Need(key, 0)
         if self._comes_whole(sequence):
             return ALONE
@@ -71,10 +70,11 @@ class PackedRunner:
         return self._slots.best_prefix(_reusable(sequence), sequence.adapters)
 
     def forward(self, sequences: list[Sequence]) -> list[Tensor | None]:
-        self._make_room([s.size for s in sequences if s not in self._slot_of])
+        arrivals = [s for s in sequences if s not in self._slot_of]
+        self._make_room([s.size for s in arrivals])
         known = {s: len(self._slot_of[s].tokens) for s in sequences if s in self._slot_of}
         try:
-            logits = {s: self._seat(s) for s in sequences if self._comes_whole(s)}
+            logits = {s: self._seat(s) for s in arrivals if self._comes_whole(s)}
             if rest := [s for s in sequences if s not in logits]:
                 logits |= self._forward(rest)
         except Exception as error:
@@ -89,6 +89,8 @@ class PackedRunner:
         caught_up = {s for s in sequences if len(self._slot_of[s].tokens) == len(s.tokens)}
         self._redoing -= caught_up
         self._decoding |= caught_up
+        for sequence in sequences if self._claims else ():
+            self._claims.pop(sequence, None)
         return [logits[s] if s in caught_up else None for s in sequences]
 
     def _make_room(self, sizes: list[int]) -> None:
@@ -139,16 +141,17 @@ class PackedRunner:
         spans = decodes | prefills
         positions = [p + s.shift for s, span in spans.items() for p in range(span.start, span.end)]
         ends = list(accumulate(span.end - span.start for span in spans.values()))
+        watched = [s for s in spans if s.layers]
         output = self._model(
             **self._row(spans, ends),
             position_ids=torch.tensor([positions], device=self._device),
             logits_to_keep=torch.tensor([end - 1 for end in ends], device=self._device),
             use_cache=False,
-            **({"output_hidden_states": True} if any(s.layers for s in spans) else {}),
+            **({"output_hidden_states": True} if watched else {}),
         )
         logits = output.logits[0].float().cpu()  # the step's one wait for the device
         check_finite(logits)
-        for (sequence, span), end in zip(spans.items(), ends, strict=True):
+        for (sequence, span), end in zip(spans.items(), ends, strict=True) if watched else ():
             if sequence.layers:
                 rows = slice(end - (span.end - span.start), end)
                 sequence.keep_states(output.hidden_states, span.start, rows)
@@ -171,19 +174,23 @@ class PackedRunner:
         gets the rows that it claimed, and any that the others left."""
         arrivals = [s for s in sequences if s not in self._slot_of]
         running = [s for s in sequences if s in self._slot_of]
-        spare = max(0, self.rows_per_step() - sum(self._claims.get(s, 0) for s in sequences))
+        claims = {s: self._claims[s] for s in sequences if s in self._claims}
+        spare = max(0, self.rows_per_step() - sum(claims.values()))
         decodes: dict[Sequence, Span] = {}
         prefills: dict[Sequence, Span] = {}
         for sequence in sorted(running, key=lambda s: self._slot_of[s].index) + arrivals:
-            started = sequence in self._slot_of
-            donor = self._catch_up(sequence) if started else self._take_slot(sequence)
-            slot, claim = self._slot_of[sequence], self._claims.get(sequence, 1)
+            slot = self._slot_of.get(sequence)
+            if slot and (start := len(slot.tokens)) == len(sequence.tokens) - 1:
+                slot.tokens += sequence.tokens[start:]
+                decodes[sequence] = Span(slot.index, start, start + 1)
+                continue
+            donor = self._catch_up(sequence) if slot else self._take_slot(sequence)
+            slot, claim = self._slot_of[sequence], claims.get(sequence, 1)
             start = min(len(slot.tokens), len(sequence.tokens) - 1)  # logits need a token to read
             slot.tokens[start:] = sequence.tokens[start : start + claim + spare]
-            span = Span(slot.index, start, len(slot.tokens), donor.index if donor else None)
-            spare -= span.end - start - claim
-            single = started and not donor and span.end - start == 1
-            (decodes if single else prefills)[sequence] = span
+            end = len(slot.tokens)
+            prefills[sequence] = Span(slot.index, start, end, donor.index if donor else None)
+            spare -= end - start - claim
         return decodes, prefills
 
     def _catch_up(self, sequence: Sequence) -> Slot | None:
