@@ -13,6 +13,7 @@ from . import caches, control, handoff, large, quickstart, steps, text, voice
 SUITES = {
     "quickstart": quickstart.run,
     "text": text.run,
+    "chunks": text.run_chunks,
     "steps": steps.run_painter,
     "caches": caches.run,
     "adapters": control.run_adapters,

@@ -234,7 +234,8 @@ class Flight:
         self, name: str, output: Any, stats: StageStats, params: dict[str, Any]
     ) -> None:
         self._values[name], self._stats[name] = output, stats
-        self._params[name].update(opened(params))
+        if params:
+            self._params[name].update(opened(params))
         if self._on_event:
             self._on_event(StageDone(name, opened(output), stats, self._params[name]), None)
         self._move_on(name)

@@ -44,6 +44,14 @@ class Graph:
         except CycleError as error:
             raise ConfigError(f"stages: they form a cycle: {' -> '.join(error.args[1])}") from None
         self._check_streams_can_end()
+        self._later = {
+            stage: [k for k, wire in (wiring or {}).items() if _origins(wire.references)]
+            for stage, wiring in self.wiring.items()
+        }
+        self._remade = {
+            stage: [k for k, edge in stages[stage].edges.items() if edge.each or edge.transform]
+            for stage in stages
+        }
         self.roots = [name for name in stages if not self.before[name]]
         self.skippable: set[str] = set()
         for name in self.order:
@@ -130,13 +138,12 @@ class Graph:
     def foreseen(self, stage: str, request: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         """Before any stage has run: the inputs known already, and the names of those to come."""
         known = self.inputs(stage, {REQUEST: request})
-        later = [
-            name
-            for name, (references, edge) in (self.wiring[stage] or {}).items()
-            if any(reference.origin != REQUEST for reference in references)
-            or (name in known and (edge.each or edge.transform))
-        ]
-        return {name: value for name, value in known.items() if name not in later}, later
+        later = self._later[stage]
+        if self._remade[stage]:
+            later = later + [name for name in self._remade[stage] if name in known]
+        for name in later:
+            known.pop(name, None)
+        return known, later
 
 
 def _origins(references: list[Reference]) -> set[str]:

@@ -14,7 +14,9 @@ from PIL import Image
 
 from ..stages.diffusion import DiffusionOutput
 from ..stages.media import mp4, wav
+from ..stages.openai import OpenAIOutput
 from ..stages.task import TaskOutput
+from ..stages.text import TextOutput
 from ..transport.audio import Audio
 from .pictures import paths
 from .prompts import Row, title
@@ -22,6 +24,7 @@ from .prompts import Row, title
 SAVED_FILE = re.compile(r".*-[0-9a-f]{10}-[\w-]+-\d+\.(png|mp4|wav|npy|bin)")
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _ALWAYS_LISTED = ("images", "seeds", "audio", "video", "fps", "sample_rate")  # in format 1
+_OF_EVERY_TEXT = TextOutput.__struct_fields__[: TextOutput.__struct_fields__.index("json")]
 
 
 class Saver:
@@ -54,6 +57,8 @@ class Saver:
             return self._write(stage, "bin", lambda file: file.write(value))
         if isinstance(value, DiffusionOutput):
             value = self._with_clips(value, stage)
+        if isinstance(value, TextOutput):
+            value = text_fields(value, tensors=True)
         if isinstance(value, TaskOutput):
             value = {k: v for k, v in msgspec.structs.asdict(value).items() if v is not None}
         if isinstance(value, msgspec.Struct):
@@ -112,6 +117,15 @@ def _is_one_recording(items: list[Any]) -> bool:
     """As from a stage that spoke sentence by sentence."""
     only_clips = all(isinstance(item, Audio) for item in items)
     return only_clips and len({(clip.sample_rate, clip.channels) for clip in items}) == 1
+
+
+def text_fields(output: TextOutput | OpenAIOutput, *, tensors: bool) -> dict[str, Any]:
+    """Without the outputs that were not asked for."""
+    return {
+        name: value
+        for name, value in msgspec.structs.asdict(output).items()
+        if name in _OF_EVERY_TEXT or (value is not None and (tensors or name == "json"))
+    }
 
 
 def _is_set(value: Any) -> bool:

@@ -24,11 +24,9 @@ from ..stages.text import TextOutput
 from ..transport.errors import Aborted, InvalidRequest, OmniError, StageError
 from . import pictures
 from .display import Display
-from .files import Saver
+from .files import Saver, text_fields
 from .manifest import Manifest, Record
 from .prompts import Prompts, Row, digest
-
-_TEXTS = (TextOutput, OpenAIOutput)  # saved even if they are not among the outputs
 
 
 def run(source: Source, args: Namespace) -> int:
@@ -81,6 +79,14 @@ def _error_entry(error: OmniError) -> dict[str, str | None]:
         "message": str(error),
         "traceback": error.traceback,
     }
+
+
+def _texts(output: Any) -> dict[str, Any]:
+    """What is saved of a stage that is not among the outputs."""
+    if isinstance(output, TextOutput | OpenAIOutput):
+        return text_fields(output, tensors=False)
+    named = ("value", "text") if isinstance(output, TaskOutput) else ("value",)
+    return {name: text for name in named if isinstance(text := getattr(output, name, None), str)}
 
 
 def _rounded(value: Any) -> Any:
@@ -204,15 +210,11 @@ class Batch:
         options = self._omni.config.stages[done.stage]
         entry: dict[str, Any] = {}
         wanted = done.stage in (self._wanted or self._omni.config.outputs)
-        if done.stage in self._omni.config.graph.mapped:
-            if wanted or (done.output and isinstance(done.output[0], _TEXTS)):
-                entry["items"] = saver.store(done.output, done.stage)
-        elif wanted or isinstance(done.output, _TEXTS):
-            entry |= saver.store(done.output, done.stage)
-        elif isinstance(value := getattr(done.output, "value", None), str):
-            entry["value"] = value
-        elif isinstance(done.output, TaskOutput) and done.output.text is not None:
-            entry["text"] = done.output.text
+        if done.stage not in self._omni.config.graph.mapped:
+            entry |= saver.store(done.output if wanted else _texts(done.output), done.stage)
+        elif wanted or any(map(_texts, done.output or ())):
+            items = done.output if wanted else list(map(_texts, done.output))
+            entry["items"] = saver.store(items, done.stage)
         if isinstance(options, ModelOptions):
             entry |= {"model": options.model, "revision": self._revisions[done.stage]}
         timings: dict[str, Any] = _rounded(structs.asdict(done.stats))

@@ -1,6 +1,8 @@
 """Streams and maps at model stages."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -70,3 +72,15 @@ def test_several_prompts_under_one_id_share_steps_and_no_seed(tmp_path):
     generator = torch.Generator().manual_seed(6)
     stock = FluxPipeline.from_pretrained(PAINTER)(prompts[1], generator=generator, **sizes)
     assert distance(result["p"][1].images[1], stock.images[0]) <= 1
+
+
+def test_a_manifest_has_the_tensors_of_outputs_alone(tiny, tmp_path):
+    asked = {"raw": True, "max_tokens": 2, "logprobs": True}
+    stages = {name: writer(tiny, defaults=asked) for name in ("inner", "outer")}
+    (tmp_path / "p.yaml").write_text(json.dumps({"stages": stages, "outputs": ["outer"]}))
+    command = [sys.executable, "-m", "omnistage", "run", "p.yaml", "Hi", "--out", "o"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    record = json.loads((tmp_path / "o/manifest.jsonl").read_text())
+    inner, outer = record["stages"]["inner"], record["stages"]["outer"]
+    assert record["files"] == [outer["logprobs"]] and inner["text"] == outer["text"]
+    assert {*outer} - {*inner} == {"logprobs"} and "kv_cache" not in outer
