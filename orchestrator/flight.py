@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import structs
 
 from ..stages.lora import AT_START, scales
-from ..transport.errors import Aborted, DeadlineExceeded, InvalidRequest, OmniError
+from ..transport.errors import Aborted, DeadlineExceeded, InvalidRequest, OmniError, StageError
 from ..transport.messages import Done, StageEvent, StageStats
 from ..transport.parcels import opened
 from .config import Config
@@ -203,7 +203,7 @@ class Flight:
     ) -> None:
         self._warnings += [f"item {index}: stage {name!r}: {warning}" for warning in warnings]
         if self._on_event:
-            self._on_event(ItemDone(name, index, opened(output)), None)
+            self._show(ItemDone(name, index, output))
         if flow := self._flow:
             shares = flow.shares_of_output(name, output)
             flow.put(shares, after_all(len(shares), on_read))
@@ -212,7 +212,20 @@ class Flight:
 
     def tell(self, name: str, event: StageEvent, on_read: OnRead | None) -> None:
         if self._on_event:
-            self._on_event(opened(structs.replace(event, stage=name)), on_read)
+            self._show(structs.replace(event, stage=name), on_read)
+
+    def _show(self, event: Event, on_read: OnRead | None = None) -> None:
+        shown = self._opened(event)
+        if self._on_event:
+            self._on_event(shown, on_read)
+
+    def _opened(self, value: Any) -> Any:
+        """For the caller. If that cannot be done, the request ends."""
+        try:
+            return opened(value)
+        except Exception as error:  # such as no descriptors or memory left
+            self._end(StageError(f"an output cannot be read: {type(error).__name__}: {error}"))
+            return {}
 
     def _on_more(self, reader: str) -> None:
         match self._running.get(reader):
@@ -234,10 +247,9 @@ class Flight:
         self, name: str, output: Any, stats: StageStats, params: dict[str, Any]
     ) -> None:
         self._values[name], self._stats[name] = output, stats
-        if params:
-            self._params[name].update(opened(params))
+        self._params[name].update(params)
         if self._on_event:
-            self._on_event(StageDone(name, opened(output), stats, self._params[name]), None)
+            self._show(StageDone(name, output, stats, self._params[name]))
         self._move_on(name)
 
     def on_error(self, name: str, error: OmniError) -> None:
@@ -268,8 +280,8 @@ class Flight:
                 self._begin(follower)
         elif self._on_end is not None:
             outputs = {s: self._values[s] for s in self._outputs if s in self._values}
-            whole = (opened(outputs), self._stats, self._params, self._warnings, self._skipped)
-            self._end(Result(self.id, self._seed, *whole))
+            whole = (outputs, self._stats, self._params, self._warnings, self._skipped)
+            self._end(self._opened(Result(self.id, self._seed, *whole)))
 
     def _end_streams(self, flow: Flow, name: str, error: OmniError | None) -> None:
         """Tells its readers, and stops a producer that was working for this stage alone."""
@@ -319,7 +331,7 @@ class Flight:
 
     def fail(self, error: OmniError) -> None:
         """Does nothing if the request has ended."""
-        error.outputs = {name: opened(v) for name, v in self._values.items() if name != REQUEST}
+        error.outputs = self._opened({k: v for k, v in self._values.items() if k != REQUEST})
         self._end(error)
 
     def _end(self, outcome: Outcome) -> None:

@@ -145,7 +145,8 @@ class Replica:
     def _launch(self) -> None:
         self._thread_count = self._options.threads or self._threads.while_loading
         self.client = StageClient(self._name, self.index, self._options, self._thread_count, self)
-        self.client.codec.seals = self._owner.seals
+        codec = self.client.codec  # a process that cannot lend memory cannot pass any on
+        codec.seals = self._owner.seals and codec.pool.usable
         self.clients = [*(c for c in self.clients if not c.exited.is_set()), self.client]
 
     def _relaunch(self) -> None:

@@ -136,7 +136,7 @@ class StageClient:
         self.send(Call(id, method, args, kwargs, time.time() + timeout, control))
         self._unanswered.add(id)
         try:
-            return await self._calls.wait(id, timeout)
+            return opened(await self._calls.wait(id, timeout))
         except TimeoutError:
             message = f"{self._label} did not answer {method!r} within {timeout:g} s"
             raise DeadlineExceeded(message, stage=self._name) from None
@@ -182,7 +182,7 @@ class StageClient:
             case Reply(id) | Failed(id) | Dropped(id):
                 self._unanswered.discard(id)
                 if isinstance(message, Reply):
-                    self._calls.answer(id, opened(message.value))
+                    self._calls.answer(id, message.value)
                 elif isinstance(message, Failed):
                     self._calls.fail(id, self.error(message.fault))
             case Hello():

@@ -45,7 +45,7 @@ class Pool:
 
     def __init__(self) -> None:
         # A process that is not dumpable has its /proc entries handed to root.
-        self._usable = (
+        self.usable = (
             hasattr(os, "memfd_create")
             and os.path.isdir("/proc/self/fd")
             and os.stat("/proc/self/fd").st_uid == os.getuid()
@@ -56,7 +56,7 @@ class Pool:
 
     def lend(self, size: int) -> tuple[Loan, NDArray[np.uint8]] | None:
         """A segment for the caller to fill, or None if the bytes should take the socket."""
-        if size < MIN_BYTES or not self._usable:
+        if size < MIN_BYTES or not self.usable:
             return None
         self._free.sort(key=lambda segment: len(segment.memory))
         segment = next((s for s in self._free if len(s.memory) >= size), None) or self._grow(size)
@@ -103,7 +103,7 @@ class Pool:
     def close(self) -> None:
         for segment in (*self._free, *self._lent.values()):
             os.close(segment.fd)
-        self._free, self._lent, self._passed_on, self._usable = [], {}, {}, False
+        self._free, self._lent, self._passed_on, self.usable = [], {}, {}, False
 
 
 class Borrower:

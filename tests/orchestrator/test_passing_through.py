@@ -6,7 +6,9 @@ import signal
 import subprocess
 import sys
 
-from omnistage import SyncOrchestrator
+import pytest
+
+from omnistage import StageError, SyncOrchestrator
 from omnistage.transport import parcels
 from omnistage.transport.segments import MAX_SEGMENTS
 from tests.support import ROOT, eventually, gone, pids, together
@@ -85,3 +87,18 @@ def test_segments_come_back_and_more_values_than_segments_still_arrive():
         for results in (held, together(omni, requests)):
             assert [result["sum"].value for result in results] == [f * MIB // 4 for f in fills]
         assert [result["make"].value[0] for result in held] == fills
+
+
+def test_an_output_that_cannot_be_mapped_fails_its_request_alone(monkeypatch):
+    def refuse(loan):
+        raise OSError(24, "Too many open files")
+
+    request = {"kind": "array", "mib": 1}
+    stages = {"make": step("make"), "sum": step("total", inputs=READS)}
+    with SyncOrchestrator({"stages": stages}) as omni:
+        monkeypatch.setattr(parcels, "private_view", refuse)
+        with pytest.raises(StageError, match="Too many open files"):
+            omni.generate(request)
+        with pytest.raises(StageError, match="Too many"), omni.stream(request) as events:
+            next(events)
+        assert omni.generate(request, outputs=["sum"])["sum"].value == MIB
