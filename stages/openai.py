@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from string import Formatter
 from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import urlsplit
 
@@ -13,6 +12,7 @@ from ..transport.errors import ConfigError, InvalidRequest
 from ..transport.messages import Signature
 from .convert import convert
 from .options import Count, Seconds, Seed, StageOptions
+from .template import check_template, fields_of
 from .text import Penalty, Usage, Words
 
 # A text stage's parameters that OpenAI's API lacks, and that servers have under names of their own.
@@ -72,8 +72,7 @@ class OpenAIOptions(StageOptions, frozen=True, kw_only=True, tag="openai"):
 
     @property
     def template_fields(self) -> frozenset[str]:
-        parts = Formatter().parse(self.template or "{prompt}")
-        return frozenset(field for _, field, _, _ in parts if field is not None)
+        return fields_of(self.template)
 
     def resolved(self, folder: Path) -> Self:
         # These errors repeat no value, since a misplaced key may be in it.
@@ -91,14 +90,7 @@ class OpenAIOptions(StageOptions, frozen=True, kw_only=True, tag="openai"):
                 raise ConfigError("headers: one has a name or a value that HTTP does not allow")
             if name.lower() == "authorization" and self.api_key_env:
                 raise ConfigError("headers: Authorization cannot go with `api_key_env`")
-        try:
-            named = all(field.isidentifier() for field in self.template_fields)
-        except ValueError:
-            named = False
-        if not named:
-            raise ConfigError(
-                "template: a field is an input's name, as in {prompt}; write {{ and }} for braces"
-            )
+        check_template(self.template)
         for name in SERVERS_OWN:
             if name in self.defaults and name not in self.template_fields:
                 raise ConfigError(

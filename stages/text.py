@@ -2,16 +2,16 @@
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from string import Formatter
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from msgspec import Meta, Struct, structs
 
-from ..transport.errors import ConfigError, InvalidRequest
+from ..transport.errors import InvalidRequest
 from ..transport.messages import Signature
 from .convert import convert
 from .lora import Choice
 from .options import Count, Index, ModelOptions, Seed, Size, size_in_bytes
+from .template import check_template, fields_of
 
 DEFAULT_MAX_TOKENS = 256
 Words = Annotated[str, Meta(min_length=1)]
@@ -110,22 +110,14 @@ class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
 
     @property
     def template_fields(self) -> frozenset[str]:
-        parts = Formatter().parse(self.template or "{prompt}")
-        return frozenset(field for _, field, _, _ in parts if field is not None)
+        return fields_of(self.template)
 
     @property
     def takes_lora(self) -> bool:
         return "lora" not in self.template_fields
 
     def resolved(self, folder: Path) -> Self:
-        try:
-            named = all(field.isidentifier() for field in self.template_fields)
-        except ValueError:
-            named = False
-        if not named:
-            raise ConfigError(
-                "template: a field is an input's name, as in {prompt}; write {{ and }} for braces"
-            )
+        check_template(self.template)
         if (memory := self.kv_cache_memory) is not None:
             memory = size_in_bytes("kv_cache_memory", memory)
         return structs.replace(super().resolved(folder), kv_cache_memory=memory)

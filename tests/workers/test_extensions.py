@@ -173,3 +173,43 @@ def test_a_stage_type_from_an_entry_point_runs_in_its_own_process_and_batches(in
 def test_a_registered_type_is_checked_like_ours(installed, stage, told):
     with pytest.raises(ConfigError, match=told):
         Orchestrator({"stages": {"s": stage}})
+
+
+def test_a_stage_type_may_be_a_file_beside_its_config_with_its_engine_in_another(tmp_path):
+    (tmp_path / "kinds").mkdir()
+    (tmp_path / "kinds/scaled.py").write_text("""
+from typing import ClassVar
+from omnistage import FunctionOutput
+from omnistage.plugin import StageOptions
+
+class Scaled(StageOptions, frozen=True, kw_only=True):
+    output_type: ClassVar = FunctionOutput
+    engine: ClassVar = "./scaling.py:Scaling"
+    factor: int = 1
+
+    def output(self, fields):  # an array here, although a later stage reads it
+        return FunctionOutput(fields["value"].tolist())
+""")
+    (tmp_path / "kinds/scaling.py").write_text("""
+import numpy as np
+from omnistage.plugin import Engine, Limits, Ready, Signature
+
+class Scaling(Engine):
+    def __init__(self, options, threads):
+        self.factor, self.limits = options.factor, Limits(1)
+        self.ready = Ready(Signature(frozenset({"x"})), "calls")
+
+    def step(self, jobs):
+        jobs[0].output = {"value": np.array(jobs[0].inputs["x"]) * self.factor}
+
+    open = close = lambda self, job: None
+""")
+    (tmp_path / "p.yaml").write_text("""
+stages:
+  a: {type: "./kinds/scaled.py:Scaled", factor: 2}
+  b: {type: "./kinds/scaled.py:Scaled", factor: 5, inputs: {x: a.value}}
+""")
+    with SyncOrchestrator(tmp_path / "p.yaml") as omni:
+        assert omni.generate({"x": [1, 2]})["b"].value == [10, 20]
+    with pytest.raises(ConfigError, match=r"stages\.a\.type: there is no file"):
+        SyncOrchestrator({"stages": {"a": {"type": "./absent.py:Scaled"}}})
