@@ -14,26 +14,28 @@ class Census(NamedTuple):
     own_mb: float  # resident, without shared memory and files
     stages_mb: float
     descriptors: int  # the orchestrator's, without those of segments
-    segments: int  # that it maps
-    orphans: int  # of those, the ones that no living stage maps
+    segments: int  # that it maps, or holds to pass on
+    orphans: int  # of those, the ones that no living stage can lend again
     processes: int
 
 
 def segments_of(pid: int) -> set[str]:
+    """Those that it shares. A stage's private view is of a segment that was passed on to it."""
     lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
-    return {line.split()[4] for line in lines if SEGMENT in line}
+    return {line.split()[4] for line in lines if SEGMENT in line and " rw-s " in line}
 
 
 def take() -> Census:
     gc.collect()
     own = psutil.Process()
     stages = own.children()
-    targets = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
-    segments = segments_of(own.pid)
+    targets = {path: os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()}
+    segments = {str(fd.stat().st_ino) for fd, name in targets.items() if name.startswith(SEGMENT)}
+    segments |= segments_of(own.pid)
     return Census(
         _private_mb(own),
         sum(map(_private_mb, stages)),
-        sum(not target.startswith(SEGMENT) for target in targets),
+        sum(not target.startswith(SEGMENT) for target in targets.values()),
         len(segments),
         len(segments.difference(*(segments_of(stage.pid) for stage in stages))),
         len(stages),

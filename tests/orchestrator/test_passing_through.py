@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from benchmarks.chaos import census
 from omnistage import StageError, SyncOrchestrator
 from omnistage.transport import parcels
 from omnistage.transport.segments import MAX_SEGMENTS
@@ -102,3 +103,15 @@ def test_an_output_that_cannot_be_mapped_fails_its_request_alone(monkeypatch):
         with pytest.raises(StageError, match="Too many"), omni.stream(request) as events:
             next(events)
         assert omni.generate(request, outputs=["sum"])["sum"].value == MIB
+
+
+def test_a_dead_stages_segment_lasts_only_as_long_as_a_value_in_it():
+    stages = {"make": step("make"), "sum": step("total", inputs=READS)}
+    before = census.take()
+    with SyncOrchestrator({"stages": stages}) as omni:
+        result = omni.generate({"kind": "array", "mib": 1})
+        omni.restart("make")
+        omni.rpc("sum", "jobs")  # its answer brings the segment back
+        assert census.take().orphans == before.orphans + 1
+        del result
+        eventually(lambda: omni.rpc("sum", "jobs") and census.take().orphans == before.orphans)
