@@ -9,7 +9,6 @@ from ..stages.options import MAX_SEED, check_names
 from ..transport.errors import InvalidRequest, unknown
 from ..transport.messages import Signature
 from .config import Config
-from .references import REQUEST
 from .results import Inputs, Params
 
 
@@ -46,11 +45,7 @@ def _drawn(seed: Any) -> Any:
 
 def with_integer_seeds(config: Config, inputs: dict[str, Any]) -> dict[str, Any]:
     """For the input `seed`, and any other that a stage reads as its `seed`."""
-    wires = (
-        wiring["seed"] for wiring in config.graph.wiring.values() if wiring and "seed" in wiring
-    )
-    sources = (reference for wire in wires for reference in wire.references)
-    seeds = {"seed", *(source.path[0] for source in sources if source.origin == REQUEST)}
+    seeds = config.graph.seed_inputs
     return {name: _drawn(value) if name in seeds else value for name, value in inputs.items()}
 
 

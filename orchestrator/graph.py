@@ -57,6 +57,9 @@ class Graph:
         for name in self.order:
             if self.conditions[name] or self.is_cut_off(name, self.skippable):
                 self.skippable.add(name)
+        seeds = (wiring["seed"] for wiring in self.wiring.values() if wiring and "seed" in wiring)
+        sources = (reference for wire in seeds for reference in wire.references)
+        self.seed_inputs = {"seed", *(r.path[0] for r in sources if r.origin == REQUEST)}
         # The request's inputs that some stage reads; None if a stage takes them all.
         self.request_inputs: set[str] | None = None
         if None not in self.wiring.values():

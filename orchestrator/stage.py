@@ -44,6 +44,7 @@ class Stage:
         self.record = Record(options)
         self.seals = followed
         self._opens_output = _may_look(options, "output")
+        self._opens_inputs = _may_look(options, "batch_hint")
         self.timeline: Timeline | None = None
         self.fleet = Fleet(name, options, threads, self)
         self.replicas = self.fleet.replicas
@@ -132,8 +133,7 @@ class Stage:
         if self._line:
             visit = self._line.first()
             if len(self.replicas) > 1 and visit.hint is None:
-                looks = _may_look(self.options, "batch_hint")
-                inputs = opened(visit.inputs) if looks else visit.inputs
+                inputs = opened(visit.inputs) if self._opens_inputs else visit.inputs
                 visit.hint = self.options.batch_hint(inputs, visit.params)
             if chosen := cheapest(visit, usable, self.options.max_batch_size):
                 self._send(self._line.pop(), chosen, alone=False)

@@ -52,7 +52,6 @@ class OpenAIOptions(StageOptions, frozen=True, kw_only=True, tag="openai"):
     output_type: ClassVar[type[Struct]] = OpenAIOutput
     engine: ClassVar[str] = "omnistage.workers.openai.engine:OpenAIEngine"
     seeded: ClassVar[bool] = True
-    streams_text: ClassVar[str | None] = "text"
 
     base_url: str
     model: Words | None = None

@@ -42,10 +42,22 @@ class ModelEngine(Engine[State]):
         if options.lora_path and os.path.isabs(options.lora_path):
             self.revision = f"{self.revision}+{_fingerprint(Path(options.lora_path))}"
 
+    @property
+    def hub_kwargs(self) -> dict[str, Any]:
+        """Those of `load_kwargs` that say where the model's other files are."""
+        where = ("revision", "cache_dir", "token", "subfolder", "local_files_only")
+        return {key: value for key, value in self.load_kwargs.items() if key in where}
+
     def device_peak_mb(self) -> float | None:
         if self.device.type in ("cuda", "xpu"):
             return torch.accelerator.max_memory_allocated(self.device) / 2**20
         return None
+
+
+def global_generators(device: torch.device) -> list[torch.Generator]:
+    """What code that is given no generator draws from: the CPU's, then the device's own."""
+    devices = getattr(torch.get_device_module(device), "default_generators", None)
+    return [torch.default_generator, *([devices[device.index or 0]] if devices else [])]
 
 
 def weight_bytes(modules: Iterable[torch.nn.Module]) -> int:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from greenlet import getcurrent, greenlet
 
+from .model import global_generators
+
 
 class Turns(greenlet):
     """`call` draws from the global generators as if it were alone: on the CPU it goes on from
@@ -17,10 +19,11 @@ class Turns(greenlet):
         super().__init__(call)
         self.result: Any = None
         self.forwards = 0  # that it has run, of the modules given to `pause_before`
-        self._states = {torch.default_generator: generator.get_state()}
-        if devices := getattr(torch.get_device_module(device), "default_generators", None):
+        cpu, *others = global_generators(device)
+        self._states = {cpu: generator.get_state()}
+        for other in others:
             seeded = torch.Generator(device).manual_seed(generator.initial_seed())
-            self._states[devices[device.index or 0]] = seeded.get_state()
+            self._states[other] = seeded.get_state()
 
     @staticmethod
     def pause_before(*modules: torch.nn.Module) -> None:

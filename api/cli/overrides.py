@@ -56,9 +56,11 @@ def _from_here(path: list[str], value: Any) -> Any:
         case ["model" | "lora_path"] | ["load_kwargs", "config"]:
             is_file = value.endswith(WEIGHT_FILES) and os.path.isfile(value)
             local = value.startswith(".") or os.path.isdir(value) or is_file
-        case ["call" | "batch_key" | "pipeline_class" | "scheduler" | "class" | "worker_extension"]:
-            local = os.path.isfile(value.rpartition(":")[0])
-        case ["type" | "transform" | "each"] | ["when" | "unless", "call"]:
+        case (
+            ["call" | "batch_key" | "pipeline_class" | "scheduler" | "class" | "worker_extension"]
+            | ["type" | "transform" | "each"]
+            | ["when" | "unless", "call"]
+        ):
             local = os.path.isfile(value.rpartition(":")[0])
         case _:
             local = False

@@ -41,7 +41,8 @@ def run(source: Source, args: Namespace) -> int:
     wanted, order = args.want and wanted_outputs(omni.config, args.want), omni.config.graph.order
     if wanted:
         digests["--want"] = digest(sorted(wanted))
-        order = [name for name in order if name in omni.config.graph.needed_for(wanted)]
+        needed = omni.config.graph.needed_for(wanted)
+        order = [name for name in order if name in needed]
     with tempfile.TemporaryFile() as spool:
         prompts = Prompts(args.prompt, args.prompts, spool, pictures.from_flags(args.file))
         with Manifest(args.out or _new_folder()) as manifest:

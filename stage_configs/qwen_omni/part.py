@@ -18,14 +18,14 @@ class Part(ModelEngine[State]):
     def __init__(self, options: PartOptions, threads: int, mode: str) -> None:
         super().__init__(options, threads)
         self.options, self._mode = options, mode
-        where = ("revision", "cache_dir", "token", "subfolder", "local_files_only")
-        self.where = {key: value for key, value in self.load_kwargs.items() if key in where}
         self.config = AutoConfig.from_pretrained(
-            options.model, trust_remote_code=self.load_kwargs["trust_remote_code"], **self.where
+            options.model,
+            trust_remote_code=self.load_kwargs["trust_remote_code"],
+            **self.hub_kwargs,
         )
         if (kind := self.config.model_type) != "qwen2_5_omni":
             raise ConfigError(f"model: {options.model} is a {kind} model, not Qwen2.5-Omni")
-        file = cached_file(options.model, "spk_dict.pt", **self.where)
+        file = cached_file(options.model, "spk_dict.pt", **self.hub_kwargs)
         self._speakers = torch.load(file, map_location="cpu", weights_only=True)
 
     def load(self, kind: Any, name: str, **kwargs: Any) -> Any:

@@ -39,7 +39,7 @@ class Thinker(Part[Thinking]):
         super().__init__(options, threads, "packed")
         config = self.config.thinker_config
         self._length = config.text_config.max_position_embeddings
-        self._prompter = Prompter(options.model, self.where, options.system, self._length)
+        self._prompter = Prompter(options.model, self.hub_kwargs, options.system, self._length)
         added = self._prompter.tokenizer.added_tokens_decoder
         self._special = {id for id, token in added.items() if token.special}
         # As inside the whole model: the checkpoint's generation config names no end token.

@@ -16,6 +16,7 @@ from diffusers import SchedulerMixin
 
 from ...stages.diffusion import Wishes
 from ...transport.messages import Signature
+from ..model import global_generators
 from .calls import subclass
 from .merge import TIME_ARGUMENTS
 
@@ -51,9 +52,7 @@ class Pipeline:
         self.text_encoders = {n: m for n, m in self.components.items() if "text_encoder" in n}
         self.has_decoder = any(hasattr(module, "decode") for module in self.modules)
         self.sample_rate = _sample_rate(self.components)
-        self.global_generators = [torch.default_generator]
-        if devices := getattr(torch.get_device_module(device), "default_generators", None):
-            self.global_generators.append(devices[device.index or 0])
+        self.global_generators = global_generators(device)
 
         # How its runs take their forwards.
         self.parks = True

@@ -10,7 +10,7 @@ from PIL import Image
 from ...stages.openai import OpenAIOptions, OpenAIRequest
 from ...stages.text import DEFAULT_MAX_TOKENS, TextRequest
 from ...transport.errors import InvalidRequest
-from ..text.parts import Messages, as_parts, text_in, without_images
+from ..text.parts import Messages, completed, text_in, without_images
 
 AS_THEY_ARE = (
     "temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "stop", "seed",
@@ -50,13 +50,8 @@ def _messages(
     messages, images = without_images(
         TextRequest(request.prompt, request.messages, image=request.image, images=request.images)
     )
-    if options.template is not None:
-        content = messages[-1]["content"]
-        filled = options.template.format_map({**arguments, "prompt": text_in(content)})
-        others = [part for part in as_parts(content) if part["type"] != "text"]
-        messages[-1] = messages[-1] | {"content": others + as_parts(filled) if others else filled}
-    if options.system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": options.system})
+    fields = {**arguments, "prompt": text_in(messages[-1]["content"])}
+    messages = completed(messages, options.template, fields, options.system)
     pictures = map(_as_part, images)
     for message in messages:
         if isinstance(parts := message["content"], list):

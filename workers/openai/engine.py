@@ -15,8 +15,9 @@ from ...transport.messages import Ready, TextDelta
 from ..coroutines import AsyncEngine
 from ..engine import Job
 from ..scheduler import Limits
+from ..text.answer import THINK
 from .body import body, parameters
-from .reply import THINK, Reply
+from .reply import Reply
 from .server import Outage, Server, Unauthorized, backoff
 
 log = logging.getLogger(__name__)

@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from ...stages.text import Usage
 from ...transport.errors import StageError
+from ..text.answer import END_THINK, THINK
 
-THINK, END_THINK = "<think>", "</think>"
 # Far more than tokens have on average, so only a server that ignores max_tokens gets there.
 TOKEN_CHARACTERS = 256
 MAX_CHARACTERS = 2**26

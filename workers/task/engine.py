@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import torch
 from transformers import PreTrainedConfig, pipeline
 from transformers.pipelines import PipelineException
 
@@ -12,7 +11,7 @@ from ...transport.audio import Audio
 from ...transport.errors import ConfigError, InvalidRequest
 from ...transport.messages import Ready
 from ..engine import Job
-from ..model import LOADING, ModelEngine, weight_bytes
+from ..model import LOADING, ModelEngine, global_generators, weight_bytes
 from ..scheduler import Limits, Need
 from .arguments import Arguments
 from .merge import UNMERGED, Merger
@@ -39,9 +38,7 @@ class TaskEngine(ModelEngine[Run]):
         )
         self._most_tokens = min((n for n in limits if n and n > 0), default=2**31)
 
-        self._generators = [torch.default_generator]
-        if devices := getattr(torch.get_device_module(self.device), "default_generators", None):
-            self._generators.append(devices[self.device.index or 0])
+        self._generators = global_generators(self.device)
         padders = (getattr(model, "generation_config", None), text, stock.tokenizer)
         pad_tokens = (getattr(each, "pad_token_id", None) for each in padders)
         pad_token = next((token for token in pad_tokens if token is not None), 0)

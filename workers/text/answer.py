@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+if TYPE_CHECKING:  # an openai stage imports this file, and loads no torch
+    from torch import Tensor
 
 THINK, END_THINK = "<think>", "</think>"
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
@@ -22,7 +23,7 @@ class Answer(ABC):
         """The tokens that may come next; None for all."""
         return None
 
-    def restrict(self, logits: Tensor) -> None:  # noqa: B027
+    def restrict(self, logits: "Tensor") -> None:  # noqa: B027
         """Bans tokens in place, where too many are allowed for a list."""
 
     @abstractmethod

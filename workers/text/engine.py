@@ -30,8 +30,7 @@ class TextEngine(ControlledEngine[Writing]):
     def __init__(self, options: TextOptions, threads: int) -> None:
         super().__init__(options, threads)
         self._options = options
-        where = ("revision", "cache_dir", "token", "subfolder", "local_files_only")
-        hub = {k: v for k, v in self.load_kwargs.items() if k in (*where, "trust_remote_code")}
+        hub = self.hub_kwargs | {"trust_remote_code": self.load_kwargs["trust_remote_code"]}
         tokenizer = AutoTokenizer.from_pretrained(options.model, **hub)
         with LOADING:
             self._class = model_class(options, hub)

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Mapping
 from typing import Any
 
 from PIL import Image, ImageOps
@@ -51,6 +52,22 @@ def without_images(request: TextRequest) -> tuple[Messages, list[Image.Image]]:
     if len(found) > MAX_IMAGES:
         raise InvalidRequest(f"images: there are {len(found)}, over the limit of {MAX_IMAGES}")
     return messages, [_opened(image) for image in found]
+
+
+def completed(
+    messages: Messages, template: str | None, fields: Mapping[str, Any], system: str | None
+) -> Messages:
+    """With the filled template as the last one's text, and a system message if they have none."""
+    *earlier, last = messages
+    if template is not None:
+        parts = last["content"] if isinstance(last["content"], list) else []
+        others = [part for part in parts if part["type"] != "text"]
+        filled = template.format_map(fields)
+        last = {**last, "content": others + as_parts(filled) if others else filled}
+    messages = [*earlier, last]
+    if system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": system})
+    return messages
 
 
 def _opened(image: Any) -> Image.Image:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...stages.text import TextOptions, TextRequest
 from ...transport.errors import ConfigError, InvalidRequest
 from .loading import Vision
-from .parts import Messages, as_parts, as_text, text_in, without_images
+from .parts import Messages, as_parts, as_text, completed, text_in, without_images
 from .sequence import EMBEDDED, Prefilled
 
 
@@ -70,18 +70,10 @@ class Prompter:
         return processor if usable else self._tokenizer
 
     def _completed(self, messages: Messages, arguments: Mapping[str, Any]) -> Messages:
-        *earlier, last = messages
-        if (template := self._options.template) is not None:
-            content = last["content"]
-            parts = content if isinstance(content, list) else []
-            prompt = text_in(parts) if parts else content
-            filled = template.format_map({**arguments, "prompt": prompt})
-            others = [part for part in parts if part["type"] != "text"]
-            last = {**last, "content": others + as_parts(filled)}
-        messages = [*earlier, last]
-        if self._options.system and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": self._options.system})
-        return messages
+        content = messages[-1]["content"]
+        prompt = text_in(content) if isinstance(content, list) and content else content
+        fields = {**arguments, "prompt": prompt}
+        return completed(messages, self._options.template, fields, self._options.system)
 
     def _text(self, messages: Messages, templater: Any) -> str:
         if templater is None:
