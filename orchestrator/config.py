@@ -6,16 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from ..stages import STAGE_TYPES, stage_type
 from ..stages.convert import convert
 from ..stages.options import Count, Placement, StageOptions, check_names
+from ..stages.serving import Route, ServeOptions
 from ..stages.text import TextRequest
 from ..transport.errors import ConfigError, InvalidRequest, a_stage, unknown
 from ..transport.messages import Signature
 from .graph import Graph
-from .references import REQUEST
+from .references import REQUEST, parse
 from .sources import ConfigLike, read_source
 
 
@@ -25,6 +26,7 @@ class _Document(Struct):
     max_requests: Count = 65_536
     max_active: Count | None = None
     drain_timeout: Annotated[float, Meta(ge=0, le=1e8)] = 5
+    serve: ServeOptions | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Config:
     max_requests: int
     max_active: int | None
     drain_timeout: float
+    serve: ServeOptions
 
     def check_signature(self, name: str, signature: Signature) -> None:
         """Checks what the config passes to a stage against what the stage takes."""
@@ -67,10 +70,11 @@ def load_config(config: ConfigLike) -> Config:
         for name in outputs:
             if name not in stages:
                 raise ConfigError(f"outputs: {unknown('stage', name, stages)}")
+        serve = _serve(document.serve or ServeOptions(), stages, source.folder)
     except ConfigError as error:
         raise ConfigError(f"{source.origin}: {error}") from error.__cause__
     limits = document.max_requests, document.max_active, document.drain_timeout
-    checked = Config(source.origin, stages, graph, outputs, *limits)
+    checked = Config(source.origin, stages, graph, outputs, *limits, serve)
     for name, options in stages.items():
         checked.check_signature(name, options.signature() or Signature(frozenset(), takes_any=True))
     return checked
@@ -114,11 +118,45 @@ def _stage(name: str, data: Any, folder: Path) -> StageOptions:
     return options
 
 
+def _serve(serve: ServeOptions, stages: Mapping[str, StageOptions], folder: Path) -> ServeOptions:
+    def check(place: str, target: str, others: tuple[str, ...] = ()) -> None:
+        stage, _, name = target.partition(".")
+        if stage not in (*stages, *others):
+            raise ConfigError(f"{place}: {unknown('stage', stage, (*stages, *others))}")
+        if not name.isidentifier():
+            raise ConfigError(f"{place}: {target!r} is not STAGE.NAME")
+
+    try:
+        for name, route in structs.asdict(serve.routes).items():
+            if not isinstance(route, Route):
+                continue
+            if route.stage is not None and route.stage not in stages:
+                raise ConfigError(f"routes.{name}.stage: {unknown('stage', route.stage, stages)}")
+            if route.revised_prompt is not None and name != "images":
+                raise ConfigError(f"routes.{name}.revised_prompt: only `images` answers with one")
+            for key in ("output", "revised_prompt"):
+                try:
+                    source = getattr(route, key)
+                    if source is not None and parse(source, stages).origin == REQUEST:
+                        raise ConfigError("expected a stage's output")
+                except ConfigError as error:
+                    raise ConfigError(f"routes.{name}.{key}: {error}") from None
+            for field, target in route.fields.items():
+                check(f"routes.{name}.fields.{field}", target, (REQUEST,))
+        for target in serve.allow_paths_in:
+            check("allow_paths_in", target)
+        return serve.resolved(folder)
+    except ConfigError as error:
+        raise ConfigError(f"serve.{error}") from None
+
+
 def _home(key: Any, value: Any) -> str | None:
     """Where a misplaced key belongs."""
     painting = ("n", "num_inference_steps", "guidance_scale", "height", "width", "negative_prompt")
     if key in _Document.__struct_fields__:
         return "belongs at the top level"
+    if key in ServeOptions.__struct_fields__ and key != "model":
+        return "belongs under `serve`"
     if key in TextRequest.__struct_fields__ or key in painting:
         return "belongs under a stage's `defaults`"
     if types := [name for name, kind in STAGE_TYPES.items() if key in kind.__struct_fields__]:

@@ -3,9 +3,9 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import structs
 
@@ -28,6 +28,16 @@ OnEvent = Callable[[Event, OnRead | None], None]
 numbers = itertools.count()
 
 
+class Watch(Protocol):
+    """A caller that opens values itself, and hears when each stage begins and ends."""
+
+    flight: "Flight"
+    streamed: Collection[str]  # the stages whose events it wants
+
+    def on_begin(self, stage: str) -> None: ...
+    def on_leave(self, stage: str, error: OmniError | None) -> None: ...
+
+
 class Flight:
     """Runs the stages that have `params`. Ends exactly once: `on_end` gets its Result or error."""
 
@@ -48,19 +58,23 @@ class Flight:
         priority: int,
         keep_items: bool,
         timeline: Timeline | None = None,
+        watch: Watch | None = None,
     ) -> None:
         self.id = id
         self.number = next(numbers)
         self.priority = priority
         self._keep_items = keep_items
         self._arrived = time.perf_counter()
-        self._seed = seed
+        self.seed = seed
         self._graph = config.graph
         self._stages = stages
         self._deciders = deciders
         self._params = params
         self._outputs = outputs
         self._on_event = on_event
+        self._watch = watch
+        if watch:
+            watch.flight = self
         self._on_end: Callable[[Outcome], None] | None = on_end
         self._values: dict[str, Any] = {REQUEST: inputs}
         self._stats: dict[str, StageStats] = {}
@@ -142,6 +156,8 @@ class Flight:
         except InvalidRequest as error:
             self.on_error(name, error)
             return
+        if self._watch:
+            self._watch.on_begin(name)
         piped = False
         for reader in graph.readers[name]:
             if self._flow and reader in self._waiting:
@@ -167,9 +183,12 @@ class Flight:
     ) -> Visit:
         graph = self._graph
         whole, stream = visitor is self, self._on_event is not None
+        if self._watch:
+            stream = name in self._watch.streamed
         arrived = self._arrived if whole and not graph.before[name] else time.perf_counter()
         keep_items = self._keep_items or not whole or self._is_awaited(name)
         visit = Visit(visitor, inputs, params, stream, self.priority, keep_items, arrived)
+        visit.timed = self._watch is not None
         visit.followed = not self._ended.issuperset(graph.after[name])
         if self._timeline:
             before = [self._spans[s] for s in graph.before[name] if s in self._spans]
@@ -221,6 +240,8 @@ class Flight:
 
     def _opened(self, value: Any) -> Any:
         """For the caller. If that cannot be done, the request ends."""
+        if self._watch:
+            return value
         try:
             return opened(value)
         except Exception as error:  # such as no descriptors or memory left
@@ -259,6 +280,8 @@ class Flight:
         if self._on_end is None:
             return
         if not self._stages[name].options.optional:
+            if self._watch:
+                self._watch.on_leave(name, error)
             self.fail(error)
             return
         self._warnings.append(str(error))
@@ -269,19 +292,21 @@ class Flight:
         self._running.pop(name, None)
         self._waiting.discard(name)
         self._ended.add(name)
+        if self._watch and self._on_end:
+            self._watch.on_leave(name, error)
         if name in self._spans:
             self._spans[name].end("done")
         if self._moved:
             self._moved.set()
         if self._flow:
             self._end_streams(self._flow, name, error)
-        if len(self._ended) < len(graph.order):
+        if len(self._ended) < len(self._stages):
             for follower in graph.after[name]:
                 self._begin(follower)
         elif self._on_end is not None:
             outputs = {s: self._values[s] for s in self._outputs if s in self._values}
             whole = (outputs, self._stats, self._params, self._warnings, self._skipped)
-            self._end(self._opened(Result(self.id, self._seed, *whole)))
+            self._end(self._opened(Result(self.id, self.seed, *whole)))
 
     def _end_streams(self, flow: Flow, name: str, error: OmniError | None) -> None:
         """Tells its readers, and stops a producer that was working for this stage alone."""
@@ -327,7 +352,8 @@ class Flight:
         return adapter == AT_START if chosen is None else adapter in scales(chosen)
 
     def abort(self) -> None:
-        self.fail(Aborted(f"request {self.id!r} was aborted"))
+        if self._on_end is not None:
+            self.fail(Aborted(f"request {self.id!r} was aborted"))
 
     def fail(self, error: OmniError) -> None:
         """Does nothing if the request has ended."""
@@ -349,5 +375,5 @@ class Flight:
             self._cancel(next(iter(self._running)))
         if self._flow:
             self._flow.streams.clear()
-        self._values, self._flow, self._on_event = {}, None, None
+        self._values, self._flow, self._on_event, self._watch = {}, None, None, None
         on_end(outcome)

@@ -60,11 +60,11 @@ class Graph:
         seeds = (wiring["seed"] for wiring in self.wiring.values() if wiring and "seed" in wiring)
         sources = (reference for wire in seeds for reference in wire.references)
         self.seed_inputs = {"seed", *(r.path[0] for r in sources if r.origin == REQUEST)}
-        # The request's inputs that some stage reads; None if a stage takes them all.
-        self.request_inputs: set[str] | None = None
-        if None not in self.wiring.values():
-            references = (r for name in stages for r in self._references(name))
-            self.request_inputs = {r.path[0] for r in references if r.origin == REQUEST}
+        references = (r for name in stages for r in self._references(name))
+        # The request's inputs that an edge or a condition reads.
+        self.named_inputs = {r.path[0] for r in references if r.origin == REQUEST}
+        # All that it may have; None if a stage takes them all.
+        self.request_inputs = None if None in self.wiring.values() else self.named_inputs
 
     def _references(self, stage: str, streams: bool = True) -> list[Reference]:
         wires = (w for w in (self.wiring[stage] or {}).values() if streams or not w.edge.stream)

@@ -22,8 +22,9 @@ from .arguments import (
 )
 from .control import Control
 from .feed import Feed, Item, Requests
-from .flight import Flight, OnEvent
+from .flight import Flight, OnEvent, Watch
 from .mailbox import Mailbox
+from .parts import Part
 from .results import Event, Inputs, Outcome, Outputs, Params, Request, Result, SeedLike
 from .sources import ConfigLike
 
@@ -155,8 +156,12 @@ class Orchestrator(Control):
         on_event: OnEvent | None,
         on_end: Callable[[Outcome], None],
         keep_items: bool = True,
+        *,
+        watch: Watch | None = None,
+        part: Part | None = None,
     ) -> Flight:
         self._check_running()
+        config, deciders = part or (self.config, self._deciders)
         id = request.request_id
         if id is None:
             id = next(i for n in self._numbers if (i := f"request-{n}") not in self._flights)
@@ -171,8 +176,7 @@ class Orchestrator(Control):
         priority = checked_integer("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
         inputs = named_inputs(request.inputs)
         seed = self._random.getrandbits(32) if request.seed is None else checked_seed(request.seed)
-        inputs = with_integer_seeds(self.config, inputs)
-        config = self.config
+        inputs = with_integer_seeds(config, inputs)
         outputs = config.outputs
         needed: Collection[str] = config.stages
         if request.outputs is not None:
@@ -192,9 +196,9 @@ class Orchestrator(Control):
             self._entrance.leave(ended)
 
         flight = self._flights[id] = Flight(
-            id, seed, config, self._stages, self._deciders, inputs, params, on_event, forget,
+            id, seed, config, self._stages, deciders, inputs, params, on_event, forget,
             outputs=outputs, timeout=timeout, priority=priority, keep_items=keep_items,
-            timeline=self._timeline,
+            timeline=self._timeline, watch=watch,
         )  # fmt: skip
         self._entrance.arrive(flight)
         return flight

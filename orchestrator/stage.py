@@ -46,6 +46,7 @@ class Stage:
         self._opens_output = _may_look(options, "output")
         self._opens_inputs = _may_look(options, "batch_hint")
         self.timeline: Timeline | None = None
+        self.on_step: Callable[[int, float], None] | None = None  # its batch size and seconds
         self.fleet = Fleet(name, options, threads, self)
         self.replicas = self.fleet.replicas
         self._on_change = on_change
@@ -62,6 +63,13 @@ class Stage:
     @property
     def places(self) -> int:
         return (len(self.replicas) or self.options.replicas) * self.options.max_batch_size
+
+    def census(self) -> tuple[int, int]:
+        """Of timed requests, how many wait and how many run. A step is reported once it is over,
+        so in a replica's first step, one request counts as running."""
+        held = [replica.visits.values() for replica in self.replicas if replica.visits]
+        running = sum(max(1, sum(visit.stepped for visit in visits)) for visits in held)
+        return len(self._line) + len(self._suspects) + sum(map(len, held)) - running, running
 
     def output(self, done: Done) -> Any:
         return self.options.output(opened(done.output) if self._opens_output else done.output)
@@ -188,7 +196,12 @@ class Stage:
                 if visit and visit.supply:
                     visit.supply.stream.used(count)
                 return
-            case Stepped():
+            case Stepped(ids, began, ended):
+                for id in ids:
+                    if stepped := replica.visits.get(id):
+                        stepped.stepped = True
+                if self.on_step:
+                    self.on_step(len(ids), ended - began)
                 if self.timeline:
                     self.timeline.step(self.name, replica.index, message)
                 return

@@ -70,6 +70,8 @@ class Visit:
     tokens: list[int] = field(default_factory=list)
     credit: int = 0
     span: Span | None = None
+    timed: bool = False  # its steps are wanted, even with no span
+    stepped: bool = False  # one of them has been reported
     epoch: int = 0  # of the stage, when it was last sent
     followed: bool = False
     piped: bool = False
@@ -84,6 +86,6 @@ class Visit:
         resume = None if self.mark is None else Resume(self.mark, self.tokens, self.credit)
         return Submit(
             self.id, self.inputs, self.params, self.stream, self.priority, self.keep_items, resume,
-            self.span is not None, self.followed, self.piped, self.output_wanted,
+            self.timed or self.span is not None, self.followed, self.piped, self.output_wanted,
             self.supply.input if self.supply else None,
         )  # fmt: skip

@@ -20,6 +20,7 @@ from .loading import LoadingOptions
 from .options import Count, Seed, Size, size_in_bytes
 
 MAX_PROMPT_CHARACTERS = 50_000
+DEFAULT_FPS = 16
 _SIZES = ("height", "width", "num_frames", "max_sequence_length")
 
 
@@ -69,6 +70,7 @@ class DiffusionOutput(Struct, frozen=True):
     nsfw_content_detected: list[bool] | None = None
     extra: dict[str, list[Any]] | None = None
     weight_version: int | str = 0
+    prompt: str | None = None  # as the pipeline was given it
 
     def mp4(self, index: int = 0) -> bytes:
         """A video as a file's content, with its sound if the model made one."""

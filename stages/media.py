@@ -1,4 +1,4 @@
-"""Encodes a pipeline's video as mp4 and its audio as wav. What cannot be is a ValueError."""
+"""Pictures as files hold them, video as mp4 and audio as wav. What cannot be is a ValueError."""
 
 import io
 from fractions import Fraction
@@ -13,8 +13,35 @@ from ..transport.audio import Audio, finite, floats, is_tensor
 if TYPE_CHECKING:
     from av import AudioFrame
 
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _BT601 = 6  # what the conversion from RGB uses; untold, a player guesses from the size
 _AAC_RATE = 48_000  # AAC has only a few rates
+
+
+def as_seen(image: Image.Image, background: str) -> Image.Image:
+    """As a viewer shows it, in 8-bit RGB."""
+    if image.mode.startswith(("I", "F")):  # `convert` would clip these at 255
+        white = 1 if image.mode == "F" else 65535
+        grey = np.asarray(image) / white
+        if not 0 <= grey.min() <= grey.max() <= 1:
+            raise ValueError(f"expected values from 0 to {white}")
+        image = Image.fromarray((grey * 255).round().astype(np.uint8))
+    canvas = Image.new("RGBA", image.size, background)
+    return Image.alpha_composite(canvas, image.convert("RGBA")).convert("RGB")
+
+
+def as_png_holds(image: Image.Image) -> Image.Image | NDArray[Any]:
+    """An array, where PNG would lose its values."""
+    if image.mode in _PNG_MODES:
+        return image
+    return np.asarray(image) if image.mode in ("I", "F") else image.convert("RGB")
+
+
+def as_image(picture: Any) -> Image.Image:
+    """From an image, or a frame as `mp4` takes them."""
+    if isinstance(picture, Image.Image) and picture.mode in _PNG_MODES:
+        return picture
+    return Image.fromarray(_rgb(picture))
 
 
 def mp4(frames: Any, fps: float, *, audio: Any = None, sample_rate: int | None = None) -> bytes:
@@ -39,7 +66,7 @@ def mp4(frames: Any, fps: float, *, audio: Any = None, sample_rate: int | None =
             video.pix_fmt = "yuv420p"
             video.codec_context.colorspace = _BT601
             if sample_rate is not None:
-                clip = _audio_frame(audio, sample_rate)
+                clip = audio_frame(_clip(audio, sample_rate))
                 sound = container.add_stream("aac", _AAC_RATE, layout=clip.layout.name)
                 container.mux(sound.encode(clip) + sound.encode())
             for pixels in map(_rgb, frames):
@@ -58,12 +85,12 @@ def wav(samples: Any, sample_rate: int) -> bytes:
     return _clip(samples, sample_rate).wav()
 
 
-def _audio_frame(samples: Any, sample_rate: int) -> "AudioFrame":
+def audio_frame(clip: Audio) -> "AudioFrame":
     import av
 
-    pcm = _clip(samples, sample_rate).pcm()
+    pcm = clip.pcm()
     frame = av.AudioFrame.from_ndarray(pcm.reshape(1, -1), "s16", f"{pcm.shape[1]}c")
-    frame.sample_rate, frame.pts = sample_rate, 0
+    frame.sample_rate, frame.pts = clip.sample_rate, 0
     return frame
 
 

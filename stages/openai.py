@@ -13,7 +13,7 @@ from ..transport.messages import Signature
 from .convert import convert
 from .options import Count, Seconds, Seed, StageOptions
 from .template import check_template, fields_of
-from .text import Penalty, Usage, Words
+from .text import Penalty, Usage, Words, check_messages
 
 # A text stage's parameters that OpenAI's API lacks, and that servers have under names of their own.
 SERVERS_OWN = ("top_k", "min_p", "repetition_penalty", "ignore_eos")
@@ -37,6 +37,7 @@ class OpenAIRequest(Struct, frozen=True):
     seed: Seed | None = None
     json_schema: dict[str, Any] | None = None
     extra_body: dict[str, Any] | None = None
+    history: list[dict[str, Any]] | None = None
 
 
 class OpenAIOutput(Struct, frozen=True):
@@ -109,17 +110,14 @@ class OpenAIOptions(StageOptions, frozen=True, kw_only=True, tag="openai"):
     def parse(self, arguments: Mapping[str, Any]) -> OpenAIRequest:
         parameters = OpenAIRequest.__struct_fields__
         own = {k: v for k, v in arguments.items() if k in parameters}
-        for name in self.template_fields & {"image", "images", "json_schema"}:
+        for name in self.template_fields & {"image", "images", "json_schema", "history"}:
             own.pop(name, None)  # as in a text stage, the template takes these for itself
         request = convert(own, OpenAIRequest, InvalidRequest)
         if request.messages and (request.prompt is not None or request.raw):
             raise InvalidRequest("messages: cannot go with `prompt` or `raw`")
-        if any(not {"role", "content"} <= message.keys() for message in request.messages or ()):
-            raise InvalidRequest("messages: each needs a `role` and a `content`")
-        if any(
-            not isinstance(each["content"], str | list | None) for each in request.messages or ()
-        ):
-            raise InvalidRequest("messages: a content is a string or a list of parts")
+        if request.history and (request.messages or request.raw):
+            raise InvalidRequest("history: cannot go with `messages` or `raw`")
+        check_messages(request.messages or request.history or [])
         if request.image is not None and request.images is not None:
             raise InvalidRequest("image: cannot go with `images`")
         if any(not str(token).isdecimal() for token in request.logit_bias or ()):

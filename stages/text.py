@@ -48,6 +48,7 @@ class TextRequest(Struct, frozen=True):
     kv_cache: dict[str, Any] | None = None
     image: Any = None
     images: Any = None
+    history: list[dict[str, Any]] | None = None
 
     @property
     def constrained(self) -> bool:
@@ -65,6 +66,7 @@ _LOGPROBS = ("logprobs", "top_logprobs")
 _CONFLICTS = (
     (_PROMPTS[::-1], _PROMPTS),
     (("messages",), ("raw",)),
+    (("history",), ("messages", "raw", "prompt_embeds", "kv_cache")),
     (_IMAGES, (*_IMAGES, "prompt_embeds", "kv_cache")),
     (_FORMS, _FORMS),
     (("choices",), _LOGPROBS),
@@ -136,8 +138,7 @@ class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
         _check_conflicts(request)
         if isinstance(request.prompt, list) and self.template is not None:
             raise InvalidRequest("prompt: token ids cannot fill the stage's `template`")
-        if any(not {"role", "content"} <= message.keys() for message in request.messages or ()):
-            raise InvalidRequest("messages: each needs a `role` and a `content`")
+        check_messages(request.messages or request.history or [])
         if any(not str(token).isdecimal() for token in request.logit_bias or ()):
             raise InvalidRequest("logit_bias: its keys are token ids")
         if request.choices is not None and not request.choices:
@@ -156,6 +157,13 @@ class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
         return TextOutput(usage=Usage(**fields.pop("usage")), **fields)
 
 
+def check_messages(messages: list[dict[str, Any]]) -> None:
+    if any(not {"role", "content"} <= message.keys() for message in messages):
+        raise InvalidRequest("messages: each needs a `role` and a `content`")
+    if any(not isinstance(message["content"], str | list | None) for message in messages):
+        raise InvalidRequest("messages: a content is a string or a list of parts")
+
+
 def _check_conflicts(request: TextRequest) -> None:
     given = {
         name
@@ -170,6 +178,8 @@ def _check_conflicts(request: TextRequest) -> None:
         raise InvalidRequest(f"{name}: cannot go with `stop` or `ignore_eos`")
     if isinstance(request.prompt, list) and given.intersection(_IMAGES):
         raise InvalidRequest("images: cannot go with a `prompt` of token ids")
+    if isinstance(request.prompt, list) and request.history:
+        raise InvalidRequest("history: cannot go with a `prompt` of token ids")
     if request.max_tokens == 0:
         if not request.hidden_states and not request.return_kv_cache:
             raise InvalidRequest(

@@ -1,6 +1,7 @@
 """Sound as a value that stages exchange. What cannot be read or written is a ValueError."""
 
 import io
+import math
 import os
 import wave
 from collections.abc import Iterable, Iterator
@@ -33,13 +34,15 @@ class Audio:
             raise ValueError(f"expected audio of up to 8 channels x samples, got {shape}")
 
     @classmethod
-    def read(cls, source: Source) -> Self:
+    def read(cls, source: Source, max_seconds: float = math.inf) -> Self:
         """The first sound track of a file, or of a file's bytes, in any format that FFmpeg has."""
         data, rate, channels = bytearray(), 0, 0
         for frame in frames(source):
             rate, channels = frame.sample_rate, frame.layout.nb_channels
             data += frame.to_ndarray().data
             _check_length(len(data) // 4)
+            if len(data) // 4 > max_seconds * rate * channels:
+                raise ValueError(f"it is longer than the limit of {max_seconds:g} s")
         samples = np.frombuffer(data, np.float32)
         return cls(samples if channels == 1 else samples.reshape(-1, channels).T, rate)
 

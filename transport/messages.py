@@ -63,6 +63,10 @@ class Signature(Struct, frozen=True):
     numbers: frozenset[str] = frozenset()
     takes_any: bool = False
 
+    @property
+    def text_argument(self) -> str | None:
+        return next((name for name in ("text", "prompt", "input") if name in self.names), None)
+
 
 class StageStats(Struct, frozen=True, array_like=True):
     """One request's time in one stage."""
@@ -177,6 +181,8 @@ class Ready(Tagged, frozen=True):
     takes_lora: bool = False  # its `lora` parameter names adapters
     methods: dict[str, bool] = {}  # what any RPC may call, and whether that needs a drain
     controls: frozenset[str] = frozenset()
+    schemas: dict[str, dict[str, Any]] = {}  # of its arguments, as JSON Schema
+    makes: str = ""  # image, video, audio or transcript, if it is known to
 
 
 class Emit(Tagged, frozen=True):

@@ -1,6 +1,7 @@
 """The function engine. A step is one call, one item of a generator, or one piece of a stream."""
 
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import AsyncGenerator, Awaitable, Generator, Mapping, Sized
@@ -11,6 +12,7 @@ from typing import Any
 
 from ..stages.callables import find, signature_of
 from ..stages.function import FunctionOptions
+from ..stages.schemas import arguments_of, signature
 from ..transport.errors import ConfigError, StageError
 from ..transport.messages import Chunk, Preview, Progress, Ready, StageEvent, TextDelta
 from .coroutines import AsyncEngine
@@ -52,7 +54,13 @@ class FunctionEngine(AsyncEngine[Running]):
             torch.set_num_threads(threads)
         self.limits = Limits(options.max_batch_size)
         mode = "batched" if options.batched else "calls"
-        self.ready = Ready(signature_of(target), mode, shares_threads=torch is not None)
+        # A batched function's annotations are of whole columns.
+        schemas = {} if options.batched else arguments_of(target)
+        makes = "audio" * bool(re.search(r"\bAudio\b", str(signature(target).return_annotation)))
+        self.ready = Ready(
+            signature_of(target), mode, shares_threads=torch is not None, schemas=schemas,
+            makes=makes,
+        )  # fmt: skip
 
     def open(self, job: Job[Running]) -> None:
         job.state = Running(items=[] if job.submit.output_wanted else None)

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from ..stages.diffusion import DiffusionOutput
-from ..stages.media import mp4, wav
+from ..stages.media import as_png_holds, mp4, wav
 from ..stages.openai import OpenAIOutput
 from ..stages.task import TaskOutput
 from ..stages.text import TextOutput
@@ -22,7 +22,6 @@ from .pictures import paths
 from .prompts import Row, title
 
 SAVED_FILE = re.compile(r".*-[0-9a-f]{10}-[\w-]+-\d+\.(png|mp4|wav|npy|bin)")
-_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 _ALWAYS_LISTED = ("images", "seeds", "audio", "video", "fps", "sample_rate")  # in format 1
 _OF_EVERY_TEXT = TextOutput.__struct_fields__[: TextOutput.__struct_fields__.index("json")]
 
@@ -43,8 +42,8 @@ class Saver:
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(value, torch.Tensor):
             value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
-        if isinstance(value, Image.Image) and value.mode not in _PNG_MODES:
-            value = np.asarray(value) if value.mode in ("I", "F") else value.convert("RGB")
+        if isinstance(value, Image.Image):
+            value = as_png_holds(value)
         if isinstance(value, list) and _is_one_recording(value):
             value = Audio.join(value)
         if isinstance(value, Audio):

@@ -7,10 +7,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 from msgspec import Struct
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from ..stages.media import as_seen
 from ..transport.audio import Audio, frames
 from ..transport.errors import InvalidRequest
 
@@ -33,15 +33,7 @@ class Picture(Struct, frozen=True):
             with _refusing(self.path):
                 return Audio.read(self.path)
         with _refusing(self.path), Image.open(self.path) as saved:
-            image = ImageOps.exif_transpose(saved)
-            if image.mode.startswith(("I", "F")):  # `convert` would clip these at 255
-                white = 1 if image.mode == "F" else 65535
-                grey = np.asarray(image) / white
-                if not 0 <= grey.min() <= grey.max() <= 1:
-                    raise ValueError(f"expected values from 0 to {white}")
-                image = Image.fromarray((grey * 255).round().astype(np.uint8))
-            canvas = Image.new("RGBA", image.size, background)
-            return Image.alpha_composite(canvas, image.convert("RGBA")).convert("RGB")
+            return as_seen(ImageOps.exif_transpose(saved), background)
 
 
 Pictures = dict[str, Picture | list[Picture]]

@@ -93,6 +93,8 @@ class DiffusionEngine(ControlledEngine[Painting]):
             weight_bytes(pipeline.modules),
             shares_threads=self.device.type == "cpu",
             takes_lora=pipeline.takes_lora,
+            schemas=pipeline.schemas,
+            makes=pipeline.makes,
         )
         with self._default_adapter():
             self._warm_up = WarmUp(options, pipeline, self._speedups, self._adopt)

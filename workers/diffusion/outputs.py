@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ...stages.diffusion import Wishes
+from ...stages.diffusion import DEFAULT_FPS, Wishes
 from ...transport.codec import Codec
 from ...transport.errors import StageError
 from . import cuts
@@ -15,7 +15,6 @@ from .pipeline import extras, media
 from .run import Run
 from .tracing import TracedRun
 
-DEFAULT_FPS = 16
 _VERDICTS = ("nsfw_content_detected", "nsfw_detected")
 
 
@@ -46,6 +45,8 @@ def gather(
                 run.warnings.append(f"the output {name!r} was left out: this {kind} cannot be sent")
         warnings += [text for text in dict.fromkeys(cuts.warnings_of(run)) if text not in warnings]
 
+    if isinstance(prompt := given.get("prompt"), str):
+        output["prompt"] = prompt
     pipeline = runs[0].pipeline
     settled = pipeline.defaults | dict(given)
     if settled.get("output_type") != "latent":

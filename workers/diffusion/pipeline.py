@@ -15,6 +15,7 @@ import torch
 from diffusers import SchedulerMixin
 
 from ...stages.diffusion import Wishes
+from ...stages.schemas import Schema, arguments_of
 from ...transport.messages import Signature
 from ..model import global_generators
 from .calls import subclass
@@ -93,6 +94,15 @@ class Pipeline:
             required=frozenset(name for name, p in given if p.default is p.empty),
             numbers=frozenset(name for name, p in given if _kinds(p.annotation) <= {int, float}),
         )
+
+    @property
+    def makes(self) -> str:
+        return "video" if self.makes_video else "audio" if self.sample_rate else "image"
+
+    @property
+    def schemas(self) -> dict[str, Schema]:
+        ours = {name: each for name, each in arguments_of(Wishes).items() if name in self._own}
+        return arguments_of(self.pipe.__call__) | ours
 
     def settle(self) -> None:
         """Takes the shared model as it is now for the state that every call must leave it in."""

@@ -47,9 +47,8 @@ def _messages(
     absent = request.messages is None and request.prompt is None
     if absent and "prompt" in options.template_fields:
         raise InvalidRequest("missing 'prompt' or 'messages'")
-    messages, images = without_images(
-        TextRequest(request.prompt, request.messages, image=request.image, images=request.images)
-    )
+    rest = {name: getattr(request, name) for name in ("image", "images", "history")}
+    messages, images = without_images(TextRequest(request.prompt, request.messages, **rest))
     fields = {**arguments, "prompt": text_in(messages[-1]["content"])}
     messages = completed(messages, options.template, fields, options.system)
     pictures = map(_as_part, images)

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import structs
 
 from ...stages.openai import OpenAIOptions, OpenAIRequest
+from ...stages.schemas import text_arguments
 from ...transport.errors import ConfigError, InvalidRequest, OmniError, StageError, listed
 from ...transport.messages import Ready, TextDelta
 from ..coroutines import AsyncEngine
@@ -73,7 +74,9 @@ class OpenAIEngine(AsyncEngine[OpenAIRequest]):
             self.shut_down()
             raise
         self.limits = Limits(options.max_batch_size)
-        self.ready = Ready(options.signature(), "remote", f"{self._model!r} at {options.base_url}")
+        schemas = text_arguments(OpenAIRequest, options.template_fields, sees=True)
+        where = f"{self._model!r} at {options.base_url}"
+        self.ready = Ready(options.signature(), "remote", where, schemas=schemas)
 
     async def _find_model(self) -> str:
         url, model = self._options.base_url, self._options.model

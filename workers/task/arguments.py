@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 from transformers import GenerationConfig
 
+from ...stages.schemas import schema_of
 from ...stages.task import TASKS
 from ...transport.audio import Audio
 from ...transport.errors import InvalidRequest, unknown
@@ -45,6 +46,7 @@ class Arguments:
             names -= {"generate_kwargs", "return_language"}
         names |= {"prompt"} if "text" in names else set()
         self.signature = Signature(frozenset(names), frozenset(self._needs))
+        self.schemas = {name: schema_of(kind) for name, (kind, _) in _TYPES.items()}
         tokenizing = _named(pipeline.tokenizer.__call__) if pipeline.tokenizer else set()
         processing = getattr(pipeline.image_processor, "valid_kwargs", None)
         self._inner_names = {

@@ -17,6 +17,7 @@ from .arguments import Arguments
 from .merge import UNMERGED, Merger
 from .run import Run, intercept
 
+_MAKES = {"automatic-speech-recognition": "transcript", "text-to-audio": "audio"}
 _REFUSALS = (ValueError, TypeError, KeyError, PipelineException)  # how pipelines refuse an argument
 _CUTTING = ("token-classification", "zero-shot-classification")
 
@@ -59,6 +60,8 @@ class TaskEngine(ModelEngine[Run]):
             self.revision,
             weight_bytes([model]),
             shares_threads=self.device.type == "cpu",
+            schemas=self._arguments.schemas,
+            makes=_MAKES.get(task, ""),
         )
 
     def _load(self, model: str) -> Any:

@@ -6,7 +6,8 @@ import psutil
 import torch
 from transformers import AutoTokenizer
 
-from ...stages.text import TextOptions
+from ...stages.schemas import text_arguments
+from ...stages.text import TextOptions, TextRequest
 from ...transport.errors import ConfigError
 from ...transport.messages import Ready
 from ..control import ControlledEngine
@@ -71,6 +72,7 @@ class TextEngine(ControlledEngine[Writing]):
             weight_bytes([model]),
             shares_threads=self.device.type == "cpu",
             takes_lora=options.takes_lora,
+            schemas=text_arguments(TextRequest, options.template_fields, not vision.refusal),
         )
         self._take_control({"": model})
 

@@ -36,9 +36,10 @@ def without_images(request: TextRequest) -> tuple[Messages, list[Image.Image]]:
         found.append(next((part[name] for name in names if name in part), None))
         return {"type": "image"}
 
+    own = request.messages or [{"role": "user", "content": request.prompt}]
     messages = [
         {**m, "content": [*map(bare, m["content"])]} if isinstance(m["content"], list) else m
-        for m in request.messages or [{"role": "user", "content": request.prompt}]
+        for m in (*(request.history or ()), *own)
     ]
     if wanted := sum(image is None for image in found):
         if wanted != len(loose):

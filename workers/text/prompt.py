@@ -53,7 +53,7 @@ class Prompter:
             raise InvalidRequest(f"images: {self._vision.refusal}")
         templater = self._templater(bool(images))
         chat = bool(templater.chat_template) and not request.raw
-        if request.messages and not chat:
+        if (request.messages or request.history) and not chat:
             raise InvalidRequest("messages: the model has no chat template; give it a `prompt`")
         text = self._text(self._completed(messages, arguments), templater if chat else None)
         if len(text) > self.length * self._longest_token:

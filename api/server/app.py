@@ -1,0 +1,49 @@
+"""The table of routes, as a Starlette application."""
+
+from itertools import groupby
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from . import admin, chat, completions, images, native, speech, status, transcriptions, videos
+from .endpoint import Endpoint, Exchange, refused
+from .errors import Refusal
+from .openapi import document
+from .service import Call, Service
+
+
+def application(service: Service) -> Starlette:
+    async def described(call: Call) -> Any:
+        return document(service, endpoints)
+
+    groups = (native, chat, completions, images, speech, transcriptions, videos, status)
+    endpoints = [endpoint for group in groups for endpoint in group.ENDPOINTS]
+    endpoints += admin.ENDPOINTS if service.access.admin_key else []
+    endpoints.append(Endpoint("GET", "/openapi.json", "This document", described))
+    routes = []
+    for path, group in groupby(endpoints, key=lambda endpoint: endpoint.path):
+        own = list(group)
+        routes.append(Route(path, Exchange(service, own), methods=[each.method for each in own]))
+    origins = service.options.allow_origins
+    cors = Middleware(CORSMiddleware, origins, ["*"], ["*"], expose_headers=["*"])
+    return Starlette(
+        routes=routes,
+        middleware=[cors] if origins else [],
+        exception_handlers={HTTPException: _no_route},
+    )
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    path = request.scope["path"]
+    hint = "; admin routes need --admin-key" * (
+        path.startswith("/admin") and error.status_code == 404
+    )
+    message = f"there is no route {request.method} {path}{hint}"
+    return refused(Refusal(error.status_code, "no_route", message, None, error.headers))

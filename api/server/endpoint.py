@@ -1,0 +1,201 @@
+"""One route's way from bytes to bytes: who may call it, its body, and its client's leaving."""
+
+import asyncio
+import hmac
+import ipaddress
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+from urllib.parse import urlsplit
+
+import anyio
+import msgspec
+from msgspec import Struct
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from . import bodies
+from .errors import LATER, ErrorBody, Problem, Refusal, refusal_of
+from .service import Call, Service
+
+EVENTS = "text/event-stream"
+BODY_S = 600
+LEFT = 499  # as proxies log a client that has gone
+encode = msgspec.json.Encoder().encode
+
+
+class Stream(NamedTuple):
+    """Its status is sent with its first piece, so that a failure until then has its own."""
+
+    pieces: AsyncGenerator[bytes, None]
+    media_type: str = EVENTS
+
+
+def event(data: Any, name: str | None = None) -> bytes:
+    line = b"data: " + encode(data) + b"\n\n"
+    return f"event: {name}\n".encode() + line if name else line
+
+
+def json_response(
+    data: Any, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(encode(data), status, headers, "application/json")
+
+
+def refused(refusal: Refusal) -> Response:
+    return json_response(ErrorBody(refusal.problem), refusal.status, refusal.headers)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """`handler` takes the call, and any body or query. It returns a Response, a Stream or data."""
+
+    method: str
+    path: str
+    summary: str
+    handler: Callable[..., Awaitable[Any]]
+    body: type[Struct] | None = None
+    takes_forms: bool = False
+    key: Literal["none", "api", "admin"] = "api"
+    early: bool = False  # it answers while the stages load or drain
+    query: type[Struct] | None = None
+    gives: tuple[str, ...] = ("application/json",)
+
+
+class Exchange:
+    """The ASGI application of one path."""
+
+    def __init__(self, service: Service, endpoints: list[Endpoint]) -> None:
+        self._service = service
+        self._endpoints = {endpoint.method: endpoint for endpoint in endpoints}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        endpoint = self._endpoints["GET" if scope["method"] == "HEAD" else scope["method"]]
+        call = Call(self._service, Request(scope, receive), endpoint.path)
+        status = LEFT
+
+        async def tell(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", call.id.encode())]
+            await send(message)
+
+        try:
+            _check_access(self._service, endpoint, call.http)
+            await _answer(call, endpoint, await _body(call, endpoint), tell)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            if isinstance(error, HTTPException):  # from Starlette's form parser
+                error = Refusal(error.status_code, "invalid_request", error.detail)
+            refusal = refusal_of(error)
+            if status == LEFT:  # else it stays unfinished, which is how a client can tell
+                await refused(refusal)(scope, receive, tell)
+        finally:
+            self._service.metrics.on_response(endpoint.path, status)
+
+
+async def _body(call: Call, endpoint: Endpoint) -> list[Struct]:
+    if endpoint.query:
+        return [bodies.parse(dict(call.http.query_params), endpoint.query, strict=False)[0]]
+    if (kind := endpoint.body) is None:
+        return []
+    try:
+        async with asyncio.timeout(BODY_S):
+            limit = int(call.service.options.max_body)
+            fields = await bodies.read(call.http, kind, limit, endpoint.takes_forms)
+    except TimeoutError:
+        raise Refusal(408, "timeout", f"the body did not arrive within {BODY_S} s") from None
+    body, call.extras = bodies.parse(fields, kind)
+    if isinstance(body, bodies.OpenAIBody):
+        call.service.check_model(body.model)
+        call.user = body.user
+        body.params = await call.intake.values("params", body.params)
+        call.extras = await call.intake.values("", call.extras)
+    return [body]
+
+
+async def _answer(call: Call, endpoint: Endpoint, body: list[Struct], send: Send) -> None:
+    receive, scope = call.http.receive, anyio.CancelScope()
+
+    async def notice_leaving() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        scope.cancel()
+
+    watcher = asyncio.create_task(notice_leaving())
+    try:
+        with scope:
+            answer = await endpoint.handler(call, *body)
+            if isinstance(answer, Stream):
+                await _stream(answer, send)
+            else:
+                response = answer if isinstance(answer, Response) else json_response(answer)
+                await response(call.http.scope, receive, send)
+    finally:
+        watcher.cancel()
+        for run in call.runs:
+            run.flight.abort()
+
+
+async def _stream(stream: Stream, send: Send) -> None:
+    async def write(piece: bytes, more: bool = True) -> None:
+        await send({"type": "http.response.body", "body": piece, "more_body": more})
+
+    headers = [(b"content-type", stream.media_type.encode()), (b"cache-control", b"no-cache")]
+    headers.append((b"x-accel-buffering", b"no"))
+    async with aclosing(stream.pieces) as pieces:
+        first = await anext(pieces, b"")
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        try:
+            await write(first)
+            async for piece in pieces:
+                await write(piece)
+        except Exception as error:
+            if stream.media_type != EVENTS:
+                raise
+            await write(event(_Failure(refusal_of(error).problem), "error"))
+    await write(b"", more=False)
+
+
+class _Failure(Struct, tag="error"):
+    error: Problem
+
+
+def _check_access(service: Service, endpoint: Endpoint, request: Request) -> None:
+    access, headers = service.access, request.headers
+    key = {"none": None, "api": access.api_key, "admin": access.admin_key}[endpoint.key]
+    if key is not None:
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        right = hmac.compare_digest(given.strip().encode("latin-1"), key.encode())
+        if not right or scheme.lower() != "bearer":
+            message = f"expected the {endpoint.key} key, as `Authorization: Bearer KEY`"
+            raise Refusal(401, "invalid_api_key", message, None, {"www-authenticate": "Bearer"})
+    elif endpoint.key != "none":
+        _check_page(service, headers.get("host", ""), headers.get("origin"))
+    if not service.serving and not endpoint.early:
+        doing = "closing" if service.omni.state == "closed" else "loading its stages"
+        raise Refusal(503, "unavailable", f"the server is {doing}", None, LATER)
+
+
+def _check_page(service: Service, host: str, origin: str | None) -> None:
+    """With no key, any web page could make its visitor's browser call a local server: directly,
+    or under a name of its own that it points here."""
+    allowed = service.options.allow_origins
+    if origin is not None and origin not in allowed and origin.partition("://")[2] != host:
+        raise Refusal(403, "origin_refused", f"{origin} is not in `serve.allow_origins`")
+    if service.access.loopback and not _is_local(host, allowed):
+        problem = f"the host name {host!r} is not this server's"
+        raise Refusal(403, "host_refused", f"{problem}; set an API key, or `serve.allow_origins`")
+
+
+def _is_local(host: str, origins: list[str]) -> bool:
+    with suppress(ValueError):
+        name = urlsplit(f"//{host}").hostname or "localhost"
+        names = ("localhost", *(urlsplit(origin).hostname for origin in origins))
+        return name in names or ipaddress.ip_address(name) is not None
+    return False

@@ -1,0 +1,174 @@
+"""What a request over HTTP may give a stage: values of the right kind, within the limits, and no
+name of anything on the server or beyond it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ..orchestrator.config import Config
+from ..orchestrator.references import REQUEST
+from ..orchestrator.watched import Watched
+from ..stages.diffusion import DiffusionOptions
+from ..stages.openai import OpenAIOptions
+from ..stages.schemas import Schema, choices
+from ..stages.serving import ServeOptions
+from ..stages.task import TaskOptions
+from ..stages.text import TextOptions
+from ..transport.audio import Audio
+from .errors import Refusal, invalid
+
+_OPEN_NOTHING = (TextOptions, OpenAIOptions, TaskOptions)  # their engines see to that
+_PLACE_NAME = re.compile(
+    r"(path|file|filename|dir|directory|folder|url|uri)s?(_|\d|$)"
+    r"|(^|_)(link|module|import|checkpoint|ckpt|repo|image|mask|video|audio)s?(_|\d|$)"
+)
+_TEXT_NAME = re.compile(
+    r"(^|_)(prompt|text|input|message|history|caption|lyric|instruction|question|query|story"
+    r"|sentence|label|stop)s?(_|\d|$)"
+)
+_PLACE = re.compile(r"[/\\]|^[~.]|\w\.[A-Za-z_]|[A-Za-z_]:\S")
+_TYPES: dict[str, tuple[type, ...]] = {
+    "null": (type(None),),
+    "boolean": (bool,),
+    "integer": (int,),
+    "number": (int, float),
+    "string": (str,),
+    "array": (list,),
+    "object": (dict,),
+    "$image": (Image.Image,),
+    "$audio": (Audio,),
+    "$bytes": (bytes,),
+    "$array": (np.ndarray,),
+}
+
+
+def check(
+    omni: Watched, config: Config, inputs: dict[str, Any], params: Mapping[str, Mapping[str, Any]]
+) -> None:
+    """`config` is the part of the pipeline that will run."""
+    serve = config.serve
+    for stage, options in config.stages.items():
+        ready, wiring = omni.ready(stage), config.graph.wiring[stage] or {}
+        given = {**params.get(stage, {}), **config.graph.inputs(stage, {REQUEST: inputs})}
+        known = ready.schemas
+        for name, value in given.items():
+            edge = wiring[name].edge if name in wiring else None
+            if not edge or not (edge.transform or isinstance(edge.each, str)):
+                for item in value if edge and edge.each and isinstance(value, list) else [value]:
+                    _check_kind(name, item, known.get(name, {}))
+            if name in ("messages", "history"):
+                _check_parts(name, value)
+            if f"{stage}.{name}" in serve.allow_paths_in or (name == "lora" and ready.takes_lora):
+                continue
+            # To wire a request's input to a function is to say that the function expects it.
+            unsure = isinstance(options, DiffusionOptions) or not edge
+            if unsure and not isinstance(options, _OPEN_NOTHING):
+                typed = any(each.get("format") == "path" for each in choices(known.get(name, {})))
+                named = _names_a_place("path" if typed else name, value)
+            else:
+                named = isinstance(options, OpenAIOptions) and name == "extra_body" and value
+            if named:
+                problem = "it may name a path, a URL or an import; the operator can allow that by"
+                raise invalid(name, f"{problem} adding {stage}.{name} to `serve.allow_paths_in`")
+        if given:
+            _check_limits(serve, given, options.defaults, isinstance(options, DiffusionOptions))
+
+
+def _check_kind(name: str, value: Any, schema: Schema) -> None:
+    if not _fits(value, schema):
+        kinds = [_described(each) for each in choices(schema) if each.get("type") != "null"]
+        problem = f"expected {' or '.join(filter(None, kinds))}" if any(kinds) else None
+        raise invalid(name, problem or "JSON cannot hold what it takes")
+
+
+def _fits(value: Any, schema: Schema) -> bool:
+    if "anyOf" in schema:
+        return any(_fits(value, each) for each in schema["anyOf"])
+    if "type" not in schema:
+        return value in schema["enum"] if "enum" in schema else "not" not in schema
+    kind = schema.get("required", [schema["type"]])[0]
+    if not isinstance(value, _TYPES[kind]) or (isinstance(value, bool) and kind != "boolean"):
+        return False
+    items = value if isinstance(value, list) and schema.get("items") else ()
+    return all(_fits(item, schema["items"]) for item in items)
+
+
+def _described(schema: Schema) -> str:
+    if "enum" in schema:
+        return " or ".join(map(repr, schema["enum"]))
+    if "required" in schema:
+        return f'{{"{schema["required"][0]}": URL}}'
+    if schema.get("items"):
+        inner = " or ".join(filter(None, map(_described, choices(schema["items"]))))
+        return inner and f"array of {inner}"
+    return str(schema.get("type", ""))
+
+
+def _check_parts(name: str, messages: Any) -> None:
+    """A part of another kind could carry a URL to a model's processor or to a remote server."""
+    for message in messages if isinstance(messages, list) else ():
+        parts = message.get("content") if isinstance(message, dict) else None
+        for part in parts if isinstance(parts, list) else ():
+            kind = part.get("type") if isinstance(part, dict) else None
+            known = kind in ("text", "image", "audio") and part.keys() <= {"type", kind}
+            if known and (kind == "text" or not isinstance(part.get(kind), str | dict | list)):
+                continue
+            shapes = '{"type": "text", "text": …} or {"type": "image", "image": {"$image": URL}}'
+            raise invalid(name, f"a part is {shapes}, or the same for audio")
+
+
+def _names_a_place(name: str, value: Any, in_text: bool = False) -> bool:
+    in_text = in_text or bool(_TEXT_NAME.search(name.lower()))
+    if isinstance(value, dict):
+        return any(_names_a_place(key, part, in_text) for key, part in value.items())
+    if isinstance(value, list):
+        return any(_names_a_place(name, part, in_text) for part in value)
+    if not isinstance(value, str):
+        return False
+    return bool(_PLACE_NAME.search(name.lower()) or (not in_text and _PLACE.search(value)))
+
+
+def _check_limits(
+    serve: ServeOptions, given: Mapping[str, Any], defaults: Mapping[str, Any], paints: bool
+) -> None:
+    """Of what the request sets. The config's own defaults may be higher."""
+
+    def most(name: str) -> float:
+        return max(_numbers(given.get(name, defaults.get(name))), default=0)
+
+    def check(name: str, amount: float, option: str) -> None:
+        if amount > (limit := getattr(serve, option)):
+            message = f"{name}: {amount} is over {option}, which is {limit}"
+            raise Refusal(400, "over_limit", message, name)
+
+    if "width" in given or "height" in given:
+        width, height = most("width"), most("height")
+        check("size", (width or height) * (height or width), "max_pixels")
+    for name, value in given.items():
+        if name.endswith("steps") or name == "sigmas":
+            listed = name in ("timesteps", "sigmas") and isinstance(value, list)
+            check(name, len(value) if listed else most(name), "max_steps")
+        elif name in ("num_frames", "video_length"):
+            check(name, most(name), "max_frames")
+        elif name.startswith("audio_") and name.endswith(("_in_s", "_duration")):
+            check(name, most(name), "max_audio_seconds")
+        elif name.endswith("resolution"):
+            check(name, most(name) * most(name), "max_pixels")
+        elif paints and (name == "n" or (name == "prompt" and isinstance(value, list))):
+            prompts = given["prompt"] if isinstance(given.get("prompt"), list) else [None]
+            check("n", (most("n") or 1) * len(prompts), "max_n")
+        elif paints and name == "image":  # an edit takes its size from the picture
+            for image in value if isinstance(value, list) else [value]:
+                if isinstance(image, Image.Image):
+                    check(name, image.width * image.height, "max_pixels")
+
+
+def _numbers(value: Any) -> Iterator[float]:
+    if isinstance(value, list):
+        for part in value:
+            yield from _numbers(part)
+    elif isinstance(value, int | float):
+        yield abs(value)

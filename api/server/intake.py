@@ -1,0 +1,144 @@
+"""The pictures, sounds and arrays that one request brings: from where, and how large."""
+
+import base64
+import io
+import os
+import posixpath
+from collections.abc import Callable
+from typing import Any, TypeVar
+from urllib.parse import unquote, urlsplit
+
+import anyio
+import anyio.to_thread
+import httpx2
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from ..stages.media import as_seen
+from ..stages.serving import ServeOptions
+from ..transport.audio import Audio
+from .errors import Refusal, invalid
+
+T = TypeVar("T")
+FETCH_S = 30
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "AVIF", "BMP", "TIFF")
+_TAGS = ("$image", "$audio", "$bytes", "$array")
+
+
+class Intake:
+    """The limits are of all its files together. A source is an upload's bytes, or a URL."""
+
+    def __init__(self, options: ServeOptions) -> None:
+        self._options = options
+        self._pixels = self._fetched = 0
+        self._seconds = 0.0
+
+    async def image(self, field: str, source: Any) -> Image.Image:
+        """As on the command line."""
+        background = "black" if "mask" in field else "white"
+        return await self._decoded(field, source, lambda d: as_seen(self._open(d), background))
+
+    async def cut_out(self, field: str, source: Any) -> tuple[Image.Image, Image.Image | None]:
+        """A picture, and if it has transparent parts, a mask that is white there."""
+
+        def decode(data: bytes) -> tuple[Image.Image, Image.Image | None]:
+            image = self._open(data)
+            holes = ImageOps.invert(image.convert("RGBA").getchannel("A"))
+            return as_seen(image, "white"), holes.convert("RGB") if holes.getbbox() else None
+
+        return await self._decoded(field, source, decode)
+
+    async def audio(self, field: str, source: Any) -> Audio:
+        left = self._options.max_audio_seconds - self._seconds
+        clip = await self._decoded(field, source, lambda data: Audio.read(data, left))
+        self._seconds += clip.seconds
+        return clip
+
+    async def values(self, field: str, value: Any) -> Any:
+        """JSON, with each {"$image": URL} and its like in it decoded."""
+        if isinstance(value, list):
+            return [await self.values(field, part) for part in value]
+        if not isinstance(value, dict):
+            return value
+        tag = next((tag for tag in _TAGS if tag in value), None)
+        if tag is None:
+            return {name: await self.values(name, part) for name, part in value.items()}
+        if tag in ("$image", "$audio"):
+            return await (self.image if tag == "$image" else self.audio)(field, value[tag])
+        return await self._decoded(field, value[tag], bytes if tag == "$bytes" else _array)
+
+    def _open(self, data: bytes) -> Image.Image:
+        try:
+            image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        except UnidentifiedImageError:
+            raise ValueError(f"it is not a picture; supported: {', '.join(_FORMATS)}") from None
+        self._pixels += image.width * image.height
+        if self._pixels > (limit := self._options.max_input_pixels):
+            raise ValueError(f"{self._pixels} pixels are over max_input_pixels, {limit}")
+        return ImageOps.exif_transpose(image)
+
+    async def _decoded(self, field: str, source: Any, decode: Callable[[bytes], T]) -> T:
+        if not isinstance(source, str | bytes):
+            raise invalid(field, "expected a file or a `data:` URL")
+        try:
+            if isinstance(source, str) and not source.startswith("data:"):
+                source = await self._fetch(field, source)
+            return await anyio.to_thread.run_sync(lambda: decode(_content(source)))
+        except Refusal:
+            raise
+        except Exception as error:  # decoders raise many kinds
+            problem = getattr(error, "strerror", None) or str(error) or type(error).__name__
+            raise invalid(field, problem) from None
+
+    async def _fetch(self, field: str, url: str) -> bytes:
+        places, limit = self._options.allow_media_from, int(self._options.max_body)
+        data = bytearray()
+        if path := _file_in(url, places):
+            async with await anyio.open_file(path, "rb") as file:
+                data += await file.read(limit - self._fetched + 1)
+        elif any(_is_under(url, place) for place in places):
+            with anyio.fail_after(FETCH_S):
+                async with httpx2.AsyncClient() as client, client.stream("GET", url) as response:
+                    if response.status_code != 200:  # a redirect could lead anywhere
+                        raise ValueError(f"its server answered {response.status_code}")
+                    async for piece in response.aiter_bytes():
+                        data += piece
+                        if self._fetched + len(data) > limit:
+                            break
+        else:
+            raise invalid(field, "expected a `data:` URL, or one under `serve.allow_media_from`")
+        self._fetched += len(data)
+        if self._fetched > limit:
+            raise ValueError(f"what its URLs hold is over max_body, {limit} bytes")
+        return bytes(data)
+
+
+def _content(source: str | bytes) -> bytes:
+    if isinstance(source, bytes):
+        return source
+    _, marked, data = source.partition(";base64,")
+    if not marked:
+        raise ValueError("expected data:TYPE;base64,…")
+    return base64.b64decode(data)
+
+
+def _array(data: bytes) -> Any:
+    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+
+
+def _file_in(url: str, places: list[str]) -> str | None:
+    if not url.startswith("file:///"):
+        return None
+    path = os.path.realpath(unquote(urlsplit(url).path))
+    inside = any(os.path.isabs(p) and os.path.commonpath([p, path]) == p for p in places)
+    return path if inside and os.path.isfile(path) else None
+
+
+def _is_under(url: str, place: str) -> bool:
+    """Parsed by the library that will fetch it."""
+    if os.path.isabs(place) or not url.startswith("http"):
+        return False
+    asked, allowed = httpx2.URL(url), httpx2.URL(place)
+    path = posixpath.normpath(asked.path.replace("\\", "/")).rstrip("/") + "/"
+    same_server = (asked.scheme, asked.netloc) == (allowed.scheme, allowed.netloc)
+    return same_server and path.startswith(allowed.path.rstrip("/") + "/")

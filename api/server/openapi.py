@@ -1,0 +1,87 @@
+"""The OpenAPI document, from the endpoints' own structs and this pipeline's arguments."""
+
+import re
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+
+from ..stages.schemas import Schema
+from . import native
+from .endpoint import Endpoint
+from .errors import ErrorBody
+from .service import Service
+
+_REFERENCE = "#/components/schemas/{name}"
+
+
+def document(service: Service, endpoints: list[Endpoint]) -> dict[str, Any]:
+    bodies = {endpoint.body for endpoint in endpoints if endpoint.body}
+    _, schemas = msgspec.json.schema_components([ErrorBody, *bodies], ref_template=_REFERENCE)
+    _fit_to_pipeline(service, schemas)
+    paths: dict[str, dict[str, Any]] = {}
+    for endpoint in endpoints:
+        path = endpoint.path.replace(":path}", "}")
+        paths.setdefault(path, {})[endpoint.method.lower()] = _operation(service, endpoint, path)
+    keys = {name: {"type": "http", "scheme": "bearer"} for name in ("api", "admin")}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": f"omnistage: {service.model}", "version": version("omnistage")},
+        "paths": paths,
+        "components": {"schemas": schemas, "securitySchemes": keys},
+    }
+
+
+def _object(properties: dict[str, Schema], closed: bool = True) -> Schema:
+    return {"type": "object", "properties": properties, "additionalProperties": not closed}
+
+
+def _fit_to_pipeline(service: Service, schemas: dict[str, Any]) -> None:
+    omni, config = service.omni, service.omni.config
+    schemas["Params"] = _object(
+        {
+            name: _object(
+                native.parameters(service, name), not omni.ready(name).signature.takes_any
+            )
+            for name in config.stages
+        }
+    )
+    for schema in schemas.values():
+        fields = schema.get("properties", {})
+        if "params" in fields and "seed" in fields:
+            fields["params"] = {"$ref": _REFERENCE.format(name="Params")}
+            fields |= {"model": {"enum": [service.model]}} if "model" in fields else {}
+    own = schemas[native.Generation.__name__]["properties"]
+    inputs = _object(native.inputs(service), config.graph.request_inputs is not None)
+    own["inputs"] = {"anyOf": [{"type": "string"}, inputs]}
+    own["outputs"] = {"type": ["array", "null"], "items": {"enum": [*config.stages]}, "minItems": 1}
+
+
+def _operation(service: Service, endpoint: Endpoint, path: str) -> dict[str, Any]:
+    def content(types: Any, name: str | None = None) -> dict[str, Any]:
+        about = {"schema": {"$ref": _REFERENCE.format(name=name)}} if name else {}
+        return dict.fromkeys(types, about)
+
+    known = {"stage": {"enum": [*service.omni.config.stages]}}
+    operation: dict[str, Any] = {
+        "summary": endpoint.summary,
+        "operationId": "_".join([endpoint.method.lower(), *re.findall(r"[a-z0-9_]+", path)]),
+        "parameters": [
+            {"name": n, "in": "path", "required": True, "schema": known.get(n, {"type": "string"})}
+            for n in re.findall(r"{(\w+)}", path)
+        ],
+        "responses": {"200": {"description": "Done", "content": content(endpoint.gives)}},
+    }
+    refusal = content(["application/json"], None if endpoint.key == "none" else ErrorBody.__name__)
+    operation["responses"]["default"] = {"description": "Refused, or failed", "content": refusal}
+    if endpoint.query:
+        fields = msgspec.json.schema(endpoint.query)["$defs"][endpoint.query.__name__]["properties"]
+        operation["parameters"] += [
+            {"name": k, "in": "query", "schema": v} for k, v in fields.items()
+        ]
+    if endpoint.body:
+        types = ["multipart/form-data"] * endpoint.takes_forms + ["application/json"]
+        operation["requestBody"] = {"content": content(types, endpoint.body.__name__)}
+    if getattr(service.access, f"{endpoint.key}_key", None):
+        operation["security"] = [{endpoint.key: []}]
+    return operation

@@ -1,0 +1,98 @@
+"""Stages' outputs as JSON and as files. Encoding takes a thread, so that nothing waits for it."""
+
+import base64
+import io
+from collections.abc import Callable
+from pathlib import PurePath
+from typing import Any, TypeVar
+
+import anyio.to_thread
+import numpy as np
+from msgspec import Struct, structs
+from PIL import Image
+
+from ..stages.diffusion import DiffusionOutput
+from ..stages.media import as_image, as_png_holds
+from ..transport.audio import Audio, is_tensor
+from ..transport.errors import StageError
+from ..transport.parcels import opened
+
+T = TypeVar("T")
+IMAGE_FORMATS = ("png", "jpeg", "webp")
+
+
+async def off_loop(work: Callable[[], T]) -> T:
+    try:
+        return await anyio.to_thread.run_sync(work)
+    except ValueError as error:
+        raise StageError(f"an output cannot be encoded: {error}") from error
+
+
+def b64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def data_url(kind: str, data: bytes) -> str:
+    return f"data:{kind};base64,{b64(data)}"
+
+
+def image_file(picture: Any, format: str = "png", quality: int | None = None) -> bytes:
+    image, file = as_image(opened(picture)), io.BytesIO()
+    if format == "png":  # a quarter of the default level's time, for a few percent more bytes
+        image.save(file, "PNG", compress_level=1)
+    else:
+        keeps_alpha = format == "webp" and image.has_transparency_data
+        image = image.convert("RGBA" if keeps_alpha else "RGB")
+        image.save(file, format, quality=95 if quality is None else quality)
+    return file.getvalue()
+
+
+async def as_json(value: Any) -> Any:
+    return _plain(value) if _is_light(value) else await off_loop(lambda: _plain(opened(value)))
+
+
+def _is_light(value: Any) -> bool:
+    if value is None or isinstance(value, str | int | float):
+        return True
+    if isinstance(value, Struct):
+        value = structs.astuple(value)
+    parts = value.values() if isinstance(value, dict) else value
+    return (
+        isinstance(value, list | tuple | dict) and len(value) < 4096 and all(map(_is_light, parts))
+    )
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Struct):
+        fields = structs.asdict(value) | (
+            _clips(value) if isinstance(value, DiffusionOutput) else {}
+        )
+        return {k: _plain(v) for k, v in fields.items() if v is not None or k == "value"}
+    if isinstance(value, dict):
+        return {str(key): _plain(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(part) for part in value]
+    if isinstance(value, Image.Image) and isinstance(value := as_png_holds(value), Image.Image):
+        return {"$image": data_url("image/png", image_file(value))}
+    if isinstance(value, Audio):
+        return {"$audio": data_url("audio/wav", value.wav())}
+    if is_tensor(value):
+        value = (value.float() if "bfloat" in str(value.dtype) else value).numpy()
+    if isinstance(value, np.ndarray):
+        np.save(file := io.BytesIO(), value)
+        return {"$array": data_url("application/x-npy", file.getvalue()), "shape": value.shape}
+    if isinstance(value, bytes):
+        return {"$bytes": data_url("application/octet-stream", value)}
+    return bytes(value).decode(errors="replace") if isinstance(value, PurePath) else value
+
+
+def _clips(output: DiffusionOutput) -> dict[str, Any]:
+    clips: dict[str, Any] = {}
+    if output.audio and output.sample_rate:
+        clips["audio"] = [Audio(clip, output.sample_rate) for clip in output.audio]
+    if output.video and output.fps:
+        videos = map(output.mp4, range(len(output.video)))
+        clips["video"] = [{"$video": data_url("video/mp4", video)} for video in videos]
+    return clips

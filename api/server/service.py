@@ -1,0 +1,116 @@
+"""What all routes share, and one client's call."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msgspec import structs
+from starlette.requests import Request as HTTPRequest
+
+from ..orchestrator.parts import Part
+from ..orchestrator.results import Outcome, Request
+from ..orchestrator.watched import Run, Watched
+from ..stages.options import HUB_ID, ModelOptions
+from . import guard
+from .errors import Refusal
+from .intake import Intake
+from .mapping import Target, targets, writes
+from .metrics import Metrics
+from .store import Store
+
+if TYPE_CHECKING:
+    from .tracing import Tracing
+    from .videos import Job
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None = None
+    admin_key: str | None = None
+    loopback: bool = True
+
+
+class Service:
+    def __init__(self, omni: Watched, access: Access, tracing: "Tracing | None") -> None:
+        self.omni = omni
+        self.options = omni.config.serve
+        self.access = access
+        self.tracing = tracing
+        self.store = Store(int(self.options.max_stored), self.options.keep_seconds)
+        self.metrics = Metrics(omni, self.store)
+        self.jobs: dict[str, tuple[Job, asyncio.Task[None]]] = {}  # unfinished videos
+        self.targets: dict[str, Target] = {}
+        self.serving = False
+        self.created = int(time.time())
+        stages, origin = omni.config.stages, omni.config.origin
+        models = {each.model for each in stages.values() if isinstance(each, ModelOptions)}
+        if origin in models:
+            name = origin if HUB_ID.fullmatch(origin) else Path(origin).name
+        else:
+            name = Path(origin).stem
+        self.model = self.options.model or name
+        self.names = {self.model, *models}
+        # Always streamed from their stages, for the time to their first token.
+        self.writers = frozenset(name for name, each in stages.items() if writes(each))
+
+    async def start(self) -> None:
+        await self.omni.start()
+        self.targets = targets(self.omni)
+        self.serving = True
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.names:
+            message = f"there is no model {name!r}; this server has {self.model!r}"
+            raise Refusal(404, "model_not_found", message, "model")
+
+    def target(self, route: str) -> Target:
+        if route not in self.targets:
+            offered = ", ".join([*self.targets, "/v1/generate"])
+            message = f"this pipeline has no stage for {route}; supported: {offered}"
+            raise Refusal(400, "unsupported_route", message)
+        return self.targets[route]
+
+
+@dataclass
+class Call:
+    """When it ends, so do its `runs`."""
+
+    service: Service
+    http: HTTPRequest
+    route: str
+    id: str = field(default_factory=lambda: secrets.token_hex(16))
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    user: str | None = None
+    runs: list[Run] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.omni = self.service.omni
+        self.intake = Intake(self.service.options)
+
+    def warned(self) -> dict[str, list[str]]:
+        """To add to an answer."""
+        warnings = [*dict.fromkeys(warning for run in self.runs for warning in run.warnings)]
+        return {"warnings": warnings} if warnings else {}
+
+    def start(
+        self, request: Request, part: Part | None = None, streamed: Collection[str] = ()
+    ) -> Run:
+        service, route, user = self.service, self.route, self.user
+        assert isinstance(request.inputs, dict)
+        config = part.config if part else self.omni.config
+        guard.check(self.omni, config, request.inputs, request.params or {})
+        headers = self.http.headers if service.tracing else {}
+
+        def on_end(run: Run, outcome: Outcome) -> None:
+            service.metrics.on_end(route, run, outcome)
+            if service.tracing:
+                service.tracing.on_end(route, run, outcome, headers, user)
+
+        named = structs.replace(request, request_id=f"{self.id}-{len(self.runs)}")
+        run = self.omni.watch(named, service.writers.union(streamed), part=part, on_end=on_end)
+        self.runs.append(run)
+        return run

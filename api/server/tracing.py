@@ -1,0 +1,66 @@
+"""OpenTelemetry spans, made from a request's timings once it has ended. Needs the `otel` extra."""
+
+import time
+from collections.abc import Mapping
+
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.propagate import extract
+from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
+
+from ..orchestrator.results import Outcome
+from ..orchestrator.watched import Run
+from ..transport.errors import OmniError
+from .answers import usage_in
+
+
+class Tracing:
+    """The usual OTEL_* variables say where spans go, and how many are kept."""
+
+    def __init__(self) -> None:
+        named = Resource.create({SERVICE_NAME: "omnistage"})
+        self._provider = TracerProvider(resource=named.merge(OTELResourceDetector().detect()))
+        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        self._tracer = self._provider.get_tracer("omnistage")
+
+    def on_end(
+        self, route: str, run: Run, outcome: Outcome, headers: Mapping[str, str], user: str | None
+    ) -> None:
+        now = time.time_ns()
+        began = now - int(run.seconds * 1e9)
+        failure = outcome if isinstance(outcome, OmniError) else None
+        request = self._tracer.start_span(
+            f"POST {route}", extract(headers), SpanKind.SERVER, start_time=began
+        )
+        request.set_attributes({"http.route": route, "omnistage.request_id": run.flight.id})
+        if user:
+            request.set_attribute("user.id", user[:256])
+        for stage, timing in run.stats.items():
+            start = began + int(timing.began_s * 1e9)
+            span = self._tracer.start_span(stage, set_span_in_context(request), start_time=start)
+            if stage in run.outputs:
+                for name in ("queue_s", "run_s", "largest_batch"):
+                    span.set_attribute(f"omnistage.{name}", getattr(timing, name))
+            if usages := usage_in(run.outputs.get(stage)):
+                read = sum(usage.prompt_tokens for usage in usages)
+                span.set_attribute("gen_ai.usage.input_tokens", read)
+                written = sum(usage.completion_tokens for usage in usages)
+                span.set_attribute("gen_ai.usage.output_tokens", written)
+            if timing.first_s is not None:
+                span.add_event("first token", timestamp=began + int(timing.first_s * 1e9))
+            ended = now if timing.ended_s is None else began + int(timing.ended_s * 1e9)
+            _end(span, ended, run.ends[stage].error if stage in run.ends else failure)
+        _end(request, now, failure)
+
+    def close(self) -> None:
+        self._provider.shutdown()
+
+
+def _end(span: Span, at: int, error: OmniError | None) -> None:
+    """An error's message may quote a prompt, so only its kind is exported."""
+    if error:
+        span.set_status(StatusCode.ERROR)
+        span.set_attribute("error.type", type(error).__name__)
+    span.end(at)
