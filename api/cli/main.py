@@ -16,19 +16,23 @@ from .run import run
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    common = argparse.ArgumentParser(add_help=False)
-    common.add_argument(
+    configured = argparse.ArgumentParser(add_help=False)
+    configured.add_argument(
         "config",
         metavar="CONFIG",
         help=f"a YAML file, a model's hub id or folder, or one of: {', '.join(shipped_names())}",
     )
-    common.add_argument(
+    configured.add_argument(
         "--set",
         action="append",
         default=[],
         metavar="STAGE.OPTION=VALUE",
         help="change the config, as in painter.defaults.n=4; may be repeated",
     )
+    configured.add_argument(
+        "-v", "--verbose", action="store_true", help="show what the stages print"
+    )
+    common = argparse.ArgumentParser(add_help=False, parents=[configured])
     common.add_argument(
         "--file",
         action="append",
@@ -36,7 +40,6 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         metavar="NAME=PATH",
         help="a picture or sound, as in image=photo.png; the same name again makes a list",
     )
-    common.add_argument("-v", "--verbose", action="store_true", help="show what the stages print")
     parser = argparse.ArgumentParser(prog="omnistage", description="Runs multi-stage pipelines.")
     commands = parser.add_subparsers(required=True)
     checker = commands.add_parser(
@@ -62,7 +65,35 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     runner.add_argument(
         "--resume", action="store_true", help="redo only what is missing or failed in --out"
     )
+    about = "load a pipeline, or the server at a URL given as CONFIG, and name its bottleneck"
+    _bench_arguments(commands.add_parser("bench", parents=[common], help=about, description=about))
+    server = commands.add_parser("serve", parents=[configured], help="serve a pipeline over HTTP")
+    server.add_argument("--host", default="127.0.0.1", help="default: loopback, 127.0.0.1")
+    server.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
+    server.add_argument("--api-key", metavar="KEY", help="default: $OMNISTAGE_API_KEY, or none")
+    server.add_argument(
+        "--admin-key", metavar="KEY", help="turns on /admin; default: $OMNISTAGE_ADMIN_KEY"
+    )
+    server.add_argument("--otel", action="store_true", help="export OpenTelemetry spans")
     return parser, commands.choices
+
+
+def _bench_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("prompt", nargs="*", metavar="PROMPT", help="the prompts are sent in turn, over and over")
+    add("--prompts", type=Path, metavar="FILE", help="a prompt a line, or JSONL")
+    pace = parser.add_mutually_exclusive_group().add_argument
+    pace("--rate", type=float, metavar="R", help="requests a second, at random times")
+    pace("--concurrency", type=int, metavar="N", help="requests at a time (default: 16)")
+    end = parser.add_mutually_exclusive_group().add_argument
+    end("--requests", type=int, metavar="N", help="default: 100, or 4 x concurrency if more")
+    end("--duration", type=float, metavar="S", help="seconds for which requests are sent")
+    add("--warmup", type=int, default=1, metavar="N", help="untimed requests first (default: 1)")
+    add("--timeout", type=float, default=600, metavar="S", help="for a request (default: 600)")
+    add("--seed", type=int, default=0, metavar="N", help="of the arrivals and the requests' seeds")
+    add("--want", action="append", metavar="STAGE", help="only this stage and those that it needs")
+    add("--api-key", metavar="KEY", help="the server's (default: $OMNISTAGE_API_KEY)")
+    add("--json", type=Path, metavar="FILE", help="also write the figures there")
 
 
 def main() -> None:
@@ -78,9 +109,17 @@ def main() -> None:
         commands[command].error("PROMPT, --file and -v need --run")
     logging.getLogger("omnistage").setLevel(logging.INFO)
     try:
+        if command == "bench":
+            from .bench.command import bench  # the other commands need no HTTP client
+
+            sys.exit(bench(args))
         source = overridden(read_source(args.config), args.set)
         if command == "run":
             sys.exit(run(source, args))
+        if command == "serve":
+            from .serve import serve  # the other commands need no web framework
+
+            sys.exit(serve(source, args))
         draw(load_config(source))
         if args.run:
             sys.exit(report_modes(source, args))

@@ -1,0 +1,90 @@
+"""Names what limited a run, from its figures."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from .figures import Figures, StageFigures
+
+BUSY = 0.85
+BACKLOG = 0.7  # random arrivals queue for so much of the time at about 85% of capacity
+LATE_S = 0.02
+
+
+class Bottleneck(Struct, frozen=True):
+    kind: Literal["stage", "generator", "max_active", "max_requests", "none", "unknown"]
+    stage: str | None
+    reason: str
+
+
+def bottleneck(figures: Figures) -> Bottleneck:
+    stages, strain = figures.stages, _strain(figures)
+    if not figures.finished:
+        return Bottleneck("unknown", None, "No request finished.")
+    if any(stage.utilisation is None for stage in stages.values()):
+        return Bottleneck("unknown", None, "The server did not report its load after the run.")
+    busy = [name for name, stage in stages.items() if (stage.utilisation or 0) >= BUSY]
+    # A stage also keeps its places while it is paused for a slow reader: a later stage, or us.
+    full = [
+        name
+        for name, stage in stages.items()
+        if stage.backlog >= BACKLOG and not strain and not {name, *stage.readers} & {*busy}
+    ]
+    if saturated := busy + full:
+        # A stage that batches is busy at almost any load. Requests gather at the real limit.
+        name = max(saturated, key=lambda name: stages[name].share)
+        reason = _busy(stages[name], figures) if name in busy else _full(stages[name])
+        if others := [other for other in saturated if other != name]:
+            reason += f" Also busy or full: {', '.join(others)}."
+        if strain:
+            reason += f" The load generator was at its limit too: {strain}."
+        return Bottleneck("stage", name, reason)
+    if strain:
+        reason = f"It could not keep up: {strain}. The stages may do more than this run shows."
+        return Bottleneck("generator", None, reason)
+    if figures.entrance_backlog >= BACKLOG:
+        waited = f"requests waited to enter the graph for {figures.entrance_backlog:.0%} of the run"
+        return Bottleneck("max_active", None, f"No stage was saturated, yet {waited}.")
+    if figures.overloaded:
+        refused = f"{figures.overloaded} requests were refused as overload"
+        return Bottleneck("max_requests", None, f"No stage was saturated, yet {refused}.")
+    return Bottleneck("none", None, f"No stage was saturated at this load. {_longest(figures)}")
+
+
+def _strain(figures: Figures) -> str | None:
+    """The sign that the load generator was at its own limit."""
+    late, latency = figures.lateness, figures.latency
+    if late and latency and late.p90 > max(LATE_S, latency.p90 / 10):
+        return f"a tenth of the requests left {late.p90 * 1000:.0f} ms late or more"
+    if figures.generator_cpu >= BUSY:
+        return f"its thread used {figures.generator_cpu:.0%} of a core"
+    return None
+
+
+def _busy(stage: StageFigures, figures: Figures) -> str:
+    who = f"Its {stage.replicas} replicas were" if (stage.replicas or 1) > 1 else "It was"
+    said = f"{who} in a step for {stage.utilisation:.0%} of the run"
+    if stage.backlog >= BACKLOG:
+        return f"{said}, and requests were queued there for {stage.backlog:.0%} of it."
+    more = "a higher max_active" if figures.entrance_backlog >= BACKLOG else "more load"
+    return f"{said}. If its batches can grow, {more} will raise throughput."
+
+
+def _full(stage: StageFigures) -> str:
+    return (
+        f"Requests were queued there for {stage.backlog:.0%} of the run, though it was in a step "
+        f"for only {stage.utilisation:.0%}: its places (max_batch_size for each replica) are held "
+        f"by requests that wait, as on an async call.{_caveat(stage)}"
+    )
+
+
+def _longest(figures: Figures) -> str:
+    name, stage = max(figures.stages.items(), key=lambda item: item[1].share)
+    if figures.outside_share > stage.share:
+        return f"Requests spent {figures.outside_share:.0%} of their time outside the pipeline."
+    return f"Requests spent {stage.share:.0%} of their time in {name}.{_caveat(stage)}"
+
+
+def _caveat(stage: StageFigures) -> str:
+    readers = " or ".join(stage.readers)
+    return f" That includes any pause for {readers} to read its stream." if readers else ""
