@@ -71,6 +71,9 @@ def _misnamed(value: Any, kind: inspect.Type, path: list[str]) -> Iterator[str]:
                     yield from _misnamed(part, fields[key], [*path, key])
                 elif each.forbid_unknown_fields and key != each.tag_field:
                     yield f"{'.'.join([*path, str(key)])}: {unknown('key', key, fields)}"
+        elif isinstance(each, inspect.ListType) and isinstance(value, list):
+            for index, part in enumerate(value):
+                yield from _misnamed(part, each.item_type, [*path[:-1], f"{path[-1]}[{index}]"])
         elif isinstance(each, inspect.DictType) and isinstance(value, Mapping):
             for key, part in value.items():
                 yield from _misnamed(part, each.value_type, [*path, str(key)])

@@ -1,9 +1,12 @@
 """A real `omnistage serve` process, and clients for it."""
 
+import base64
+import io
 import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +17,7 @@ from pathlib import Path
 
 import httpx2
 import openai
+from PIL import Image
 
 from tests.support import eventually
 
@@ -76,3 +80,52 @@ def serving(config, *flags, ready=True, env=None, cwd=None):
                 process.wait(60)
             finally:
                 process.kill()
+
+
+def step(name, **options):
+    return {"type": "function", "call": f"{Path(__file__).with_name('steps.py')}:{name}", **options}
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
+
+
+def png(image, **options):
+    image.save(file := io.BytesIO(), "PNG", **options)
+    return file.getvalue()
+
+
+def url_of(data, kind="image/png"):
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
+
+
+def content(text):
+    """Of a `data:` URL, or of plain base64."""
+    return base64.b64decode(text.rpartition(",")[2])
+
+
+def picture(text):
+    return Image.open(io.BytesIO(content(text)))
+
+
+def events(response):
+    """The data of a stream's events, as they come."""
+    lines = (line.removeprefix("data: ") for line in response.iter_lines() if line[:5] == "data:")
+    return (line if line == "[DONE]" else json.loads(line) for line in lines)
+
+
+def refusal(response, status=400):
+    """Its message, once its shape has been checked."""
+    assert response.status_code == status, response.text
+    assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+    return response.json()["error"]["message"]
+
+
+@contextmanager
+def unanswered(server, path, body):
+    """A client that sends a request, reads nothing, and leaves when the block ends."""
+    data, address = json.dumps(body).encode(), httpx2.URL(server.url)
+    head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(data)}\r\n\r\n"
+    with socket.create_connection((address.host, address.port)) as connection:
+        connection.sendall(head.encode() + data)
+        yield connection
