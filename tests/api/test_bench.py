@@ -39,12 +39,12 @@ def sample(sent, late=0, outside=0, **stages):
     return Sample(sent - late, sent, ended, stages=stages)
 
 
-def measured(samples, busy_s, nodes=CHAIN, replicas=1, cpu_s=0):
+def measured(samples, busy_s, nodes=CHAIN, replicas=1, cpu_s=0, stalled_s=0):
     """Of a run of 10 s, on stages that had taken other steps before it."""
     ready = ["ready"] * replicas
     before = {name: Steps(7, 9, 100, ready) for name in busy_s}
     after = {name: Steps(17, 34, 100 + seconds, ready) for name, seconds in busy_s.items()}
-    return figures(Run(samples, 10, cpu_s, before, after), nodes)
+    return figures(Run(samples, 10, cpu_s, stalled_s, before, after), nodes)
 
 
 def verdict(*arguments, **options):
@@ -127,6 +127,7 @@ def test_a_load_generator_at_its_limit_is_named_or_admitted():
     idle, busy = {"a": 1, "b": 1}, {"a": 1, "b": 9.9}
     assert verdict(each_second(**stages), idle) == "a"
     assert verdict(each_second(**stages), idle, cpu_s=9.5) == "generator"
+    assert verdict(each_second(**stages), idle, cpu_s=4, stalled_s=8) == "generator"
     assert verdict(each_second(late=2, **stages), idle) == "generator"
     found = bottleneck(measured(each_second(late=2, **stages), busy))
     assert found.stage == "b" and "2000 ms late" in found.reason
@@ -182,7 +183,7 @@ ROWS = [Row("a", True, {}, {}, None, ""), Row("b", True, {}, {}, 7, "")]
 async def test_a_rate_waits_for_no_answer_and_a_stall_counts_against_the_requests_it_delays():
     load = Load(gate := Gate(50, stall=0.2), ROWS, Plan(1000, None, 50, None, 3, 30))
     await load.run()
-    assert gate.most == 50
+    assert gate.most == 50 and load.stalled_s > 0.1
     samples = sorted(load.samples, key=lambda each: each.due)
     offsets = [each.due - samples[0].due for each in samples]
     assert offsets == pytest.approx(list(itertools.islice(arrivals(1000, 3), 50)), abs=1e-6)
@@ -288,6 +289,11 @@ def test_a_light_load_has_no_bottleneck_and_lasts_its_duration(config, bench):
     assert got["finished"] == 1 and got["seconds"] >= 1 and got["bottleneck"]["kind"] == "none"
 
 
+def test_a_rate_beyond_the_load_generator_is_admitted(config, bench):
+    _, got = bench(config, "1", "--want", "crowd", "--rate", 10**6, "--requests", 2000)
+    assert got["bottleneck"]["kind"] == "generator"
+
+
 def test_hundreds_of_requests_are_open_at_once(target, bench):
     flags = "--concurrency", 300, "--requests", 300, "--warmup", 0, "--timeout", 60
     assert bench(target, "300", "--want", "crowd", *flags)[1]["finished"] == 300
@@ -330,6 +336,7 @@ def test_the_limit_on_active_requests_is_named(tmp_path, bench):
     assert got["entrance"]["p50"] > 0.2 > got["stages"]["f"]["queue"]["p50"]
 
 
+@pytest.mark.system
 def test_refusals_for_overload_are_counted_apart(tmp_path, bench):
     config = {"stages": {"f": stage("wait", seconds=1)}, "max_requests": 2}
     (tmp_path / "p.yaml").write_text(json.dumps(config))
@@ -404,6 +411,7 @@ def test_ctrl_c_reports_what_was_measured_and_leaves_no_process(tmp_path):
     assert got["finished"] >= 3 and not got["failed"] and got["stopped"] and gone(child.pid)
 
 
+@pytest.mark.system
 def test_a_server_that_dies_ends_the_run_with_what_was_measured(tmp_path):
     with serving(logging_config(tmp_path)) as server, started(server.url, tmp_path) as process:
         server.process.kill()

@@ -9,6 +9,7 @@ from .figures import Figures, StageFigures
 BUSY = 0.85
 BACKLOG = 0.7  # random arrivals queue for so much of the time at about 85% of capacity
 LATE_S = 0.02
+STALLED = 0.5
 
 
 class Bottleneck(Struct, frozen=True):
@@ -58,6 +59,8 @@ def _strain(figures: Figures) -> str | None:
         return f"a tenth of the requests left {late.p90 * 1000:.0f} ms late or more"
     if figures.generator_cpu >= BUSY:
         return f"its thread used {figures.generator_cpu:.0%} of a core"
+    if figures.generator_stalled >= STALLED:  # on a crowded machine it gets no whole core
+        return f"its thread was behind for {figures.generator_stalled:.0%} of the run"
     return None
 
 

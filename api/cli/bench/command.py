@@ -147,10 +147,11 @@ async def _bench(
     if stopped:
         _note(f"stopped by {stopped}; {load.sent - len(load.samples)} requests were cancelled")
     after = {}
-    with suppress(OmniError):
+    with suppress(OmniError, asyncio.CancelledError):
         after = await target.steps()
 
-    measured = figures(Run(load.samples, seconds, cpu_s, before, after), target.nodes)
+    run = Run(load.samples, seconds, cpu_s, load.stalled_s, before, after)
+    measured = figures(run, target.nodes)
     limit = bottleneck(measured)
     show(f"at {how}" if plan.rate else how, measured, limit)
     if json:

@@ -58,6 +58,7 @@ class Run(Struct, frozen=True):
     samples: list[Sample]
     seconds: float
     cpu_s: float  # of the thread that sent the requests
+    stalled_s: float  # by which that thread's timers were late
     before: dict[str, Steps]
     after: dict[str, Steps]  # empty if the server no longer answered
 
@@ -102,6 +103,7 @@ class Figures(Struct, frozen=True):
     outside_share: float  # of the requests' time, after they were sent and outside the pipeline
     lateness: Seconds | None  # from due to sent
     generator_cpu: float
+    generator_stalled: float
     stages: dict[str, StageFigures]
 
 
@@ -127,6 +129,7 @@ def figures(run: Run, nodes: Sequence[Node]) -> Figures:
         outside_share=max(0, sum(each.ended - each.sent for each in good) - inside_s) / total_s,
         lateness=_seconds(each.sent - each.due for each in run.samples),
         generator_cpu=run.cpu_s / run.seconds,
+        generator_stalled=run.stalled_s / run.seconds,
         stages={node.name: _stage(node, nodes, good, run, total_s) for node in nodes},
     )
 

@@ -17,6 +17,7 @@ from .figures import INVALID, UNREACHABLE, Failure, Node, Sample, Steps
 
 TRIAL_ROWS = 8  # if so many prompts at the start are all invalid, the rest are not tried
 PAUSE_S = 0.1  # of a client after a failure, which may take no time
+TICK_S = 0.02
 BURST = 32  # overdue requests that leave before any answer is read
 
 
@@ -55,6 +56,7 @@ class Load:
     def __init__(self, target: Target, rows: Sequence[Row], plan: Plan) -> None:
         self.samples: list[Sample] = []  # of the requests that have ended
         self.sent = 0
+        self.stalled_s = 0.0
         self._target = target
         self._rows = rows
         self._plan = plan
@@ -64,6 +66,7 @@ class Load:
         """Returns once all that were sent have ended. Raises if there is no use in going on."""
         plan, began = self._plan, time.perf_counter()
         self._end = began + (plan.duration or math.inf)
+        self._tick(began)
         try:
             async with asyncio.TaskGroup() as tasks:
                 if plan.rate:
@@ -72,6 +75,13 @@ class Load:
                     tasks.create_task(self._client())
         except* OmniError as group:
             raise group.exceptions[0] from None
+        finally:
+            self._timer.cancel()
+
+    def _tick(self, due: float) -> None:
+        now = time.perf_counter()
+        self.stalled_s += max(0, now - due)
+        self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick, now + TICK_S)
 
     async def _arrive(self, rate: float, began: float, tasks: asyncio.TaskGroup) -> None:
         for offset in arrivals(rate, self._plan.seed):
