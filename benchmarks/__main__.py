@@ -8,7 +8,7 @@ import torch
 
 from omnistage.stages.cpus import usable_cpus
 
-from . import caches, control, handoff, large, quickstart, steps, text, voice
+from . import caches, control, handoff, large, quickstart, steps, streams, text, voice
 
 SUITES = {
     "quickstart": quickstart.run,
@@ -20,6 +20,7 @@ SUITES = {
     "weights": control.run_weights,
     "voice": voice.run,
     "handoff": handoff.run,
+    "streams": streams.run,
 }
 ON_REQUEST = {"ddpm": steps.run_ddpm, "sd15": large.run_sd15, "flux": large.run_flux}
 
