@@ -1,12 +1,15 @@
 """Function stages for the Playground's tests."""
 
 import asyncio
+import base64
+import time
 from pathlib import Path
 from typing import Literal
 
 from PIL import Image, ImageOps
 
 from omnistage import Audio, InvalidRequest, Preview, TextDelta
+from omnistage.stages.media import mp4
 
 
 class Writer:
@@ -45,3 +48,15 @@ def sketch(prompt: str, num_inference_steps: int = 40, preview_every: int | None
         if preview_every and step % preview_every == 0:
             yield Preview([Image.new("L", (4, 4), step)], step=step)
     return Image.new("RGB", (8, 8), "teal")
+
+
+class Film:
+    """Loads once `gate` exists. Its value is what the server makes of a model's video."""
+
+    def __init__(self, gate):
+        while not Path(gate).exists():
+            time.sleep(0.01)
+
+    def __call__(self, prompt: str):
+        video = mp4([Image.new("RGB", (32, 16))] * 4, fps=2)
+        return {"$video": f"data:video/mp4;base64,{base64.b64encode(video).decode()}"}

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 import shutil
 import urllib.request
 from contextlib import contextmanager
@@ -253,10 +254,10 @@ def test_markup_and_links_in_outputs_and_errors_stay_text(page):
     start(page, "fail")
     expect(page.get_by_role("alert")).to_contain_text("<b>no</b> such luck")
     expect_states(page, writer="failed", report="idle")
+    expect(page.locator(".timing").first.locator("small")).to_have_text(re.compile(r"^[\d.]+ m?s$"))
 
 
-def test_thousands_of_tokens_all_arrive_in_few_nodes(page, gate):
-    gate.touch()
+def test_thousands_of_tokens_all_arrive_in_few_nodes(page):
     page.get_by_label("times").fill("2500")
     run(page, "né 🌅\nend\n")
     text = output(page, "writer").locator(".text")
@@ -304,3 +305,41 @@ def test_previews_are_spaced_out_and_dropped_for_a_model_that_refuses_them(brows
         page.get_by_label("preview_every").fill("2")
         start(page, "sound")
         expect(page.get_by_role("alert")).to_contain_text("has no preview")
+
+
+def test_the_page_waits_for_the_stages_then_shows_a_video_and_a_warning(browser, tmp_path):
+    gate = {"gate": str(tmp_path / "gate")}
+    stages = {
+        "film": step("Film", init_kwargs=gate),
+        "writer": step("Writer", init_kwargs=gate, optional=True),
+    }
+    with (
+        serving({"stages": stages}, ready=False) as server,
+        visit(browser, server.url, refusal=503) as page,
+    ):
+        expect(page.locator("#connection")).to_contain_text("loading")
+        (tmp_path / "gate").touch()
+        run(page, "fail")
+        expect(page.locator("#connection")).to_be_hidden()
+        expect(page.get_by_label("Video from film")).to_have_js_property("videoWidth", 32)
+        expect(page.locator(".warning")).to_contain_text("such luck")
+        expect_states(page, film="done", writer="failed")
+
+        run(page, "one\ntwo")
+        expect(output(page, "writer").locator(".item")).to_have_text("one two")
+        expect(page.locator(".warning")).to_have_count(0)
+
+
+def test_the_page_works_under_a_proxys_prefix(browser, server):
+    def proxy(route):
+        inside, path = route.request.url.partition("/prefix/")[1:]
+        assert inside
+        route.fulfill(response=route.fetch(url=f"{server.url}/{path}"))
+
+    with browser.new_context() as context:
+        context.route("**/*", proxy)
+        page = context.new_page()
+        page.goto(f"{server.url}/prefix/")
+        run(page, "hello")
+        expect(output(page, "writer")).to_contain_text("hello")
+        context.unroute_all(behavior="ignoreErrors")
