@@ -52,7 +52,8 @@ def _foreign_cpu_s() -> float:
     """CPU time so far that was not this process's or its stages', the hypervisor's included."""
     machine, this = psutil.cpu_times(), psutil.Process()
     busy = machine.user + machine.nice + machine.system + getattr(machine, "steal", 0.0)
-    return float(busy - sum(sum(each.cpu_times()[:4]) for each in (this, *this.children())))
+    ours = (this, *this.children(recursive=True))
+    return float(busy - sum(sum(each.cpu_times()[:4]) for each in ours))
 
 
 def same_pictures(expected: Sequence[Any], got: Sequence[Any]) -> bool:

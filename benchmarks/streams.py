@@ -33,6 +33,7 @@ DELTAS = 1000
 LIMIT_S = 300  # for loading, and for a round
 ALIKE = 0.95  # batches differ with the order of arrival, and rounding can turn a near tie
 IDLE_S = 3
+RESPONSIVE_S = 1  # Kubernetes' default for a probe
 
 
 class Round(NamedTuple):
@@ -94,6 +95,8 @@ def _compare(work: str, stage: dict[str, Any], tokens: int, repeats: int) -> Non
             texts = _texts(work, answers, tokens, is_model)
             if all_open and (not all_open.done() or all_open.exception()):
                 raise SystemExit(f"{work}: the server never reported them all open at once")
+            if max(health) > RESPONSIVE_S:
+                raise SystemExit(f"{work}: /health took {max(health):.2f} s")
             return Round(texts, seconds, health, cpu_s / seconds)
 
         loop.run(omni.start())

@@ -36,6 +36,12 @@ class Mailbox(Generic[T]):
                 raise error or StopAsyncIteration
             self._changed.clear()
             await self._changed.wait()
+        return self.take()
+
+    def peek(self) -> T | None:
+        return self._items[0][0] if self._items else None
+
+    def take(self) -> T:
         item, on_take = self._items.popleft()
         if on_take:
             on_take()

@@ -1,7 +1,7 @@
 """An orchestrator for servers and load tests: it times each request's stages, and counts steps."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -91,6 +91,21 @@ class Run:
 
     def __aiter__(self) -> Mailbox[Happening]:
         return self._events
+
+    async def joined(self) -> AsyncIterator[Happening]:
+        """Its events, with deltas that wait side by side as one, so that a reader can catch up."""
+        events = self._events
+        async for event in events:
+            if isinstance(event, TextDelta):
+                texts, place = [event.text], (event.stage, event.item)
+                while (
+                    isinstance(more := events.peek(), TextDelta)
+                    and (more.stage, more.item) == place
+                ):
+                    texts.append(more.text)
+                    events.take()
+                event = TextDelta("".join(texts), *place) if texts[1:] else event
+            yield event
 
     def on_begin(self, stage: str) -> None:
         self.stats[stage] = Timing(self.seconds)

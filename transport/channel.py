@@ -14,7 +14,7 @@ from .messages import Message, Release
 
 # Plain ints: arithmetic on pyzmq's enums costs more than the calls that they are for.
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
-_FRAMES_PER_TURN = 64
+_MESSAGES_PER_TURN = 1024
 _monitors = itertools.count()
 
 
@@ -101,10 +101,10 @@ class LoopChannel:
         self._on_message = on_message
         self._on_broken = on_broken
         self._loop = asyncio.get_running_loop()
-        self._flush_due = False
+        self._flush_due = self._behind = False
         self._closed = False
-        self._loop.add_reader(channel.fd, self.drain)
-        self._loop.call_soon(self.drain)
+        self._loop.add_reader(channel.fd, self._receive)
+        self._loop.call_soon(self._receive)
         if channel.breaks is not None:
             self._loop.add_reader(channel.breaks.fileno(), self._check_link, on_lost)
             self._loop.call_soon(self._check_link, on_lost)
@@ -130,10 +130,18 @@ class LoopChannel:
         self._flush_due = False
         if not self._closed:
             self._channel.flush()
+            self._receive()
+
+    def _receive(self) -> None:
+        if not self._behind:  # or each wake-up would add a share of every later turn
             self.drain()
 
-    def drain(self, frames: int = _FRAMES_PER_TURN) -> None:
-        for _ in range(frames):
+    def _catch_up(self) -> None:
+        self._behind = False
+        self.drain()
+
+    def drain(self, most: int = _MESSAGES_PER_TURN) -> None:
+        while most > 0:
             try:
                 messages = None if self._closed else self._channel.receive()
             except DecodeError as error:
@@ -143,10 +151,12 @@ class LoopChannel:
                 if self._channel.owes_segments:
                     self._flush_soon()
                 return
+            most -= len(messages) + 1
             for message in messages:
                 if not self._closed:
                     self._on_message(message)
-        self._loop.call_soon(self.drain)  # a chatty stage must not hold the loop
+        self._behind = True
+        self._loop.call_soon(self._catch_up)  # a chatty stage must not hold the loop
 
     def close(self) -> None:
         if not self._closed:

@@ -122,7 +122,7 @@ async def _deltas(
     )
     recording = Recording(sound_format("audio", (body.audio or AudioWish()).format), body.stream)
     count = 0
-    async for happening in run:
+    async for happening in run.joined():
         if words and (text := words.text(happening)):
             spoken = {"audio": {"transcript": text}} if sound else {}
             if says or spoken:

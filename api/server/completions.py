@@ -50,7 +50,7 @@ async def _pieces(call: Call, target: Target) -> AsyncIterator[dict[str, Any]]:
     for index, run in enumerate(call.runs):
         answer = Answer(call.omni, target.output)
         choice = {"index": index, "text": "", "logprobs": None, "finish_reason": None}
-        async for happening in run:
+        async for happening in run.joined():
             if text := answer.text(happening):
                 yield choice | {"text": text}
         yield choice | {"finish_reason": answer.finish_reason(run)}

@@ -81,7 +81,7 @@ def _check_kind(name: str, value: Any, schema: Schema) -> None:
     if not _fits(value, schema):
         kinds = [_described(each) for each in choices(schema) if each.get("type") != "null"]
         problem = f"expected {' or '.join(filter(None, kinds))}" if any(kinds) else None
-        raise invalid(name, problem or "JSON cannot hold what it takes")
+        raise invalid(name, problem or "the stage takes no value for it that JSON can hold")
 
 
 def _fits(value: Any, schema: Schema) -> bool:

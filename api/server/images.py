@@ -12,6 +12,7 @@ from starlette.responses import Response
 from ..orchestrator.references import ABSENT, follow
 from ..orchestrator.watched import Run
 from ..stages.media import as_image
+from ..stages.schemas import NOTHING
 from ..transport.errors import StageError
 from ..transport.messages import Preview
 from ..transport.parcels import opened
@@ -113,7 +114,8 @@ async def _paint(call: Call, body: ImageGeneration, target: Target, order: Order
         raise unsupported("response_format", "url", ["b64_json"], " in a stream")
     if body.n != 1 or order.takes(stage, "n"):
         order.put(stage, "n", body.n)
-    if body.partial_images and order.names(stage, "preview_every"):
+    previews = call.omni.ready(stage).schemas.get("preview_every", NOTHING) != NOTHING
+    if body.partial_images and previews:  # a function may yield them unasked
         steps = order.value(stage, "num_inference_steps")
         count = steps if type(steps) is int else 1
         order.put(stage, "preview_every", max(1, count // (body.partial_images + 1)))

@@ -10,7 +10,7 @@ from ..orchestrator.references import REQUEST
 from ..orchestrator.results import ItemDone, Request, Result
 from ..orchestrator.watched import Happening, Run, StageBegan, StageEnded
 from ..stages.schemas import AUDIO, IMAGE, Schema, choices
-from ..stages.text import TextOptions
+from ..stages.text import TextOptions, Usage
 from ..transport.messages import Chunk, Preview, Progress, TextDelta
 from .endpoint import EVENTS, Endpoint, Stream, event
 from .rendering import as_json
@@ -95,14 +95,17 @@ async def _ended(run: Run, end: StageEnded, whole: bool) -> dict[str, Any]:
 def _texts(output: Any) -> Any:
     if not isinstance(output, Struct):
         return output and [_texts(item) for item in output]
-    return {k: v for k, v in structs.asdict(output).items() if isinstance(v, str) and v}
+    return {k: v for k, v in structs.asdict(output).items() if isinstance(v, str | Usage) and v}
 
 
 def parameters(service: Service, stage: str) -> dict[str, Schema]:
     """Those that JSON can hold and no edge fills."""
     options, known = service.omni.config.stages[stage], service.omni.ready(stage).schemas
     found = {}
-    for name in sorted(service.omni.ready(stage).signature.names.difference(options.edges)):
+    names = service.omni.ready(stage).signature.names.difference(options.edges)
+    if isinstance(options, TextOptions) and not known.get("image"):  # it reads only text
+        names -= {"image", "images"} - options.template_fields
+    for name in sorted(names):
         schema, default = known.get(name, {}), options.defaults.get(name)
         if any(each.get("type") != "null" and "not" not in each for each in choices(schema)):
             # A default that is text stays with the operator: it may be a path or a secret.
@@ -121,9 +124,7 @@ def inputs(service: Service) -> dict[str, Schema]:
     for stage, wiring in omni.config.graph.wiring.items():
         known, signature = omni.ready(stage).schemas, omni.ready(stage).signature
         if wiring is None:
-            usual = {*_INPUTS} & signature.names if signature.names else {"prompt"}
-            if isinstance(omni.config.stages[stage], TextOptions) and not known.get("image"):
-                usual.discard("image")
+            usual = {*_INPUTS} & {*parameters(service, stage)} if signature.names else {"prompt"}
             needed = signature.required.difference(omni.config.stages[stage].defaults)
             names = usual | (needed - {"text"} if "prompt" in usual else needed)
             found |= {name: _INPUTS.get(name) or known.get(name, {}) for name in sorted(names)}

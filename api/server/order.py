@@ -40,11 +40,16 @@ class Order:
         self._fields = {**self._fields, **target.fields}
 
     def takes(self, stage: str, name: str) -> bool:
-        return self.names(stage, name) or self._omni.ready(stage).signature.takes_any
+        known = self.names(stage, name) or self._omni.ready(stage).signature.takes_any
+        return known and not self.is_fed(stage, name)
 
     def names(self, stage: str, name: str) -> bool:
         """Whether it is known to take that, and not just any keyword."""
         return self.reads(stage, name) or name in self._names(stage)
+
+    def is_fed(self, stage: str, name: str) -> bool:
+        """Whether only other stages give it that."""
+        return name in (self._graph.wiring[stage] or ()) and not self.reads(stage, name)
 
     def value(self, stage: str, name: str) -> Any:
         """What it will get, as far as can be told."""
@@ -73,6 +78,8 @@ class Order:
             wiring = self._graph.wiring[stage]
             if wiring is None or name in wiring or name not in self._names(stage):
                 return
+        elif self.is_fed(stage, name):
+            raise invalid(field, f"stage {stage!r} gets its `{name}` from another stage")
         elif not self.takes(stage, name):
             raise invalid(
                 field, f"stage {stage!r}: {unknown('argument', name, self._names(stage))}"

@@ -1,6 +1,7 @@
 """The server's life: it listens while the stages load, and drains on a signal."""
 
 import asyncio
+import gc
 import logging
 import socket
 from collections.abc import Iterator
@@ -60,6 +61,9 @@ async def run(service: Service, listener: socket.socket, url: str, access_log: b
         log.info("listening at %s; loading the stages", url)
         with suppress(Aborted):
             await service.start()
+            # With many streams, collecting at the usual rate takes a third of the loop's time.
+            gc.freeze()
+            gc.set_threshold(20_000)
             routes = ", ".join([*service.targets, "generate"])
             log.info("ready at %s: model %r; routes: %s", url, service.model, routes)
         await asyncio.wait([serving, closing], return_when=asyncio.FIRST_COMPLETED)

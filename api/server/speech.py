@@ -43,10 +43,9 @@ class Speech(OpenAIBody, kw_only=True):
 def put_voice(order: Order, voice: str | Voice | None) -> None:
     """A stock name means the model's own voice, unless a stage has an argument `voice`."""
     name = voice.id if isinstance(voice, Voice) else voice
-    stages = [*reversed(order.stages)]
     for argument in ("voice",) if name in _STOCK_VOICES else ("voice", "speaker"):
-        for stage in stages:
-            if order.names(stage, argument):
+        for stage in reversed(order.stages):
+            if order.names(stage, argument) and not order.is_fed(stage, argument):
                 order.put(stage, argument, None if name == "default" else name, "voice")
                 return
     if name and name not in _STOCK_VOICES:

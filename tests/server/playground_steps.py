@@ -42,8 +42,6 @@ def report(lines: list, unit: Literal["pieces", "letters"] = "pieces"):
 
 
 def sketch(prompt: str, num_inference_steps: int = 40, preview_every: int | None = None):
-    if preview_every and prompt == "sound":
-        raise InvalidRequest("preview_every: this pipeline makes audio, which has no preview")
     for step in range(1, num_inference_steps):
         if preview_every and step % preview_every == 0:
             yield Preview([Image.new("L", (4, 4), step)], step=step)

@@ -172,7 +172,7 @@ def test_voice_chat_speaks_hears_and_talks_with_no_config():
         told = create(
             file=mp3, response_format="verbose_json", timestamp_granularities=["word"], **model
         )
-        assert [word.word.lower() for word in told.words][0] == "good"
+        assert told.words[0].word.lower() == "good"
         assert re.match(
             r"1\n00:00:00,\d{3} --> 00:00:0\d,\d{3}\n",
             create(file=mp3, response_format="srt", **model),

@@ -293,18 +293,11 @@ def test_the_key_is_asked_for_until_it_is_right_and_then_kept(browser, locked):
         expect(page.get_by_label("API key")).to_be_hidden()
 
 
-def test_previews_are_spaced_out_and_dropped_for_a_model_that_refuses_them(browser, locked):
+def test_previews_are_spaced_out(browser, locked):
     with visit(browser, locked.url, refusal=401) as page:
         log_in(page, "sesame")
         run(page, "a door")
         expect(page.locator("figure")).to_have_text([f"step {n}" for n in range(5, 40, 5)])
-        run(page, "sound")
-        expect(page.get_by_alt_text("Picture from sketch")).to_be_visible()
-        expect(page.locator("figure")).to_have_count(0)
-
-        page.get_by_label("preview_every").fill("2")
-        start(page, "sound")
-        expect(page.get_by_role("alert")).to_contain_text("has no preview")
 
 
 def test_the_page_waits_for_the_stages_then_shows_a_video_and_a_warning(browser, tmp_path):

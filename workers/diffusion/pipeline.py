@@ -15,7 +15,7 @@ import torch
 from diffusers import SchedulerMixin
 
 from ...stages.diffusion import Wishes
-from ...stages.schemas import Schema, arguments_of
+from ...stages.schemas import NOTHING, Schema, arguments_of
 from ...transport.messages import Signature
 from ..model import global_generators
 from .calls import subclass
@@ -100,8 +100,16 @@ class Pipeline:
         return "video" if self.makes_video else "audio" if self.sample_rate else "image"
 
     @property
+    def has_usual_step(self) -> bool:
+        step = getattr(self.scheduler, "step", None)
+        takes = inspect.signature(step).parameters if step else {}
+        return {"model_output", "timestep", "sample"}.issubset(takes)
+
+    @property
     def schemas(self) -> dict[str, Schema]:
         ours = {name: each for name, each in arguments_of(Wishes).items() if name in self._own}
+        if "preview_every" in ours and (self.makes == "audio" or not self.has_usual_step):
+            ours["preview_every"] = NOTHING
         return arguments_of(self.pipe.__call__) | ours
 
     def settle(self) -> None:

@@ -1,6 +1,5 @@
 """A run that watches its scheduler: for previews, latents, trajectories and stochastic sampling."""
 
-import inspect
 from collections.abc import Hashable
 from typing import Any
 
@@ -28,10 +27,9 @@ def needs_tracing(pipeline: Pipeline, wishes: Wishes) -> bool:
     if not asked:
         return False
     scheduler = pipeline.scheduler
-    takes = inspect.signature(scheduler.step).parameters if hasattr(scheduler, "step") else {}
-    if not {"model_output", "timestep", "sample"}.issubset(takes):
+    if not pipeline.has_usual_step:
         raise InvalidRequest(f"{asked[0]}: this pipeline has no scheduler with the usual `step`")
-    if wishes.preview_every and pipeline.sample_rate and not pipeline.makes_video:
+    if wishes.preview_every and pipeline.makes == "audio":
         raise InvalidRequest("preview_every: this pipeline makes audio, which has no preview")
     if wishes.sde_noise_level and not sampling.is_plain_flow(scheduler):
         raise InvalidRequest(
