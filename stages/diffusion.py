@@ -44,6 +44,7 @@ class _Common(Wishes, frozen=True):
     num_inference_steps: Count | None = None
     height: Count | None = None
     width: Count | None = None
+    max_sequence_length: Count | None = None
 
 
 class Trajectory(Struct, frozen=True):

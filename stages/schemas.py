@@ -90,7 +90,7 @@ def schema_of(annotation: Any) -> Schema:
             return schema
     if kind in (list, tuple):
         items = any_of(schema_of(part) for part in parts if part is not ...) if parts else {}
-        return {"type": "array", "items": items}
+        return NOTHING if items == NOTHING else {"type": "array", "items": items}
     return NOTHING if kind.__name__ in ("Tensor", "FloatTensor", "Callable") else {}
 
 

@@ -26,7 +26,7 @@ _KINDS: dict[type[OmniError], tuple[int, str, dict[str, str]]] = {
     Overloaded: (429, "overloaded", LATER),
     StageDied: (503, "stage_died", _NEVER),
     Aborted: (503, "aborted", LATER),
-    DeadlineExceeded: (504, "timeout", _NEVER),
+    DeadlineExceeded: (408, "timeout", _NEVER),  # the client set it, or did not read
     OmniError: (500, "stage_error", _NEVER),
 }
 

@@ -20,6 +20,8 @@ from ..stages.text import TextOptions
 from ..transport.audio import Audio
 from .errors import Refusal, invalid
 
+MIN_SIDE = 16  # less leaves a model no latents
+MAX_SCALE = 1000  # far more overflows
 _OPEN_NOTHING = (TextOptions, OpenAIOptions, TaskOptions)  # their engines see to that
 _PLACE_NAME = re.compile(
     r"(path|file|filename|dir|directory|folder|url|uri)s?(_|\d|$)"
@@ -157,9 +159,12 @@ def _check_limits(
             check(name, most(name), "max_audio_seconds")
         elif name.endswith("resolution"):
             check(name, most(name) * most(name), "max_pixels")
-        elif paints and (name == "n" or (name == "prompt" and isinstance(value, list))):
-            prompts = given["prompt"] if isinstance(given.get("prompt"), list) else [None]
-            check("n", (most("n") or 1) * len(prompts), "max_n")
+        elif paints and name == "n":
+            check(name, most(name), "max_n")
+        elif paints and name in ("width", "height") and 0 < most(name) < MIN_SIDE:
+            raise invalid(name, f"expected at least {MIN_SIDE}")
+        elif paints and name.endswith(("scale", "strength")) and most(name) > MAX_SCALE:
+            raise invalid(name, f"expected a number from {-MAX_SCALE} to {MAX_SCALE}")
         elif paints and name == "image":  # an edit takes its size from the picture
             for image in value if isinstance(value, list) else [value]:
                 if isinstance(image, Image.Image):

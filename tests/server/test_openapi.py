@@ -1,5 +1,6 @@
 """schemathesis against the document of a real pipeline's server."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ from tests.server.support import serving, step
 from tests.support import PAINTER
 from tests.workers.test_text import save_tiny
 
-EXAMPLES = 40
+EXAMPLES = os.environ.get("FUZZ_EXAMPLES", "40")
 
 
 @pytest.mark.system
@@ -37,7 +38,7 @@ def test_no_request_that_the_document_suggests_or_forbids_gets_a_5xx(tmp_path):
         command = [
             Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json",
             "--checks", "not_a_server_error,content_type_conformance,response_schema_conformance",
-            "--phases", "coverage,fuzzing", "--max-examples", str(EXAMPLES), "--seed", "1",
+            "--phases", "coverage,fuzzing", "--max-examples", EXAMPLES, "--seed", "1",
             "--generation-database", "none", "--suppress-health-check", "all",
             "--continue-on-failure", "--no-shrink", "--request-timeout", "120",
             # Valid calls to these would start processes, write traces, or put a stage to sleep.
@@ -45,7 +46,7 @@ def test_no_request_that_the_document_suggests_or_forbids_gets_a_5xx(tmp_path):
             "--header", "Authorization: Bearer root",
         ]  # fmt: skip
         fuzzed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert fuzzed.returncode == 0, fuzzed.stdout[-20_000:] + fuzzed.stderr
+        assert fuzzed.returncode == 0, fuzzed.stdout + fuzzed.stderr + server.log.read_text()
         metrics = server.http.get("/metrics").text
     for route in ("generate", "chat/completions", "completions", "images/generations", "videos"):
         assert f'requests_total{{outcome="done",route="/v1/{route}"}}' in metrics

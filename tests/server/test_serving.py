@@ -107,9 +107,9 @@ def test_a_failure_within_a_stream_raises_in_the_client(server):
         next(stream)
 
 
-def test_a_timeout_is_504(server):
+def test_a_timeout_is_408(server):
     body = {"messages": user("forever"), "timeout": 0.05}
-    assert "0.05 s" in refusal(server.http.post(CHAT, json=body), 504)
+    assert "0.05 s" in refusal(server.http.post(CHAT, json=body), 408)
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,8 @@ from .trial import Verdict
 from .warm_up import WarmUp
 
 log = logging.getLogger(__name__)
+# How a pipeline trips over an argument that it does not check.
+_MISUSES = (TypeError, LookupError, AttributeError, ArithmeticError)
 
 
 @dataclass
@@ -247,6 +249,11 @@ class DiffusionEngine(ControlledEngine[Painting]):
         for run in runs:
             if isinstance(run.failure, ValueError) and not run.forwards:
                 raise InvalidRequest(str(run.failure))  # from the pipeline's own input checks
+            if isinstance(run.failure, _MISUSES) and not run.forwards:
+                usual = {"prompt", "seed", *self._options.defaults}
+                if own := ", ".join(sorted({*job.params, *job.inputs} - usual)):
+                    problem = f"{type(run.failure).__name__}: {run.failure}"
+                    raise InvalidRequest(f"the pipeline could not start with {own}: {problem}")
             if run.failure:
                 raise run.failure
         parked = [(run, run.call) for run in runs if run.call]

@@ -15,7 +15,7 @@ import torch
 from diffusers import SchedulerMixin
 
 from ...stages.diffusion import Wishes
-from ...stages.schemas import NOTHING, Schema, arguments_of
+from ...stages.schemas import NOTHING, Schema, arguments_of, choices, schema_of
 from ...transport.messages import Signature
 from ..model import global_generators
 from .calls import subclass
@@ -107,10 +107,17 @@ class Pipeline:
 
     @property
     def schemas(self) -> dict[str, Schema]:
+        """What a server lets a request give it."""
         ours = {name: each for name, each in arguments_of(Wishes).items() if name in self._own}
         if "preview_every" in ours and (self.makes == "audio" or not self.has_usual_step):
             ours["preview_every"] = NOTHING
-        return arguments_of(self.pipe.__call__) | ours
+        theirs = arguments_of(self.pipe.__call__)
+        for name, schema in theirs.items():
+            if "prompt" in name and {"type": "string"} in choices(schema):  # a list is a batch
+                theirs[name] = schema_of(str | None)
+            elif name == "output_type":
+                theirs[name] = {"enum": ["pil", "np", "pt", "latent"]}
+        return theirs | ours
 
     def settle(self) -> None:
         """Takes the shared model as it is now for the state that every call must leave it in."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from jinja2 import TemplateError
 from torch import Tensor
 
 from ...stages.text import TextOptions, TextRequest
@@ -79,11 +80,14 @@ class Prompter:
         if templater is None:
             return "\n\n".join(text_in(message["content"]) for message in messages)
         shaped = as_text if templater is self._tokenizer else as_parts
-        text = templater.apply_chat_template(
-            [{**message, "content": shaped(message["content"])} for message in messages],
-            **{"add_generation_prompt": True, **self._options.chat_template_kwargs},
-            tokenize=False,
-        )
+        try:
+            text = templater.apply_chat_template(
+                [{**message, "content": shaped(message["content"])} for message in messages],
+                **{"add_generation_prompt": True, **self._options.chat_template_kwargs},
+                tokenize=False,
+            )
+        except (TemplateError, TypeError) as error:  # such as roles that do not alternate
+            raise InvalidRequest(f"messages: the chat template refused them: {error}") from None
         return str(text)
 
     def _lacks_bos(self, text: str) -> bool:
