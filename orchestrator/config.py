@@ -132,8 +132,8 @@ def _serve(serve: ServeOptions, stages: Mapping[str, StageOptions], folder: Path
                 continue
             if route.stage is not None and route.stage not in stages:
                 raise ConfigError(f"routes.{name}.stage: {unknown('stage', route.stage, stages)}")
-            if route.revised_prompt is not None and name != "images":
-                raise ConfigError(f"routes.{name}.revised_prompt: only `images` answers with one")
+            if route.revised_prompt is not None and name not in ("images", "videos"):
+                raise ConfigError(f"routes.{name}.revised_prompt: only images and videos have one")
             for key in ("output", "revised_prompt"):
                 try:
                     source = getattr(route, key)

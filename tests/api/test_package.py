@@ -28,10 +28,12 @@ def test_every_public_name_is_documented():
 
 def test_every_option_is_documented():
     from omnistage.stages import STAGE_TYPES
+    from omnistage.stages.serving import Route, Routes, ServeOptions
     from omnistage.stages.text import TextRequest
 
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    names = {n for kind in (*STAGE_TYPES.values(), TextRequest) for n in kind.__struct_fields__}
+    kinds = (*STAGE_TYPES.values(), TextRequest, ServeOptions, Routes, Route)
+    names = {name for kind in kinds for name in kind.__struct_fields__}
     assert [name for name in names if f"`{name}`" not in manual] == []
 
 

@@ -68,6 +68,8 @@ def typed(count: int = 1, out: Path | None = None, style: str = "plain", source:
 
 def tone(text: str, speed: float = 1, gate=None) -> Audio:
     """A tenth of a second a character."""
+    if not 0.25 <= speed <= 4:
+        raise InvalidRequest("speed: expected a number from 0.25 to 4")
     if "Wait" in text:
         _wait(gate)
     if "Raise" in text:

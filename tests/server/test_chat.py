@@ -12,7 +12,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from omnistage import SyncOrchestrator
 from tests.server.support import png, serving, url_of, user
 from tests.support import SMOL
-from tests.workers.test_text import Stock
+from tests.workers.test_text import Stock, save_tiny
 
 TURNS = [
     {"role": "system", "content": "Answer in one word."},
@@ -125,6 +125,15 @@ def test_structured_output_parses(server):
 def test_what_the_model_cannot_read_is_a_400(server, content, told, stream):
     with pytest.raises(openai.BadRequestError, match=told):
         server.openai.chat.completions.create(model=SMOL, messages=user(content), stream=stream)
+
+
+def test_what_the_chat_template_refuses_is_a_400(tmp_path):
+    save_tiny("Qwen3", tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(
+        "{{ raise_exception('no system role') if messages[0].role == 'system' else 'Hello' }}"
+    )
+    with serving(tmp_path) as server, pytest.raises(openai.BadRequestError, match="no system role"):
+        server.openai.chat.completions.create(model=tmp_path.name, messages=TURNS)
 
 
 def test_an_openai_stage_can_call_it_with_a_history(server, stock):

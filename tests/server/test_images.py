@@ -16,7 +16,17 @@ from safetensors.torch import save_file
 
 from omnistage import SyncOrchestrator
 from tests import families, lora_files
-from tests.server.support import events, picture, png, refusal, serving, step, unanswered, user
+from tests.server.support import (
+    events,
+    picture,
+    png,
+    refusal,
+    serving,
+    step,
+    unanswered,
+    url_of,
+    user,
+)
 from tests.support import PAINTER, distance, eventually
 
 PAINT = "/v1/images/generations"
@@ -162,6 +172,11 @@ def test_a_rounded_size_is_a_warning(server):
         ({"params": {"p": {"n": 17}}}, "max_n"),
         ({"num_inference_steps": 1001}, "max_steps"),
         ({"ip_adapter_image": "/srv/a.png"}, "ip_adapter_image"),
+        ({"ip_adapter_image": {"$image": url_of(png(Image.new("RGB", (4, 4))))}}, "ip_adapter"),
+        ({"size": "8x8"}, "at least 16"),
+        ({"guidance_scale": 1e300}, "-1000 to 1000"),
+        ({"max_sequence_length": 0}, "max_sequence_length"),
+        ({"prompt_2": ["a", "b"]}, "expected string"),
         ({"latents": [1]}, "latents"),
         ({"lora": "absent"}, "unknown adapter"),
         ({"lora": {"name": "a", "local_path": "/srv/a"}}, "cannot name a path"),

@@ -72,6 +72,16 @@ def test_a_job_is_created_polled_downloaded_and_deleted(server, folder):
         videos.retrieve(job.id)
 
 
+def test_a_config_says_where_the_revised_prompt_comes_from():
+    stages = {
+        "rewrite": step("rewrite", inputs={"idea": "request.prompt"}),
+        "f": step("film", inputs={"prompt": "rewrite.value"}),
+    }
+    route = {"stage": "f", "revised_prompt": "rewrite.value"}
+    with serving({"stages": stages, "serve": {"routes": {"videos": route}}}) as server:
+        assert made(server, prompt="sea")[0].revised_prompt == "night sky over sea"
+
+
 def test_deleting_an_unfinished_job_cancels_it(server, folder):
     job = server.openai.videos.create(prompt="wait")
     assert server.load()["requests"] == 1

@@ -151,6 +151,15 @@ def test_prompts_and_messages_go_through_the_chat_template(smol, stock):
     assert by_prompt.usage.total_tokens == by_prompt.usage.prompt_tokens + len(expected)
 
 
+def test_a_history_goes_before_the_prompt(smol, stock):
+    turns = [("user", "I am Ada."), ("assistant", "Hello."), ("user", "Who am I?")]
+    *history, last = messages = [{"role": role, "content": text} for role, text in turns]
+    (output,) = answers(smol, ask(last["content"], raw=False, history=history, max_tokens=6))
+    assert output.token_ids == stock.greedy(stock.chat(messages), 6)
+    with pytest.raises(InvalidRequest, match="history: cannot go with `messages`"):
+        smol.generate({"messages": messages, "history": history})
+
+
 def test_a_shared_prefix_is_computed_once_even_within_one_step(smol, stock):
     prefix = "Zebras, as every keeper in the northern hemisphere will tell you, are fond of"
     shared = len(stock.tokenizer(prefix).input_ids)
