@@ -17,6 +17,9 @@ from .service import Service
 log = logging.getLogger("omnistage")
 _LAST_WORDS_S = 2  # for answers that are still being sent once the stages have gone
 _KEEP_ALIVE_S = 75  # longer than clients and proxies keep theirs, or they would race our close
+# libuv accepts one connection for each listener in a turn of the loop. A busy loop has few turns a
+# second, so with one listener, new clients and health probes would wait in line for seconds.
+_LISTENERS = 32
 
 
 class _Server(uvicorn.Server):
@@ -55,7 +58,7 @@ async def run(service: Service, listener: socket.socket, url: str, access_log: b
         service.serving = False
         await omni.close()
 
-    serving = asyncio.create_task(server.serve([listener]))
+    serving = asyncio.create_task(server.serve([listener.dup() for _ in range(_LISTENERS)]))
     closing = asyncio.create_task(close_when_told())
     try:
         log.info("listening at %s; loading the stages", url)

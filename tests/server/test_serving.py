@@ -66,8 +66,8 @@ def server(running, folder):
 def test_it_binds_loopback_and_loads_no_model_library(server):
     chat(server, "hello")
     process = psutil.Process(server.process.pid)
-    listening = [c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"]
-    assert listening == ["127.0.0.1"]
+    listening = {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
+    assert listening == {"127.0.0.1"}
     assert not [each.path for each in process.memory_maps() if "libtorch" in each.path]
 
 
