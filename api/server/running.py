@@ -58,7 +58,8 @@ async def run(service: Service, listener: socket.socket, url: str, access_log: b
         service.serving = False
         await omni.close()
 
-    serving = asyncio.create_task(server.serve([listener.dup() for _ in range(_LISTENERS)]))
+    listeners = [listener.dup() for _ in range(_LISTENERS)]
+    serving = asyncio.create_task(server.serve(listeners))
     closing = asyncio.create_task(close_when_told())
     try:
         log.info("listening at %s; loading the stages", url)
