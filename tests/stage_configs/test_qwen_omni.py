@@ -357,7 +357,8 @@ def test_it_runs_in_bfloat16_with_the_wave_in_float32(folder):
     half = {"dtype": "bfloat16"}
     with SyncOrchestrator(config(folder, thinker=half, talker=half)) as omni:
         result = omni.generate(REQUESTS["all"], seed=0, params=SHORT)
-    assert len(result["token2wav"].audio.samples) == pytest.approx(24 * 20, abs=4)
+    codes = result["talker"].codes  # where it stops depends on how the CPU rounds bfloat16
+    assert codes and len(result["token2wav"].audio.samples) == pytest.approx(len(codes) * 20, abs=4)
 
 
 def test_checking_the_config_loads_no_model_library():

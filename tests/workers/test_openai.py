@@ -554,9 +554,10 @@ def test_abort_and_timeout_close_the_connection(omni, mock, reply):
 
 def test_many_requests_that_end_at_any_moment_leave_no_connection_busy(omni, mock):
     mock.plays(streams(delta("a"), then=hangs))
-    outcomes = together(omni, [Request("Hi", timeout=n / 1000) for n in range(1, 200)])
-    assert {type(outcome) for outcome in outcomes} == {DeadlineExceeded}
-    eventually(lambda: mock.calls and all(call.left.is_set() for call in mock.calls))
+    while len(mock.calls) < 10:  # on a busy machine, all of a round may end before they connect
+        outcomes = together(omni, [Request("Hi", timeout=n / 1000) for n in range(1, 200)])
+        assert {type(outcome) for outcome in outcomes} == {DeadlineExceeded}
+    eventually(lambda: all(call.left.is_set() for call in mock.calls))
     mock.plays(says("fine"))
     assert omni.generate("Hi")["f"].text == "fine"
 
