@@ -7,6 +7,7 @@ from typing import Any
 from ..orchestrator.references import REQUEST
 from ..orchestrator.results import Request
 from ..orchestrator.watched import Watched
+from ..stages.function import FunctionOptions
 from ..transport.errors import unknown
 from .bodies import OpenAIBody
 from .errors import invalid
@@ -159,8 +160,9 @@ class Order:
         seed = None if body.seed is None else body.seed + index
         for stage in self.stages if seed is not None else ():
             options = self.part.config.stages[stage]
-            # The request's seed does not reach these by itself.
-            if "seed" in (options.defaults if options.seeded else self._names(stage)):
+            # The request's seed yields to a default, and does not reach a function by itself.
+            wants = isinstance(options, FunctionOptions) and "seed" in self._names(stage)
+            if (wants or "seed" in options.defaults) and not self.is_fed(stage, "seed"):
                 params = params | {stage: {"seed": seed} | params.get(stage, {})}
         return Request(dict(self.inputs), seed, params, None, body.timeout, body.priority)
 

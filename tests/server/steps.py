@@ -89,6 +89,14 @@ def swatch(idea: str, width: int = 8, height: int = 8):
     return {"picture": Image.new("RGB", (width, height), (len(idea), 0, 0)), "said": idea.upper()}
 
 
+def one(prompt: str):
+    return 1
+
+
+def dice(prompt: str, seed: int = 0):
+    return str(seed)
+
+
 def film(
     prompt: str, num_frames: int = 5, width: int = 16, height: int = 16, image=None, gate=None
 ):

@@ -347,3 +347,16 @@ def test_spans_of_the_request_and_each_stage_join_the_callers_trace():
     assert [each.name for each in good["b"].events] == ["first token"]
     failed = {name for name, span in (*good.items(), *bad.items()) if span.status.code == 2}
     assert failed == {"POST /v1/generate", "b"} and not request.status.code
+
+
+@pytest.mark.parametrize(
+    ("inputs", "seeds"), [({}, ["7", "8"]), ({"seed": "one.value"}, ["1", "1"])]
+)
+def test_a_function_gets_each_choices_seed_unless_an_edge_gives_it_one(inputs, seeds):
+    stages = {
+        "one": step("one"),
+        "dice": step("dice", inputs={"prompt": "request.prompt", **inputs}),
+    }
+    with serving({"stages": stages, "serve": {"routes": {"chat": {"stage": "dice"}}}}) as server:
+        answer = server.openai.chat.completions.create(model="", messages=user("Hi"), seed=7, n=2)
+    assert [choice.message.content for choice in answer.choices] == seeds
