@@ -1,10 +1,13 @@
 """A stage's process. Arguments: its stage and replica, the parent's address, the lifeline's fd."""
 
 import faulthandler
+import gc
 import os
 import shutil
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from setproctitle import setproctitle
 
@@ -14,6 +17,18 @@ from . import lifeline, logs
 from .downloads import reporting_downloads
 from .engine import fault_of
 from .serve import greet, load_worker
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """The model libraries' objects live as long as the process. Searching them for garbage would
+    take seconds of its start, and lengthen every full collection after it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def main() -> None:
@@ -32,7 +47,7 @@ def main() -> None:
     sys.path += [path for path in load.import_path if path not in sys.path]
     try:
         with reporting_downloads(channel):
-            worker = load_worker(channel, load)
+            worker = load_worker(channel, load, _importing())
         worker.serve()
     except SystemExit as exit:  # at once: an orderly exit would wait for the stage's own threads
         if not isinstance(exit.code, int | None):

@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import msgspec
@@ -27,12 +28,14 @@ def greet(channel: Channel, *lifelines: int) -> Load | None:
     return messages[0] if len(messages) == 1 and isinstance(messages[0], Load) else None
 
 
-def load_worker(channel: Channel, load: Load) -> Worker:
+def load_worker(
+    channel: Channel, load: Load, importing: AbstractContextManager[object] = _IMPORTING
+) -> Worker:
     options = msgspec.convert(load.options, find("type", load.kind))
     channel.codec.max_bytes = int(options.max_payload)
     folder = Path(inspect.getfile(type(options))).parent
     source = located_code("engine", options.engine, folder)
-    with _IMPORTING:
+    with importing:
         kind = find("type", source)
     engine = kind(options, load.threads)
     return Worker(channel, engine, options, load.stage, load.replica)
