@@ -10,7 +10,7 @@ LLAMA_CPP := 9222
 # What the system tests need besides Python, unless it is on PATH.
 PROGRAMS := $(if $(shell command -v llama-server),,.venv/.llama.cpp-$(LLAMA_CPP))
 
-.PHONY: run test lint test-system bench chaos
+.PHONY: run test lint bytecode test-system bench chaos
 
 run: .venv/.run
 	$(BIN)/omnistage run quickstart \
@@ -19,7 +19,7 @@ run: .venv/.run
 		"birds waking up in the oaks" \
 		"snowy peaks at sunset"
 
-test: lint
+test: lint bytecode
 	$(PYTEST) -m "not system"
 
 # mypy and import-linter need the folders laid out as the one package that they install as.
@@ -30,7 +30,11 @@ lint: .venv/.dev
 	MYPYPATH=$(dir $(PACKAGE)) $(BIN)/mypy -p omnistage -p training -p benchmarks
 	PYTHONPATH=$(dir $(PACKAGE)) $(BIN)/lint-imports --no-cache
 
-test-system: .venv/.dev $(PROGRAMS)
+# The tests start hundreds of processes, which under PYTHONDONTWRITEBYTECODE would each compile it.
+bytecode: .venv/.dev
+	$(BIN)/python -m compileall -q api $(FOLDERS)
+
+test-system: bytecode $(PROGRAMS)
 	$(PYTEST) -m system
 
 bench: .venv/.run

@@ -159,7 +159,7 @@ def test_a_size_gives_the_same_pixels_as_in_python_and_resume_refuses_changed_we
     assert run("a", "--seed=3").returncode == 0
     stage = {"type": "diffusion", "model": str(tmp_path / "model"), "inline": True}
     params = {"p": {"height": 32, "width": 32, "num_inference_steps": 1}}
-    with SyncOrchestrator({"stages": {"p": stage}}) as omni:
+    with SyncOrchestrator({"stages": {"p": stage | {"step_execution": False}}}) as omni:
         (image,) = omni.generate("a", seed=3, params=params)["p"].images
     (saved,) = (tmp_path / "out").glob("*.png")
     assert image.size == (32, 32) and distance(Image.open(saved), image) <= 1
