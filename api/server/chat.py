@@ -52,6 +52,7 @@ class Chat(TextBody, kw_only=True):
 
 
 async def chat(call: Call, body: Chat) -> Any:
+    call.service.check_on("chat")  # it needs no target: a painter or a voice alone can answer
     wanted = _wanted(call, body)
     check_choices(call, body.n)
     order = Order(call.omni, body, [*wanted.values()])

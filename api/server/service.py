@@ -67,7 +67,12 @@ class Service:
             message = f"there is no model {name!r}; this server has {self.model!r}"
             raise Refusal(404, "model_not_found", message, "model")
 
+    def check_on(self, route: str) -> None:
+        if getattr(self.options.routes, route) is False:
+            raise Refusal(400, "unsupported_route", f"serve.routes.{route} turns this route off")
+
     def target(self, route: str) -> Target:
+        self.check_on(route)
         if route not in self.targets:
             offered = ", ".join([*self.targets, "/v1/generate"])
             message = f"this pipeline has no stage for {route}; supported: {offered}"

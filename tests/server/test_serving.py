@@ -293,6 +293,18 @@ def test_what_it_cannot_start_with_ends_it_at_once(server, tmp_path):
         assert "serve.routes.images.stage" in unmapped.log.read_text()
 
 
+@pytest.mark.parametrize(("off", "statuses"), [("chat", (400, 200)), ("speech", (400, 400))])
+def test_a_route_that_is_turned_off_is_refused_though_a_stage_could_answer(off, statuses):
+    calls = {
+        "chat": (CHAT, {"messages": user("Hi"), "modalities": ["audio"]}),
+        "speech": ("/v1/audio/speech", {"input": "Hi"}),
+    }
+    with serving({"stages": {"f": step("tone")}, "serve": {"routes": {off: False}}}) as server:
+        answers = {name: server.http.post(path, json=body) for name, (path, body) in calls.items()}
+    assert tuple(answer.status_code for answer in answers.values()) == statuses
+    assert f"serve.routes.{off}" in refusal(answers[off])
+
+
 @pytest.mark.parametrize(
     ("serve", "told"),
     [
