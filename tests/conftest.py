@@ -1,7 +1,7 @@
-import gc
-
 import pytest
 from hypothesis import settings
+
+from omnistage.workers.__main__ import importing
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -10,12 +10,8 @@ settings.load_profile("seeded")
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Keeps the garbage collector from walking the model libraries again and again."""
-    gc.disable()
-    try:
+    with importing():
         return (yield)
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,7 @@ from .serve import greet, load_worker
 
 
 @contextmanager
-def _importing() -> Iterator[None]:
+def importing() -> Iterator[None]:
     """The model libraries' objects live as long as the process. Searching them for garbage would
     take seconds of its start, and lengthen every full collection after it."""
     gc.disable()
@@ -47,7 +47,7 @@ def main() -> None:
     sys.path += [path for path in load.import_path if path not in sys.path]
     try:
         with reporting_downloads(channel):
-            worker = load_worker(channel, load, _importing())
+            worker = load_worker(channel, load, importing())
         worker.serve()
     except SystemExit as exit:  # at once: an orderly exit would wait for the stage's own threads
         if not isinstance(exit.code, int | None):
