@@ -41,7 +41,7 @@ class Change:
         """A call that changes nothing, to one replica, while all go on serving."""
         replica = min(await self.ready(), key=lambda replica: replica.load)
         began = time.monotonic()
-        answer = await replica.call(method, list(args), {}, self._work_s, control=True)
+        answer = await replica.call(method, list(args), {}, self._work_s, control=True, rank=0)
         self._deadline += time.monotonic() - began  # that was work, not waiting
         return answer
 
@@ -87,11 +87,12 @@ class Change:
         *,
         drain: bool = False,
         can_tear: bool = False,
+        **how: Any,
     ) -> dict[int, Any]:
         """Returns the answers by replica. If any replica makes the change, it is recorded, and one
         that did not is restarted into it. `can_tear`: a failure may have left it half made."""
         async with self.safe_point(drain=drain) as replicas:
-            calls = (r.call(method, args, {}, self._work_s, control=True) for r in replicas)
+            calls = (r.call(method, args, {}, self._work_s, control=True, **how) for r in replicas)
             outcomes = await asyncio.gather(*calls, return_exceptions=True)
             pairs = list(zip(replicas, outcomes, strict=True))
             made = {r.index: each for r, each in pairs if not isinstance(each, BaseException)}

@@ -1,10 +1,11 @@
 """Checks a pipeline's description, with no model loaded."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
@@ -12,12 +13,13 @@ from ..stages import STAGE_TYPES, stage_type
 from ..stages.convert import convert
 from ..stages.options import Count, Placement, StageOptions, check_names
 from ..stages.serving import Route, ServeOptions
+from ..stages.sites import Site
 from ..stages.text import TextRequest
 from ..transport.errors import ConfigError, InvalidRequest, a_stage, unknown
 from ..transport.messages import Signature
 from .graph import Graph
 from .references import REQUEST, parse
-from .sources import ConfigLike, read_source
+from .sources import ConfigLike, Source, read_source
 
 
 class _Document(Struct):
@@ -27,6 +29,7 @@ class _Document(Struct):
     max_active: Count | None = None
     drain_timeout: Annotated[float, Meta(ge=0, le=1e8)] = 5
     serve: ServeOptions | None = None
+    launcher: Literal["process", "ray"] | None = None
 
 
 @dataclass(frozen=True)
@@ -56,15 +59,11 @@ class Config:
 def load_config(config: ConfigLike) -> Config:
     source = read_source(config)
     try:
-        if not isinstance(source.data, Mapping):
-            raise ConfigError("expected a mapping with the key `stages`")
-        for key, value in source.data.items():
-            if key not in _Document.__struct_fields__ and (home := _home(key, value)):
-                raise ConfigError(f"{key}: {home}")
-        document = convert(source.data, _Document, ConfigError)
-        if not document.stages:
-            raise ConfigError("stages: there are none")
-        stages = {name: _stage(name, data, source.folder) for name, data in document.stages.items()}
+        document = _document(source)
+        stages = {
+            name: _resolved(name, _stage(name, data, source.folder, document.launcher), source)
+            for name, data in document.stages.items()
+        }
         graph = Graph(stages)
         outputs = list(stages) if document.outputs is None else document.outputs
         for name in outputs:
@@ -80,7 +79,35 @@ def load_config(config: ConfigLike) -> Config:
     return checked
 
 
-def _stage(name: str, data: Any, folder: Path) -> StageOptions:
+def load_stage(config: ConfigLike, name: str) -> tuple[StageOptions, StageOptions]:
+    """One stage, to run on this machine: as it is written, and resolved. The others' files need
+    not be here."""
+    source = read_source(config)
+    try:
+        stages = _document(source).stages
+        if name not in stages:
+            raise ConfigError(unknown("stage", name, stages))
+        written = _stage(name, stages[name], source.folder, None, here=True)
+        return written, _resolved(name, written, source, here=True)
+    except ConfigError as error:
+        raise ConfigError(f"{source.origin}: {error}") from error.__cause__
+
+
+def _document(source: Source) -> _Document:
+    if not isinstance(source.data, Mapping):
+        raise ConfigError("expected a mapping with the key `stages`")
+    for key, value in source.data.items():
+        if key not in _Document.__struct_fields__ and (home := _home(key, value)):
+            raise ConfigError(f"{key}: {home}")
+    document = convert(source.data, _Document, ConfigError)
+    if not document.stages:
+        raise ConfigError("stages: there are none")
+    return document
+
+
+def _stage(
+    name: str, data: Any, folder: Path, launcher: str | None, *, here: bool = False
+) -> StageOptions:
     if name == REQUEST or not re.fullmatch(r"\w[\w-]{0,39}", name):
         raise ConfigError(
             f"stages: {name!r} cannot name a stage: use up to 40 letters, digits, _ and -, "
@@ -101,7 +128,14 @@ def _stage(name: str, data: Any, folder: Path) -> StageOptions:
     given = {k: v for k, v in data.items() if k != "type" and (v is not None or k not in fields)}
     if isinstance(each := given.get("per_replica"), list) and each:
         given.setdefault("replicas", len(each))
-    try:
+    address = given.get("address") if kind.is_ours("address") else None
+    if isinstance(address, list) and address:
+        given.setdefault("replicas", len(address))
+    if address is not None and not here:  # what it runs is for its own config to say
+        given = {f.name: "" for f in structs.fields(kind) if f.required and f.type is str} | given
+    if launcher and kind.is_ours("launcher") and address is None and not given.get("inline"):
+        given.setdefault("launcher", launcher)
+    with _in_stage(name):
         for key in given:
             if key not in fields and (home := _home(key, None)):
                 raise ConfigError(f"{key}: not an option of {a_stage(data['type'])}; it {home}")
@@ -111,11 +145,29 @@ def _stage(name: str, data: Any, folder: Path) -> StageOptions:
             for key in own if isinstance(own, Mapping) else ():
                 if key not in (valid := Placement.__struct_fields__):
                     raise ConfigError(f"per_replica[{number}].{key}: {unknown('key', key, valid)}")
-        options = convert(given, kind, ConfigError).resolved(folder)
+        return convert(given, kind, ConfigError)
+
+
+def _resolved(name: str, options: StageOptions, source: Source, here: bool = False) -> StageOptions:
+    with _in_stage(name):
+        if here:
+            if options.site.launcher == "ray" or options.inline:
+                option = "inline" if options.inline else "launcher"
+                raise ConfigError(f"{option}: `omnistage stage` starts a process on this machine")
+            unset = {name: None for name in Site.__struct_fields__ if options.is_ours(name)}
+            options = structs.replace(options, **unset)
+        if options.site.address:  # its model is checked where it runs
+            return StageOptions.resolved(options, source.folder)
+        return options.resolved(source.folder)
+
+
+@contextmanager
+def _in_stage(name: str) -> Iterator[None]:
+    try:
+        yield
     except ConfigError as error:
         joint = "." if re.match(r"[\w.\[\]-]+: ", str(error)) else ": "
         raise ConfigError(f"stages.{name}{joint}{error}") from None
-    return options
 
 
 def _serve(serve: ServeOptions, stages: Mapping[str, StageOptions], folder: Path) -> ServeOptions:

@@ -3,7 +3,7 @@
 import inspect
 import math
 import os
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
@@ -35,28 +35,64 @@ class Control(Profiling):
     async def rpc(
         self, stage: str, method: str, /, *args: Any, timeout: float = 60, **kwargs: Any
     ) -> list[Any]:
-        """Calls a method on each of a stage's replicas, between two of its steps."""
+        """Calls a method on each of a stage's replicas, between two of its steps. All of a
+        replica's ranks run it, and rank 0 answers."""
         own = self._stage(stage)
-        if not isinstance(method, str):
-            raise InvalidRequest("method: expected a name")
         timeout = checked_seconds("timeout", timeout)
-        if own.ready.methods.get(method):
-
-            async def drained(change: Change) -> list[Any]:
-                _check_awake(own, method)
-                async with change.safe_point(drain=True) as replicas:
-                    own.record.epoch += 1
-                    return await own.fleet.call(method, list(args), kwargs, timeout, replicas)
-
-            return await self._in_turn(own, timeout, drained)
-        if method in own.ready.controls - own.ready.methods.keys() and not method.startswith("_"):
+        if _is_typed(own, method):
             typed: Callable[..., Awaitable[list[Any]]] = getattr(self, method)
             try:
                 inspect.signature(typed).bind(stage, *args, timeout=timeout, **kwargs)
             except TypeError as error:
                 raise InvalidRequest(f"{method}: {error}") from None
             return await typed(stage, *args, timeout=timeout, **kwargs)
-        return await own.fleet.call(method, list(args), kwargs, timeout)
+        return await self._call(own, method, list(args), kwargs, timeout)
+
+    async def collective_rpc(
+        self,
+        stage: str,
+        method: str,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        rank: int | None = None,
+        answer_from: int | None = None,
+        timeout: float = 60,
+    ) -> list[Any]:
+        """As `rpc`, on every rank or only on `rank`. A replica's answer is the list of its ranks'
+        answers, unless `rank` or `answer_from` names the one that is wanted."""
+        own = self._stage(stage)
+        timeout = checked_seconds("timeout", timeout)
+        if _is_typed(own, method):
+            raise InvalidRequest(f"{method}: reaches every rank by the method of that name")
+        if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping | None):
+            raise InvalidRequest("expected a list as `args`, and a mapping as `kwargs`")
+        if not all(isinstance(name, str) for name in kwargs or ()):
+            raise InvalidRequest("kwargs: its keys are names")
+        last = len(own.ready.ranks) - 1
+        if answer_from is not None:
+            answer_from = checked_integer("answer_from", answer_from, 0, last)
+        if rank is not None:
+            rank = checked_integer("rank", rank, 0, last)
+            if answer_from not in (None, rank):
+                raise InvalidRequest(f"answer_from: only rank {rank} would run the method")
+            answer_from = rank
+        how = {"rank": rank, "answer_from": answer_from}
+        return await self._call(own, method, list(args), dict(kwargs or {}), timeout, **how)
+
+    async def _call(
+        self, own: Stage, method: str, args: list[Any], kwargs: Any, timeout: float, **how: Any
+    ) -> list[Any]:
+        if not own.ready.methods.get(method):
+            return await own.fleet.call(method, args, kwargs, timeout, **how)
+
+        async def drained(change: Change) -> list[Any]:
+            _check_awake(own, method)
+            async with change.safe_point(drain=True) as replicas:
+                own.record.epoch += 1
+                return await own.fleet.call(method, args, kwargs, timeout, replicas, **how)
+
+        return await self._in_turn(own, timeout, drained)
 
     async def add_lora(
         self,
@@ -155,7 +191,9 @@ class Control(Profiling):
             record.refuses_from = min(record.refuses_from, next(numbers))
             try:
                 await self._passed(own, change, list(self._flights.values()))
-                answers = await change.apply("sleep", [level], commit, drain=True, can_tear=True)
+                answers = await change.apply(
+                    "sleep", [level], commit, drain=True, can_tear=True, answer_from=None
+                )
             finally:
                 if not record.asleep:
                     record.refuses_from = math.inf
@@ -181,7 +219,7 @@ class Control(Profiling):
 
         async def work(change: Change) -> list[SleepAck]:
             due = [tag for tag in TAGS if tag in wanted and tag in record.asleep]
-            return _acks(own, await change.apply("wake_up", [due], commit))
+            return _acks(own, await change.apply("wake_up", [due], commit, answer_from=None))
 
         return await self._in_turn(own, timeout, work)
 
@@ -257,6 +295,13 @@ class Control(Profiling):
                 await flight.passed(stage.name)
 
 
+def _is_typed(stage: Stage, method: Any) -> bool:
+    """Whether the orchestrator has a method of its own for it."""
+    if not isinstance(method, str):
+        raise InvalidRequest("method: expected a name")
+    return method in stage.ready.controls - stage.ready.methods.keys() and method[0] != "_"
+
+
 def _is_many(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str)
 
@@ -269,7 +314,12 @@ def _check_awake(stage: Stage, method: str) -> None:
 
 def _acks(stage: Stage, answers: dict[int, Any]) -> list[SleepAck]:
     asleep = [tag for tag in TAGS if tag in stage.record.asleep]
-    return [SleepAck(stage.name, index, asleep=asleep, **each) for index, each in answers.items()]
+    acks = []
+    for index, ranks in answers.items():
+        device = ",".join(dict.fromkeys(each.pop("device") for each in ranks))
+        sums = {name: sum(each[name] for each in ranks) for name in ranks[0]}
+        acks.append(SleepAck(stage.name, index, device, asleep=asleep, **sums))
+    return acks
 
 
 def _located_adapter(path: Any, load_kwargs: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from ..stages.options import StageOptions
-from ..transport.errors import Aborted, OmniError, copy_of
+from ..transport.errors import Aborted, InvalidRequest, OmniError, copy_of
 from .replica import Owner, Replica
 from .threads import ThreadShares
 
@@ -40,6 +40,9 @@ class Fleet:
         return replica
 
     async def scale(self, count: int, drain: float | None) -> None:
+        if (addresses := self._options.site.addresses) and count > len(addresses):
+            message = f"stage {self._name!r}: each replica needs an `address`, and it has"
+            raise InvalidRequest(f"{message} {len(addresses)}", stage=self._name)
         await self.in_turn(self._scale(count, drain))
 
     async def restart(self, drain: float | None) -> None:
@@ -120,11 +123,10 @@ class Fleet:
         kwargs: Any,
         timeout: float,
         replicas: list[Replica] | None = None,
-        *,
-        control: bool = False,
+        **how: Any,
     ) -> list[Any]:
         replicas = replicas or [each for each in self.replicas if each not in self._leaving]
-        calls = (each.call(method, args, kwargs, timeout, control=control) for each in replicas)
+        calls = (each.call(method, args, kwargs, timeout, **how) for each in replicas)
         answers = await asyncio.gather(*calls, return_exceptions=True)
         by_index = {r.index: answer for r, answer in zip(replicas, answers, strict=True)}
         failed = {i: answer for i, answer in by_index.items() if isinstance(answer, BaseException)}

@@ -46,8 +46,10 @@ class Profiling(Lifecycle):
         return await self._ask(own, "start_profile", [profiler, where, settings], timeout)
 
     async def stop_profile(self, stage: str, *, timeout: float = 600) -> list[Path | None]:
-        """Each replica's trace; None after CUDA's profiler, or for one that started since."""
-        answers = await self._ask(self._stage(stage), "stop_profile", [], timeout)
+        """The trace of each rank of each replica; None after CUDA's profiler, or for one that
+        started since."""
+        each = await self._ask(self._stage(stage), "stop_profile", [], timeout, answer_from=None)
+        answers = [answer for ranks in each for answer in ranks]
         if not any(ran for ran, _ in answers):
             raise InvalidRequest(f"stage {stage!r}: no profile is running", stage=stage)
         return [path for _, path in answers]
@@ -87,11 +89,13 @@ class Profiling(Lifecycle):
             raise InvalidRequest(message, stage=name)
         return stage
 
-    async def _ask(self, stage: Stage, method: str, args: list[Any], timeout: float) -> list[Any]:
+    async def _ask(
+        self, stage: Stage, method: str, args: list[Any], timeout: float, **how: Any
+    ) -> list[Any]:
         """A control that leaves the model as it is, on the replicas that are up."""
         timeout = checked_seconds("timeout", timeout)
         replicas = await Change(stage, timeout).ready()
-        return await stage.fleet.call(method, args, {}, timeout, replicas, control=True)
+        return await stage.fleet.call(method, args, {}, timeout, replicas, control=True, **how)
 
 
 def _writable(option: str, folder: Any) -> Path:

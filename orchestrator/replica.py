@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import secrets
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -20,6 +21,7 @@ from .threads import ThreadShares
 from .visit import Visit
 
 log = logging.getLogger("omnistage")
+RECONNECT_S = 2.0  # an attached stage that has failed is still tried, as that costs nothing
 
 
 class Owner(Protocol):
@@ -46,6 +48,8 @@ class Replica:
         self.index = index
         self._name = name
         self._options = options.of_replica(index)
+        self._remote = options.site.remote
+        self._token = secrets.token_hex(16)  # by which an attached stage knows it after a break
         self._threads = threads
         self._owner = owner
         self._record = owner.record
@@ -121,7 +125,7 @@ class Replica:
             self.client.send(Threads(count))
 
     async def call(
-        self, method: str, args: list[Any], kwargs: Any, timeout: float, *, control: bool = False
+        self, method: str, args: list[Any], kwargs: Any, timeout: float, **how: Any
     ) -> Any:
         """Waits for a process that `scale` or `restart` is starting, so that they drop no call."""
         deadline = time.monotonic() + timeout
@@ -137,21 +141,23 @@ class Replica:
             raise StageDied(message, stage=self._name)
         self._calls += 1
         try:
-            return await self.client.call(method, args, kwargs, timeout, control=control)
+            return await self.client.call(method, args, kwargs, timeout, **how)
         finally:
             self._calls -= 1
             self._changed.set()
 
-    def _launch(self) -> None:
+    def _launch(self, fresh: bool = False) -> None:
         self._thread_count = self._options.threads or self._threads.while_loading
-        self.client = StageClient(self._name, self.index, self._options, self._thread_count, self)
+        self.client = StageClient(
+            self._name, self.index, self._options, self._thread_count, self, self._token, fresh
+        )
         codec = self.client.codec  # a process that cannot lend memory cannot pass any on
         codec.seals = self._owner.seals and codec.pool.usable
         self.clients = [*(c for c in self.clients if not c.exited.is_set()), self.client]
 
-    def _relaunch(self) -> None:
+    def _relaunch(self, fresh: bool = False) -> None:
         try:
-            self._launch()
+            self._launch(fresh)
         except Exception as refusal:  # such as no memory or descriptors left
             message = f"stage {self._name!r} (replica {self.index}) got no new process: {refusal}"
             self.on_death(StageDied(message, stage=self._name))
@@ -186,7 +192,8 @@ class Replica:
     def _serve(self) -> None:
         assert self.ready is not None
         self._served_since = time.monotonic()
-        self._shares_threads = self.ready.shares_threads and not self._options.threads
+        fixed = self._options.threads or self._remote
+        self._shares_threads = self.ready.shares_threads and not fixed
         self._planned = False
         self._enter("ready")
         self._owner.on_ready(self)
@@ -203,6 +210,9 @@ class Replica:
         delay = None
         if self.state in ("draining", "stopping"):  # whoever drains it decides what follows
             self._enter("stopping")
+        elif self.state == "failed":  # and it is still out of reach
+            self._backoff = self._loop.call_later(RECONNECT_S, self._relaunch)
+            return
         else:
             if self._planned:
                 self._planned, self._load_error = False, error
@@ -213,6 +223,8 @@ class Replica:
             if delay is not None:
                 self._restarts += 1
                 self._backoff = self._loop.call_later(delay, self._relaunch)
+            elif self.ready is not None and self._options.site.address and self.policy.budget:
+                self._backoff = self._loop.call_later(RECONNECT_S, self._relaunch)
             self._enter("failed" if delay is None else "restarting")
         failure = Failure(self._name, self.index, self.client.pid, error, len(lost), delay)
         self._owner.on_death(self, lost, failure)
@@ -239,7 +251,7 @@ class Replica:
         self._restarts += 1
         self._load_error = None
         self._enter("restarting")
-        self._relaunch()
+        self._relaunch(fresh=True)
 
     async def loaded(self) -> OmniError | None:
         """After `scale` or `restart` has started its process: None, or why that failed."""
@@ -284,13 +296,14 @@ class Replica:
 
     def health(self) -> ReplicaHealth:
         ready = self.ready
+        held = {rank: size for rank, (_, size) in enumerate(ready.ranks if ready else ())}
         down = self.state in ("restarting", "failed") and not self._planned
         shown = {"stopping": "draining", "ready": "asleep" if self._record.asleep else "ready"}
         return ReplicaHealth(
             shown.get(self.state, self.state),
             self.client.pid,
             self._restarts,
-            [Rank(self.client.pid, ready.weight_bytes if ready else 0)],
+            [Rank(pid, held.get(rank, 0)) for rank, pid in enumerate(self.client.pids)],
             len(self.visits),
             mode=ready.mode if ready else "",
             reason=str(self.last_error) if down else ready.reason if ready else "",

@@ -101,7 +101,7 @@ class ReplicaHealth(Struct, frozen=True):
 
 
 class SleepAck(Struct, frozen=True):
-    """One replica's memory, measured around `sleep` or `wake_up`."""
+    """One replica's memory, summed over its ranks, and measured around `sleep` or `wake_up`."""
 
     stage: str
     replica: int

@@ -127,6 +127,7 @@ class SyncOrchestrator:
     def rpc(self, stage: str, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         return self._call(partial(self._omni.rpc, stage, method, *args, **kwargs))
 
+    collective_rpc = _blocking(Orchestrator.collective_rpc)
     add_lora = _blocking(Orchestrator.add_lora)
     remove_lora = _blocking(Orchestrator.remove_lora)
     pin_lora = _blocking(Orchestrator.pin_lora)

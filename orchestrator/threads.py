@@ -12,7 +12,8 @@ class ThreadShares:
     def __init__(self, stages: Iterable[StageOptions]) -> None:
         self._total = usable_cpus()
         self._busy: list[SetThreads] = []
-        models = sum(options.replicas for options in stages if isinstance(options, ModelOptions))
+        here = (options for options in stages if not options.site.remote)
+        models = sum(options.replicas for options in here if isinstance(options, ModelOptions))
         self.while_loading = max(1, self._total // max(1, models))
 
     def set_busy(self, replica: SetThreads, busy: bool) -> None:

@@ -18,6 +18,7 @@ from .acceleration import AttentionOptions, Cache, CacheName
 from .convert import convert, plain
 from .loading import LoadingOptions
 from .options import Count, Seed, Size, size_in_bytes
+from .parallel import DiffusionParallel, lora_refusal
 
 MAX_PROMPT_CHARACTERS = 50_000
 DEFAULT_FPS = 16
@@ -102,8 +103,18 @@ class DiffusionOptions(LoadingOptions, frozen=True, kw_only=True, tag="diffusion
     attention: AttentionOptions | None = None
     offload: Literal["model", "layerwise"] | None = None
     pin_memory: bool = True
+    parallel: DiffusionParallel = DiffusionParallel()
+
+    @property
+    def rank_count(self) -> int:
+        return self.parallel.ranks
+
+    @property
+    def lora_refusal(self) -> str:
+        return lora_refusal(self.parallel)
 
     def resolved(self, folder: Path) -> Self:
+        self.parallel.check(self)
         if self.rows_per_step and (not self.step_execution or self.max_batch_size == 1):
             raise ConfigError(
                 "rows_per_step: has no effect with `step_execution: false` or `max_batch_size: 1`"

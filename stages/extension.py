@@ -8,7 +8,10 @@ MARK = "_rpc_drains"
 
 
 class WorkerExtension:
-    """A stage makes one of these in each replica, once its model has loaded."""
+    """A stage makes one of these in each rank of each replica, once its model has loaded."""
+
+    rank = 0
+    rank_count = 1
 
     def __init__(self, stage: str, replica: int, engine: Any) -> None:
         self.stage = stage

@@ -13,12 +13,15 @@ _numbers = itertools.count()
 
 
 class StageThread:
-    """Bind to `address`, then `start`."""
+    """Take its `channel`, then `start`."""
 
     def __init__(self, label: str) -> None:
         self._label = label
         self._on_exit: Callable[[int], None] | None = None
         self.address = f"inproc://omnistage-stage-{next(_numbers)}"
+
+    def channel(self, heartbeat_s: float) -> Channel:
+        return Channel(self.address, bind=True)
 
     def start(self, on_exit: Callable[[int], None]) -> int:
         self._on_exit = on_exit
@@ -47,6 +50,9 @@ class StageThread:
         self._loop.call_soon(self._end)
 
     terminate = kill
+
+    def on_lost(self) -> None:
+        """It has no heartbeat."""
 
     def is_stopped(self) -> bool:
         return False

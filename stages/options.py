@@ -1,5 +1,6 @@
 """The options that every stage takes, and those that every model stage takes."""
 
+import inspect
 import os
 import re
 from collections.abc import Collection, Hashable, Mapping
@@ -13,6 +14,7 @@ from ..transport.codec import MAX_BYTES
 from ..transport.errors import ConfigError, InvalidRequest, unknown
 from ..transport.messages import Signature
 from .edges import Condition, Edge
+from .sites import Resources, Site
 
 MAX_SEED = 2**63 - 1
 MAX_REPLICAS = 256
@@ -68,6 +70,27 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     max_payload: Size = MAX_BYTES
     inline: bool = False
     worker_extension: str | None = None
+    address: str | Annotated[list[str], Meta(min_length=1, max_length=MAX_REPLICAS)] | None = None
+    key_file: str | None = None
+    launcher: Literal["process", "ray"] | None = None
+    resources: Resources | None = None
+    connect_timeout: Seconds | None = None
+
+    @property
+    def site(self) -> Site:
+        """Where it runs."""
+        return Site(**{n: getattr(self, n) for n in Site.__struct_fields__ if self.is_ours(n)})
+
+    @classmethod
+    def is_ours(cls, option: str) -> bool:
+        """Another package's type may have declared the same name, with a meaning of its own."""
+        kinds = cls.__mro__[: cls.__mro__.index(StageOptions)]
+        return not any(option in inspect.get_annotations(kind) for kind in kinds)
+
+    @property
+    def rank_count(self) -> int:
+        """The processes of a replica."""
+        return 1
 
     @property
     def type(self) -> str:
@@ -108,11 +131,18 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             for name, given in of_a_process.items():
                 if given and self.inline:
                     raise ConfigError(f"{name}: needs a process of its own, not `inline: true`")
+            options._check_devices()
         if (limit := size_in_bytes("max_payload", self.max_payload)) < 2**16:
             raise ConfigError("max_payload: expected at least 64KiB")
         locate = partial(located_code, folder=folder)
         changes: dict[str, Any] = {k: c.resolved(k, locate) for k, c in self.conditions.items()}
-        if self.worker_extension is not None:
+        changes |= (site := self.site).resolved(folder, self.replicas, self.inline)
+        if (resources := site.resources) and resources.memory is not None:
+            memory = size_in_bytes("resources.memory", resources.memory)
+            changes["resources"] = structs.replace(resources, memory=memory)
+        if site.address:  # its code and files are on another machine
+            locate = partial(located_code, folder=None)
+        elif self.worker_extension is not None:
             changes["worker_extension"] = locate("worker_extension", self.worker_extension)
         if self.inputs:
             changes["inputs"] = {
@@ -120,6 +150,23 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
                 for name, each in self.inputs.items()
             }
         return structs.replace(self, max_payload=limit, **changes)
+
+    def _check_devices(self) -> None:
+        device = self.device if isinstance(self, ModelOptions) else None
+        numbered = isinstance(device, int) or ":" in str(device)
+        if self.site.launcher == "ray" and (numbered or self.devices is not None):
+            option = "device" if numbered else "devices"
+            raise ConfigError(f"{option}: Ray picks the devices; say how many in `resources.gpus`")
+        if (ranks := self.rank_count) == 1:
+            return
+        if self.inline:
+            raise ConfigError("parallel: needs processes of its own, not `inline: true`")
+        if numbered:
+            raise ConfigError(f"device: names one for {ranks} ranks; list theirs in `devices`")
+        if self.devices is not None:
+            listed = [self.devices] if isinstance(self.devices, int) else self.devices
+            if not len(listed) == len(set(listed)) == ranks:
+                raise ConfigError(f"devices: `parallel` makes {ranks} ranks, and each needs one")
 
     def of_replica(self, index: int) -> Self:
         if not self.per_replica:
@@ -166,7 +213,14 @@ class ModelOptions(StageOptions, frozen=True, kw_only=True):
     def subject(self) -> str:
         return self.model
 
+    @property
+    def lora_refusal(self) -> str:
+        """Why the stage can take no adapter, if it cannot."""
+        return ""
+
     def resolved(self, folder: Path) -> Self:
+        if self.lora_path and self.lora_refusal:
+            raise ConfigError(f"lora_path: {self.lora_refusal}")
         device = r"(cpu|cuda|mps|xpu|hpu|npu|mtia)(:\d+)?"
         for asked in (self.device, *(placement.device for placement in self.per_replica)):
             if isinstance(asked, str) and not re.fullmatch(device, asked):
@@ -208,11 +262,11 @@ def located_model(option: str, model: str, folder: Path, takes_files: bool) -> s
     return model
 
 
-def located_code(option: str, call: str, folder: Path) -> str:
+def located_code(option: str, call: str, folder: Path | None) -> str:
     source, _, name = call.rpartition(":")
     if not _dotted(name) or not (source.endswith(".py") or _dotted(source)):
         raise ConfigError(f"{option}: {call!r} is not ./file.py:name or package.module:name")
-    if not source.endswith(".py"):
+    if not source.endswith(".py") or folder is None:
         return call
     path = folder / os.path.expanduser(source)
     if not os.path.isfile(path):

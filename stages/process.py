@@ -17,6 +17,8 @@ from contextlib import suppress
 
 import psutil
 
+from ..transport.channel import Channel
+
 log = logging.getLogger("omnistage.stage")
 
 _RECORD = re.compile(r"(DEBUG|INFO|WARNING|ERROR|CRITICAL):\S*:")  # logging's basic format
@@ -33,17 +35,23 @@ os.register_at_fork(after_in_child=_drop_lifelines)
 
 
 class StageProcess:
-    """Bind to `address`, then `start`."""
+    """Take its `channel`, or set the `address` of another's; then `start`."""
+
+    address: str
 
     def __init__(self, label: str, env: Mapping[str, str]) -> None:
         self._label = label
         self._env = env
         self._tail: deque[str] = deque(maxlen=20)
         self._ended = False
+        self._folder: str | None = None
+
+    def channel(self, heartbeat_s: float) -> Channel:
         # A socket's path holds about 100 bytes, which a long TMPDIR would use up.
         short = len(os.fsencode(tempfile.gettempdir())) < 64
         self._folder = tempfile.mkdtemp(prefix="omnistage-", dir=None if short else "/tmp")
         self.address = f"ipc://{self._folder}/socket"
+        return Channel(self.address, bind=True, heartbeat_s=heartbeat_s)
 
     def start(self, on_exit: Callable[[int], None]) -> int:
         """Returns the pid. `on_exit` gets the return code, on the running loop."""
@@ -96,7 +104,8 @@ class StageProcess:
     def _clean_up(self) -> None:
         _lifelines.discard(self._lifeline)
         os.close(self._lifeline)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def terminate(self) -> None:
         self._signal(signal.SIGTERM)
@@ -108,6 +117,9 @@ class StageProcess:
         if not self._ended:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, number)
+
+    def on_lost(self) -> None:
+        """Its exit will say why."""
 
     def is_stopped(self) -> bool:
         with suppress(psutil.NoSuchProcess):

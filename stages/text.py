@@ -11,6 +11,7 @@ from ..transport.messages import Signature
 from .convert import convert
 from .lora import Choice
 from .options import Count, Index, ModelOptions, Seed, Size, size_in_bytes
+from .parallel import TextParallel, lora_refusal
 from .template import check_template, fields_of
 
 DEFAULT_MAX_TOKENS = 256
@@ -109,6 +110,15 @@ class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
     prefix_reuse: bool = True
     prefill_chunk: Count | None = None
     vision: bool = False
+    parallel: TextParallel = TextParallel()
+
+    @property
+    def rank_count(self) -> int:
+        return self.parallel.ranks
+
+    @property
+    def lora_refusal(self) -> str:
+        return lora_refusal(self.parallel)
 
     @property
     def template_fields(self) -> frozenset[str]:
@@ -120,6 +130,7 @@ class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
 
     def resolved(self, folder: Path) -> Self:
         check_template(self.template)
+        self.parallel.check(self)
         if (memory := self.kv_cache_memory) is not None:
             memory = size_in_bytes("kv_cache_memory", memory)
         return structs.replace(super().resolved(folder), kv_cache_memory=memory)

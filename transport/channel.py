@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import select
+import struct
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -16,6 +17,7 @@ from .messages import Message, Release
 _EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 _MESSAGES_PER_TURN = 1024
 _monitors = itertools.count()
+Socket = zmq.Socket[bytes]
 
 
 def readable(*fds: int) -> list[int]:
@@ -24,6 +26,38 @@ def readable(*fds: int) -> list[int]:
     for fd in fds:
         poll.register(fd, select.POLLIN)
     return [fd for fd, _ in poll.poll()]
+
+
+def new_socket(kind: int, heartbeat_s: float | None) -> Socket:
+    socket: Socket = zmq.Context.instance().socket(kind)
+    socket.set(zmq.LINGER, 0)
+    for limit in (zmq.SNDHWM, zmq.RCVHWM):  # never drop a message; senders bound their work
+        socket.set(limit, 0)
+    if heartbeat_s is not None:
+        socket.set(zmq.HEARTBEAT_IVL, int(250 * heartbeat_s))
+        socket.set(zmq.HEARTBEAT_TIMEOUT, int(1000 * heartbeat_s))
+    return socket
+
+
+def monitor(socket: Socket) -> Socket:
+    """Gets a message when a connection is made or lost."""
+    wanted = zmq.EVENT_CONNECTED | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
+    return socket.get_monitor_socket(wanted, f"inproc://omnistage-monitor-{next(_monitors)}")
+
+
+def events(breaks: Socket | None) -> list[tuple[int, int]]:
+    """Those that wait on a monitor, each with its connection's descriptor."""
+    found = []
+    while breaks is not None and breaks.poll(0):
+        found.append(struct.unpack("=HI", breaks.recv_multipart()[0]))
+    return found
+
+
+def close_socket(socket: Socket, breaks: Socket | None) -> None:
+    if breaks is not None:
+        socket.disable_monitor()  # first: an event with no reader would block ZMQ
+        breaks.close(linger=0)
+    socket.close()
 
 
 class Channel:
@@ -35,21 +69,26 @@ class Channel:
     answer the pings, so they wait neither for a step nor for the GIL.
     """
 
+    local = True  # the peer is a process of this machine
+
     def __init__(self, address: str, *, bind: bool, heartbeat_s: float | None = None) -> None:
-        self.codec = Codec()
+        self.codec = Codec(local=self.local)
         self._outbox: list[Raw] = []
-        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        self._socket.set(zmq.LINGER, 0)
-        for limit in (zmq.SNDHWM, zmq.RCVHWM):  # never drop a message; senders bound their work
-            self._socket.set(limit, 0)
-        self.breaks: zmq.Socket[bytes] | None = None  # gets a message when the link is lost
-        if heartbeat_s is not None:
-            self._socket.set(zmq.HEARTBEAT_IVL, int(250 * heartbeat_s))
-            self._socket.set(zmq.HEARTBEAT_TIMEOUT, int(1000 * heartbeat_s))
-            monitor = f"inproc://omnistage-monitor-{next(_monitors)}"
-            self.breaks = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, monitor)
-        (self._socket.bind if bind else self._socket.connect)(address)
+        self._socket = new_socket(zmq.DEALER, heartbeat_s)
+        self.breaks = None if heartbeat_s is None else monitor(self._socket)
+        try:
+            self._open(address, bind)
+        except BaseException:
+            self.close()
+            raise
         self.fd: int = self._socket.fileno()
+
+    def _open(self, address: str, bind: bool) -> None:
+        (self._socket.bind if bind else self._socket.connect)(address)
+
+    def is_lost(self) -> bool:
+        """Reads what `breaks` has to say."""
+        return any(event == zmq.EVENT_DISCONNECTED for event, _ in events(self.breaks))
 
     def send(self, message: Message) -> None:
         """Encodes at once, so that an EncodeError reaches the sender of this message alone."""
@@ -66,7 +105,10 @@ class Channel:
         if self._outbox:
             frame, self._outbox = self.codec.frame(self._outbox), []
             with suppress(zmq.Again):  # the peer is gone; whoever watches its process reports that
-                self._socket.send(frame, _NOBLOCK)
+                self._write(frame)
+
+    def _write(self, frame: bytearray) -> None:
+        self._socket.send(frame, _NOBLOCK)
 
     def receive(self) -> list[Message] | None:
         """The messages of the next frame, or None if no frame waits."""
@@ -79,10 +121,7 @@ class Channel:
         return messages
 
     def close(self) -> None:
-        if self.breaks is not None:
-            self._socket.disable_monitor()  # first: an event with no reader would block ZMQ
-            self.breaks.close(linger=0)
-        self._socket.close()
+        close_socket(self._socket, self.breaks)
         self.codec.pool.close()
         self.codec.borrower.close()
 
@@ -110,9 +149,7 @@ class LoopChannel:
             self._loop.call_soon(self._check_link, on_lost)
 
     def _check_link(self, on_lost: Callable[[], None]) -> None:
-        breaks = self._channel.breaks
-        while breaks is not None and not self._closed and breaks.poll(0):
-            breaks.recv_multipart()
+        if not self._closed and self._channel.is_lost():
             on_lost()
 
     def send(self, message: Message) -> None:
@@ -120,6 +157,11 @@ class LoopChannel:
             return
         self._channel.send(message)
         self._flush_soon()
+
+    def flush(self) -> None:
+        """Right after `send`, whose own flush will look for what has arrived."""
+        if not self._closed:
+            self._channel.flush()
 
     def _flush_soon(self) -> None:
         if not self._flush_due:

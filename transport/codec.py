@@ -15,7 +15,7 @@ from . import blocks
 from .blocks import Block
 from .messages import Died, Failed, Message
 from .parcels import Parcel
-from .segments import Borrower, Loan, Pool
+from .segments import Borrower, Loan, Pool, private_view
 
 MAX_BYTES = 4 * 2**30
 MAX_DEPTH = 256
@@ -35,9 +35,10 @@ class DecodeError(Exception):
 
 
 class Codec:
-    """One end of one channel."""
+    """One end of one channel. Unless it is `local`, all bytes travel in its frames."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, local: bool = True) -> None:
+        self._local = local
         self.max_bytes = MAX_BYTES  # of one message that this end sends
         self.seals = False  # blocks are decoded as parcels
         self.encoded_bytes = 0  # of all messages so far, with their shared memory
@@ -128,10 +129,12 @@ class Codec:
             return _plain(value)
         code, block, data = parts
         place: Any = data.data
-        if isinstance(value, Parcel) and isinstance(value.block.data, Loan):
-            place = value.block.data
-            self._loans.append(place)
-            self.pool.pass_on(place, value)
+        loan = value.block.data if isinstance(value, Parcel) else None
+        if not self._local:
+            place = private_view(loan).data if isinstance(loan, Loan) else place
+        elif isinstance(loan, Loan):
+            self._loans.append(place := loan)
+            self.pool.pass_on(loan, value)
         elif lent := self.pool.lend(data.size):
             place, target = lent
             self._loans.append(place)
@@ -148,6 +151,8 @@ class Codec:
         if code == PATH:
             return Path(os.fsdecode(bytes(body)))
         block = msgpack.decode(body, type=Block)
+        if isinstance(block.data, Loan) and not self._local:
+            raise ValueError("it names shared memory, which this link does not carry")
         if self.seals:
             parcel = Parcel(code, block)
             if isinstance(block.data, Loan):

@@ -107,6 +107,9 @@ class Load(Tagged, frozen=True):
     stage: str = ""
     replica: int = 0
     kind: str = ""  # the class of the options, as file.py:Name or package.module:Name
+    rank: int = 0
+    owner: str = ""  # of an attached stage: the same again when it reconnects
+    fresh: bool = False  # it is to start a new process
 
 
 class Submit(Tagged, frozen=True):
@@ -150,6 +153,15 @@ class Call(Tagged, frozen=True):
     kwargs: dict[str, Any]
     deadline: float  # seconds since the epoch; after it, the call is not started
     control: bool = False  # one of `Ready.controls`, for which the orchestrator picks the moment
+    rank: int | None = None  # the only one to run it
+    answer_from: int | None = 0  # None for a list of the answers of all that ran it
+
+
+class Step(Tagged, frozen=True):
+    """From rank 0 to the others. `marks` are how far each request has got there."""
+
+    ids: list[int]
+    marks: list[int]
 
 
 class Threads(Tagged, frozen=True):
@@ -165,6 +177,10 @@ class Shutdown(Tagged, frozen=True):
 
 class Hello(Tagged, frozen=True):
     """The stage is connected and waits for Load."""
+
+    pid: int = 0
+    time: float = 0  # its machine's clocks: since the epoch,
+    clock: float = 0  # and `perf_counter`
 
 
 class Downloading(Tagged, frozen=True):
@@ -183,6 +199,7 @@ class Ready(Tagged, frozen=True):
     controls: frozenset[str] = frozenset()
     schemas: dict[str, dict[str, Any]] = {}  # of its arguments, as JSON Schema
     makes: str = ""  # image, video, audio or transcript, if it is known to
+    ranks: list[tuple[int, int]] = []  # each one's pid and `weight_bytes`
 
 
 class Emit(Tagged, frozen=True):
@@ -248,6 +265,13 @@ class Died(Tagged, frozen=True):
 # Both ways.
 
 
+class Rendezvous(Tagged, frozen=True):
+    """Where rank 0 waits for the others."""
+
+    host: str
+    port: int
+
+
 class Release(Tagged, frozen=True):
     """These shared-memory segments go back to the side that made them."""
 
@@ -255,7 +279,7 @@ class Release(Tagged, frozen=True):
 
 
 Message = (
-    Load | Submit | Pieces | Credit | Abort | Call | Threads | Shutdown
+    Load | Submit | Pieces | Credit | Abort | Call | Step | Threads | Shutdown
     | Hello | Downloading | Ready | Emit | Taken | Stepped | Dropped | Done | Reply | Failed | Died
-    | Release
+    | Rendezvous | Release
 )  # fmt: skip

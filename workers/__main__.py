@@ -11,8 +11,10 @@ from contextlib import contextmanager
 
 from setproctitle import setproctitle
 
+from ..stages.sites import KEY_VARIABLE
 from ..transport.channel import Channel
 from ..transport.messages import Died
+from ..transport.tcp import TcpChannel
 from . import lifeline, logs
 from .downloads import reporting_downloads
 from .engine import fault_of
@@ -34,11 +36,16 @@ def importing() -> Iterator[None]:
 def main() -> None:
     label, address, parent = sys.argv[1], sys.argv[2], int(sys.argv[3])
     setproctitle(f"omnistage {label}")
-    channel = Channel(address, bind=False)
+    channel: Channel
+    if address.startswith("tcp://"):
+        channel = TcpChannel(address, os.environ.pop(KEY_VARIABLE), bind=False)
+    else:
+        channel = Channel(address, bind=False)
     try:
         load = greet(channel, parent)
-    finally:  # the connection outlives its file, so no kill can leave that behind
-        shutil.rmtree(os.path.dirname(address.removeprefix("ipc://")), ignore_errors=True)
+    finally:
+        if channel.local:  # the connection outlives its file, so no kill can leave that behind
+            shutil.rmtree(os.path.dirname(address.removeprefix("ipc://")), ignore_errors=True)
     if load is None:
         return
     lifeline.hold(parent)

@@ -104,6 +104,10 @@ class Engine(ABC, Generic[State]):
         """More of the job's streamed input has arrived, or its end."""
         job.need = job.need or ALONE
 
+    def mark(self, job: Job[State]) -> int:
+        """Stands for how far the job has got. All of a replica's ranks must agree on it."""
+        return 0
+
     def changing(self) -> AbstractContextManager[None]:
         """Surrounds a change to `model`, made while no request runs."""
         return nullcontext()

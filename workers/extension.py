@@ -9,6 +9,7 @@ import uvloop
 
 from ..stages.callables import find
 from ..stages.extension import MARK, WorkerExtension
+from ..stages.options import StageOptions
 from ..transport.errors import ConfigError
 from .engine import Engine
 
@@ -16,13 +17,16 @@ Method = Callable[..., Any]
 
 
 def extend(
-    source: str, engine: Engine[Any], stage: str, replica: int
+    options: StageOptions, engine: Engine[Any], stage: str, replica: int, rank: int
 ) -> Iterator[tuple[str, Method, bool]]:
     """Yields each method's name, what to call, and whether that needs a drain."""
+    source = str(options.worker_extension)
     kind = find("worker_extension", source, {})
     if not (isinstance(kind, type) and issubclass(kind, WorkerExtension)):
         raise ConfigError(f"worker_extension: {source} is not a subclass of WorkerExtension")
     extension = kind(stage, replica, engine)
+    if options.rank_count > 1:
+        extension.rank, extension.rank_count = rank, options.rank_count
     if kind.setup is not WorkerExtension.setup:
         _served(extension.setup, engine, drain=True)()
     for name, member in inspect.getmembers(kind, lambda member: hasattr(member, MARK)):

@@ -1,8 +1,10 @@
 """A stage's loop: receive, schedule, step, report."""
 
 import logging
+import os
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import structs
@@ -48,9 +50,11 @@ class Worker:
         options: StageOptions,
         stage: str = "",
         replica: int = 0,
+        rank: int = 0,
     ) -> None:
         self._channel = channel
         self._engine = engine
+        self._rank = rank
         self._options = options
         self._scheduler = Scheduler(engine.limits)
         self._watchdog = Watchdog(options.step_timeout)
@@ -59,13 +63,13 @@ class Worker:
         self._memory = PeakMemory()
         self._announced: Ready | None = None
         self._serving = True
-        self._profiler = Profiler(stage, replica)
+        self._profiler = Profiler(stage, replica, rank)
         self._controls = {**self._profiler.controls, **engine.controls}
         self._methods = {"jobs": lambda: len(self._jobs), **engine.methods}
         self._drains = dict.fromkeys(self._methods, False)
         if options.worker_extension:
             taken = self._methods.keys() | self._controls.keys()
-            for name, method, drain in extend(options.worker_extension, engine, stage, replica):
+            for name, method, drain in extend(options, engine, stage, replica, rank):
                 if name in taken:
                     raise ConfigError(f"worker_extension: the stage has a method {name!r} already")
                 self._methods[name], self._drains[name] = method, drain
@@ -78,9 +82,15 @@ class Worker:
                 for message in messages:
                     self._handle(message)
             elif batch := self._scheduler.next():
-                self._step([self._jobs[id] for id in batch])
+                self._run(batch)
             else:
                 self._wait()
+        self._leave()
+
+    def _run(self, batch: list[int]) -> None:
+        self._step([self._jobs[id] for id in batch])
+
+    def _leave(self) -> None:
         for job in list(self._jobs.values()):
             self._close(job)
         self._profiler.stop()
@@ -89,8 +99,10 @@ class Worker:
     def _announce(self) -> None:
         if self._announced is not self._engine.ready:
             ready = self._announced = self._engine.ready
-            controls = frozenset(self._controls)
-            self._channel.send(structs.replace(ready, methods=self._drains, controls=controls))
+            controls, ranks = frozenset(self._controls), [(os.getpid(), ready.weight_bytes)]
+            self._channel.send(
+                structs.replace(ready, methods=self._drains, controls=controls, ranks=ranks)
+            )
 
     def _handle(self, message: Message) -> None:
         match message:
@@ -109,7 +121,7 @@ class Worker:
                 self._close(self._jobs[id])
                 self._channel.send(Dropped(id))
             case Call():
-                self._call(message)
+                self._call(message, message.deadline - time.time())
             case Threads(count) if torch := sys.modules.get("torch"):
                 torch.set_num_threads(count)
             case Shutdown():
@@ -239,8 +251,8 @@ class Worker:
         self._watchdog.stop()
         del job.state
 
-    def _call(self, call: Call) -> None:
-        if (left := call.deadline - time.time()) <= 0:
+    def _call(self, call: Call, left: float) -> None:
+        if left <= 0:
             self._channel.send(Dropped(call.id))
             return
         methods = self._controls if call.control else self._methods
@@ -251,9 +263,20 @@ class Worker:
             if call.method not in methods:
                 public = (name for name in self._controls if not name.startswith("_"))
                 raise InvalidRequest(unknown("method", call.method, {*methods, *public}))
-            answer = methods[call.method](*call.args, **call.kwargs)
+            answer = self._answer(call, methods[call.method])
             self._announce()  # the caller may rely on what its call has changed
             self._channel.send(Reply(call.id, answer))
         except Exception as error:
             self._channel.send(Failed(call.id, fault_of(error)))
         self._watchdog.stop()
+
+    def _answer(self, call: Call, method: Callable[..., Any]) -> Any:
+        if call.rank not in (None, self._rank):
+            if self._drains.get(call.method):  # what one rank's caches drop, all must
+                with self._engine.changing():
+                    pass
+            return None
+        answer = method(*call.args, **call.kwargs)
+        if call.answer_from is None:
+            return [answer]
+        return answer if call.answer_from == self._rank else None

@@ -52,6 +52,7 @@ class Loras:
         self.limits = Limits(1)  # the engine puts its own here
         self.rewiring: Callable[[], AbstractContextManager[None]] = nullcontext
         self._loader = loader
+        self._refusal = options.lora_refusal
         self._most = options.max_cpu_loras
         self._scale = 1.0 if options.lora_scale is None else options.lora_scale
         self._ids = (f"{ADAPTER_PREFIX}{number:09}" for number in itertools.count())
@@ -116,6 +117,8 @@ class Loras:
         self, name: str, source: str, path: str, load_kwargs: Any, pin: bool, proven: bool
     ) -> dict[str, Any]:
         """In place of any with that name. One that is `proven` to load can wait for its use."""
+        if self._refusal:
+            raise InvalidRequest(self._refusal)
         adapter = Adapter(name, next(self._ids), source, path, load_kwargs)
         if name in self._named:
             self._check_removable(self._named[name])

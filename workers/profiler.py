@@ -16,12 +16,12 @@ _TORCH_PROFILER = threading.Lock()  # a process has one
 
 
 class Profiler:
-    def __init__(self, stage: str, replica: int) -> None:
+    def __init__(self, stage: str, replica: int, rank: int) -> None:
         self.controls: dict[str, Callable[..., Any]] = {
             "start_profile": self.start,
             "stop_profile": self.stop,
         }
-        self._label = f"{stage}-replica{replica}-rank0"
+        self._label = f"{stage}-replica{replica}-rank{rank}"
         self._range: Any = None  # marks a step, while a profiler runs
         self._torch_profiler: Any = None
         self._folder = Path()

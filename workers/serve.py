@@ -1,7 +1,9 @@
 """From a fresh channel to a worker, in a process or on a thread: say hello, load the engine."""
 
 import inspect
+import os
 import threading
+import time
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import msgspec
 from ..stages.callables import find
 from ..stages.options import located_code
 from ..transport.channel import Channel, readable
-from ..transport.messages import Died, Hello, Load
+from ..transport.messages import Died, Hello, Load, Message
 from .engine import fault_of
 from .loop import Worker
 
@@ -20,12 +22,17 @@ _IMPORTING = threading.Lock()
 
 def greet(channel: Channel, *lifelines: int) -> Load | None:
     """None if the parent has gone, or has changed its mind."""
-    channel.send(Hello())
+    channel.send(Hello(os.getpid(), time.time(), time.perf_counter()))
+    message = _next(channel, *lifelines)
+    return message if isinstance(message, Load) else None
+
+
+def _next(channel: Channel, *lifelines: int) -> Message | None:
     channel.flush()
     while (messages := channel.receive()) is None:
         if readable(channel.fd, *lifelines) != [channel.fd]:
             return None
-    return messages[0] if len(messages) == 1 and isinstance(messages[0], Load) else None
+    return messages[0] if len(messages) == 1 else None
 
 
 def load_worker(
@@ -37,6 +44,10 @@ def load_worker(
     source = located_code("engine", options.engine, folder)
     with importing:
         kind = find("type", source)
+    if options.rank_count > 1:
+        from .ranks.lockstep import load_rank  # imports torch
+
+        return load_rank(channel, load, options, kind, lambda: _next(channel))
     engine = kind(options, load.threads)
     return Worker(channel, engine, options, load.stage, load.replica)
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from ..transport.errors import InvalidRequest, listed, unknown
+from .ranks.shards import is_distributed, local, note_replacements, share_of, whole_shape
 
 Modules = Mapping[str, nn.Module]  # by the prefix of their weights' names
 Spec = tuple[list[int], bool]  # a shape, and whether the values are floating-point
@@ -29,6 +30,14 @@ class Place(NamedTuple):
     def tensor(self) -> Tensor:
         tensor: Tensor = getattr(self.layer, self.attribute)
         return tensor
+
+    @property
+    def shape(self) -> torch.Size:
+        """Of all ranks' parts together."""
+        return whole_shape(*self)
+
+    def share_of(self, whole: Tensor) -> Tensor:
+        return share_of(whole, *self)
 
 
 def places(modules: Modules) -> dict[str, Place]:
@@ -78,8 +87,8 @@ class Weights:
             own = self._places[name].tensor
             if name in self._quantized:
                 problems.append(f"{name} is quantized, and cannot be updated")
-            elif list(shape) != list(own.shape):
-                problems.append(f"{name} has the shape {list(own.shape)}, not {list(shape)}")
+            elif list(shape) != (whole := list(self._places[name].shape)):
+                problems.append(f"{name} has the shape {whole}, not {list(shape)}")
             elif floating != own.is_floating_point():
                 problems.append(f"{name} holds {own.dtype}, and other numbers were given")
         if problems:
@@ -130,8 +139,9 @@ class Weights:
     def load(self, files: Mapping[str, Path], version: int | str) -> None:
         """Weights that are discarded get theirs when they come back."""
         for name, file in files.items():
-            if not (own := self._places[name].tensor).is_meta:
-                own.copy_(load_file(file)[name])
+            place = self._places[name]
+            if not (own := local(place.tensor)).is_meta:
+                own.copy_(local(place.share_of(load_file(file)[name])))
         self._files.update(files)
         self._kept_names.difference_update(files)
         self.version = version
@@ -145,6 +155,7 @@ class Weights:
                 self._homes.setdefault(layer, away[0])
         for layer in self._homes:
             _move(layer, torch.device("cpu"))
+        note_replacements(self._modules.values())
 
     def keep_edits(self) -> None:
         """Before `discard`. The file has no name, so it ends with this process, as the edits do."""
@@ -171,8 +182,11 @@ class Weights:
                 if name not in self._quantized:
                     self._samples[name] = _sample(place.tensor)
         for _, place in self._parameters():
-            shape, dtype = place.tensor.shape, place.tensor.dtype
-            _put(place, _parameter(torch.empty(shape, dtype=dtype, device="meta")))
+            if is_distributed(own := place.tensor):
+                _put(place, _parameter(torch.empty_like(own, device="meta")))
+            else:
+                _put(place, _parameter(torch.empty(own.shape, dtype=own.dtype, device="meta")))
+        note_replacements(self._modules.values())
 
     def bring_back(self, load_again: Callable[[], Modules]) -> None:
         if self._samples is not None:
@@ -187,6 +201,7 @@ class Weights:
         for layer, device in self._homes.items():
             _move(layer, device)
         self._homes.clear()
+        note_replacements(self._modules.values())
 
     def _reload(self, load_again: Callable[[], Modules], samples: dict[str, Tensor]) -> None:
         own = dict(self._parameters())
@@ -215,9 +230,12 @@ class Weights:
                 _put(place, _parameter(kept[name].to(self._homes.get(place.layer, "cpu"))))
             elif name in self._files:
                 device = self._homes.get(place.layer, "cpu")
-                _put(place, _parameter(load_file(self._files[name])[name].to(device, copy=True)))
+                tensor = place.share_of(load_file(self._files[name])[name])
+                _put(place, _parameter(tensor.to(device, copy=True)))
+            elif (share := place.share_of(fresh[name].tensor)) is not fresh[name].tensor:
+                _put(place, _parameter(share))
             else:
-                _put(place, fresh[name].tensor)
+                _put(place, share)
 
     def _parameters(self) -> Iterator[tuple[str, Place]]:
         return ((n, p) for n, p in self._places.items() if p.attribute in p.layer._parameters)
@@ -246,18 +264,18 @@ def _specs(source: Path) -> list[tuple[str, Spec]]:
 
 def _is_quantized(tensor: Tensor) -> bool:
     packed = isinstance(tensor, nn.Parameter) and tensor.dtype.itemsize == 1
-    return packed or type(tensor) not in (nn.Parameter, Tensor)
+    return packed or type(local(tensor)) not in (nn.Parameter, Tensor)
 
 
 def _sample(tensor: Tensor) -> Tensor:
     """Enough to tell another checkpoint by."""
-    flat = tensor.flatten()
+    flat = local(tensor).flatten()
     return flat[:: max(1, len(flat) // 61)].to("cpu", torch.float64, copy=True).nan_to_num()
 
 
 def _is_same(fresh: Tensor, place: Place, sample: Tensor) -> bool:
     """Not for quantized weights, which some kernels lay out anew at their first use."""
-    return fresh.shape == place.tensor.shape and _sample(fresh).equal(sample)
+    return fresh.shape == place.shape and _sample(place.share_of(fresh)).equal(sample)
 
 
 def _parameter(tensor: Tensor) -> nn.Parameter:

@@ -27,6 +27,7 @@ from . import cuts, lora
 from .ledger import Ledger
 from .loading import load_pipe
 from .outputs import gather
+from .parallel.plan import Plan
 from .pipeline import Pipeline
 from .run import Run, advance_together
 from .speedups import Speedups
@@ -58,13 +59,17 @@ class DiffusionEngine(ControlledEngine[Painting]):
         self._options = options
         if options.offload and self.device.type == "cpu":
             raise ConfigError("offload: needs an accelerator, and this stage runs on the CPU")
+        plan = Plan(options.parallel, self.device) if options.rank_count > 1 else None
+        self._loads_on_cpu = bool(options.offload or (plan and plan.shards))
         with LOADING:
             pipe = self._first_pipe = self.model = self._load()
+        if plan:
+            plan.apply(pipe)
         pipeline = self._pipeline = Pipeline(pipe, self.device)
         loras = self._loras = Loras(options, pipeline.components, lora.DiffusionLoader(pipe))
         pipeline.parks = options.step_execution
         pipeline.activate, pipeline.adapts = loras.activate, loras.layers.adapts
-        self._speedups = Speedups(options, pipeline)
+        self._speedups = Speedups(options, pipeline, plan)
         self.methods = self._speedups.methods
         if self._speedups.offload:
             loras.rewiring = self._speedups.offload.pause
@@ -79,7 +84,7 @@ class DiffusionEngine(ControlledEngine[Painting]):
         self._serve(pipe, options)
 
     def _load(self) -> Any:
-        home = torch.device("cpu") if self._options.offload else self.device
+        home = torch.device("cpu") if self._loads_on_cpu else self.device
         return load_pipe(self._options, self.dtype, home, self.load_kwargs)
 
     def _serve(self, pipe: Any, options: DiffusionOptions) -> None:
@@ -195,6 +200,9 @@ class DiffusionEngine(ControlledEngine[Painting]):
                 self._settle(job)
             except Exception as error:
                 job.error = error
+
+    def mark(self, job: Job[Painting]) -> int:
+        return sum(run.forwards for run in job.state.runs)
 
     def _advance_own(self, runs: list[Run]) -> None:
         """One request's outputs may still fit one at a time."""

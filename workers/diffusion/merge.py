@@ -72,6 +72,8 @@ class Denoiser:
         """All that a warm-up finds out."""
         self.parks = self.part == "denoiser"
         self.unit = 0.0  # the elements that count as one row of a step; 0 for a row of any size
+        # Runs a forward in parts of its rows, given its arguments, those per row, and their rows.
+        self.by_rows: Callable[[dict[str, Any], set[Path], int], Any] | None = None
         self.ragged = False  # texts of different lengths may share a forward
         self._shared: set[Path] = set()
 
@@ -126,14 +128,31 @@ class Denoiser:
             for name, part in _items(output):
                 self.observe(part, rows, (*path, name))
 
+    def output_rows(self, output: Any, rows: int, path: Path = _OUTPUT) -> set[Path]:
+        """The parts of an output that are per row."""
+        if self._is_per_row(output, path, rows):
+            return {path}
+        parts = _items(output) if isinstance(output, dict | list | tuple) else ()
+        return {own for name, part in parts for own in self.output_rows(part, rows, (*path, name))}
+
+    @staticmethod
+    def joined(outputs: list[Any], per_row: set[Path]) -> Any:
+        return _join(outputs, _OUTPUT, per_row) if len(outputs) > 1 else outputs[0]
+
     def merged(self, calls: list[Call]) -> list[Any]:
         """One forward; returns each call's part of its output."""
         edges = [0, *accumulate(call.rows for call in calls)]
         arguments = _join(self._padded(calls), (), calls[0].per_row)
-        return self._split(self.forward(**arguments), _OUTPUT, edges)
+        if self.by_rows and edges[-1] > 1:
+            output = self.by_rows(arguments, calls[0].per_row, edges[-1])
+        else:
+            output = self.forward(**arguments)
+        return self._split(output, _OUTPUT, edges)
 
     def alone(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """With the arguments as the pipeline gave them, unless a cache needs them padded."""
+        if self.by_rows and call.rows > 1:
+            return self.by_rows(call.arguments, call.per_row, call.rows)
         if self.steady and self.ragged:
             args, kwargs = (), self._padded([call])[0]
         output = self.forward(*args, **kwargs)
@@ -169,6 +188,39 @@ def _join(values: list[Any], path: Path, per_row: set[Path]) -> Any:
         ]
         return _rebuilt(first, parts)
     return first
+
+
+def select_rows(whole: Any, per_row: set[Path], rows: list[int], *, output: bool = False) -> Any:
+    """Of a forward's arguments, or of its output. `rows` rise, and the last may repeat."""
+
+    def select(value: Any, path: Path) -> Any:
+        if path in per_row and value is not None:
+            if isinstance(value, list):
+                return [value[row] for row in rows]
+            own = value[rows[0] : rows[-1] + 1]
+            return (
+                torch.cat([own, *[own[-1:]] * (len(rows) - len(own))])
+                if len(own) < len(rows)
+                else own
+            )
+        if isinstance(value, dict | list | tuple):
+            return _rebuilt(value, [select(part, (*path, name)) for name, part in _items(value)])
+        return value
+
+    return select(whole, _OUTPUT if output else ())
+
+
+def map_tensors(value: Any, function: Callable[..., Any]) -> Any:
+    if isinstance(value, dict | list | tuple):
+        return _rebuilt(value, [map_tensors(part, function) for _, part in _items(value)])
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def tensors_of(value: Any) -> list[Tensor]:
+    """In the order of `map_tensors`."""
+    if isinstance(value, dict | list | tuple):
+        return [tensor for _, part in _items(value) for tensor in tensors_of(part)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def _items(container: Any) -> Iterator[tuple[Any, Any]]:

@@ -45,11 +45,7 @@ class Pipeline:
             name: c for name, c in pipe.components.items() if isinstance(c, torch.nn.Module)
         }
         self.modules = list(self.components.values())
-        self.denoisers = {
-            name: module
-            for name, module in self.components.items()
-            if inspect.signature(module.forward).parameters.keys() & TIME_ARGUMENTS
-        }
+        self.denoisers = denoisers_of(pipe)
         self.text_encoders = {n: m for n, m in self.components.items() if "text_encoder" in n}
         self.has_decoder = any(hasattr(module, "decode") for module in self.modules)
         self.sample_rate = _sample_rate(self.components)
@@ -198,6 +194,15 @@ class Pipeline:
         for module, dtype in self._dtypes:
             if module.dtype != dtype:
                 module.to(dtype)
+
+
+def denoisers_of(pipe: Any) -> dict[str, Any]:
+    return {
+        name: module
+        for name, module in pipe.components.items()
+        if isinstance(module, torch.nn.Module)
+        and inspect.signature(module.forward).parameters.keys() & TIME_ARGUMENTS
+    }
 
 
 def has_adapters(module: Any) -> bool:

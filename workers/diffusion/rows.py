@@ -7,6 +7,7 @@ import time
 import torch
 
 from ..memory import give_back, is_out_of_memory
+from ..ranks.team import agreed
 from .merge import Call
 
 log = logging.getLogger(__name__)
@@ -39,9 +40,12 @@ def measure_rows(
             if flat or 2 * requests * costs[requests] > SLOWEST_STEP_S:
                 break
         # In turns, so that a burst of other work, as another stage loads, spoils no one size.
-        until = time.perf_counter() + 2 * SLOWEST_STEP_S
+        began = time.perf_counter()
         for _ in range(_ROUNDS):
-            if time.perf_counter() + sum(n * cost for n, cost in costs.items()) < until:
+            if (
+                agreed(time.perf_counter() - began) + sum(n * cost for n, cost in costs.items())
+                < 2 * SLOWEST_STEP_S
+            ):
                 for requests in costs:
                     measure(requests)
     except Exception as error:
@@ -60,4 +64,4 @@ def _seconds(call: Call, requests: int, device: torch.device) -> float:
     call.denoiser.merged([call] * requests)
     if device.type != "cpu":
         torch.accelerator.synchronize()
-    return time.perf_counter() - began
+    return agreed(time.perf_counter() - began)

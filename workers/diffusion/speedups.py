@@ -12,6 +12,7 @@ from .cache.stock import Magnitudes
 from .compiling import compile_denoisers
 from .intercept import intercept
 from .offload import Offload, offload
+from .parallel.plan import Plan
 from .pipeline import Pipeline
 from .prompt_cache import PromptCache
 from .run import Run
@@ -20,7 +21,10 @@ log = logging.getLogger(__name__)
 
 
 class Speedups:
-    def __init__(self, options: DiffusionOptions, pipeline: Pipeline) -> None:
+    def __init__(
+        self, options: DiffusionOptions, pipeline: Pipeline, plan: Plan | None = None
+    ) -> None:
+        self.plan = plan
         self.methods: dict[str, Callable[..., Any]] = {}
         self._options = options
         self._magnitudes: Magnitudes | None = None
@@ -58,6 +62,8 @@ class Speedups:
             self.methods["prompt_cache_bytes"] = lambda: prompts.bytes
         self.coders = []  # those whose calls might merge too
         self._intercepted = intercept(pipeline)
+        if plan:
+            plan.intercept(pipeline, [x for x in self._intercepted if x.part == "denoiser"])
         for each in self._intercepted:
             each.steady = bool(options.cache)
             wanted = each.part == "decoder" or (each.part == "text_encoder" and not self._prompts)

@@ -59,7 +59,7 @@ def choose_mode(pipeline: Pipeline, example: dict[str, Any], first: Run) -> Verd
         runs = [Run(pipeline, example, 0), Run(pipeline, other, 1)]
         try:
             merges = _overlap(runs, merge)
-            exact = _exact(pipeline)
+            exact = is_exact(pipeline)
             return _same(runs[0], first, exact) and _same(runs[1], second, exact), merges
         except Exception:
             return False, 1
@@ -105,7 +105,7 @@ def try_coders(pipeline: Pipeline, example: dict[str, Any], coders: list[Denoise
             else:
                 for run in live:
                     run.advance()
-        if all(_same(*each, _exact(pipeline)) for each in zip(runs, references, strict=True)):
+        if all(_same(*each, is_exact(pipeline)) for each in zip(runs, references, strict=True)):
             return [call for coder, call in calls.items() if coder in coders]
     except Exception:
         log.debug("encoders and decoders stay apart", exc_info=True)
@@ -134,7 +134,7 @@ def _overlap(runs: list[Run], merge: bool) -> int:
     return merges
 
 
-def _exact(pipeline: Pipeline) -> bool:
+def is_exact(pipeline: Pipeline) -> bool:
     """Whether merging should change no more than the last digits of a float32."""
     dtypes = {getattr(module, "dtype", torch.float32) for module in pipeline.modules}
     return dtypes == {torch.float32} and pipeline.device.type == "cpu"  # a GPU may use TF32
@@ -168,7 +168,7 @@ def try_padding(pipeline: Pipeline, example: dict[str, Any]) -> None:
             pair = [denoiser.describe((), call.arguments, Digests())]
             pair += filter(None, [denoiser.with_another_text(call)])
             denoiser.ragged = len(pair) == 2 and all(
-                _close(_values(got), _values(denoiser.forward(**each.arguments)), _exact(pipeline))
+                is_close(got, denoiser.forward(**each.arguments), is_exact(pipeline))
                 for each, got in zip(pair, denoiser.merged(pair), strict=True)
             )
         except Exception:  # an attention backend that takes no mask, say
@@ -176,7 +176,9 @@ def try_padding(pipeline: Pipeline, example: dict[str, Any]) -> None:
         denoiser.steady = steady
 
 
-def _close(got: Any, expected: Any, exact: bool) -> bool:
+def is_close(got: Any, expected: Any, exact: bool) -> bool:
+    """Of two forwards' outputs."""
+    got, expected = _values(got), _values(expected)
     error = np.abs(got - expected).mean() / np.abs(expected).mean()
     return bool(error <= (1e-4 if exact else 0.03))
 

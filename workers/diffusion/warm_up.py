@@ -8,6 +8,7 @@ from typing import Any
 from ...stages.diffusion import DiffusionOptions
 from ...stages.options import check_names
 from ...transport.errors import ConfigError
+from ..ranks.team import agreed
 from .pipeline import Pipeline
 from .rows import measure_rows
 from .speedups import Speedups
@@ -49,7 +50,7 @@ class WarmUp:
         if given is None and "prompt" in pipeline.signature.names:
             example.setdefault("prompt", "night sky")
         sped_up = options.cache or options.compile or options.attention or options.offload
-        self.wanted = bool(given is not None or self._may_merge or sped_up)
+        self.wanted = bool(given is not None or self._may_merge or sped_up or speedups.plan)
         try:
             if self.wanted:
                 check_names(example, pipeline.signature)
@@ -59,13 +60,20 @@ class WarmUp:
         except Exception as error:
             if given is not None:
                 raise ConfigError(f"warmup: {error}") from error
+            if options.parallel.cfg > 1:
+                raise ConfigError(
+                    "parallel.cfg: needs a `warmup` example, to see whether the guidance branches "
+                    f"share a forward; a guess gave {error!r}"
+                ) from error
             log.info("the first request will be the warm-up example: a guess gave %r", error)
 
     def run(self, example: dict[str, Any]) -> None:
         short, first = shortened(self._pipeline, example)
         self._speedups.calibrate(example, first)
-        if self._may_merge:
-            verdict = choose_mode(self._pipeline, short, first)
+        verdict = choose_mode(self._pipeline, short, first) if self._may_merge else None
+        if plan := self._speedups.plan:
+            plan.check(self._pipeline, short, verdict is not None and verdict.mode == "merged")
+        if verdict:
             if verdict.mode == "merged":
                 rows = self._rows(short)
                 self._merge_coders(short, rows)
@@ -79,16 +87,19 @@ class WarmUp:
         for call in calls if options.compile else ():
             for requests in (1, 2, 3):
                 call.denoiser.merged([call] * requests)
+        least = plan.least_rows if (plan := self._speedups.plan) else 1
         if options.rows_per_step:
             return options.rows_per_step
         for call in calls:  # a larger picture than the example's counts as more rows
             call.denoiser.unit = call.row_size
-        return measure_rows(calls[-1], self._pipeline.device, options.max_batch_size)
+        return max(least, measure_rows(calls[-1], self._pipeline.device, options.max_batch_size))
 
     def _merge_coders(self, example: dict[str, Any], rows: int) -> None:
         pipeline = self._pipeline
         seconds = solo(pipeline, example).ledger.seconds()
-        quick = [each for each in self._speedups.coders if seconds[each.part] < _QUICK_CODER_S]
+        quick = [
+            each for each in self._speedups.coders if agreed(seconds[each.part]) < _QUICK_CODER_S
+        ]
         for call in try_coders(pipeline, example, quick) if quick else ():
             own = measure_rows(call, pipeline.device, self._options.max_batch_size, _CODER_GAIN)
             call.denoiser.parks = own > call.rows

@@ -14,6 +14,7 @@ from ..control import ControlledEngine
 from ..engine import Job
 from ..lora import Loras, Selection
 from ..model import LOADING, weight_bytes
+from ..ranks.team import agreed
 from ..scheduler import Limits
 from ..weights import Modules
 from .intake import Intake
@@ -21,6 +22,7 @@ from .linear import prepack, unpack
 from .loading import load_vision, model_class
 from .lora import TextLoader
 from .modes import choose_mode
+from .parallel import distributed_config
 from .prompt import Prompter
 from .writing import Writing
 
@@ -35,6 +37,8 @@ class TextEngine(ControlledEngine[Writing]):
         tokenizer = AutoTokenizer.from_pretrained(options.model, **hub)
         with LOADING:
             self._class = model_class(options, hub)
+            if options.rank_count > 1:
+                self.load_kwargs["distributed_config"] = distributed_config(options, hub)
             model = self.model = self._load()
             vision = load_vision(options, hub, self._class, model)
 
@@ -48,7 +52,8 @@ class TextEngine(ControlledEngine[Writing]):
         prepack(model)
         mode = choose_mode(model, vision, prompter)
         self._loras = Loras(options, {"": model}, TextLoader(model))
-        budget = int(options.kv_cache_memory or self._spare_memory() // 4)
+        mode.sharded = options.parallel.tensor > 1
+        budget = int(options.kv_cache_memory or -agreed(-self._spare_memory()) // 4)
         capacity = budget // mode.token_bytes(model)
         if capacity < (options.max_model_len or 2):
             raise ConfigError(
@@ -80,7 +85,8 @@ class TextEngine(ControlledEngine[Writing]):
         model = self._class.from_pretrained(
             self._options.model, dtype=self.dtype or "auto", **self.load_kwargs
         )
-        return model if "device_map" in self.load_kwargs else model.to(self.device)
+        placed = self.load_kwargs.keys() & {"device_map", "distributed_config"}
+        return model if placed else model.to(self.device)
 
     def _load_again(self) -> Modules:
         return {"": self._load()}
@@ -120,6 +126,10 @@ class TextEngine(ControlledEngine[Writing]):
         self._loras.activate(jobs[0].state.lora)
         self._forward(jobs)
         self.limits.rows_per_step = self._runner.rows_per_step()
+
+    def mark(self, job: Job[Writing]) -> int:
+        tokens = job.state.sequence.tokens
+        return hash((len(tokens), *tokens[-1:]))
 
     @torch.inference_mode()
     def _forward(self, jobs: list[Job[Writing]]) -> None:

@@ -27,7 +27,8 @@ def prepack(model: Any) -> None:
     ):
         for name, module in model.named_modules():
             plain = type(module) in (nn.Linear, Conv1D) and type(module.weight) is nn.Parameter
-            if plain and ADAPTER_PREFIX not in name:
+            planned = getattr(module.forward, "__name__", "") == "tp_forward"  # it has collectives
+            if plain and not planned and ADAPTER_PREFIX not in name:
                 weight = module.weight if type(module) is nn.Linear else module.weight.T
                 module.forward = _packed(weight.contiguous(), module.bias)
 

@@ -24,6 +24,7 @@ class Mode:
     reason: str = ""
     layout: Layout | None = None  # of a packed model
     takes_turns: bool = True
+    sharded: bool = False
 
     def token_bytes(self, model: Any) -> int:
         if self.layout:
@@ -40,6 +41,8 @@ class Mode:
 
     @property
     def cache_refusal(self) -> str:
+        if self.sharded:
+            return "cannot go with `parallel.tensor`: each rank holds only its own heads"
         if self.layout is None:
             return f"it needs the mode `packed`, and this model runs as `{self.name}`"
         return "the model's layers differ in shape" if len(set(self.layout.layers)) > 1 else ""

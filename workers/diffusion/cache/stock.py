@@ -39,7 +39,7 @@ def block_lists(model: Any) -> list[list[Any]]:
 class Streams:
     """Where a kind of block takes and returns its image tokens and, perhaps, its text tokens."""
 
-    def __init__(self, block: Any) -> None:
+    def __init__(self, block: Any, option: str = "cache") -> None:
         signature = inspect.signature(type(block).forward)
         self._names = list(signature.parameters)[1:]
         try:
@@ -47,7 +47,7 @@ class Streams:
         except ValueError:  # one that returns a single tensor needs no introduction
             if signature.return_annotation not in (torch.Tensor, "torch.Tensor"):
                 raise ConfigError(
-                    f"cache: diffusers does not know what a {type(block).__name__} returns"
+                    f"{option}: diffusers does not know what a {type(block).__name__} returns"
                 ) from None
             known = TransformerBlockMetadata(0, None, hidden_states_argument_name=self._names[0])
             TransformerBlockRegistry.register(type(block), known)
@@ -64,6 +64,11 @@ class Streams:
     def given(self, args: Any, kwargs: Any) -> list[Any]:
         arguments = dict(zip(self._names, args, strict=False)) | kwargs
         return [arguments[name] for name in self._places]
+
+    def replaced(self, args: Any, kwargs: Any, streams: list[Any]) -> dict[str, Any]:
+        """The call's arguments by name, with these in place of what it was `given`."""
+        others = dict(zip(self._places, streams, strict=True))
+        return dict(zip(self._names, args, strict=False)) | dict(kwargs) | others
 
     def returned(self, output: Any) -> list[Any]:
         return [output[i] for i in self._places.values()] if len(self._places) > 1 else [output]

@@ -1,0 +1,61 @@
+"""In place of a process: the connection to a stage that `omnistage stage` runs."""
+
+import asyncio
+from collections.abc import Callable
+
+from ..transport.errors import ConfigError, StageDied
+from ..transport.tcp import TcpChannel
+from .link import Ending
+from .options import StageOptions
+from .sites import key_for
+
+
+class Attachment:
+    """Ending it only hangs up. The stage drops its requests, and waits for the next connection."""
+
+    def __init__(self, address: str, options: StageOptions) -> None:
+        self._address = address
+        self._key = key_for(address, options.site.key_file)
+        self._patience_s = options.site.patience_s
+        self._on_exit: Callable[[Ending], None] | None = None
+        self._loop = asyncio.get_running_loop()
+
+    def channel(self, heartbeat_s: float) -> TcpChannel:
+        self._heartbeat_s = heartbeat_s
+        self._channel = TcpChannel(self._address, self._key, bind=False, heartbeat_s=heartbeat_s)
+        return self._channel
+
+    def start(self, on_exit: Callable[[Ending], None]) -> int:
+        self._on_exit = on_exit
+        self._timer = self._loop.call_later(self._patience_s, self._check_reached)
+        return 0
+
+    def _check_reached(self) -> None:
+        if not self._channel.greeted:
+            how = f"within its connect_timeout of {self._patience_s:g} s"
+            self._end(StageDied(f"did not answer at {self._address} {how}"))
+
+    def on_lost(self) -> None:
+        if self._channel.greeted:
+            how = f"that was closed, or silent for its heartbeat_timeout of {self._heartbeat_s:g} s"
+            self._end(StageDied(f"lost its link to {self._address}: {how}"))
+        else:
+            key = "it has another key or none" if self._key else "it wants a key"
+            self._end(ConfigError(f"hung up at {self._address}: {key}, or no stage listens there"))
+
+    def _end(self, ending: Ending = 0) -> None:
+        self._timer.cancel()
+        on_exit, self._on_exit = self._on_exit, None
+        if on_exit:
+            on_exit(ending)
+
+    def kill(self) -> None:
+        self._loop.call_soon(self._end)
+
+    terminate = kill
+
+    def is_stopped(self) -> bool:
+        return False
+
+    def last_output(self) -> str:
+        return ""

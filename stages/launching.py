@@ -1,0 +1,51 @@
+"""Starts a replica wherever its options put it."""
+
+import sys
+from collections.abc import Sequence
+
+from ..transport.errors import ConfigError
+from ..transport.messages import Load
+from .attached import Attachment
+from .callables import name_of
+from .environment import environment
+from .inline import StageThread
+from .link import Launcher, Link, Watcher
+from .options import StageOptions
+from .process import StageProcess, log
+from .ranks import RankGroup
+
+
+def launch(
+    name: str,
+    replica: int,
+    options: StageOptions,
+    threads: int,
+    watcher: Watcher,
+    owner: str = "",
+    fresh: bool = False,
+) -> Link | RankGroup:
+    """`threads` are for all of its ranks. `owner` and `fresh` are as in `Load`."""
+    title = f"{name}:{replica}"
+    titles = (
+        [f"{title}.{n}" for n in range(options.rank_count)] if options.rank_count > 1 else [title]
+    )
+    threads = options.threads or max(1, threads // len(titles))
+    launchers: Sequence[Launcher]
+    try:
+        if (site := options.site).address:
+            launchers = [Attachment(site.addresses[replica], options)]
+        elif site.launcher == "ray":
+            from .on_ray import place  # Ray is an extra, and slow to import
+
+            launchers, threads = place(titles, options)
+        elif options.inline:
+            launchers = [StageThread(title)]
+        else:
+            launchers = [StageProcess(t, environment(options, n)) for n, t in enumerate(titles)]
+    except ConfigError as error:
+        raise ConfigError(f"stage {name!r} (replica {replica}): {error}", stage=name) from None
+    paths, level, kind = list(map(str, sys.path)), log.getEffectiveLevel(), name_of(type(options))
+    load = Load(options, paths, threads, level, name, replica, kind, 0, owner, fresh)
+    if len(launchers) == 1:
+        return Link(load, launchers[0], watcher)
+    return RankGroup(load, launchers, watcher)

@@ -1,0 +1,115 @@
+"""The option `parallel`: how a replica's work and weights are spread over its ranks."""
+
+import math
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, structs
+
+from ..transport.errors import ConfigError
+
+MAX_RANKS = 256
+Degree = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
+
+# The options that a mode cannot go with, and why.
+_OWN_ROWS = "its state is for whole forwards, and each rank runs a part of one"
+_CUT = "each rank holds a part of the weights"
+_CUTTING = dict.fromkeys(("offload", "quantization", "compile"), _CUT)
+_CONFLICTS = {
+    "data": {"cache": _OWN_ROWS},
+    "cfg": {"cache": _OWN_ROWS},
+    "ulysses": {"cache": _OWN_ROWS},
+    "ring": {"cache": _OWN_ROWS, "attention": "it needs a kernel that returns log-sum-exp"},
+    "pipeline": {"cache": _OWN_ROWS, **_CUTTING},
+    "tensor": _CUTTING,
+    "hsdp": _CUTTING,
+}
+
+
+class Hsdp(Struct, frozen=True, forbid_unknown_fields=True):
+    """`shard` ranks hold one copy of the weights between them, and there are `replicate` copies."""
+
+    shard: Annotated[int, Meta(ge=2, le=MAX_RANKS)]
+    replicate: Degree = 1
+
+
+class DiffusionParallel(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The first six multiply. `hsdp` and `vae` use the same ranks, or make some if there is one."""
+
+    data: Degree = 1
+    cfg: Degree = 1
+    pipeline: Degree = 1
+    ring: Degree = 1
+    ulysses: Degree = 1
+    tensor: Degree = 1
+    hsdp: Degree | Hsdp = 1
+    vae: Degree = 1
+
+    @property
+    def grid(self) -> dict[str, int]:
+        """Outermost first: the modes that talk most get neighbouring ranks."""
+        inner = {name: getattr(self, name) for name in ("pipeline", "ring", "ulysses", "tensor")}
+        return {"rows": self.data * self.cfg} | inner
+
+    @property
+    def ranks(self) -> int:
+        shards = self.hsdp if isinstance(self.hsdp, int) else self.hsdp.shard * self.hsdp.replicate
+        return next((n for n in (math.prod(self.grid.values()), shards) if n > 1), self.vae)
+
+    @property
+    def shard(self) -> int:
+        return self.hsdp if isinstance(self.hsdp, int) else self.hsdp.shard
+
+    @property
+    def modes(self) -> list[str]:
+        return [name for name, degree in structs.asdict(self).items() if degree != 1]
+
+    def check(self, options: Any) -> None:
+        ranks, modes = self.ranks, self.modes
+        if ranks > MAX_RANKS:
+            raise ConfigError(f"parallel: makes {ranks} ranks, over the limit of {MAX_RANKS}")
+        copies = self.hsdp.replicate if isinstance(self.hsdp, Hsdp) else ranks // self.shard
+        if copies * self.shard != ranks:
+            raise ConfigError(
+                f"parallel.hsdp: `shard` times `replicate` must be the {ranks} ranks that the "
+                "other modes make"
+            )
+        if self.vae > ranks:
+            raise ConfigError(f"parallel.vae: the other modes make only {ranks} ranks")
+        for a, others in (("hsdp", ("tensor", "pipeline")), ("pipeline", ("ulysses", "ring"))):
+            for b in others if a in modes else ():
+                if b in modes:
+                    raise ConfigError(f"parallel.{a}: cannot go with `{b}`")
+        for mode in modes:
+            for option, why in _CONFLICTS.get(mode, {}).items():
+                if getattr(options, option):
+                    raise ConfigError(f"{option}: cannot go with `parallel.{mode}`: {why}")
+        _check_placed_by_us(options, ranks)
+
+
+class TextParallel(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Both use the same ranks: `expert` for the experts, `tensor` for the other layers."""
+
+    tensor: Degree = 1
+    expert: Degree = 1
+
+    @property
+    def ranks(self) -> int:
+        return max(self.tensor, self.expert)
+
+    def check(self, options: Any) -> None:
+        if min(self.tensor, self.expert) not in (1, self.ranks):
+            raise ConfigError("parallel.expert: uses the ranks of `tensor`, so they must be equal")
+        _check_placed_by_us(options, self.ranks)
+
+
+def lora_refusal(parallel: DiffusionParallel | TextParallel) -> str:
+    for mode in ("tensor", "expert", "pipeline"):
+        if getattr(parallel, mode, 1) > 1:
+            return f"adapters cannot go with `parallel.{mode}`: {_CUT}; merge it into them first"
+    return ""
+
+
+def _check_placed_by_us(options: Any, ranks: int) -> None:
+    for key in ("device_map", "distributed_config", "parallel_config") if ranks > 1 else ():
+        if key in options.load_kwargs:
+            raise ConfigError(f"load_kwargs.{key}: `parallel` places the weights already")

@@ -1,0 +1,1 @@
+"""A replica of several processes, joined by torch.distributed."""

@@ -1,0 +1,41 @@
+"""`tensor` and `expert`, by transformers' plans: each rank reads only its part of the weights."""
+
+from typing import Any
+
+from transformers import AutoConfig
+from transformers.distributed import DistributedConfig
+
+from ...stages.text import TextOptions
+from ...transport.errors import ConfigError
+
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
+
+
+def distributed_config(options: TextOptions, hub: dict[str, Any]) -> Any:
+    parallel = options.parallel
+    config = AutoConfig.from_pretrained(options.model, **hub).get_text_config()
+    counts = {
+        "tensor": ("attention heads", getattr(config, "num_attention_heads", None)),
+        "expert": ("experts", next(filter(None, (getattr(config, n, 0) for n in _EXPERTS)), None)),
+    }
+    for mode, plan in (("tensor", "base_model_tp_plan"), ("expert", "base_model_ep_plan")):
+        if (degree := getattr(parallel, mode)) > 1:
+            if not getattr(config, plan, None):
+                raise ConfigError(
+                    f"parallel.{mode}: transformers has no `{plan}` for {config.model_type!r}"
+                )
+            _check_divides(mode, degree, *counts[mode])
+    if parallel.tensor > 1:  # fewer of these than ranks are copied, if the plan allows for it
+        shared = getattr(config, "num_key_value_heads", None)
+        plans = config.base_model_tp_plan.items()
+        if any(path.endswith("k_proj") and style == "colwise" for path, style in plans):
+            _check_divides("tensor", parallel.tensor, "key and value heads", shared)
+    plan = None if parallel.tensor > 1 else {}
+    return DistributedConfig(tp_size=parallel.ranks, tp_plan=plan, ep_size=parallel.expert)
+
+
+def _check_divides(mode: str, degree: int, what: str, count: Any) -> None:
+    if isinstance(count, int) and count % degree:
+        raise ConfigError(
+            f"parallel.{mode}: the model has {count} {what}, which cannot be split {degree} ways"
+        )
