@@ -9,6 +9,7 @@ from typing import Self, TypeVar
 
 import anyio
 
+from ..stages.launching import prepare
 from ..stages.options import MAX_REPLICAS
 from ..transport.errors import Aborted, InvalidRequest, OmniError, unknown
 from ..transport.messages import Signature
@@ -68,7 +69,8 @@ class Lifecycle:
         self._loaded: asyncio.Future[None] = loop.create_future()
         try:
             self._deciders = deciders(self.config)
-            for stage in self._stages.values():
+            await prepare(self.config.stages.values())
+            for stage in self._stages.values() if self._state == "starting" else ():
                 stage.fleet.start()
             await self._loaded
             if self._state != "starting":

@@ -14,6 +14,7 @@ from ..stages.client import Report, StageClient
 from ..stages.options import StageOptions
 from ..transport.errors import DeadlineExceeded, OmniError, StageDied
 from ..transport.messages import Abort, Dropped, Emit, Ready, Stepped, Taken, Threads
+from .courier import Courier
 from .record import Record
 from .restarts import RestartPolicy
 from .results import Failure, Rank, ReplicaHealth
@@ -141,10 +142,17 @@ class Replica:
             raise StageDied(message, stage=self._name)
         self._calls += 1
         try:
-            return await self.client.call(method, args, kwargs, timeout, **how)
+            return await self._send_call(method, args, kwargs, timeout, **how)
         finally:
             self._calls -= 1
             self._changed.set()
+
+    async def _send_call(
+        self, method: str, args: list[Any], kwargs: Any, timeout: float, **how: Any
+    ) -> Any:
+        if self._remote and how.get("control"):
+            return await Courier(self.client, self._record.spool, timeout).call(method, args, how)
+        return await self.client.call(method, args, kwargs, timeout, **how)
 
     def _launch(self, fresh: bool = False) -> None:
         self._thread_count = self._options.threads or self._threads.while_loading
@@ -177,7 +185,7 @@ class Replica:
             try:
                 for method, args in self._record.calls():
                     limit = self._options.init_timeout
-                    await self.client.call(method, args, {}, limit, control=True)
+                    await self._send_call(method, args, {}, limit, control=True)
             except OmniError as error:
                 self.client.kill(f"could not be given the stage's state: {error}")
             else:

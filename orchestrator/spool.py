@@ -1,73 +1,12 @@
-"""A private folder for what a replica must be able to read again: adapters and updated weights.
+"""What the orchestrator keeps in a stage's spool."""
 
-They are copied here because a trainer goes on to overwrite or delete its own files."""
-
-import fcntl
-import os
 import shutil
-import tempfile
-import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..stages.lora import PEFT_CONFIG, adapter_file
-from ..transport.errors import StageError
+from ..stages.spool import Spool, forget
 
-_PREFIX = "omnistage-spool-"
-
-
-class Spool:
-    def __init__(self) -> None:
-        self._root: Path | None = None
-
-    @contextmanager
-    def folder(self) -> Iterator[Path]:
-        """A new one, which stays unless the block raises."""
-        made = None
-        try:
-            made = Path(tempfile.mkdtemp(dir=self._root or self._create()))
-            yield made
-        except BaseException as error:
-            if made is not None:
-                shutil.rmtree(made, ignore_errors=True)
-            if isinstance(error, OSError):
-                raise StageError(
-                    f"no copy could be kept in {tempfile.gettempdir()}: {error}"
-                ) from None
-            raise
-
-    def _create(self) -> Path:
-        """A lock shows that the folder's owner lives, so it is locked before it gets its name."""
-        _remove_orphans()
-        unnamed = Path(tempfile.mkdtemp(prefix="omnistage-"))
-        lock = os.open(unnamed, os.O_RDONLY)
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        root = unnamed.rename(unnamed.with_name(unnamed.name.replace("omnistage-", _PREFIX)))
-        self._root, self._remove = root, weakref.finalize(self, _remove, root, lock, os.getpid())
-        return root
-
-    def close(self) -> None:
-        if self._root is not None:
-            self._remove()
-
-
-def _remove(root: Path, lock: int, owner: int) -> None:
-    if os.getpid() == owner:  # not a fork of it
-        shutil.rmtree(root, ignore_errors=True)
-        os.close(lock)
-
-
-def _remove_orphans() -> None:
-    """Those of orchestrators that were killed."""
-    for root in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-        with suppress(OSError):
-            lock = os.open(root, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(root)
-            finally:
-                os.close(lock)
+__all__ = ["Spool", "copy_adapter", "forget"]
 
 
 def copy_adapter(path: Path, folder: Path) -> Path:
@@ -75,10 +14,3 @@ def copy_adapter(path: Path, folder: Path) -> Path:
     if (config := file.parent / PEFT_CONFIG).is_file():
         shutil.copyfile(config, folder / PEFT_CONFIG)
     return Path(shutil.copyfile(file, folder / file.name))
-
-
-def forget(file: Path) -> None:
-    """Its folder goes with the last file."""
-    file.unlink(missing_ok=True)
-    with suppress(OSError):
-        file.parent.rmdir()

@@ -1,7 +1,8 @@
 """Starts a replica wherever its options put it."""
 
+import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ..transport.errors import ConfigError
 from ..transport.messages import Load
@@ -13,6 +14,16 @@ from .link import Launcher, Link, Watcher
 from .options import StageOptions
 from .process import StageProcess, log
 from .ranks import RankGroup
+
+
+async def prepare(stages: Iterable[StageOptions]) -> None:
+    """Before the first of them is launched."""
+    if waits := [options.site.patience_s for options in stages if options.site.launcher == "ray"]:
+        if importlib.util.find_spec("ray") is None:
+            raise ConfigError("launcher: ray is not installed; omnistage has it as the extra `ray`")
+        from .on_ray import connect  # slow to import
+
+        await connect(max(waits))
 
 
 def launch(
@@ -35,7 +46,7 @@ def launch(
         if (site := options.site).address:
             launchers = [Attachment(site.addresses[replica], options)]
         elif site.launcher == "ray":
-            from .on_ray import place  # Ray is an extra, and slow to import
+            from .on_ray import place
 
             launchers, threads = place(titles, options)
         elif options.inline:

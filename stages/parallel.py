@@ -21,7 +21,7 @@ _CONFLICTS = {
     "ring": {"cache": _OWN_ROWS, "attention": "it needs a kernel that returns log-sum-exp"},
     "pipeline": {"cache": _OWN_ROWS, **_CUTTING},
     "tensor": _CUTTING,
-    "hsdp": _CUTTING,
+    "hsdp": {"cache": "FSDP changes the blocks' classes, by which it knows them", **_CUTTING},
 }
 
 

@@ -48,7 +48,9 @@ class Site(Struct, frozen=True):
         """The options that change."""
         attached, on_ray = self.address is not None, self.launcher == "ray"
         for address in self.addresses:
-            endpoint("address", address)
+            host, port = endpoint("address", address)
+            if host == "*" or not port:
+                raise ConfigError(f"address: {address!r} names no one host and port")
         refusals = {
             "address: a stage that is attached to takes no `launcher`": attached and self.launcher,
             "inline: cannot go with `address` or `launcher`": inline

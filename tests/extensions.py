@@ -71,3 +71,7 @@ class SumEngine(Engine):
 
     def close(self, job):
         pass
+
+
+class PostOptions(SumOptions, frozen=True, kw_only=True, tag="post"):
+    address: str = ""

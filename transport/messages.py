@@ -155,6 +155,7 @@ class Call(Tagged, frozen=True):
     control: bool = False  # one of `Ready.controls`, for which the orchestrator picks the moment
     rank: int | None = None  # the only one to run it
     answer_from: int | None = 0  # None for a list of the answers of all that ran it
+    carried: bool = False  # its paths are those of files that were sent ahead
 
 
 class Step(Tagged, frozen=True):

@@ -23,7 +23,6 @@ from .messages import Message
 PIECE_BYTES = 2**20  # heartbeats pass between pieces, however large a frame and slow the link
 # A ZMQ message's first byte. The greeting's form must never change.
 LAST, MORE, GREETING = b"\0", b"\1", b"o"
-_REBUFFS = 3
 
 
 class Mismatch(DecodeError):
@@ -58,6 +57,7 @@ def open_socket(own: Socket, address: str, key: str | None, bind: bool) -> str:
             own.set(zmq.CURVE_SERVERKEY, zmq.curve_public(server))
     try:
         if not bind:
+            own.set(zmq.HANDSHAKE_IVL, 0)  # whoever connects has a deadline of its own
             own.connect(address)
             return address
         if host != "*" and ":" not in host:  # ZMQ would take a name for an interface's
@@ -123,7 +123,6 @@ class TcpChannel(Channel):
         self._bound = bind
         self._peer: Peer | None = None
         self._lost = False
-        self._rebuffs = 0
         super().__init__(address, bind=bind, heartbeat_s=heartbeat_s)
         self._connections = Connections(self.breaks)
 
@@ -137,13 +136,12 @@ class TcpChannel(Channel):
         return self._peer is not None
 
     def is_lost(self) -> bool:
-        """Before the greeting: whether the peer keeps hanging up, as on a wrong key."""
+        """Before the greeting: whether the peer has hung up, as on a wrong key."""
         ended = self._connections.ended()
         if self._peer is not None:
             self._lost |= self._peer.fd in ended
         elif not self._bound:
-            self._rebuffs += len(ended)
-            return self._rebuffs >= _REBUFFS
+            self._lost |= bool(ended)
         return self._lost
 
     def _write(self, frame: bytearray) -> None:

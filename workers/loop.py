@@ -30,6 +30,7 @@ from ..transport.messages import (
     Submit,
     Threads,
 )
+from .depot import Depot
 from .engine import Engine, Job, fault_of
 from .extension import extend
 from .memory import PeakMemory, give_back, is_out_of_memory
@@ -64,7 +65,8 @@ class Worker:
         self._announced: Ready | None = None
         self._serving = True
         self._profiler = Profiler(stage, replica, rank)
-        self._controls = {**self._profiler.controls, **engine.controls}
+        self._depot = Depot()
+        self._controls = {**self._profiler.controls, **self._depot.controls, **engine.controls}
         self._methods = {"jobs": lambda: len(self._jobs), **engine.methods}
         self._drains = dict.fromkeys(self._methods, False)
         if options.worker_extension:
@@ -94,6 +96,7 @@ class Worker:
         for job in list(self._jobs.values()):
             self._close(job)
         self._profiler.stop()
+        self._depot.close()
         self._engine.shut_down()
 
     def _announce(self) -> None:
@@ -276,7 +279,7 @@ class Worker:
                 with self._engine.changing():
                     pass
             return None
-        answer = method(*call.args, **call.kwargs)
+        answer = method(*self._depot.found(call.args) if call.carried else call.args, **call.kwargs)
         if call.answer_from is None:
             return [answer]
         return answer if call.answer_from == self._rank else None

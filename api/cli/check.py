@@ -14,7 +14,10 @@ def draw(config: Config) -> None:
     nodes = {REQUEST: Tree(Text(REQUEST, "bold"))}
     for name in config.graph.order:
         options = config.stages[name]
-        notes = [options.type, options.subject]
+        notes = [options.type, *filter(None, [options.subject])]
+        notes += [f"at {', '.join(options.site.addresses)}"] * bool(options.site.address)
+        notes += ["on Ray"] * (options.site.launcher == "ray")
+        notes += [f"{options.rank_count} ranks"] * (options.rank_count > 1)
         notes += [f"{options.replicas} replicas"] * (options.replicas > 1)
         notes += ["inline"] * options.inline
         notes += ["optional"] * options.optional + ["output"] * (name in config.outputs)

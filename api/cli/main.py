@@ -13,6 +13,7 @@ from .check import draw
 from .modes import report_modes
 from .overrides import overridden
 from .run import run
+from .stage import host_stage
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -75,6 +76,16 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         "--admin-key", metavar="KEY", help="turns on /admin; default: $OMNISTAGE_ADMIN_KEY"
     )
     server.add_argument("--otel", action="store_true", help="export OpenTelemetry spans")
+    about = "run one stage by itself, for a config to attach to by `address`"
+    host = commands.add_parser("stage", parents=[configured], help=about, description=about)
+    host.add_argument("name", metavar="NAME", help="the stage")
+    host.add_argument("--listen", metavar="tcp://HOST:PORT", help="default: the stage's `address`")
+    host.add_argument(
+        "--key-file", type=Path, metavar="FILE", help="default: `key_file`, or $OMNISTAGE_STAGE_KEY"
+    )
+    host.add_argument(
+        "--replica", type=int, default=0, metavar="N", help="which of `per_replica` and `address`"
+    )
     return parser, commands.choices
 
 
@@ -120,6 +131,8 @@ def main() -> None:
             from .serve import serve  # the other commands need no web framework
 
             sys.exit(serve(source, args))
+        if command == "stage":
+            sys.exit(host_stage(source, args))
         draw(load_config(source))
         if args.run:
             sys.exit(report_modes(source, args))

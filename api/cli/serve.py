@@ -16,6 +16,7 @@ from ..orchestrator.watched import Watched
 from ..server.running import run
 from ..server.service import Access, Service
 from ..transport.errors import ConfigError
+from .logs import show_log
 
 if TYPE_CHECKING:
     from ..server.tracing import Tracing
@@ -30,11 +31,7 @@ def serve(source: Source, args: Namespace) -> int:
         raise ConfigError("the admin key must differ from the API key")
     omni = Watched(source)
     tracing = _tracing() if args.otel else None
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    # What the stages print is logged under names of its own.
-    handler.addFilter(lambda r: args.verbose or r.name == log.name or r.levelno >= logging.WARNING)
-    log.addHandler(handler)
+    show_log(args.verbose)
     with suppress(ValueError, OSError):  # each client takes a descriptor, and 1,024 is usual
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

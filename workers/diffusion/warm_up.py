@@ -72,7 +72,7 @@ class WarmUp:
         self._speedups.calibrate(example, first)
         verdict = choose_mode(self._pipeline, short, first) if self._may_merge else None
         if plan := self._speedups.plan:
-            plan.check(self._pipeline, short, verdict is not None and verdict.mode == "merged")
+            plan.check(first, verdict is not None and verdict.mode == "merged")
         if verdict:
             if verdict.mode == "merged":
                 rows = self._rows(short)

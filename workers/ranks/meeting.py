@@ -8,6 +8,7 @@ from datetime import timedelta
 import psutil
 import torch
 import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from ...stages.environment import NODE
 from ...stages.options import ModelOptions
@@ -53,9 +54,9 @@ def join(
         port = listener.getsockname()[1]
         channel.send(Rendezvous(host, port))
         channel.flush()
-        store = dist.TCPStore(host, port, size, True, timeout, master_listen_fd=listener.detach())
+        store = TCPStore(host, port, size, True, timeout, master_listen_fd=listener.detach())
     elif isinstance(place := next_message(), Rendezvous):
-        store = dist.TCPStore(place.host, place.port, size, False, timeout)
+        store = TCPStore(place.host, place.port, size, False, timeout)
     else:
         raise SystemExit
     backend = "gloo"

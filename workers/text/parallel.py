@@ -30,8 +30,8 @@ def distributed_config(options: TextOptions, hub: dict[str, Any]) -> Any:
         plans = config.base_model_tp_plan.items()
         if any(path.endswith("k_proj") and style == "colwise" for path, style in plans):
             _check_divides("tensor", parallel.tensor, "key and value heads", shared)
-    plan = None if parallel.tensor > 1 else {}
-    return DistributedConfig(tp_size=parallel.ranks, tp_plan=plan, ep_size=parallel.expert)
+    dense: Any = None if parallel.tensor > 1 else {}  # its own plan, or none
+    return DistributedConfig(tp_size=parallel.ranks, tp_plan=dense, ep_size=parallel.expert)
 
 
 def _check_divides(mode: str, degree: int, what: str, count: Any) -> None:

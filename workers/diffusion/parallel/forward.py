@@ -1,6 +1,7 @@
 """One denoiser's forward over the ranks: all have the same arguments, and get the same output."""
 
 import logging
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -27,9 +28,12 @@ class Spread:
         rows: Team,
         sequence: SequenceSplit | None,
         relay: Relay | None,
+        is_changed: Callable[[], bool],
     ) -> None:
         self._denoiser, self._stock = denoiser, denoiser.forward
         self._close, self._rows, self._sequence, self._relay = close, rows, sequence, relay
+        # Processors that a call has swapped in, as PAG's, tie rows together and know of no ranks.
+        self._is_changed = is_changed
         self._whole_because: Exception | None = None
         denoiser.forward = lambda *args, **kwargs: self._run([(args, kwargs)])[0]
 
@@ -37,6 +41,8 @@ class Spread:
         """Each rank takes as many rows, the last one again if there are too few. Along a line of
         blocks they go in several batches, so that its ranks work at once."""
         team, denoiser = self._rows, self._denoiser
+        if self._is_changed():
+            return denoiser.forward(**arguments)
         each = -(-rows // team.size)
         own = [min(row, rows - 1) for row in range(team.rank * each, (team.rank + 1) * each)]
         size = -(-each // self._relay.team.size) if self._relay else each
@@ -63,10 +69,10 @@ class Spread:
             world().raise_any(failure)
         elif failure:
             raise failure
-        return map_tensors(outputs, relay.from_last) if relay else outputs  # type: ignore[no-any-return]
+        return map_tensors(outputs, relay.from_last) if relay else outputs
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._sequence and self._sequence.usable:
+        if self._sequence and self._sequence.usable and not self._is_changed():
             try:
                 with self._close.together(), self._sequence.splitting():
                     return self._stock(*args, **kwargs)

@@ -12,6 +12,7 @@ from ....transport.errors import ConfigError
 from ...ranks.team import Team, world
 from ..merge import Call, Denoiser
 from ..pipeline import Pipeline, denoisers_of
+from ..run import Run
 from ..trial import first_calls, is_exact
 from . import sharding
 from .blocks import Relay
@@ -77,14 +78,21 @@ class Plan:
         for (name, model), denoiser in zip(pipeline.denoisers.items(), denoisers, strict=True):
             if hsdp:
                 denoiser.forward = functools.partial(sharding.resetting, model, denoiser.forward)
-            parts = self._sequences.get(name), self._relays.get(name)
+            parts = self._sequences.get(name), self._relays.get(name), pipeline.is_changed
             self._spreads[denoiser] = Spread(denoiser, close, self._team("rows"), *parts)
 
-    def check(self, pipeline: Pipeline, example: dict[str, Any], merges: bool) -> None:
+    def check(self, first: Run, merges: bool) -> None:
         """Once the warm-up has learnt which arguments are per row. Rows are split from here on."""
         if not self._spreads:
             return
-        calls = first_calls(pipeline, example)
+        splitting = [m for m in self._parallel.modes if m in ("data", "cfg", "ulysses", "ring")]
+        if first.changed_the_model and splitting:
+            raise ConfigError(
+                f"parallel.{splitting[0]}: this pipeline's call swaps the model's attention "
+                "processors, so its forwards cannot be split"
+            )
+        pipeline = first.pipeline
+        calls = first_calls(pipeline, first.arguments)
         self._check_rows(calls, merges)
         for call in calls:
             self._spreads[call.denoiser].check(call, is_exact(pipeline))

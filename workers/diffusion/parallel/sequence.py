@@ -5,7 +5,7 @@ diffusers' own attention for this needs an accelerator and, for a ring, lengths 
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,8 @@ from ...ranks.team import Team
 from .ring import ring_attention
 
 _MOST_LAYOUTS = 2**16
+Method = TypeVar("Method")
+_uncompiled: Callable[[Method], Method] = torch.compiler.disable
 
 
 class TooShort(Exception):
@@ -52,7 +54,7 @@ class SequenceSplit:
         finally:
             self._on = False
 
-    @torch.compiler.disable
+    @_uncompiled
     def own_part(self, whole: Tensor, dim: int) -> Tensor:
         if not self._on:
             return whole
@@ -70,7 +72,7 @@ class SequenceSplit:
             self._layouts[course] = torch.stack(self._team.gather(torch.tensor(own)), 1).tolist()
         return self._layouts[course]
 
-    @torch.compiler.disable
+    @_uncompiled
     def whole(self, own: Tensor, dim: int) -> Tensor:
         return self._joined(own, dim, self._lengths(own.shape[dim])[0]) if self._on else own
 
@@ -82,7 +84,7 @@ class SequenceSplit:
         each = zip(self._team.gather(padded), lengths, strict=True)
         return torch.cat([part.narrow(dim, 0, length) for part, length in each], dim)
 
-    @torch.compiler.disable
+    @_uncompiled
     def attend(self, backend: Callable[..., Tensor], **given: Any) -> Tensor:
         """Of this rank's queries over all ranks' keys: [batch, tokens, heads, dim]."""
         if not self._on:

@@ -65,7 +65,8 @@ class _Tiles:
         try:
             with (
                 _set(decoder, forward=first_time),
-                _set(self._vae, **dict.fromkeys(self._blends, stop)),suppress(_Blending)
+                _set(self._vae, **dict.fromkeys(self._blends, stop)),
+                suppress(_Blending),
             ):
                 stock(z, *args, **kwargs)
         except Exception as error:

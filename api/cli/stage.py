@@ -1,0 +1,48 @@
+"""`omnistage stage`."""
+
+import asyncio
+import os
+import signal
+from argparse import Namespace
+
+import uvloop
+
+from ..orchestrator.config import load_stage
+from ..orchestrator.host import Host
+from ..orchestrator.sources import Source
+from ..stages.sites import key_for
+from ..transport.addresses import endpoint
+from ..transport.errors import ConfigError
+from .logs import show_log
+
+
+def host_stage(source: Source, args: Namespace) -> int:
+    """Returns the exit status."""
+    written, options = load_stage(source, args.name)
+    if not 0 <= args.replica < options.replicas:
+        raise ConfigError(f"--replica: the stage has {options.replicas}, counted from 0")
+    site = written.site
+    address = args.listen or next(iter(site.addresses[args.replica :]), None)
+    if address is None:
+        raise ConfigError("--listen: is needed, as the stage has no `address`")
+    endpoint("--listen", address)
+    named = site.key_file and source.folder / os.path.expanduser(site.key_file)
+    key = key_for(address, args.key_file or named)
+    show_log(args.verbose)
+
+    async def run() -> int:
+        host, loop = Host(args.name, args.replica, written, options), asyncio.get_running_loop()
+        received: list[int] = []
+
+        def on_signal(number: int) -> None:
+            if received:  # the stage's process goes with this one
+                os._exit(128 + number)
+            received.append(number)
+            host.stop()
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, on_signal, number)
+        await host.run(address, key)
+        return 128 + received[0]
+
+    return uvloop.run(run())

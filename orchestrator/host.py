@@ -1,0 +1,256 @@
+"""One replica that runs by itself, for an orchestrator to attach to. It keeps the stage's process
+alive, and passes messages between that and one TCP peer at a time."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import anyio
+from msgspec import msgpack, structs
+
+from ..stages.client import KILL_S
+from ..stages.cpus import usable_cpus
+from ..stages.launching import launch
+from ..stages.link import LEAVE_S, TERMINATE_S
+from ..stages.options import StageOptions, size_in_bytes
+from ..stages.sites import Site
+from ..transport.codec import EncodeError
+from ..transport.errors import ConfigError, OmniError, StageDied
+from ..transport.listener import Listener
+from ..transport.messages import (
+    Abort,
+    Call,
+    Died,
+    Done,
+    Downloading,
+    Dropped,
+    Failed,
+    Fault,
+    Hello,
+    Load,
+    Message,
+    Pieces,
+    Ready,
+    Reply,
+    Shutdown,
+    Submit,
+)
+from .restarts import RestartPolicy
+
+log = logging.getLogger("omnistage")
+LET_GO_S = 30.0  # for the requests of a peer that has gone; then the process is replaced
+# What the orchestrator does about a stage is for its own config to say.
+_NOT_THE_STAGES = {
+    *Site.__struct_fields__,
+    *("inputs", "when", "unless", "defaults", "optional", "replicas", "retries"),
+    *("init_timeout", "stall_timeout", "heartbeat_timeout", "max_restarts", "restart_backoff"),
+}
+
+
+class Host:
+    """Each connection starts from a stage with no requests, and as its config describes it."""
+
+    def __init__(
+        self, name: str, replica: int, written: StageOptions, options: StageOptions
+    ) -> None:
+        self._name, self._replica = name, replica
+        self._written, self._options = written, options.of_replica(replica)
+        self._loop = asyncio.get_running_loop()
+        self._policy = RestartPolicy(options.max_restarts, options.restart_backoff)
+        self._ended: asyncio.Future[None] = self._loop.create_future()
+        self._exited = asyncio.Event()
+        self._exited.set()
+        self._timer: asyncio.Handle = self._loop.call_soon(lambda: None)
+        self._delay = 0.0  # from the process's exit to the next one's start
+        self._ready: Ready | None = None
+        self._ready_at: float | None = None  # None until a first process has loaded
+        self._downloading = False
+        self._used = self._changed = False  # by any peer, and by a call that alters its state
+        self._open: set[int] = set()  # requests and calls that it has yet to answer
+        self._peer: bytes | None = None
+        self._owner = ""
+        self._serving = False  # the peer has been told Ready
+
+    async def run(self, address: str, key: str | None) -> None:
+        """Until `stop`. Raises if the stage cannot load, or keeps dying."""
+        heartbeat_s = self._options.heartbeat_timeout
+        self._listener = Listener(address, key, heartbeat_s, self._greet, self._hear, self._part)
+        self._listener.codec.seals, self._listener.codec.max_bytes = True, 2**63
+        try:
+            log.info("stage %r listens at %s", self._name, self._listener.address)
+            self._start()
+            await self._ended
+        finally:
+            self.stop()
+            self._tell_death(Fault("StageDied", "it was stopped on its machine"))
+            self._listener.close()
+            self._timer.cancel()
+            if not self._exited.is_set():
+                self._link.close()
+                with anyio.move_on_after(LEAVE_S + TERMINATE_S + KILL_S, shield=True):
+                    await self._exited.wait()
+
+    def stop(self, error: OmniError | None = None) -> None:
+        if not self._ended.done():
+            self._ended.set_exception(error) if error else self._ended.set_result(None)
+
+    # The process.
+
+    def _start(self) -> None:
+        self._link = launch(self._name, self._replica, self._options, usable_cpus(), self)
+        self._link.codec.seals = self._link.codec.pool.usable  # values pass through unopened
+        self._exited.clear()
+
+    def _start_again(self) -> None:
+        try:
+            self._start()
+        except OSError as error:
+            self.stop(StageDied(f"stage {self._name!r} got no new process: {error}"))
+
+    def _replace(self, why: str) -> None:
+        log.info("starting a new process: %s", why)
+        self._forget(0)
+        self._link.close()
+
+    def _forget(self, delay: float) -> None:
+        self._timer.cancel()
+        self._ready, self._delay = None, delay
+        self._used = self._changed = self._downloading = False
+        self._open.clear()
+
+    def on_message(self, message: Message) -> None:
+        match message:
+            case Ready():
+                if self._ready is None:
+                    self._ready_at = time.monotonic()
+                    log.info("stage %r is ready", self._name)
+                self._ready = message
+            case Downloading(active):
+                self._downloading = active
+            case Done(id) | Failed(id) | Dropped(id) | Reply(id):
+                self._open.discard(id)
+                self._policy.clear()
+        if self._peer is not None and (self._serving or isinstance(message, Downloading)):
+            self._listener.send(self._peer, message)
+        else:
+            self._offer()
+
+    def on_death(self, error: OmniError) -> None:
+        kind: Any = "ConfigError" if isinstance(error, ConfigError) else "StageDied"
+        self._tell_death(Fault(kind, f"on its machine, {error}", error.traceback))
+        delay = None
+        if self._ready_at is not None:
+            served_s = time.monotonic() - self._ready_at if self._ready else 0
+            delay = self._policy.on_death(served_s, excused=bool(self._open))
+        if delay is None:
+            self.stop(error)
+        else:
+            log.warning("restarting in %g s: %s", delay, error)
+            self._forget(delay)
+
+    def on_exit(self) -> None:
+        self._exited.set()
+        if not self._ended.done():
+            self._timer = self._loop.call_later(self._delay, self._start_again)
+
+    # The peer.
+
+    def _greet(self, peer: bytes) -> None:
+        self._listener.send(peer, Hello(0, time.time(), time.perf_counter()))
+
+    def _hear(self, peer: bytes, message: Message) -> None:
+        if isinstance(message, Load):
+            self._admit(peer, message)
+        elif isinstance(message, Shutdown):
+            self._part(peer)
+        elif peer == self._peer and self._serving:
+            self._pass_on(peer, message)
+
+    def _pass_on(self, peer: bytes, message: Message) -> None:
+        try:
+            self._link.send(message)
+        except EncodeError as error:  # over this machine's `max_payload`
+            assert isinstance(message, Submit | Call | Pieces)
+            if isinstance(message, Pieces):
+                self._link.kill(f"was ended: {error}")
+            else:
+                self._listener.send(peer, Failed(message.id, Fault("InvalidRequest", str(error))))
+            return
+        if isinstance(message, Submit | Call):
+            self._open.add(message.id)
+        if isinstance(message, Call) and self._ready:
+            alters = message.control and not message.method.startswith(("_", "list_"))
+            self._changed |= alters or bool(self._ready.methods.get(message.method))
+
+    def _admit(self, peer: bytes, load: Load) -> None:
+        refusal = next(_differences(load.options, self._written), None)
+        if load.stage != self._name:
+            refusal = f"its address is that of the stage {self._name!r}"
+        elif self._peer is not None and load.owner != self._owner:
+            refusal = "another orchestrator or replica is attached to it"
+        if refusal:
+            log.warning("refused a peer: %s", refusal)
+            self._listener.send(peer, Died(Fault("ConfigError", refusal)))
+            return
+        if self._peer is not None:  # it has noticed the break before we have
+            self._part(self._peer)
+        log.info("an orchestrator has attached")
+        self._peer, self._owner = peer, load.owner
+        if load.fresh and self._used:
+            self._replace("the orchestrator asks for one")
+        if self._downloading:
+            self._listener.send(peer, Downloading(True))
+        self._offer()
+
+    def _offer(self) -> None:
+        """Not before the last peer's requests have ended: this one may use the same ids."""
+        if self._ready and not self._open:
+            self._timer.cancel()
+            if self._peer is not None and not self._serving:
+                self._serving = self._used = True
+                self._listener.send(self._peer, self._ready)
+
+    def _part(self, peer: bytes) -> None:
+        if peer != self._peer:
+            return
+        log.info("the orchestrator has gone")
+        self._peer, served, self._serving = None, self._serving, False
+        if self._changed:
+            self._replace("calls had changed the last one")
+        elif served and self._open:
+            for id in self._open:
+                self._link.send(Abort(id))
+            self._timer = self._loop.call_later(LET_GO_S, self._replace, "a request is stuck")
+
+    def _tell_death(self, fault: Fault) -> None:
+        if self._peer is not None:
+            self._listener.send(self._peer, Died(fault))
+        self._peer, self._serving = None, False
+
+
+def _differences(theirs: dict[str, Any], written: StageOptions) -> Iterator[str]:
+    """An option that the orchestrator's config sets for the stage, and that would be ignored."""
+
+    def plain(value: Any) -> Any:
+        return msgpack.decode(msgpack.encode(value, enc_hook=str))
+
+    if theirs.get("type") != written.type:
+        yield f"type: it is {written.type!r} on its machine"
+    for field in structs.fields(written):
+        make = field.default_factory
+        unset = "" if field.required else make() if callable(make) else field.default
+        given = plain(theirs.get(field.encode_name, unset))
+        if field.name not in _NOT_THE_STAGES and given != plain(unset):
+            ours = getattr(written, field.name)
+            if field.name == "max_payload":
+                ours = size_in_bytes(field.name, ours)
+            if given != plain(ours):
+                yield f"{field.name}: differs from the config on its machine, which is what counts"
+    edges = (theirs.get("inputs") or {}).items()
+    wanted = {name: edge.get("transform") for name, edge in edges if isinstance(edge, dict)}
+    for name in {*wanted, *written.edges}:
+        applied = written.edges[name].transform if name in written.edges else None
+        if wanted.get(name) != applied:
+            yield f"inputs.{name}.transform: runs on the stage's machine, so must be the same there"

@@ -1,0 +1,74 @@
+"""Worker extensions that see what each rank does, and make one of them fail."""
+
+import os
+import time
+from collections import Counter
+
+import torch
+from torch import nn
+
+from omnistage import WorkerExtension, rpc_method
+
+
+def count_work(pipe):
+    """The numbers that come out of each component's linear layers and convolutions."""
+    counts = Counter()
+    for name, component in pipe.components.items():
+        for layer in component.modules() if isinstance(component, nn.Module) else ():
+            if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d):
+                layer.register_forward_hook(
+                    lambda _, __, output, name=name: counts.update({name: output.numel()})
+                )
+    return counts
+
+
+class Witness(WorkerExtension):
+    def setup(self):
+        self.counts = count_work(self.model) if hasattr(self.model, "components") else Counter()
+        self.calls = 0
+        self.trap = None
+
+    @rpc_method(drain=False)
+    def work(self):
+        """Since the last call."""
+        counts = dict(self.counts)
+        self.counts.clear()
+        return counts
+
+    @rpc_method(drain=False)
+    def who(self, rank="a keyword of the user's"):
+        self.calls += 1
+        return [self.rank, self.rank_count, os.getpid(), self.calls, rank]
+
+    @rpc_method(drain=False)
+    def total(self, number):
+        own = torch.tensor(number + self.rank)
+        torch.distributed.all_reduce(own)
+        return own.item()
+
+    @rpc_method(drain=False)
+    def fail_on(self, rank):
+        if self.rank == rank:
+            raise ZeroDivisionError("on purpose")
+
+    @rpc_method
+    def touch(self):
+        """Changes nothing, but is declared to."""
+
+    @rpc_method(drain=False)
+    def set_trap(self, component, layer, how, rows=0):
+        """That layer fails for inputs of more than so many rows."""
+
+        def spring(_, given):
+            if len(given[0]) > rows:
+                if how == "stall":
+                    time.sleep(600)
+                raise {"memory": MemoryError, "error": ZeroDivisionError}[how]("on purpose")
+
+        model = getattr(self.model, component)
+        self.trap = model.get_submodule(layer).register_forward_pre_hook(spring)
+
+    @rpc_method(drain=False)
+    def clear_trap(self):
+        if self.trap:
+            self.trap.remove()
