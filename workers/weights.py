@@ -12,7 +12,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from ..transport.errors import InvalidRequest, listed, unknown
-from .ranks.shards import is_distributed, local, note_replacements, share_of, whole_shape
+from .ranks.shards import (
+    is_distributed,
+    laid_out_like,
+    local,
+    note_replacements,
+    share_of,
+    whole_shape,
+)
 
 Modules = Mapping[str, nn.Module]  # by the prefix of their weights' names
 Spec = tuple[list[int], bool]  # a shape, and whether the values are floating-point
@@ -161,7 +168,7 @@ class Weights:
         """Before `discard`. The file has no name, so it ends with this process, as the edits do."""
         if not self.edited or self._samples is not None:
             return
-        own = {n: p.tensor.data for n, p in self._parameters() if self._first[n] == n}
+        own = {n: local(p.tensor).data for n, p in self._parameters() if self._first[n] == n}
         own = {name: tensor for name, tensor in own.items() if name not in self._quantized}
         try:
             self._kept = tempfile.TemporaryFile()  # noqa: SIM115
@@ -227,7 +234,8 @@ class Weights:
             if (first := self._first[name]) != name:
                 _put(place, own[first].tensor)
             elif name in self._kept_names:
-                _put(place, _parameter(kept[name].to(self._homes.get(place.layer, "cpu"))))
+                tensor = kept[name].to(self._homes.get(place.layer, "cpu"))
+                _put(place, _parameter(laid_out_like(place.tensor, tensor)))
             elif name in self._files:
                 device = self._homes.get(place.layer, "cpu")
                 tensor = place.share_of(load_file(self._files[name])[name])

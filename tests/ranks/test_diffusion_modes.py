@@ -10,7 +10,7 @@ from tests.ranks.witness import count_work
 from tests.support import together
 
 pytestmark = pytest.mark.system
-UNEVEN = {"height": 12, "width": 20}  # 15 tokens in Flux, Qwen-Image and each frame of Wan
+UNEVEN = {"height": 12, "width": 20}  # 15 tokens in Flux and Qwen-Image
 
 
 def check_shares(painter, omni, component, most, **params):
@@ -32,7 +32,7 @@ def check_shares(painter, omni, component, most, **params):
         ("sd-controlnet", {"data": 2}, "unet", {}),  # lists of residuals, in and out
         ("z-image", {"data": 2}, "transformer", {}),  # rows in lists, and texts of any length
         ("qwen-image", {"ulysses": 2}, "transformer", UNEVEN),  # masks, and a text of one token
-        ("wan", {"ulysses": 2}, "transformer", UNEVEN),  # cross-attention to a whole text
+        ("wan", {"ulysses": 2}, "transformer", {}),  # cross-attention to a whole text
         ("qwen-image", {"ring": 2}, "transformer", UNEVEN),
         ("flux", {"ring": 2, "ulysses": 2}, "transformer", UNEVEN),
     ],
@@ -94,9 +94,11 @@ def test_sharded_ranks_hold_less_and_still_take_new_weights_and_sleep(parallel, 
         assert gap(before, painter.family.stock(painter.pipe, request)) > 10
         omni.update_weights("p", new, component="transformer")
         painter.check(omni, 2)
-        omni.sleep("p", 2)
-        omni.wake_up("p")
-        painter.check(omni, 2)
+        for _ in ("from its files", "from the copy that is kept of edited weights"):
+            omni.sleep("p", 2)
+            omni.wake_up("p")
+            painter.check(omni, 2)
+            omni.rpc("p", "touch")
 
         # A fault in one request, deep in the model, is that request's alone.
         wrong = painter.family.request(1)

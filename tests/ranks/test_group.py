@@ -13,7 +13,7 @@ import torch
 from omnistage import ConfigError, InvalidRequest, Progress, StageError, SyncOrchestrator
 from omnistage.orchestrator.config import load_config
 from tests.ranks.support import Painter
-from tests.support import PAINTER, SMOL, eventually, gone, together
+from tests.support import PAINTER, SMOL, eventually, gone, one, together
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +41,7 @@ def test_rows_are_split_and_each_rank_is_listed(painter, omni):
 
 def test_ranks_on_one_machine_listen_on_loopback_alone(omni):
     sockets = [each for pid in rank_pids(omni) for each in psutil.Process(pid).net_connections()]
-    assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
+    assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
 
 
 def test_a_call_runs_on_all_ranks_or_one_and_is_answered_by_one_or_all(omni):
@@ -180,7 +180,6 @@ def test_degrees_that_cannot_work_are_refused_before_anything_loads(options, cau
 
 
 def test_a_stage_of_one_process_is_one_rank():
-    stage = {"type": "function", "call": "builtins:dict", "inline": True}
-    with SyncOrchestrator({"stages": {"f": stage}}) as omni:
+    with SyncOrchestrator(one("echo")) as omni:
         assert omni.collective_rpc("f", "jobs") == [[0]]
         assert omni.collective_rpc("f", "jobs", rank=0) == [0]

@@ -50,17 +50,17 @@ def test_sharded_ranks_write_what_one_would(name, parallel, tmp_path):
         deltas, alone = streamed(omni, sampled)
         assert "".join(deltas) == alone.text == answers(omni, sampled, ask("Hi"))[0].text
 
-        # Had only that rank dropped its prefix cache, their next forwards would differ in length.
-        omni.collective_rpc("w", "touch", rank=1)
-        check(omni, stock)
-
         before = stock.greedy(PROMPTS[0], 10)
         omni.update_weights("w", {n: w.data.neg_() for n, w in weights.items() if ".1." in n})
         assert stock.greedy(PROMPTS[0], 10) != before
         check(omni, stock)
-        omni.sleep("w", 2)
-        omni.wake_up("w")
-        check(omni, stock)
+        for _ in ("from its files", "from the copy that is kept of edited weights"):
+            omni.sleep("w", 2)
+            omni.wake_up("w")
+            check(omni, stock)
+            # If only that rank dropped its prefix cache, their forwards would differ in length.
+            omni.collective_rpc("w", "touch", rank=1)
+            check(omni, stock)
         if "tensor" in parallel:
             with pytest.raises(InvalidRequest, match="each rank holds only its own heads"):
                 omni.generate("Hi", params={"w": {"return_kv_cache": True}})

@@ -40,6 +40,14 @@ def share_of(whole: Tensor, layer: nn.Module, attribute: str) -> Tensor:
     return whole
 
 
+def laid_out_like(like: Any, own: Tensor) -> Tensor:
+    """The reverse of `local`."""
+    if is_distributed(like):
+        layout = {"shape": like.shape, "stride": like.stride()}
+        own = type(like).from_local(own, like.device_mesh, like.placements, **layout)
+    return own
+
+
 def is_distributed(tensor: Any) -> bool:
     return type(tensor).__name__ == "DTensor"  # importing the class takes a second
 
