@@ -8,7 +8,19 @@ import torch
 
 from omnistage.stages.cpus import usable_cpus
 
-from . import caches, control, handoff, large, quickstart, steps, streams, text, voice
+from . import (
+    caches,
+    ceiling,
+    control,
+    handoff,
+    large,
+    quickstart,
+    ranks,
+    steps,
+    streams,
+    text,
+    voice,
+)
 
 SUITES = {
     "quickstart": quickstart.run,
@@ -21,6 +33,8 @@ SUITES = {
     "voice": voice.run,
     "handoff": handoff.run,
     "streams": streams.run,
+    "ceiling": ceiling.run,
+    "ranks": ranks.run,
 }
 ON_REQUEST = {"ddpm": steps.run_ddpm, "sd15": large.run_sd15, "flux": large.run_flux}
 
