@@ -151,12 +151,12 @@ def _stage(
 def _resolved(name: str, options: StageOptions, source: Source, here: bool = False) -> StageOptions:
     with _in_stage(name):
         if here:
-            if options.site.launcher == "ray" or options.inline:
+            if options.run_site.launcher == "ray" or options.inline:
                 option = "inline" if options.inline else "launcher"
                 raise ConfigError(f"{option}: `omnistage stage` starts a process on this machine")
             unset = {name: None for name in Site.__struct_fields__ if options.is_ours(name)}
             options = structs.replace(options, **unset)
-        if options.site.address:  # its model is checked where it runs
+        if options.run_site.address:  # its model is checked where it runs
             return StageOptions.resolved(options, source.folder)
         return options.resolved(source.folder)
 

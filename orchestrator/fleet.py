@@ -40,7 +40,7 @@ class Fleet:
         return replica
 
     async def scale(self, count: int, drain: float | None) -> None:
-        if (addresses := self._options.site.addresses) and count > len(addresses):
+        if (addresses := self._options.run_site.addresses) and count > len(addresses):
             message = f"stage {self._name!r}: each replica needs an `address`, and it has"
             raise InvalidRequest(f"{message} {len(addresses)}", stage=self._name)
         await self.in_turn(self._scale(count, drain))

@@ -56,7 +56,7 @@ class Host:
         self, name: str, replica: int, written: StageOptions, options: StageOptions
     ) -> None:
         self._name, self._replica = name, replica
-        self._written, self._options = written, options.of_replica(replica)
+        self._written, self._options = written.of_replica(replica), options.of_replica(replica)
         self._loop = asyncio.get_running_loop()
         self._policy = RestartPolicy(options.max_restarts, options.restart_backoff)
         self._ended: asyncio.Future[None] = self._loop.create_future()

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import anyio
 
+from ..stages.attached import Claim
 from ..stages.client import Report, StageClient
 from ..stages.options import StageOptions
 from ..transport.errors import DeadlineExceeded, OmniError, StageDied
@@ -49,7 +50,7 @@ class Replica:
         self.index = index
         self._name = name
         self._options = options.of_replica(index)
-        self._remote = options.site.remote
+        self._remote = options.run_site.remote
         self._token = secrets.token_hex(16)  # by which an attached stage knows it after a break
         self._threads = threads
         self._owner = owner
@@ -156,8 +157,9 @@ class Replica:
 
     def _launch(self, fresh: bool = False) -> None:
         self._thread_count = self._options.threads or self._threads.while_loading
+        claim = Claim(self._token, self.ready is not None, fresh)
         self.client = StageClient(
-            self._name, self.index, self._options, self._thread_count, self, self._token, fresh
+            self._name, self.index, self._options, self._thread_count, self, claim
         )
         codec = self.client.codec  # a process that cannot lend memory cannot pass any on
         codec.seals = self._owner.seals and codec.pool.usable
@@ -203,6 +205,8 @@ class Replica:
         fixed = self._options.threads or self._remote
         self._shares_threads = self.ready.shares_threads and not fixed
         self._planned = False
+        if self.state == "failed":  # an attached stage has come back
+            self.policy.clear()
         self._enter("ready")
         self._owner.on_ready(self)
 
@@ -231,7 +235,7 @@ class Replica:
             if delay is not None:
                 self._restarts += 1
                 self._backoff = self._loop.call_later(delay, self._relaunch)
-            elif self.ready is not None and self._options.site.address and self.policy.budget:
+            elif self.ready is not None and self._options.run_site.address and self.policy.budget:
                 self._backoff = self._loop.call_later(RECONNECT_S, self._relaunch)
             self._enter("failed" if delay is None else "restarting")
         failure = Failure(self._name, self.index, self.client.pid, error, len(lost), delay)

@@ -12,7 +12,7 @@ class ThreadShares:
     def __init__(self, stages: Iterable[StageOptions]) -> None:
         self._total = usable_cpus()
         self._busy: list[SetThreads] = []
-        here = (options for options in stages if not options.site.remote)
+        here = (options for options in stages if not options.run_site.remote)
         models = sum(options.replicas for options in here if isinstance(options, ModelOptions))
         self.while_loading = max(1, self._total // max(1, models))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ..transport.errors import ConfigError, StageDied
 from ..transport.tcp import TcpChannel
@@ -10,19 +11,30 @@ from .options import StageOptions
 from .sites import key_for
 
 
+class Claim(NamedTuple):
+    """How a replica comes to an attached stage."""
+
+    owner: str = ""  # the same for each of its connections
+    again: bool = False  # it has been attached before
+    fresh: bool = False  # the stage is to start a new process
+
+
 class Attachment:
     """Ending it only hangs up. The stage drops its requests, and waits for the next connection."""
 
-    def __init__(self, address: str, options: StageOptions) -> None:
+    def __init__(self, address: str, options: StageOptions, again: bool) -> None:
+        self._again = again
         self._address = address
-        self._key = key_for(address, options.site.key_file)
-        self._patience_s = options.site.patience_s
+        self._key = key_for(address, options.run_site.key_file)
+        self._patience_s = options.run_site.patience_s
         self._on_exit: Callable[[Ending], None] | None = None
         self._loop = asyncio.get_running_loop()
 
     def channel(self, heartbeat_s: float) -> TcpChannel:
         self._heartbeat_s = heartbeat_s
         self._channel = TcpChannel(self._address, self._key, bind=False, heartbeat_s=heartbeat_s)
+        # A stage that is ending hangs up too, and so does a proxy while it is away.
+        self._channel.minds_rebuffs = not self._again
         return self._channel
 
     def start(self, on_exit: Callable[[Ending], None]) -> int:

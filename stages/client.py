@@ -32,6 +32,7 @@ from ..transport.messages import (
 )
 from ..transport.parcels import opened
 from ..transport.rpc import Calls
+from .attached import Claim
 from .launching import launch
 from .link import LEAVE_S, TERMINATE_S, error_of
 from .options import StageOptions
@@ -61,8 +62,7 @@ class StageClient:
         options: StageOptions,
         threads: int,
         listener: Listener,
-        owner: str = "",
-        fresh: bool = False,
+        claim: Claim = Claim(),  # noqa: B008
     ) -> None:
         self._name = name
         self._label = f"stage {name!r} (replica {replica})"
@@ -71,7 +71,7 @@ class StageClient:
         self._unanswered: set[int] = set()  # calls, also those that nobody waits for any more
         self._running = False
         self.exited = asyncio.Event()
-        self._link = launch(name, replica, options, threads, self, owner, fresh)
+        self._link = launch(name, replica, options, threads, self, claim)
         self.codec = self._link.codec
 
     @property

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from ..transport.errors import ConfigError
 from ..transport.messages import Load
-from .attached import Attachment
+from .attached import Attachment, Claim
 from .callables import name_of
 from .environment import environment
 from .inline import StageThread
@@ -18,7 +18,9 @@ from .ranks import RankGroup
 
 async def prepare(stages: Iterable[StageOptions]) -> None:
     """Before the first of them is launched."""
-    if waits := [options.site.patience_s for options in stages if options.site.launcher == "ray"]:
+    if waits := [
+        options.run_site.patience_s for options in stages if options.run_site.launcher == "ray"
+    ]:
         if importlib.util.find_spec("ray") is None:
             raise ConfigError("launcher: ray is not installed; omnistage has it as the extra `ray`")
         from .on_ray import connect  # slow to import
@@ -32,10 +34,9 @@ def launch(
     options: StageOptions,
     threads: int,
     watcher: Watcher,
-    owner: str = "",
-    fresh: bool = False,
+    claim: Claim = Claim(),  # noqa: B008
 ) -> Link | RankGroup:
-    """`threads` are for all of its ranks. `owner` and `fresh` are as in `Load`."""
+    """`threads` are for all of its ranks."""
     title = f"{name}:{replica}"
     titles = (
         [f"{title}.{n}" for n in range(options.rank_count)] if options.rank_count > 1 else [title]
@@ -43,8 +44,8 @@ def launch(
     threads = options.threads or max(1, threads // len(titles))
     launchers: Sequence[Launcher]
     try:
-        if (site := options.site).address:
-            launchers = [Attachment(site.addresses[replica], options)]
+        if (site := options.run_site).address:
+            launchers = [Attachment(site.addresses[replica], options, claim.again)]
         elif site.launcher == "ray":
             from .on_ray import place
 
@@ -56,7 +57,7 @@ def launch(
     except ConfigError as error:
         raise ConfigError(f"stage {name!r} (replica {replica}): {error}", stage=name) from None
     paths, level, kind = list(map(str, sys.path)), log.getEffectiveLevel(), name_of(type(options))
-    load = Load(options, paths, threads, level, name, replica, kind, 0, owner, fresh)
+    load = Load(options, paths, threads, level, name, replica, kind, 0, claim.owner, claim.fresh)
     if len(launchers) == 1:
         return Link(load, launchers[0], watcher)
     return RankGroup(load, launchers, watcher)

@@ -68,7 +68,7 @@ class Link:
     def __init__(self, load: Load, launcher: Launcher, watcher: Watcher) -> None:
         options: StageOptions = load.options
         self._name, self._load, self._options = load.stage, load, options
-        ranked = options.rank_count > 1 and not options.site.address
+        ranked = options.rank_count > 1 and not options.run_site.address
         self._rank = f", rank {load.rank}" * ranked
         self._label = f"stage {load.stage!r} (replica {load.replica}{self._rank})"
         self._launcher = launcher
@@ -106,7 +106,7 @@ class Link:
         """Asks the process to leave; then terminates it; then kills it."""
         if not self._over:
             self._end()
-            if self._loaded:
+            if self._loaded and not self._options.run_site.address:
                 self._set_timer(LEAVE_S, self._terminate)
             else:
                 self._launcher.kill()

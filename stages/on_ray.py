@@ -57,7 +57,7 @@ async def connect(patience_s: float) -> None:
 
 def place(titles: list[str], options: StageOptions) -> tuple[list["RayRank"], int]:
     """The ranks' launchers, and the threads of each."""
-    wanted, gpus = options.site.resources or Resources(), 0.0
+    wanted, gpus = options.run_site.resources or Resources(), 0.0
     if isinstance(options, ModelOptions):
         gpus = options.device == "cuda" or (options.device is None and "GPU" in _cluster)
     bundle = wanted.custom | {
@@ -73,7 +73,7 @@ def place(titles: list[str], options: StageOptions) -> tuple[list["RayRank"], in
     threads = options.threads or max(1, math.floor(bundle.get("CPU", 1)))
     env = environment(options) | ({} if "GPU" in bundle else {VISIBLE: ""})
     env["OMP_NUM_THREADS"] = str(options.env.get("OMP_NUM_THREADS", threads))
-    group = _Group(bundle, len(titles), options.site.patience_s)
+    group = _Group(bundle, len(titles), options.run_site.patience_s)
     return [RayRank(title, env, group, rank) for rank, title in enumerate(titles)], threads
 
 

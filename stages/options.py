@@ -77,7 +77,7 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     connect_timeout: Seconds | None = None
 
     @property
-    def site(self) -> Site:
+    def run_site(self) -> Site:
         """Where it runs."""
         return Site(**{n: getattr(self, n) for n in Site.__struct_fields__ if self.is_ours(n)})
 
@@ -136,7 +136,7 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             raise ConfigError("max_payload: expected at least 64KiB")
         locate = partial(located_code, folder=folder)
         changes: dict[str, Any] = {k: c.resolved(k, locate) for k, c in self.conditions.items()}
-        changes |= (site := self.site).resolved(folder, self.replicas, self.inline)
+        changes |= (site := self.run_site).resolved(folder, self.replicas, self.inline)
         if (resources := site.resources) and resources.memory is not None:
             memory = size_in_bytes("resources.memory", resources.memory)
             changes["resources"] = structs.replace(resources, memory=memory)
@@ -154,7 +154,7 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     def _check_devices(self) -> None:
         device = self.device if isinstance(self, ModelOptions) else None
         numbered = isinstance(device, int) or ":" in str(device)
-        if self.site.launcher == "ray" and (numbered or self.devices is not None):
+        if self.run_site.launcher == "ray" and (numbered or self.devices is not None):
             option = "device" if numbered else "devices"
             raise ConfigError(f"{option}: Ray picks the devices; say how many in `resources.gpus`")
         if (ranks := self.rank_count) == 1:

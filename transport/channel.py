@@ -72,7 +72,7 @@ class Channel:
     local = True  # the peer is a process of this machine
 
     def __init__(self, address: str, *, bind: bool, heartbeat_s: float | None = None) -> None:
-        self.codec = Codec(local=self.local)
+        self.codec = Codec(local=self.local, sets_aside=not self.local)
         self._outbox: list[Raw] = []
         self._socket = new_socket(zmq.DEALER, heartbeat_s)
         self.breaks = None if heartbeat_s is None else monitor(self._socket)

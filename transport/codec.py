@@ -15,7 +15,7 @@ from . import blocks
 from .blocks import Block
 from .messages import Died, Failed, Message
 from .parcels import Parcel
-from .segments import Borrower, Loan, Pool, private_view
+from .segments import MIN_BYTES, Borrower, Loan, Pool, private_view
 
 MAX_BYTES = 4 * 2**30
 MAX_DEPTH = 256
@@ -35,10 +35,14 @@ class DecodeError(Exception):
 
 
 class Codec:
-    """One end of one channel. Unless it is `local`, all bytes travel in its frames."""
+    """One end of one channel. Unless it is `local`, it uses no shared memory: a large value's
+    bytes travel in its frame, or are set aside for a channel that can send them ahead."""
 
-    def __init__(self, *, local: bool = True) -> None:
+    def __init__(self, *, local: bool = True, sets_aside: bool = False) -> None:
         self._local = local
+        self._sets_aside = sets_aside
+        self.aside: list[memoryview] = []  # of the last message, and in the sender's own memory
+        self._ahead: Iterator[bytearray] = iter(())
         self.max_bytes = MAX_BYTES  # of one message that this end sends
         self.seals = False  # blocks are decoded as parcels
         self.encoded_bytes = 0  # of all messages so far, with their shared memory
@@ -52,6 +56,7 @@ class Codec:
 
     def encode(self, message: Message) -> Raw:
         self._block_bytes = 0
+        self.aside.clear()
         try:
             try:
                 data = self._encoder.encode(message)
@@ -62,8 +67,11 @@ class Codec:
                 kind = type(value).__qualname__
                 raise EncodeError(f"{path.lstrip('.')} ({kind}) cannot be sent: {error}") from None
             # An error must get through, however long its text.
-            if (len(data) > MAX_DEPTH or self._loans) and not isinstance(message, Failed | Died):
-                self._block_bytes = sum(loan.size for loan in self._loans)
+            large = self._loans or self.aside
+            if (len(data) > MAX_DEPTH or large) and not isinstance(message, Failed | Died):
+                self._block_bytes = sum(loan.size for loan in self._loans) + sum(
+                    map(len, self.aside)
+                )
                 self._reserve(len(data))
                 _check_depth(message, data)
             self.encoded_bytes += len(data) + self._block_bytes
@@ -89,7 +97,12 @@ class Codec:
         frame += zlib.crc32(frame).to_bytes(4)
         return frame
 
-    def decode(self, frame: bytes | bytearray) -> list[Message]:
+    def decode(
+        self, frame: bytes | bytearray, ahead: list[bytearray] | None = None
+    ) -> list[Message]:
+        """`ahead` is what the sender set aside for this frame."""
+        if ahead is not None:
+            self._ahead = (ahead.pop(0) for _ in range(len(ahead)))
         body = memoryview(frame)[:-4]
         if zlib.crc32(body).to_bytes(4) != frame[-4:]:
             raise DecodeError("unreadable message: its checksum is wrong")
@@ -132,6 +145,9 @@ class Codec:
         loan = value.block.data if isinstance(value, Parcel) else None
         if not self._local:
             place = private_view(loan).data if isinstance(loan, Loan) else place
+            if self._sets_aside and len(place) >= MIN_BYTES:
+                self.aside.append(place)
+                place = None
         elif isinstance(loan, Loan):
             self._loans.append(place := loan)
             self.pool.pass_on(loan, value)
@@ -153,6 +169,8 @@ class Codec:
         block = msgpack.decode(body, type=Block)
         if isinstance(block.data, Loan) and not self._local:
             raise ValueError("it names shared memory, which this link does not carry")
+        if block.data is None and self._sets_aside:
+            block.data = next(self._ahead)
         if self.seals:
             parcel = Parcel(code, block)
             if isinstance(block.data, Loan):

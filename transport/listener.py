@@ -10,8 +10,8 @@ from msgspec import Raw
 
 from .channel import close_socket, monitor, new_socket
 from .codec import Codec, DecodeError
-from .messages import Message
-from .tcp import GREETING, Connections, Peer, greeting, open_socket, pieces
+from .messages import Died, Fault, Message
+from .tcp import GREETING, Connections, Peer, greeting, open_socket, pieces, pieces_aside
 
 log = logging.getLogger("omnistage")
 _PIECES_PER_TURN = 64
@@ -30,7 +30,7 @@ class Listener:
         on_lost: Callable[[bytes], None],
     ) -> None:
         self._on_greeted, self._on_message, self._on_lost = on_greeted, on_message, on_lost
-        self.codec = Codec(local=False)
+        self.codec = Codec(local=False, sets_aside=True)
         self._peers: dict[bytes, Peer] = {}
         self._outboxes: defaultdict[bytes, list[Raw]] = defaultdict(list)
         self._socket = new_socket(zmq.ROUTER, heartbeat_s)
@@ -49,6 +49,8 @@ class Listener:
 
     def send(self, id: bytes, message: Message) -> None:
         encoded = self.codec.encode(message)
+        for piece in pieces_aside(self.codec):
+            self._socket.send_multipart([id, piece], zmq.NOBLOCK, copy=False)
         if not self._outboxes:
             self._loop.call_soon(self._receive)
         self._outboxes[id].append(encoded)
@@ -84,15 +86,16 @@ class Listener:
         if (peer := self._peers.get(id)) is None:
             if piece.buffer[:1] == GREETING:  # anything else is left over from a broken link
                 self._greet(id, Peer(piece))
-        elif (frame := peer.take(piece)) is not None:
-            try:
-                messages = self.codec.decode(frame)
-            except DecodeError as error:
-                log.warning("dropped a peer after an %s", error)
-                self._drop(id)
-            else:
-                for message in messages:
-                    self._on_message(id, message)
+            return
+        try:
+            messages = peer.take(piece, self.codec)
+        except DecodeError as error:
+            log.warning("dropped a peer after an %s", error)
+            self.send(id, Died(Fault("StageDied", f"it was sent an {error}")))
+            self._drop(id)
+        else:
+            for message in messages or ():
+                self._on_message(id, message)
 
     def _greet(self, id: bytes, peer: Peer) -> None:
         self._socket.send_multipart([id, greeting()], zmq.NOBLOCK)

@@ -16,13 +16,13 @@ from zmq.utils import z85
 from . import messages
 from .addresses import Endpoint, endpoint
 from .channel import Channel, Socket, events
-from .codec import DecodeError
+from .codec import Codec, DecodeError
 from .errors import ConfigError
 from .messages import Message
 
 PIECE_BYTES = 2**20  # heartbeats pass between pieces, however large a frame and slow the link
 # A ZMQ message's first byte. The greeting's form must never change.
-LAST, MORE, GREETING = b"\0", b"\1", b"o"
+LAST, MORE, VALUE, OF_VALUE, GREETING = b"\0", b"\1", b"\2", b"\3", b"o"
 
 
 class Mismatch(DecodeError):
@@ -75,6 +75,15 @@ def pieces(frame: bytearray) -> Iterator[bytes]:
         yield (MORE if end < len(frame) else LAST) + whole[start:end]
 
 
+def pieces_aside(codec: Codec) -> Iterator[bytes]:
+    """The last message's large values. They go ahead of its frame, copied once on each side."""
+    while codec.aside:
+        value = codec.aside.pop(0)
+        yield VALUE + len(value).to_bytes(8)
+        for start in range(0, len(value), PIECE_BYTES):
+            yield OF_VALUE + value[start : start + PIECE_BYTES]
+
+
 class Peer:
     """The other end of one connection, from its greeting on."""
 
@@ -82,14 +91,28 @@ class Peer:
         self.fd = first.get(zmq.SRCFD)
         self.version = first.bytes[:200]
         self._frame = bytearray()
+        self._values: list[bytearray] = []
+        self._unfilled = memoryview(bytearray())
 
-    def take(self, piece: zmq.Frame) -> bytearray | None:
-        """A frame, once its last piece has come."""
-        self._frame += piece.buffer[1:]
-        if piece.buffer[:1] == MORE:
+    def take(self, piece: zmq.Frame, codec: Codec) -> list[Message] | None:
+        """A frame's messages, once its last piece has come."""
+        kind, data = piece.buffer[:1], piece.buffer[1:]
+        try:
+            if kind == VALUE:
+                self._values.append(bytearray(int.from_bytes(data)))
+                self._unfilled = memoryview(self._values[-1])
+            elif kind == OF_VALUE:
+                self._unfilled[: len(data)] = data
+                self._unfilled = self._unfilled[len(data) :]
+            else:
+                self._frame += data
+        except (ValueError, MemoryError, OverflowError) as error:
+            raise DecodeError(f"unreadable value: {error!r}") from None
+        if kind != LAST:
             return None
-        frame, self._frame = self._frame, bytearray()
-        return frame
+        frame, values = self._frame, self._values
+        self._frame, self._values, self._unfilled = bytearray(), [], memoryview(bytearray())
+        return codec.decode(frame, values)
 
 
 class Connections:
@@ -123,6 +146,7 @@ class TcpChannel(Channel):
         self._bound = bind
         self._peer: Peer | None = None
         self._lost = False
+        self.minds_rebuffs = not bind  # a hang-up before the greeting counts, as on a wrong key
         super().__init__(address, bind=bind, heartbeat_s=heartbeat_s)
         self._connections = Connections(self.breaks)
 
@@ -136,13 +160,18 @@ class TcpChannel(Channel):
         return self._peer is not None
 
     def is_lost(self) -> bool:
-        """Before the greeting: whether the peer has hung up, as on a wrong key."""
         ended = self._connections.ended()
         if self._peer is not None:
             self._lost |= self._peer.fd in ended
-        elif not self._bound:
+        elif self.minds_rebuffs:
             self._lost |= bool(ended)
         return self._lost
+
+    def send(self, message: Message) -> None:
+        super().send(message)
+        with suppress(zmq.Again):  # the peer is gone
+            for piece in pieces_aside(self.codec):
+                self._socket.send(piece, zmq.NOBLOCK, copy=False)
 
     def _write(self, frame: bytearray) -> None:
         for piece in pieces(frame):
@@ -153,8 +182,8 @@ class TcpChannel(Channel):
             piece = self._socket.recv(zmq.NOBLOCK, copy=False)
             if self._peer is None:
                 self._greet(piece)
-            elif (frame := self._peer.take(piece)) is not None:
-                return self.codec.decode(frame)
+            elif (messages := self._peer.take(piece, self.codec)) is not None:
+                return messages
         return None
 
     def _greet(self, first: zmq.Frame) -> None:

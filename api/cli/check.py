@@ -15,8 +15,8 @@ def draw(config: Config) -> None:
     for name in config.graph.order:
         options = config.stages[name]
         notes = [options.type, *filter(None, [options.subject])]
-        notes += [f"at {', '.join(options.site.addresses)}"] * bool(options.site.address)
-        notes += ["on Ray"] * (options.site.launcher == "ray")
+        notes += [f"at {', '.join(options.run_site.addresses)}"] * bool(options.run_site.address)
+        notes += ["on Ray"] * (options.run_site.launcher == "ray")
         notes += [f"{options.rank_count} ranks"] * (options.rank_count > 1)
         notes += [f"{options.replicas} replicas"] * (options.replicas > 1)
         notes += ["inline"] * options.inline

@@ -11,7 +11,7 @@ from ..orchestrator.sources import Source, parse_yaml
 from ..stages.options import WEIGHT_FILES
 from ..transport.errors import ConfigError, unknown
 
-_NAMES = ("model", "call", "revision", "lora_path")
+_NAMES = ("model", "call", "revision", "lora_path", "key_file")
 _ALWAYS_TEXT = ("system", "template", "prompt", "negative_prompt", *_NAMES)
 
 
@@ -62,6 +62,8 @@ def _from_here(path: list[str], value: Any) -> Any:
             | ["when" | "unless", "call"]
         ):
             local = os.path.isfile(value.rpartition(":")[0])
+        case ["key_file"]:
+            local = not value.startswith("~")
         case _:
             local = False
     return os.path.abspath(value) if local else value

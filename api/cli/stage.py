@@ -21,7 +21,7 @@ def host_stage(source: Source, args: Namespace) -> int:
     written, options = load_stage(source, args.name)
     if not 0 <= args.replica < options.replicas:
         raise ConfigError(f"--replica: the stage has {options.replicas}, counted from 0")
-    site = written.site
+    site = written.run_site
     address = args.listen or next(iter(site.addresses[args.replica :]), None)
     if address is None:
         raise ConfigError("--listen: is needed, as the stage has no `address`")

@@ -12,7 +12,7 @@ import torch
 
 from omnistage import ConfigError, InvalidRequest, Progress, StageError, SyncOrchestrator
 from omnistage.orchestrator.config import load_config
-from tests.ranks.support import Painter
+from tests.ranks.support import WITNESS, Painter
 from tests.support import PAINTER, SMOL, eventually, gone, one, together
 
 
@@ -23,7 +23,9 @@ def painter(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def omni(painter):
-    with painter.serve({"data": 2}) as omni:
+    prompt = {"from": "request.prompt", "transform": WITNESS.replace("Witness", "differ")}
+    inputs = {"prompt": prompt, "negative_prompt": "request.negative_prompt"}
+    with painter.serve({"data": 2}, inputs=inputs) as omni:
         yield omni
 
 
@@ -87,6 +89,8 @@ def test_an_abort_and_a_refusal_leave_nothing_on_any_rank(painter, omni):
         next(event for event in events if isinstance(event, Progress))
     with pytest.raises(InvalidRequest, match="divisible by 8"):
         omni.generate("sea", params={"p": {"height": 13, "width": 13}})
+    with pytest.raises(StageError, match="transform raised KeyError"):
+        omni.generate("raise")
     assert omni.collective_rpc("p", "jobs") == [[0, 0]]
     painter.check(omni, 1)
 

@@ -22,6 +22,13 @@ def count_work(pipe):
     return counts
 
 
+def differ(prompt):
+    """A transform that would give each rank another prompt."""
+    if prompt == "raise":
+        raise KeyError("on purpose")
+    return prompt if os.environ["LOCAL_RANK"] == "0" else "desert noon"
+
+
 class Witness(WorkerExtension):
     def setup(self):
         self.counts = count_work(self.model) if hasattr(self.model, "components") else Counter()

@@ -12,9 +12,10 @@ from msgspec import structs
 from ...stages.options import ModelOptions, StageOptions
 from ...transport.channel import Channel
 from ...transport.codec import Codec
-from ...transport.messages import Call, Dropped, Failed, Load, Message, Ready, Reply, Step
-from ..engine import Engine, Job
+from ...transport.messages import Call, Dropped, Failed, Load, Message, Ready, Reply, Step, Submit
+from ..engine import Engine, Job, fault_of
 from ..loop import Worker
+from ..transforms import Transforms
 from .meeting import join, own_device
 from .team import Diverged, Team, broadcast_bytes, peer_lost, world
 
@@ -45,6 +46,9 @@ class _Rank(Worker):
         self._commands = dist.new_group(timeout=_IDLE, backend="gloo")
         self._codec = Codec(local=False)
         self._codec.max_bytes = 2**63  # it has passed the channel's limit
+        # A transform need not give the same twice, so rank 0 runs it before it broadcasts.
+        self._transform = self._transforms.of_inputs
+        self._transforms = Transforms(structs.replace(options, inputs=None))
         # What the loop does about an error, it must do on all ranks or on none.
         stock_open, stock_step = engine.open, engine.step
 
@@ -96,9 +100,23 @@ class Leader(_Rank):
             left = message.deadline - time.time()
             self._tell(structs.replace(message, deadline=left))
             self._call(message, left)
+        elif isinstance(message, Submit):
+            self._submit(message)
         else:
             self._tell(message)
             super()._handle(message)
+
+    def _submit(self, submit: Submit) -> None:
+        self._watchdog.start()
+        try:
+            submit = structs.replace(submit, inputs=self._transform(submit.inputs, None))
+            frame = self._codec.frame([self._codec.encode(submit)])
+        except Exception as error:
+            self._channel.send(Failed(submit.id, fault_of(error)))
+            return
+        finally:
+            self._watchdog.stop()
+        super()._handle(self._codec.decode(self._broadcast(frame))[0])  # as the others get it
 
     def _run(self, batch: list[int]) -> None:
         self._tell(Step(batch, self._marks(batch)))

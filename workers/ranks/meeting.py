@@ -24,7 +24,7 @@ def own_device(options: ModelOptions) -> torch.device:
         return torch.device("cpu")
     kind = str(options.device or present).partition(":")[0]
     count = torch.accelerator.device_count() if present and present.type == kind else 0
-    needed = 1 if options.site.launcher == "ray" else options.rank_count
+    needed = 1 if options.run_site.launcher == "ray" else options.rank_count
     if count < needed:
         raise ConfigError(
             f"parallel: makes {options.rank_count} ranks, each with a {kind} device of its own, "

@@ -46,7 +46,7 @@ class Relay:
             given = streams.given(args, kwargs)
             if hands_over:  # with whatever the model has done to them between the two blocks
                 self._outgoing = given
-            return streams.output([x.new_full((), torch.nan).expand_as(x) for x in given])
+            return streams.output([torch.full_like(x, torch.nan) for x in given])
 
         return call
 

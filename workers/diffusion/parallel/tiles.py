@@ -4,6 +4,7 @@ It runs twice. The first time, a rank decodes its own tiles, and stops where ble
 The second time, the decoder's calls are answered with what all ranks made."""
 
 import functools
+import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,8 +12,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ....transport.errors import ConfigError
+from ....transport.errors import ConfigError, StageError
 from ...ranks.team import Team
+
+log = logging.getLogger(__name__)
 
 
 class _Blending(Exception):
@@ -71,7 +74,11 @@ class _Tiles:
                 stock(z, *args, **kwargs)
         except Exception as error:
             failure = error
-        team.raise_any(failure)
+        try:
+            team.raise_any(failure)
+        except StageError as error:  # it may do more with a tile than keep it for blending
+            log.warning("each rank decodes all tiles; sharing them raised %s", error)
+            return stock(z, *args, **kwargs)
         made = [deque(team.share_tensors(own, rank, z.device)) for rank in range(self._ranks)]
         answers = deque(made[owner].popleft() for owner in owners)
 
