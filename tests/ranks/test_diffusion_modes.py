@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
-from omnistage import ConfigError, InvalidRequest, StageError
+from omnistage import ConfigError, InvalidRequest, Preview, StageError
 from tests.families import gap
 from tests.ranks.support import Painter
 from tests.ranks.witness import count_work
@@ -54,6 +55,21 @@ def test_cfg_gives_each_rank_a_branch_of_a_lone_request_and_vae_a_share_of_its_t
         (ranks,) = omni.collective_rpc("p", "work")
         assert [work["unet"] for work in ranks] == [stock["unet"] / 2] * 2
         check_shares(painter, omni, "vae", 0.7, height=80, width=96)
+
+
+def test_whole_calls_are_split_too_and_give_previews(tmp_path):
+    painter = Painter("sd", tmp_path)
+    request = painter.family.request(0)
+    with painter.serve({"cfg": 2}, step_execution=False, rows_per_step=None) as omni:
+        omni.collective_rpc("p", "work")
+        params = {"p": request.params["p"] | {"preview_every": 2}}
+        with omni.stream(request.inputs, seed=request.seed, params=params) as events:
+            *rest, result = events
+        (ranks,) = omni.collective_rpc("p", "work")
+    stock = count_work(painter.pipe)
+    painter.check_one(request, result)
+    assert [work["unet"] for work in ranks] == [stock["unet"] / 2] * 2
+    assert [event.step for event in rest if isinstance(event, Preview)] == [2, 4]
 
 
 @pytest.mark.parametrize("name", ["wan", "cogvideox"])
@@ -122,8 +138,6 @@ def test_sharded_ranks_hold_less_and_still_take_new_weights_and_sleep(parallel, 
 
 
 def save_adapter(pipe, file):
-    from safetensors.torch import save_file
-
     random, halves = torch.Generator().manual_seed(0), {}
     for name, layer in pipe.transformer.named_modules():
         if name.endswith(("to_v", "to_out.0")):

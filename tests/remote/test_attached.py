@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 
 import numpy as np
 import pytest
+from safetensors.torch import save_file
 
 from omnistage import (
     ConfigError,
@@ -296,8 +297,6 @@ def test_another_packages_option_named_address_keeps_its_meaning():
 
 @pytest.mark.system
 def test_attached_ranks_get_adapters_and_weights_with_no_shared_folder(tmp_path):
-    from safetensors.torch import save_file
-
     painter = Painter("flux", tmp_path / "model")
     model, request = painter.pipe.transformer, painter.family.request(0)
     save_adapter(painter.pipe, adapter := tmp_path / "adapter.safetensors")

@@ -187,7 +187,7 @@ def first_calls(pipeline: Pipeline, example: dict[str, Any]) -> list[Call]:
     """Of each denoiser that the example uses."""
     calls: dict[Denoiser, Call] = {}
     run = Run(pipeline, example, 0)
-    run.exclusive = True
+    run.exclusive = run.parks = True
     while not run.over and len(calls) < len(pipeline.denoisers):
         run.advance()
         if run.call:

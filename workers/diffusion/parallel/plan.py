@@ -93,6 +93,11 @@ class Plan:
             )
         pipeline = first.pipeline
         calls = first_calls(pipeline, first.arguments)
+        if not calls and (unchecked := splitting or ["pipeline"] * bool(self._relays)):
+            raise ConfigError(
+                f"parallel.{unchecked[0]}: cannot be checked, as this pipeline runs its forwards "
+                "under autocast or with gradients"
+            )
         self._check_rows(calls, merges)
         for call in calls:
             self._spreads[call.denoiser].check(call, is_exact(pipeline))
