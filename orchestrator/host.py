@@ -68,7 +68,8 @@ class Host:
         self._ready_at: float | None = None  # None until a first process has loaded
         self._downloading = False
         self._used = self._changed = False  # by any peer, and by a call that alters its state
-        self._open: set[int] = set()  # requests and calls that it has yet to answer
+        # Requests and calls that it has yet to answer, each with the `defaults` that it got here.
+        self._open: dict[int, dict[str, Any]] = {}
         self._peer: bytes | None = None
         self._owner = ""
         self._serving = False  # the peer has been told Ready
@@ -130,7 +131,8 @@ class Host:
             case Downloading(active):
                 self._downloading = active
             case Done(id) | Failed(id) | Dropped(id) | Reply(id):
-                self._open.discard(id)
+                if (added := self._open.pop(id, None)) and isinstance(message, Done):
+                    message = structs.replace(message, params=added | message.params)
                 self._policy.clear()
         if self._peer is not None and (self._serving or isinstance(message, Downloading)):
             self._listener.send(self._peer, message)
@@ -169,6 +171,11 @@ class Host:
             self._pass_on(peer, message)
 
     def _pass_on(self, peer: bytes, message: Message) -> None:
+        added = {}
+        if isinstance(message, Submit) and (defaults := self._options.defaults):
+            given = {*message.inputs, *message.params, message.inlet}
+            added = {name: value for name, value in defaults.items() if name not in given}
+            message = structs.replace(message, params=added | message.params)
         try:
             self._link.send(message)
         except EncodeError as error:  # over this machine's `max_payload`
@@ -179,7 +186,7 @@ class Host:
                 self._listener.send(peer, Failed(message.id, Fault("InvalidRequest", str(error))))
             return
         if isinstance(message, Submit | Call):
-            self._open.add(message.id)
+            self._open[message.id] = added
         if isinstance(message, Call) and self._ready:
             alters = message.control and not message.method.startswith(("_", "list_"))
             self._changed |= alters or bool(self._ready.methods.get(message.method))

@@ -169,6 +169,14 @@ def test_with_a_key_nothing_crosses_in_the_clear_and_no_stranger_gets_in(tmp_pat
     assert b"CURVE" in seen and b"sixteen" not in seen and b"omnistage" not in seen
 
 
+def test_the_stages_own_defaults_apply_under_the_orchestrators(tmp_path):
+    stages = {"f": function("keywords", defaults={"a": 1, "b": 1, "c": 1})}
+    with hosting(tmp_path, stages) as host, attach(host.address, defaults={"b": 2}) as omni:
+        result = omni.generate({"c": 3})
+    assert result["f"].value == {"a": 1, "b": 2, "c": 3}
+    assert result.params["f"] == {"a": 1, "b": 2}
+
+
 def test_large_values_leave_shared_memory_for_the_socket_and_come_back(tmp_path):
     edge = {"array": "make.value"}
     with hosting(tmp_path, {"f": step("double", inputs=edge)}) as host:
