@@ -69,7 +69,9 @@ class DiffusionEngine(ControlledEngine[Painting]):
         loras = self._loras = Loras(options, pipeline.components, lora.DiffusionLoader(pipe))
         pipeline.parks = options.step_execution
         pipeline.activate, pipeline.adapts = loras.activate, loras.layers.adapts
-        self._speedups = Speedups(options, pipeline, plan)
+        self._speedups = Speedups(options, pipeline)
+        if plan:
+            self._speedups.spread(plan, pipeline)
         self.methods = self._speedups.methods
         if self._speedups.offload:
             loras.rewiring = self._speedups.offload.pause

@@ -21,10 +21,8 @@ log = logging.getLogger(__name__)
 
 
 class Speedups:
-    def __init__(
-        self, options: DiffusionOptions, pipeline: Pipeline, plan: Plan | None = None
-    ) -> None:
-        self.plan = plan
+    def __init__(self, options: DiffusionOptions, pipeline: Pipeline) -> None:
+        self.plan: Plan | None = None
         self.methods: dict[str, Callable[..., Any]] = {}
         self._options = options
         self._magnitudes: Magnitudes | None = None
@@ -62,14 +60,17 @@ class Speedups:
             self.methods["prompt_cache_bytes"] = lambda: prompts.bytes
         self.coders = []  # those whose calls might merge too
         self._intercepted = intercept(pipeline)
-        if plan:
-            plan.intercept(pipeline, [x for x in self._intercepted if x.part == "denoiser"])
         for each in self._intercepted:
             each.steady = bool(options.cache)
             wanted = each.part == "decoder" or (each.part == "text_encoder" and not self._prompts)
             if wanted and not options.offload:  # a run may use its parts right after the call
                 self.coders.append(each)
         pipeline.settle()
+
+    def spread(self, plan: Plan, pipeline: Pipeline) -> None:
+        """Outermost: the denoisers' forwards go over the ranks."""
+        self.plan = plan
+        plan.intercept(pipeline, [each for each in self._intercepted if each.part == "denoiser"])
 
     def calibrate(self, example: dict[str, Any], short: Run) -> None:
         """`short` is a finished run of the example, with few steps."""
