@@ -88,7 +88,11 @@ def load_stage(config: ConfigLike, name: str) -> tuple[StageOptions, StageOption
         if name not in stages:
             raise ConfigError(unknown("stage", name, stages))
         written = _stage(name, stages[name], source.folder, None, here=True)
-        return written, _resolved(name, written, source, here=True)
+        if written.run_site.launcher == "ray" or written.inline:
+            option = f"stages.{name}.{'inline' if written.inline else 'launcher'}"
+            raise ConfigError(f"{option}: `omnistage stage` starts a process on this machine")
+        unset = dict.fromkeys(filter(written.is_ours, Site.__struct_fields__))
+        return written, _resolved(name, structs.replace(written, **unset), source)
     except ConfigError as error:
         raise ConfigError(f"{source.origin}: {error}") from error.__cause__
 
@@ -148,14 +152,8 @@ def _stage(
         return convert(given, kind, ConfigError)
 
 
-def _resolved(name: str, options: StageOptions, source: Source, here: bool = False) -> StageOptions:
+def _resolved(name: str, options: StageOptions, source: Source) -> StageOptions:
     with _in_stage(name):
-        if here:
-            if options.run_site.launcher == "ray" or options.inline:
-                option = "inline" if options.inline else "launcher"
-                raise ConfigError(f"{option}: `omnistage stage` starts a process on this machine")
-            unset = {name: None for name in Site.__struct_fields__ if options.is_ours(name)}
-            options = structs.replace(options, **unset)
         if options.run_site.address:  # its model is checked where it runs
             return StageOptions.resolved(options, source.folder)
         return options.resolved(source.folder)

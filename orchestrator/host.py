@@ -10,10 +10,9 @@ from typing import Any
 import anyio
 from msgspec import msgpack, structs
 
-from ..stages.client import KILL_S
+from ..stages.client import GONE_S
 from ..stages.cpus import usable_cpus
 from ..stages.launching import launch
-from ..stages.link import LEAVE_S, TERMINATE_S
 from ..stages.options import StageOptions, size_in_bytes
 from ..stages.sites import Site
 from ..transport.codec import EncodeError
@@ -90,7 +89,7 @@ class Host:
             self._timer.cancel()
             if not self._exited.is_set():
                 self._link.close()
-                with anyio.move_on_after(LEAVE_S + TERMINATE_S + KILL_S, shield=True):
+                with anyio.move_on_after(GONE_S, shield=True):
                     await self._exited.wait()
 
     def stop(self, error: OmniError | None = None) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..transport.errors import ConfigError, StageDied
 from ..transport.tcp import TcpChannel
-from .link import Ending
+from .launcher import Ending, Launcher
 from .options import StageOptions
 from .sites import key_for
 
@@ -19,7 +19,7 @@ class Claim(NamedTuple):
     fresh: bool = False  # the stage is to start a new process
 
 
-class Attachment:
+class Attachment(Launcher):
     """Ending it only hangs up. The stage drops its requests, and waits for the next connection."""
 
     def __init__(self, address: str, options: StageOptions, again: bool) -> None:
@@ -63,11 +63,3 @@ class Attachment:
 
     def kill(self) -> None:
         self._loop.call_soon(self._end)
-
-    terminate = kill
-
-    def is_stopped(self) -> bool:
-        return False
-
-    def last_output(self) -> str:
-        return ""

@@ -39,6 +39,7 @@ from .options import StageOptions
 from .process import log
 
 KILL_S = 5.0  # from SIGKILL to giving up: a process that waits on a driver cannot be ended
+GONE_S = LEAVE_S + TERMINATE_S + KILL_S  # from Shutdown to giving up
 MAX_CALLS = 10_000  # that one replica has yet to answer
 
 ids = itertools.count()  # requests and calls share one sequence, as Failed answers both
@@ -121,7 +122,7 @@ class StageClient:
 
     async def wait_for_exit(self) -> None:
         """After `close` or a death."""
-        with anyio.move_on_after(LEAVE_S + TERMINATE_S + KILL_S) as waiting:
+        with anyio.move_on_after(GONE_S) as waiting:
             await self.exited.wait()
         if waiting.cancelled_caught:
             log.error("%s, process %d, has outlived SIGKILL", self._label, self.pid)

@@ -8,13 +8,12 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ..transport.channel import Channel
+from .launcher import Launcher
 
 _numbers = itertools.count()
 
 
-class StageThread:
-    """Take its `channel`, then `start`."""
-
+class StageThread(Launcher):
     def __init__(self, label: str) -> None:
         self._label = label
         self._on_exit: Callable[[int], None] | None = None
@@ -48,14 +47,3 @@ class StageThread:
     def kill(self) -> None:
         """A thread cannot be killed, only left behind. It reads Shutdown if its step returns."""
         self._loop.call_soon(self._end)
-
-    terminate = kill
-
-    def on_lost(self) -> None:
-        """It has no heartbeat."""
-
-    def is_stopped(self) -> bool:
-        return False
-
-    def last_output(self) -> str:
-        return ""

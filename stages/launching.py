@@ -10,7 +10,8 @@ from .attached import Attachment, Claim
 from .callables import name_of
 from .environment import environment
 from .inline import StageThread
-from .link import Launcher, Link, Watcher
+from .launcher import Launcher
+from .link import Link, Watcher
 from .options import StageOptions
 from .process import StageProcess, log
 from .ranks import RankGroup

@@ -10,7 +10,7 @@ from typing import Protocol
 from msgspec import structs
 
 from ..transport import errors
-from ..transport.channel import Channel, LoopChannel
+from ..transport.channel import LoopChannel
 from ..transport.codec import DecodeError, EncodeError
 from ..transport.errors import ConfigError, DeadlineExceeded, OmniError, StageDied
 from ..transport.messages import (
@@ -26,6 +26,7 @@ from ..transport.messages import (
     Stepped,
 )
 from ..transport.tcp import Mismatch
+from .launcher import Ending, Launcher
 from .options import StageOptions
 from .process import ending
 
@@ -33,20 +34,6 @@ LEAVE_S = 3.0  # from Shutdown to SIGTERM
 TERMINATE_S = 2.0  # from SIGTERM to SIGKILL
 _EXIT_S = 1.0  # from a lost link to the exit that would explain it
 _CONTROL = (Hello, Downloading, Ready, Died)
-
-Ending = int | OmniError  # a return code, or why there is no process to give one
-
-
-class Launcher(Protocol):
-    def channel(self, heartbeat_s: float) -> Channel: ...
-    def start(self, on_exit: Callable[[Ending], None]) -> int: ...
-    def terminate(self) -> None: ...
-    def kill(self) -> None: ...
-    def is_stopped(self) -> bool: ...
-    def last_output(self) -> str: ...
-
-    def on_lost(self) -> None:
-        """Its channel has lost the peer."""
 
 
 class Watcher(Protocol):

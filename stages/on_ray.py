@@ -22,7 +22,7 @@ from ..transport.addresses import Endpoint
 from ..transport.errors import ConfigError, OmniError, StageDied
 from ..transport.tcp import TcpChannel
 from .environment import NODE, VISIBLE, environment
-from .link import Ending
+from .launcher import Ending, Launcher
 from .options import ModelOptions, StageOptions
 from .process import StageProcess, log
 from .sites import KEY_VARIABLE, Resources
@@ -108,7 +108,7 @@ class _Group:
                 await _on_thread(ray.util.remove_placement_group, await self._made)
 
 
-class RayRank:
+class RayRank(Launcher):
     def __init__(self, label: str, env: dict[str, str], group: _Group, rank: int) -> None:
         self._label, self._group, self._rank = label, group, rank
         self._env = env | {KEY_VARIABLE: secrets.token_hex(32)}
@@ -163,12 +163,6 @@ class RayRank:
     def _signal(self, how: str) -> None:
         if self._actor is not None and not self._task.done() and ray.is_initialized():
             self._actor.signal.remote(how)
-
-    def on_lost(self) -> None:
-        """Its actor will say why, if the node is still there."""
-
-    def is_stopped(self) -> bool:
-        return False
 
     def last_output(self) -> str:
         return self._output

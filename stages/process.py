@@ -18,6 +18,7 @@ from contextlib import suppress
 import psutil
 
 from ..transport.channel import Channel
+from .launcher import Launcher
 
 log = logging.getLogger("omnistage.stage")
 
@@ -34,7 +35,7 @@ def _drop_lifelines() -> None:
 os.register_at_fork(after_in_child=_drop_lifelines)
 
 
-class StageProcess:
+class StageProcess(Launcher):
     """Take its `channel`, or set the `address` of another's; then `start`."""
 
     address: str
@@ -117,9 +118,6 @@ class StageProcess:
         if not self._ended:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, number)
-
-    def on_lost(self) -> None:
-        """Its exit will say why."""
 
     def is_stopped(self) -> bool:
         with suppress(psutil.NoSuchProcess):

@@ -18,7 +18,8 @@ from ..transport.messages import (
     Reply,
     Threads,
 )
-from .link import Launcher, Link, Watcher
+from .launcher import Launcher
+from .link import Link, Watcher
 
 Answer = Reply | Failed | Dropped
 

@@ -42,7 +42,7 @@ class Codec:
         self._local = local
         self._sets_aside = sets_aside
         self.aside: list[memoryview] = []  # of the last message, and in the sender's own memory
-        self._ahead: Iterator[bytearray] = iter(())
+        self._ahead: list[bytearray] = []
         self.max_bytes = MAX_BYTES  # of one message that this end sends
         self.seals = False  # blocks are decoded as parcels
         self.encoded_bytes = 0  # of all messages so far, with their shared memory
@@ -102,7 +102,7 @@ class Codec:
     ) -> list[Message]:
         """`ahead` is what the sender set aside for this frame."""
         if ahead is not None:
-            self._ahead = (ahead.pop(0) for _ in range(len(ahead)))
+            self._ahead = ahead
         body = memoryview(frame)[:-4]
         if zlib.crc32(body).to_bytes(4) != frame[-4:]:
             raise DecodeError("unreadable message: its checksum is wrong")
@@ -170,7 +170,7 @@ class Codec:
         if isinstance(block.data, Loan) and not self._local:
             raise ValueError("it names shared memory, which this link does not carry")
         if block.data is None and self._sets_aside:
-            block.data = next(self._ahead)
+            block.data = self._ahead.pop(0)
         if self.seals:
             parcel = Parcel(code, block)
             if isinstance(block.data, Loan):

@@ -60,6 +60,14 @@ def global_generators(device: torch.device) -> list[torch.Generator]:
     return [torch.default_generator, *([devices[device.index or 0]] if devices else [])]
 
 
+def tensors_of(value: Any) -> list[torch.Tensor]:
+    """At any depth of a forward's arguments or output."""
+    if isinstance(value, dict | list | tuple):
+        parts = value.values() if isinstance(value, dict) else value
+        return [tensor for part in parts for tensor in tensors_of(part)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
 def weight_bytes(modules: Iterable[torch.nn.Module]) -> int:
     weights = {weight for module in modules for weight in module.parameters()}
     return sum(map(_stored_bytes, weights))

@@ -2,13 +2,13 @@
 
 import asyncio
 import os
-import signal
 from argparse import Namespace
 
 import uvloop
 
 from ..orchestrator.config import load_stage
 from ..orchestrator.host import Host
+from ..orchestrator.signals import Signals
 from ..orchestrator.sources import Source
 from ..stages.sites import key_for
 from ..transport.addresses import endpoint
@@ -32,17 +32,13 @@ def host_stage(source: Source, args: Namespace) -> int:
 
     async def run() -> int:
         host, loop = Host(args.name, args.replica, written, options), asyncio.get_running_loop()
-        received: list[int] = []
-
-        def on_signal(number: int) -> None:
-            if received:  # the stage's process goes with this one
-                os._exit(128 + number)
-            received.append(number)
-            host.stop()
-
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, on_signal, number)
-        await host.run(address, key)
-        return 128 + received[0]
+        signals = Signals()
+        signals.install(lambda: loop.call_soon_threadsafe(host.stop))
+        try:
+            await host.run(address, key)
+        finally:
+            signals.restore()
+        assert signals.received is not None  # nothing else ends it without an error
+        return 128 + signals.received
 
     return uvloop.run(run())

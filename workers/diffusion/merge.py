@@ -122,18 +122,12 @@ class Denoiser:
             return tuple((k, self._key(v, (*path, k), call, digests)) for k, v in _items(value))
         return by_value(value)
 
-    def observe(self, output: Any, rows: int, path: Path = _OUTPUT) -> None:
-        """Learns which parts of an output are shared, from a call that ran alone."""
-        if not self._is_per_row(output, path, rows) and isinstance(output, dict | list | tuple):
-            for name, part in _items(output):
-                self.observe(part, rows, (*path, name))
-
-    def output_rows(self, output: Any, rows: int, path: Path = _OUTPUT) -> set[Path]:
-        """The parts of an output that are per row."""
+    def observe(self, output: Any, rows: int, path: Path = _OUTPUT) -> set[Path]:
+        """Learns which parts of an output are shared, and returns those that are per row."""
         if self._is_per_row(output, path, rows):
             return {path}
         parts = _items(output) if isinstance(output, dict | list | tuple) else ()
-        return {own for name, part in parts for own in self.output_rows(part, rows, (*path, name))}
+        return {own for name, part in parts for own in self.observe(part, rows, (*path, name))}
 
     @staticmethod
     def joined(outputs: list[Any], per_row: set[Path]) -> Any:
@@ -211,16 +205,10 @@ def select_rows(whole: Any, per_row: set[Path], rows: list[int], *, output: bool
 
 
 def map_tensors(value: Any, function: Callable[..., Any]) -> Any:
+    """In the order of `tensors_of`."""
     if isinstance(value, dict | list | tuple):
         return _rebuilt(value, [map_tensors(part, function) for _, part in _items(value)])
     return function(value) if isinstance(value, Tensor) else value
-
-
-def tensors_of(value: Any) -> list[Tensor]:
-    """In the order of `map_tensors`."""
-    if isinstance(value, dict | list | tuple):
-        return [tensor for _, part in _items(value) for tensor in tensors_of(part)]
-    return [value] if isinstance(value, Tensor) else []
 
 
 def _items(container: Any) -> Iterator[tuple[Any, Any]]:

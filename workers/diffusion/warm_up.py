@@ -87,11 +87,11 @@ class WarmUp:
         for call in calls if options.compile else ():
             for requests in (1, 2, 3):
                 call.denoiser.merged([call] * requests)
-        least = plan.least_rows if (plan := self._speedups.plan) else 1
         if options.rows_per_step:
             return options.rows_per_step
         for call in calls:  # a larger picture than the example's counts as more rows
             call.denoiser.unit = call.row_size
+        least = plan.least_rows if (plan := self._speedups.plan) else 1
         return max(least, measure_rows(calls[-1], self._pipeline.device, options.max_batch_size))
 
     def _merge_coders(self, example: dict[str, Any], rows: int) -> None:

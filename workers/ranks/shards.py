@@ -14,14 +14,13 @@ def cut(layer: nn.Module, attribute: str, part: Callable[[Tensor], Tensor]) -> N
     """Keeps a copy of that part alone, and how to take it from a later value."""
     whole = getattr(layer, attribute)
     vars(layer).setdefault(_CUTS, {})[attribute] = whole.shape, part
-    own = part(whole.data).clone(memory_format=torch.contiguous_format)
+    own = share_of(whole, layer, attribute)
     layer._parameters[attribute] = nn.Parameter(own, requires_grad=False)
 
 
 def whole_shape(layer: nn.Module, attribute: str) -> torch.Size:
-    shape: torch.Size = (
-        vars(layer).get(_CUTS, {}).get(attribute, [getattr(layer, attribute).shape])[0]
-    )
+    cuts = vars(layer).get(_CUTS, {})
+    shape: torch.Size = cuts[attribute][0] if attribute in cuts else getattr(layer, attribute).shape
     return shape
 
 

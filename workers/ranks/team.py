@@ -91,8 +91,6 @@ class Team:
 
     def gather(self, own: Tensor) -> list[Tensor]:
         """Every member's, all of one shape."""
-        if self.size == 1:
-            return [own]
         own = own.contiguous()
         each = [torch.empty_like(own) for _ in self.members]
         dist.all_gather(each, own, self.group)

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from ..engine import by_value
 from ..memory import is_out_of_memory
+from ..model import tensors_of
 from .run import Call
 
 log = logging.getLogger(__name__)
@@ -126,7 +127,7 @@ class Merger:
 
     def _compare(self, got: Any, wanted: Any, part: str) -> None:
         wanted = self._unpadded(wanted) if part == "generate" else self._read(wanted)
-        for mine, stock in zip(_tensors(got), _tensors(wanted), strict=True):
+        for mine, stock in zip(tensors_of(got), tensors_of(wanted), strict=True):
             if mine.shape != stock.shape or not _close(mine, stock):
                 raise Unshared("a request's result changes in a batch")
 
@@ -152,13 +153,6 @@ def _row(value: Any, index: int, rows: int, length: int, longest: int) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(_row(part, index, rows, length, longest) for part in value)
     return None
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, dict | list | tuple):
-        parts = value.values() if isinstance(value, dict) else value
-        return [tensor for part in parts for tensor in _tensors(part)]
-    return [value] if isinstance(value, Tensor) else []
 
 
 def _close(got: Tensor, wanted: Tensor) -> bool:

@@ -27,8 +27,7 @@ class StepCache:
         self.magnitudes = (
             stock.Magnitudes(options, shares) if isinstance(options, MagCache) else None
         )
-        # A ControlNet's output is that of every block, so none can be skipped.
-        models = [model for name, model in denoisers.items() if "controlnet" not in name]
+        models = stock.skippable(denoisers).values()
         if not models:
             raise ConfigError("cache: none of this pipeline's components takes a timestep")
         for model in models:

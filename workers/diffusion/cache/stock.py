@@ -27,6 +27,11 @@ _ATTENTION = r".*\.(attn\d?|attention)"  # diffusers' own patterns miss attn1, a
 _NO_END = 2**31  # steps: MagCache prints and forgets its calibration at its last one
 
 
+def skippable(denoisers: dict[str, Any]) -> dict[str, Any]:
+    """A ControlNet's output is that of every block, so none of its blocks can be skipped."""
+    return {name: model for name, model in denoisers.items() if "controlnet" not in name}
+
+
 def block_lists(model: Any) -> list[list[Any]]:
     """A transformer's blocks in the order in which they run. A UNet has no such line of them."""
     return [

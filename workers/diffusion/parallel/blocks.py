@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from ....transport.errors import ConfigError, StageError
+from ...model import tensors_of
 from ...ranks.shards import cut
 from ...ranks.team import Team
 from ..cache.stock import Streams, block_lists
 from ..calls import Function, wrap_calls
-from ..merge import tensors_of
 
 
 class Relay:

@@ -7,8 +7,9 @@ from typing import Any
 
 from ....transport.errors import ConfigError
 from ...memory import give_back, is_out_of_memory
+from ...model import tensors_of
 from ...ranks.team import Team, world
-from ..merge import Call, Denoiser, Path, map_tensors, select_rows, tensors_of
+from ..merge import Call, Denoiser, Path, map_tensors, select_rows
 from ..trial import is_close
 from .blocks import Relay
 from .sequence import SequenceSplit, TooShort
@@ -48,7 +49,7 @@ class Spread:
         size = -(-each // self._relay.team.size) if self._relay else each
         batches = [own[start : start + size] for start in range(0, each, size)]
         outputs = self._run([((), select_rows(arguments, per_row, batch)) for batch in batches])
-        paths = denoiser.output_rows(outputs[0], size)
+        paths = denoiser.observe(outputs[0], size)
         output = denoiser.joined(outputs, paths)
         if team.size == 1:
             return output

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from ....stages.parallel import DiffusionParallel
 from ....transport.errors import ConfigError
 from ...ranks.team import Team, world
+from ..cache.stock import skippable
 from ..merge import Call, Denoiser
 from ..pipeline import Pipeline, denoisers_of
 from ..run import Run
@@ -58,11 +59,10 @@ class Plan:
             teams = self._team("ring", "ulysses"), self._team("ulysses"), self._team("ring")
             for name, model in _planned(denoisers, mode, "_cp_plan").items():
                 _check_heads(model, mode, parallel.tensor * parallel.ulysses)
-                self._sequences[name] = SequenceSplit(model, *teams, self._device)
+                self._sequences[name] = SequenceSplit(model, mode, *teams)
         if parallel.pipeline > 1:
-            # A ControlNet's output is that of every block, so it stays whole.
-            for name in (name for name in denoisers if "controlnet" not in name):
-                self._relays[name] = Relay(denoisers[name], self._team("pipeline"), self._device)
+            for name, model in skippable(denoisers).items():
+                self._relays[name] = Relay(model, self._team("pipeline"), self._device)
         if parallel.shard > 1:
             sharding.fully(denoisers.values(), parallel.shard, self._device)
         if parallel.vae > 1:

@@ -27,10 +27,8 @@ class TooShort(Exception):
 
 
 class SequenceSplit:
-    def __init__(
-        self, model: Any, team: Team, ulysses: Team, ring: Team, device: torch.device
-    ) -> None:
-        self.mode = "ulysses" if ulysses.size > 1 else "ring"
+    def __init__(self, model: Any, mode: str, team: Team, ulysses: Team, ring: Team) -> None:
+        self.mode = mode  # that errors name
         self.usable = True
         self._team, self._ulysses, self._ring = team, ulysses, ring
         self._on = False
