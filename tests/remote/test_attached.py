@@ -48,7 +48,7 @@ def speller(tmp_path_factory):
 @contextmanager
 def relay(address):
     """Stands in for the network: records what passes, and can cut every connection."""
-    listener, seen, open_ones = socket.create_server(("127.0.0.1", 0)), bytearray(), []
+    listener, seen, sockets = socket.create_server(("127.0.0.1", 0)), bytearray(), []
 
     def pump(source, target):
         with suppress(OSError):
@@ -63,13 +63,13 @@ def relay(address):
             while True:
                 near, _ = listener.accept()
                 far = socket.create_connection(("127.0.0.1", int(address.rpartition(":")[2])))
-                open_ones.extend([near, far])
+                sockets.extend([near, far])
                 for pair in ((near, far), (far, near)):
                     threading.Thread(target=pump, args=pair, daemon=True).start()
 
     def cut():
-        while open_ones:
-            with open_ones.pop() as each, suppress(OSError):
+        for each in list(sockets):  # a copy: the reconnection can come before this loop ends
+            with suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)
 
     threading.Thread(target=accept, daemon=True).start()
@@ -77,6 +77,8 @@ def relay(address):
         yield f"tcp://127.0.0.1:{listener.getsockname()[1]}", seen, cut
         listener.shutdown(socket.SHUT_RDWR)
         cut()
+        for each in sockets:  # not in `cut`: a pump could then read a new socket of that number
+            each.close()
 
 
 def test_one_orchestrator_after_another_uses_the_same_process(speller):
