@@ -18,7 +18,7 @@ from .acceleration import AttentionOptions, Cache, CacheName
 from .convert import convert, plain
 from .loading import LoadingOptions
 from .options import Count, Seed, Size, size_in_bytes
-from .parallel import DiffusionParallel, lora_refusal
+from .parallel import DiffusionParallel, Ranked
 
 MAX_PROMPT_CHARACTERS = 50_000
 DEFAULT_FPS = 16
@@ -90,7 +90,7 @@ class DiffusionOutput(Struct, frozen=True):
         return media.wav(self.audio[index], self.sample_rate)
 
 
-class DiffusionOptions(LoadingOptions, frozen=True, kw_only=True, tag="diffusion"):
+class DiffusionOptions(Ranked, LoadingOptions, frozen=True, kw_only=True, tag="diffusion"):
     output_type: ClassVar[type[Struct]] = DiffusionOutput
     engine: ClassVar[str] = "omnistage.workers.diffusion.engine:DiffusionEngine"
 
@@ -104,14 +104,6 @@ class DiffusionOptions(LoadingOptions, frozen=True, kw_only=True, tag="diffusion
     offload: Literal["model", "layerwise"] | None = None
     pin_memory: bool = True
     parallel: DiffusionParallel = DiffusionParallel()
-
-    @property
-    def rank_count(self) -> int:
-        return self.parallel.ranks
-
-    @property
-    def lora_refusal(self) -> str:
-        return lora_refusal(self.parallel)
 
     def resolved(self, folder: Path) -> Self:
         self.parallel.check(self)

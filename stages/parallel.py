@@ -102,11 +102,23 @@ class TextParallel(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         _check_placed_by_us(options, self.ranks)
 
 
-def lora_refusal(parallel: DiffusionParallel | TextParallel) -> str:
-    for mode in ("tensor", "expert", "pipeline"):
-        if getattr(parallel, mode, 1) > 1:
-            return f"adapters cannot go with `parallel.{mode}`: {_CUT}; merge it into them first"
-    return ""
+class Ranked:
+    """What follows from `parallel`, for the options of a stage type that declares it."""
+
+    __slots__ = ()
+    parallel: DiffusionParallel | TextParallel
+
+    @property
+    def rank_count(self) -> int:
+        return self.parallel.ranks
+
+    @property
+    def lora_refusal(self) -> str:
+        for mode in ("tensor", "expert", "pipeline"):
+            if getattr(self.parallel, mode, 1) > 1:
+                advice = "merge it into them first"
+                return f"adapters cannot go with `parallel.{mode}`: {_CUT}; {advice}"
+        return ""
 
 
 def _check_placed_by_us(options: Any, ranks: int) -> None:

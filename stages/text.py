@@ -11,7 +11,7 @@ from ..transport.messages import Signature
 from .convert import convert
 from .lora import Choice
 from .options import Count, Index, ModelOptions, Seed, Size, size_in_bytes
-from .parallel import TextParallel, lora_refusal
+from .parallel import Ranked, TextParallel
 from .template import check_template, fields_of
 
 DEFAULT_MAX_TOKENS = 256
@@ -98,7 +98,7 @@ class TextOutput(Struct, frozen=True):
     kv_cache: dict[str, Any] | None = None
 
 
-class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
+class TextOptions(Ranked, ModelOptions, frozen=True, kw_only=True, tag="text"):
     output_type: ClassVar[type[Struct]] = TextOutput
     engine: ClassVar[str] = "omnistage.workers.text.engine:TextEngine"
 
@@ -111,14 +111,6 @@ class TextOptions(ModelOptions, frozen=True, kw_only=True, tag="text"):
     prefill_chunk: Count | None = None
     vision: bool = False
     parallel: TextParallel = TextParallel()
-
-    @property
-    def rank_count(self) -> int:
-        return self.parallel.ranks
-
-    @property
-    def lora_refusal(self) -> str:
-        return lora_refusal(self.parallel)
 
     @property
     def template_fields(self) -> frozenset[str]:
