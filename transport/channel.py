@@ -39,6 +39,11 @@ def new_socket(kind: int, heartbeat_s: float | None) -> Socket:
     return socket
 
 
+def has_message(socket: Socket) -> int:
+    """Cheaper than `poll(0)`, which builds a poller."""
+    return socket.get(_EVENTS) & _POLLIN  # type: ignore[operator]
+
+
 def monitor(socket: Socket) -> Socket:
     """Gets a message when a connection is made or lost."""
     wanted = zmq.EVENT_CONNECTED | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
@@ -48,7 +53,7 @@ def monitor(socket: Socket) -> Socket:
 def events(breaks: Socket | None) -> list[tuple[int, int]]:
     """Those that wait on a monitor, each with its connection's descriptor."""
     found = []
-    while breaks is not None and breaks.poll(0):
+    while breaks is not None and has_message(breaks):
         found.append(struct.unpack("=HI", breaks.recv_multipart()[0]))
     return found
 
@@ -112,7 +117,7 @@ class Channel:
 
     def receive(self) -> list[Message] | None:
         """The messages of the next frame, or None if no frame waits."""
-        if not self._socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
+        if not has_message(self._socket):
             return None
         messages = self.codec.decode(self._socket.recv(_NOBLOCK))
         if messages and isinstance(messages[0], Release):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import zmq
 from msgspec import Raw
 
-from .channel import close_socket, monitor, new_socket
+from .channel import close_socket, has_message, monitor, new_socket
 from .codec import Codec, DecodeError
 from .messages import Died, Fault, Message
 from .tcp import GREETING, Connections, Peer, greeting, open_socket, pieces, pieces_aside
@@ -67,7 +67,7 @@ class Listener:
         self._flush()  # first: a send can swallow the edge that the loop waits for
         self._check_links()
         for _ in range(_PIECES_PER_TURN):
-            if not self._socket.poll(0):
+            if not has_message(self._socket):
                 return
             sender, *parts = self._socket.recv_multipart(zmq.NOBLOCK, copy=False)
             self._take(sender.bytes, parts[0])

@@ -15,7 +15,7 @@ from zmq.utils import z85
 
 from . import messages
 from .addresses import Endpoint, endpoint
-from .channel import Channel, Socket, events
+from .channel import Channel, Socket, events, has_message
 from .codec import Codec, DecodeError
 from .errors import ConfigError
 from .messages import Message
@@ -178,7 +178,7 @@ class TcpChannel(Channel):
             self._socket.send(piece, zmq.NOBLOCK)
 
     def receive(self) -> list[Message] | None:
-        while self._socket.poll(0):
+        while has_message(self._socket):
             piece = self._socket.recv(zmq.NOBLOCK, copy=False)
             if self._peer is None:
                 self._greet(piece)
