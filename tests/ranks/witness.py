@@ -1,7 +1,6 @@
 """Worker extensions that see what each rank does, and make one of them fail."""
 
 import os
-import time
 from collections import Counter
 
 import torch
@@ -68,8 +67,6 @@ class Witness(WorkerExtension):
 
         def spring(_, given):
             if len(given[0]) > rows:
-                if how == "stall":
-                    time.sleep(600)
                 raise {"memory": MemoryError, "error": ZeroDivisionError}[how]("on purpose")
 
         model = getattr(self.model, component)

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from msgspec import msgpack
@@ -114,7 +113,7 @@ class Team:
         ]
 
     def send(self, tensors: list[Tensor], member: int) -> None:
-        head = as_tensor(msgpack.encode(_forms(tensors)))
+        head = torch.frombuffer(bytearray(msgpack.encode(_forms(tensors))), dtype=torch.uint8)
         for each in (torch.tensor(len(head)), head, *tensors):
             dist.send(each.contiguous(), self.members[member], self.group)
 
@@ -149,10 +148,6 @@ def broadcast_bytes(data: bytes | bytearray, source: int, group: Any) -> bytearr
         whole = whole.ljust(end)
         dist.broadcast(torch.frombuffer(whole, dtype=torch.uint8, offset=_HEAD), source, group)
     return whole[8:end]
-
-
-def as_tensor(data: bytes) -> Tensor:
-    return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
 
 
 def _forms(tensors: list[Tensor]) -> list[tuple[list[int], str]]:
