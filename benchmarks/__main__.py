@@ -12,7 +12,6 @@ from . import (
     caches,
     ceiling,
     control,
-    handoff,
     large,
     quickstart,
     ranks,
@@ -21,6 +20,8 @@ from . import (
     text,
     voice,
 )
+from .peers import handoff
+from .race import HEADING
 
 SUITES = {
     "quickstart": quickstart.run,
@@ -31,7 +32,7 @@ SUITES = {
     "adapters": control.run_adapters,
     "weights": control.run_weights,
     "voice": voice.run,
-    "handoff": handoff.run,
+    "handoff": handoff.run_beside,
     "streams": streams.run,
     "ceiling": ceiling.run,
     "ranks": ranks.run,
@@ -47,6 +48,6 @@ args = parser.parse_args()
 torch.set_num_threads(usable_cpus())
 libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "diffusers"))
 print(f"{args.device}, {usable_cpus()} threads, {platform.machine()}, {libraries}\n")
-print("| Work | Run by | Median s | Speed-up (range) | Other CPU use |\n|---|---|---|---|---|")
+print(HEADING)
 for name in args.only:
     (SUITES | ON_REQUEST)[name](args.repeats, args.device)

@@ -18,21 +18,14 @@ from typing import Any
 
 import numpy as np
 import uvloop
-import zmq
 
 from omnistage import Orchestrator, Result, TextDelta
 
+from .peers.bare import echoing
 from .race import race
 
 REQUESTS, IN_FLIGHT, STREAMS, DELTAS, ARRAYS = 20_000, 256, 64, 1000, 16
 _ARRAY = np.arange(2**21, dtype=np.int64)  # 16 MiB
-_ECHO = """
-import sys, zmq
-socket = zmq.Context().socket(zmq.DEALER)
-socket.connect(sys.argv[1])
-while True:
-    socket.send(socket.recv(copy=False), copy=False)
-"""
 Work = Callable[[Orchestrator], Awaitable[int]]
 
 
@@ -68,9 +61,7 @@ async def _arrays(omni: Orchestrator) -> int:
 
 @contextmanager
 def _bare() -> Iterator[Callable[[Any, int, int], int]]:
-    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
-        socket.bind("ipc://*")
-        command = [sys.executable, "-c", _ECHO, socket.get_string(zmq.LAST_ENDPOINT)]
+    with echoing(copy=False) as socket:
 
         def exchange(payload: Any, count: int, in_flight: int) -> int:
             size, back = memoryview(payload).nbytes, 0
@@ -81,11 +72,7 @@ def _bare() -> Iterator[Callable[[Any, int, int], int]]:
                     socket.send(payload, copy=size < 2**16)
             return back
 
-        with subprocess.Popen(command) as peer:
-            try:
-                yield exchange
-            finally:
-                peer.kill()
+        yield exchange
 
 
 @contextmanager

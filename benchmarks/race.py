@@ -10,6 +10,8 @@ import psutil
 
 from omnistage import OmniError, Request, Result, SyncOrchestrator
 
+HEADING = "| Work | Run by | Median s | Speed-up (range) | Other CPU use |\n|---|---|---|---|---|"
+
 
 def race(
     work: str,
@@ -43,7 +45,7 @@ def race(
         ratios = [peer / own for peer, own in zip(seconds[names[0]], seconds[name], strict=True)]
         spread = f" ({min(ratios):.2f}-{max(ratios):.2f})" * (name != names[0])
         load = max(0, foreign[name] / wall[name])
-        cells = (f"{median(seconds[name]):.3f}", f"{median(ratios):.2f}x{spread}", f"{load:.0%}")
+        cells = (f"{median(seconds[name]):.3g}", f"{median(ratios):.2f}x{spread}", f"{load:.0%}")
         print(f"| {work} | {name} | {' | '.join(cells)} |", flush=True)
     return kept
 

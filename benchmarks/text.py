@@ -21,24 +21,40 @@ from .race import all_at_once, race
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def mixed_requests(
+    seed: int, count: int, read: tuple[int, int], written: tuple[int, int]
+) -> tuple[list[str], list[int]]:
+    """Prompts, and how many tokens each asks for: spread evenly, and paired at random."""
+
+    def spread(least: int, most: int) -> list[int]:
+        return [round(least + (most - least) * i / (count - 1)) for i in range(count)]
+
+    rng, tokenizer = random.Random(seed), AutoTokenizer.from_pretrained(MODEL)
+    counts, prompts = rng.sample(spread(*written), count), []
+    for length in spread(*read):
+        story = ", then ".join(sentence for sentence, _, _ in rng.sample(SENTENCES, len(SENTENCES)))
+        prompts.append(tokenizer.decode(tokenizer(story).input_ids[:length]))
+    return prompts, counts
+
+
+def padded_generate(
+    model: Any, tokenizer: Any, prompts: list[str], counts: list[int]
+) -> list[list[int]]:
+    """One batch, which runs until its longest answer is done. None ends early."""
+    model.generation_config.eos_token_id = None
+    batch = tokenizer(prompts, padding=True, return_tensors="pt").to(model.device)
+    made = model.generate(**batch, max_new_tokens=max(counts), do_sample=False)
+    rows = made[:, batch.input_ids.shape[1] :].tolist()
+    return [row[:count] for row, count in zip(rows, counts, strict=True)]
+
+
 def run(repeats: int, device: str) -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
-    model.generation_config.eos_token_id = None  # every request runs to its own length
-
-    # Lengths spread evenly over 40-200 prompt tokens and 8-64 new ones, paired at random.
-    rng = random.Random(0)
-    counts = rng.sample([round(8 + 56 * i / 15) for i in range(16)], 16)
-    prompts = []
-    for i in range(16):
-        story = ", then ".join(sentence for sentence, _, _ in rng.sample(SENTENCES, len(SENTENCES)))
-        prompts.append(tokenizer.decode(tokenizer(story).input_ids[: round(40 + 160 * i / 15)]))
+    prompts, counts = mixed_requests(0, 16, (40, 200), (8, 64))
 
     def padded(model: Any, _: int) -> list[list[int]]:
-        batch = tokenizer(prompts, padding=True, return_tensors="pt").to(device)
-        made = model.generate(**batch, max_new_tokens=max(counts), do_sample=False)
-        rows = made[:, batch.input_ids.shape[1] :].tolist()
-        return [row[:count] for row, count in zip(rows, counts, strict=True)]
+        return padded_generate(model, tokenizer, prompts, counts)
 
     def served(_: int) -> list[list[int]]:
         pairs = zip(prompts, counts, strict=True)

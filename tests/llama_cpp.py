@@ -1,73 +1,20 @@
-"""llama.cpp's own server, on a float32 GGUF that is written from a transformers model."""
+"""llama.cpp's own server, for tests to kill and start again."""
 
-import json
-import shutil
-import socket
 import subprocess
 from pathlib import Path
 
-import gguf
 import httpx2
 
-from tests.support import ROOT, eventually
-
-INSTALLED = ROOT / ".venv/programs/bin/llama-server"  # by the Makefile
-
-
-def write_gguf(model, tokenizer, path):
-    """For a Llama with plain RoPE and SmolLM's byte-level tokenizer."""
-    config = model.config
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_file_type(gguf.LlamaFileType.ALL_F32)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
-
-    ids = range(config.vocab_size)
-    special = tokenizer.added_tokens_decoder
-    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokenizer.convert_ids_to_tokens(list(ids)))
-    writer.add_token_types(
-        [gguf.TokenType.CONTROL if id in special else gguf.TokenType.NORMAL for id in ids]
-    )
-    writer.add_token_merges([" ".join(pair) for pair in merges])
-    writer.add_bos_token_id(tokenizer.bos_token_id)
-    writer.add_eos_token_id(tokenizer.eos_token_id)
-    writer.add_add_bos_token(False)
-    writer.add_chat_template(tokenizer.chat_template)
-
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, parameter in model.named_parameters():  # a tied head is left out, as llama.cpp wants
-        weight = parameter.detach().float().numpy()
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
-            # transformers rotates a head's two halves against each other; llama.cpp, neighbours.
-            halves = weight.reshape(-1, 2, config.head_dim // 2, config.hidden_size)
-            weight = halves.swapaxes(1, 2).reshape(weight.shape)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+from benchmarks.llama_cpp import server_program
+from benchmarks.peers.programs import free_port
+from tests.support import eventually
 
 
 class Server:
     """One llama-server on 127.0.0.1. It can be killed, and started again on the same port."""
 
     def __init__(self, weights, log, *, slots, context, key):
-        program = shutil.which("llama-server") or shutil.which(INSTALLED)
-        assert program, "llama-server is not on PATH; `make test-system` installs it"
+        program = server_program()
         port = free_port()
         self.url = f"http://127.0.0.1:{port}/v1"
         self._root = f"http://127.0.0.1:{port}"

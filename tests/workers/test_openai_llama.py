@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.llama_cpp import write_gguf
 from omnistage import (
     DeadlineExceeded,
     InvalidRequest,
@@ -15,7 +16,7 @@ from omnistage import (
     SyncOrchestrator,
     TextDelta,
 )
-from tests.llama_cpp import Server, write_gguf
+from tests.llama_cpp import Server
 from tests.support import SMOL, eventually, together
 
 pytestmark = pytest.mark.system

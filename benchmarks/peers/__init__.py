@@ -1,0 +1,1 @@
+"""omnistage beside the programs that one would use in its place."""

@@ -1,0 +1,49 @@
+"""Races omnistage against its peers, and prints Markdown tables. Exits non-zero if any outputs
+differ. Needs the `bench` extra, and llama.cpp's server."""
+
+import argparse
+import platform
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from omnistage.stages.cpus import usable_cpus
+
+from ..race import HEADING
+from ..text import MODEL
+from . import handoff, overhead, pictures, resources, text
+from .isolation import is_isolated, run_isolated
+from .scores import plot, table
+
+SUITES = {
+    "hops": overhead.run_hops,
+    "http": overhead.run_http,
+    "handoff": handoff.run,
+    "pictures": pictures.run,
+    "text": text.run,
+    "queue": resources.run_queue,
+    "idle": resources.run_idle,
+}
+LIBRARIES = ("torch", "transformers", "diffusers", "pyzmq", "ray", "litserve", "mosec")
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
+parser.add_argument("--only", choices=SUITES, nargs="+", default=SUITES)
+parser.add_argument("--repeats", type=int, default=5)
+parser.add_argument("--device", default="cpu")
+parser.add_argument("--plot", type=Path, help="a file for a picture of the ratios")
+args = parser.parse_args()
+
+if not is_isolated():
+    for loader in (AutoTokenizer, AutoModelForCausalLM):  # while the hub is within reach
+        loader.from_pretrained(MODEL)
+    run_isolated()
+
+torch.set_num_threads(usable_cpus())
+libraries = ", ".join(f"{name} {version(name)}" for name in LIBRARIES)
+print(f"{args.device}, {usable_cpus()} threads, {platform.machine()}, {libraries}\n\n{HEADING}")
+scores = [score for name in args.only for score in SUITES[name](args.repeats, args.device)]
+print(f"\n{table(scores)}")
+if args.plot:
+    plot(scores, args.plot)

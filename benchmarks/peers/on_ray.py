@@ -1,0 +1,96 @@
+"""Ray's side of each race. Arguments: the race, then what it takes."""
+
+import asyncio
+import signal
+import sys
+import time
+from contextlib import nullcontext
+from typing import Any
+
+import ray
+import uvloop
+from ray import serve
+
+from omnistage.stages.cpus import usable_cpus
+
+from .isolation import is_isolated
+from .no_ops import echo, exchange
+from .programs import answer
+
+OPTIONS = {"max_ongoing_requests": 256, "logging_config": {"enable_access_log": False}}
+
+
+def deployed(kind: type, name: str = "", **resources: Any) -> Any:
+    actor = {"num_cpus": 0} | resources
+    return serve.deployment(kind, name=name or kind.__name__, ray_actor_options=actor, **OPTIONS)
+
+
+def hops() -> None:
+    """Through handles, with no HTTP: as omnistage's Python API."""
+
+    class Echo:
+        async def __call__(self, value: int) -> Any:
+            return echo(value)
+
+    serve.start(proxy_location="Disabled")
+    first, second = (
+        serve.run(deployed(Echo, name).bind(), name=name, route_prefix=None) for name in "ab"
+    )
+
+    async def ask(number: int) -> Any:
+        return await second.remote(await first.remote(number))
+
+    loop = uvloop.new_event_loop()
+    answer(lambda *how: loop.run_until_complete(exchange(lambda: nullcontext(ask), *how)))
+
+
+def handoff(device: str) -> None:
+    """Between two actors. The reference is passed on, so this process never holds the tensor."""
+    from .tensors import Giver, touch
+
+    class Toucher:
+        __call__ = staticmethod(touch)
+
+    actor = ray.remote(num_cpus=0, num_gpus=0.5 * (device != "cpu"))
+    giver, toucher = actor(Giver).remote(device), actor(Toucher).remote()
+
+    def run(numbers: list[int]) -> tuple[list[int], float]:
+        began = time.perf_counter()
+        sums = [ray.get(toucher.__call__.remote(giver.__call__.remote(n), device)) for n in numbers]
+        return sums, (time.perf_counter() - began) / len(numbers)
+
+    answer(run)
+
+
+def pictures(device: str, port: str, batch: str, threads: str) -> None:
+    """A deployment for each model, behind an ingress. A batch runs in a thread."""
+    from .models import WINDOW_S, Painter, Writer
+
+    def batched(kind: type) -> Any:
+        class Model:
+            def __init__(self) -> None:
+                self._model = kind(device, int(threads))
+
+            @serve.batch(max_batch_size=int(batch), batch_wait_timeout_s=WINDOW_S)  # type: ignore[untyped-decorator]
+            async def __call__(self, orders: list[Any]) -> Any:
+                return await asyncio.to_thread(self._model, orders)
+
+        return deployed(Model, kind.__name__, num_gpus=0.5 * (device != "cpu")).bind()
+
+    class Ingress:
+        def __init__(self, writer: Any, painter: Any) -> None:
+            self._writer, self._painter = writer, painter
+
+        async def __call__(self, request: Any) -> Any:
+            return await self._painter.remote(await self._writer.remote(await request.json()))
+
+    serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
+    serve.run(deployed(Ingress).bind(batched(Writer), batched(Painter)))
+    signal.pause()
+
+
+if __name__ == "__main__":
+    if not is_isolated():
+        raise SystemExit("`python -m benchmarks.peers` runs this, in a network of its own")
+    ray.init(num_cpus=usable_cpus(), include_dashboard=False, _node_ip_address="127.0.0.1")
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,161 @@
+"""Text to image over HTTP, with mixed lengths and step counts, under Poisson arrivals."""
+
+import asyncio
+import base64
+import io
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from statistics import median
+from typing import Any
+
+import uvloop
+from PIL import Image
+
+from omnistage.stages.cpus import usable_cpus
+
+from ..race import same_pictures
+from ..steps import LOAD, PAINTER, PAINTER_DEFAULTS, STEPS
+from ..text import MODEL, mixed_requests
+from .client import Route
+from .models import Order
+from .programs import Program, free_port, module, omnistage_server, ray_program
+from .scores import Score, Timed, best, contest, score
+
+REQUESTS = 32
+OVERLOAD = 4  # times the best peer's throughput
+WORK = "Text to image"
+Server = tuple[Program, Route]
+Answers = list[dict[str, str]]
+
+
+def _orders(round: int, count: int = REQUESTS) -> list[Order]:
+    """Prompts of 8-48 tokens ask for 8-32 more."""
+    rng = random.Random(round)
+    requests = rng.sample(
+        [*zip(*mixed_requests(round, count, (8, 48), (8, 32)), strict=True)], count
+    )
+    steps = rng.sample(STEPS * (count // len(STEPS)), count)
+    return [
+        {"prompt": prompt, "tokens": tokens, "steps": steps[i], "seed": round * count + i}
+        for i, (prompt, tokens) in enumerate(requests)
+    ]
+
+
+@contextmanager
+def _ray(device: str, batch: int, threads: int) -> Iterator[Server]:
+    route = Route(free_port(), "/")
+    with ray_program("pictures", device, route.port, batch, threads) as server:
+        yield _warm(server, route)
+
+
+@contextmanager
+def _litserve(device: str, batch: int, workers: int) -> Iterator[Server]:
+    route = Route(free_port(), "/predict")
+    with Program(*module("on_litserve"), device, route.port, batch, workers, polls=True) as server:
+        yield _warm(server, route)
+
+
+@contextmanager
+def _omnistage(device: str) -> Iterator[Server]:
+    def body(order: Order) -> Any:
+        params = {
+            "w": {"max_tokens": order["tokens"]},
+            "p": {"num_inference_steps": order["steps"]},
+        }
+        return {"inputs": order["prompt"], "seed": order["seed"], "params": params}
+
+    def read(got: Any) -> Any:
+        outputs = got["outputs"]
+        return {"text": outputs["w"]["text"], "png": outputs["p"]["images"][0]["$image"]}
+
+    writer = {"type": "text", "model": MODEL, "prefix_reuse": False}
+    writer["defaults"] = {"raw": True, "ignore_eos": True}
+    painter = {"type": "diffusion", "model": PAINTER, "inputs": {"prompt": "w.text"}}
+    painter["defaults"] = PAINTER_DEFAULTS  # type: ignore[assignment]
+    both = {"device": device, "dtype": "float32", "max_batch_size": REQUESTS}
+    route = Route(free_port(), "/v1/generate", body, read)
+    with omnistage_server({"stages": {"w": writer | both, "p": painter | both}}, route.port) as own:
+        yield _warm(own, route)
+
+
+def _warm(server: Program, route: Route) -> Server:
+    server.until(partial(route.attempt, _orders(0)[0]))
+    _arriving((server, route), _orders(0, 8), 100, 0)
+    return server, route
+
+
+def _arriving(
+    server: Server, orders: list[Order], rate: float, round: int
+) -> tuple[Answers, list[float], float]:
+    """The answers, their latencies, and the seconds from the first arrival to the last answer."""
+    program, route = server
+
+    async def timed(order: Order, due: float) -> tuple[dict[str, str], float]:
+        await asyncio.sleep(due - time.perf_counter())
+        return await route.once(order), time.perf_counter() - due
+
+    async def send() -> tuple[Answers, list[float], float]:
+        gaps, began = random.Random(round), time.perf_counter()
+        due, sent = began, []
+        for order in orders:
+            sent.append(timed(order, due))
+            due += gaps.expovariate(rate)
+        answers, latencies = zip(*await asyncio.gather(*sent), strict=True)
+        return list(answers), list(latencies), time.perf_counter() - began
+
+    with program.turn():
+        return uvloop.run(send())
+
+
+def _same(theirs: Answers, ours: Answers) -> bool:
+    def pictures(answers: Answers) -> list[Any]:
+        files = (base64.b64decode(each["png"].partition(",")[2]) for each in answers)
+        return [Image.open(io.BytesIO(file)) for file in files]
+
+    texts = [[each["text"].strip() for each in answers] for answers in (theirs, ours)]
+    return texts[0] == texts[1] and same_pictures(pictures(theirs), pictures(ours))
+
+
+def _tuned(settings: dict[str, Any]) -> tuple[str, float]:
+    trials = {}
+    for name, start in settings.items():
+        with start() as server:
+            trials[name] = _arriving(server, _orders(0), 100, 0)[2] / REQUESTS
+    return (name := best(WORK, trials)), trials[name]
+
+
+def run(repeats: int, device: str) -> list[Score]:
+    cpus = usable_cpus()
+    rays = {
+        f"Ray Serve, batches of {n}, {threads} threads a model": partial(_ray, device, n, threads)
+        for n, threads in ((8, cpus // 2 or 1), (16, cpus // 2 or 1), (32, cpus))
+    }
+    lits = {
+        f"LitServe, batches of {n}, {workers} workers": partial(_litserve, device, n, workers)
+        for n, workers in ((8, 2), (16, 2), (32, 1))
+    }
+    tuned = dict(map(_tuned, (rays, lits)))
+    with ExitStack() as stack:
+        servers = {name: stack.enter_context((rays | lits)[name]()) for name in tuned}
+        servers["omnistage serve"] = stack.enter_context(_omnistage(device))
+
+        def timed(title: str, rate: float, figure: Callable[..., float]) -> dict[str, list[float]]:
+            def take(server: Server, round: int) -> Timed:
+                orders = _orders(round, REQUESTS if round else len(STEPS))
+                answers, *times = _arriving(server, orders, rate, round)
+                return answers, figure(*times)
+
+            contenders = {name: partial(take, server) for name, server in servers.items()}
+            return contest(f"{WORK}, {title} at {rate:.2f}/s", contenders, repeats, _same)
+
+        each = timed("each", OVERLOAD / min(tuned.values()), lambda _, whole: whole / REQUESTS)
+        fastest = min(tuned, key=lambda name: median(each[name]))
+        waits = timed("median latency", LOAD / median(each[fastest]), lambda all, _: median(all))
+    return [
+        score(f"{WORK}, {what}: {name.partition(',')[0]}", took[name], took["omnistage serve"], aim)
+        for what, took, aim in (("throughput", each, 1.5), ("median latency", waits, 2))
+        for name in tuned
+    ]
