@@ -10,7 +10,7 @@ LLAMA_CPP := 9222
 # What the system tests need besides Python, unless it is on PATH.
 PROGRAMS := $(if $(shell command -v llama-server),,.venv/.llama.cpp-$(LLAMA_CPP))
 
-.PHONY: run test lint bytecode test-system bench chaos
+.PHONY: run test docs lint bytecode test-system bench chaos
 
 run: .venv/.run
 	$(BIN)/omnistage run quickstart \
@@ -36,6 +36,9 @@ bytecode: .venv/.dev
 
 test-system: bytecode $(PROGRAMS)
 	$(PYTEST) -m system
+
+docs: .venv/.run
+	$(BIN)/python docs/reference.py
 
 bench: .venv/.run
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -24,12 +24,23 @@ from .sources import ConfigLike, Source, read_source
 
 class _Document(Struct):
     stages: dict[str, Any]
+    """The stages by name, in any acyclic graph. A name has up to 40 letters, digits, `_` and
+    `-`."""
     outputs: list[str] | None = None
+    """The stages in a result. The others still run, unless a request
+    [names its own](pipelines.md#wanted-outputs). Default: every stage."""
     max_requests: Count = 65_536
+    """Requests in the pipeline at once. One more gets `Overloaded`, or 429 over HTTP."""
     max_active: Count | None = None
+    """Requests inside the graph at once; the others wait. The default doubles for a request that
+    outranks one inside. Default: twice the sum of every replica's `max_batch_size`."""
     drain_timeout: Annotated[float, Meta(ge=0, le=1e8)] = 5
+    """Seconds that requests get to finish on closing."""
     serve: ServeOptions | None = None
+    """The HTTP server's routes, limits and permissions."""
     launcher: Literal["process", "ray"] | None = None
+    """`ray` has [Ray](deployment.md#ray) place every stage that is not inline or attached.
+    Default: `process`."""
 
 
 @dataclass(frozen=True)

@@ -45,25 +45,46 @@ class _Cache(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_
 
 
 class FirstBlockCache(_Cache, frozen=True, tag="first_block"):
+    """Skips all later blocks when the first block's residual is close to that of the last full
+    step."""
+
     threshold: Positive = 0.05
+    """The relative change below which it skips."""
 
 
 class MagCache(_Cache, frozen=True, tag="mag"):
+    """Skips all blocks while the error that calibrated magnitudes predict is small."""
+
     threshold: Positive = 0.06
+    """The summed error up to which it skips."""
     max_skip_steps: Count = 3
+    """The most steps to skip in a row."""
     retention_ratio: Annotated[float, Meta(ge=0, lt=1)] = 0.2
+    """The fraction of the steps, at the start, that always run."""
     mag_ratios: Annotated[list[Positive], Meta(min_length=2)] | None = None
+    """Each step's magnitude ratio, stretched to a request's number of steps. Default: calibrated on
+    `warmup`."""
 
 
 class TaylorSeerCache(_Cache, frozen=True, tag="taylorseer"):
+    """Skips attention layers at most steps, and extrapolates their outputs."""
+
     cache_interval: Annotated[int, Meta(ge=2)] = 5
+    """Steps from one full forward to the next."""
     disable_cache_before_step: Count = 3
+    """The steps before this one run in full."""
     disable_cache_after_step: Count | None = None
+    """The steps from this one on run in full."""
     max_order: Annotated[int, Meta(ge=0, le=8)] = 1
+    """The order of the Taylor series."""
     taylor_factors_dtype: Literal["float32", "float16", "bfloat16"] | None = None
+    """The precision of the series' factors. Default: the model's."""
     cache_identifiers: list[str] | None = None
+    """Regular expressions for the names of the modules to extrapolate."""
     skip_predict_identifiers: list[str] | None = None
+    """Regular expressions for the names of the modules that give zeros at a skipped step."""
     use_lite_mode: bool = False
+    """Skip every block, and extrapolate only the output projection."""
 
     def check(self) -> None:
         if (last := self.disable_cache_after_step) and last <= self.disable_cache_before_step:
@@ -79,20 +100,35 @@ class TaylorSeerCache(_Cache, frozen=True, tag="taylorseer"):
 
 
 class TeaCache(_Cache, frozen=True, tag="tea"):
+    """Skips all later blocks while the summed change of the first block's modulated input is
+    small."""
+
     rel_l1_thresh: Positive = 0.2
+    """The summed relative change below which it skips."""
     coefficients: Annotated[list[float], Meta(min_length=1)] = field(
         default_factory=lambda: [1.0, 0.0]
     )
+    """A polynomial, highest power first, that rescales each step's change."""
 
 
 class DBCache(_Cache, frozen=True, tag="db"):
+    """Skips the middle blocks when the front blocks' residual is close to that of the last full
+    step."""
+
     front_blocks: Count = 1
+    """The blocks at the front, which always run."""
     back_blocks: Index = 0
+    """The blocks at the back, which always run."""
     threshold: Positive = 0.08
+    """The relative change below which it skips. With `.inf`, `compute_steps` is a fixed mask."""
     warmup_steps: Index = 4
+    """The steps at the start, which run in full."""
     max_cached_steps: Count | None = None
+    """The most steps to skip in all. Default: no limit."""
     max_continuous_cached_steps: Count | None = None
+    """The most steps to skip in a row. Default: no limit."""
     compute_steps: Selector = ""
+    """The steps that always run in full."""
 
     def check(self) -> None:
         selection("cache.compute_steps", self.compute_steps)
@@ -104,9 +140,15 @@ CacheName = Literal["first_block", "mag", "taylorseer", "tea", "db"]
 
 class AttentionOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     self_backend: str | None = field(default=None, name="self")
+    """A backend of diffusers' for self-attention and joint attention: `native_flash`,
+    `native_efficient`, `native_cudnn`, `native_math`, `flash`, `flash_3`, `xformers`, the
+    low-precision `sage` and `sage_qk_int8_pv_fp8_cuda`, and others."""
     cross_backend: str | None = field(default=None, name="cross")
+    """One of the same, for cross-attention."""
     skip_steps: Selector = ""
+    """The steps that keep the default backend."""
     skip_layers: Selector = ""
+    """The layers that keep the default backend, counted for each role in the model's order."""
 
     def check(self) -> None:
         if self.self_backend is None and self.cross_backend is None:

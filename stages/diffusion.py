@@ -29,14 +29,25 @@ class Wishes(Struct, frozen=True):
     """Our own parameters. Where a pipeline has an argument of the same name, it gets that."""
 
     seed: Seed | None = None
+    """Output `i` is drawn with `torch.Generator("cpu").manual_seed(seed + i)`. Default: the
+    request's."""
     n: Annotated[int, Meta(ge=1, le=256)] = 1
+    """Outputs to make. Each equals the stock pipeline's for its seed, within 1 of 255 in float32 on
+    a CPU."""
     fps: Annotated[float, Meta(ge=0.01, le=1000)] | None = None
+    """A video's frame rate. It changes no frame. Default: the pipeline's `frame_rate`, else 16."""
     preview_every: Count | None = None
+    """Stream a [preview](diffusion.md#previews) every so many steps."""
     return_latents: bool | None = None
+    """Also give what `output_type: latent` would give in place of the media. Default: `false`."""
     return_trajectory_latents: bool | None = None
+    """Also give each output's [trajectory](diffusion.md#trajectories). Default: `false`."""
     return_trajectory_decoded: bool | None = None
+    """Also give the trajectory, with each of its latents decoded. Default: `false`."""
     sde_noise_level: Annotated[float, Meta(gt=0, le=10)] | None = None
+    """Sample a flow-matching model stochastically; 0.7 is usual."""
     lora: Any = None  # checked by `scales`
+    """An [adapter's](control.md#lora) name, or a mapping from names to scales."""
 
 
 class _Common(Wishes, frozen=True):
@@ -95,15 +106,33 @@ class DiffusionOptions(Ranked, LoadingOptions, frozen=True, kw_only=True, tag="d
     engine: ClassVar[str] = "omnistage.workers.diffusion.engine:DiffusionEngine"
 
     step_execution: bool = True
+    """Requests share denoising steps. False runs whole calls, one at a time, and an abort then
+    waits for the call."""
     warmup: str | dict[str, Any] | None = None
+    """An example request: a prompt, or a mapping of arguments. If the default cannot run, the first
+    request is the example. Default: `defaults` and a short prompt."""
     rows_per_step: Count | None = None
+    """The most rows in one merged forward, of any size; classifier-free guidance often takes two an
+    image. A measured cap is for the example's size: a picture of twice the area counts double.
+    Default: measured."""
     cache: Cache | CacheName | None = None
+    """A step cache: a type's name, or a mapping with `type` and its options."""
     prompt_cache_memory: Size | None = None
+    """Memory for [text encoders' outputs](acceleration.md#prompt-cache), on their device.
+    Default: off."""
     compile: bool | Literal["whole"] = False
+    """True [compiles](acceleration.md#compilation) each of the denoiser's repeated blocks, and
+    `whole` its whole forward."""
     attention: AttentionOptions | None = None
+    """The denoiser's attention backends."""
     offload: Literal["model", "layerwise"] | None = None
+    """`model` keeps [one component at a time](acceleration.md#offload) on the GPU, or a denoiser
+    with its ControlNet; the denoiser leaves whenever a request starts or ends. `layerwise` also
+    brings the denoiser a block at a time, by diffusers' group offloading."""
     pin_memory: bool = True
+    """With `offload`, keep the CPU's copy in pinned memory, which is quicker to send."""
     parallel: DiffusionParallel = DiffusionParallel()
+    """Spreads a replica over several ranks."""
 
     def resolved(self, folder: Path) -> Self:
         self.parallel.check(self)

@@ -12,11 +12,19 @@ Locate = Callable[[str, str], str]  # from an option and the code that it names,
 
 class Edge(Struct, frozen=True, forbid_unknown_fields=True):
     source: str | list[str] = field(name="from")
+    """A [source](pipelines.md#inputs), or a list of them, of which the first that exists and is not
+    empty is taken."""
     transform: str | None = None
-    each: bool | str = False  # or the function that makes the list
+    """A function for the value to [go through](pipelines.md#transforms)."""
+    each: bool | str = False
+    """Run the stage [once for each item](pipelines.md#map-and-gather): true, or a function that
+    makes the list."""
     stream: Literal["token", "sentence", "chunk"] | None = None
+    """Read the source [while it is being made](pipelines.md#streams), in pieces of this kind."""
     size: Annotated[int, Meta(ge=1, le=2**20)] | None = None
+    """Join so many of a stream's pieces into one."""
     optional: bool = False
+    """If its sources were skipped, the stage runs without this input."""
 
     @property
     def sources(self) -> list[str]:
@@ -41,8 +49,12 @@ class Edge(Struct, frozen=True, forbid_unknown_fields=True):
 
 class Condition(Struct, frozen=True, forbid_unknown_fields=True):
     source: str = field(name="from")
+    """The source to test."""
     equals: str | bool | int | float | None = None
+    """Holds if the source equals this. Space around a text is ignored."""
     call: str | None = None
+    """Holds if the source exists, and this function returns something true for it. Not with
+    `equals`."""
 
     def resolved(self, option: str, locate: Locate) -> Self:
         if self.call is None:

@@ -23,10 +23,17 @@ class FunctionOptions(StageOptions, frozen=True, kw_only=True, tag="function"):
     takes_streams: ClassVar[bool] = True
 
     call: str
+    """A function, generator or class, as `./file.py:name` or `package.module:name`."""
     init_kwargs: dict[str, Any] = {}
+    """Arguments for a class."""
     batched: bool = False
+    """One call serves the requests whose parameters are equal. Each input is a list with one item a
+    request, and it returns one row a request."""
     batch_key: str | None = None
+    """A function, named as `call` is, of one request's arguments: only requests with equal return
+    values share a batch. If it raises, that request fails."""
     max_batch_size: Count = 64
+    """Requests in a batch, or calls under way at once."""
 
     @property
     def subject(self) -> str:

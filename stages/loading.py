@@ -18,9 +18,15 @@ class Component(Struct, frozen=True, forbid_unknown_fields=True):
     """Where a component comes from. Without `model`, that is the stage's own."""
 
     model: str | None = None
+    """A hub id, a folder, or a single file of a diffusers model. Default: the stage's."""
     subfolder: str | None = None
+    """Its folder within `model`. Default: the component's name, if there is such a folder."""
     kind: str | None = field(default=None, name="class")
+    """A class of diffusers or transformers, or your own. Default: from its config, else the
+    pipeline's."""
     load_kwargs: dict[str, Any] = {}
+    """For its `from_pretrained` or `from_single_file`, such as `revision`, `variant` or
+    `config`."""
 
     def resolved(self, option: str, folder: Path) -> Self:
         check_no_dtype(f"{option}.load_kwargs", self.load_kwargs)
@@ -37,17 +43,36 @@ class LoadingOptions(ModelOptions, frozen=True, kw_only=True):
     takes_files: ClassVar[bool] = True
 
     variant: str | None = None
+    """The weight files to read, such as `fp16`."""
     load_format: Literal["dummy"] | None = None
+    """`dummy` makes [random weights](loading.md#dummy-weights), and downloads none."""
     parallel_loading: bool = False
+    """Read the shards of a diffusers component on up to 8 threads. transformers uses up to 4
+    without it."""
     pipeline_class: str | None = None
+    """A diffusers class, `./file.py:Class` or `package.module:Class`. Default: that in
+    `model_index.json`."""
     components: dict[str, Component | None] = {}
+    """Replaces or adds [components](loading.md#components) by name; `null` drops one."""
     scheduler: str | None = None
+    """A class, named as `pipeline_class` is. It is made from the config of the model's own.
+    Default: the model's."""
     scheduler_config: dict[str, Any] = {}
+    """Changes to the scheduler's config, as in `{use_karras_sigmas: true}`."""
     flow_shift: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    """The scheduler's `shift` or `flow_shift`. A model with dynamic shifting also needs
+    `scheduler_config: {use_dynamic_shifting: false}`. Default: the model's."""
     boundary_ratio: Annotated[float, Meta(ge=0, le=1)] | None = None
+    """The fraction of the timestep range below which a second transformer takes over, as in Wan
+    2.2. Default: the model's."""
     quantization: dict[str, str | dict[str, Any]] = {}
+    """From a component's name to `int8`, `fp8`, or a mapping with a `backend` and
+    [its settings](loading.md#quantization)."""
     vae_slicing: bool = False
+    """Decode a batch one item at a time."""
     vae_tiling: bool | dict[str, int | float] = False
+    """Decode in overlapping tiles what is larger than one; the pixels change slightly. A mapping
+    gives the arguments of the VAE's `enable_tiling`, such as Wan's `tile_sample_min_height`."""
 
     def resolved(self, folder: Path) -> Self:
         self.check_given_once("variant", "boundary_ratio")

@@ -23,21 +23,42 @@ class OpenAIRequest(Struct, frozen=True):
     """An openai stage's inputs and parameters. None leaves one to the server."""
 
     prompt: str | None = None
+    """A text, which goes to `/chat/completions` as the user's message."""
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1)] | None = None
+    """A conversation, in place of `prompt`."""
     raw: bool = False
+    """Send `prompt` to `/completions`, without the chat template. Not with pictures or
+    `json_schema`."""
     image: Any = None
+    """A PIL image or a `data:` URL, here or as a part of `messages`; it is sent as an RGB PNG.
+    Other URLs are refused, so the server is never made to fetch one."""
     images: Any = None
+    """A list of such pictures, in place of `image`."""
     max_tokens: Count | None = None
+    """The most tokens to write. Default: `256`."""
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    """As in OpenAI's API. Default: the server's."""
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    """As in OpenAI's API. Default: the server's."""
     presence_penalty: Penalty | None = None
+    """As in OpenAI's API. Default: the server's."""
     frequency_penalty: Penalty | None = None
+    """As in OpenAI's API. Default: the server's."""
     logit_bias: dict[int | str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    """As in OpenAI's API, by the server's token ids."""
     stop: Words | list[Words] | None = None
+    """As in OpenAI's API."""
     seed: Seed | None = None
+    """How far it fixes the text is up to the server; llama.cpp reads its low 32 bits. Default: the
+    request's."""
     json_schema: dict[str, Any] | None = None
+    """Sent as a strict `response_format`. The server enforces it; the stage checks that the text is
+    whole JSON."""
     extra_body: dict[str, Any] | None = None
+    """The server's own fields, such as `top_k`, `min_p`, `ignore_eos` or `chat_template_kwargs`; it
+    may ignore those it does not know. A null leaves that field out of the call."""
     history: list[dict[str, Any]] | None = None
+    """Earlier messages, which go before `prompt`."""
 
 
 class OpenAIOutput(Struct, frozen=True):
@@ -55,16 +76,32 @@ class OpenAIOptions(StageOptions, frozen=True, kw_only=True, tag="openai"):
     seeded: ClassVar[bool] = True
 
     base_url: str
+    """What precedes `/chat/completions`; it usually ends in `/v1`. It has no user, password or
+    query."""
     model: Words | None = None
+    """The server's name for the model. Default: the server's only one."""
     api_key_env: str | None = None
+    """The name of the environment variable that holds the key. Default: no key."""
     headers: dict[str, str] = {}
+    """More headers for every call. They are part of the config, so keep secrets out of them."""
     system: str | None = None
+    """As in a text stage."""
     template: str | None = None
+    """As in a text stage."""
     start_wait: Annotated[float, Meta(ge=0, le=1e8)] = 10
+    """Seconds to wait for the server [at the start](remote.md#the-start); less than
+    `init_timeout`."""
     connect_timeout: Seconds = 10
+    """Seconds to connect to the server, and to get its list of models."""
     read_timeout: Seconds = 300
+    """Seconds without new text or reasoning. The wait for the first token counts; pings are not
+    news."""
     http_retries: Annotated[int, Meta(ge=0)] = 3
+    """Further tries after an [outage](remote.md#failures). `retries` is for the death of the
+    stage's own process."""
     http_backoff: Annotated[float, Meta(ge=0, le=30)] = 0.5
+    """Seconds before the first further try, less up to a quarter at random. It doubles each time,
+    up to 30."""
 
     @property
     def subject(self) -> str:

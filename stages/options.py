@@ -34,8 +34,11 @@ class Placement(Struct, frozen=True, forbid_unknown_fields=True):
     """The options in which one replica differs from the others."""
 
     devices: Index | list[Index] | None = None
+    """In place of the stage's `devices`."""
     device: str | Index | None = None
+    """In place of a model stage's `device`."""
     env: dict[str, str | int | float] = {}
+    """Variables to set over the stage's `env`."""
 
 
 class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="type"):
@@ -50,31 +53,68 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     takes_streams: ClassVar[bool] = False  # its engine can read an input from an Inlet
 
     inputs: dict[str, str | list[str] | Edge] | None = None
+    """From each argument's name to a [source](pipelines.md#inputs), a list of sources or an edge.
+    `{}` gives it none. Default: all the request's."""
     when: str | Condition | None = None
+    """The stage runs only if this holds. A bare source holds if it exists, and is not empty, false
+    or 0."""
     unless: str | Condition | None = None
+    """The stage is skipped if this holds."""
     defaults: dict[str, Any] = {}
+    """Parameters that a request may override."""
     optional: bool = False
+    """A request's failure here becomes a warning, and the stage has no output."""
     replicas: Annotated[int, Meta(ge=1, le=MAX_REPLICAS)] = 1
+    """Copies of the stage. Default: `1`, or the length of `per_replica` or `address`."""
     per_replica: Annotated[list[Placement], Meta(max_length=MAX_REPLICAS)] = []
+    """What differs among the replicas. With more replicas than entries, the list repeats."""
     devices: Index | list[Index] | None = None
+    """The GPUs that its processes see, counted within the parent's `CUDA_VISIBLE_DEVICES`.
+    Default: all."""
     max_batch_size: Count = 16
+    """Requests that a replica works on at once."""
     env: dict[str, str | int | float] = {}
+    """Environment variables of its processes."""
     threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    """A fixed number of [CPU threads](pipelines.md#threads) for each rank.
+    Default: the busy stages share the cores."""
     init_timeout: Seconds = 600
+    """Seconds to load and warm up. A hub download stops the clock, and its end restarts it."""
     step_timeout: Seconds | None = None
+    """Seconds for one step, or one `await`ed call, beyond which the process is ended. It uses
+    SIGALRM. Default: no limit."""
     stall_timeout: Seconds = 60
+    """Seconds that a request which is [paused for its reader](failures.md#back-pressure) may keep
+    others waiting."""
     retries: Annotated[int, Meta(ge=0)] = 2
+    """Times a request is [run again](failures.md#retries) after its replica died. Use 0 for side
+    effects."""
     heartbeat_timeout: Annotated[float, Meta(ge=0.1, le=1e6)] = HEARTBEAT_S
+    """Seconds that a process may be frozen. Raise it to attach a native debugger."""
     max_restarts: Annotated[int, Meta(ge=0)] = 5
+    """[Restarts](failures.md#restarts) in a row before a replica is given up."""
     restart_backoff: Annotated[float, Meta(ge=0, le=3600)] = 0.5
+    """Seconds before the second restart in a row; it doubles for each after."""
     max_payload: Size = MAX_BYTES
+    """The largest message to or from the stage; at least `64KiB`. Default: `4GiB`."""
     inline: bool = False
+    """Run on a thread of your process, [for a debugger](stages.md#inline-stages)."""
     worker_extension: str | None = None
+    """A class with [your own RPC methods](stages.md#your-own-methods-on-a-stage), as
+    `./file.py:Name` or `package.module:Name`."""
     address: str | Annotated[list[str], Meta(min_length=1, max_length=MAX_REPLICAS)] | None = None
+    """`tcp://HOST:PORT` of a stage that [runs by itself](deployment.md#attached-stages), or a list
+    with one for each replica."""
     key_file: str | None = None
+    """A file with the key for `address`, of 32 characters or more. Default: the key in
+    `$OMNISTAGE_STAGE_KEY`."""
     launcher: Literal["process", "ray"] | None = None
+    """`ray` has [Ray](deployment.md#ray) place this stage. Default: the pipeline's."""
     resources: Resources | None = None
+    """What Ray reserves for each rank."""
     connect_timeout: Seconds | None = None
+    """Seconds for an attached stage to answer, or for Ray to find room. Loading comes after, and
+    has `init_timeout`. Default: `30`."""
 
     @property
     def run_site(self) -> Site:
@@ -200,14 +240,25 @@ class ModelOptions(StageOptions, frozen=True, kw_only=True):
     takes_files: ClassVar[bool] = False
 
     model: str
+    """A hub id or a folder; for a diffusion stage also a [single file](loading.md#single-files)."""
     revision: str | None = None
+    """A hub model's branch, tag or commit. Default: `main`."""
     trust_remote_code: bool | None = None
+    """Run the Python code that comes with the model. Default: `false`."""
     device: str | Index | None = None
+    """Such as `cpu`, `cuda:1` or `1`. An index counts within `devices`, or else
+    `CUDA_VISIBLE_DEVICES`. Default: torch's accelerator, else the CPU."""
     dtype: Literal["float32", "float16", "bfloat16"] | None = None
+    """The precision to load the weights in. Default: `float32` on a CPU, else the checkpoint's."""
     load_kwargs: dict[str, Any] = {}
+    """Anything else for `from_pretrained`."""
     lora_path: str | None = None
+    """An [adapter](control.md#lora) from the start, pinned and named `default`. It serves requests
+    that have no `lora`; `lora: {}` turns it off."""
     lora_scale: Scale | None = None
+    """The scale of `lora_path` for those requests. Default: `1`."""
     max_cpu_loras: Count = 8
+    """Adapters that a replica keeps loaded, on the model's device."""
 
     @property
     def subject(self) -> str:

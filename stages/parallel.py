@@ -26,23 +26,39 @@ _CONFLICTS = {
 
 
 class Hsdp(Struct, frozen=True, forbid_unknown_fields=True):
-    """`shard` ranks hold one copy of the weights between them, and there are `replicate` copies."""
-
     shard: Annotated[int, Meta(ge=2, le=MAX_RANKS)]
+    """Ranks that hold one copy of the weights between them."""
     replicate: Degree = 1
+    """Copies of the weights."""
 
 
 class DiffusionParallel(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """The first six multiply. `hsdp` and `vae` use the same ranks, or make some if there is one."""
 
     data: Degree = 1
+    """Ranks that each take some of a forward's rows. It gains only with as many rows in a step as
+    ranks."""
     cfg: Degree = 1
+    """Ranks that each take a branch of guidance. It needs a pipeline that puts its branches in one
+    forward, as Stable Diffusion's do, and Flux, Qwen-Image and Wan do not."""
     pipeline: Degree = 1
+    """Ranks that each take a stretch of the blocks, about equal in bytes. It needs a transformer
+    with a line of blocks."""
     ring: Degree = 1
+    """Ranks that each take a stretch of the tokens, while keys and values go round. It needs
+    diffusers' `_cp_plan`."""
     ulysses: Degree = 1
+    """Ranks that each take a stretch of the tokens, and in attention some of the heads. It needs
+    `_cp_plan`, and heads that divide by it."""
     tensor: Degree = 1
+    """Ranks that each take a slice of each block's linear layers. It needs diffusers' `_tp_plan`,
+    and heads that divide by it times `ulysses`."""
     hsdp: Degree | Hsdp = 1
+    """Ranks that each hold a shard of the denoisers' weights, which FSDP2 gathers block by block. A
+    number makes as many copies as the ranks allow."""
     vae: Degree = 1
+    """Ranks that each decode some of the tiles; it turns `vae_tiling` on. It needs a VAE with
+    `tiled_decode`, and a picture larger than a tile."""
 
     @property
     def grid(self) -> dict[str, int]:
@@ -90,7 +106,11 @@ class TextParallel(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     """Both use the same ranks: `expert` for the experts, `tensor` for the other layers."""
 
     tensor: Degree = 1
+    """Ranks that each hold some heads with their KV cache, and a slice of the other layers. It
+    needs transformers' `base_model_tp_plan`, and heads that divide by it."""
     expert: Degree = 1
+    """Ranks that each hold some of a mixture's experts. It needs `base_model_ep_plan`, and experts
+    that divide by it."""
 
     @property
     def ranks(self) -> int:

@@ -14,35 +14,61 @@ from .options import Count, Seconds, Size, size_in_bytes
 class Route(Struct, frozen=True, forbid_unknown_fields=True):
     """Where a route differs from what the graph suggests."""
 
-    stage: str | None = None  # that gets its fields
-    output: str | None = None  # a source, as in an edge
+    stage: str | None = None
+    """The stage that gets the route's fields."""
+    output: str | None = None
+    """The answer, as a [source](pipelines.md#inputs). It must follow from `stage`."""
     revised_prompt: str | None = None
-    fields: dict[str, str] = {}  # from a field to request.INPUT or STAGE.PARAMETER
+    """The source of that field of the answer, for `images` and `videos`."""
+    fields: dict[str, str] = {}
+    """From a field's name to `request.INPUT` or `STAGE.PARAMETER`."""
 
 
 class Routes(Struct, frozen=True, forbid_unknown_fields=True):
     chat: Route | bool = True
+    """`/v1/chat/completions` and `/v1/completions`."""
     images: Route | bool = True
+    """`/v1/images/generations` and `/v1/images/edits`."""
     videos: Route | bool = True
+    """`/v1/videos` and the routes under it."""
     speech: Route | bool = True
+    """`/v1/audio/speech`."""
     transcriptions: Route | bool = True
+    """`/v1/audio/transcriptions`."""
 
 
 class ServeOptions(Struct, frozen=True, forbid_unknown_fields=True):
     model: Annotated[str, Meta(min_length=1, max_length=256)] | None = None
+    """The name that clients ask for. Each stage's `model` is accepted too. Default: the config
+    file's stem, or the model's id."""
     routes: Routes = Routes()
+    """Maps OpenAI's routes onto stages, or turns them off."""
     max_body: Size = "64MiB"
+    """The most in a body, and separately in all that its URLs hold."""
     max_pixels: Count = 4096 * 4096
+    """The largest picture or frame to make, and the largest picture to edit."""
     max_input_pixels: Count = 2**27
+    """The most in all the pictures that one request brings."""
     max_steps: Count = 1000
+    """Bounds any parameter whose name ends in `steps`, and `sigmas`."""
     max_n: Count = 16
+    """The most choices, or outputs of a diffusion stage."""
     max_frames: Count = 1024
+    """The most frames in a video."""
     max_audio_seconds: Seconds = 3600
+    """Bounds all the sound that one request brings, and a clip's requested length."""
     max_stored: Size = "1GiB"
+    """Memory for finished videos, and for pictures answered as URLs. The oldest goes first."""
     keep_seconds: Seconds = 3600
+    """How long those videos and pictures are kept. A restart loses them."""
     allow_media_from: list[str] = []
+    """URLs or folders from under which a request may name pictures and sounds, the latter as
+    `file:///…`. A fetch has 30 s and follows no redirect; a link cannot lead out of a folder."""
     allow_paths_in: list[str] = []
+    """Arguments, each as `STAGE.NAME`, in which a request may put any text, even a path, URL or
+    import. An `openai` stage's `extra_body` needs this too."""
     allow_origins: list[str] = []
+    """Origins whose web pages may call the server by CORS, such as `https://app.example.com`."""
 
     def resolved(self, folder: Path) -> Self:
         for origin in self.allow_origins:

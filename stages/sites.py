@@ -19,9 +19,14 @@ class Resources(Struct, frozen=True, forbid_unknown_fields=True):
     """What Ray reserves for each rank."""
 
     cpus: Amount | None = None
+    """Without `threads`, this is also the rank's number of threads. Default: `threads`, or 1."""
     gpus: Amount | None = None
+    """A whole number, or a fraction of one GPU. With 0, the rank sees none. Default: 1 for a model
+    stage if the cluster has any or `device` is `cuda`, else 0."""
     memory: Annotated[int, Meta(ge=1)] | str | None = None
+    """Main memory. Default: none reserved."""
     custom: dict[str, Amount] = {}
+    """Ray's other resources, as in `{"accelerator_type:H100": 0.01}`."""
 
 
 class Site(Struct, frozen=True):

@@ -127,6 +127,8 @@ class TaskOptions(ModelOptions, frozen=True, kw_only=True, tag="task"):
     streams_text: ClassVar[str | None] = None
 
     task: str | None = None
+    """One of transformers' [task pipelines](tasks.md#inputs-and-parameters), such as
+    `automatic-speech-recognition`. Default: from the model's class in `config.json`."""
 
     def resolved(self, folder: Path) -> Self:
         plain = ModelOptions(model=self.model)

@@ -23,33 +23,71 @@ class TextRequest(Struct, frozen=True):
     """A text stage's inputs and parameters. None follows the model's generation config."""
 
     prompt: str | list[Index] | None = None
+    """A text, which goes through the chat template if the model has one; or token ids, which are
+    taken as they are."""
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1)] | None = None
+    """A conversation, in place of `prompt`. Each message has a `role` and a `content`."""
     raw: bool = False
+    """Skip the chat template."""
     max_tokens: Annotated[int, Meta(ge=0, le=2**31)] | None = None
+    """The most tokens to write. 0 only reads the prompt, for `hidden_states` or `return_kv_cache`.
+    Default: `256`."""
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    """0 is greedy. Otherwise setting this, `top_p`, `top_k` or `min_p` turns sampling on.
+    Default: the model's."""
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    """Sample from the likeliest tokens that add up to this probability. Default: the model's."""
     top_k: Annotated[int, Meta(ge=-1)] | None = None
+    """Sample from so many of the likeliest tokens; 0 turns it off. Default: the model's, else
+    50."""
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    """Drop tokens below this fraction of the likeliest one's probability. Default: the model's."""
     repetition_penalty: Annotated[float, Meta(gt=0, le=100)] | None = None
+    """As in transformers: above 1, tokens that have occurred are less likely. Default: the
+    model's."""
     presence_penalty: Penalty | None = None
+    """As in OpenAI's API: taken from the logit of each token that has been written."""
     frequency_penalty: Penalty | None = None
+    """As in OpenAI's API: taken from a token's logit for each time it has been written."""
     logit_bias: dict[int | str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    """As in OpenAI's API: from a token's id to what is added to its logit."""
     stop: Words | list[Words] | None = None
+    """The text ends before the first of these, which is never streamed."""
     choices: list[Words] | dict[Words, str] | None = None
+    """A list: the text is one of these strings. A mapping: the model writes a key, and the text is
+    its value."""
     ignore_eos: bool = False
+    """Go on past the end-of-sequence token."""
     seed: Seed | None = None
+    """For sampling. Default: the request's."""
     lora: Choice | None = None
+    """An [adapter's](control.md#lora) name, or a mapping from names to scales."""
     json_schema: dict[str, Any] | None = None
+    """The text is [JSON that fits this schema](text.md#json-and-regular-expressions), and the
+    output `json` is its value."""
     regex: Words | None = None
+    """The whole text matches this, in the syntax of Rust's `regex` crate."""
     logprobs: bool = False
+    """Give the log-probability of each new token, [as a tensor](text.md#tensors-out)."""
     top_logprobs: Index = 0
+    """Give that, and so many of the likeliest tokens at each step, as `top_logprobs` and
+    `top_token_ids`."""
     hidden_states: Annotated[list[int], Meta(max_length=1024)] | None = None
+    """The layers whose hidden states to give. 0 is the embeddings, and -1 is after the final
+    norm."""
     return_kv_cache: bool = False
+    """Give [the KV cache](text.md#the-kv-cache), as the output `kv_cache`."""
     prompt_embeds: Any = None
+    """In place of a prompt: a tensor or array of `[1, tokens, width]` or `[tokens, width]`."""
     kv_cache: dict[str, Any] | None = None
+    """In place of a prompt: another stage's `kv_cache`, with all its tokens."""
     image: Any = None
+    """A PIL image, for a [vision-language model](text.md#images)."""
     images: Any = None
+    """A list of PIL images, in place of `image`."""
     history: list[dict[str, Any]] | None = None
+    """Earlier messages, which go before `prompt`. Edges and `template` thus see only the last
+    turn."""
 
     @property
     def constrained(self) -> bool:
@@ -103,14 +141,28 @@ class TextOptions(Ranked, ModelOptions, frozen=True, kw_only=True, tag="text"):
     engine: ClassVar[str] = "omnistage.workers.text.engine:TextEngine"
 
     system: str | None = None
+    """The system message, unless the request's messages have one. Without a chat template it
+    precedes the prompt."""
     template: str | None = None
+    """Makes the prompt from named inputs, as in `Translate to {language}: {prompt}`; write `{{` and
+    `}}` for braces. With `messages`, `{prompt}` is the last one's text."""
     chat_template_kwargs: dict[str, Any] = {}
+    """For the model's chat template, as in `{enable_thinking: false}`."""
     max_model_len: Annotated[int, Meta(ge=2)] | None = None
+    """Tokens in prompt and answer together. A longer prompt is refused; a cut answer is a warning.
+    Default: the model's, or what the KV budget holds."""
     kv_cache_memory: Size | None = None
+    """The KV budget of each rank, taken as needed. Requests wait while their number times the
+    longest would exceed it. Default: a quarter of free memory; on a CPU at most 4 GiB."""
     prefix_reuse: bool = True
+    """Reuse the KV of a prompt's start that an earlier or running request shares."""
     prefill_chunk: Count | None = None
+    """The most [prompt tokens in a step](text.md#long-prompts) while another request is decoding.
+    Default: 128 on a CPU, else 512."""
     vision: bool = False
+    """Load the [vision-language class](text.md#images) of a model that also has a text-only one."""
     parallel: TextParallel = TextParallel()
+    """Spreads a replica over several ranks."""
 
     @property
     def template_fields(self) -> frozenset[str]:
