@@ -12,7 +12,7 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
 from ..transport.errors import InvalidRequest, listed
-from .weights import ADAPTER_PREFIX, Modules, places
+from .places import ADAPTER_PREFIX, Modules, places
 
 
 class ChangesTheModel(InvalidRequest):

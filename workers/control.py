@@ -16,7 +16,8 @@ from .engine import State
 from .lora import Loras
 from .memory import give_back
 from .model import LOADING, ModelEngine
-from .weights import Modules, Weights
+from .places import Modules
+from .weights import Weights
 
 
 class ControlledEngine(ModelEngine[State]):

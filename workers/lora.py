@@ -14,8 +14,8 @@ from ..transport.errors import ConfigError, InvalidRequest, listed, unknown
 from .adapters import AdapterLayers
 from .memory import is_out_of_memory
 from .model import LOADING
+from .places import ADAPTER_PREFIX, Modules
 from .scheduler import Limits
-from .weights import ADAPTER_PREFIX, Modules
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from ...transport.errors import InvalidRequest, listed
 from ..adapters import AdapterLayers, ChangesTheModel
 from ..lora import Adapter, refuse_unmatched
 from ..memory import is_out_of_memory
-from ..weights import places
+from ..places import places
 
 Tensors = dict[str, Tensor]
 _HALF = re.compile(r"lora.*?(?<=[._])(A|B|down|up)\.weight$")
