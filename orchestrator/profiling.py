@@ -6,17 +6,14 @@ from typing import Any, Literal
 
 import anyio.to_thread
 
-from ..transport.errors import InvalidRequest, a_stage, unknown
-from .arguments import checked_seconds
-from .change import Change
-from .lifecycle import Lifecycle
-from .stage import Stage
+from ..transport.errors import InvalidRequest, unknown
+from .calls import Calls
 from .timeline import Timeline
 
 PathLike = str | os.PathLike[str]
 
 
-class Profiling(Lifecycle):
+class Profiling(Calls):
     _timeline: Timeline | None = None
 
     async def start_profile(
@@ -81,21 +78,6 @@ class Profiling(Lifecycle):
         self._timeline = timeline
         for stage in self._stages.values():
             stage.timeline = timeline
-
-    def _offering(self, name: str, method: str) -> Stage:
-        stage = self._stage(name)
-        if method not in stage.ready.controls:
-            message = f"stage {name!r}: {a_stage(stage.options.type)} has no {method}"
-            raise InvalidRequest(message, stage=name)
-        return stage
-
-    async def _ask(
-        self, stage: Stage, method: str, args: list[Any], timeout: float, **how: Any
-    ) -> list[Any]:
-        """A control that leaves the model as it is, on the replicas that are up."""
-        timeout = checked_seconds("timeout", timeout)
-        replicas = await Change(stage, timeout).ready()
-        return await stage.fleet.call(method, args, {}, timeout, replicas, control=True, **how)
 
 
 def _writable(option: str, folder: Any) -> Path:
