@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ...transport.errors import ConfigError
-from .cache.stock import block_lists
+from .cache.stock import blocks_of
 
 
 def compile_denoisers(denoisers: dict[str, Any], whole: bool) -> None:
@@ -20,6 +20,6 @@ def compile_denoisers(denoisers: dict[str, Any], whole: bool) -> None:
     for model in denoisers.values():
         kinds = getattr(model, "_repeated_blocks", None) or ()
         blocks = [module for module in model.modules() if type(module).__name__ in kinds]
-        blocks = blocks or [block for each in block_lists(model) for block in each]
+        blocks = blocks or blocks_of(model)
         for module in [model] if whole or not blocks else blocks:
             module.forward = torch.compile(module.forward)

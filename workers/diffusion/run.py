@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 import torch
-from greenlet import greenlet
 
+from ..turns import Resumable
 from .ledger import Ledger, timing
 from .merge import Call, Denoiser, Digests
 from .pipeline import Pipeline
@@ -16,13 +16,13 @@ from .pipeline import Pipeline
 _RUN_IT_YOURSELF = object()
 
 
-class Run(greenlet):
+class Run(Resumable):
     """After each `advance`, either `call` is its parked forward or the run is `over`."""
 
     def __init__(
         self, pipeline: Pipeline, arguments: dict[str, Any], seed: int, ledger: Ledger | None = None
     ) -> None:
-        super().__init__()
+        super().__init__(pipeline.global_generators)
         self.pipeline = pipeline
         self.arguments = arguments
         self.seed = seed
@@ -44,24 +44,22 @@ class Run(greenlet):
         self.cuts: list[str] = []
         self.changed_the_model = False
         self._digests = Digests()
-        self._random_state: list[torch.Tensor] | None = None
 
     def advance(self, output: Any = _RUN_IT_YOURSELF) -> None:
         """Runs to the next forward. Without `output`, it first runs the parked one by itself."""
-        # The global generators count as the run's own: some schedulers ignore `generator`.
-        generators = self.pipeline.global_generators
-        for generator, state in zip(generators, self._random_state or (), strict=False):
-            generator.set_state(state)
         self.pipeline.activate(self.lora)
-        self.switch(output)
-        self._random_state = [generator.get_state() for generator in generators]
+        self.resume(output)
 
-    def cancel(self) -> None:
-        if self:  # started, and not finished
-            self.throw()
+    def finish(self) -> None:
+        """Runs to its end with no other run under way, and raises what the call raises."""
+        self.exclusive = True
+        while not self.over:
+            self.advance()
+        if self.failure:
+            raise self.failure
 
     def run(self, _: object) -> None:
-        for generator in self.pipeline.global_generators:
+        for generator in self.pipeline.global_generators:  # some schedulers ignore `generator`
             generator.manual_seed(self.seed)
         try:
             arguments = {

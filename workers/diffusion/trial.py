@@ -27,11 +27,7 @@ class Verdict(NamedTuple):
 
 def solo(pipeline: Pipeline, arguments: dict[str, Any], seed: int = 0) -> Run:
     run = Run(pipeline, arguments, seed)
-    run.exclusive = True
-    while not run.over:
-        run.advance()
-    if run.failure:
-        raise run.failure
+    run.finish()
     return run
 
 
@@ -98,10 +94,9 @@ def try_coders(pipeline: Pipeline, example: dict[str, Any], coders: list[Denoise
     try:
         solo(pipeline, example)  # shows which of their arguments and outputs are per row
         while live := [run for run in runs if not run.over]:
-            a, b = (run.call for run in runs)
-            if a and b and a.key is not None and a.key == b.key:
+            if call := _mergeable(runs):
                 advance_together(runs)
-                calls.setdefault(a.denoiser, a)
+                calls.setdefault(call.denoiser, call)
             else:
                 for run in live:
                     run.advance()
@@ -126,12 +121,18 @@ def _overlap(runs: list[Run], merge: bool) -> int:
     b.advance()
     merges = 0
     while live := [run for run in runs if not run.over]:
-        if merge and a.call and b.call and a.call.key is not None and a.call.key == b.call.key:
+        if merge and _mergeable(runs):
             advance_together(runs)
             merges += 1
         else:
             min(live, key=lambda run: run.forwards).advance()
     return merges
+
+
+def _mergeable(runs: list[Run]) -> Call | None:
+    """The first run's parked call, if the second's can merge with it."""
+    a, b = (run.call for run in runs)
+    return a if a and b and a.key is not None and a.key == b.key else None
 
 
 def is_exact(pipeline: Pipeline) -> bool:

@@ -95,8 +95,7 @@ class TaskEngine(ModelEngine[Run]):
             self._advance(job, output)
 
     def close(self, job: Job[Run]) -> None:
-        if job.state:  # started, and not finished
-            job.state.throw()
+        job.state.cancel()
 
     def _advance(self, job: Job[Run], output: Any = None) -> None:
         """Raises nothing, as the others in its step cannot take that step again."""

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from greenlet import getcurrent, greenlet
+from greenlet import getcurrent
+
+from ..turns import Resumable
 
 
 class Call(NamedTuple):
@@ -16,30 +18,24 @@ class Call(NamedTuple):
     arguments: dict[str, Any]
 
 
-class Run(greenlet):
+class Run(Resumable):
     """After each `advance`, it is parked at `call`, or has its `result` or its `failure`."""
 
     def __init__(self, work: Callable[[], Any], seed: int, generators: list[Any]) -> None:
-        super().__init__()
+        super().__init__(generators, [each.manual_seed(seed).get_state() for each in generators])
         self.call: Call | None = None
         self.result: Any = None
         self.failure: Exception | None = None
         self.inside: str | None = None  # the part that it is running by itself
         self.windowed = False  # its `generate` goes through a long clip, so it is no single step
         self._work = work
-        self._generators = generators
-        self._states = [generator.manual_seed(seed).get_state() for generator in generators]
         self._numpy_state: Any = np.random.RandomState(seed % 2**32).get_state()
 
     def advance(self, output: Any = None) -> None:
         """Without `output`, it makes the parked call by itself."""
-        # Pipelines take no generator, so the global ones count as the run's own.
-        for generator, state in zip(self._generators, self._states, strict=True):
-            generator.set_state(state)
         np.random.set_state(self._numpy_state)  # a feature extractor may crop at random
         self.call = None
-        self.switch(output)
-        self._states = [generator.get_state() for generator in self._generators]
+        self.resume(output)
         self._numpy_state = np.random.get_state()
 
     def run(self, _: object) -> None:

@@ -48,7 +48,7 @@ class StepCache:
 
 
 def _check_blocks(options: Cache, model: Any) -> None:
-    blocks = [block for each in stock.block_lists(model) for block in each]
+    blocks = stock.blocks_of(model)
     if len(blocks) < 2:
         raise ConfigError(
             f"cache: {options.type} skips a line of transformer blocks, and {type(model).__name__} "

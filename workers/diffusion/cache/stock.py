@@ -41,6 +41,10 @@ def block_lists(model: Any) -> list[list[Any]]:
     ]
 
 
+def blocks_of(model: Any) -> list[Any]:
+    return [block for each in block_lists(model) for block in each]
+
+
 class Streams:
     """Where a kind of block takes and returns its image tokens and, perhaps, its text tokens."""
 
@@ -144,11 +148,8 @@ class Magnitudes:
     def calibrate(self, run: Run) -> None:
         """Takes the ratios from a whole run's first branch of guidance."""
         states: dict[Any, Any] = {}
-        run.exclusive, run.on_progress = True, lambda: states.update(run.memory)
-        while not run.over:
-            run.advance()
-        if run.failure:
-            raise run.failure
+        run.on_progress = lambda: states.update(run.memory)
+        run.finish()
         firsts: dict[Any, list[float]] = {}
         for key, state in states.items():
             if hasattr(state, "calibration_ratios"):

@@ -15,7 +15,7 @@ from ....transport.errors import ConfigError, StageError
 from ...model import tensors_of
 from ...ranks.shards import cut
 from ...ranks.team import Team
-from ..cache.stock import Streams, block_lists
+from ..cache.stock import Streams, blocks_of
 from ..calls import Function, wrap_calls
 
 
@@ -24,7 +24,7 @@ class Relay:
         self.team, self._device, self._kind = team, device, type(model).__name__
         self._incoming: list[Tensor] = []
         self._outgoing: list[Tensor] = []
-        blocks = [block for each in block_lists(model) for block in each]
+        blocks = blocks_of(model)
         if len(blocks) < team.size:
             raise ConfigError(
                 f"parallel.pipeline: {self._kind} has a line of {len(blocks)} transformer blocks, "
