@@ -3,30 +3,30 @@
 import logging
 from collections import deque
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from msgspec import structs
 from transformers import PreTrainedTokenizerBase
 
-from ...stages.diffusion import DiffusionOptions, Wishes
+from ...stages.diffusion import DiffusionOptions
 from ...stages.options import check_names
 from ...transport.errors import ConfigError, InvalidRequest
-from ...transport.messages import Preview, Progress, Ready
+from ...transport.messages import Ready
 from ..control import ControlledEngine
-from ..engine import ALONE, Job
-from ..lora import Loras, Selection
+from ..engine import Job
+from ..lora import Loras
 from ..memory import trim_heap
 from ..model import LOADING, weight_bytes
-from ..outlet import Outlet
-from ..scheduler import Limits, Need
-from ..weights import Modules
+from ..places import Modules
+from ..scheduler import Limits
 from . import cuts, lora
 from .ledger import Ledger
 from .loading import load_pipe
 from .outputs import gather
+from .painting import Painting, report_progress
 from .parallel.plan import Plan
 from .pipeline import Pipeline
 from .run import Run, advance_together
@@ -36,21 +36,11 @@ from .tracing import TracedRun, needs_tracing
 from .trial import Verdict
 from .warm_up import WarmUp
 
+__all__ = ["DiffusionEngine", "Painting"]
+
 log = logging.getLogger(__name__)
 # How a pipeline trips over an argument that it does not check.
 _MISUSES = (TypeError, LookupError, AttributeError, ArithmeticError)
-
-
-@dataclass
-class Painting:
-    """Each of a request's `n` outputs is a call of its own, so that its seed alone recreates it."""
-
-    runs: list[Run]
-    wishes: Wishes
-    lora: Selection
-    acquired: bool = False
-    next_runs: list[Run] = field(default_factory=list)  # parked, and in the job's next step
-    reported: int = 0
 
 
 class DiffusionEngine(ControlledEngine[Painting]):
@@ -196,7 +186,7 @@ class DiffusionEngine(ControlledEngine[Painting]):
         elif len(jobs) > 1:
             advance_together(runs)
         else:
-            self._advance_own(runs)
+            jobs[0].state.step_alone()
         for job in jobs:
             try:
                 self._settle(job)
@@ -206,88 +196,38 @@ class DiffusionEngine(ControlledEngine[Painting]):
     def mark(self, job: Job[Painting]) -> int:
         return sum(run.forwards for run in job.state.runs)
 
-    def _advance_own(self, runs: list[Run]) -> None:
-        """One request's outputs may still fit one at a time."""
-        with suppress(Exception):
-            advance_together(runs)
-            return
-        for run in runs:
-            run.advance()
-
     def _start(self, job: Job[Painting]) -> None:
-        """Starts as many of the job's runs as one forward has rows for."""
-        if not job.state.acquired:
-            self._loras.acquire(job.state.lora)
-            job.state.acquired = True
-        rows = 0.0
-        for run in job.state.runs:
-            if run.over or run.call:
-                continue
-            run.exclusive = self.ready.mode == "exclusive"
-            run.on_progress = (lambda: self._report(job)) if job.outlet else None
-            run.advance()
-            if run.call is None or self.ready.mode != "merged":
-                return
-            rows += run.call.weight
-            if rows + run.call.weight > self.limits.rows_per_step:
-                return
-
-    def _report(self, job: Job[Painting]) -> None:
-        runs = job.state.runs
-        step = sum(run.step for run in runs) // len(runs)
-        if job.outlet and step != job.state.reported:
-            job.state.reported = step
-            # What follows may be long: a whole call, or the decoder.
-            job.outlet.emit(Progress(step, runs[0].total), at_once=True)
-            every = job.state.wishes.preview_every
-            if every and step % every == 0 and step < runs[0].total and not job.outlet.full:
-                self._preview(job, job.outlet, step)
-
-    def _preview(self, job: Job[Painting], outlet: Outlet, step: int) -> None:
-        traced = (run for run in job.state.runs if isinstance(run, TracedRun))
-        try:
-            images = [image for run in traced for image in run.previews()]
-        except Exception as error:  # the picture itself may still come
-            job.state.wishes = structs.replace(job.state.wishes, preview_every=None)
-            job.warnings.append(f"previews stopped: {type(error).__name__}: {error}")
-        else:
-            outlet.emit(Preview(images, step=step), paced=True, at_once=True)
+        painting = job.state
+        if not painting.acquired:
+            self._loras.acquire(painting.lora)
+            painting.acquired = True
+        on_progress = partial(report_progress, job) if job.outlet else None
+        painting.start(self.ready.mode, self.limits.rows_per_step, on_progress)
 
     def _settle(self, job: Job[Painting]) -> None:
         """Gives the job its error, its output or its next need."""
-        runs = job.state.runs
+        painting, runs = job.state, job.state.runs
         for run in runs:
-            if isinstance(run.failure, ValueError) and not run.forwards:
-                raise InvalidRequest(str(run.failure))  # from the pipeline's own input checks
-            if isinstance(run.failure, _MISUSES) and not run.forwards:
-                usual = {"prompt", "seed", *self._options.defaults}
-                if own := ", ".join(sorted({*job.params, *job.inputs} - usual)):
-                    problem = f"{type(run.failure).__name__}: {run.failure}"
-                    raise InvalidRequest(f"the pipeline could not start with {own}: {problem}")
+            if run.failure and not run.forwards:
+                self._check_start(job, run.failure)
             if run.failure:
                 raise run.failure
-        parked = [(run, run.call) for run in runs if run.call]
-        if parked:
-            # Those at an encoder catch up, and those at the decoder leave, before the next step.
-            lead, call = min(parked, key=lambda each: each[1].denoiser.part == "denoiser")
-            key = call.key if self.ready.mode == "merged" else None
-            alike = [run for run, other in parked if key is not None and other.key == key]
-            fit = self.limits.rows_per_step / call.weight
-            job.state.next_runs = [run for i, run in enumerate(alike, 1) if i <= fit] or [lead]
-            count, minor = len(job.state.next_runs), call.denoiser.part != "denoiser"
-            later = sum(not run.over for run in runs) - count
-            steps_left = 0 if minor else lead.total - lead.step + lead.total * later // count
-            job.need = Need(key, call.weight * count, steps_left, minor)
-            unstarted = any(not run.over and not run.call for run in runs)
-            first_step = key is not None and not minor and lead.forwards == 1
-            if unstarted and first_step and len(parked) + 1 <= fit:  # an encoder took fewer
-                job.state.next_runs, job.need = [], ALONE
-        elif all(run.over for run in runs):
-            job.output = gather(runs, job.state.wishes, job.params | job.inputs, job.warnings)
+        if (need := painting.plan_step(self.ready.mode, self.limits.rows_per_step)) is not None:
+            job.need = need
+        else:
+            job.output = gather(runs, painting.wishes, job.params | job.inputs, job.warnings)
             job.output["weight_version"] = self._weights.version
             job.seconds, job.counts = runs[0].ledger.seconds(), dict(runs[0].ledger.counts)
-        else:
-            job.state.next_runs, job.need = [], ALONE
+
+    def _check_start(self, job: Job[Painting], failure: Exception) -> None:
+        """A failure before the first forward may be the request's fault."""
+        if isinstance(failure, ValueError):
+            raise InvalidRequest(str(failure))  # from the pipeline's own input checks
+        usual = {"prompt", "seed", *self._options.defaults}
+        own = ", ".join(sorted({*job.params, *job.inputs} - usual))
+        if own and isinstance(failure, _MISUSES):
+            problem = f"{type(failure).__name__}: {failure}"
+            raise InvalidRequest(f"the pipeline could not start with {own}: {problem}")
 
     def close(self, job: Job[Painting]) -> None:
         self._open_jobs -= 1
