@@ -9,6 +9,7 @@ from ...stages.diffusion import DiffusionOptions
 from ...stages.options import check_names
 from ...transport.errors import ConfigError
 from ..ranks.team import agreed
+from .merge import Call
 from .pipeline import Pipeline
 from .rows import measure_rows
 from .speedups import Speedups
@@ -71,19 +72,19 @@ class WarmUp:
         short, first = shortened(self._pipeline, example)
         self._speedups.calibrate(example, first)
         verdict = choose_mode(self._pipeline, short, first) if self._may_merge else None
-        if plan := self._speedups.plan:
-            plan.check(first, verdict is not None and verdict.mode == "merged")
+        merges = verdict is not None and verdict.mode == "merged"
+        calls = plan.check(first, merges) if (plan := self._speedups.plan) else []
         if verdict:
-            if verdict.mode == "merged":
-                rows = self._rows(short)
+            if merges:
+                rows = self._rows(calls or first_calls(self._pipeline, short))
                 self._merge_coders(short, rows)
                 verdict = Verdict("merged", f"{verdict.reason}; up to {rows} rows a step", rows)
             self._adopt(verdict)
         self._speedups.forget_prompts()
         self.wanted = False
 
-    def _rows(self, example: dict[str, Any]) -> int:
-        options, calls = self._options, first_calls(self._pipeline, example)
+    def _rows(self, calls: list[Call]) -> int:
+        options = self._options
         for call in calls if options.compile else ():
             for requests in (1, 2, 3):
                 call.denoiser.merged([call] * requests)

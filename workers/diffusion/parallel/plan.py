@@ -81,10 +81,12 @@ class Plan:
             parts = self._sequences.get(name), self._relays.get(name), pipeline.is_changed
             self._spreads[denoiser] = Spread(denoiser, close, self._team("rows"), *parts)
 
-    def check(self, first: Run, merges: bool) -> None:
-        """Once the warm-up has learnt which arguments are per row. Rows are split from here on."""
+    def check(self, first: Run, merges: bool) -> list[Call]:
+        """Once the warm-up has learnt which arguments are per row. Rows are split from here on.
+
+        Returns the example's first calls, if it had any to check."""
         if not self._spreads:
-            return
+            return []
         splitting = [m for m in self._parallel.modes if m in ("data", "cfg", "ulysses", "ring")]
         if first.changed_the_model and splitting:
             raise ConfigError(
@@ -101,6 +103,7 @@ class Plan:
         self._check_rows(calls, merges)
         for call in calls:
             self._spreads[call.denoiser].check(call, is_exact(pipeline))
+        return calls
 
     def _check_rows(self, calls: list[Call], merges: bool) -> None:
         rows, cfg = max((call.rows for call in calls), default=1), self._parallel.cfg
