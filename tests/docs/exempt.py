@@ -1,0 +1,31 @@
+"""The examples that do not run, each by a part of its text, with the reason. They are still
+compiled or parsed."""
+
+LARGE = "needs a large model"
+RAY = "needs a Ray cluster"
+MACHINES = "needs two machines"
+INSTALL = "is how the tests' own environment was made"
+
+EXEMPT = {
+    "README.md": {"run qwen-sdxl": LARGE},
+    "docs/cli.md": {
+        "writer: packed": "is what a command prints",
+        "stable-diffusion-xl": LARGE,
+    },
+    "docs/deployment.md": {
+        "export OMNISTAGE_STAGE_KEY": MACHINES,
+        "omnistage stage": MACHINES,
+        "painter.address": MACHINES,
+        "ray start": RAY,
+        "omnistage serve pipeline.yaml": RAY,
+        "kind: RayJob": "needs Kubernetes",
+    },
+    "docs/diffusion.md": {
+        "s² = ": "is a formula",
+        "test_conformance.py": "is a part of the test suite",
+        "-m tests.families": "prints what test_conformance.py compares with the page",
+    },
+    "docs/omni.md": {"qwen_omni": LARGE, "Qwen2_5OmniForConditionalGeneration": LARGE},
+    "docs/profiling.md": {"nsys profile": "needs a GPU"},
+    "docs/quickstart.md": {"-m venv": INSTALL, "bin/activate": INSTALL},
+}
