@@ -10,6 +10,7 @@ import os
 import resource
 import weakref
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 from io import FileIO
 from typing import Annotated
@@ -32,6 +33,7 @@ class Loan(Struct, frozen=True, array_like=True):
     inode: int
     size: Annotated[int, Meta(ge=0)]
     passed_on: bool = False  # by a process that had it on loan, and others may be reading it too
+    maker: int = 0  # the pid of its first lender, once it has been passed on
 
 
 @dataclass
@@ -111,11 +113,12 @@ class Borrower:
 
     def __init__(self) -> None:
         self._mapped: dict[int, mmap.mmap] = {}
+        self._private: dict[int, tuple[int, mmap.mmap]] = {}  # not in use; each with its maker
         self.finished: deque[int] = deque()  # the collector appends here, from any thread
 
     def view(self, loan: Loan) -> NDArray[np.uint8]:
         if loan.passed_on:
-            view = private_view(loan)
+            view = self._private_view(loan)
         else:
             memory = self._mapped.get(loan.inode)
             if memory is None or len(memory) < loan.size:
@@ -125,22 +128,52 @@ class Borrower:
         weakref.finalize(view, self.finished.append, loan.fd)
         return view
 
+    def _private_view(self, loan: Loan) -> NDArray[np.uint8]:
+        """As `private_view`. Mapping a page costs more than copying it, so a mapping is kept for
+        the segment's next value, which it shows as long as nothing was written through it."""
+        _, memory = self._private.pop(loan.inode, (0, None))
+        if memory is None or len(memory) < loan.size:
+            for inode, (maker, _) in list(self._private.items()):
+                if not os.path.exists(f"/proc/{maker}"):
+                    del self._private[inode]
+            memory = _private_mapping(loan)
+        view = np.frombuffer(memory, np.uint8, loan.size)
+        weakref.finalize(view, _keep, self._private, loan, memory, view.ctypes.data).atexit = False
+        return view
+
     def hold(self, loan: Loan, holder: object) -> Loan:
         """Keeps a segment unmapped while `holder` lives. The loan that is returned is on a
         descriptor of this process, so it can be passed on even after the lender has died."""
         file = _file(loan)
         weakref.finalize(holder, _let_go, file, self.finished, loan.fd)
-        return Loan(os.getpid(), file.fileno(), loan.inode, loan.size, passed_on=True)
+        return Loan(os.getpid(), file.fileno(), loan.inode, loan.size, True, loan.maker or loan.pid)
 
     def close(self) -> None:
         self._mapped.clear()  # values that users hold keep their own mapping alive
+        self._private.clear()
 
 
 def private_view(loan: Loan) -> NDArray[np.uint8]:
     """Reads in place, and copies a page only when it is written to."""
+    return np.frombuffer(_private_mapping(loan), np.uint8, loan.size)
+
+
+def _private_mapping(loan: Loan) -> mmap.mmap:
     with _file(loan) as file:
-        memory = mmap.mmap(file.fileno(), loan.size, access=mmap.ACCESS_COPY)
-    return np.frombuffer(memory, np.uint8, loan.size)
+        return mmap.mmap(file.fileno(), loan.size, access=mmap.ACCESS_COPY)
+
+
+def _keep(
+    kept: dict[int, tuple[int, mmap.mmap]], loan: Loan, memory: mmap.mmap, address: int
+) -> None:
+    """Unless a page has become this process's own copy, or the kernel does not say."""
+    pages = -(-len(memory) // mmap.PAGESIZE)
+    with suppress(OSError), FileIO("/proc/self/pagemap") as file:
+        entries = os.pread(file.fileno(), 8 * pages, 8 * (address // mmap.PAGESIZE))
+        states = np.frombuffer(entries, np.uint64) >> 61  # present, swapped, of a file
+        copied = ((states & 1) == 0) & (states != 0)
+        if len(states) == pages and states.any() and not copied.any() and len(kept) < MAX_SEGMENTS:
+            kept[loan.inode] = loan.maker, memory
 
 
 def _file(loan: Loan) -> FileIO:
