@@ -163,6 +163,9 @@ class TextOptions(Ranked, ModelOptions, frozen=True, kw_only=True, tag="text"):
     """Load the [vision-language class](text.md#images) of a model that also has a text-only one."""
     parallel: TextParallel = TextParallel()
     """Spreads a replica over several ranks."""
+    cuda_graphs: bool | None = None
+    """Run decode steps as [CUDA graphs](text.md#on-a-gpu). Default: where it can, unless there is a
+    `worker_extension`."""
 
     @property
     def template_fields(self) -> frozenset[str]:

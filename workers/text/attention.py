@@ -87,7 +87,7 @@ class PackedAttention:
         def attend(group: _Group, queries: Tensor) -> Tensor:
             seen = (group.slots, slice(None), slice(group.length))
             mask = group.mask(sliding_window, queries)
-            return _attention(queries, keys[seen], values[seen], mask, scaling, softcap)
+            return attention(queries, keys[seen], values[seen], mask, scaling, softcap)
 
         outputs, at = [], 0
         if self._count:
@@ -110,7 +110,7 @@ class PackedAttention:
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous())[None]
 
 
-def _attention(
+def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,

@@ -7,11 +7,13 @@ from typing import Any
 from PIL import Image
 
 from ...stages.text import TextOptions
+from ...transport.errors import ConfigError
 from .loading import Vision
 from .packed import PackedRunner
 from .padded import PaddedRunner
 from .probe import Layout, Unservable, probe, probe_images, probe_padded
 from .prompt import Prompter
+from .replay import cuda_graph
 from .sequence import Runner, Sequence
 from .stock import StockRunner, can_take_turns
 
@@ -34,10 +36,23 @@ class Mode:
         return int(2 * layers * config.hidden_size * model.dtype.itemsize)  # as if none were shared
 
     def runner(self, model: Any, options: TextOptions, capacity: int) -> Runner:
+        record = cuda_graph if self.records(model, options) else None
         if self.name == "packed":
             chunk = options.prefill_chunk or (128 if model.device.type == "cpu" else 512)
-            return PackedRunner(model, capacity, options.prefix_reuse, chunk)
+            return PackedRunner(model, capacity, options.prefix_reuse, chunk, record)
         return PaddedRunner(model) if self.name == "padded" else StockRunner(model)
+
+    def records(self, model: Any, options: TextOptions) -> bool:
+        """Whether it decodes with CUDA graphs, which would leave out an extension's hooks."""
+        placed = {weight.device for weight in model.parameters()}
+        able = self.name == "packed" and options.rank_count == 1
+        able &= model.device.type == "cuda" and len(placed) == 1
+        if options.cuda_graphs and not able:
+            raise ConfigError("cuda_graphs: needs the mode `packed`, on one CUDA device")
+        wanted = (
+            not options.worker_extension if options.cuda_graphs is None else options.cuda_graphs
+        )
+        return able and wanted
 
     @property
     def cache_refusal(self) -> str:

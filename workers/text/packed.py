@@ -1,7 +1,7 @@
 """The fast path: one forward of the stock model serves all requests, through our attention."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
@@ -14,6 +14,7 @@ from ..engine import ALONE
 from ..memory import is_out_of_memory
 from ..scheduler import Need
 from .attention import PackedAttention, Span
+from .replay import Decode, Recorder, Replays
 from .sequence import STEP_TOKENS, Sequence, check_finite
 from .slots import Slot, Slots
 from .stock import prefill
@@ -21,10 +22,18 @@ from .stock import prefill
 
 class PackedRunner:
     """While any request is decoding, a step takes at most `chunk` tokens of prompts. A decoding
-    request counts as no rows, so it is in every step."""
+    request counts as no rows, so it is in every step. With `record`, steps that only decode are
+    replayed."""
+
+    _attention: Callable[..., Tensor]  # of the forward that is under way
 
     def __init__(
-        self, model: Any, capacity: int, prefix_reuse: bool, chunk: int = STEP_TOKENS
+        self,
+        model: Any,
+        capacity: int,
+        prefix_reuse: bool,
+        chunk: int = STEP_TOKENS,
+        record: Recorder | None = None,
     ) -> None:
         self._model = model
         self._device = model.device
@@ -43,6 +52,9 @@ class PackedRunner:
         runner = weakref.proxy(self)  # the registry must not keep an inline stage's model alive
         AttentionInterface.register(name, lambda *args, **kwargs: runner.attend(*args, **kwargs))
         model.set_attn_implementation(name)
+        self._replays = record and Replays(
+            lambda *step: runner.decode(*step), self._slots, self._device, record
+        )
 
     def attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **kwargs: Any
@@ -135,6 +147,8 @@ class PackedRunner:
 
     def _forward(self, sequences: list[Sequence]) -> dict[Sequence, Tensor]:
         decodes, prefills = self._plan(sequences)
+        if self._replays and not prefills and (replayed := self._replay(self._replays, decodes)):
+            return replayed
         self._attention = PackedAttention(
             self._slots, list(decodes.values()), list(prefills.values()), self._device
         )
@@ -156,6 +170,23 @@ class PackedRunner:
                 rows = slice(end - (span.end - span.start), end)
                 sequence.keep_states(output.hidden_states, span.start, rows)
         return dict(zip(spans, logits, strict=True))
+
+    def _replay(self, replays: Replays, spans: dict[Sequence, Span]) -> dict[Sequence, Tensor]:
+        """Empty if the step needs more than the model's own weights and token ids."""
+        if any(s.adapters or s.layers or s.tokens[-1] < 0 for s in spans):
+            return {}
+        rows = [
+            Decode(at.slot, s.tokens[-1], at.start, at.start + s.shift) for s, at in spans.items()
+        ]
+        if (logits := replays.logits(rows)) is None:
+            return {}
+        check_finite(logits := logits.float().cpu())
+        return dict(zip(spans, logits, strict=True))
+
+    def decode(self, attention: Callable[..., Tensor], ids: Tensor, positions: Tensor) -> Tensor:
+        self._attention = attention
+        logits: Tensor = self._model(input_ids=ids, position_ids=positions, use_cache=False).logits
+        return logits[0]
 
     def _row(self, spans: dict[Sequence, Span], ends: list[int]) -> dict[str, Tensor]:
         tokens = [t for sequence, s in spans.items() for t in sequence.tokens[s.start : s.end]]

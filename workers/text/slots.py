@@ -4,7 +4,7 @@ A finished request's KV stays in its slot until the slot is needed, and that is 
 The buffers are laid out anew only when an arriving request does not fit them.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -32,6 +32,12 @@ class Slots:
         self._buffers: list[Tensor] = []  # keys and values in turn: [slot, head, position, dim]
         self._clock = count(1)
         self._dropped: list[tuple[torch.Size, torch.dtype, torch.device]] = []
+        self.on_move: Callable[[], None] = lambda: None  # the buffers are about to be replaced
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """How many slots there are, and their length."""
+        return len(self._slots), self._length
 
     def layer(self, index: int, key: Tensor, value: Tensor) -> list[Tensor]:
         """A layer's keys and values, shaped after the first that it writes."""
@@ -59,6 +65,7 @@ class Slots:
         longest = max(sizes + [slot.size for slot in live])
         if wanted <= len(self._slots) and longest <= self._length:
             return
+        self.on_move()
         # Grow in strides, so that this copy is rare; give up spare room if the budget demands it.
         stride = max(LENGTH_STEP, 1 << longest.bit_length() >> 3)
         length = min(max(self._length, -(-longest // stride) * stride), self._capacity // wanted)
@@ -115,6 +122,7 @@ class Slots:
             buffer[slot.index].zero_()
 
     def clear(self) -> None:
+        self.on_move()
         self._slots, self._length, self._buffers = [], 0, []
 
     def drop(self) -> None:
