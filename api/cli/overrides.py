@@ -24,13 +24,14 @@ def overridden(source: Source, settings: list[str]) -> Source:
         stages = source.data.get("stages") if isinstance(source.data, Mapping) else None
         if not isinstance(stages, Mapping):
             break  # load_config says what is wrong with the file
-        if stage not in stages:
+        home = ["stages", stage] if stage in stages else [stage]
+        if stage not in stages and stage != "serve":
             raise ConfigError(f"--set {setting}: {unknown('stage', stage, map(str, stages))}")
         try:
             value = _from_here(path, _value(path, text))
         except (YAMLError, ValueError) as error:
             raise ConfigError(f"--set {setting}: {getattr(error, 'problem', error)}") from None
-        source = replace(source, data=_with(source.data, ["stages", stage, *path], value))
+        source = replace(source, data=_with(source.data, [*home, *path], value))
     return source
 
 

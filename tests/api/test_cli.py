@@ -16,6 +16,7 @@ from PIL import Image
 from omnistage import InvalidRequest
 from omnistage.cli.overrides import overridden
 from omnistage.cli.prompts import Prompts
+from omnistage.orchestrator.config import load_config
 from omnistage.orchestrator.sources import read_source
 from tests.families import FAMILIES
 from tests.support import distance, eventually, function, gone, lines
@@ -221,6 +222,10 @@ def test_prompt_files_as_people_save_them(tmp_path):
 def test_a_bad_prompt_file_is_refused_with_its_line(tmp_path, name, data, told):
     with pytest.raises(InvalidRequest, match=told):
         read(tmp_path, data, name)
+
+
+def test_set_reaches_the_servers_options():
+    assert load_config(overridden(read_source("quickstart"), ["serve.max_n=4"])).serve.max_n == 4
 
 
 def test_set_reads_values_as_they_were_meant():
