@@ -5,21 +5,27 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..stages.convert import plain
-from ..stages.options import MAX_SEED, check_names
+from ..stages.options import MAX_SEED, StageOptions, check_names
 from ..transport.errors import InvalidRequest, unknown
 from ..transport.messages import Signature
 from .config import Config
 from .results import Inputs, Params
 
+_MOST_PRECEDENTS = 256
+
 
 def named_inputs(request: Inputs) -> dict[str, Any]:
     if isinstance(request, str):
         return {"prompt": request}
-    if not isinstance(request, Mapping) or not all(isinstance(name, str) for name in request):
-        raise InvalidRequest(
-            f"a request is a string or a mapping of named inputs, not {type(request).__name__}"
-        )
-    return dict(request)
+    if isinstance(request, (dict, Mapping)):
+        for name in request:
+            if not isinstance(name, str):
+                break
+        else:
+            return {**request}
+    raise InvalidRequest(
+        f"a request is a string or a mapping of named inputs, not {type(request).__name__}"
+    )
 
 
 def checked_integer(name: str, value: Any, least: int, most: int) -> int:
@@ -45,7 +51,8 @@ def _drawn(seed: Any) -> Any:
 
 def with_integer_seeds(config: Config, inputs: dict[str, Any]) -> dict[str, Any]:
     """For the input `seed`, and any other that a stage reads as its `seed`."""
-    seeds = config.graph.seed_inputs
+    if (seeds := config.graph.seed_inputs).isdisjoint(inputs):
+        return inputs
     return {name: _drawn(value) if name in seeds else value for name, value in inputs.items()}
 
 
@@ -112,3 +119,27 @@ def stage_params(
         if name in needed:
             resolved[name] = own
     return resolved
+
+
+class Precedents:
+    """Requests with no parameters, to stages that check nothing but names: one stands for all
+    whose inputs have its names. Start anew when a signature changes."""
+
+    def __init__(self, config: Config) -> None:
+        self._applies = not config.graph.reads_parts and all(
+            type(options).check_values is StageOptions.check_values
+            and not (options.seeded or "seed" in options.defaults)
+            for options in config.stages.values()
+        )
+        self._defaults = [(name, options.defaults) for name, options in config.stages.items()]
+        self._accepted: set[tuple[str, ...]] = set()
+
+    def add(self, inputs: dict[str, Any]) -> None:
+        if self._applies and len(self._accepted) < _MOST_PRECEDENTS:
+            self._accepted.add((*inputs,))
+
+    def stage_params(self, inputs: dict[str, Any]) -> dict[str, dict[str, Any]] | None:
+        """None if there is no precedent."""
+        if (*inputs,) not in self._accepted:
+            return None
+        return {name: {**defaults} for name, defaults in self._defaults}

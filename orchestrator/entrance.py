@@ -1,7 +1,7 @@
 """Lets only so many requests into the graph, so that one stage's outputs cannot pile up in front
 of a slower one. A limit for each stage could deadlock two branches; one for the graph cannot."""
 
-from collections import Counter
+from collections import defaultdict
 
 from ..stages.line import Line
 from .flight import Flight
@@ -13,7 +13,7 @@ class Entrance:
         self._limit = 0
         self._line: Line[Flight] = Line()
         self._inside: set[Flight] = set()
-        self._priorities: Counter[int] = Counter()  # of those inside
+        self._priorities: defaultdict[int, int] = defaultdict(int)  # of those inside
         self._admitting = False
 
     def __len__(self) -> int:
@@ -25,7 +25,7 @@ class Entrance:
         self._admit()
 
     def arrive(self, flight: Flight) -> None:
-        if len(self._inside) < self._limit and not self._line:
+        if len(self._inside) < self._limit and not self._line.size:
             self._let_in(flight)
         else:
             self._line.add(flight.number, flight, flight.priority)
@@ -37,7 +37,8 @@ class Entrance:
             self._priorities[flight.priority] -= 1
         else:
             self._line.discard(flight.number, flight.priority)
-        self._admit()
+        if self._line.size:
+            self._admit()
 
     def close(self) -> None:
         self._line = Line()
@@ -47,7 +48,7 @@ class Entrance:
             return
         self._admitting = True
         try:
-            while self._line and self._has_room(self._line.first()):
+            while self._line.size and self._has_room():
                 self._let_in(self._line.pop())
         finally:
             self._admitting = False
@@ -57,8 +58,10 @@ class Entrance:
         self._priorities[flight.priority] += 1
         flight.start()
 
-    def _has_room(self, flight: Flight) -> bool:
+    def _has_room(self) -> bool:
         if len(self._inside) < self._limit:
             return True
-        spare = self._max_active is None and len(self._inside) < 2 * self._limit
-        return spare and flight.priority > min(+self._priorities)
+        if self._max_active is not None or len(self._inside) >= 2 * self._limit:
+            return False
+        lowest = min([priority for priority, count in self._priorities.items() if count])
+        return self._line.first().priority > lowest

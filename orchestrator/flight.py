@@ -52,7 +52,6 @@ class Flight:
         params: dict[str, dict[str, Any]],
         on_event: OnEvent | None,
         on_end: Callable[[Outcome], None],
-        *,
         outputs: Sequence[str],
         timeout: float | None,
         priority: int,
@@ -79,9 +78,9 @@ class Flight:
         self._values: dict[str, Any] = {REQUEST: inputs}
         self._stats: dict[str, StageStats] = {}
         self._warnings: list[str] = []
-        self._waiting = set(params)  # the stages that have not begun
+        self._waiting = {*params}  # the stages that have not begun
         self._running: dict[str, Visit | Spread] = {}
-        self._ended = stages.keys() - params.keys()
+        self._ended = stages.keys() - params.keys() if len(params) < len(stages) else set()
         self._skipped: list[str] = []
         self._flow = Flow(self._graph, self._on_more, self._break) if self._graph.inflows else None
         self._moved: asyncio.Event | None = None  # for whoever waits until it has passed a stage
@@ -106,7 +105,7 @@ class Flight:
         graph = self._graph
         if name not in self._waiting or not graph.waits[name] <= self._ended:
             return
-        if (inflow := graph.inflows.get(name)) and inflow.reference.origin not in self._ended:
+        if name in graph.inflows and graph.inflows[name].reference.origin not in self._ended:
             stream = self._stream_into(name)
             if stream is None or not stream.waiting:
                 return
@@ -115,8 +114,9 @@ class Flight:
             self._skip(name)
             return
         inputs = graph.inputs(name, self._values)
-        if decider := self._deciders.get(name):
-            decider.decide(self._values, inputs, partial(self._on_decision, name, inputs))
+        if name in self._deciders:
+            decided = partial(self._on_decision, name, inputs)
+            self._deciders[name].decide(self._values, inputs, decided)
         else:
             self._run(name, inputs, None)
 
@@ -135,18 +135,20 @@ class Flight:
         self._move_on(name)
 
     def _run(self, name: str, inputs: dict[str, Any], items: list[dict[str, Any]] | None) -> None:
-        graph, stage, params = self._graph, self._stages[name], self._params[name]
-        stream = self._stream_into(name)
-        streamed = graph.inflows[name].input if stream else None
+        stage, params = self._stages[name], self._params[name]
         if stage.options.seeded and inputs.get("seed") is None:
             inputs.pop("seed", None)
-        given = [*inputs, streamed] if streamed else [*inputs]
-        for key in given:  # an input wins over a default
-            params.pop(key, None)
+        given: Collection[str] = inputs
+        if self._flow and name in self._flow.streams:
+            given = [*inputs, self._graph.inflows[name].input]
+        if params:
+            for key in given:  # an input wins over a default
+                params.pop(key, None)
+            given = [*given, *params]
         try:
-            stage.options.check_present([*given, *params], stage.signature)
-            if name in graph.mapped and items is None and stream is None:
-                raise InvalidRequest(f"there is no {graph.inflows[name].edge.source}")
+            stage.options.check_present(given, stage.signature)
+            if items is None and name in self._graph.mapped and not self._stream_into(name):
+                raise InvalidRequest(f"there is no {self._graph.inflows[name].edge.source}")
         except InvalidRequest as error:
             causes = "".join(f" ({warning})" for warning in self._warnings)
             self.on_error(name, InvalidRequest(f"stage {name!r}: {error}{causes}", stage=name))
@@ -158,6 +160,19 @@ class Flight:
             return
         if self._watch:
             self._watch.on_begin(name)
+        if self._flow or name in self._graph.mapped:
+            self._run_in_pieces(name, inputs, items)
+        else:
+            visit = self._running[name] = self.visit_for(name, self, inputs, params)
+            stage.submit(visit)
+
+    def _run_in_pieces(
+        self, name: str, inputs: dict[str, Any], items: list[dict[str, Any]] | None
+    ) -> None:
+        """It may read a stream, feed some, or run on each of many items."""
+        graph, stage, params = self._graph, self._stages[name], self._params[name]
+        stream = self._stream_into(name)
+        streamed = graph.inflows[name].input if stream else None
         piped = False
         for reader in graph.readers[name]:
             if self._flow and reader in self._waiting:
@@ -187,9 +202,10 @@ class Flight:
             stream = name in self._watch.streamed
         arrived = self._arrived if whole and not graph.before[name] else time.perf_counter()
         keep_items = self._keep_items or not whole or self._is_awaited(name)
-        visit = Visit(visitor, inputs, params, stream, self.priority, keep_items, arrived)
-        visit.timed = self._watch is not None
-        visit.followed = not self._ended.issuperset(graph.after[name])
+        timed, followed = self._watch is not None, not self._ended.issuperset(graph.after[name])
+        visit = Visit(
+            visitor, inputs, params, stream, self.priority, keep_items, arrived, timed, followed
+        )
         if self._timeline:
             before = [self._spans[s] for s in graph.before[name] if s in self._spans]
             after = before or [self._spans[REQUEST]]
@@ -260,7 +276,8 @@ class Flight:
     # Out of a stage.
 
     def on_done(self, name: str, done: Done) -> None:
-        self._warnings += [f"stage {name!r}: {warning}" for warning in done.warnings]
+        for warning in done.warnings:
+            self._warnings.append(f"stage {name!r}: {warning}")
         output = self._stages[name].output(done)
         self.on_gathered(name, output, done.stats, done.params)
 
@@ -268,7 +285,7 @@ class Flight:
         self, name: str, output: Any, stats: StageStats, params: dict[str, Any]
     ) -> None:
         self._values[name], self._stats[name] = output, stats
-        self._params[name].update(params)
+        self._params[name] |= params
         if self._on_event:
             self._show(StageDone(name, output, stats, self._params[name]))
         self._move_on(name)
@@ -305,8 +322,11 @@ class Flight:
                 self._begin(follower)
         elif self._on_end is not None:
             outputs = {s: self._values[s] for s in self._outputs if s in self._values}
-            whole = (outputs, self._stats, self._params, self._warnings, self._skipped)
-            self._end(self._opened(Result(self.id, self.seed, *whole)))
+            result = Result(
+                self.id, self.seed, outputs, self._stats, self._params, self._warnings,
+                self._skipped,
+            )  # fmt: skip
+            self._end(self._opened(result))
 
     def _end_streams(self, flow: Flow, name: str, error: OmniError | None) -> None:
         """Tells its readers, and stops a producer that was working for this stage alone."""

@@ -60,9 +60,10 @@ class Graph:
         seeds = (wiring["seed"] for wiring in self.wiring.values() if wiring and "seed" in wiring)
         sources = (reference for wire in seeds for reference in wire.references)
         self.seed_inputs = {"seed", *(r.path[0] for r in sources if r.origin == REQUEST)}
-        references = (r for name in stages for r in self._references(name))
-        # The request's inputs that an edge or a condition reads.
-        self.named_inputs = {r.path[0] for r in references if r.origin == REQUEST}
+        paths = [r.path for name in stages for r in self._references(name) if r.origin == REQUEST]
+        # The request's inputs that an edge or a condition reads, and whether any reads into one.
+        self.named_inputs = {path[0] for path in paths}
+        self.reads_parts = any(len(path) > 1 for path in paths)
         # All that it may have; None if a stage takes them all.
         self.request_inputs = None if None in self.wiring.values() else self.named_inputs
 
@@ -127,7 +128,7 @@ class Graph:
         """All but a streamed one. Each is the first of its sources that exists and is not empty;
         failing that, the first that exists."""
         if (wiring := self.wiring[stage]) is None:
-            return dict(values[REQUEST])
+            return {**values[REQUEST]}
         inputs: dict[str, Any] = {}
         for name, (references, edge) in wiring.items():
             for reference in () if edge.stream else references:

@@ -13,7 +13,7 @@ from ..stages.launching import prepare
 from ..stages.options import MAX_REPLICAS
 from ..transport.errors import Aborted, InvalidRequest, OmniError, unknown
 from ..transport.messages import Signature
-from .arguments import checked_integer, checked_seconds, optional_seconds
+from .arguments import Precedents, checked_integer, checked_seconds, optional_seconds
 from .config import load_config
 from .decisions import deciders
 from .entrance import Entrance
@@ -41,6 +41,7 @@ class Lifecycle:
             for name, options in self.config.stages.items()
         }
         self._signatures: dict[str, Signature] = {}
+        self._precedents = Precedents(self.config)
         self._flights: dict[str, Flight] = {}
         self._state = "new"
         self._room = asyncio.Event()  # set whenever a flight ends
@@ -84,6 +85,7 @@ class Lifecycle:
         """A replica is ready, was removed, or has died."""
         if failure is None:
             self._signatures[stage.name] = stage.signature
+            self._precedents = Precedents(self.config)
             self._entrance.resize(sum(each.places for each in self._stages.values()))
         else:
             for callback in self._callbacks:

@@ -4,8 +4,10 @@ import asyncio
 import itertools
 import random
 import sys
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
 
 import anyio
 from msgspec.structs import replace
@@ -13,13 +15,14 @@ from msgspec.structs import replace
 from ..transport.errors import InvalidRequest, OmniError, Overloaded
 from .arguments import (
     checked_integer,
+    checked_seconds,
     checked_seed,
     named_inputs,
-    optional_seconds,
     stage_params,
     wanted_outputs,
     with_integer_seeds,
 )
+from .config import Config
 from .control import Control
 from .feed import Feed, Item, Requests
 from .flight import Flight, OnEvent, Watch
@@ -51,19 +54,9 @@ class Orchestrator(Control):
         outputs: Outputs | None = None,
     ) -> Result:
         """Runs one request. Cancelling the calling task aborts it."""
-        ended: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-
-        def on_end(outcome: Outcome) -> None:
-            if ended.done():
-                return
-            if isinstance(outcome, Result):
-                ended.set_result(outcome)
-            else:
-                ended.set_exception(outcome)
-
-        flight = self._launch(
-            Request(request, seed, params, request_id, timeout, priority, outputs), None, on_end
-        )
+        ended: asyncio.Future[Result] = asyncio.Future()
+        whole = Request(request, seed, params, request_id, timeout, priority, outputs)
+        flight = self._launch(whole, None, partial(_settle, ended))
         try:
             return await ended
         except asyncio.CancelledError:
@@ -160,45 +153,74 @@ class Orchestrator(Control):
         watch: Watch | None = None,
         part: Part | None = None,
     ) -> Flight:
-        self._check_running()
+        """Checks the request, and puts it in line at the entrance."""
+        if self._state != "running":
+            self._check_running()
         config, deciders = part or (self.config, self._deciders)
-        id = request.request_id
+        flights, id, timeout, priority = self._flights, request.request_id, request.timeout, 0
         if id is None:
-            id = next(i for n in self._numbers if (i := f"request-{n}") not in self._flights)
+            while (id := f"request-{next(self._numbers)}") in flights:
+                pass
         elif not isinstance(id, str) or not id:
             raise InvalidRequest("request_id: expected a string that is not empty")
-        elif id in self._flights:
+        elif id in flights:
             raise InvalidRequest(f"request_id: {id!r} is running already")
-        if len(self._flights) >= self.config.max_requests:
-            raise Overloaded(f"{len(self._flights)} requests are running, which is max_requests")
-        timeout = optional_seconds("timeout", request.timeout)
-        priority = 0 if request.priority is None else request.priority
-        priority = checked_integer("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
+        if len(flights) >= config.max_requests:
+            raise Overloaded(f"{len(flights)} requests are running, which is max_requests")
+        if timeout is not None:
+            timeout = checked_seconds("timeout", timeout)
+        if request.priority is not None and (request.priority or type(request.priority) is not int):
+            priority = checked_integer("priority", request.priority, -MAX_PRIORITY, MAX_PRIORITY)
         inputs = named_inputs(request.inputs)
         seed = self._random.getrandbits(32) if request.seed is None else checked_seed(request.seed)
         inputs = with_integer_seeds(config, inputs)
-        outputs = config.outputs
-        needed: Collection[str] = config.stages
-        if request.outputs is not None:
-            outputs = wanted_outputs(config, request.outputs)
-            needed = config.graph.needed_for(outputs)
-        params = stage_params(config, self._signatures, inputs, request.params, seed, needed)
+        outputs = None if request.outputs is None else wanted_outputs(config, request.outputs)
+        params = self._stage_params(config, inputs, request.params, seed, outputs)
         for name, own in params.items():
             stage = self._stages[name]
             # The others may do without it, which is known when their turn comes.
             if not stage.options.optional and name not in config.graph.skippable:
                 stage.check_open(sys.maxsize, own)
-
-        def forget(outcome: Outcome) -> None:
-            self._room.set()
-            ended = self._flights.pop(id)
-            on_end(outcome)
-            self._entrance.leave(ended)
-
-        flight = self._flights[id] = Flight(
-            id, seed, config, self._stages, deciders, inputs, params, on_event, forget,
-            outputs=outputs, timeout=timeout, priority=priority, keep_items=keep_items,
-            timeline=self._timeline, watch=watch,
+        flight = flights[id] = Flight(
+            id, seed, config, self._stages, deciders, inputs, params, on_event,
+            partial(self._forget, id, on_end), outputs or config.outputs, timeout, priority,
+            keep_items, self._timeline, watch,
         )  # fmt: skip
         self._entrance.arrive(flight)
         return flight
+
+    def _stage_params(
+        self,
+        config: Config,
+        inputs: dict[str, Any],
+        given: Params | None,
+        seed: int,
+        outputs: list[str] | None,
+    ) -> dict[str, dict[str, Any]]:
+        usual = (
+            config is self.config
+            and outputs is None
+            and (given is None or (type(given) is dict and not given))
+        )
+        if usual and (params := self._precedents.stage_params(inputs)):
+            return params
+        needed = config.stages if outputs is None else config.graph.needed_for(outputs)
+        params = stage_params(config, self._signatures, inputs, given, seed, needed)
+        if usual:
+            self._precedents.add(inputs)
+        return params
+
+    def _forget(self, id: str, on_end: Callable[[Outcome], None], outcome: Outcome) -> None:
+        self._room.set()
+        flight = self._flights.pop(id)
+        on_end(outcome)
+        self._entrance.leave(flight)
+
+
+def _settle(ended: asyncio.Future[Result], outcome: Outcome) -> None:
+    if ended.done():
+        return
+    if isinstance(outcome, Result):
+        ended.set_result(outcome)
+    else:
+        ended.set_exception(outcome)

@@ -45,7 +45,7 @@ def part_of(value: Any, path: tuple[str, ...], default: Any) -> Any:
     for part in path:
         if isinstance(value, Struct):
             value = getattr(value, part, ABSENT)
-        elif isinstance(value, Mapping):
+        elif isinstance(value, (dict, Mapping)):
             value = value.get(part, ABSENT)
         elif isinstance(value, list | tuple) and part.isdecimal() and int(part) < len(value):
             value = value[int(part)]

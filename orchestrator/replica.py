@@ -14,7 +14,7 @@ from ..stages.attached import Claim
 from ..stages.client import Report, StageClient
 from ..stages.options import StageOptions
 from ..transport.errors import DeadlineExceeded, OmniError, StageDied
-from ..transport.messages import Abort, Dropped, Emit, Ready, Stepped, Taken, Threads
+from ..transport.messages import Abort, Done, Dropped, Failed, Ready, Stepped, Threads
 from .courier import Courier
 from .record import Record
 from .restarts import RestartPolicy
@@ -24,6 +24,7 @@ from .visit import Visit
 
 log = logging.getLogger("omnistage")
 RECONNECT_S = 2.0  # an attached stage that has failed is still tried, as that costs nothing
+_ENDINGS = (Done, Failed, Dropped)
 
 
 class Owner(Protocol):
@@ -88,11 +89,13 @@ class Replica:
             self._lowest = min((v.priority for v in self.visits.values()), default=math.inf)
         return self._lowest
 
-    def send(self, visit: Visit, *, alone: bool) -> None:
+    def send(self, visit: Visit, alone: bool) -> None:
         self.client.send(visit.submit())
         self.visits[visit.id], visit.replica = visit, self
-        self._isolating = alone
-        self._set_load(self.load + 1)
+        self._isolating, self._lowest = alone, None
+        self.load += 1
+        if self.load == 1:
+            self._set_busy(True)
 
     def abort(self, visit: Visit) -> None:
         del self.visits[visit.id]
@@ -102,24 +105,29 @@ class Replica:
 
     def on_message(self, message: Report) -> None:
         self.active_at = time.monotonic()
-        if isinstance(message, Emit | Taken):
-            visit = self.visits.get(message.id)
-        elif isinstance(message, Stepped):
-            visit = None
-        else:
-            if visit := self.visits.pop(message.id, None):
+        if isinstance(message, _ENDINGS):
+            if (visit := self.visits.pop(message.id, None)) is not None:
                 visit.replica = None
-            if not isinstance(message, Dropped):
+            if self.policy.strikes and not isinstance(message, Dropped):
                 self.policy.clear()
-            self._isolating = False
-            self._set_load(self.load - 1)
-            self._changed.set()
+            self._isolating, self._lowest = False, None
+            self.load -= 1
+            if not self.load:
+                self._set_busy(False)
+            if not self.visits:
+                self._changed.set()
+        else:
+            visit = None if isinstance(message, Stepped) else self.visits.get(message.id)
         self._owner.on_message(self, visit, message)
 
-    def _set_load(self, load: int) -> None:
-        was_busy, self.load, self._lowest = bool(self.load), load, None
-        if self._shares_threads and bool(load) != was_busy:
-            self._threads.set_busy(self.set_threads, bool(load))
+    def _set_busy(self, busy: bool) -> None:
+        if self._shares_threads:
+            self._threads.set_busy(self.set_threads, busy)
+
+    def _unload(self) -> None:
+        if self.load:
+            self.load, self._lowest = 0, None
+            self._set_busy(False)
 
     def set_threads(self, count: int) -> None:
         if count != self._thread_count:
@@ -218,7 +226,7 @@ class Replica:
         excused |= any(len(visit.victims) >= self._options.retries for visit in lost)
         served_s = time.monotonic() - self._served_since if self._served_since else 0
         self._served_since, self._isolating, self.last_error = None, False, error
-        self._set_load(0)
+        self._unload()
         delay = None
         if self.state in ("draining", "stopping"):  # whoever drains it decides what follows
             self._enter("stopping")
@@ -284,7 +292,7 @@ class Replica:
         self._cancel_backoff()
         self._stop_catching_up()
         self._served_since, self._isolating = None, False
-        self._set_load(0)
+        self._unload()
         self._shares_threads = False
         self.client.close()
         self._enter(state)

@@ -94,9 +94,9 @@ class Stage:
             raise InvalidRequest(f"stage {self.name!r}: lora: {problem}", stage=self.name)
 
     def submit(self, visit: Visit) -> None:
-        if len(self.replicas) == 1 and not (self._line or self._suspects):  # the common case
+        if len(self.replicas) == 1 and not (self._line.size or self._suspects.size):  # mostly
             (replica,) = self.replicas
-            if replica.load < self.options.max_batch_size and replica.usable:
+            if replica.load < 2 * self.options.max_batch_size and replica.usable:
                 self._send(visit, replica, alone=False)
                 return
         self._line.add(visit.id, visit, visit.priority)
@@ -165,12 +165,13 @@ class Stage:
             return
         visit.epoch = self.record.epoch
         try:
-            replica.send(visit, alone=alone)
+            replica.send(visit, alone)
         except InvalidRequest as error:
             visit.visitor.on_error(self.name, error)
         else:
             visit.waited = time.perf_counter() - visit.arrived
-            self.supply(visit)
+            if visit.supply:
+                self.supply(visit)
 
     def supply(self, visit: Visit) -> None:
         """Sends what is new of its streamed input, if it is at a replica."""
@@ -182,35 +183,39 @@ class Stage:
                 visit.visitor.on_error(self.name, error)
 
     def on_message(self, replica: Replica, visit: Visit | None, message: Report) -> None:
-        match message:
-            case Emit(_, event, mark, tokens):
-                if visit is not None:
-                    visit.mark = mark
-                    visit.tokens += tokens
-                    on_read = partial(self._pacing.on_read, visit, mark.cost) if mark.cost else None
-                    if self._pacing.holds(visit):
-                        self._pacing.watch(replica)
-                    visit.visitor.on_event(self.name, event, on_read)
-                return
-            case Taken(_, count):
-                if visit and visit.supply:
-                    visit.supply.stream.used(count)
-                return
-            case Stepped(ids, began, ended):
-                for id in ids:
-                    if stepped := replica.visits.get(id):
-                        stepped.stepped = True
-                if self.on_step:
-                    self.on_step(len(ids), ended - began)
-                if self.timeline:
-                    self.timeline.step(self.name, replica.index, message)
-                return
-            case Done(stats=stats) if visit:
-                stats = structs.replace(stats, queue_s=stats.queue_s + visit.waited)
-                visit.visitor.on_done(self.name, structs.replace(message, stats=stats))
-            case Failed(_, fault) if visit:
-                visit.visitor.on_error(self.name, replica.client.error(fault))
-        self.dispatch()
+        if isinstance(message, Done) and visit is not None:
+            structs.force_setattr(message.stats, "queue_s", message.stats.queue_s + visit.waited)
+            visit.visitor.on_done(self.name, message)
+        elif isinstance(message, Stepped):
+            self._on_step(replica, message)
+        elif visit is None:
+            pass
+        elif isinstance(message, Emit):
+            self._on_emit(replica, visit, message)
+            return
+        elif isinstance(message, Failed):
+            visit.visitor.on_error(self.name, replica.client.error(message.fault))
+        elif isinstance(message, Taken) and visit.supply:
+            visit.supply.stream.used(message.count)
+        if self._line.size or self._suspects.size:
+            self.dispatch()
+
+    def _on_emit(self, replica: Replica, visit: Visit, emit: Emit) -> None:
+        mark = visit.mark = emit.mark
+        visit.tokens += emit.tokens
+        on_read = partial(self._pacing.on_read, visit, mark.cost) if mark.cost else None
+        if self._pacing.holds(visit):
+            self._pacing.watch(replica)
+        visit.visitor.on_event(self.name, emit.event, on_read)
+
+    def _on_step(self, replica: Replica, step: Stepped) -> None:
+        for id in step.ids:
+            if (visit := replica.visits.get(id)) is not None:
+                visit.stepped = True
+        if self.on_step:
+            self.on_step(len(step.ids), step.ended - step.began)
+        if self.timeline:
+            self.timeline.step(self.name, replica.index, step)
 
     def on_ready(self, replica: Replica) -> None:
         assert replica.ready is not None

@@ -1,8 +1,9 @@
 """One request at one stage: all that another attempt would need."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
+
+from msgspec import Struct, field
 
 from ..stages.client import StageClient, ids
 from ..transport.errors import OmniError
@@ -52,8 +53,7 @@ class Supply:
             self._sent = None
 
 
-@dataclass(slots=True, eq=False)
-class Visit:
+class Visit(Struct, eq=False):
     visitor: Visitor
     inputs: dict[str, Any]
     params: dict[str, Any]
@@ -61,19 +61,19 @@ class Visit:
     priority: int
     keep_items: bool
     arrived: float
+    timed: bool = False  # its steps are wanted, even with no span
+    followed: bool = False
     id: int = field(default_factory=ids.__next__)
     waited: float = 0.0
     hint: Hashable = None
     replica: "Replica | None" = None
     victims: tuple["Replica", ...] = ()  # the replicas that died with it on board
     mark: Mark | None = None
-    tokens: list[int] = field(default_factory=list)
+    tokens: list[int] = []
     credit: int = 0
     span: Span | None = None
-    timed: bool = False  # its steps are wanted, even with no span
     stepped: bool = False  # one of them has been reported
     epoch: int = 0  # of the stage, when it was last sent
-    followed: bool = False
     piped: bool = False
     output_wanted: bool = True
     supply: Supply | None = None

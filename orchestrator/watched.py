@@ -77,6 +77,7 @@ class Run:
         self.ends: dict[str, StageEnded] = {}
         self._began = time.perf_counter()
         self._events: Mailbox[Happening] = Mailbox()
+        self._told = True  # its events are wanted
         self._on_end = on_end
 
     @property
@@ -91,6 +92,13 @@ class Run:
 
     def __aiter__(self) -> Mailbox[Happening]:
         return self._events
+
+    async def result(self) -> Result:
+        """In place of its events."""
+        self._told = False
+        while not isinstance(event := await anext(self._events), Result):
+            pass
+        return event
 
     async def joined(self) -> AsyncIterator[Happening]:
         """Its events, with deltas that wait side by side as one, so that a reader can catch up."""
@@ -109,27 +117,31 @@ class Run:
 
     def on_begin(self, stage: str) -> None:
         self.stats[stage] = Timing(self.seconds)
-        self._events.put(StageBegan(stage))
+        if self._told:
+            self._events.put(StageBegan(stage))
 
     def on_event(self, event: Event, on_read: OnRead | None) -> None:
-        match event:
-            case TextDelta() | Chunk() | ItemDone():
-                if (timing := self.stats[event.stage]).first_s is None:
-                    timing.first_s = self.seconds
-            case StageDone(stage, output, stats):
-                self.outputs[stage] = output
-                timing = self.stats[stage]
-                timing.queue_s, timing.run_s = stats.queue_s, stats.run_s
-                timing.largest_batch = stats.largest_batch
-                timing.peak_memory_mb = stats.peak_memory_mb
-        self._events.put(event, on_read)
+        if isinstance(event, StageDone):
+            self.outputs[event.stage] = event.output
+            timing, stats = self.stats[event.stage], event.stats
+            timing.queue_s, timing.run_s = stats.queue_s, stats.run_s
+            timing.largest_batch = stats.largest_batch
+            timing.peak_memory_mb = stats.peak_memory_mb
+        elif isinstance(event, (TextDelta, Chunk, ItemDone)):
+            if (timing := self.stats[event.stage]).first_s is None:
+                timing.first_s = self.seconds
+        if self._told:
+            self._events.put(event, on_read)
+        elif on_read:
+            on_read()
 
     def on_leave(self, stage: str, error: OmniError | None) -> None:
         if timing := self.stats.get(stage):
             timing.ended_s = self.seconds
         outcome = "failed" if error else "done" if timing else "skipped"
         self.ends[stage] = StageEnded(stage, outcome, error)
-        self._events.put(self.ends[stage])
+        if self._told:
+            self._events.put(self.ends[stage])
 
     def end(self, outcome: Outcome) -> None:
         if isinstance(outcome, Result):

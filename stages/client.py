@@ -44,6 +44,7 @@ MAX_CALLS = 10_000  # that one replica has yet to answer
 
 ids = itertools.count()  # requests and calls share one sequence, as Failed answers both
 Report = Emit | Taken | Stepped | Done | Failed | Dropped
+_OF_REQUESTS = (Done, Emit, Stepped, Taken)
 
 
 class Listener(Protocol):
@@ -131,9 +132,10 @@ class StageClient:
         return error_of(fault, self._name)
 
     def on_message(self, message: Message) -> None:
+        if isinstance(message, _OF_REQUESTS):
+            self._listener.on_message(message)
+            return
         match message:
-            case Emit() | Done() | Stepped() | Taken():
-                self._listener.on_message(message)
             case Failed(id) | Dropped(id) if id not in self._unanswered:
                 self._listener.on_message(message)
             case Reply(id) | Failed(id) | Dropped(id):

@@ -1,6 +1,7 @@
 """The waiting line at every door: the pipeline's, a stage's and a replica's."""
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -14,23 +15,23 @@ class Line(Generic[T]):
     def __init__(self) -> None:
         self._ranks: dict[int, OrderedDict[int, T]] = {}
         self._passed = 0
-
-    def __bool__(self) -> bool:
-        return bool(self._ranks)
+        self.size = 0  # to read on a request's path, where `len` costs a call
 
     def __len__(self) -> int:
-        return sum(map(len, self._ranks.values()))
+        return self.size
 
     def add(self, id: int, item: T, priority: int, *, front: bool = False) -> None:
         if (rank := self._ranks.get(priority)) is None:
             rank = self._ranks[priority] = OrderedDict()
+        self.size += id not in rank
         rank[id] = item
         if front:
             rank.move_to_end(id, last=False)
 
     def discard(self, id: int, priority: int) -> None:
-        if (rank := self._ranks.get(priority)) is not None:
-            rank.pop(id, None)
+        if (rank := self._ranks.get(priority)) is not None and id in rank:
+            del rank[id]
+            self.size -= 1
             if not rank:
                 del self._ranks[priority]
 
@@ -41,10 +42,18 @@ class Line(Generic[T]):
         priority = self._turn()
         self._passed = (self._passed + 1) % (PATIENCE + 1) if len(self._ranks) > 1 else 0
         rank = self._ranks[priority]
-        _, item = rank.popitem(last=False)
+        _, item = rank.popitem(False)
+        self.size -= 1
         if not rank:
             del self._ranks[priority]
         return item
+
+    def pop_all(self) -> Iterable[T]:
+        """In the order of `pop`."""
+        if len(self._ranks) != 1:
+            return [self.pop() for _ in range(self.size)]
+        self.size = self._passed = 0
+        return self._ranks.popitem()[1].values()
 
     def _turn(self) -> int:
         if self._passed < PATIENCE:

@@ -33,7 +33,7 @@ from .process import ending
 LEAVE_S = 3.0  # from Shutdown to SIGTERM
 TERMINATE_S = 2.0  # from SIGTERM to SIGKILL
 _EXIT_S = 1.0  # from a lost link to the exit that would explain it
-_CONTROL = (Hello, Downloading, Ready, Died)
+_CONTROL = frozenset({Hello, Downloading, Ready, Died})
 
 
 class Watcher(Protocol):
@@ -110,7 +110,7 @@ class Link:
     def _on_message(self, message: Message) -> None:
         if self._over:
             return
-        if not isinstance(message, _CONTROL):
+        if type(message) not in _CONTROL:
             if not self._local and isinstance(message, Stepped):
                 ahead = self._ahead[1]
                 message = Stepped(message.ids, message.began - ahead, message.ended - ahead)

@@ -161,7 +161,8 @@ class LoopChannel:
         if self._closed:
             return
         self._channel.send(message)
-        self._flush_soon()
+        if not self._flush_due:
+            self._flush_soon()
 
     def flush(self) -> None:
         """Right after `send`, whose own flush will look for what has arrived."""

@@ -56,31 +56,31 @@ class Codec:
 
     def encode(self, message: Message) -> Raw:
         self._block_bytes = 0
-        self.aside.clear()
+        if self.aside:
+            self.aside.clear()
         try:
-            try:
-                data = self._encoder.encode(message)
-            except RecursionError:
+            data = self._encoder.encode(message)
+            if (size := len(data)) > MAX_DEPTH or self._block_bytes:
+                self._check_limits(message, data)
+                self._loans.clear()
+        except BaseException as error:
+            self.pool.take_back([loan.fd for loan in self._loans])
+            self._loans.clear()
+            if isinstance(error, RecursionError):
                 raise _too_deep() from None
-            except _REFUSALS as error:
+            if isinstance(error, _REFUSALS):
                 path, value = self._culprit(message, "")
                 kind = type(value).__qualname__
                 raise EncodeError(f"{path.lstrip('.')} ({kind}) cannot be sent: {error}") from None
-            # An error must get through, however long its text.
-            large = self._loans or self.aside
-            if (len(data) > MAX_DEPTH or large) and not isinstance(message, Failed | Died):
-                self._block_bytes = sum(loan.size for loan in self._loans) + sum(
-                    map(len, self.aside)
-                )
-                self._reserve(len(data))
-                _check_depth(message, data)
-            self.encoded_bytes += len(data) + self._block_bytes
-            return Raw(data)
-        except BaseException:
-            self.pool.take_back([loan.fd for loan in self._loans])
             raise
-        finally:
-            self._loans.clear()
+        self.encoded_bytes += size + self._block_bytes
+        return Raw(data)
+
+    def _check_limits(self, message: Message, data: bytes) -> None:
+        if not isinstance(message, Failed | Died):  # an error must get through, however long
+            self._block_bytes = sum(loan.size for loan in self._loans) + sum(map(len, self.aside))
+            self._reserve(len(data))
+            _check_depth(message, data)
 
     def measure(self, value: object, checksum: int) -> tuple[int, int]:
         """A value's size, and `checksum` carried on over its content. 0 if it cannot be sent."""

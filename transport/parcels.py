@@ -10,7 +10,7 @@ from . import blocks
 from .blocks import Block
 from .segments import Loan, private_view
 
-_alive: weakref.WeakSet["Parcel"] = weakref.WeakSet()
+_alive: set[weakref.ref["Parcel"]] = set()  # not a WeakSet, whose length takes a call
 
 
 class Parcel:
@@ -20,7 +20,7 @@ class Parcel:
         self.code = code
         self.block = block
         self.shape = tuple(block.shape)
-        _alive.add(self)
+        _alive.add(weakref.ref(self, _alive.discard))
 
     def open(self) -> Any:
         """What is written to the value does not reach the parcel's other readers."""

@@ -66,8 +66,8 @@ class AsyncEngine(Engine[State]):
         return list(moved.values())
 
     def close(self, job: Job[State]) -> None:
-        self._moved.pop(job.id, None)
         if job.id in self._tasks:
+            self._moved.pop(job.id, None)
             self._tasks.pop(job.id)[0].cancel()
 
     def shut_down(self) -> None:

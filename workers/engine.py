@@ -21,6 +21,7 @@ from .scheduler import Limits, Need
 
 State = TypeVar("State")
 ALONE = Need()
+_SCALARS = (str, int, float, bytes, PurePath, datetime)
 
 
 class Job(Generic[State]):
@@ -143,7 +144,7 @@ def fault_of(error: BaseException) -> Fault:
 
 def by_value(value: Any, other: Callable[[Any], Hashable] = id) -> Hashable:
     """Plain data as part of a batch key. `other` stands in for anything else."""
-    if value is None or isinstance(value, str | int | float | bytes | PurePath | datetime):
+    if value is None or isinstance(value, _SCALARS):
         return type(value).__name__, value
     if isinstance(value, list | tuple):
         return "list", *(by_value(item, other) for item in value)

@@ -6,9 +6,10 @@ import sys
 import traceback
 from collections.abc import AsyncGenerator, Awaitable, Generator, Mapping, Sized
 from contextlib import aclosing
-from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
+
+from msgspec import Struct
 
 from ..stages.callables import find, signature_of
 from ..stages.function import FunctionOptions
@@ -23,10 +24,9 @@ from .scheduler import Limits, Need
 MAX_KEPT_BYTES = 64 * 2**20  # of items that were streamed, unless their list is wanted
 
 
-@dataclass(slots=True)
-class Running:
+class Running(Struct):
+    items: list[Any] | None
     generator: Generator[Any, Any, Any] | None = None
-    items: list[Any] | None = field(default_factory=list)
     item_bytes: int = 0
     reader: Reader | None = None  # of its streamed input
 
@@ -48,6 +48,7 @@ class FunctionEngine(AsyncEngine[Running]):
             raise ConfigError(f"call: {options.call} is not a function, or a class with __call__")
         self.model = self._function = target
         self._batched = options.batched
+        self._last_need = ALONE  # neighbours that share it are quick to compare
         self._batch_key = options.batch_key and find("batch_key", options.batch_key)
 
         if torch := sys.modules.get("torch"):
@@ -63,14 +64,18 @@ class FunctionEngine(AsyncEngine[Running]):
         )  # fmt: skip
 
     def open(self, job: Job[Running]) -> None:
-        job.state = Running(items=[] if job.submit.output_wanted else None)
+        job.state = Running([] if job.submit.output_wanted else None)
         if job.inlet and job.submit.inlet:
             job.state.reader = job.inputs[job.submit.inlet] = Reader(self, job, job.inlet)
         if self._batched:
-            own = self._batch_key and self._batch_key(**job.params, **job.inputs)
-            own = by_value(own, lambda value: value)
-            hash(own)  # an error here is this request's; in the scheduler it would be the stage's
-            job.need = Need((frozenset(job.inputs), by_value(job.params), own))
+            own = None
+            if self._batch_key:
+                own = by_value(self._batch_key(**job.params, **job.inputs), lambda value: value)
+                hash(own)  # an error here is this request's; in the scheduler, the stage's
+            key = frozenset(job.inputs), by_value(job.params) if job.params else None, own
+            if key != self._last_need.key:
+                self._last_need = Need(key)
+            job.need = self._last_need
 
     def step(self, jobs: list[Job[Running]]) -> None:
         if self._batched:

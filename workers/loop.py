@@ -108,9 +108,10 @@ class Worker:
             )
 
     def _handle(self, message: Message) -> None:
+        if isinstance(message, Submit):
+            self._open(Job(message, self._channel))
+            return
         match message:
-            case Submit():
-                self._open(Job(message, self._channel))
             case Pieces(id) if id in self._jobs:
                 self._supply(self._jobs[id], message)
             case Credit(id, cost) if (job := self._jobs.get(id)) and job.outlet:
@@ -139,7 +140,7 @@ class Worker:
             self._channel.send(Failed(job.id, fault_of(error)))
         else:
             self._jobs[job.id] = job
-            priority, alone = job.submit.priority, bool(job.crowd)
+            priority, alone = job.submit.priority, job.crowd > 0
             self._scheduler.add(
                 job.id, job.need, job.size, priority, alone=alone, adapters=job.adapters
             )

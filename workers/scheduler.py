@@ -5,6 +5,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from ..stages.line import PATIENCE, Line
 
 REGROWTH_STEPS = 64  # after running out of memory, the batch grows by one in this many steps
@@ -28,15 +30,15 @@ class Limits:
     pinned: frozenset[Hashable] = frozenset()
 
 
-@dataclass(slots=True)
-class _Entry:
+class _Entry(Struct, gc=False):
     id: int
     need: Need | None
     size: int
     priority: int
     alone: bool
     adapters: frozenset[Hashable]
-    last_step: int = 0
+    last_step: int = 0  # or when it was admitted
+    begun: bool = False
 
 
 class Scheduler:
@@ -51,6 +53,7 @@ class Scheduler:
         self._admitted: dict[int, _Entry] = {}
         self._steps = 0
         self._prioritised = False  # some request has had a priority
+        self._demanding = False  # some request has needed more than a place
         self._outranked = 0  # steps in a row at which a lower priority was kept waiting
         self._fit = math.inf  # requests that there was memory for
 
@@ -66,7 +69,10 @@ class Scheduler:
     ) -> None:
         """`alone`: it goes to the front, and nothing is admitted beside it."""
         entry = self._entries[id] = _Entry(id, need, size, priority, alone, adapters)
-        self._prioritised |= bool(priority)
+        if priority:
+            self._prioritised = True
+        if alone or adapters or size:
+            self._demanding = True
         self._waiting.add(id, entry, priority, front=alone)
 
     def update(self, id: int, need: Need | None) -> None:
@@ -86,7 +92,31 @@ class Scheduler:
         """The requests of the next step; none if nothing can step."""
         if not self._entries:
             return []
-        self._admit()
+        if self._waiting.size:
+            self._admit()
+        if batch := self._plain_batch() or self._best_batch():
+            self._steps += 1
+            self._fit += 1 / REGROWTH_STEPS
+            for id in batch:
+                entry = self._admitted[id]
+                entry.last_step, entry.begun = self._steps, True
+        return batch
+
+    def _plain_batch(self) -> list[int]:
+        """What `_best_batch` would pick, where that takes no sorting: the oldest request is at a
+        call that nothing can outrank, and shares it with none or with all."""
+        entries = self._admitted.values()
+        oldest = next(iter(entries))
+        need = oldest.need
+        if self._prioritised or oldest.begun or need is None or need.steps_left:
+            return []
+        if need.key is None:
+            return [oldest.id]
+        alike = [entry.id for entry in entries if entry.need is need and not entry.begun]
+        fits = len(alike) * need.rows <= self._limits.rows_per_step and len(alike) <= self._fit
+        return alike if fits and len(alike) == len(entries) else []
+
+    def _best_batch(self) -> list[int]:
         due = self._steps - PATIENCE
         ready = [
             (
@@ -116,15 +146,15 @@ class Scheduler:
                 if fits and id != first and need.key == lead.key:
                     batch.append(id)
                     rows += need.rows
-        self._steps += 1
-        self._fit += 1 / REGROWTH_STEPS
-        for id in batch:
-            self._admitted[id].last_step = self._steps
         return batch
 
     def _admit(self) -> None:
         admitted, limits = self._admitted, self._limits
-        while self._waiting and len(admitted) + 1 <= min(limits.max_batch_size, self._fit):
+        places = min(limits.max_batch_size, self._fit)
+        if len(admitted) + self._waiting.size <= places and not self._demanding:
+            for entry in self._waiting.pop_all():
+                entry.last_step, admitted[entry.id] = self._steps, entry
+        while self._waiting.size and len(admitted) + 1 <= places:
             entry = self._waiting.first()
             if admitted and (entry.alone or next(iter(admitted.values())).alone):
                 return

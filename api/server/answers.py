@@ -75,7 +75,9 @@ def flat(value: Any) -> Iterator[Any]:
 
 
 def usage_in(output: Any) -> list[Usage]:
-    return [one.usage for one in flat(output) if isinstance(getattr(one, "usage", None), Usage)]
+    if isinstance(output, list):
+        return [usage for part in output for usage in usage_in(part)]
+    return [usage] if isinstance(usage := getattr(output, "usage", None), Usage) else []
 
 
 def usage_of(runs: Iterable[Run]) -> Usage:

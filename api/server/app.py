@@ -1,5 +1,6 @@
 """The table of routes, as a Starlette application."""
 
+from collections.abc import Awaitable
 from itertools import groupby
 from typing import Any
 
@@ -10,12 +11,25 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from . import admin, chat, completions, images, native, speech, status, transcriptions, videos
 from .endpoint import Endpoint, Exchange, refused
 from .errors import Refusal
 from .openapi import document
 from .service import Call, Service
+
+
+class _Direct:
+    """Takes a fixed path straight to its exchange, past Starlette's layers and its search."""
+
+    def __init__(self, app: ASGIApp, exchanges: dict[tuple[str, str], Exchange]) -> None:
+        self._app = app
+        self._exchanges = exchanges
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        app = self._exchanges.get((scope.get("method", ""), scope.get("path", "")), self._app)
+        return app(scope, receive, send)
 
 
 def application(service: Service) -> Starlette:
@@ -26,15 +40,17 @@ def application(service: Service) -> Starlette:
     endpoints = [endpoint for group in groups for endpoint in group.ENDPOINTS]
     endpoints += admin.ENDPOINTS if service.access.admin_key else []
     endpoints.append(Endpoint("GET", "/openapi.json", "This document", described))
-    routes = []
+    routes, fixed = [], {}
     for path, group in groupby(endpoints, key=lambda endpoint: endpoint.path):
         own = list(group)
-        routes.append(Route(path, Exchange(service, own), methods=[each.method for each in own]))
+        exchange, methods = Exchange(service, own), [each.method for each in own]
+        routes.append(Route(path, exchange, methods=methods))
+        fixed |= {(method, path): exchange for method in methods if "{" not in path}
     origins = service.options.allow_origins
     cors = Middleware(CORSMiddleware, origins, ["*"], ["*"], expose_headers=["*"])
     return Starlette(
         routes=routes,
-        middleware=[cors] if origins else [],
+        middleware=[*[cors] * bool(origins), Middleware(_Direct, fixed)],
         exception_handlers={HTTPException: _no_route},
     )
 

@@ -20,6 +20,7 @@ MAX_DEPTH = 64
 MAX_FILES = 64
 _ENVELOPES = ("extra_body", "extra_params")
 File = Annotated[Any, Meta(extra_json_schema={"type": "string", "format": "binary"})]
+_decode = msgspec.json.Decoder(dict[str, Any]).decode
 B = TypeVar("B", bound=Struct)
 
 
@@ -39,18 +40,19 @@ class OpenAIBody(Struct, kw_only=True):
 
 async def read(request: Request, kind: type[B], limit: int, takes_forms: bool) -> dict[str, Any]:
     request = _limited(request, limit)
-    sent_as = request.headers.get("content-type", "").lower()
-    if takes_forms and sent_as.startswith("multipart/form-data"):
+    sent_as = request.headers.get("content-type", "").lower() if takes_forms else ""
+    if sent_as.startswith("multipart/form-data"):
         return await _form(request, kind, limit)
     data = (await request.body()).removeprefix(b"\xef\xbb\xbf")
     # `curl -d` calls JSON a form too.
-    if takes_forms and "urlencoded" in sent_as and not data.lstrip().startswith(b"{"):
+    if "urlencoded" in sent_as and not data.lstrip().startswith(b"{"):
         return await _form(request, kind, limit)
     try:
-        fields = msgspec.json.decode(data or b"{}", type=dict[str, Any])
+        fields = _decode(data or b"{}")
     except (ValueError, RecursionError) as error:
         raise Refusal(400, "invalid_json", f"the body is not a JSON object: {error}") from None
-    _check_depth(fields)
+    if data.count(b"{") + data.count(b"[") > MAX_DEPTH:
+        _check_depth(fields)
     return fields
 
 

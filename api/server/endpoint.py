@@ -6,6 +6,7 @@ import ipaddress
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
@@ -23,7 +24,9 @@ from .service import Call, Service
 
 EVENTS = "text/event-stream"
 BODY_S = 600
+_UNWATCHED_S = 0.05  # a task that waits for a client to leave costs a tenth of a quick request
 LEFT = 499  # as proxies log a client that has gone
+_JSON = b"content-type", b"application/json"
 encode = msgspec.json.Encoder().encode
 
 
@@ -85,7 +88,7 @@ class Exchange:
             await send(message)
 
         try:
-            _check_access(self._service, endpoint, call.http)
+            _check_access(self._service, endpoint, call)
             await _answer(call, endpoint, await _body(call, endpoint), tell)
         except ClientDisconnect:
             pass
@@ -127,15 +130,24 @@ async def _answer(call: Call, endpoint: Endpoint, body: list[Struct], send: Send
             pass
         scope.cancel()
 
-    watcher = asyncio.create_task(notice_leaving())
+    def watch() -> None:
+        nonlocal watcher
+        watcher = asyncio.create_task(notice_leaving())
+
+    watcher: asyncio.Handle | asyncio.Task[None]
+    watcher = asyncio.get_running_loop().call_later(_UNWATCHED_S, watch)
     try:
         with scope:
             answer = await endpoint.handler(call, *body)
             if isinstance(answer, Stream):
                 await _stream(answer, send)
+            elif isinstance(answer, Response):
+                await answer(call.http.scope, receive, send)
             else:
-                response = answer if isinstance(answer, Response) else json_response(answer)
-                await response(call.http.scope, receive, send)
+                data = encode(answer)
+                headers = [(b"content-length", b"%d" % len(data)), _JSON]
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
+                await send({"type": "http.response.body", "body": data})
     finally:
         watcher.cancel()
         for run in call.runs:
@@ -166,8 +178,8 @@ class _Failure(Struct, tag="error"):
     error: Problem
 
 
-def _check_access(service: Service, endpoint: Endpoint, request: Request) -> None:
-    access, headers = service.access, request.headers
+def _check_access(service: Service, endpoint: Endpoint, call: Call) -> None:
+    access, headers = service.access, call.headers
     key = {"none": None, "api": access.api_key, "admin": access.admin_key}[endpoint.key]
     if key is not None:
         scheme, _, given = headers.get("authorization", "").partition(" ")
@@ -188,12 +200,13 @@ def _check_page(service: Service, host: str, origin: str | None) -> None:
     allowed = service.options.allow_origins
     if origin is not None and origin not in allowed and origin.partition("://")[2] != host:
         raise Refusal(403, "origin_refused", f"{origin} is not in `serve.allow_origins`")
-    if service.access.loopback and not _is_local(host, allowed):
+    if service.access.loopback and not _is_local(host, *allowed):
         problem = f"the host name {host!r} is not this server's"
         raise Refusal(403, "host_refused", f"{problem}; set an API key, or `serve.allow_origins`")
 
 
-def _is_local(host: str, origins: list[str]) -> bool:
+@lru_cache(maxsize=64)
+def _is_local(host: str, *origins: str) -> bool:
     with suppress(ValueError):
         name = urlsplit(f"//{host}").hostname or "localhost"
         names = ("localhost", *(urlsplit(origin).hostname for origin in origins))

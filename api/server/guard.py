@@ -123,13 +123,13 @@ def _check_parts(name: str, messages: Any) -> None:
 
 
 def _names_a_place(name: str, value: Any, in_text: bool = False) -> bool:
+    if not isinstance(value, (str, list, dict)):
+        return False
     in_text = in_text or bool(_TEXT_NAME.search(name.lower()))
     if isinstance(value, dict):
         return any(_names_a_place(key, part, in_text) for key, part in value.items())
     if isinstance(value, list):
         return any(_names_a_place(name, part, in_text) for part in value)
-    if not isinstance(value, str):
-        return False
     return bool(_PLACE_NAME.search(name.lower()) or (not in_text and _PLACE.search(value)))
 
 

@@ -1,7 +1,8 @@
 """Prometheus metrics. Gauges are read when they are scraped."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
@@ -23,8 +24,15 @@ class Metrics:
         registry = self.registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
-        counter = partial(Counter, namespace="omnistage", registry=registry)
-        timer = partial(Histogram, namespace="omnistage", registry=registry, buckets=_SECONDS)
+        common: dict[str, Any] = {"namespace": "omnistage", "registry": registry}
+
+        # Each is a function from labels to a series, which takes longer to find than to add to.
+        def counter(*spec: Any) -> Callable[..., Counter]:
+            return cache(Counter(*spec, **common).labels)
+
+        def timer(*spec: Any, buckets: Sequence[float] = _SECONDS) -> Callable[..., Histogram]:
+            return cache(Histogram(*spec, buckets=buckets, **common).labels)
+
         stage = ["stage"]
         self._responses = counter("http_responses", "By status", ["route", "status"])
         self._requests = counter("requests", "That ran, by how they ended", ["route", "outcome"])
@@ -37,31 +45,31 @@ class Metrics:
         sizes = timer("stage_batch_size", "The requests that share a step", stage, buckets=_SIZES)
         steps = timer("stage_step_seconds", "The length of a step", stage)
         for name, meter in omni.meters.items():
-            meter.listeners.append(partial(_on_step, sizes.labels(name), steps.labels(name)))
-            self._restarts.labels(name)  # a series that begins at 1 would show no increase
+            meter.listeners.append(partial(_on_step, sizes(name), steps(name)))
+            self._restarts(name)  # a series that begins at 1 would show no increase
         omni.on_failure(self._on_failure)
 
     def _on_failure(self, failure: Failure) -> None:
         if failure.restart_in is not None:
-            self._restarts.labels(failure.stage).inc()
+            self._restarts(failure.stage).inc()
 
     def on_response(self, route: str, status: int) -> None:
-        self._responses.labels(route, status).inc()
+        self._responses(route, status).inc()
 
     def on_end(self, route: str, run: Run, outcome: Outcome) -> None:
         done = isinstance(outcome, Result)
-        self._requests.labels(route, "done" if done else type(outcome).__name__).inc()
+        self._requests(route, "done" if done else type(outcome).__name__).inc()
         if done:
-            self._latency.labels(route).observe(run.seconds)
+            self._latency(route).observe(run.seconds)
         for stage, timing in run.stats.items():
             if timing.first_s is not None:
-                self._first.labels(stage).observe(timing.first_s)
+                self._first(stage).observe(timing.first_s)
             if stage in run.outputs:
-                self._queue.labels(stage).observe(timing.queue_s)
-                self._run.labels(stage).observe(timing.run_s)
+                self._queue(stage).observe(timing.queue_s)
+                self._run(stage).observe(timing.run_s)
                 for usage in usage_in(run.outputs[stage]):
-                    self._tokens.labels(stage, "prompt").inc(usage.prompt_tokens)
-                    self._tokens.labels(stage, "completion").inc(usage.completion_tokens)
+                    self._tokens(stage, "prompt").inc(usage.prompt_tokens)
+                    self._tokens(stage, "completion").inc(usage.completion_tokens)
 
     def collect(self) -> Iterator[Metric]:
         def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:

@@ -48,9 +48,8 @@ async def generate(call: Call, body: Generation) -> Any:
     run = call.start(request, streamed=config.stages if body.stream else ())
     if body.stream:
         return Stream(_events(call, run, body.outputs or config.outputs))
-    async for happening in run:
-        if isinstance(happening, Result):
-            return _summary(call, run, happening) | {"outputs": await as_json(happening.outputs)}
+    result = await run.result()
+    return _summary(call, run, result) | {"outputs": await as_json(result.outputs)}
 
 
 def _summary(call: Call, run: Run, result: Result) -> dict[str, Any]:

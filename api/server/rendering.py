@@ -18,6 +18,7 @@ from ..transport.errors import StageError
 from ..transport.parcels import opened
 
 T = TypeVar("T")
+_SCALARS = (str, int, float, type(None))
 IMAGE_FORMATS = ("png", "jpeg", "webp")
 
 
@@ -52,18 +53,18 @@ async def as_json(value: Any) -> Any:
 
 
 def _is_light(value: Any) -> bool:
-    if value is None or isinstance(value, str | int | float):
+    if isinstance(value, _SCALARS):
         return True
     if isinstance(value, Struct):
         value = structs.astuple(value)
     parts = value.values() if isinstance(value, dict) else value
     return (
-        isinstance(value, list | tuple | dict) and len(value) < 4096 and all(map(_is_light, parts))
+        isinstance(value, (list, tuple, dict)) and len(value) < 4096 and all(map(_is_light, parts))
     )
 
 
 def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, str | int | float):
+    if isinstance(value, _SCALARS):
         return value
     if isinstance(value, Struct):
         fields = structs.asdict(value) | (

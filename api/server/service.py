@@ -95,6 +95,8 @@ class Call:
     def __post_init__(self) -> None:
         self.omni = self.service.omni
         self.intake = Intake(self.service.options)
+        raw = reversed(self.http.scope["headers"])  # the first of a name counts
+        self.headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in raw}
 
     def warned(self) -> dict[str, list[str]]:
         """To add to an answer."""
@@ -108,7 +110,7 @@ class Call:
         assert isinstance(request.inputs, dict)
         config = part.config if part else self.omni.config
         guard.check(self.omni, config, request.inputs, request.params or {})
-        headers = self.http.headers if service.tracing else {}
+        headers = self.headers if service.tracing else {}
 
         def on_end(run: Run, outcome: Outcome) -> None:
             service.metrics.on_end(route, run, outcome)

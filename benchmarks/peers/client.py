@@ -36,9 +36,9 @@ class Connection(asyncio.Protocol):
             "content-type: application/json\r\ncontent-length: "
         ).encode()
         self._loop = asyncio.get_running_loop()
-        self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
         self._parts: list[bytes] = []
         self.on_body = self._parts.append
+        self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
 
     async def ask(self, work: Any) -> Any:
         body = msgspec.json.encode(self._route.body(work))

@@ -244,3 +244,21 @@ def test_any_asyncio_loop_works(run):
 
     with ThreadPoolExecutor() as pool:
         assert pool.submit(run, main()).result() == "hi"
+
+
+async def test_an_accepted_request_vouches_only_for_its_like():
+    async with Orchestrator(one("join", defaults={"right": "r"})) as omni:
+        for _ in range(2):
+            result = await omni.generate({"left": "l"})
+            assert result.params["f"] == {"right": "r"}
+            result.params["f"]["right"] = "spoilt"
+            assert (await omni.generate({"left": "l", "right": "x"})).params["f"] == {}
+            for inputs, params, told in (
+                ({}, None, "missing 'left'"),
+                ({"left": "l", "lft": 2}, None, "unknown argument 'lft'"),
+                ({"left": "l"}, [], "params: expected a mapping"),
+            ):
+                with pytest.raises(InvalidRequest, match=told):
+                    await omni.generate(inputs, params=params)
+            with pytest.raises(InvalidRequest, match="given as a parameter and as an input"):
+                await omni.generate({"left": "l"}, params={"f": {"left": "x"}})

@@ -5,6 +5,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from omnistage.workers.scheduler import PATIENCE, Limits, Need, Scheduler
 
 needs = st.builds(Need, st.sampled_from([None, "a", "b"]), st.integers(1, 5), st.integers(0, 50))
+needs |= st.sampled_from([Need(), Need("a")])  # as a function stage shares them
 
 
 class Serving(RuleBasedStateMachine):
