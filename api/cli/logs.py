@@ -1,11 +1,19 @@
-"""The log of a command that keeps running."""
+"""Shows omnistage's log on standard error."""
 
 import logging
 
 log = logging.getLogger("omnistage")
 
 
+def show_warnings(verbose: bool) -> None:
+    """For a command that ends with a report of its own."""
+    handler = logging.StreamHandler()
+    handler.setLevel(logging.INFO if verbose else logging.WARNING)
+    log.addHandler(handler)
+
+
 def show_log(verbose: bool) -> None:
+    """For a command that keeps running."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
     # What the stages print is logged under names of its own.

@@ -1,6 +1,5 @@
 """`omnistage check --run`: starts the stages, and says how each shares its steps."""
 
-import logging
 import sys
 from argparse import Namespace
 
@@ -10,6 +9,7 @@ from ..orchestrator.sync import SyncOrchestrator
 from ..transport.errors import Aborted, OmniError, StageError
 from . import pictures
 from .display import printable
+from .logs import show_warnings
 from .prompts import check_distinct
 
 _UNDECIDED = "until a first request"
@@ -26,9 +26,7 @@ def report_modes(source: Source, args: Namespace) -> int:
     files = pictures.from_flags(args.file)
     check_distinct(example, files, "--file")
     example |= pictures.load(files)
-    handler = logging.StreamHandler()
-    handler.setLevel(logging.INFO if args.verbose else logging.WARNING)
-    logging.getLogger("omnistage").addHandler(handler)
+    show_warnings(args.verbose)
     omni = SyncOrchestrator(source, handle_signals=True)
     print(f"loading {', '.join(omni.config.graph.order)}", file=sys.stderr)
     try:

@@ -44,6 +44,11 @@ def digest(value: Any) -> str:
     return hashlib.sha256(msgspec.json.encode(plain, order="sorted")).hexdigest()[:16]
 
 
+def derived_seed(run_seed: int, row: str | int) -> int:
+    """For one of a run's rows, by its id or its number."""
+    return int(digest([run_seed, row])[:12], 16)
+
+
 def title(inputs: Mapping[str, Any], files: Paths) -> str:
     """What a person knows a row by: its prompt, or else its last file's name."""
     last = [*files.values()][-1] if files else ""

@@ -26,7 +26,7 @@ from . import pictures
 from .display import Display
 from .files import Saver, text_fields
 from .manifest import Manifest, Record
-from .prompts import Prompts, Row, digest
+from .prompts import Prompts, Row, derived_seed, digest
 
 
 def run(source: Source, args: Namespace) -> int:
@@ -152,7 +152,7 @@ class Batch:
             return row.seed
         if len(self._prompts) == 1:
             return self._run_seed
-        return int(digest([self._run_seed, row.id])[:12], 16)
+        return derived_seed(self._run_seed, row.id)
 
     async def _run_row(self, row: Row) -> Record:
         seed, began = self._seed(row), time.perf_counter()

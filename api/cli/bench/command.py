@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 import os
 import sys
 import tempfile
@@ -22,6 +21,7 @@ from ...orchestrator.sources import read_source
 from ...transport.errors import InvalidRequest, OmniError
 from .. import pictures
 from ..display import printable
+from ..logs import show_warnings
 from ..overrides import overridden
 from ..prompts import Prompts, Row
 from .bottleneck import bottleneck
@@ -43,9 +43,7 @@ def bench(args: Namespace) -> int:
     rows = _rows(args, target, plan.requests and max(plan.requests, warmup))
     if args.json:
         _check_writable(args.json)
-    handler = logging.StreamHandler()
-    handler.setLevel(logging.INFO if args.verbose else logging.WARNING)
-    logging.getLogger("omnistage").addHandler(handler)
+    show_warnings(args.verbose)
     signals = Signals()
 
     async def main() -> int:

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from ...transport.errors import InvalidRequest, OmniError
 from ..pictures import Pictures
-from ..prompts import Row, digest
+from ..prompts import Row, derived_seed
 from .figures import INVALID, UNREACHABLE, Failure, Node, Sample, Steps
 
 TRIAL_ROWS = 8  # if so many prompts at the start are all invalid, the rest are not tried
@@ -106,7 +106,7 @@ class Load:
 
     async def _request(self, number: int, due: float) -> bool:
         row, plan = self._rows[number % len(self._rows)], self._plan
-        seed = int(digest([plan.seed, number])[:12], 16) if row.seed is None else row.seed
+        seed = derived_seed(plan.seed, number) if row.seed is None else row.seed
         sample = Sample(due, time.perf_counter())
         try:
             async with asyncio.timeout(plan.timeout):
