@@ -24,6 +24,9 @@ from .visit import Visit
 
 log = logging.getLogger("omnistage")
 RECONNECT_S = 2.0  # an attached stage that has failed is still tried, as that costs nothing
+# A turn's requests leave in one frame, to share a batch. A stage that is quicker than this process
+# gains more by starting on the first of them while the rest are made ready.
+QUICK_S, EARLY_FRAME = 0.001, 32
 _ENDINGS = (Done, Failed, Dropped)
 
 
@@ -76,6 +79,8 @@ class Replica:
         self.load = 0
         self._isolating = False  # its one request must have it to itself
         self._lowest: float | None = None
+        self._quick = False
+        self._sent = 0
         self.active_at = 0.0
         self._launch()
 
@@ -96,6 +101,9 @@ class Replica:
         self.load += 1
         if self.load == 1:
             self._set_busy(True)
+        self._sent += 1
+        if not self._sent % EARLY_FRAME and self._quick:
+            self.client.flush()
 
     def abort(self, visit: Visit) -> None:
         del self.visits[visit.id]
@@ -108,6 +116,7 @@ class Replica:
         if isinstance(message, _ENDINGS):
             if (visit := self.visits.pop(message.id, None)) is not None:
                 visit.replica = None
+            self._quick = isinstance(message, Done) and message.stats.run_s < QUICK_S
             if self.policy.strikes and not isinstance(message, Dropped):
                 self.policy.clear()
             self._isolating, self._lowest = False, None

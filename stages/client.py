@@ -96,6 +96,9 @@ class StageClient:
         except EncodeError as error:
             raise InvalidRequest(f"stage {self._name!r}: {error}", stage=self._name) from None
 
+    def flush(self) -> None:
+        self._link.flush()
+
     async def call(
         self, method: str, args: list[Any], kwargs: Any, timeout: float, **how: Any
     ) -> Any:

@@ -89,6 +89,10 @@ class Link:
         else:
             self._channel.send(structs.replace(message, deadline=message.deadline + self._ahead[0]))
 
+    def flush(self) -> None:
+        """Sends now what would have left at the end of the loop's turn."""
+        self._channel.flush()
+
     def close(self) -> None:
         """Asks the process to leave; then terminates it; then kills it."""
         if not self._over:

@@ -57,6 +57,9 @@ class RankGroup:
         if isinstance(message, Call):
             self._calls[message.id] = structs.replace(message, args=[], kwargs={}), {}
 
+    def flush(self) -> None:
+        self._links[0].flush()
+
     def close(self) -> None:
         self._over = True
         for link in self._links:

@@ -5,7 +5,6 @@ import itertools
 import select
 import struct
 from collections.abc import Callable
-from contextlib import suppress
 
 import zmq
 from msgspec import Raw
@@ -14,7 +13,7 @@ from .codec import Codec, DecodeError
 from .messages import Message, Release
 
 # Plain ints: arithmetic on pyzmq's enums costs more than the calls that they are for.
-_EVENTS, _POLLIN, _NOBLOCK = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+_POLLIN, _NOBLOCK = int(zmq.POLLIN), int(zmq.NOBLOCK)
 _MESSAGES_PER_TURN = 1024
 _monitors = itertools.count()
 Socket = zmq.Socket[bytes]
@@ -39,9 +38,9 @@ def new_socket(kind: int, heartbeat_s: float | None) -> Socket:
     return socket
 
 
-def has_message(socket: Socket) -> int:
-    """Cheaper than `poll(0)`, which builds a poller."""
-    return socket.get(_EVENTS) & _POLLIN  # type: ignore[operator]
+def has_message(socket: Socket) -> object:
+    """Cheaper than `poll(0)`, which builds a poller, and than `get(EVENTS)`, which makes enums."""
+    return zmq.zmq_poll([(socket, _POLLIN)], 0)
 
 
 def monitor(socket: Socket) -> Socket:
@@ -66,7 +65,7 @@ def close_socket(socket: Socket, breaks: Socket | None) -> None:
 
 
 class Channel:
-    """Never blocks. Once `receive` has returned None, wait for `fd` to be readable.
+    """Blocks only if asked to. Once `receive` has returned None, wait for `fd` to be readable.
 
     `fd` is edge-triggered and a send can swallow the edge: after `flush`, receive before waiting.
 
@@ -78,6 +77,7 @@ class Channel:
 
     def __init__(self, address: str, *, bind: bool, heartbeat_s: float | None = None) -> None:
         self.codec = Codec(local=self.local, sets_aside=not self.local)
+        self._owed = self.codec.borrower.finished  # segments that the next flush gives back
         self._outbox: list[Raw] = []
         self._socket = new_socket(zmq.DEALER, heartbeat_s)
         self.breaks = None if heartbeat_s is None else monitor(self._socket)
@@ -101,25 +101,27 @@ class Channel:
 
     @property
     def owes_segments(self) -> bool:
-        return bool(self.codec.borrower.finished)
+        return bool(self._owed)
 
     def flush(self) -> None:
-        if finished := self.codec.borrower.finished:
-            segments = [finished.popleft() for _ in range(len(finished))]
+        if self._owed:
+            segments = [self._owed.popleft() for _ in range(len(self._owed))]
             self._outbox.insert(0, self.codec.encode(Release(segments)))
         if self._outbox:
             frame, self._outbox = self.codec.frame(self._outbox), []
-            with suppress(zmq.Again):  # the peer is gone; whoever watches its process reports that
+            try:  # noqa: SIM105
                 self._write(frame)
+            except zmq.Again:
+                pass  # the peer is gone; whoever watches its process reports that
 
     def _write(self, frame: bytearray) -> None:
         self._socket.send(frame, _NOBLOCK)
 
-    def receive(self) -> list[Message] | None:
-        """The messages of the next frame, or None if no frame waits."""
-        if not has_message(self._socket):
+    def receive(self, block: bool = False) -> list[Message] | None:
+        """The messages of the next frame, or None if no frame waits. With `block`, it waits."""
+        if not (block or has_message(self._socket)):
             return None
-        messages = self.codec.decode(self._socket.recv(_NOBLOCK))
+        messages = self.codec.decode(self._socket.recv())
         if messages and isinstance(messages[0], Release):
             self.codec.pool.take_back(messages[0].segments)
             del messages[0]
@@ -170,9 +172,8 @@ class LoopChannel:
             self._channel.flush()
 
     def _flush_soon(self) -> None:
-        if not self._flush_due:
-            self._flush_due = True
-            self._loop.call_soon(self._flush)
+        self._flush_due = True
+        self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
         self._flush_due = False
@@ -196,7 +197,7 @@ class LoopChannel:
                 self._on_broken(error)
                 return
             if messages is None:
-                if self._channel.owes_segments:
+                if self._channel.owes_segments and not self._flush_due:
                     self._flush_soon()
                 return
             most -= len(messages) + 1

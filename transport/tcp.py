@@ -177,9 +177,9 @@ class TcpChannel(Channel):
         for piece in pieces(frame):
             self._socket.send(piece, zmq.NOBLOCK)
 
-    def receive(self) -> list[Message] | None:
-        while has_message(self._socket):
-            piece = self._socket.recv(zmq.NOBLOCK, copy=False)
+    def receive(self, block: bool = False) -> list[Message] | None:
+        while block or has_message(self._socket):
+            piece = self._socket.recv(copy=False)
             if self._peer is None:
                 self._greet(piece)
             elif (messages := self._peer.take(piece, self.codec)) is not None:

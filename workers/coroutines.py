@@ -16,9 +16,16 @@ class AsyncEngine(Engine[State]):
     def __init__(self) -> None:
         self.loop = uvloop.new_event_loop()
         asyncio.set_event_loop(self.loop)
+        self.loop.set_task_factory(self._first_task)
+        self._has_had_tasks = False  # far quicker to ask than `all_tasks`
         self._woken = asyncio.Event()
         self._tasks: dict[int, tuple[asyncio.Task[None], asyncio.Event]] = {}  # and their alarms
         self._moved: dict[int, Job[State]] = {}
+
+    def _first_task(self, loop: Any, work: Any, **how: Any) -> "asyncio.Task[Any]":
+        self._has_had_tasks = True
+        self.loop.set_task_factory(None)
+        return self.loop.create_task(work, **how)
 
     def spawn(self, job: Job[State], work: Coroutine[Any, Any, None]) -> None:
         """`work` sets the job's output, or raises. Closing the job cancels it."""
@@ -54,6 +61,9 @@ class AsyncEngine(Engine[State]):
             self._tasks[job.id][1].set()
 
     on_input = unpause
+
+    def has_own_work(self) -> bool:
+        return self._has_had_tasks or type(self).wait is not AsyncEngine.wait
 
     def wait(self, fd: int) -> list[Job[State]]:
         if not self._tasks and not asyncio.all_tasks(self.loop):

@@ -116,6 +116,10 @@ class Engine(ABC, Generic[State]):
     def shut_down(self) -> None:
         """Frees what would outlive an inline stage."""
 
+    def has_own_work(self) -> bool:
+        """Whether `wait` has more to do than to wait, even while there is no job."""
+        return type(self).wait is not Engine.wait
+
     def wait(self, fd: int) -> list[Job[State]]:
         """Blocks until `fd` is readable or jobs without a need have moved on; returns those."""
         readable(fd)

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import AsyncGenerator, Awaitable, Generator, Mapping, Sized
 from contextlib import aclosing
 from numbers import Integral
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from msgspec import Struct
@@ -90,11 +91,11 @@ class FunctionEngine(AsyncEngine[Running]):
     def _advance(self, job: Job[Running]) -> None:
         if job.state.generator is None:
             value = self._function(**job.params, **job.inputs)
-            if inspect.isawaitable(value) or inspect.isasyncgen(value):
-                self.spawn(job, self._follow(job, value))
-                return
-            if not inspect.isgenerator(value):
+            if not isinstance(value, (GeneratorType, AsyncGeneratorType, Awaitable)):
                 job.output = {"value": value}
+                return
+            if inspect.isawaitable(value) or not isinstance(value, GeneratorType):
+                self.spawn(job, self._follow(job, value))
                 return
             job.state.generator = value
         try:

@@ -80,7 +80,8 @@ class Worker:
         while self._serving:
             self._announce()
             self._channel.flush()
-            if (messages := self._channel.receive()) is not None:
+            idle = not (self._jobs or self._engine.has_own_work())
+            if (messages := self._channel.receive(idle)) is not None:
                 for message in messages:
                     self._handle(message)
             elif batch := self._scheduler.next():

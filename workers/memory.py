@@ -5,7 +5,7 @@ import gc
 import resource
 import sys
 import time
-from pathlib import Path
+from io import FileIO
 
 
 class PeakMemory:
@@ -24,7 +24,8 @@ class PeakMemory:
 
 def _peak_bytes() -> int:
     if sys.platform == "linux":  # there, ru_maxrss starts from the parent's peak
-        _, found, rest = Path("/proc/self/status").read_bytes().partition(b"VmHWM:")
+        with FileIO("/proc/self/status") as status:
+            _, found, rest = status.readall().partition(b"VmHWM:")
         if found:
             return int(rest.split()[0]) * 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -225,7 +225,7 @@ FAMILIES = {
 
 
 def support_table():
-    """As in docs/models.md."""
+    """As in docs/diffusion.md."""
     lines = ["| Family | Pipeline class | Inputs tested | Output | Mode |", "|---|---|---|---|---|"]
     for family in FAMILIES.values():
         inputs = [

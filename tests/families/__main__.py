@@ -1,4 +1,4 @@
-"""Prints the table for docs/models.md."""
+"""Prints the table for docs/diffusion.md."""
 
 from . import support_table
 

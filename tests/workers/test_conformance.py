@@ -133,6 +133,6 @@ def test_a_pipeline_outside_the_table_merges_too(like, changes, tmp_path):
 
 
 def test_the_documented_table_is_the_tested_one():
-    lines = (ROOT / "docs" / "models.md").read_text().splitlines()
+    lines = (ROOT / "docs/diffusion.md").read_text().partition("## Tested families")[2].splitlines()
     documented = "\n".join(line for line in lines if line.startswith("|"))
     assert documented == support_table(), "`python -m tests.families` prints the table"
