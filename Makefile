@@ -10,7 +10,7 @@ LLAMA_CPP := 9222
 # What the system tests need besides Python, unless it is on PATH.
 PROGRAMS := $(if $(shell command -v llama-server),,.venv/.llama.cpp-$(LLAMA_CPP))
 
-.PHONY: run test docs lint bytecode test-system bench chaos
+.PHONY: run test docs lint bytecode test-system bench bench-peers chaos
 
 run: .venv/.run
 	$(BIN)/omnistage run quickstart \
@@ -27,7 +27,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf $(PACKAGE) && mkdir -p $(PACKAGE) && cp -Rp api/. $(FOLDERS) $(PACKAGE)
-	MYPYPATH=$(dir $(PACKAGE)) $(BIN)/mypy -p omnistage -p training -p benchmarks
+	MYPYPATH=$(dir $(PACKAGE)) $(BIN)/mypy -p omnistage -p training -p benchmarks -m docs.reference
 	PYTHONPATH=$(dir $(PACKAGE)) $(BIN)/lint-imports --no-cache
 
 # The tests start hundreds of processes, which under PYTHONDONTWRITEBYTECODE would each compile it.
@@ -43,6 +43,9 @@ docs: .venv/.run
 bench: .venv/.run
 	$(BIN)/python -m benchmarks $(ARGS)
 
+bench-peers: .venv/.bench $(PROGRAMS)
+	$(BIN)/python -m benchmarks.peers $(ARGS)
+
 chaos: .venv/.run
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
@@ -54,6 +57,10 @@ chaos: .venv/.run
 
 .venv/.dev: .venv/.run
 	$(PIP) --editable ".[dev]"
+	touch $@
+
+.venv/.bench: .venv/.run
+	$(PIP) --editable ".[bench]"
 	touch $@
 
 .venv/.llama.cpp-$(LLAMA_CPP): | .venv/.run

@@ -2,6 +2,7 @@
 
 import argparse
 import platform
+from collections.abc import Callable
 from importlib.metadata import version
 
 import torch
@@ -23,7 +24,7 @@ from . import (
 from .peers import handoff
 from .race import HEADING
 
-SUITES = {
+SUITES: dict[str, Callable[[int, str], object]] = {
     "quickstart": quickstart.run,
     "text": text.run,
     "chunks": text.run_chunks,

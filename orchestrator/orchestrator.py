@@ -157,10 +157,10 @@ class Orchestrator(Control):
         if self._state != "running":
             self._check_running()
         config, deciders = part or (self.config, self._deciders)
-        flights, id, timeout, priority = self._flights, request.request_id, request.timeout, 0
+        flights, id, timeout = self._flights, request.request_id, request.timeout
         if id is None:
-            while (id := f"request-{next(self._numbers)}") in flights:
-                pass
+            while id is None or id in flights:
+                id = f"request-{next(self._numbers)}"
         elif not isinstance(id, str) or not id:
             raise InvalidRequest("request_id: expected a string that is not empty")
         elif id in flights:
@@ -169,8 +169,9 @@ class Orchestrator(Control):
             raise Overloaded(f"{len(flights)} requests are running, which is max_requests")
         if timeout is not None:
             timeout = checked_seconds("timeout", timeout)
-        if request.priority is not None and (request.priority or type(request.priority) is not int):
-            priority = checked_integer("priority", request.priority, -MAX_PRIORITY, MAX_PRIORITY)
+        priority = 0 if request.priority is None else request.priority
+        if type(priority) is not int or priority:
+            priority = checked_integer("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
         inputs = named_inputs(request.inputs)
         seed = self._random.getrandbits(32) if request.seed is None else checked_seed(request.seed)
         inputs = with_integer_seeds(config, inputs)

@@ -61,6 +61,7 @@ class Load(Struct, frozen=True):
 
 
 Happening = Event | StageBegan | StageEnded
+_PIECES = (TextDelta, Chunk, ItemDone)
 
 
 class Run:
@@ -127,9 +128,8 @@ class Run:
             timing.queue_s, timing.run_s = stats.queue_s, stats.run_s
             timing.largest_batch = stats.largest_batch
             timing.peak_memory_mb = stats.peak_memory_mb
-        elif isinstance(event, (TextDelta, Chunk, ItemDone)):
-            if (timing := self.stats[event.stage]).first_s is None:
-                timing.first_s = self.seconds
+        elif isinstance(event, _PIECES) and (timing := self.stats[event.stage]).first_s is None:
+            timing.first_s = self.seconds
         if self._told:
             self._events.put(event, on_read)
         elif on_read:

@@ -40,7 +40,7 @@ def application(service: Service) -> Starlette:
     endpoints = [endpoint for group in groups for endpoint in group.ENDPOINTS]
     endpoints += admin.ENDPOINTS if service.access.admin_key else []
     endpoints.append(Endpoint("GET", "/openapi.json", "This document", described))
-    routes, fixed = [], {}
+    routes, fixed = [], dict[tuple[str, str], Exchange]()
     for path, group in groupby(endpoints, key=lambda endpoint: endpoint.path):
         own = list(group)
         exchange, methods = Exchange(service, own), [each.method for each in own]

@@ -124,6 +124,7 @@ async def _body(call: Call, endpoint: Endpoint) -> list[Struct]:
 
 async def _answer(call: Call, endpoint: Endpoint, body: list[Struct], send: Send) -> None:
     receive, scope = call.http.receive, anyio.CancelScope()
+    watcher: asyncio.Handle | asyncio.Task[None]
 
     async def notice_leaving() -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -134,7 +135,6 @@ async def _answer(call: Call, endpoint: Endpoint, body: list[Struct], send: Send
         nonlocal watcher
         watcher = asyncio.create_task(notice_leaving())
 
-    watcher: asyncio.Handle | asyncio.Task[None]
     watcher = asyncio.get_running_loop().call_later(_UNWATCHED_S, watch)
     try:
         with scope:

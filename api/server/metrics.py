@@ -31,7 +31,7 @@ class Metrics:
             return cache(Counter(*spec, **common).labels)
 
         def timer(*spec: Any, buckets: Sequence[float] = _SECONDS) -> Callable[..., Histogram]:
-            return cache(Histogram(*spec, buckets=buckets, **common).labels)
+            return cache(Histogram(*spec, **common | {"buckets": buckets}).labels)
 
         stage = ["stage"]
         self._responses = counter("http_responses", "By status", ["route", "status"])

@@ -38,7 +38,7 @@ class Connection(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._parts: list[bytes] = []
         self.on_body = self._parts.append
-        self._parser = httptools.HttpResponseParser(self)  # type: ignore[arg-type]
+        self._parser = httptools.HttpResponseParser(self)
 
     async def ask(self, work: Any) -> Any:
         body = msgspec.json.encode(self._route.body(work))

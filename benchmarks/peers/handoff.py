@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -57,5 +58,5 @@ def run_beside(
 
     with SyncOrchestrator({"stages": stages, "outputs": ["touch"]}) as omni:
         ours = partial(_timed, lambda number: omni.generate({"number": number})["touch"].value)
-        contenders = {COPY: partial(_timed, copied), **others, "omnistage": ours}
+        contenders: dict[str, Any] = {COPY: partial(_timed, copied), **others, "omnistage": ours}
         return contest("64 MiB from stage to stage", contenders, 2 * repeats)

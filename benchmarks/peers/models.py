@@ -40,7 +40,7 @@ class Painter:
     def __call__(self, orders: list[Order]) -> list[dict[str, str]]:
         """One call for each step count among them."""
         torch.set_num_threads(self._threads)
-        steps_of, pictures = itemgetter("steps"), {}
+        steps_of, pictures = itemgetter("steps"), dict[int, bytes]()
         for steps, alike in groupby(sorted(orders, key=steps_of), steps_of):
             group = list(alike)
             made = self._pipe(

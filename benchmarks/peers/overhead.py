@@ -87,7 +87,7 @@ def _mosec(batch: int, wait_ms: int) -> Iterator[tuple[Program, Route]]:
 
 
 def run_http(repeats: int, device: str) -> list[Score]:
-    work, count = "Two no-op stages over HTTP, 64 at a time", 12_000
+    work, count = "Two no-op stages over HTTP, 64 at a time", 8000
     settings = {
         f"Mosec, batches of {n}, {ms} ms": (n, ms) for n in (8, 16, 32, 64) for ms in (1, 10)
     }
@@ -106,8 +106,13 @@ def run_http(repeats: int, device: str) -> list[Score]:
         _, theirs = stack.enter_context(_mosec(*settings[peer]))
         server = stack.enter_context(omnistage_server(two_stages(batched=True), ours.port))
         server.until(partial(ours.attempt, 0))
+        floor = Route(free_port(), "/")
+        stack.enter_context(Program(*module("on_uvicorn"), floor.port)).until(
+            partial(floor.attempt, 0)
+        )
         contenders: dict[str, Callable[[int], Timed]] = {
             peer: lambda _: _over_http(theirs, count),
+            "uvicorn alone, with no stages": lambda _: _over_http(floor, count),
             "omnistage serve": lambda _: _over_http(ours, count),
         }
         took = contest(work, contenders, 2 * repeats, _both_right)

@@ -74,7 +74,7 @@ def _omnistage(device: str) -> Iterator[Server]:
     writer = {"type": "text", "model": MODEL, "prefix_reuse": False}
     writer["defaults"] = {"raw": True, "ignore_eos": True}
     painter = {"type": "diffusion", "model": PAINTER, "inputs": {"prompt": "w.text"}}
-    painter["defaults"] = PAINTER_DEFAULTS  # type: ignore[assignment]
+    painter["defaults"] = PAINTER_DEFAULTS
     both = {"device": device, "dtype": "float32", "max_batch_size": REQUESTS}
     route = Route(free_port(), "/v1/generate", body, read)
     with omnistage_server({"stages": {"w": writer | both, "p": painter | both}}, route.port) as own:

@@ -61,7 +61,7 @@ def _llama_cpp(weights: Path, device: str, flash: str, unified: bool) -> Iterato
         return {"prompt": request[0], "n_predict": request[1], "ignore_eos": True} | fixed
 
     async def write(work: Work) -> list[list[int]]:
-        return await asyncio.gather(*map(route.once, work))
+        return [*await asyncio.gather(*map(route.once, work))]
 
     route = Route(free_port(), "/completion", body, lambda got: got["tokens"])
     with Program(
@@ -110,7 +110,7 @@ def run(repeats: int, device: str) -> list[Score]:
         model.to(device)
         continuous = {
             f"transformers, {n} tokens a step": partial(_continuous, model, 32, n)
-            for n in (64, 128, 256, 1024)
+            for n in (128, 256, 512)
         }
         llama_cpp = {
             f"llama.cpp, flash attention {flash}{', one KV buffer' * unified}": partial(

@@ -26,7 +26,7 @@ Forward = Callable[[Any, Tensor, Tensor], Tensor]  # given an attention, ids and
 class Decode(NamedTuple):
     slot: int
     token: int
-    index: int  # of the token in its slot
+    offset: int  # of the token in its slot
     position: int  # as the model counts
 
 
@@ -47,7 +47,7 @@ class Replays:
             return None
         slots, length = self._slots.shape
         rows = min(slots, _power_of_two(max(each.slot for each in decodes) + 1))
-        length = min(length, _power_of_two(max(LENGTH_STEP, *(d.index + 1 for d in decodes))))
+        length = min(length, _power_of_two(max(LENGTH_STEP, *(d.offset + 1 for d in decodes))))
         table = [[0, 0, 0, 0]] * rows
         for slot, *facts in decodes:
             table[slot] = [*facts, 1]
@@ -72,8 +72,8 @@ class Replays:
         """A step may run twice, as it writes the same each time."""
 
         def step(facts: Tensor) -> Tensor:
-            tokens, indices, positions, active = facts.T
-            fixed = FixedAttention(self._slots, indices, active.bool(), length)
+            tokens, offsets, positions, active = facts.T
+            fixed = FixedAttention(self._slots, offsets, active.bool(), length)
             return self._forward(fixed, tokens[None], positions[None])
 
         facts = given.to(self._device, copy=True)
@@ -83,13 +83,13 @@ class Replays:
 class FixedAttention:
     """One token for each of the first slots. Those that are not `active` keep what they hold."""
 
-    def __init__(self, slots: Slots, indices: Tensor, active: Tensor, length: int) -> None:
+    def __init__(self, slots: Slots, offsets: Tensor, active: Tensor, length: int) -> None:
         self._slots = slots
         self._layer = 0
         self._length = length
-        self._places = torch.arange(len(indices), device=indices.device), slice(None), indices
+        self._places = torch.arange(len(offsets), device=offsets.device), slice(None), offsets
         self._active = active[:, None, None]
-        self._behind = indices.view(-1, 1, 1, 1) - torch.arange(length, device=indices.device)
+        self._behind = offsets.view(-1, 1, 1, 1) - torch.arange(length, device=offsets.device)
         self._masks: dict[int | None, Tensor] = {}  # by sliding window
 
     def __call__(
