@@ -131,7 +131,8 @@ class Replica:
 
     def _set_busy(self, busy: bool) -> None:
         if self._shares_threads:
-            self._threads.set_busy(self.set_threads, busy)
+            fixed = (self._options.threads or 0) * self._options.rank_count
+            self._threads.set_busy(self.set_threads, busy, fixed)
 
     def _unload(self) -> None:
         if self.load:
@@ -219,8 +220,7 @@ class Replica:
     def _serve(self) -> None:
         assert self.ready is not None
         self._served_since = time.monotonic()
-        fixed = self._options.threads or self._remote
-        self._shares_threads = self.ready.shares_threads and not fixed
+        self._shares_threads = self.ready.shares_threads and not self._remote
         self._planned = False
         if self.state == "failed":  # an attached stage has come back
             self.policy.clear()

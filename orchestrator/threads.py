@@ -12,13 +12,17 @@ class ThreadShares:
     def __init__(self, stages: Iterable[StageOptions]) -> None:
         self._total = usable_cpus()
         self._busy: list[SetThreads] = []
+        self._taken = 0  # by busy replicas with a fixed count
         here = (options for options in stages if not options.run_site.remote)
         models = sum(options.replicas for options in here if isinstance(options, ModelOptions))
         self.while_loading = max(1, self._total // max(1, models))
 
-    def set_busy(self, replica: SetThreads, busy: bool) -> None:
-        (self._busy.append if busy else self._busy.remove)(replica)
-        for set_threads, count in zip(
-            self._busy, shares(self._total, len(self._busy)), strict=True
-        ):
+    def set_busy(self, replica: SetThreads, busy: bool, fixed: int = 0) -> None:
+        """A replica with a `fixed` count keeps it, and the others share the rest."""
+        if fixed:
+            self._taken += fixed if busy else -fixed
+        else:
+            (self._busy.append if busy else self._busy.remove)(replica)
+        counts = shares(max(1, self._total - self._taken), len(self._busy))
+        for set_threads, count in zip(self._busy, counts, strict=True):
             set_threads(count)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
@@ -24,14 +23,16 @@ class Metrics:
         registry = self.registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
-        common: dict[str, Any] = {"namespace": "omnistage", "registry": registry}
 
-        # Each is a function from labels to a series, which takes longer to find than to add to.
-        def counter(*spec: Any) -> Callable[..., Counter]:
-            return cache(Counter(*spec, **common).labels)
+        # Each gives a cached function from labels to a series: finding one costs more than its use.
+        def counter(name: str, meaning: str, labels: list[str]) -> Callable[..., Counter]:
+            return cache(Counter(name, meaning, labels, "omnistage", registry=registry).labels)
 
-        def timer(*spec: Any, buckets: Sequence[float] = _SECONDS) -> Callable[..., Histogram]:
-            return cache(Histogram(*spec, **common | {"buckets": buckets}).labels)
+        def timer(
+            name: str, meaning: str, labels: list[str], buckets: Sequence[float] = _SECONDS
+        ) -> Callable[..., Histogram]:
+            made = Histogram(name, meaning, labels, "omnistage", registry=registry, buckets=buckets)
+            return cache(made.labels)
 
         stage = ["stage"]
         self._responses = counter("http_responses", "By status", ["route", "status"])

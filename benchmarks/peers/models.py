@@ -51,3 +51,11 @@ class Painter:
             )
             pictures.update(zip(map(id, group), map(image_file, made.images), strict=True))
         return [{"text": o["text"], "png": data_url("image/png", pictures[id(o)])} for o in orders]
+
+
+class Both:
+    def __init__(self, device: str, threads: int) -> None:
+        self._writer, self._painter = Writer(device, threads), Painter(device, threads)
+
+    def __call__(self, orders: list[Order]) -> list[dict[str, str]]:
+        return self._painter(self._writer(orders))

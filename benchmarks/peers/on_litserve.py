@@ -7,7 +7,7 @@ from litserve import LitAPI, LitServer
 
 from omnistage.stages.cpus import usable_cpus
 
-from .models import WINDOW_S, Order, Painter, Writer
+from .models import WINDOW_S, Both, Order
 
 
 class Pictures(LitAPI):  # type: ignore[misc]
@@ -16,10 +16,10 @@ class Pictures(LitAPI):  # type: ignore[misc]
     threads: int
 
     def setup(self, device: str) -> None:
-        self._writer, self._painter = Writer(device, self.threads), Painter(device, self.threads)
+        self._models = Both(device, self.threads)
 
     def predict(self, orders: list[Order]) -> Any:
-        return self._painter(self._writer(orders))
+        return self._models(orders)
 
 
 if __name__ == "__main__":

@@ -62,30 +62,40 @@ def handoff(device: str) -> None:
     answer(run)
 
 
-def pictures(device: str, port: str, batch: str, threads: str) -> None:
-    """A deployment for each model, behind an ingress. A batch runs in a thread."""
-    from .models import WINDOW_S, Painter, Writer
+def pictures(device: str, port: str, batch: str, replicas: str) -> None:
+    """Replicas that hold both models, or with 0, a deployment for each model. The cores are shared
+    out among them. A batch runs in a thread, which leaves the loop to queue the next."""
+    from .models import WINDOW_S, Both, Painter, Writer
+
+    count = int(replicas) or 2
+    threads, gpus = max(1, usable_cpus() // count), (device != "cpu") / count
 
     def batched(kind: type) -> Any:
         class Model:
             def __init__(self) -> None:
-                self._model = kind(device, int(threads))
+                self._model = kind(device, threads)
 
             @serve.batch(max_batch_size=int(batch), batch_wait_timeout_s=WINDOW_S)  # type: ignore[untyped-decorator]
             async def __call__(self, orders: list[Any]) -> Any:
                 return await asyncio.to_thread(self._model, orders)
 
-        return deployed(Model, kind.__name__, num_gpus=0.5 * (device != "cpu")).bind()
+        deployment = deployed(Model, kind.__name__, num_gpus=gpus)
+        # One batch runs and one fills; the router holds the rest for whichever is free first.
+        options = {"num_replicas": int(replicas) or 1, "max_ongoing_requests": 2 * int(batch)}
+        return deployment.options(**options).bind()
 
     class Ingress:
-        def __init__(self, writer: Any, painter: Any) -> None:
-            self._writer, self._painter = writer, painter
+        def __init__(self, *models: Any) -> None:
+            self._models = models
 
         async def __call__(self, request: Any) -> Any:
-            return await self._painter.remote(await self._writer.remote(await request.json()))
+            order = await request.json()
+            for model in self._models:
+                order = await model.remote(order)
+            return order
 
     serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
-    serve.run(deployed(Ingress).bind(batched(Writer), batched(Painter)))
+    serve.run(deployed(Ingress).bind(*map(batched, [Both] if int(replicas) else [Writer, Painter])))
     signal.pause()
 
 

@@ -14,8 +14,6 @@ from typing import Any
 import uvloop
 from PIL import Image
 
-from omnistage.stages.cpus import usable_cpus
-
 from ..race import same_pictures
 from ..steps import LOAD, PAINTER, PAINTER_DEFAULTS, STEPS
 from ..text import MODEL, mixed_requests
@@ -24,7 +22,8 @@ from .models import Order
 from .programs import Program, free_port, module, omnistage_server, ray_program
 from .scores import Score, Timed, best, contest, score
 
-REQUESTS = 32
+REQUESTS = 32  # for latency, and the most that any contender batches
+FLOOD = 3 * REQUESTS  # for throughput, so that filling and emptying count for little
 OVERLOAD = 4  # times the best peer's throughput
 WORK = "Text to image"
 Server = tuple[Program, Route]
@@ -45,9 +44,9 @@ def _orders(round: int, count: int = REQUESTS) -> list[Order]:
 
 
 @contextmanager
-def _ray(device: str, batch: int, threads: int) -> Iterator[Server]:
+def _ray(device: str, batch: int, replicas: int) -> Iterator[Server]:
     route = Route(free_port(), "/")
-    with ray_program("pictures", device, route.port, batch, threads) as server:
+    with ray_program("pictures", device, route.port, batch, replicas) as server:
         yield _warm(server, route)
 
 
@@ -123,37 +122,39 @@ def _tuned(settings: dict[str, Any]) -> tuple[str, float]:
     trials = {}
     for name, start in settings.items():
         with start() as server:
-            trials[name] = _arriving(server, _orders(0), 100, 0)[2] / REQUESTS
+            trials[name] = _arriving(server, _orders(0, 2 * REQUESTS), 1000, 0)[2] / (2 * REQUESTS)
     return (name := best(WORK, trials)), trials[name]
 
 
 def run(repeats: int, device: str) -> list[Score]:
-    cpus = usable_cpus()
-    rays = {
-        f"Ray Serve, batches of {n}, {threads} threads a model": partial(_ray, device, n, threads)
-        for n, threads in ((8, cpus // 2 or 1), (16, cpus // 2 or 1), (32, cpus))
-    }
-    lits = {
-        f"LitServe, batches of {n}, {workers} workers": partial(_litserve, device, n, workers)
-        for n, workers in ((8, 2), (16, 2), (32, 1))
-    }
+    layouts = {0: "a deployment for each model", 1: "one worker", 2: "two workers"}
+
+    def settings(name: str, start: Any, *choices: tuple[int, int]) -> dict[str, Any]:
+        return {
+            f"{name}, {layouts[count]}, batches of {batch}": partial(start, device, batch, count)
+            for batch, count in choices
+        }
+
+    rays = settings("Ray Serve", _ray, (16, 0), (16, 2), (32, 1))
+    lits = settings("LitServe", _litserve, (16, 2), (32, 2), (32, 1))
     tuned = dict(map(_tuned, (rays, lits)))
     with ExitStack() as stack:
         servers = {name: stack.enter_context((rays | lits)[name]()) for name in tuned}
         servers["omnistage serve"] = stack.enter_context(_omnistage(device))
 
-        def timed(title: str, rate: float, figure: Callable[..., float]) -> dict[str, list[float]]:
+        def timed(title: str, count: int, rate: float, figure: Callable[..., float]) -> Any:
             def take(server: Server, round: int) -> Timed:
-                orders = _orders(round, REQUESTS if round else len(STEPS))
+                orders = _orders(round, count if round else len(STEPS))
                 answers, *times = _arriving(server, orders, rate, round)
                 return answers, figure(*times)
 
             contenders = {name: partial(take, server) for name, server in servers.items()}
             return contest(f"{WORK}, {title} at {rate:.2f}/s", contenders, repeats, _same)
 
-        each = timed("each", OVERLOAD / min(tuned.values()), lambda _, whole: whole / REQUESTS)
+        each = timed("each", FLOOD, OVERLOAD / min(tuned.values()), lambda _, whole: whole / FLOOD)
         fastest = min(tuned, key=lambda name: median(each[name]))
-        waits = timed("median latency", LOAD / median(each[fastest]), lambda all, _: median(all))
+        rate = LOAD / median(each[fastest])
+        waits = timed("median latency", REQUESTS, rate, lambda latencies, _: median(latencies))
     return [
         score(f"{WORK}, {what}: {name.partition(',')[0]}", took[name], took["omnistage serve"], aim)
         for what, took, aim in (("throughput", each, 1.5), ("median latency", waits, 2))

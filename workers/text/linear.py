@@ -1,6 +1,6 @@
-"""Faster linear layers on a CPU: weights laid out once in oneDNN's blocked format.
+"""Faster float32 linear layers on an x86 CPU: the weights are laid out once for a matrix library.
 
-The two operators are private to torch, and this is the only file that uses them.
+The operators are private to torch, and this is the only file that uses them.
 """
 
 import platform
@@ -15,6 +15,8 @@ from ..model import weight_bytes
 from ..weights import ADAPTER_PREFIX
 
 MAX_BYTES = 4 * 2**30  # the packed weights are a second copy
+MIN_NARROW = 2**16  # elements
+_HAS_FBGEMM = torch.backends.quantized.engine in ("x86", "fbgemm")
 
 
 def prepack(model: Any) -> None:
@@ -40,6 +42,20 @@ def unpack(model: Any) -> None:
 
 
 def _packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """A decode step's time goes into reading the weights. So those from a 16-bit checkpoint are
+    kept in 16 bits, and FBGEMM widens them as it reads: its arithmetic is float32 too."""
+    if _HAS_FBGEMM and weight.numel() >= MIN_NARROW and _fits_half(weight):
+        narrow = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+        widening = torch.ops.quantized.linear_dynamic_fp16.default
+        return lambda rows: widening(rows, narrow)
     blocked = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
     linear = torch.ops.mkldnn._linear_pointwise.default
     return lambda rows: linear(rows, blocked, bias, "none", [], "")
+
+
+def _fits_half(weight: Tensor) -> bool:
+    """Each row changes by less than one rounding in float32: only bfloat16's tiniest values do."""
+    for rows in weight.detach().split(1024):
+        if not ((rows.half() - rows).norm(dim=1) <= 2**-24 * rows.norm(dim=1)).all():
+            return False
+    return True
