@@ -76,13 +76,8 @@ class Flight:
             watch.flight = self
         self._on_end: Callable[[Outcome], None] | None = on_end
         self._values: dict[str, Any] = {REQUEST: inputs}
-        self._stats: dict[str, StageStats] = {}
-        self._warnings: list[str] = []
-        self._waiting = {*params}  # the stages that have not begun
-        self._running: dict[str, Visit | Spread] = {}
-        self._ended = stages.keys() - params.keys() if len(params) < len(stages) else set()
-        self._skipped: list[str] = []
-        self._flow = Flow(self._graph, self._on_more, self._break) if self._graph.inflows else None
+        self._started = False
+        self._flow: Flow | None = None
         self._moved: asyncio.Event | None = None  # for whoever waits until it has passed a stage
         self._timeline = timeline if timeline and timeline.recording else None
         self._spans: dict[str, Span] = {}
@@ -96,6 +91,16 @@ class Flight:
     # Into a stage.
 
     def start(self) -> None:
+        """Until now it holds little: the garbage collector goes through all that wait."""
+        self._started, stages, params = True, self._stages, self._params
+        self._stats: dict[str, StageStats] = {}
+        self._warnings: list[str] = []
+        self._waiting = {*params}  # the stages that have not begun
+        self._running: dict[str, Visit | Spread] = {}
+        self._ended = stages.keys() - params.keys() if len(params) < len(stages) else set()
+        self._skipped: list[str] = []
+        if self._graph.inflows:
+            self._flow = Flow(self._graph, self._on_more, self._break)
         for name in self._graph.roots:
             self._begin(name)
 
@@ -359,13 +364,17 @@ class Flight:
     async def passed(self, stage: str) -> None:
         """Returns once it needs that stage no more."""
         self._moved = self._moved or asyncio.Event()
-        while self._on_end is not None and stage not in self._ended:
+        while self._needs(stage):
             self._moved.clear()
             await self._moved.wait()
 
+    def _needs(self, stage: str) -> bool:
+        done = stage in self._ended if self._started else stage not in self._params
+        return self._on_end is not None and not done
+
     def uses(self, stage: str, adapter: str) -> bool:
         """As far as can be told before it gets there."""
-        if self._on_end is None or stage in self._ended:
+        if not self._needs(stage):
             return False
         known, _ = self._graph.foreseen(stage, self._values[REQUEST])
         chosen = (self._params[stage] | known).get("lora")
@@ -390,9 +399,10 @@ class Flight:
             self._moved.set()
         for span in self._spans.values():
             span.end("done" if isinstance(outcome, Result) else type(outcome).__name__)
-        self._waiting.clear()
-        while self._running:
-            self._cancel(next(iter(self._running)))
+        if self._started:
+            self._waiting.clear()
+            while self._running:
+                self._cancel(next(iter(self._running)))
         if self._flow:
             self._flow.streams.clear()
         self._values, self._flow, self._on_event, self._watch = {}, None, None, None

@@ -55,8 +55,11 @@ class Orchestrator(Control):
     ) -> Result:
         """Runs one request. Cancelling the calling task aborts it."""
         ended: asyncio.Future[Result] = asyncio.Future()
-        whole = Request(request, seed, params, request_id, timeout, priority, outputs)
-        flight = self._launch(whole, None, partial(_settle, ended))
+        flight = self._launch(
+            Request(request, seed, params, request_id, timeout, priority, outputs),
+            None,
+            partial(_settle, ended),
+        )
         try:
             return await ended
         except asyncio.CancelledError:

@@ -22,13 +22,16 @@ def _resident() -> int:
 async def _costs(config: dict[str, Any], count: int) -> tuple[bool, float, float]:
     """Whether all came back; seconds for each; and the growth in memory, of all processes."""
 
+    async def is_right(number: int) -> Any:
+        return (await omni.generate({"value": number}))["b"].value == number
+
     async def burst(size: int) -> list["asyncio.Task[Any]"]:
-        tasks = [asyncio.create_task(omni.generate({"value": n})) for n in range(size)]
+        tasks = [asyncio.create_task(is_right(number)) for number in range(size)]
         await asyncio.sleep(0)
         return tasks
 
     async def are_right(tasks: list["asyncio.Task[Any]"]) -> bool:
-        return all([(await task)["b"].value == n for n, task in enumerate(tasks)])
+        return all([await task for task in tasks])
 
     async with Orchestrator(config) as omni:
         right = await are_right(await burst(64))
