@@ -141,6 +141,11 @@ class Barrier:
         return await self.cancelled.wait()
 
 
+def count_slowly(number):
+    time.sleep(0.01)
+    return [len(number)] * len(number)
+
+
 def double_all(number, factor=2, lose_one=False):
     if 13 in number:
         raise ValueError("unlucky")

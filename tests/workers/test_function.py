@@ -74,6 +74,12 @@ async def test_generators_take_turns_and_an_abort_closes_one(tmp_path):
         eventually((tmp_path / "closed").exists)
 
 
+async def test_a_burst_shares_one_batch_of_a_function_that_takes_time():
+    async with Orchestrator(one("count_slowly", batched=True)) as omni:
+        for _ in range(3):
+            assert await values(omni, [({"number": n}, {}) for n in range(64)]) == [64] * 64
+
+
 async def test_a_batched_function_gets_lists_grouped_by_parameters():
     async with Orchestrator(one("double_all", batched=True, max_batch_size=3)) as omni:
         requests = [({"number": n}, {"factor": factor}) for n, factor in enumerate([2, 10, 2])]
