@@ -43,7 +43,8 @@ def test_rows_are_split_and_each_rank_is_listed(painter, omni):
 
 def test_ranks_on_one_machine_listen_on_loopback_alone(omni):
     sockets = [each for pid in rank_pids(omni) for each in psutil.Process(pid).net_connections()]
-    assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
+    listening = [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN]
+    assert {ip.removeprefix("::ffff:") for ip in listening} == {"127.0.0.1"}
 
 
 def test_a_call_runs_on_all_ranks_or_one_and_is_answered_by_one_or_all(omni):
