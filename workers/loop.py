@@ -2,7 +2,6 @@
 
 import logging
 import os
-import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -37,6 +36,7 @@ from .memory import PeakMemory, give_back, is_out_of_memory
 from .outlet import Contradiction
 from .profiler import Profiler
 from .scheduler import Scheduler
+from .threads import ThreadCount
 from .transforms import Transforms
 from .watchdog import Watchdog
 
@@ -62,6 +62,7 @@ class Worker:
         self._jobs: dict[int, Job[Any]] = {}
         self._transforms = Transforms(options)
         self._memory = PeakMemory()
+        self._threads = ThreadCount()
         self._announced: Ready | None = None
         self._serving = True
         self._profiler = Profiler(stage, replica, rank)
@@ -91,6 +92,8 @@ class Worker:
         self._leave()
 
     def _run(self, batch: list[int]) -> None:
+        if self._threads.share:
+            self._threads.before_step()
         self._step([self._jobs[id] for id in batch])
 
     def _leave(self) -> None:
@@ -127,8 +130,8 @@ class Worker:
                 self._channel.send(Dropped(id))
             case Call():
                 self._call(message, message.deadline - time.time())
-            case Threads(count) if torch := sys.modules.get("torch"):
-                torch.set_num_threads(count)
+            case Threads(count):
+                self._threads.set_share(count)
             case Shutdown():
                 self._serving = False
 
@@ -250,6 +253,7 @@ class Worker:
 
     def _close(self, job: Job[Any]) -> None:
         del self._jobs[job.id]
+        self._threads.handed_on = bool(self._jobs)
         self._scheduler.remove(job.id)
         self._watchdog.start()
         self._engine.close(job)

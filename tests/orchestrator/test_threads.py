@@ -1,8 +1,12 @@
+import pytest
+
 from omnistage import SyncOrchestrator
 from tests.support import eventually
 
 
-def test_a_busy_stage_with_fixed_threads_leaves_the_others_the_rest(tmp_path, monkeypatch):
+@pytest.fixture
+def omni(tmp_path, monkeypatch):
+    """Two stages on four cores. A call waits for the file `gate`, and returns its threads."""
     monkeypatch.setenv("OMP_NUM_THREADS", "4")
     (code := tmp_path / "steps.py").write_text(
         "import os, time, torch\n"
@@ -13,16 +17,36 @@ def test_a_busy_stage_with_fixed_threads_leaves_the_others_the_rest(tmp_path, mo
         "    return torch.get_num_threads()\n"
     )
     stage = {"type": "function", "call": f"{code}:count"}
-    gate, opened = tmp_path / "gate", {"gate": str(code)}
     with SyncOrchestrator({"stages": {"free": stage, "fixed": stage | {"threads": 3}}}) as omni:
+        yield omni
 
-        def free():
-            return omni.generate(opened, outputs=["free"])["free"].value
 
-        assert free() == 4
-        with omni.generate_many([{"gate": str(gate)}], outputs=["fixed"]) as outcomes:
-            eventually((tmp_path / "gate.entered").exists)
-            assert free() == 1
-            gate.touch()
-            assert next(outcomes)[1]["fixed"].value == 3
-        assert free() == 4
+def backlog(omni, gate, count):
+    """The free stage's threads for each of `count` requests that it has all at once."""
+    with omni.generate_many([{"gate": str(gate)}] * count, outputs=["free"]) as outcomes:
+        eventually(lambda: omni.health()["free"][0].in_flight == count)
+        gate.touch()
+        return [result["free"].value for _, result in sorted(outcomes)]
+
+
+def test_a_busy_stage_with_fixed_threads_leaves_the_others_the_rest(omni, tmp_path):
+    gate = tmp_path / "gate"
+    assert backlog(omni, tmp_path / "before", 1) == [4]
+    with omni.generate_many([{"gate": str(gate)}], outputs=["fixed"]) as outcomes:
+        eventually((tmp_path / "gate.entered").exists)
+        assert backlog(omni, tmp_path / "beside", 1) == [1]
+        gate.touch()
+        assert next(outcomes)[1]["fixed"].value == 3
+    assert backlog(omni, tmp_path / "after", 1) == [4]
+
+
+def test_the_step_after_an_ending_leaves_room_while_others_have_needed_it(omni, tmp_path):
+    gate = tmp_path / "gate"
+    assert backlog(omni, tmp_path / "before", 4) == [4, 4, 4, 4]
+    with omni.generate_many([{"gate": str(gate)}], outputs=["fixed"]) as outcomes:
+        eventually((tmp_path / "gate.entered").exists)
+        assert backlog(omni, tmp_path / "beside", 4) == [1, 1, 1, 1]
+        gate.touch()
+        next(outcomes)
+    assert backlog(omni, tmp_path / "alone", 1) == [4]
+    assert backlog(omni, tmp_path / "after", 6) == [4, 1, 1, 4, 4, 4]
