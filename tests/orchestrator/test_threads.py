@@ -1,23 +1,15 @@
 import pytest
 
 from omnistage import SyncOrchestrator
-from tests.support import eventually
+from tests.support import eventually, function
 
 
 @pytest.fixture
-def omni(tmp_path, monkeypatch):
+def omni(monkeypatch):
     """Two stages on four cores. A call waits for the file `gate`, and returns its threads."""
     monkeypatch.setenv("OMP_NUM_THREADS", "4")
-    (code := tmp_path / "steps.py").write_text(
-        "import os, time, torch\n"
-        "def count(gate):\n"
-        "    open(gate + '.entered', 'w').close()\n"
-        "    while not os.path.exists(gate):\n"
-        "        time.sleep(0.01)\n"
-        "    return torch.get_num_threads()\n"
-    )
-    stage = {"type": "function", "call": f"{code}:count"}
-    with SyncOrchestrator({"stages": {"free": stage, "fixed": stage | {"threads": 3}}}) as omni:
+    stages = {"free": function("Threaded"), "fixed": function("Threaded", threads=3)}
+    with SyncOrchestrator({"stages": stages}) as omni:
         yield omni
 
 
@@ -33,7 +25,7 @@ def test_a_busy_stage_with_fixed_threads_leaves_the_others_the_rest(omni, tmp_pa
     gate = tmp_path / "gate"
     assert backlog(omni, tmp_path / "before", 1) == [4]
     with omni.generate_many([{"gate": str(gate)}], outputs=["fixed"]) as outcomes:
-        eventually((tmp_path / "gate.entered").exists)
+        eventually(lambda: omni.health()["fixed"][0].in_flight == 1)
         assert backlog(omni, tmp_path / "beside", 1) == [1]
         gate.touch()
         assert next(outcomes)[1]["fixed"].value == 3
@@ -44,7 +36,7 @@ def test_the_step_after_an_ending_leaves_room_while_others_have_needed_it(omni, 
     gate = tmp_path / "gate"
     assert backlog(omni, tmp_path / "before", 4) == [4, 4, 4, 4]
     with omni.generate_many([{"gate": str(gate)}], outputs=["fixed"]) as outcomes:
-        eventually((tmp_path / "gate.entered").exists)
+        eventually(lambda: omni.health()["fixed"][0].in_flight == 1)
         assert backlog(omni, tmp_path / "beside", 4) == [1, 1, 1, 1]
         gate.touch()
         next(outcomes)
