@@ -7,6 +7,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="for `device`")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    """The device under test. `make test-gpu` runs the tests that take this fixture."""
+    return request.config.getoption("device")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """Keeps the garbage collector from walking the model libraries again and again."""

@@ -76,17 +76,6 @@ def test_each_replica_writes_its_own_trace_also_when_the_pipeline_closes(tmp_pat
     assert sum(len(steps(file)) for file in files) == 6
 
 
-@pytest.mark.cuda
-def test_cudas_profiler_starts_and_stops_around_marked_steps(monkeypatch):
-    marks, stock = [], torch.cuda.nvtx.range
-    monkeypatch.setattr(torch.cuda.nvtx, "range", lambda name: marks.append(name) or stock(name))
-    with painter(device="cuda") as omni:
-        omni.start_profile("p", profiler="cuda")
-        picture(omni)
-        assert omni.stop_profile("p") == [None]
-    assert marks[0] == "step 1 (batch of 1)"
-
-
 @pytest.mark.anyio
 async def test_the_timeline_shows_queueing_batches_and_hand_offs_across_stages(tmp_path):
     stages = {

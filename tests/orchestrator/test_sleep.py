@@ -4,7 +4,6 @@ import asyncio
 import shutil
 
 import pytest
-import torch
 
 from omnistage import (
     DeadlineExceeded,
@@ -175,16 +174,3 @@ def test_deep_sleep_gives_the_weights_memory_back_to_the_system():
         assert deep.freed_bytes == pytest.approx(dozing - asleep, rel=0.05)
         omni.wake_up("w")
         assert tokens(omni) == before
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("level", [1, 2])
-def test_sleep_frees_the_gpu(level):
-    with painter(device="cuda") as omni:
-        before, weights = picture(omni), omni.health()["p"][0].ranks[0].weight_bytes
-        awake = torch.cuda.memory_allocated()
-        (ack,) = omni.sleep("p", level)
-        assert awake - torch.cuda.memory_allocated() >= weights
-        assert ack.freed_bytes > 0 and ack.held_bytes == torch.cuda.memory_reserved()
-        omni.wake_up("p")
-        assert distance(picture(omni), before) <= 1

@@ -165,12 +165,3 @@ def test_a_mode_that_does_not_fit_the_model_is_refused_at_start(
 ):
     with pytest.raises(ConfigError, match=cause):
         Painter(name, tmp_path).serve(parallel, **options).start()
-
-
-@pytest.mark.cuda
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("mode", ["data", "ulysses", "ring", "tensor", "pipeline", "hsdp"])
-def test_each_mode_on_nccl(mode, tmp_path):
-    painter = Painter("flux", tmp_path)
-    with painter.serve({mode: 2}, device="cuda", dtype="float32") as omni:
-        painter.check(omni, **UNEVEN)

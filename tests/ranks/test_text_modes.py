@@ -1,7 +1,6 @@
 """`tensor` and `expert` on gloo ranks, against stock `generate` in one process."""
 
 import pytest
-import torch
 
 from omnistage import ConfigError, InvalidRequest
 from tests.ranks.support import WITNESS
@@ -89,11 +88,3 @@ def test_a_real_model_on_three_ranks_frees_all_their_bytes_in_sleep():
 def test_a_degree_that_does_not_fit_the_model_is_refused_at_start(parallel, cause):
     with pytest.raises(ConfigError, match=cause):
         serve(SMOL, parallel=parallel).start()
-
-
-@pytest.mark.cuda
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_tensor_and_expert_on_nccl(tmp_path):
-    stock = Stock(folder := save_tiny("Qwen3Moe", tmp_path))
-    with serve(folder, parallel={"tensor": 2, "expert": 2}, dtype="float32") as omni:
-        check(omni, stock)

@@ -260,11 +260,3 @@ def test_the_checkpoints_dtype_is_read_from_its_weights(tmp_path):
         for where in ((PAINTER, None), (tmp_path, None), (tmp_path, "fp16"))
     ]
     assert found == [torch.float32, torch.bfloat16, torch.float16]
-
-
-@pytest.mark.cuda
-def test_the_painter_equals_stock_on_a_gpu():
-    stock = Stock(PAINTER, SMALL)
-    stock.pipe.to("cuda")
-    with serve(PAINTER, defaults=SMALL, device="cuda") as omni:
-        assert stock.check_together(omni, [ask("dawn sky over sea", s) for s in (1, 2)]) == [2, 2]

@@ -136,7 +136,6 @@ def test_dummy_weights_need_only_configs_and_are_the_same_on_every_load(configs,
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_dummy_weights_have_the_dtypes_of_real_ones_and_give_finite_outputs(configs, dtype, device):
     options = DiffusionOptions(model=str(configs), load_format="dummy")
     pipe, real = load_pipe(options, dtype, torch.device(device), {}), painter(dtype=dtype)

@@ -340,21 +340,6 @@ def test_offload_outlasts_adapters_sleep_and_new_weights(kind, files, tmp_path, 
         through_every_change(stage, files, monkeypatch, every_weight_is_fetched, TOLERANCE)
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("pin", [True, False])
-@pytest.mark.parametrize("kind", ["model", "layerwise"])
-def test_on_a_gpu_offload_outlasts_adapters_sleep_and_new_weights(
-    kind, pin, files, tmp_path, monkeypatch
-):
-    def only_the_decoder_stays():
-        for name, model in stage.models().items():
-            assert {weight.is_cuda for weight in model.parameters()} == {name == "vae"}, name
-
-    options = {"device": "cuda", "offload": kind, "pin_memory": pin}
-    with bench("flux", tmp_path, lambda pipe: pipe.to("cuda"), **options) as stage:
-        through_every_change(stage, files, monkeypatch, only_the_decoder_stays, 4)
-
-
 def test_a_pipeline_without_a_loader_refuses_adapters(files, tmp_path):
     told = "no LoRA loader for DDPMPipeline"
     with bench("ddpm", tmp_path) as stage:

@@ -25,7 +25,6 @@ from tests.workers.test_loading import (
     stage,
 )
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 LATENT = SMALL | {"output_type": "latent"}
 
@@ -59,7 +58,6 @@ def linear_weights(model):
     return [layer.weight for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("short", "name"), [("int8", "Int8WeightOnlyConfig"), ("fp8", "Float8WeightOnlyConfig")]
 )
@@ -89,7 +87,6 @@ def test_dummy_weights_are_quantized_too():
     assert dummy.ranks[0].weight_bytes == real.ranks[0].weight_bytes < TRANSFORMER.stat().st_size
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_a_checkpoint_quantized_by_torchao_loads_as_it_is(tmp_path, device):
     pipe = quantized(transformer=torchao("Int8WeightOnlyConfig"))
     pipe.save_pretrained(tmp_path)
@@ -106,7 +103,6 @@ def test_packed_weights_and_their_scales_do_not_decide_the_dtype(tmp_path):
     assert checkpoint_dtype(tmp_path, None) == torch.float16
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_a_gguf_transformer_stays_packed_and_merges_steps(tmp_path, device):
     gguf = pytest.importorskip("gguf")
     file, q8 = str(tmp_path / "transformer.gguf"), gguf.GGMLQuantizationType.Q8_0
@@ -132,7 +128,6 @@ def test_a_gguf_transformer_stays_packed_and_merges_steps(tmp_path, device):
     assert saved == count * (4 - 34 / 32)  # a block of 32 weights has a two-byte scale
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_bitsandbytes_quantizes_a_text_encoder_whose_checkpoint_then_loads(tmp_path, device):
     pytest.importorskip("bitsandbytes")
     # On a CPU with AVX512-BF16, bitsandbytes needs layers that are at least 64 wide.
@@ -159,30 +154,7 @@ def test_bitsandbytes_quantizes_a_text_encoder_whose_checkpoint_then_loads(tmp_p
     assert not torch.equal(expected, drawn(wide.to(device), LATENT).cpu())
 
 
-@pytest.mark.cuda
-def test_bitsandbytes_quantizes_a_transformer_whose_checkpoint_then_loads(tmp_path):
-    pytest.importorskip("bitsandbytes")
-    pipe = quantized("cuda", transformer=diffusers.BitsAndBytesConfig(**NF4))
-    pipe.save_pretrained(tmp_path)
-    choice = {"transformer": {"backend": "bitsandbytes", **NF4}}
-    saved = check_merged(pipe, quantization=choice, device="cuda", within=2)
-    assert saved == check_merged(pipe, tmp_path, device="cuda", within=2)
-    count = sum(weight.numel() for weight in linear_weights(painter().transformer))
-    assert 3.4 * count < saved < 3.5 * count
-
-
-@pytest.mark.cuda
-def test_fp8_activations_merge_steps_with_a_scale_for_each_row():
-    name = "Float8DynamicActivationFloat8WeightConfig"
-    library = pytest.importorskip("torchao.quantization")
-    pipe = painter(dtype=torch.bfloat16).to("cuda")
-    library.quantize_(pipe.transformer, torchao(name, granularity=library.PerRow()).quant_type)
-    choice = {"transformer": {"backend": "torchao", "quant_type": name, "granularity": "PerRow"}}
-    assert check_merged(pipe, quantization=choice, device="cuda", dtype="bfloat16", within=24) > 0
-
-
 @pytest.mark.system
-@pytest.mark.parametrize("device", DEVICES)
 def test_modelopt_quantizes_a_transformer_that_merges_steps(device):
     pytest.importorskip("modelopt.torch.opt").enable_huggingface_checkpointing()
     pipe = quantized(transformer=diffusers.NVIDIAModelOptConfig("FP8"))

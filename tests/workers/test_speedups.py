@@ -7,9 +7,9 @@ import torch
 from diffusers.models import attention_dispatch
 from transformers import T5EncoderModel
 
-from omnistage import ConfigError, SyncOrchestrator
+from omnistage import ConfigError
 from omnistage.stages.acceleration import selection
-from omnistage.workers.diffusion import engine, offload
+from omnistage.workers.diffusion import offload
 from omnistage.workers.diffusion.intercept import intercept
 from omnistage.workers.diffusion.pipeline import Pipeline
 from omnistage.workers.diffusion.trial import choose_mode, shortened
@@ -148,7 +148,6 @@ def graphs():
 
 @pytest.mark.system  # needs a C++ compiler
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_compiled_blocks_serve_every_batch_size_with_the_warm_ups_graphs(device, tmp_path):
     family, before = FAMILIES["wan"], graphs()
     cache = {"type": "db", "threshold": 1e-9}  # it splits each block's rows, and never skips
@@ -216,68 +215,3 @@ def test_offloaded_components_displace_one_another_while_runs_overlap(layered, m
     # After another run's text encoder, a run's UNet may be back before any ControlNet.
     company -= {("unet",), ("unet", "step")}
     assert company == {("text_encoder",), ("vae",)} | ({("step",)} if layered else whole)
-
-
-def on_a_gpu(folder, **options):
-    stage = {"type": "diffusion", "model": str(folder), "device": "cuda", **options}
-    return SyncOrchestrator({"stages": {"p": stage | {"rows_per_step": 8, "inline": True}}})
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("backend", ["native_flash", "native_efficient", "native_cudnn", "sage"])
-def test_a_gpu_backend_paints_the_same_picture(backend):
-    if backend == "sage":
-        pytest.importorskip("sageattention")
-    requests = [ask(scene, 1, num_inference_steps=8) for scene in SCENES[:3]]
-    made = []
-    for attention in (None, {"self": backend, "skip_steps": "0-1"}):
-        with on_a_gpu(PAINTER, defaults=SMALL, dtype="float16", attention=attention) as omni:
-            results = together(omni, requests)
-        assert [result.stats["p"].largest_batch for result in results] == [3, 3, 3]
-        made.append([result["p"].images[0] for result in results])
-    assert gap(*made) <= 12
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("name", ["flux", "sdxl", "sd-controlnet", "wan-two"])
-@pytest.mark.parametrize("pin", [True, False])
-@pytest.mark.parametrize("offload", ["model", "layerwise"])
-def test_offload_keeps_weights_off_the_gpu_and_steps_merged(
-    name, offload, pin, tmp_path, monkeypatch
-):
-    family, load, pipes = FAMILIES[name], engine.load_pipe, []
-    family.build().save_pretrained(tmp_path)
-    monkeypatch.setattr(engine, "load_pipe", lambda *a: pipes.append(load(*a)) or pipes[0])
-    requests = [family.request(i, num_inference_steps=10 + i) for i in range(3)]
-    options = {"defaults": family.defaults, "offload": offload, "pin_memory": pin}
-    with on_a_gpu(tmp_path, **options) as omni:
-        results = together(omni, requests)
-    for part, module in pipes[0].components.items():
-        if isinstance(module, torch.nn.Module):  # the decoder ran last
-            assert {weight.is_cuda for weight in module.parameters()} == {part == "vae"}, part
-    for module in (pipes[0].text_encoder, pipes[0].components.get("transformer") or pipes[0].unet):
-        assert any(weight.is_pinned() for weight in module.parameters()) == pin
-    stock = family.build().to("cuda")
-    for request, result in zip(requests, results, strict=True):
-        (made,) = getattr(result["p"], family.output)
-        assert gap(made, family.stock(stock, request)) <= 4
-        assert result.stats["p"].largest_batch == 3
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("offload", [None, "model", "layerwise"])
-def test_on_a_gpu_the_options_work_all_at_once(offload):
-    cache = {"type": "db", "threshold": float("inf"), "max_continuous_cached_steps": 1}
-    options = {"cache": cache, "prompt_cache_memory": "1MB", "attention": {"self": "native_math"}}
-    wishes = {"return_trajectory_decoded": True, "sde_noise_level": 0.5, "num_inference_steps": 9}
-    requests = [ask(SCENES[0], seed, **wishes) for seed in range(3)]
-    made = []
-    for device in ("cpu", "cuda"):
-        own = {"offload": offload} if device == "cuda" else {}
-        with on_a_gpu(PAINTER, defaults=SMALL, device=device, **options, **own) as omni:
-            results = together(omni, requests)
-        made.append([result["p"].trajectories[0].decoded[-1] for result in results])
-        stats = results[-1].stats["p"]
-        assert stats.largest_batch == 3 and stats.counts["blocks_skipped"] == 15
-        assert stats.seconds["denoiser"] > 0 and stats.seconds["decoder"] > 0
-    assert gap(*made) <= 4

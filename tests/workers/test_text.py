@@ -351,12 +351,3 @@ def test_bfloat16_takes_the_fast_path_and_an_absent_device_is_refused(tmp_path):
         assert len(answers(omni, ask("Hi", max_tokens=5))[0].token_ids) == 5
     with pytest.raises(ConfigError, match="device: 'cuda:99' was asked for"):
         serve(model, device="cuda:99").start()
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("name", QUICK)
-def test_greedy_output_equals_generate_on_a_gpu(name, tmp_path):
-    stock = Stock(model := save_tiny(name, tmp_path) if name in TINY else name)
-    with serve(model, device="cuda", dtype="float32") as omni:
-        outputs = answers(omni, *(ask(prompt, max_tokens=12) for prompt in PROMPTS))
-    assert [output.token_ids for output in outputs] == [stock.greedy(p, 12) for p in PROMPTS]

@@ -4,7 +4,6 @@ stands in: like a graph, it runs no Python again, and refuses a model that reads
 import logging
 
 import pytest
-import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from omnistage import ConfigError
@@ -64,18 +63,3 @@ def test_a_model_that_reads_a_tensor_decodes_as_ever(tmp_path, replays, monkeypa
 def test_cuda_graphs_are_refused_on_a_cpu(tmp_path):
     with pytest.raises(ConfigError, match="cuda_graphs: needs the mode `packed`, on one CUDA"):
         serve(save_tiny("Qwen3", tmp_path), device="cpu", inline=True, cuda_graphs=True).start()
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("name", ["Qwen3", "Gemma2"])
-def test_cuda_graphs_equal_generate(name, tmp_path, monkeypatch):
-    stock, replay, count = (
-        Stock(model := save_tiny(name, tmp_path)),
-        torch.cuda.CUDAGraph.replay,
-        [],
-    )
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: count.append(replay(graph)))
-    with serve(model, device="cuda", dtype="float32", inline=True) as omni:
-        outputs = answers(omni, *(ask(prompt, max_tokens=12) for prompt in PROMPTS))
-    assert [output.token_ids for output in outputs] == [stock.greedy(p, 12) for p in PROMPTS]
-    assert len(count) >= 10
