@@ -11,6 +11,7 @@ from ..transport.messages import Signature
 from .config import Config
 from .results import Inputs, Params
 
+MAX_LABEL = 1024
 _MOST_PRECEDENTS = 256
 
 
@@ -32,6 +33,14 @@ def checked_integer(name: str, value: Any, least: int, most: int) -> int:
     if type(value := plain(value)) is not int or not least <= value <= most:
         raise InvalidRequest(f"{name}: expected an integer from {least} to {most}, got {value!r}")
     return value
+
+
+def checked_label(name: str, value: Any) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_LABEL or not value.isprintable():
+        raise InvalidRequest(f"{name}: expected a string of 1 to {MAX_LABEL} printable characters")
+    return str.__str__(value)  # a subclass would not cross to a stage
 
 
 def checked_seed(seed: Any) -> int:

@@ -58,10 +58,14 @@ class Flight:
         keep_items: bool,
         timeline: Timeline | None = None,
         watch: Watch | None = None,
+        tenant: str | None = None,
+        cache_salt: str | None = None,
     ) -> None:
         self.id = id
         self.number = next(numbers)
         self.priority = priority
+        self.tenant = tenant
+        self._cache_salt = cache_salt
         self._keep_items = keep_items
         self._arrived = time.perf_counter()
         self.seed = seed
@@ -211,6 +215,7 @@ class Flight:
         visit = Visit(
             visitor, inputs, params, stream, self.priority, keep_items, arrived, timed, followed
         )
+        visit.tenant, visit.cache_salt = self.tenant, self._cache_salt
         if self._timeline:
             before = [self._spans[s] for s in graph.before[name] if s in self._spans]
             after = before or [self._spans[REQUEST]]

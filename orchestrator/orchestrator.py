@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from ..transport.errors import InvalidRequest, OmniError, Overloaded
 from .arguments import (
     checked_integer,
+    checked_label,
     checked_seconds,
     checked_seed,
     named_inputs,
@@ -40,6 +41,7 @@ class Orchestrator(Control):
     def __init__(self, config: ConfigLike, *, handle_signals: bool = False) -> None:
         super().__init__(config, handle_signals=handle_signals)
         self._numbers = itertools.count()
+        self._calls = itertools.count()
         self._random = random.Random()  # a user's random.seed() must not repeat the drawn seeds
 
     async def generate(
@@ -52,14 +54,15 @@ class Orchestrator(Control):
         timeout: float | None = None,
         priority: int = 0,
         outputs: Outputs | None = None,
+        tenant: str | None = None,
+        cache_salt: str | None = None,
     ) -> Result:
         """Runs one request. Cancelling the calling task aborts it."""
         ended: asyncio.Future[Result] = asyncio.Future()
-        flight = self._launch(
-            Request(request, seed, params, request_id, timeout, priority, outputs),
-            None,
-            partial(_settle, ended),
+        whole = Request(
+            request, seed, params, request_id, timeout, priority, outputs, tenant, cache_salt
         )
+        flight = self._launch(whole, None, partial(_settle, ended))
         try:
             return await ended
         except asyncio.CancelledError:
@@ -78,6 +81,8 @@ class Orchestrator(Control):
         priority: int = 0,
         keep_items: bool = False,
         outputs: Outputs | None = None,
+        tenant: str | None = None,
+        cache_salt: str | None = None,
     ) -> AsyncIterator[AsyncIterator[Event]]:
         """Yields a request's events, the last being its Result. Leaving the block aborts it."""
         events: Mailbox[Event] = Mailbox()
@@ -87,7 +92,9 @@ class Orchestrator(Control):
                 events.put(outcome)
             events.close(outcome if isinstance(outcome, OmniError) else None)
 
-        whole = Request(request, seed, params, request_id, timeout, priority, outputs)
+        whole = Request(
+            request, seed, params, request_id, timeout, priority, outputs, tenant, cache_salt
+        )
         flight = self._launch(whole, events.put, on_end, keep_items)
         try:
             yield events
@@ -104,14 +111,24 @@ class Orchestrator(Control):
         concurrency: int | None = None,
         priority: int = 0,
         outputs: Outputs | None = None,
+        tenant: str | None = None,
+        cache_salt: str | None = None,
     ) -> AsyncIterator[AsyncIterator[tuple[int, Outcome]]]:
         """Yields (index, Result or OmniError) as each request ends. At most `concurrency` are
-        running or waiting to be taken. The other keywords are for items without their own."""
+        running or waiting to be taken. The other keywords are for items without their own.
+        Without a `tenant`, the call is a tenant of its own."""
         if isinstance(requests, str | Mapping):
             raise InvalidRequest("generate_many takes an iterable of requests, not one request")
         if concurrency is not None and concurrency < 1:
             raise InvalidRequest("concurrency: expected at least 1")
-        common = {"seed": seed, "params": params, "priority": priority, "outputs": outputs}
+        common = {
+            "seed": seed,
+            "params": params,
+            "priority": priority,
+            "outputs": outputs,
+            "tenant": f"generate_many-{next(self._calls)}" if tenant is None else tenant,
+            "cache_salt": cache_salt,
+        }
 
         def launch(item: Item, on_end: Callable[[Outcome], None]) -> Flight:
             own = item if isinstance(item, Request) else Request(item)
@@ -175,6 +192,9 @@ class Orchestrator(Control):
         priority = 0 if request.priority is None else request.priority
         if type(priority) is not int or priority:
             priority = checked_integer("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
+        tenant, salt = request.tenant, request.cache_salt
+        if tenant is not None or salt is not None:
+            tenant, salt = checked_label("tenant", tenant), checked_label("cache_salt", salt)
         inputs = named_inputs(request.inputs)
         seed = self._random.getrandbits(32) if request.seed is None else checked_seed(request.seed)
         inputs = with_integer_seeds(config, inputs)
@@ -188,7 +208,7 @@ class Orchestrator(Control):
         flight = flights[id] = Flight(
             id, seed, config, self._stages, deciders, inputs, params, on_event,
             partial(self._forget, id, on_end), outputs or config.outputs, timeout, priority,
-            keep_items, self._timeline, watch,
+            keep_items, self._timeline, watch, tenant, salt,
         )  # fmt: skip
         self._entrance.arrive(flight)
         return flight

@@ -32,6 +32,8 @@ class Request(Struct, frozen=True):
     timeout: float | None = None
     priority: int | None = None
     outputs: Outputs | None = None
+    tenant: str | None = None  # whose fair share of the capacity it counts against
+    cache_salt: str | None = None  # only requests with equal salts share cached prefixes
 
 
 class Result(Struct, frozen=True):

@@ -77,6 +77,8 @@ class Visit(Struct, eq=False):
     piped: bool = False
     output_wanted: bool = True
     supply: Supply | None = None
+    tenant: str | None = None
+    cache_salt: str | None = None
 
     @property
     def paused(self) -> bool:
@@ -87,5 +89,5 @@ class Visit(Struct, eq=False):
         return Submit(
             self.id, self.inputs, self.params, self.stream, self.priority, self.keep_items, resume,
             self.timed or self.span is not None, self.followed, self.piped, self.output_wanted,
-            self.supply.input if self.supply else None,
+            self.supply.input if self.supply else None, self.tenant, self.cache_salt,
         )  # fmt: skip

@@ -125,6 +125,8 @@ class Submit(Tagged, frozen=True):
     piped: bool = False  # one does so while it runs, and it waits if that one is behind
     output_wanted: bool = True  # False if its events are all that anybody reads
     inlet: str | None = None  # the input that follows in Pieces
+    tenant: str | None = None  # whose fair share it counts against
+    cache_salt: str | None = None  # only requests with equal salts may share cached prefixes
 
 
 class Pieces(Tagged, frozen=True):

@@ -33,6 +33,8 @@ class Job(Generic[State]):
         self.id = submit.id
         self.inputs = submit.inputs
         self.params = submit.params
+        self.tenant = submit.tenant
+        self.cache_salt = submit.cache_salt
         self.submit = submit
         self.outlet = (
             Outlet(submit.id, channel, submit.resume, submit.piped) if submit.stream else None
