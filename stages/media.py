@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from ..transport.audio import Audio, finite, floats, is_tensor
+from ..transport.pictures import upright
 
 if TYPE_CHECKING:
     from av import AudioFrame
@@ -18,16 +19,44 @@ _BT601 = 6  # what the conversion from RGB uses; untold, a player guesses from t
 _AAC_RATE = 48_000  # AAC has only a few rates
 
 
-def as_seen(image: Image.Image, background: str) -> Image.Image:
-    """As a viewer shows it, in 8-bit RGB."""
-    if image.mode.startswith(("I", "F")):  # `convert` would clip these at 255
-        white = 1 if image.mode == "F" else 65535
-        grey = np.asarray(image) / white
-        if not 0 <= grey.min() <= grey.max() <= 1:
-            raise ValueError(f"expected values from 0 to {white}")
-        image = Image.fromarray((grey * 255).round().astype(np.uint8))
-    canvas = Image.new("RGBA", image.size, background)
-    return Image.alpha_composite(canvas, image.convert("RGBA")).convert("RGB")
+def as_seen(image: Image.Image, background: str = "white") -> Image.Image:
+    """Return the picture as a viewer shows it: upright, in 8-bit RGB, on `background`."""
+    image = upright(image)
+    if image.mode.startswith(("I", "F")):
+        image = _in_8_bits(image)
+    if not image.has_transparency_data:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    canvas, layer = Image.new("RGB", image.size, background), image.convert("RGBA")
+    canvas.paste(layer, mask=layer)
+    return canvas
+
+
+def as_input(name: str, value: Any) -> Any:
+    """Read the pictures in a model's argument `name` as uploads of them are read.
+
+    `value` is a picture, or lists of them at any depth; anything else is returned as it is."""
+    if type(value) in (list, tuple):
+        return type(value)(as_input(name, part) for part in value)
+    if not isinstance(value, Image.Image):
+        return value
+    seen = as_seen(value, background_for(name))
+    return seen.convert("L") if "mask" in name and value.mode in ("1", "L") else seen
+
+
+def background_for(name: str) -> str:
+    """Transparent parts turn white; in a mask black, so that only its strokes are repainted."""
+    return "black" if "mask" in name else "white"
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Scale 16-bit or float grey, which `convert` would clip at 255."""
+    values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+    if values.size and not 0 <= values.min() <= values.max() <= white:
+        raise ValueError(f"expected a picture of mode {image.mode} with values from 0 to {white}")
+    grey = Image.fromarray((values.astype(np.float32) * (255 / white)).round().astype(np.uint8))
+    if (clear := image.info.get("transparency")) is not None:
+        grey.putalpha(Image.fromarray(values != clear))
+    return grey
 
 
 def as_png_holds(image: Image.Image) -> Image.Image | NDArray[Any]:
@@ -45,7 +74,7 @@ def as_image(picture: Any) -> Image.Image:
 
 
 def mp4(frames: Any, fps: float, *, audio: Any = None, sample_rate: int | None = None) -> bytes:
-    """H.264 in yuv420p, which browsers play. It needs even sides, so an odd one repeats its edge.
+    """Encode H.264 in yuv420p, which all browsers play, or in yuv444p if a side is odd.
 
     `frames` is a list of PIL images, an array of frames x H x W x C, or a tensor of
     frames x C x H x W. Floats run from 0 to 1. `audio` is as `wav` takes it."""
@@ -62,8 +91,8 @@ def mp4(frames: Any, fps: float, *, audio: Any = None, sample_rate: int | None =
         with av.open(file, "w", format="mp4") as container:
             rate = Fraction(float(fps)).limit_denominator(1001)
             video = container.add_stream("libx264", rate, {"crf": "18"})
-            video.height, video.width = (side + side % 2 for side in shape[:2])
-            video.pix_fmt = "yuv420p"
+            video.height, video.width = shape[:2]
+            video.pix_fmt = "yuv444p" if video.height % 2 or video.width % 2 else "yuv420p"
             video.codec_context.colorspace = _BT601
             if sample_rate is not None:
                 clip = audio_frame(_clip(audio, sample_rate))
@@ -72,8 +101,8 @@ def mp4(frames: Any, fps: float, *, audio: Any = None, sample_rate: int | None =
             for pixels in map(_rgb, frames):
                 if pixels.shape != shape:
                     raise ValueError("the video's frames differ in size")
-                even = np.pad(pixels, [(0, shape[0] % 2), (0, shape[1] % 2), (0, 0)], "edge")
-                container.mux(video.encode(av.VideoFrame.from_ndarray(even, "rgb24")))
+                frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
+                container.mux(video.encode(frame))
             container.mux(video.encode())
     except av.FFmpegError as error:
         raise ValueError(f"the video cannot be encoded: {error}") from error
@@ -103,7 +132,7 @@ def _clip(samples: Any, sample_rate: int) -> Audio:
 
 def _rgb(frame: Any) -> NDArray[np.uint8]:
     if isinstance(frame, Image.Image):
-        frame = np.asarray(frame.convert("RGB"))
+        frame = np.asarray(as_seen(frame))
     shape = tuple(np.shape(frame))
     channels = 0 if is_tensor(frame) else 2
     if len(shape) != 3 or shape[channels] not in (1, 3, 4) or 0 in shape:

@@ -14,9 +14,10 @@ import httpx2
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from ..stages.media import as_seen
+from ..stages.media import as_seen, background_for
 from ..stages.serving import ServeOptions
 from ..transport.audio import Audio
+from ..transport.pictures import upright
 from .errors import Refusal, invalid
 
 T = TypeVar("T")
@@ -34,8 +35,7 @@ class Intake:
         self._seconds = 0.0
 
     async def image(self, field: str, source: Any) -> Image.Image:
-        """As on the command line."""
-        background = "black" if "mask" in field else "white"
+        background = background_for(field)
         return await self._decoded(field, source, lambda d: as_seen(self._open(d), background))
 
     async def cut_out(self, field: str, source: Any) -> tuple[Image.Image, Image.Image | None]:
@@ -75,7 +75,7 @@ class Intake:
         self._pixels += image.width * image.height
         if self._pixels > (limit := self._options.max_input_pixels):
             raise ValueError(f"{self._pixels} pixels are over max_input_pixels, {limit}")
-        return ImageOps.exif_transpose(image)
+        return upright(image)
 
     async def _decoded(self, field: str, source: Any, decode: Callable[[bytes], T]) -> T:
         if not isinstance(source, str | bytes):

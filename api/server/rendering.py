@@ -12,7 +12,7 @@ from msgspec import Struct, structs
 from PIL import Image
 
 from ..stages.diffusion import DiffusionOutput
-from ..stages.media import as_image, as_png_holds
+from ..stages.media import as_image, as_png_holds, as_seen
 from ..transport.audio import Audio, is_tensor
 from ..transport.errors import StageError
 from ..transport.parcels import opened
@@ -43,7 +43,7 @@ def image_file(picture: Any, format: str = "png", quality: int | None = None) ->
         image.save(file, "PNG", compress_level=1)
     else:
         keeps_alpha = format == "webp" and image.has_transparency_data
-        image = image.convert("RGBA" if keeps_alpha else "RGB")
+        image = image.convert("RGBA") if keeps_alpha else as_seen(image)
         image.save(file, format, quality=95 if quality is None else quality)
     return file.getvalue()
 

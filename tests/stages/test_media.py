@@ -7,9 +7,9 @@ import av
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
-from omnistage.stages.media import mp4, wav
+from omnistage.stages.media import as_input, as_seen, mp4, wav
 
 
 def clip(height=32, width=48):
@@ -35,6 +35,51 @@ def listen(data):
         return np.hstack([frame.to_ndarray() for frame in frames]), frames[0].sample_rate
 
 
+NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8))
+
+
+def saved(image, format="PNG", **options):
+    image.save(file := io.BytesIO(), format, **options)
+    return Image.open(file)
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_picture_is_turned_upright_once(format, orientation):
+    exif = Image.Exif()
+    exif[274] = orientation
+    wanted = ImageOps.exif_transpose(saved(NOISE, format, exif=exif))
+    assert wanted.size == ((4, 6) if orientation > 4 else (6, 4))
+    assert np.array_equal(as_seen(as_seen(saved(NOISE, format, exif=exif))), wanted)
+
+
+def test_a_picture_with_unreadable_exif_data_is_read_as_it_lies():
+    assert np.array_equal(as_seen(saved(NOISE, exif=b"Exif\0\0junk and more")), NOISE)
+
+
+@pytest.mark.parametrize(
+    ("image", "colour"),
+    [
+        (Image.new("RGBA", (2, 2), (255, 0, 0, 0)), (255, 255, 255)),
+        (Image.new("LA", (2, 2), (0, 51)), (204, 204, 204)),
+        (saved(Image.new("P", (2, 2), (9, 9, 9)), transparency=0), (255, 255, 255)),
+        (saved(Image.new("RGB", (2, 2), (9, 9, 9)), transparency=(9, 9, 9)), (255, 255, 255)),
+        (Image.new("CMYK", (2, 2), (0, 255, 255, 0)), (255, 0, 0)),
+        (Image.new("I;16", (2, 2), 100 * 257), (100, 100, 100)),
+        (saved(Image.new("I;16", (2, 2), 300), transparency=300), (255, 255, 255)),
+        (Image.new("F", (2, 2), 0.2), (51, 51, 51)),
+    ],
+)
+def test_a_picture_of_any_mode_is_read_in_rgb_as_a_viewer_shows_it(image, colour):
+    [[seen]] = as_input("image", [[image]])
+    assert (seen.mode, seen.getpixel((0, 0))) == ("RGB", colour)
+
+
+def test_a_mask_is_black_where_it_is_transparent_and_a_grey_one_stays_grey():
+    assert as_input("mask_image", Image.new("RGBA", (2, 2), (9, 9, 9, 0))).getbbox() is None
+    assert as_input("mask_image", Image.new("L", (2, 2), 77)).getpixel((0, 0)) == 77
+
+
 FORMS = {
     "pil": lambda video: [Image.fromarray(np.uint8(frame * 255)) for frame in video],
     "array": lambda video: video,
@@ -48,8 +93,8 @@ FORMS = {
 def test_a_video_in_any_of_diffusers_forms_is_seen_again(form, height, width):
     video = clip(height, width)
     seen = watch(mp4(FORMS[form](video), 8))
-    assert seen.shape == (5, height + height % 2, 48, 3)
-    assert np.abs(seen[:, :height, :width] - video).mean() < 0.02
+    assert seen.shape == (5, height, width, 3)
+    assert np.abs(seen - video).mean() < 0.02
 
 
 @pytest.mark.parametrize("fps", [Fraction(8), Fraction(25, 2), Fraction(30000, 1001)])
