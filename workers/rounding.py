@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .model import tensors_of
+from .ranks.team import agreed
 
 MARGIN = 2.0
 _PRODUCTS = ("linear", "conv", "addmm", "matmul", "bmm", "scaled_dot_product", "_linear_pointwise")
@@ -31,15 +32,18 @@ def agrees(got: Any, expected: Any, repeat: Callable[[], Any]) -> bool:
         return False
     errors = [distance(*pair) for pair in zip(mine, theirs, strict=True)]
     floors = [_precision(each) * distance(each, torch.zeros_like(each)) for each in theirs]
-    if all(error <= floor for error, floor in zip(errors, floors, strict=True)):
+    if _within(errors, floors):
         return True
     with rounding_noise():
         noisy = tensors_of(repeat())
     noises = [distance(*pair) for pair in zip(noisy, theirs, strict=True)]
-    return all(
-        error <= MARGIN * max(noise, floor)
-        for error, noise, floor in zip(errors, noises, floors, strict=True)
-    )
+    return _within(errors, [MARGIN * max(pair) for pair in zip(floors, noises, strict=True)])
+
+
+def _within(errors: list[float], limits: list[float]) -> bool:
+    """All ranks of a replica get the same answer, since they must go on in step."""
+    within = all(error <= limit for error, limit in zip(errors, limits, strict=True))
+    return not agreed(float(not within))
 
 
 def distance(one: Tensor, other: Tensor) -> float:

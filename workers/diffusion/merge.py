@@ -28,6 +28,7 @@ class Call:
     row_size: int = 1  # the elements in a row of its sample
     per_row: set[Path] = field(default_factory=set)
     key: Hashable = None
+    layout: Hashable = None  # which arguments it has, and which of them are per row
 
     @property
     def weight(self) -> float:
@@ -57,7 +58,8 @@ def digest(tensor: Tensor) -> Hashable:
 
 class Denoiser:
     """A tensor or list is per-row if it is as long as the batch, unless that argument was ever seen
-    with another length: position ids and residual lists match the batch by coincidence."""
+    with another length: position ids and residual lists match the batch by coincidence. Once a
+    merged forward has proved an argument per-row, one odd request no longer changes that."""
 
     def __init__(
         self, forward: Callable[..., Any], names: list[str] | None = None, part: str = "denoiser"
@@ -75,7 +77,15 @@ class Denoiser:
         # Runs a forward in parts of its rows, given its arguments, those per row, and their rows.
         self.by_rows: Callable[[dict[str, Any], set[Path], int], Any] | None = None
         self.ragged = False  # texts of different lengths may share a forward
+        # For each layout of a call, the differences between rows that a merged forward got right.
+        self.checked: dict[Hashable, set[Hashable]] = {}
+        self.refused: set[Hashable] = set()  # the layouts whose merged forward was wrong
         self._shared: set[Path] = set()
+        self._proven: set[Path] = set()
+
+    def confirm(self, call: Call, output: Any) -> None:
+        """Records that this call and its output were merged and split correctly."""
+        self._proven |= call.per_row | self.observe(output, call.rows)
 
     def rows(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         sample = args[0] if args else kwargs.get(self._names[0])
@@ -98,15 +108,19 @@ class Denoiser:
             text = padding.key(arguments, self.steady)
             call.per_row |= {(padding.TEXT,), (mask,)}
             arguments = {k: v for k, v in arguments.items() if k not in (padding.TEXT, mask)}
-        call.key = self, text, self._key(arguments, (), call, digests)
+        key = self, text, self._key(arguments, (), call, digests)
+        given = frozenset(name for name, value in arguments.items() if value is not None)
+        call.layout = given, frozenset(call.per_row)
+        call.key = None if call.layout in self.refused else key
         return call
 
     def _is_per_row(self, value: Any, path: Path, rows: int) -> bool:
         if not isinstance(value, Tensor | list):
             return False
-        if _length(value) != rows:
+        fits = _length(value) == rows
+        if not fits and path not in self._proven:
             self._shared.add(path)
-        return path not in self._shared
+        return fits and path not in self._shared
 
     def _key(self, value: Any, path: Path, call: Call, digests: Digests) -> Hashable:
         if self._is_per_row(value, path, call.rows):

@@ -1,6 +1,5 @@
 """Reads what a stock pipeline is made of, what it takes and what it returns."""
 
-import copy
 import dataclasses
 import inspect
 import math
@@ -12,7 +11,6 @@ from typing import Any, Union, get_args, get_origin
 
 import numpy as np
 import torch
-from diffusers import SchedulerMixin
 
 from ...stages.diffusion import Wishes
 from ...stages.schemas import NOTHING, Schema, arguments_of, choices, schema_of
@@ -20,6 +18,7 @@ from ...transport.messages import Signature
 from ..model import global_generators
 from .calls import subclass
 from .merge import TIME_ARGUMENTS
+from .state import private_copies
 
 _COUNTS = (
     "num_images_per_prompt",
@@ -119,7 +118,6 @@ class Pipeline:
         """Takes the shared model as it is now for the state that every call must leave it in."""
         pipe = self.pipe
         self.scheduler: Any = getattr(pipe, "scheduler", None)
-        self._schedulers = [n for n, c in pipe.components.items() if isinstance(c, SchedulerMixin)]
         self._dtypes = [(m, m.dtype) for m in self.modules if hasattr(m, "dtype")]
         self._first_dtypes = [(m, w.dtype) for m in self.modules for w in islice(m.parameters(), 1)]
         layers = [layer for module in self.modules for layer in module.modules()]
@@ -127,8 +125,8 @@ class Pipeline:
         # Both of these walk every module of every component, at every call.
         members = {"_execution_device": pipe._execution_device}
         hooks = (x._diffusers_hook.hooks.values() for x in layers if hasattr(x, "_diffusers_hook"))
-        stateful = any(hook._is_stateful for each in hooks for hook in each)
-        if not stateful and not getattr(pipe, "_all_hooks", None):
+        self.has_stateful_hooks = any(hook._is_stateful for each in hooks for hook in each)
+        if not self.has_stateful_hooks and not getattr(pipe, "_all_hooks", None):
             members["maybe_free_model_hooks"] = lambda _: None
         self._class = subclass(type(pipe), **members)
 
@@ -166,12 +164,13 @@ class Pipeline:
         fraction = strength if isinstance(strength, int | float) and strength > 0 else 1
         return arguments | {"num_inference_steps": math.ceil(steps / fraction)}
 
-    def private_copy(self) -> Any:
-        """Shares the weights. A call's state is in the pipeline's attributes and its scheduler."""
-        pipe = copy.copy(self.pipe)
-        vars(pipe).update({name: copy.deepcopy(getattr(pipe, name)) for name in self._schedulers})
-        object.__setattr__(pipe, "__class__", self._class)
-        return pipe
+    def private_copy(self, progress_bar: Callable[..., Any]) -> Any:
+        """A pipeline for one call, which shares only the weights."""
+        copies = private_copies(self.pipe)
+        for each in copies:
+            vars(each)["progress_bar"] = progress_bar
+        object.__setattr__(copies[0], "__class__", self._class)
+        return copies[0]
 
     def is_changed(self) -> bool:
         """Whether a call has swapped the shared model's attention processors, as PAG does."""
@@ -203,6 +202,10 @@ def denoisers_of(pipe: Any) -> dict[str, Any]:
         if isinstance(module, torch.nn.Module)
         and inspect.signature(module.forward).parameters.keys() & TIME_ARGUMENTS
     }
+
+
+def is_guidance(name: str) -> bool:
+    return name.endswith(("guidance_scale", "cfg_scale"))
 
 
 def has_adapters(module: Any) -> bool:

@@ -3,15 +3,19 @@
 import copy
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
 
+import numpy as np
 import torch
 
+from ..finite import NonFiniteOutput, require_finite
+from ..model import tensors_of
 from ..turns import Resumable
 from .ledger import Ledger, timing
 from .merge import Call, Denoiser, Digests
-from .pipeline import Pipeline
+from .pipeline import Pipeline, media
+from .verify import may_merge
 
 _RUN_IT_YOURSELF = object()
 
@@ -30,6 +34,7 @@ class Run(Resumable):
         self.ledger = ledger or Ledger()
         self.parks = pipeline.parks
         self.lora = pipeline.default_lora
+        self.cache_salt: str | None = None
         self.exclusive = False  # no other run is under way
         self.on_progress: Callable[[], None] | None = None
         self.call: Call | None = None
@@ -44,6 +49,8 @@ class Run(Resumable):
         self.cuts: list[str] = []
         self.changed_the_model = False
         self._digests = Digests()
+        # The sum of its denoiser outputs. It stays on the device, so no step waits to check it.
+        self._checksum: torch.Tensor | float = 0.0
 
     def advance(self, output: Any = _RUN_IT_YOURSELF) -> None:
         """Runs to the next forward. Without `output`, it first runs the parked one by itself."""
@@ -62,13 +69,14 @@ class Run(Resumable):
         for generator in self.pipeline.global_generators:  # some schedulers ignore `generator`
             generator.manual_seed(self.seed)
         try:
-            arguments = {
-                name: copy.copy(value) if isinstance(value, dict | list) else value
-                for name, value in self.arguments.items()
-            }
+            arguments = copy.deepcopy(self.arguments)  # pipelines change theirs in place
             if self.pipeline.takes_generator:
                 arguments["generator"] = self.generator
-            self.result = self.prepare()(**arguments)
+            with np.errstate(invalid="log", call=_CastGuard()):
+                result = self.prepare()(**arguments)
+            require_finite(self._checksum, "the denoiser's output")
+            require_finite(media(result), "the pipeline's output")
+            self.result = result
         except Exception as error:
             self.failure = error
         finally:
@@ -77,9 +85,7 @@ class Run(Resumable):
             self.clean_up()
 
     def prepare(self) -> Any:
-        pipe = self.pipeline.private_copy()
-        vars(pipe)["progress_bar"] = functools.partial(_ProgressBar, self)
-        return pipe
+        return self.pipeline.private_copy(functools.partial(_ProgressBar, self))
 
     def clean_up(self) -> None:
         if self.result is None or self.changed_the_model:
@@ -87,11 +93,17 @@ class Run(Resumable):
 
     def component(self, coder: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call to an encoder or a decoder."""
+        if coder.part == "decoder":
+            require_finite([self._checksum, args], "the latents")
         if coder.parks and self._may_park() and not self.pipeline.is_borrowed():
             self.call = coder.describe(args, kwargs, Digests())
-            return self._park(self.call, args, kwargs)
-        with timing(coder.part, self.pipeline.device, [self.ledger]):
-            return coder.forward(*args, **kwargs)
+            output = self._park(self.call, args, kwargs)
+        else:
+            with timing(coder.part, self.pipeline.device, [self.ledger]):
+                output = coder.forward(*args, **kwargs)
+        if coder.part == "decoder":  # the pipeline would clamp an infinity to white
+            require_finite(output, "the decoder's output")
+        return output
 
     def forward(self, denoiser: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.forwards += 1
@@ -100,7 +112,10 @@ class Run(Resumable):
         call = self.call = denoiser.describe(args, kwargs, self._digests)
         if call.key is not None:
             call.key = call.key, self.pipeline.step_key(self.step), self.lora
-        return self._park(call, args, kwargs)
+        output = self._park(call, args, kwargs)
+        for sample in tensors_of(output)[:1]:
+            self._checksum = self._checksum + sample.detach().sum(dtype=torch.float32)
+        return output
 
     def _may_park(self) -> bool:
         whole = self.changed_the_model and not self.exclusive  # others must not see the change
@@ -120,10 +135,11 @@ class Run(Resumable):
 def advance_together(runs: list[Run]) -> None:
     """One forward for runs whose calls have equal keys. If it raises, none has moved."""
     calls = [run.call for run in runs if run.call]
-    if len(calls) == 1:
-        runs[0].advance()
-        return
     runs[0].pipeline.activate(runs[0].lora)
+    if len(calls) == 1 or not may_merge(calls, functools.partial(_rehearsal, runs)):
+        for run in runs:
+            run.advance()
+        return
     with _scopes(runs, calls[0].denoiser.part):
         outputs = calls[0].denoiser.merged(calls)
     for run, output in zip(runs, outputs, strict=True):
@@ -139,10 +155,29 @@ def _scopes(runs: list[Run], part: str) -> ExitStack:
         return stack.pop_all()
 
 
+class _RollBack(Exception):
+    """Ends a forward's scopes as a failure does, so that they keep no state and no timing."""
+
+
+@contextmanager
+def _rehearsal(runs: list[Run], calls: list[Call]) -> Iterator[None]:
+    with suppress(_RollBack), _scopes([r for r in runs if r.call in calls], calls[0].denoiser.part):
+        yield
+        raise _RollBack
+
+
+class _CastGuard:
+    """Receives NumPy's floating-point warnings. A NaN that is cast to 8 bits is a black pixel."""
+
+    def write(self, warning: str) -> None:
+        if "in cast" in warning:
+            raise NonFiniteOutput("the picture")
+
+
 class _ProgressBar:
     """In place of the pipeline's tqdm: not every pipeline has a callback; a forward is no step."""
 
-    def __init__(self, run: Run, iterable: Any = None, total: int | None = None) -> None:
+    def __init__(self, run: Run, iterable: Any = None, total: int | None = None, **_: Any) -> None:
         self._run = run
         self._items = [] if iterable is None else list(iterable)
         run.step, run.total = 0, total or len(self._items)

@@ -2,27 +2,32 @@
 
 import logging
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
+from ..rounding import agrees
 from .merge import Call, Denoiser, Digests
-from .pipeline import Pipeline, extras, media
+from .pipeline import Pipeline, extras, is_guidance, media
 from .run import Run, advance_together
+from .verify import matches_lone_forwards
 
 log = logging.getLogger(__name__)
 
 Mode = Literal["merged", "interleaved", "exclusive"]
 TRIAL_STEPS = 3
+_OTHER_PROMPT = "snow on a desert at noon"
 
 
 class Verdict(NamedTuple):
     mode: Mode
     reason: str
     rows: float = math.inf  # in a step
+    calls: tuple[Call, ...] = ()  # one of each denoiser whose forwards merged
 
 
 def solo(pipeline: Pipeline, arguments: dict[str, Any], seed: int = 0) -> Run:
@@ -46,142 +51,157 @@ def choose_mode(pipeline: Pipeline, example: dict[str, Any], first: Run) -> Verd
     if pipeline.count_argument:  # a second batch size tells per-row arguments from shared ones
         with suppress(Exception):  # the comparison below still guards the result
             solo(pipeline, example | {pipeline.count_argument: 2})
-    try_padding(pipeline, example)
+    calls = first_calls(pipeline, example)
+    for call in calls:
+        _try_padding(call)
     if pipeline.scopes:  # a cache pads a lone run too
         first = solo(pipeline, example)
-    others = [_reworded(example), example]
-
-    def overlap(merge: bool) -> tuple[bool, int]:
-        runs = [Run(pipeline, example, 0), Run(pipeline, other, 1)]
-        try:
-            merges = _overlap(runs, merge)
-            exact = is_exact(pipeline)
-            return _same(runs[0], first, exact) and _same(runs[1], second, exact), merges
-        except Exception:
-            return False, 1
-        finally:
-            for run in runs:
-                run.cancel()
-
-    for other in others:  # another prompt is the better test, but may have another length
-        second = solo(pipeline, other, 1)
-        same, merges = overlap(merge=True)
-        if merges:
+    merges: dict[Denoiser, Call] | None = {}
+    for second in _unlike_runs(pipeline, example):
+        # The most unlike request is the best test, but its calls may never have the same key.
+        if (merges := _overlap([first, second], merge=True, head_start=True)) != {}:
             break
-    if same and merges:
-        return Verdict("merged", "merged runs equal solo runs")
-    if same:
-        return Verdict("interleaved", "two runs' forwards never had the same batch key")
-    if overlap(merge=False)[0]:
+    if merges:
+        return Verdict("merged", "merged runs equal solo runs", calls=tuple(merges.values()))
+    if merges is None and _overlap([first, second], merge=False, head_start=True) is None:
+        return Verdict("exclusive", "overlapping runs differ from solo runs")
+    if merges is None or any(call.denoiser.refused for call in calls):
         return Verdict("interleaved", "merged runs differ from solo runs")
-    return Verdict("exclusive", "overlapping runs differ from solo runs")
+    return Verdict("interleaved", "two runs' forwards never had the same batch key")
+
+
+def _unlike_runs(pipeline: Pipeline, example: dict[str, Any]) -> Iterator[Run]:
+    """Yields solo runs at another seed, from the least like the example to the example itself."""
+    numbers = {
+        name: value + 1 if is_guidance(name) else math.ceil(value * 4 / 3)
+        for name, value in (pipeline.defaults | example).items()
+        if isinstance(value, int | float)
+        and ((is_guidance(name) and value > 1) or name.endswith("num_inference_steps"))
+    }
+    unlike = {name: _unlike(value) for name, value in example.items() if "mask" not in name}
+    unlike |= numbers
+    variants = [unlike, numbers]
+    if isinstance(example.get("prompt"), str):
+        variants = [unlike | {"prompt": _OTHER_PROMPT}, unlike | _reworded(example), numbers]
+    for changes in variants:
+        try:
+            run = solo(pipeline, example | changes, 1)
+        except Exception:  # some pipelines take only one step count, or only a prompt in JSON
+            log.debug("the pipeline refuses a variant of the example", exc_info=True)
+        else:
+            yield run
+    yield solo(pipeline, example, 1)
+
+
+def _unlike(value: Any) -> Any:
+    """Another picture or embedding of the same size."""
+    if isinstance(value, list):
+        return [_unlike(each) for each in value]
+    if isinstance(value, Image.Image):
+        return ImageOps.mirror(value)
+    if isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim > 1:
+        return value.flip(-1)
+    return value
 
 
 def _reworded(example: dict[str, Any]) -> dict[str, Any]:
-    if not isinstance(prompt := example.get("prompt"), str):
-        return example
-    return example | {"prompt": " ".join(reversed(prompt.split()))}
+    """Another prompt of the same length."""
+    prompt = example.get("prompt")
+    return {"prompt": " ".join(reversed(prompt.split()))} if isinstance(prompt, str) else {}
 
 
 def try_coders(pipeline: Pipeline, example: dict[str, Any], coders: list[Denoiser]) -> list[Call]:
-    """A call to each of these encoders and decoders, if two runs can share them all unharmed."""
-    pair = [(example, 0), (_reworded(example), 1)]
-    references = [solo(pipeline, *each) for each in pair]
-    runs = [Run(pipeline, *each) for each in pair]
-    calls: dict[Denoiser, Call] = {}
+    """A call to each of these encoders and decoders that two runs can share unharmed."""
+    try:
+        second = solo(pipeline, example | _reworded(example), 1)
+    except Exception:
+        second = solo(pipeline, example, 1)
+    references = [solo(pipeline, example), second]
     for coder in coders:
         coder.parks = True
     try:
         solo(pipeline, example)  # shows which of their arguments and outputs are per row
+        merges = _overlap(references, merge=True, head_start=False) or {}
+        return [call for coder, call in merges.items() if coder in coders]
+    finally:
+        for coder in coders:
+            coder.parks = False
+
+
+def _overlap(
+    references: list[Run], *, merge: bool, head_start: bool
+) -> dict[Denoiser, Call] | None:
+    """Repeats two solo runs side by side. Returns a call of each component whose forwards merged,
+    or None if either run failed or gave another result."""
+    runs = a, b = [Run(each.pipeline, each.arguments, each.seed) for each in references]
+    merges: dict[Denoiser, Call] = {}
+    try:
+        a.advance()
+        if head_start and not a.over:
+            a.advance()
+        b.advance()
         while live := [run for run in runs if not run.over]:
-            if call := _mergeable(runs):
+            if merge and a.call and b.call and a.call.key is not None and a.call.key == b.call.key:
+                merges.setdefault(a.call.denoiser, a.call)
                 advance_together(runs)
-                calls.setdefault(call.denoiser, call)
             else:
-                for run in live:
-                    run.advance()
-        if all(_same(*each, is_exact(pipeline)) for each in zip(runs, references, strict=True)):
-            return [call for coder, call in calls.items() if coder in coders]
+                min(live, key=_position).advance()
     except Exception:
-        log.debug("encoders and decoders stay apart", exc_info=True)
+        log.debug("overlapping runs raised", exc_info=True)
+        return None
     finally:
         for run in runs:
             run.cancel()
-        for coder in coders:
-            coder.parks = False
-    return []
+    if not all(map(_same, runs, references)):
+        return None
+    return {
+        denoiser: call
+        for denoiser, call in merges.items()
+        if call.layout in denoiser.checked and call.layout not in denoiser.refused
+    }
 
 
-def _overlap(runs: list[Run], merge: bool) -> int:
-    """The second run joins one forward late. Returns how many forwards merged."""
-    a, b = runs
-    a.advance()
-    if not a.over:
-        a.advance()
-    b.advance()
-    merges = 0
-    while live := [run for run in runs if not run.over]:
-        if merge and _mergeable(runs):
-            advance_together(runs)
-            merges += 1
-        else:
-            min(live, key=lambda run: run.forwards).advance()
-    return merges
+def _position(run: Run) -> tuple[int, bool]:
+    """A run at an encoder is behind one at the denoiser, and one at the decoder is ahead."""
+    return run.forwards, bool(run.call and run.call.denoiser.part == "decoder")
 
 
-def _mergeable(runs: list[Run]) -> Call | None:
-    """The first run's parked call, if the second's can merge with it."""
-    a, b = (run.call for run in runs)
-    return a if a and b and a.key is not None and a.key == b.key else None
-
-
-def is_exact(pipeline: Pipeline) -> bool:
-    """Whether merging should change no more than the last digits of a float32."""
-    dtypes = {getattr(module, "dtype", torch.float32) for module in pipeline.modules}
-    return dtypes == {torch.float32} and pipeline.device.type == "cpu"  # a GPU may use TF32
-
-
-def _same(run: Run, reference: Run, exact: bool) -> bool:
+def _same(run: Run, reference: Run) -> bool:
     if run.failure:
         return False
-    got, expected = (_values(media(r.result) or extras(r.result)) for r in (run, reference))
-    difference = np.abs(got - expected) / max(1.0, np.abs(expected).max())
-    return bool(difference.max() <= 1.5 / 255 if exact else difference.mean() <= 0.02)
+    got, expected = _tensors(run), _tensors(reference)
+    for index, (mine, theirs) in enumerate(zip(got, expected, strict=False)):
+        if mine.dtype == torch.uint8 and mine.shape == theirs.shape:
+            # The least noise can tip a pixel's value to the next level.
+            got[index] = torch.where((mine.int() - theirs.int()).abs() <= 1, theirs, mine)
+    return agrees(
+        got, expected, lambda: _tensors(solo(run.pipeline, reference.arguments, reference.seed))
+    )
 
 
-def _values(value: Any) -> Any:
-    if isinstance(value, list | tuple | dict):
-        parts = value.values() if isinstance(value, dict) else value
-        return np.concatenate([np.empty(0), *map(_values, parts)])
-    if isinstance(value, Image.Image):
-        return np.asarray(value).ravel() / 255
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return torch.as_tensor(value).float().cpu().numpy().ravel()
-    return np.empty(0)
+def _tensors(run: Run) -> list[torch.Tensor]:
+    def flatten(value: Any) -> list[torch.Tensor]:
+        if isinstance(value, list | tuple | dict):
+            parts = value.values() if isinstance(value, dict) else value
+            return [tensor for part in parts for tensor in flatten(part)]
+        if isinstance(value, Image.Image | np.ndarray):
+            return [torch.from_numpy(np.array(value))]
+        return [value] if isinstance(value, torch.Tensor) else []
+
+    return flatten(media(run.result) or extras(run.result))
 
 
-def try_padding(pipeline: Pipeline, example: dict[str, Any]) -> None:
-    """Lets each denoiser merge texts of different lengths, if that changes neither's output."""
-    for call in first_calls(pipeline, example):
-        denoiser, steady = call.denoiser, call.denoiser.steady
-        denoiser.ragged, denoiser.steady = True, False
-        try:
-            pair = [denoiser.describe((), call.arguments, Digests())]
-            pair += filter(None, [denoiser.with_another_text(call)])
-            denoiser.ragged = len(pair) == 2 and all(
-                is_close(got, denoiser.forward(**each.arguments), is_exact(pipeline))
-                for each, got in zip(pair, denoiser.merged(pair), strict=True)
-            )
-        except Exception:  # an attention backend that takes no mask, say
-            denoiser.ragged = False
-        denoiser.steady = steady
-
-
-def is_close(got: Any, expected: Any, exact: bool) -> bool:
-    """Of two forwards' outputs."""
-    got, expected = _values(got), _values(expected)
-    error = np.abs(got - expected).mean() / np.abs(expected).mean()
-    return bool(error <= (1e-4 if exact else 0.03))
+def _try_padding(call: Call) -> None:
+    """Lets a denoiser merge texts of different lengths, if that changes neither's output."""
+    denoiser, steady = call.denoiser, call.denoiser.steady
+    denoiser.ragged, denoiser.steady = True, False
+    try:
+        pair = [denoiser.describe((), call.arguments, Digests())]
+        pair += filter(None, [denoiser.with_another_text(call)])
+        denoiser.ragged = len(pair) == 2 and matches_lone_forwards(pair)
+    except Exception:  # an attention backend that takes no mask, say
+        denoiser.ragged = False
+    denoiser.steady = steady
 
 
 def first_calls(pipeline: Pipeline, example: dict[str, Any]) -> list[Call]:

@@ -13,7 +13,7 @@ from .merge import Call
 from .pipeline import Pipeline
 from .rows import measure_rows
 from .speedups import Speedups
-from .trial import Verdict, choose_mode, first_calls, shortened, solo, try_coders
+from .trial import Verdict, choose_mode, shortened, solo, try_coders
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class WarmUp:
         calls = plan.check(first, merges) if (plan := self._speedups.plan) else []
         if verdict:
             if merges:
-                rows = self._rows(calls or first_calls(self._pipeline, short))
+                rows = self._rows([c for c in calls if c.denoiser.checked] or [*verdict.calls])
                 self._merge_coders(short, rows)
                 verdict = Verdict("merged", f"{verdict.reason}; up to {rows} rows a step", rows)
             self._adopt(verdict)

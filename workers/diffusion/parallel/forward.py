@@ -1,5 +1,6 @@
 """One denoiser's forward over the ranks: all have the same arguments, and get the same output."""
 
+import functools
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -9,8 +10,8 @@ from ....transport.errors import ConfigError
 from ...memory import give_back, is_out_of_memory
 from ...model import tensors_of
 from ...ranks.team import Team, world
+from ...rounding import agrees
 from ..merge import Call, Denoiser, Path, map_tensors, select_rows
-from ..trial import is_close
 from .blocks import Relay
 from .sequence import SequenceSplit, TooShort
 
@@ -86,7 +87,7 @@ class Spread:
         with self._close.together():
             return self._stock(*args, **kwargs)
 
-    def check(self, call: Call, exact: bool) -> None:
+    def check(self, call: Call) -> None:
         """Refuses a mode that changes this call's output, and starts to split rows."""
         denoiser = call.denoiser
         denoiser.by_rows = None
@@ -95,12 +96,16 @@ class Spread:
         if self._relay:
             self._relay.check(expected)
         if self._sequence:
-            self._check_sequence(self._sequence, call, expected, exact)
+            self._check_sequence(self._sequence, call, expected)
         if self._rows.size > 1 or self._relay:
             denoiser.by_rows = self._by_rows
             calls = [call] * -(-2 // call.rows)
             try:
-                same = all(is_close([got], expected, exact) for got in denoiser.merged(calls))
+                same = agrees(
+                    denoiser.merged(calls),
+                    expected * len(calls),
+                    lambda: [denoiser.forward(**call.arguments)] * len(calls),
+                )
                 why = "" if same else "gives another output"
             except Exception as error:
                 why = f"raises {error!r}"
@@ -109,13 +114,14 @@ class Spread:
                 if self._rows.size > 1:
                     raise ConfigError(f"parallel: split by rows, this model's forward {why}")
 
-    def _check_sequence(self, split: SequenceSplit, call: Call, got: Any, exact: bool) -> None:
+    def _check_sequence(self, split: SequenceSplit, call: Call, got: Any) -> None:
         refusal = f"parallel.{split.mode}: split as diffusers plans it, this pipeline's forward"
         if self._whole_because:
             raise ConfigError(f"{refusal} raises {self._whole_because!r}")
+        whole = functools.partial(call.denoiser.merged, [call])
         split.usable = False
         try:
-            expected = call.denoiser.merged([call])
+            same = agrees(got, whole(), whole)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -124,5 +130,5 @@ class Spread:
             return
         finally:
             split.usable = True
-        if not is_close(got, expected, exact):
+        if not same:
             raise ConfigError(f"{refusal} gives another output")

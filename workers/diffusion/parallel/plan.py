@@ -14,7 +14,7 @@ from ..cache.stock import skippable
 from ..merge import Call, Denoiser
 from ..pipeline import Pipeline, denoisers_of
 from ..run import Run
-from ..trial import first_calls, is_exact
+from ..trial import first_calls
 from . import sharding
 from .blocks import Relay
 from .forward import Spread
@@ -102,7 +102,7 @@ class Plan:
             )
         self._check_rows(calls, merges)
         for call in calls:
-            self._spreads[call.denoiser].check(call, is_exact(pipeline))
+            self._spreads[call.denoiser].check(call)
         return calls
 
     def _check_rows(self, calls: list[Call], merges: bool) -> None:
