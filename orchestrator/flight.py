@@ -81,6 +81,7 @@ class Flight:
         self._on_end: Callable[[Outcome], None] | None = on_end
         self._values: dict[str, Any] = {REQUEST: inputs}
         self._started = False
+        self._on_exit: tuple[Callable[[], None], ...] = ()  # called when the request ends
         self._flow: Flow | None = None
         self._moved: asyncio.Event | None = None  # for whoever waits until it has passed a stage
         self._timeline = timeline if timeline and timeline.recording else None
@@ -125,7 +126,8 @@ class Flight:
         inputs = graph.inputs(name, self._values)
         if name in self._deciders:
             decided = partial(self._on_decision, name, inputs)
-            self._deciders[name].decide(self._values, inputs, decided)
+            if withdraw := self._deciders[name].decide(self._values, inputs, decided):
+                self._on_exit += (withdraw,)
         else:
             self._run(name, inputs, None)
 
@@ -408,7 +410,10 @@ class Flight:
             self._waiting.clear()
             while self._running:
                 self._cancel(next(iter(self._running)))
+        for release in self._on_exit:
+            release()
         if self._flow:
             self._flow.streams.clear()
+        self._on_exit = ()
         self._values, self._flow, self._on_event, self._watch = {}, None, None, None
         on_end(outcome)

@@ -13,7 +13,7 @@ from ..stages.line import Line
 from ..stages.lora import scales
 from ..stages.options import StageOptions
 from ..transport.errors import InvalidRequest, StageAsleep, StageDied, copy_of, unknown
-from ..transport.messages import Done, Emit, Failed, Ready, Signature, Stepped, Taken
+from ..transport.messages import Done, Dropped, Emit, Failed, Ready, Signature, Stepped, Taken
 from ..transport.parcels import opened
 from .fleet import Fleet
 from .pacing import Pacing
@@ -111,6 +111,9 @@ class Stage:
             self._excuse_victims(visit)  # nobody will learn whether it was the cause
             self.dispatch()
 
+    async def finish_maps(self) -> None:
+        """Return once no `each` map is partly done, so that a change cannot split its items."""
+
     def _line_of(self, visit: Visit) -> Line[Visit]:
         return self._suspects if len(visit.victims) >= self._suspect_at else self._line
 
@@ -195,6 +198,9 @@ class Stage:
             return
         elif isinstance(message, Failed):
             visit.visitor.on_error(self.name, replica.client.error(message.fault))
+        elif isinstance(message, Dropped):  # it ran out of memory, and starts over
+            visit.crowd = message.crowd
+            self._send(visit, replica, alone=len(visit.victims) >= self._suspect_at)
         elif isinstance(message, Taken) and visit.supply:
             visit.supply.stream.used(message.count)
         if self._line.size or self._suspects.size:

@@ -79,6 +79,7 @@ class Visit(Struct, eq=False):
     supply: Supply | None = None
     tenant: str | None = None
     cache_salt: str | None = None
+    crowd: int = 0  # as in Submit
 
     @property
     def paused(self) -> bool:
@@ -89,5 +90,5 @@ class Visit(Struct, eq=False):
         return Submit(
             self.id, self.inputs, self.params, self.stream, self.priority, self.keep_items, resume,
             self.timed or self.span is not None, self.followed, self.piped, self.output_wanted,
-            self.supply.input if self.supply else None, self.tenant, self.cache_salt,
+            self.supply.input if self.supply else None, self.tenant, self.cache_salt, self.crowd,
         )  # fmt: skip

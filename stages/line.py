@@ -1,61 +1,124 @@
-"""The waiting line at every door: the pipeline's, a stage's and a replica's."""
+"""The queue at the pipeline's entrance, at a stage and in a replica, and how tenants share the
+places behind it."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+Tenant = str | None
 PATIENCE = 16  # turns that a request lets others take before it goes first
 
 
-class Line(Generic[T]):
-    """The highest priority goes first, and equals in order. So that none starves, the oldest goes
-    after every PATIENCE turns. Ids rise with arrival."""
+def spare_places(limit: int) -> int:
+    """Return how many places beyond `limit` are kept for tenants that would be shut out."""
+    return max(1, limit // 4) if limit > 1 else 0
+
+
+class Shares:
+    """Counts the places that each tenant holds."""
 
     def __init__(self) -> None:
-        self._ranks: dict[int, OrderedDict[int, T]] = {}
+        self.held: dict[Tenant, int] = {}
+        self.total = 0
+
+    def take(self, tenant: Tenant) -> None:
+        self.held[tenant] = self.held.get(tenant, 0) + 1
+        self.total += 1
+
+    def release(self, tenant: Tenant) -> None:
+        self.total -= 1
+        if count := self.held[tenant] - 1:
+            self.held[tenant] = count
+        else:
+            del self.held[tenant]
+
+    def gets_spare(self, tenant: Tenant, limit: int, spare: int) -> bool:
+        """Return whether a tenant may take one of `spare` places once `limit` are taken.
+
+        The tenant must stay within an equal share of `limit`. It must also hold fewer places than
+        are still spare, so that a second large tenant leaves some for a third."""
+        held = self.held.get(tenant, 0)
+        tenants = len(self.held) + (held == 0)
+        return (held + 1) * tenants <= limit and held < min(spare, limit + spare - self.total)
+
+
+class Line(Generic[T]):
+    """A queue. The highest priority goes first. Within a priority, the tenant that holds the
+    fewest of `shares` goes first, and a tenant's own items keep their order. So that no priority
+    starves, the oldest item goes after every PATIENCE turns. Ids rise with arrival."""
+
+    def __init__(self, shares: Shares | None = None) -> None:
+        self._held = (shares or Shares()).held
+        self._ranks: dict[int, OrderedDict[Tenant, OrderedDict[int, T]]] = {}
         self._passed = 0
         self.size = 0  # to read on a request's path, where `len` costs a call
 
     def __len__(self) -> int:
         return self.size
 
-    def add(self, id: int, item: T, priority: int, *, front: bool = False) -> None:
+    def __iter__(self) -> Iterator[T]:
+        """Yield the items, those of a higher priority first."""
+        for priority in sorted(self._ranks, reverse=True):
+            for queue in self._ranks[priority].values():
+                yield from queue.values()
+
+    def add(
+        self, id: int, item: T, priority: int, tenant: Tenant = None, *, front: bool = False
+    ) -> None:
         if (rank := self._ranks.get(priority)) is None:
             rank = self._ranks[priority] = OrderedDict()
-        self.size += id not in rank
-        rank[id] = item
+        if (queue := rank.get(tenant)) is None:
+            queue = rank[tenant] = OrderedDict()
+        self.size += id not in queue
+        queue[id] = item
         if front:
-            rank.move_to_end(id, last=False)
+            queue.move_to_end(id, last=False)
+            rank.move_to_end(tenant, last=False)
 
-    def discard(self, id: int, priority: int) -> None:
-        if (rank := self._ranks.get(priority)) is not None and id in rank:
-            del rank[id]
+    def discard(self, id: int, priority: int, tenant: Tenant = None) -> None:
+        if (rank := self._ranks.get(priority)) and id in (queue := rank.get(tenant, {})):
+            del queue[id]
             self.size -= 1
-            if not rank:
-                del self._ranks[priority]
+            if not queue:
+                self._drop(priority, tenant)
 
     def first(self) -> T:
-        return next(iter(self._ranks[self._turn()].values()))
+        priority, tenant = self._turn()
+        return next(iter(self._ranks[priority][tenant].values()))
 
     def pop(self) -> T:
-        priority = self._turn()
+        priority, tenant = self._turn()
         self._passed = (self._passed + 1) % (PATIENCE + 1) if len(self._ranks) > 1 else 0
         rank = self._ranks[priority]
-        _, item = rank.popitem(False)
+        _, item = rank[tenant].popitem(False)
         self.size -= 1
-        if not rank:
-            del self._ranks[priority]
+        if rank[tenant]:
+            rank.move_to_end(tenant)  # tenants that hold equally many take turns
+        else:
+            self._drop(priority, tenant)
         return item
 
     def pop_all(self) -> Iterable[T]:
-        """In the order of `pop`."""
-        if len(self._ranks) != 1:
+        """Remove all items, and return them in the order of `pop`."""
+        if len(self._ranks) != 1 or len(next(iter(self._ranks.values()))) != 1:
             return [self.pop() for _ in range(self.size)]
         self.size = self._passed = 0
-        return self._ranks.popitem()[1].values()
+        return self._ranks.popitem()[1].popitem()[1].values()
 
-    def _turn(self) -> int:
-        if self._passed < PATIENCE:
-            return max(self._ranks)
-        return min(self._ranks, key=lambda priority: next(iter(self._ranks[priority])))
+    def _drop(self, priority: int, tenant: Tenant) -> None:
+        del self._ranks[priority][tenant]
+        if not self._ranks[priority]:
+            del self._ranks[priority]
+
+    def _turn(self) -> tuple[int, Tenant]:
+        ranks = self._ranks
+        priority = max(ranks) if self._passed < PATIENCE else min(ranks, key=self._first_id)
+        for tenant in (rank := ranks[priority]):
+            # This ends the search early: few tenants hold a place, however many wait.
+            if len(rank) == 1 or tenant not in self._held:
+                return priority, tenant
+        return priority, min(rank, key=self._held.__getitem__)
+
+    def _first_id(self, priority: int) -> int:
+        return next(iter(next(iter(self._ranks[priority].values()))))

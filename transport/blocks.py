@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImagePalette
 
 from .audio import Audio
+from .pictures import upright
 from .segments import Loan
 
 TENSOR, ARRAY, IMAGE = range(3)
@@ -62,6 +63,7 @@ def split(value: Any, reserve: Callable[[int], None]) -> tuple[int, Block, Bytes
         data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
         return ARRAY, Block(value.dtype.str, list(value.shape)), data
     if isinstance(value, Image.Image):
+        value = upright(value)  # its EXIF data does not cross
         data = np.frombuffer(value.tobytes(), np.uint8)
         reserve(data.size)
         block = Block(value.mode, list(value.size), transparency=value.info.get("transparency"))

@@ -16,13 +16,12 @@ from .blocks import Block
 from .messages import Died, Failed, Message
 from .parcels import Parcel
 from .segments import MIN_BYTES, Borrower, Loan, Pool, private_view
+from .values import IMMUTABLE, MAX_BYTES
 
-MAX_BYTES = 4 * 2**30
 MAX_DEPTH = 256
 PATH = 3  # follows the codes of blocks
 _ENVELOPE = 2  # the levels of a message around a user's value
 _REFUSALS = (TypeError, ValueError, OverflowError, RuntimeError, msgspec.EncodeError)
-_LEAVES = frozenset({str, int, float, bool, bytes, type(None)})
 _NO_CONTAINER_STARTS = bytes({*range(256)} - {*range(0x80, 0xA0), *range(0xDC, 0xE0)})
 
 
@@ -204,7 +203,7 @@ def _check_depth(message: Message, data: bytes) -> None:
         containers = [parts for value in level if (parts := _parts(value)) is not None]
         if not containers:
             return
-        level = [part for parts in containers for part in parts if type(part) not in _LEAVES]
+        level = [part for parts in containers for part in parts if type(part) not in IMMUTABLE]
     raise _too_deep()
 
 

@@ -110,6 +110,7 @@ class Load(Tagged, frozen=True):
     rank: int = 0
     owner: str = ""  # of an attached stage: the same again when it reconnects
     fresh: bool = False  # it is to start a new process
+    pins: dict[str, str] = {}  # the commits and fingerprints that the stage first loaded
 
 
 class Submit(Tagged, frozen=True):
@@ -127,6 +128,7 @@ class Submit(Tagged, frozen=True):
     inlet: str | None = None  # the input that follows in Pieces
     tenant: str | None = None  # whose fair share it counts against
     cache_salt: str | None = None  # only requests with equal salts may share cached prefixes
+    crowd: int = 0  # the requests under way when an earlier attempt ran out of memory
 
 
 class Pieces(Tagged, frozen=True):
@@ -203,6 +205,7 @@ class Ready(Tagged, frozen=True):
     schemas: dict[str, dict[str, Any]] = {}  # of its arguments, as JSON Schema
     makes: str = ""  # image, video, audio or transcript, if it is known to
     ranks: list[tuple[int, int]] = []  # each one's pid and `weight_bytes`
+    pins: dict[str, str] = {}  # the commits and fingerprints that this process loaded
 
 
 class Emit(Tagged, frozen=True):
@@ -228,9 +231,13 @@ class Stepped(Tagged, frozen=True):
 
 
 class Dropped(Tagged, frozen=True):
-    """The request was aborted, or the call had expired: it no longer takes a place."""
+    """The request was aborted, or the call had expired: it no longer takes a place.
+
+    With `crowd`, the request ran out of memory among so many, and is to be submitted again. The
+    stage cannot restart it, because the first attempt may have changed its copy of the inputs."""
 
     id: int
+    crowd: int = 0
 
 
 class Done(Tagged, frozen=True):
@@ -244,6 +251,7 @@ class Done(Tagged, frozen=True):
 class Reply(Tagged, frozen=True):
     id: int
     value: Any
+    changed: bool = False  # the call changed the stage's state, so a new process needs it too
 
 
 class Fault(Struct, frozen=True):
@@ -257,6 +265,7 @@ class Failed(Tagged, frozen=True):
 
     id: int
     fault: Fault
+    changed: bool = False  # as in Reply
 
 
 class Died(Tagged, frozen=True):

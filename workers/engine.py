@@ -59,7 +59,7 @@ class Job(Generic[State]):
         self.started: float | None = None
         self.step_began = self.arrived
         self.largest_batch = 1
-        self.crowd = 0  # the requests under way when an earlier attempt ran out of memory
+        self.crowd = submit.crowd  # the requests under way when an attempt ran out of memory
 
     @property
     def paused(self) -> bool:
@@ -99,6 +99,13 @@ class Engine(ABC, Generic[State]):
     @abstractmethod
     def close(self, job: Job[State]) -> None:
         """Frees what an opened job holds, however it ended."""
+
+    def on_loaded(self) -> None:
+        """Runs once, between `__init__` and the first request."""
+
+    def rpc_state(self) -> Any:
+        """Return the object that `methods` may change, or None if they only read."""
+        return self
 
     def unpause(self, job: Job[State]) -> None:
         """The reader has caught up with a job whose paced events had filled its window."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from ..stages.line import PATIENCE, Line
+from ..stages.line import PATIENCE, Line, Shares, Tenant
 
 REGROWTH_STEPS = 64  # after running out of memory, the batch grows by one in this many steps
 
@@ -28,6 +28,7 @@ class Limits:
     capacity: float = math.inf  # admitted requests, times the largest of their sizes
     adapters: float = math.inf  # that the admitted requests use, and the pinned ones
     pinned: frozenset[Hashable] = frozenset()
+    spare: int = 0  # places beyond max_batch_size, for tenants that others would shut out
 
 
 class _Entry(Struct, gc=False):
@@ -37,19 +38,21 @@ class _Entry(Struct, gc=False):
     priority: int
     alone: bool
     adapters: frozenset[Hashable]
+    tenant: Tenant
     last_step: int = 0  # or when it was admitted
     begun: bool = False
 
 
 class Scheduler:
-    """Admits by priority, then arrival. Of those admitted, the highest priority goes first, then
-    the fewest steps left. Among equal priorities, a request that can step does so within
-    PATIENCE + max_batch_size steps; among unequal ones, within about their product."""
+    """Admits by priority, then fair share, then arrival. Of those admitted, the highest priority
+    goes first, then the fewest steps left. Among equal priorities, a request that can step does so
+    within PATIENCE + max_batch_size steps; among unequal ones, within about their product."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._entries: dict[int, _Entry] = {}
-        self._waiting: Line[_Entry] = Line()
+        self._shares = Shares()  # of those admitted
+        self._waiting: Line[_Entry] = Line(self._shares)
         self._admitted: dict[int, _Entry] = {}
         self._steps = 0
         self._prioritised = False  # some request has had a priority
@@ -66,14 +69,15 @@ class Scheduler:
         *,
         alone: bool = False,
         adapters: frozenset[Hashable] = frozenset(),
+        tenant: Tenant = None,
     ) -> None:
         """`alone`: it goes to the front, and nothing is admitted beside it."""
-        entry = self._entries[id] = _Entry(id, need, size, priority, alone, adapters)
+        entry = self._entries[id] = _Entry(id, need, size, priority, alone, adapters, tenant)
         if priority:
             self._prioritised = True
         if alone or adapters or size:
             self._demanding = True
-        self._waiting.add(id, entry, priority, front=alone)
+        self._waiting.add(id, entry, priority, tenant, front=alone)
 
     def update(self, id: int, need: Need | None) -> None:
         """None: the request keeps its place, but cannot step until the next update."""
@@ -82,7 +86,9 @@ class Scheduler:
     def remove(self, id: int) -> None:
         entry = self._entries.pop(id)
         if self._admitted.pop(id, None) is None:
-            self._waiting.discard(id, entry.priority)
+            self._waiting.discard(id, entry.priority, entry.tenant)
+        else:
+            self._shares.release(entry.tenant)
 
     def shrink(self, fit: int) -> None:
         """There was memory for only this many requests."""
@@ -154,8 +160,14 @@ class Scheduler:
         if len(admitted) + self._waiting.size <= places and not self._demanding:
             for entry in self._waiting.pop_all():
                 entry.last_step, admitted[entry.id] = self._steps, entry
-        while self._waiting.size and len(admitted) + 1 <= places:
+                self._shares.take(entry.tenant)
+        most = min(limits.max_batch_size + limits.spare, self._fit)
+        while self._waiting.size and len(admitted) + 1 <= most:
             entry = self._waiting.first()
+            if len(admitted) >= limits.max_batch_size and not self._shares.gets_spare(
+                entry.tenant, limits.max_batch_size, limits.spare
+            ):
+                return
             if admitted and (entry.alone or next(iter(admitted.values())).alone):
                 return
             if admitted and limits.capacity < math.inf:
@@ -168,3 +180,4 @@ class Scheduler:
                     return
             entry.last_step = self._steps
             admitted[entry.id] = self._waiting.pop()
+            self._shares.take(entry.tenant)
