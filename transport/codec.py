@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from msgspec import Raw, Struct, msgpack, structs
 
 from . import blocks
+from .audio import Audio
 from .blocks import Block
 from .messages import Died, Failed, Message
 from .parcels import Parcel
@@ -45,6 +46,7 @@ class Codec:
         self.max_bytes = MAX_BYTES  # of one message that this end sends
         self.seals = False  # blocks are decoded as parcels
         self.encoded_bytes = 0  # of all messages so far, with their shared memory
+        self.check_audio: Callable[[Audio], None] | None = None  # may refuse a clip being sent
         self.pool = Pool()
         self.borrower = Borrower()
         self._encoder = msgpack.Encoder(enc_hook=self._encode_value)
@@ -137,6 +139,8 @@ class Codec:
         return value.code, structs.replace(value.block, data=None), inline
 
     def _encode_value(self, value: Any) -> Any:
+        if self.check_audio and isinstance(value, Audio):
+            self.check_audio(value)
         if (parts := self._split(value)) is None:
             return _plain(value)
         code, block, data = parts
