@@ -1,3 +1,6 @@
+import logging
+import sys
+
 import pytest
 from hypothesis import settings
 
@@ -22,6 +25,30 @@ def pytest_collection():
     """Keeps the garbage collector from walking the model libraries again and again."""
     with importing():
         return (yield)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """Runs the command line in this process, from `tmp_path`, and returns what it printed."""
+    from omnistage.cli.main import main
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["omnistage", *map(str, arguments)])
+        ended = 0
+        try:
+            main()
+        except SystemExit as exit:
+            ended = exit.code
+        printed = "".join(capsys.readouterr())
+        assert ended == status, printed
+        return printed
+
+    monkeypatch.chdir(tmp_path)
+    log = logging.getLogger("omnistage")
+    monkeypatch.setattr(log, "handlers", [*log.handlers])
+    level = log.level
+    yield run
+    log.setLevel(level)
 
 
 @pytest.fixture(scope="session")

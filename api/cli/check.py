@@ -7,6 +7,7 @@ from rich.tree import Tree
 from ..orchestrator.config import Config
 from ..orchestrator.references import REQUEST
 from ..stages.edges import Edge
+from .display import printable
 
 
 def draw(config: Config) -> None:
@@ -21,20 +22,20 @@ def draw(config: Config) -> None:
         notes += [f"{options.replicas} replicas"] * (options.replicas > 1)
         notes += ["inline"] * options.inline
         notes += ["optional"] * options.optional + ["output"] * (name in config.outputs)
-        label = Text.assemble((name, "bold"), f" ({', '.join(notes)})")
+        label = Text.assemble((name, "bold"), printable(f" ({', '.join(notes)})"))
         if options.inputs is None:
             label.append("\n  <- all the request's inputs", "dim")
         for input, edge in options.edges.items():
-            label.append(f"\n  {input} <- {_described(edge)}", "dim")
+            label.append(printable(f"\n  {input} <- {_described(edge)}"), "dim")
         for key, condition in options.conditions.items():
             test = "" if condition.equals is None else f" is {condition.equals!r}"
             test += f" passes {condition.call}" if condition.call else ""
-            label.append(f"\n  {key} {condition.source}{test}", "dim")
+            label.append(printable(f"\n  {key} {condition.source}{test}"), "dim")
         parent = max(config.graph.before[name], key=config.graph.order.index, default=REQUEST)
         nodes[name] = nodes[parent].add(label)
     console = Console(highlight=False)
     console.print(nodes[REQUEST])
-    console.print(Text(f"{config.origin} is valid"), soft_wrap=True)
+    console.print(Text(printable(f"{config.origin} is valid")), soft_wrap=True)
 
 
 def _described(edge: Edge) -> str:

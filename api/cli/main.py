@@ -10,6 +10,7 @@ from ..orchestrator.config import load_config
 from ..orchestrator.sources import read_source, shipped_names
 from ..transport.errors import ConfigError, InvalidRequest, OmniError
 from .check import draw
+from .display import printable
 from .modes import report_modes
 from .overrides import overridden
 from .run import run
@@ -42,6 +43,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         help="a picture or sound, as in image=photo.png; the same name again makes a list",
     )
     parser = argparse.ArgumentParser(prog="omnistage", description="Runs multi-stage pipelines.")
+    parser.add_argument("--version", action="store_true", help="print the version and exit")
     commands = parser.add_subparsers(required=True)
     checker = commands.add_parser(
         "check", parents=[common], help="validate a config and draw its graph"
@@ -65,6 +67,11 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     )
     runner.add_argument(
         "--resume", action="store_true", help="redo only what is missing or failed in --out"
+    )
+    runner.add_argument(
+        "--allow-changes",
+        action="store_true",
+        help="with --resume, keep the finished rows although the config or a model has changed",
     )
     about = "load a pipeline, or the server at a URL given as CONFIG, and name its bottleneck"
     _bench_arguments(commands.add_parser("bench", parents=[common], help=about, description=about))
@@ -113,6 +120,11 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     parser, commands = _parsers()
     command, *rest = sys.argv[1:] or [""]
+    if command == "--version":
+        from importlib.metadata import version  # slow to import
+
+        print(f"omnistage {version('omnistage')}")
+        return
     if command not in commands:
         parser.parse_args()  # prints the help or the error, and exits
     args = commands[command].parse_intermixed_args(rest)  # prompts may follow options
@@ -124,9 +136,9 @@ def main() -> None:
             from .bench.command import bench  # the other commands need no HTTP client
 
             sys.exit(bench(args))
-        source = overridden(read_source(args.config), args.set)
         if command == "run":
-            sys.exit(run(source, args))
+            sys.exit(run(read_source(args.config), args))
+        source = overridden(read_source(args.config), args.set)
         if command == "serve":
             from .serve import serve  # the other commands need no web framework
 
@@ -137,9 +149,9 @@ def main() -> None:
         if args.run:
             sys.exit(report_modes(source, args))
     except (OmniError, OSError) as error:
-        print(f"omnistage: {error}", file=sys.stderr)
+        print(printable(f"omnistage: {error}"), file=sys.stderr)
         if isinstance(error, OmniError) and args.verbose:
-            print(error.traceback, file=sys.stderr, end="")
+            print(printable(error.traceback), file=sys.stderr, end="")
         sys.exit(2 if isinstance(error, ConfigError | InvalidRequest) else 1)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -2,17 +2,17 @@
 
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any, Self
 
 import msgspec
 from msgspec import Struct
 
-from ..transport.errors import ConfigError, InvalidRequest
+from ..transport.errors import InvalidRequest
+from .digests import VERSION
 from .files import SAVED_FILE
 from .pictures import Paths
-from .prompts import Prompts
 
 FORMAT = 1
 
@@ -34,10 +34,13 @@ class Record(Struct, kw_only=True):
     run_seed: int
     row_digest: str
     config_digests: dict[str, str]
+    digest_version: int = 1
+    code_revisions: dict[str, str] = {}
 
 
 class _Versioned(Struct):
     format: int
+    digest_version: int = 1
 
 
 class Manifest:
@@ -46,9 +49,6 @@ class Manifest:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._path = folder / "manifest.jsonl"
-        self.finished: dict[str, str] = {}  # each id's row digest
-        self.run_seed: int | None = None
-        self._revisions: dict[str, str | None] = {}
 
     def __enter__(self) -> Self:
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -71,34 +71,17 @@ class Manifest:
                 f"{self.folder} holds earlier results: add --resume, or choose another --out"
             )
 
-    def read(self, config_digests: dict[str, str], seed: int | None, prompts: Prompts) -> None:
-        """Finds what an earlier run finished, and refuses to go on with anything changed."""
-        for _, record in self._records():
-            if changed := _differing(record.config_digests, config_digests):
-                raise ConfigError(f"--resume: the config has changed since that run, in {changed}")
-            if seed is not None and seed != record.run_seed:
-                raise InvalidRequest(f"--resume: that run's seed was {record.run_seed}, not {seed}")
-            self.run_seed = record.run_seed
-            if record.error is None and all(map(self._is_saved, record.files)):
-                self.finished[record.id] = record.row_digest
-                self._revisions |= {k: stage.get("revision") for k, stage in record.stages.items()}
-        for row in prompts:
-            if self.finished.get(row.id, row.digest) != row.digest:
-                files = " or one of its files" if row.pictures else ""
-                raise InvalidRequest(f"--resume: row {row.id!r}{files} has changed since it ran")
+    def __iter__(self) -> Iterator[Record]:
+        return (record for _, record in self._records())
 
-    def check_revisions(self, revisions: dict[str, str | None]) -> None:
-        if changed := _differing(self._revisions, {k: revisions[k] for k in self._revisions}):
-            raise ConfigError(f"--resume: the model has changed since that run, in {changed}")
-
-    def drop_unfinished(self, prompts: Prompts) -> None:
+    def drop_unfinished(self, prompts: Container[str], finished: Container[str]) -> None:
         """Removes the lines that are about to be written again, and a torn last one."""
         if not self._path.exists():
             return
         partial = self._path.with_suffix(".partial")
         with partial.open("wb") as file:
             for line, record in self._records():
-                if record.id in self.finished or record.id not in prompts:
+                if record.id in finished or record.id not in prompts:
                     file.write(line.rstrip() + b"\n")
             file.flush()
             os.fsync(file.fileno())
@@ -108,8 +91,10 @@ class Manifest:
         with self._path.open("ab") as file:
             file.write(msgspec.json.encode(record) + b"\n")
 
-    def _is_saved(self, name: str) -> bool:
-        return os.path.isfile(path := self.folder / name) and path.stat().st_size > 0
+    def has_files(self, record: Record) -> bool:
+        """A power cut can leave a file empty, and of all the kinds only bytes may be."""
+        paths = (self.folder / name for name in record.files)
+        return all(os.path.isfile(p) and (p.suffix == ".bin" or p.stat().st_size) for p in paths)
 
     def _records(self) -> Iterator[tuple[bytes, Record]]:
         if not self._path.exists():
@@ -120,13 +105,10 @@ class Manifest:
                 line = line.removeprefix(b"\xef\xbb\xbf")
                 try:
                     if line.strip():
-                        if (found := msgspec.json.decode(line, type=_Versioned).format) != FORMAT:
-                            raise InvalidRequest(f"{place}: format {found} needs a later omnistage")
+                        found = msgspec.json.decode(line, type=_Versioned)
+                        if found.format != FORMAT or found.digest_version > VERSION:
+                            raise InvalidRequest(f"{place}: its format needs a later omnistage")
                         yield line, msgspec.json.decode(line, type=Record)
                 except (msgspec.DecodeError, UnicodeError) as error:
                     if line.endswith(b"\n"):  # else a kill cut it short
                         raise InvalidRequest(f"{place}: {error}; mend or delete it") from None
-
-
-def _differing(then: dict[str, Any], now: dict[str, Any]) -> str:
-    return ", ".join(key for key in then | now if then.get(key) != now.get(key))

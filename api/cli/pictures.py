@@ -4,13 +4,14 @@ import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from msgspec import Struct
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
-from ..stages.media import as_seen
+from ..stages.media import as_seen, background_for
 from ..transport.audio import Audio, frames
 from ..transport.errors import InvalidRequest
 
@@ -33,7 +34,7 @@ class Picture(Struct, frozen=True):
             with _refusing(self.path):
                 return Audio.read(self.path)
         with _refusing(self.path), Image.open(self.path) as saved:
-            return as_seen(ImageOps.exif_transpose(saved), background)
+            return as_seen(saved, background)
 
 
 Pictures = dict[str, Picture | list[Picture]]
@@ -80,10 +81,10 @@ def from_flags(flags: list[str]) -> Pictures:
 
 
 def load(pictures: Pictures) -> dict[str, Any]:
-    """Transparent parts turn white; in a mask black, so that only its strokes are repainted."""
-    masks = {name: value for name, value in pictures.items() if "mask" in name}
-    others = {name: value for name, value in pictures.items() if name not in masks}
-    return each(others, lambda p: p.load("white")) | each(masks, lambda p: p.load("black"))
+    loaded: dict[str, Any] = {}
+    for name, value in pictures.items():
+        loaded |= each({name: value}, partial(Picture.load, background=background_for(name)))
+    return loaded
 
 
 def paths(pictures: Pictures) -> Paths:

@@ -1,6 +1,7 @@
 """Reads a run's prompts: arguments, a text file with one a line, or JSONL rows."""
 
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -119,7 +120,7 @@ class Prompts:
     def __len__(self) -> int:
         return len(self._ids)
 
-    def __contains__(self, id: str) -> bool:
+    def __contains__(self, id: object) -> bool:
         return id in self._ids
 
     def __iter__(self) -> Iterator[Row]:
@@ -154,7 +155,8 @@ def _read(path: Path) -> Iterator[tuple[_Line, str]]:
 def _row(text: str, place: str) -> _Line:
     try:
         data = msgspec.json.decode(text, type=dict[str, Any] | str)
-    except (msgspec.DecodeError, RecursionError) as error:
+        json.loads(text, object_pairs_hook=_check_keys)  # msgspec would keep a key's last value
+    except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"{place}: expected one JSON object a line: {error}") from None
     try:
         # Not strict, since spreadsheets and data frames write the seed 7 as "7" or 7.0.
@@ -162,3 +164,9 @@ def _row(text: str, place: str) -> _Line:
         return convert(fields, _Line, InvalidRequest, strict=False)
     except InvalidRequest as error:
         raise InvalidRequest(f"{place}: {error}") from None
+
+
+def _check_keys(pairs: list[tuple[str, Any]]) -> None:
+    if len(dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} is given twice")

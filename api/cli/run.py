@@ -23,41 +23,55 @@ from ..stages.task import TaskOutput
 from ..stages.text import TextOutput
 from ..transport.errors import Aborted, InvalidRequest, OmniError, StageError
 from . import pictures
+from .code import CodeRevisions
+from .digests import VERSION, Settings
 from .display import Display
 from .files import Saver, text_fields
 from .manifest import Manifest, Record
-from .prompts import Prompts, Row, derived_seed, digest
+from .overrides import overridden
+from .prompts import Prompts, Row, derived_seed
+from .resume import EarlierRun
 
 
-def run(source: Source, args: Namespace) -> int:
-    """Returns the exit status."""
+def run(in_file: Source, args: Namespace) -> int:
+    """Runs the config that `--set` makes of `in_file`. Returns the exit status."""
+    source = overridden(in_file, args.set)
     omni = Orchestrator(source, handle_signals=True)
+    if args.allow_changes and not args.resume:
+        raise InvalidRequest("--allow-changes has no effect without --resume")
     if args.resume and args.out is None:
         raise InvalidRequest("--resume needs the --out of the run to go on with")
     seed = None if args.seed is None else checked_seed(args.seed)
-    # Of the config as it was written: a moved folder or a new release's options are no change.
-    digests = {f"stages.{name}": digest(data) for name, data in source.data["stages"].items()}
-    digests["outputs"] = digest(sorted(omni.config.outputs))
     wanted, order = args.want and wanted_outputs(omni.config, args.want), omni.config.graph.order
     if wanted:
-        digests["--want"] = digest(sorted(wanted))
         needed = omni.config.graph.needed_for(wanted)
         order = [name for name in order if name in needed]
+    stages = {name: source.data["stages"][name] for name in order}
+    settings = Settings(stages, omni.config.outputs, wanted)
+    earlier = EarlierRun(settings, in_file.data["stages"], allow_changes=args.allow_changes)
     with tempfile.TemporaryFile() as spool:
         prompts = Prompts(args.prompt, args.prompts, spool, pictures.from_flags(args.file))
         with Manifest(args.out or _new_folder()) as manifest:
             if args.resume:
-                manifest.read(digests, seed, prompts)
+                earlier.read(manifest, seed, prompts)
             else:
                 manifest.check_unused()
-            todo = sum(row.id not in manifest.finished for row in prompts)
+            todo = sum(row.id not in earlier.finished for row in prompts)
             display = Display(order, todo, args.verbose)
-            batch = Batch(omni, prompts, manifest, display, digests, seed, wanted)
             if todo:
+                batch = Batch(
+                    omni,
+                    prompts=prompts,
+                    manifest=manifest,
+                    display=display,
+                    settings=settings,
+                    earlier=earlier,
+                    seed=seed,
+                )
                 with display:
                     anyio.run(batch.run, backend_options={"use_uvloop": True})
             else:
-                manifest.drop_unfinished(prompts)
+                manifest.drop_unfinished(prompts, earlier.finished)
 
     counts = [f"{display.ended - display.failed} finished"]
     counts += [f"{display.failed} failed"] * bool(display.failed)
@@ -97,23 +111,28 @@ def _rounded(value: Any) -> Any:
 
 
 class Batch:
+    """Runs the rows that are not finished, and saves each one as it ends."""
+
     def __init__(
         self,
         omni: Orchestrator,
+        *,
         prompts: Prompts,
         manifest: Manifest,
         display: Display,
-        config_digests: dict[str, str],
+        settings: Settings,
+        earlier: EarlierRun,
         seed: int | None,
-        wanted: list[str] | None = None,
     ) -> None:
-        self._wanted = wanted
         self._omni = omni
         self._prompts = prompts
         self._manifest = manifest
         self._display = display
-        self._config_digests = config_digests
-        seeds = (seed, manifest.run_seed, secrets.randbits(32))
+        self._settings = settings
+        self._wanted = settings.wanted
+        self._earlier = earlier
+        self._code = CodeRevisions({name: omni.config.stages[name] for name in settings.stages})
+        seeds = (seed, earlier.run_seed, secrets.randbits(32))
         self._run_seed = next(seed for seed in seeds if seed is not None)
 
     async def run(self) -> None:
@@ -130,10 +149,12 @@ class Batch:
 
     async def _run_rows(self) -> None:
         self._revisions = {name: each[0].revision for name, each in self._omni.health().items()}
-        self._manifest.check_revisions(self._revisions)
-        self._manifest.drop_unfinished(self._prompts)
+        self._earlier.check_models(self._omni.config.stages, self._revisions)
+        for name in self._earlier.changed_code(self._code.current):
+            self._display.say(f"stage {name!r} has new code; finished rows keep the old results")
+        self._manifest.drop_unfinished(self._prompts, self._earlier.finished)
         self._display.loaded()
-        rows = (row for row in self._prompts if row.id not in self._manifest.finished)
+        rows = (row for row in self._prompts if row.id not in self._earlier.finished)
         async with anyio.create_task_group() as tasks:
             for _ in range(min(self._omni.concurrency, len(self._prompts))):
                 tasks.start_soon(self._take_from, rows)
@@ -190,7 +211,10 @@ class Batch:
                     message = f"stage {each.stage!r}: its output cannot be saved: {refusal}"
                     error = error or StageError(message, stage=each.stage)
 
+        self._code.follow_restarts(self._omni.health())
+        code_revisions = self._code.current
         await anyio.to_thread.run_sync(save)
+        warnings = warnings + saver.warnings
         return Record(
             id=row.id,
             inputs=row.inputs,
@@ -199,12 +223,16 @@ class Batch:
             seed=seed,
             stages=stages,
             files=saver.files,
-            warnings=warnings + saver.warnings,
+            warnings=warnings,
             error=_error_entry(error) if error else None,
             seconds=round(seconds, 4),
             run_seed=self._run_seed,
             row_digest=row.digest,
-            config_digests=self._config_digests,
+            config_digests=self._settings.digests(
+                params=row.params, ran=stages, warned=bool(warnings)
+            ),
+            digest_version=VERSION,
+            code_revisions=code_revisions,
         )
 
     def _describe(self, done: StageDone, saver: Saver) -> dict[str, Any]:

@@ -114,7 +114,7 @@ def test_earlier_results_are_never_overwritten_and_a_change_is_refused(folder):
     folder.run(*rows, "--seed", "1")
     before = folder.lines("out/manifest.jsonl")
     assert "earlier results" in folder.run(*rows, status=2)
-    assert "in stages.f" in folder.run(*rows, "--resume", "--set", "f.retries=0", status=2)
+    assert "in stages.f" in folder.run(*rows, "--resume", "--set", "f.defaults.log=other", status=2)
     assert "seed was 1" in folder.run(*rows, "--resume", "--seed", "2", status=2)
     assert "2 finished earlier" in folder.run(*rows, "--resume")
     rows = folder.prompts('{"id": 1, "prompt": "other"}', "rows.jsonl")
@@ -159,26 +159,6 @@ def test_a_terminal_shows_text_while_it_streams(folder):
     os.close(screen)
 
 
-def test_a_manifest_of_format_1_is_resumed(folder):
-    folder.configure(
-        f={"type": "function", "call": "textwrap:dedent", "inputs": {"text": "request.prompt"}}
-    )
-    (folder.path / "out").mkdir()
-    (folder.path / "out/manifest.jsonl").write_text(FORMAT_1)
-    assert "1 finished, 1 finished earlier" in folder.run("old", "new", "--resume")
-    assert folder.lines("out/manifest.jsonl")[0] == FORMAT_1.strip()
-
-
-FORMAT_1 = (
-    '{"format":1,"id":"38467a63c11c4c05","inputs":{"prompt":"old"},"params":{},"seed":3,"stag'
-    'es":{"f":{"value":"old","params":{},"queue_s":0.0001,"run_s":0.0003,"largest_batch":1,"p'
-    'eak_memory_mb":47.4258}},"files":[],"warnings":[],"error":null,"seconds":0.0015,"run_see'
-    'd":3,"row_digest":"38467a63c11c4c05","config_digests":{"stages.f":"dbb3a714fc6aa262","ou'
-    'tputs":"235d824e85e73458"}}'
-    "\n"
-)
-
-
 @pytest.mark.system
 def test_ten_thousand_prompts_run_in_flat_memory(folder):
     sizes = []
@@ -215,6 +195,7 @@ def test_prompt_files_as_people_save_them(tmp_path):
         ("p.csv", b"prompt,seed", "expected a text file"),
         ("p.jsonl", b'{"prompt": "a"}\n{"prompt": ', "line 2: expected one JSON object"),
         ("p.jsonl", b'{"promt": "a"}', "line 1: promt: unknown key 'promt'; did you mean 'prompt'"),
+        ("p.jsonl", b'{"inputs": {"a": 1, "a": 2}}', "line 1: .* the key 'a' is given twice"),
         ("p.jsonl", b'{"seed": 1.5}', "line 1: seed"),
         ("p.jsonl", b'{"id": 1}\n{"id": "1"}', "line 2: an earlier row has the id '1'"),
     ],
