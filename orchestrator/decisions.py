@@ -49,11 +49,11 @@ class Decider:
         values: Mapping[str, Any],
         inputs: dict[str, Any],
         then: Callable[[Decision | OmniError], None],
-    ) -> None:
+    ) -> Callable[[], None] | None:
         """The user's functions get a thread, so that a slow one delays only its own request."""
         if not self._hooks:
             then(self._outcome(values, inputs))
-            return
+            return None
         loop, due = asyncio.get_running_loop(), [then]
 
         def answer(outcome: Decision | OmniError) -> None:
@@ -75,6 +75,7 @@ class Decider:
             threading.Thread(target=work, args=[dict(values)], daemon=True).start()
         except RuntimeError as refusal:
             answer(self._error(StageError, f"{' or '.join(self._hooks)} cannot run: {refusal}"))
+        return due.clear
 
     def _outcome(self, values: Mapping[str, Any], inputs: dict[str, Any]) -> Decision | OmniError:
         try:

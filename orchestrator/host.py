@@ -148,7 +148,7 @@ class Host:
         if delay is None:
             self.stop(error)
         else:
-            log.warning("restarting in %g s: %s", delay, error)
+            log.warning("restarting in %g s: %s", delay, f"{error}\n{error.traceback}".rstrip())
             self._forget(delay)
 
     def on_exit(self) -> None:

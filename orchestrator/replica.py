@@ -27,6 +27,7 @@ RECONNECT_S = 2.0  # an attached stage that has failed is still tried, as that c
 # A turn's requests leave in one frame, to share a batch. A stage that is quicker than this process
 # gains more by starting on the first of them while the rest are made ready.
 QUICK_S, EARLY_FRAME = 0.001, 32
+FAILING_AFTER = 20  # requests in a row on which the stage's code raised; health then says so
 _ENDINGS = (Done, Failed, Dropped)
 
 
@@ -81,6 +82,7 @@ class Replica:
         self._lowest: float | None = None
         self._quick = False
         self._sent = 0
+        self._failures_in_a_row = 0
         self.active_at = 0.0
         self._launch()
 
@@ -116,7 +118,12 @@ class Replica:
         if isinstance(message, _ENDINGS):
             if (visit := self.visits.pop(message.id, None)) is not None:
                 visit.replica = None
-            self._quick = isinstance(message, Done) and message.stats.run_s < QUICK_S
+            if isinstance(message, Done):
+                self._quick, self._failures_in_a_row = message.stats.run_s < QUICK_S, 0
+            else:
+                self._quick = False
+                if isinstance(message, Failed) and message.fault.kind == "StageError":
+                    self._failures_in_a_row += 1
             if self.policy.strikes and not isinstance(message, Dropped):
                 self.policy.clear()
             self._isolating, self._lowest = False, None
@@ -219,7 +226,7 @@ class Replica:
 
     def _serve(self) -> None:
         assert self.ready is not None
-        self._served_since = time.monotonic()
+        self._served_since, self._failures_in_a_row = time.monotonic(), 0
         self._shares_threads = self.ready.shares_threads and not self._remote
         self._planned = False
         if self.state == "failed":  # an attached stage has come back
@@ -248,7 +255,7 @@ class Replica:
             if self.ready is not None:  # a first load that fails is the config's fault
                 delay = self.policy.on_death(served_s, excused=excused)
                 plan = "giving up" if delay is None else f"restarting in {delay:g} s"
-                log.warning("%s: %s", plan, error)
+                log.warning("%s: %s", plan, f"{error}\n{error.traceback}".rstrip())
             if delay is not None:
                 self._restarts += 1
                 self._backoff = self._loop.call_later(delay, self._relaunch)
@@ -323,10 +330,17 @@ class Replica:
             self._changed.clear()
             await self._changed.wait()
 
+    def _reason(self) -> str:
+        if self.state in ("restarting", "failed") and not self._planned:
+            return str(self.last_error)
+        reasons = [self.ready.reason if self.ready else ""]
+        if self._failures_in_a_row >= FAILING_AFTER:
+            reasons.append(f"its last {self._failures_in_a_row} requests all failed")
+        return "; ".join(filter(None, reasons))
+
     def health(self) -> ReplicaHealth:
         ready = self.ready
         held = {rank: size for rank, (_, size) in enumerate(ready.ranks if ready else ())}
-        down = self.state in ("restarting", "failed") and not self._planned
         shown = {"stopping": "draining", "ready": "asleep" if self._record.asleep else "ready"}
         return ReplicaHealth(
             shown.get(self.state, self.state),
@@ -335,7 +349,7 @@ class Replica:
             [Rank(pid, held.get(rank, 0)) for rank, pid in enumerate(self.client.pids)],
             len(self.visits),
             mode=ready.mode if ready else "",
-            reason=str(self.last_error) if down else ready.reason if ready else "",
+            reason=self._reason(),
             revision=ready.revision if ready else None,
             index=self.index,
             weight_version=self._record.version,

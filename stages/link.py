@@ -137,7 +137,10 @@ class Link:
                 rank = f" (rank {self._load.rank})" * bool(self._rank)
                 self._die(error_of(fault, self._name, f"{rank} failed to load"))
             case Died(fault):
-                text = f"{self._label} died: {fault.message}"
+                # An exception's text may quote any request, so only its type is in the message.
+                raised = fault.kind != "StageDied" and fault.traceback
+                cause = fault.message.partition(":")[0] if raised else fault.message
+                text = f"{self._label} died: {cause}"
                 self._die(StageDied(text, stage=self._name, traceback=fault.traceback))
 
     def _greet(self, hello: Hello) -> None:
@@ -210,9 +213,10 @@ class Link:
         self._watcher.on_exit()
 
     def _death(self, how: str) -> StageDied:
-        if output := self._launcher.last_output():
-            how += f". Its last output:\n{output}"
-        return StageDied(f"{self._label} {how}", stage=self._name)
+        """The output may quote any request, so it stays out of the message, which clients see."""
+        output = self._launcher.last_output()
+        trace = output and f"Its last output:\n{output}"
+        return StageDied(f"{self._label} {how}", stage=self._name, traceback=trace)
 
     def _die(self, error: OmniError) -> None:
         """Where the sentinel, the process watch, the heartbeat and the init timeout all end."""

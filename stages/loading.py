@@ -24,6 +24,8 @@ class Component(Struct, frozen=True, forbid_unknown_fields=True):
     kind: str | None = field(default=None, name="class")
     """A class of diffusers or transformers, or your own. Default: from its config, else the
     pipeline's."""
+    dtype: Literal["float32", "float16", "bfloat16"] | None = None
+    """The precision of its weights, as in `vae: {dtype: float32}` for Wan. Default: the stage's."""
     load_kwargs: dict[str, Any] = {}
     """For its `from_pretrained` or `from_single_file`, such as `revision`, `variant` or
     `config`."""

@@ -60,6 +60,12 @@ def place(titles: list[str], options: StageOptions) -> tuple[list["RayRank"], in
     wanted, gpus = options.run_site.resources or Resources(), 0.0
     if isinstance(options, ModelOptions):
         gpus = options.device == "cuda" or (options.device is None and "GPU" in _cluster)
+        if not gpus and options.device is None and wanted.gpus is None:
+            log.warning(
+                "[%s] runs on the CPU, as Ray had no GPU at the start. Set `device: cuda` to wait "
+                "for one, with a `connect_timeout` in which the cluster can scale up",
+                titles[0],
+            )
     bundle = wanted.custom | {
         "CPU": (options.threads or 1) if wanted.cpus is None else wanted.cpus,
         "GPU": float(gpus) if wanted.gpus is None else wanted.gpus,

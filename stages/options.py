@@ -19,6 +19,7 @@ from .sites import Resources, Site
 MAX_SEED = 2**63 - 1
 MAX_REPLICAS = 256
 HEARTBEAT_S = 10
+STEP_TIMEOUT_S = 3600
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 WEIGHT_FILES = (".safetensors", ".ckpt", ".gguf", ".pt", ".pth", ".bin")
 
@@ -80,9 +81,9 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     Default: the busy stages share the cores."""
     init_timeout: Seconds = 600
     """Seconds to load and warm up. A hub download stops the clock, and its end restarts it."""
-    step_timeout: Seconds | None = None
+    step_timeout: Seconds | None = STEP_TIMEOUT_S
     """Seconds for one step, or one `await`ed call, beyond which the process is ended. It uses
-    SIGALRM. Default: no limit."""
+    SIGALRM. `null` sets no limit, and an inline stage has none."""
     stall_timeout: Seconds = 60
     """Seconds that a request which is [paused for its reader](failures.md#back-pressure) may keep
     others waiting."""
@@ -165,7 +166,7 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             of_a_process = {
                 "env": bool(options.env),
                 "devices": options.devices is not None,
-                "step_timeout": options.step_timeout is not None,
+                "step_timeout": options.step_timeout not in (None, STEP_TIMEOUT_S),
                 "heartbeat_timeout": options.heartbeat_timeout != HEARTBEAT_S,
             }
             for name, given in of_a_process.items():
@@ -296,7 +297,7 @@ class ModelOptions(StageOptions, frozen=True, kw_only=True):
 
 def check_no_dtype(option: str, load_kwargs: Mapping[str, Any]) -> None:
     if own := {"dtype", "torch_dtype"}.intersection(load_kwargs):
-        raise ConfigError(f"{option}.{own.pop()}: use the stage's own `dtype` option")
+        raise ConfigError(f"{option}.{own.pop()}: use the `dtype` option instead")
 
 
 def located_model(option: str, model: str, folder: Path, takes_files: bool) -> str:

@@ -30,6 +30,7 @@ from ..transport.messages import (
     Threads,
 )
 from .depot import Depot
+from .device_errors import check_device
 from .engine import Engine, Job, fault_of
 from .extension import extend
 from .memory import PeakMemory, give_back, is_out_of_memory
@@ -58,7 +59,7 @@ class Worker:
         self._rank = rank
         self._options = options
         self._scheduler = Scheduler(engine.limits)
-        self._watchdog = Watchdog(options.step_timeout)
+        self._watchdog = Watchdog(None if options.inline else options.step_timeout)
         self._jobs: dict[int, Job[Any]] = {}
         self._transforms = Transforms(options)
         self._memory = PeakMemory()
@@ -82,6 +83,8 @@ class Worker:
             self._announce()
             self._channel.flush()
             idle = not (self._jobs or self._engine.has_own_work())
+            if idle:
+                self._watchdog.rest()
             if (messages := self._channel.receive(idle)) is not None:
                 for message in messages:
                     self._handle(message)
@@ -141,6 +144,7 @@ class Worker:
             job.inputs = self._transforms.of_inputs(job.inputs, job.submit.inlet)
             self._engine.open(job)
         except Exception as error:
+            check_device(error)
             self._channel.send(Failed(job.id, fault_of(error)))
         else:
             self._jobs[job.id] = job
@@ -179,6 +183,7 @@ class Worker:
                 self._engine.step(jobs)
             failure = None
         except Exception as error:
+            check_device(error)
             failure = error
         self._watchdog.stop()
         if timed:
@@ -205,10 +210,10 @@ class Worker:
         self._scheduler.shrink(fit)
 
     def _wait(self) -> None:
-        if self._watchdog.limit:
-            jobs = (job for job in self._jobs.values() if not job.waits_for_others)
-            if awaiting := [job.step_began for job in jobs if job.need is None]:
-                self._watchdog.start_from(min(awaiting))
+        jobs = self._jobs.values()
+        self._watchdog.start_from_oldest(
+            job.step_began for job in jobs if job.need is None and not job.waits_for_others
+        )
         moved = self._engine.wait(self._channel.fd)
         self._watchdog.stop()
         self._report(moved)
@@ -248,6 +253,7 @@ class Worker:
             if job.crowd:
                 self._shrink(job.crowd, job.crowd // 2)
         if job.error is not None:
+            check_device(job.error)
             self._channel.send(Failed(job.id, fault_of(job.error)))
         self._close(job)
 
@@ -276,6 +282,7 @@ class Worker:
             self._announce()  # the caller may rely on what its call has changed
             self._channel.send(Reply(call.id, answer))
         except Exception as error:
+            check_device(error)
             self._channel.send(Failed(call.id, fault_of(error)))
         self._watchdog.stop()
 

@@ -1,17 +1,14 @@
 """What text and diffusion stages share: a model's device, dtype, revision and size."""
 
-import hashlib
-import os
 import threading
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import resolve_revision
 
 from ..stages.options import ModelOptions
 from ..transport.errors import ConfigError
+from . import pins
 from .engine import Engine, State
 
 # While they load, transformers and accelerate patch torch for all threads. Two inline stages that
@@ -26,21 +23,11 @@ class ModelEngine(Engine[State]):
         self.device = _device(options.device)
         name = options.dtype or ("float32" if self.device.type == "cpu" else None)
         self.dtype: torch.dtype | None = getattr(torch, name) if name else None  # the checkpoint's
-        self.load_kwargs: dict[str, Any] = dict(options.load_kwargs)
+        # Every file comes from the one commit that is reported.
+        self.load_kwargs = pins.pinned(options.model, pins.model_kwargs(options))
         # Left unset, transformers would ask on the terminal.
         self.load_kwargs.setdefault("trust_remote_code", bool(options.trust_remote_code))
-        if os.path.isdir(options.model) or os.path.isabs(options.model):
-            self.revision = _fingerprint(Path(options.model))
-        else:  # every file comes from the one commit that is reported
-            passed_on = ("cache_dir", "local_files_only", "token")
-            pinned = self.load_kwargs["revision"] = resolve_revision(
-                options.model,
-                revision=options.revision or self.load_kwargs.get("revision") or "main",
-                **{key: value for key, value in self.load_kwargs.items() if key in passed_on},
-            )
-            self.revision = pinned.resolved
-        if options.lora_path and os.path.isabs(options.lora_path):
-            self.revision = f"{self.revision}+{_fingerprint(Path(options.lora_path))}"
+        self.revision = pins.revision_of(options)
 
     @property
     def hub_kwargs(self) -> dict[str, Any]:
@@ -56,6 +43,8 @@ class ModelEngine(Engine[State]):
 
 def global_generators(device: torch.device) -> list[torch.Generator]:
     """What code that is given no generator draws from: the CPU's, then the device's own."""
+    if device.type == "mps":  # it has one generator, and no public name for it
+        return [torch.default_generator, torch.mps._get_default_mps_generator()]
     devices = getattr(torch.get_device_module(device), "default_generators", None)
     return [torch.default_generator, *([devices[device.index or 0]] if devices else [])]
 
@@ -94,18 +83,3 @@ def _device(asked: str | int | None) -> torch.device:
     if count > 1:
         torch.accelerator.set_device_index(int(index or 0))
     return torch.device(present.type, int(index or 0))
-
-
-def _fingerprint(model: Path) -> str:
-    """Stands in for a commit: a hash of each model file's name, size, and first and last MB."""
-    digest = hashlib.sha256()
-    kinds = (".json", ".safetensors", ".bin", ".model", ".jinja")
-    for path in sorted([model, *model.glob("*"), *model.glob("[!.]*/*")]):
-        if (path == model or path.suffix in kinds) and path.is_file():
-            size = path.stat().st_size
-            digest.update(os.fsencode(f"{path.relative_to(model)}:{size}"))
-            with path.open("rb") as file:
-                digest.update(file.read(2**20))
-                file.seek(max(file.tell(), size - 2**20))
-                digest.update(file.read())
-    return f"local-{digest.hexdigest()[:16]}"

@@ -128,7 +128,8 @@ def test_a_rank_that_raises_alone_or_stops_cannot_hang_the_others(tmp_path):
         trap = ["transformer", "transformer_blocks.1.ff", "error"]
         omni.collective_rpc("p", "set_trap", trap, rank=1)
         painter.check(omni, 2)
-        assert "rank 1) died: Diverged: it alone raised ZeroDivisionError" in str(failures[0].error)
+        assert "rank 1) died: Diverged" in str(failures[0].error)
+        assert "it alone raised ZeroDivisionError" in failures[0].error.traceback
         assert "witness.py" in failures[0].error.traceback
 
         os.kill(rank_pids(omni)[1], signal.SIGSTOP)

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.anyio
         ("kill", "was killed by SIGKILL"),
         ("segfault", "was killed by SIGSEGV.*steps.py"),
         ("exit", "exited with status 139"),
-        ("_exit", "exited with status 3. Its last output:\nmy last words"),
+        ("_exit", "exited with status 3\n.*Its last output:\nmy last words"),
         ("interrupt", "died: KeyboardInterrupt"),
     ],
 )
@@ -255,7 +255,7 @@ async def test_titles_and_logs_name_stage_and_replica_and_records_keep_their_lev
 
 async def test_a_stage_that_exits_does_not_wait_for_its_threads():
     async with Orchestrator(one("exit_with_a_thread_running", retries=0)) as omni:
-        with pytest.raises(StageDied, match=r"exited with status 1. Its last output:\nno more"):
+        with pytest.raises(StageDied, match=r"(?s)status 1\n.*Its last output:\nno more"):
             await omni.generate({})
 
 

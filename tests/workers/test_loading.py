@@ -225,7 +225,7 @@ def test_a_single_file_loads_with_the_components_that_it_lacks(tmp_path, plain):
     assert distance(output.images[0], expected) <= 1 < distance(expected, plain)
     assert distance(picture(components={"transformer": {"model": str(file)}}), expected) <= 1
     _, untuned = served(TRANSFORMER, load_kwargs=config, components=lacking)
-    assert replica.revision.startswith("local-") and replica.revision != untuned.revision
+    assert replica.revision.startswith("local2-") and replica.revision != untuned.revision
     assert checkpoint_dtype(file, None) == torch.float32
 
 

@@ -128,6 +128,7 @@ class Follower(_Rank):
         while self._serving:
             self._announce()
             self._channel.flush()
+            self._watchdog.rest()
             match self._codec.decode(self._broadcast(b""))[0]:
                 case Step(ids, marks):
                     if self._marks(ids) != marks:
