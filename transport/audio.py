@@ -2,20 +2,16 @@
 
 import io
 import math
-import os
 import wave
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Iterable
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-if TYPE_CHECKING:
-    from av import AudioFrame
+from .recordings import Source
+from .recordings import frames as frames
 
-Content = bytes | bytearray | memoryview
-Source = str | os.PathLike[str] | Content
 MAX_SAMPLES = 10**9  # of all channels together: 2.9 hours of 48 kHz stereo, and just under 4 GiB
 _RESAMPLED_AT_ONCE = 2**20
 
@@ -34,13 +30,13 @@ class Audio:
             raise ValueError(f"expected audio of up to 8 channels x samples, got {shape}")
 
     @classmethod
-    def read(cls, source: Source, max_seconds: float = math.inf) -> Self:
+    def read(cls, source: Source, max_seconds: float = math.inf, max_samples: float = math.inf) -> Self:
         """The first sound track of a file, or of a file's bytes, in any format that FFmpeg has."""
         data, rate, channels = bytearray(), 0, 0
         for frame in frames(source):
             rate, channels = frame.sample_rate, frame.layout.nb_channels
             data += frame.to_ndarray().data
-            _check_length(len(data) // 4)
+            _check_length(len(data) // 4, max_samples)
             if len(data) // 4 > max_seconds * rate * channels:
                 raise ValueError(f"it is longer than the limit of {max_seconds:g} s")
         samples = np.frombuffer(data, np.float32)
@@ -112,29 +108,6 @@ class Audio:
         return f"Audio({self.seconds:.2f} s, {self.sample_rate} Hz, {channels})"
 
 
-def frames(source: Source) -> Iterator["AudioFrame"]:
-    """Decodes as it goes, to interleaved floats. There is at least one frame."""
-    import av
-
-    # A playlist is a format too, and would have FFmpeg open whatever it names.
-    options, silent = {"protocol_whitelist": "none"}, True
-    try:
-        with (
-            io.BytesIO(source) if isinstance(source, Content) else open(source, "rb") as file,
-            av.open(file, "r", container_options=options, metadata_errors="ignore") as container,
-        ):
-            interleaved = av.AudioResampler("flt")
-            for packet in container.demux(audio=0) if container.streams.audio else ():
-                with suppress(av.InvalidDataError):  # as players do: mp3s carry tags and padding
-                    for frame in packet.decode():
-                        silent = False
-                        yield from interleaved.resample(frame)
-    except av.FFmpegError as error:
-        raise ValueError(f"it cannot be read as audio: {error.strerror}") from error
-    if silent:
-        raise ValueError("it has no sound")
-
-
 def floats(values: Any, kind: str) -> NDArray[np.float32]:
     """From an array, a tensor or lists. Integers are refused, as their full scale is unknown."""
     if is_tensor(values):
@@ -163,6 +136,6 @@ def _rate(rate: Any) -> int:
     return int(rate)
 
 
-def _check_length(samples: int) -> None:
-    if samples > MAX_SAMPLES:
-        raise ValueError(f"it is longer than the limit of {MAX_SAMPLES:,} samples")
+def _check_length(samples: int, limit: float = math.inf) -> None:
+    if samples > (limit := min(limit, MAX_SAMPLES)):
+        raise ValueError(f"it is longer than the limit of {limit:,.0f} samples")

@@ -14,8 +14,13 @@ from omnistage.transport import audio
 from tests.stages.test_media import tones
 
 
-def encoded(samples, rate, format="wav", codec="pcm_s16le", **tags):
-    file, layout = io.BytesIO(), f"{len(samples)}c"
+class Pipe(io.BytesIO):
+    def seekable(self):
+        return False
+
+
+def encoded(samples, rate, format="wav", codec="pcm_s16le", live=False, **tags):
+    file, layout = (Pipe if live else io.BytesIO)(), f"{len(samples)}c"
     frame = av.AudioFrame.from_ndarray(np.float32(samples.T).reshape(1, -1), "flt", layout)
     frame.sample_rate, frame.pts = rate, 0
     with av.open(file, "w", format=format) as container:
@@ -51,6 +56,50 @@ def test_padding_and_tags_within_an_mp3_are_passed_over():
     mp3 = encoded(tones(48_000, 440), 48_000, "mp3", "mp3", title="a")
     assert np.array_equal(Audio.read(mp3 + bytes(3000)).samples[:48_000], Audio.read(mp3).samples)
     assert Audio.read(mp3 + mp3).seconds == pytest.approx(2, abs=0.1)
+
+
+NOISE = np.random.default_rng(0).uniform(-0.3, 0.3, (1, 4 * 48_000))
+COMPRESSED = [("mp3", "mp3"), ("adts", "aac"), ("flac", "flac"), ("ogg", "libopus")]
+COMPRESSED += [("webm", "libopus"), ("ipod", "aac")]
+
+
+@pytest.mark.parametrize(("format", "codec"), COMPRESSED)
+def test_a_recording_with_a_hole_is_refused_and_one_with_padding_is_whole(format, codec):
+    data = encoded(NOISE, 48_000, format, codec)
+    third = len(data) // 3
+    with pytest.raises(ValueError, match="it is damaged"):
+        Audio.read(data[:third] + bytes(third // 2) + data[third + third // 2 :])
+    for tail in (bytes(5000), b"TAG" + bytes(125)):
+        assert Audio.read(data + tail).seconds == pytest.approx(4, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("format", "codec"),
+    [("wav", "pcm_s16le"), ("mp3", "mp3"), ("flac", "flac"), ("webm", "libopus")],
+)
+def test_a_recording_may_state_no_length_but_not_more_than_it_has(format, codec):
+    live = Audio.read(encoded(NOISE, 48_000, format, codec, live=True))
+    assert live.seconds == pytest.approx(4, abs=0.05)
+    data = encoded(NOISE, 48_000, format, codec)
+    with pytest.raises(ValueError, match=r"of the 4\.0 s that its header states"):
+        Audio.read(data[: len(data) // 2])
+
+
+def test_a_live_recording_may_pause():
+    with av.open(file := Pipe(), "w", format="webm") as container:
+        stream = container.add_stream("libopus", 48_000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(np.float32(NOISE), "flt", "mono")
+        frame.sample_rate, frame.pts = 48_000, 0
+        for index, packet in enumerate(stream.encode(frame) + stream.encode()):
+            packet.pts = packet.dts = packet.pts + 48_000 * (index > 100)
+            container.mux(packet)
+    assert Audio.read(file.getvalue()).seconds == pytest.approx(4, abs=0.05)
+
+
+def test_joined_recordings_of_different_rates_are_refused():
+    parts = [encoded(tones(rate, 440), rate, "mp3", "mp3") for rate in (48_000, 32_000)]
+    with pytest.raises(ValueError, match="differ in sample rate"):
+        Audio.read(b"".join(parts))
 
 
 def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch):
