@@ -8,7 +8,7 @@ from ..transport.errors import ConfigError, StageDied
 from ..transport.tcp import TcpChannel
 from .launcher import Ending, Launcher
 from .options import StageOptions
-from .sites import key_for
+from .sites import KEY_VARIABLE, key_for
 
 
 class Claim(NamedTuple):
@@ -52,8 +52,9 @@ class Attachment(Launcher):
             how = f"that was closed, or silent for its heartbeat_timeout of {self._heartbeat_s:g} s"
             self._end(StageDied(f"lost its link to {self._address}: {how}"))
         else:
-            key = "it has another key or none" if self._key else "it wants a key"
-            self._end(ConfigError(f"hung up at {self._address}: {key}, or no stage listens there"))
+            why = "it has another key, or no stage listens there"
+            remedy = f"another user or machine needs its key, in {KEY_VARIABLE} or `key_file`"
+            self._end(ConfigError(f"hung up at {self._address}: {why}; {remedy}"))
 
     def _end(self, ending: Ending = 0) -> None:
         self._timer.cancel()

@@ -45,6 +45,8 @@ class ServeOptions(Struct, frozen=True, forbid_unknown_fields=True):
     """Maps OpenAI's routes onto stages, or turns them off."""
     max_body: Size = "64MiB"
     """The most in a body, and separately in all that its URLs hold."""
+    max_values: Count = 2**20
+    """The most JSON values in a body. An `$array` counts as one."""
     max_pixels: Count = 4096 * 4096
     """The largest picture or frame to make, and the largest picture to edit."""
     max_input_pixels: Count = 2**27
@@ -52,13 +54,14 @@ class ServeOptions(Struct, frozen=True, forbid_unknown_fields=True):
     max_steps: Count = 1000
     """Bounds any parameter whose name ends in `steps`, and `sigmas`."""
     max_n: Count = 16
-    """The most choices, or outputs of a diffusion stage."""
+    """The most choices, outputs of a diffusion stage, beams, or sequences to return."""
     max_frames: Count = 1024
     """The most frames in a video."""
     max_audio_seconds: Seconds = 3600
     """Bounds all the sound that one request brings, and a clip's requested length."""
     max_stored: Size = "1GiB"
-    """Memory for finished videos, and for pictures answered as URLs. The oldest goes first."""
+    """Memory for finished videos, and for pictures answered as URLs. The API key that holds most
+    loses its oldest first."""
     keep_seconds: Seconds = 3600
     """How long those videos and pictures are kept. A restart loses them."""
     allow_media_from: list[str] = []

@@ -1,7 +1,10 @@
 """The options that put a stage on another machine: an address to attach to, or Ray."""
 
 import os
+import secrets
+from contextlib import suppress
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -78,9 +81,11 @@ class Site(Struct, frozen=True):
         return {"key_file": os.path.abspath(folder / os.path.expanduser(self.key_file))}
 
 
-def key_for(address: str, key_file: str | Path | None) -> str | None:
-    """The secret that both ends share. Only loopback may go without."""
+def key_for(address: str, key_file: str | Path | None) -> str:
+    """Return the secret that both ends share. On loopback, it defaults to this user's own."""
     source, key = KEY_VARIABLE, os.environ.get(KEY_VARIABLE)
+    if key is None and key_file is None and endpoint("address", address).is_loopback:
+        key_file = _own_key_file()
     if key_file is not None:
         source = str(key_file)
         try:
@@ -88,11 +93,31 @@ def key_for(address: str, key_file: str | Path | None) -> str | None:
         except (OSError, UnicodeError) as error:
             raise ConfigError(f"the key file {key_file} cannot be read as text: {error}") from None
     how = "make one with `openssl rand -hex 32`"
-    if key is None and not endpoint("address", address).is_loopback:
+    if key is None:
         raise ConfigError(
             f"{address} is not loopback, so both ends need the same key, in {KEY_VARIABLE} or in "
             f"a key file; {how}"
         )
-    if key is not None and len(key := key.strip()) < SHORTEST_KEY:
+    if len(key := key.strip()) < SHORTEST_KEY:
         raise ConfigError(f"the key in {source} has under {SHORTEST_KEY} characters; {how}")
     return key
+
+
+def _own_key_file() -> Path:
+    """Return the file of this user's key, which whichever end comes first generates."""
+    home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    path = Path(home, "omnistage", "stage.key")
+    try:
+        if not path.exists():
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            # A link appears whole, and never replaces the key that the other end has just made.
+            with NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
+                print(secrets.token_hex(32), file=draft, flush=True)
+                os.link(draft.name, path)
+        status = path.stat()
+    except OSError as error:
+        remedy = f"give both ends the same key, in {KEY_VARIABLE} or in a key file"
+        raise ConfigError(f"no key can be kept in {path}: {error.strerror}; {remedy}") from None
+    if status.st_mode & 0o077 or status.st_uid != os.geteuid():
+        raise ConfigError(f"other users can read or change {path}; delete it to get a new key")
+    return path

@@ -3,6 +3,7 @@
 import ipaddress
 import logging
 import os
+import re
 import resource
 import socket
 from argparse import Namespace
@@ -13,8 +14,9 @@ import uvloop
 
 from ..orchestrator.sources import Source
 from ..orchestrator.watched import Watched
+from ..server.access import Access
 from ..server.running import run
-from ..server.service import Access, Service
+from ..server.service import Service
 from ..transport.errors import ConfigError
 from .logs import show_log
 
@@ -26,9 +28,9 @@ log = logging.getLogger("omnistage")
 
 def serve(source: Source, args: Namespace) -> int:
     """Returns the exit status."""
-    api_key, admin_key = _key(args.api_key, "API"), _key(args.admin_key, "ADMIN")
-    if admin_key is not None and admin_key == api_key:
-        raise ConfigError("the admin key must differ from the API key")
+    api_keys, admin_key = _api_keys(args.api_key), _admin_key(args.admin_key)
+    if admin_key in api_keys:
+        raise ConfigError("the admin key must differ from every API key")
     omni = Watched(source)
     tracing = _tracing() if args.otel else None
     show_log(args.verbose)
@@ -37,20 +39,35 @@ def serve(source: Source, args: Namespace) -> int:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with _listening(args.host, args.port) as listener:
         host, port = listener.getsockname()[:2]
-        access = Access(api_key, admin_key, ipaddress.ip_address(host).is_loopback)
-        if not access.loopback and api_key is None:
+        loopback = ipaddress.ip_address(host).is_loopback
+        access = Access(api_keys, admin_key, loopback)
+        if not loopback and not api_keys:
             log.warning("anyone who can reach %s can use this server; --api-key stops that", host)
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         signal = uvloop.run(run(Service(omni, access, tracing), listener, url, args.verbose))
     return 128 + signal if signal else 1
 
 
-def _key(given: str | None, kind: str) -> str | None:
-    """An empty one is most likely a variable that was not set, and must not open the server."""
-    variable = f"OMNISTAGE_{kind}_KEY"
-    key = os.environ.get(variable) if given is None else given
-    if key is not None and not ((key := key.strip()) and key.isascii() and key.isprintable()):
-        raise ConfigError(f"--{kind.lower()}-key or {variable}: expected printable ASCII text")
+def _api_keys(flags: list[str] | None) -> list[str]:
+    flags = [flags] if isinstance(flags, str) else flags
+    if flags:
+        return [_checked("--api-key", key) for key in flags]
+    one, several = os.environ.get("OMNISTAGE_API_KEY"), os.environ.get("OMNISTAGE_API_KEYS")
+    keys = [] if one is None else [_checked("OMNISTAGE_API_KEY", one)]
+    if several is not None:
+        keys += [_checked("OMNISTAGE_API_KEYS", key) for key in re.split("[,\n]", several.strip())]
+    return keys
+
+
+def _admin_key(flag: str | None) -> str | None:
+    key = os.environ.get("OMNISTAGE_ADMIN_KEY") if flag is None else flag
+    return None if key is None else _checked("--admin-key or OMNISTAGE_ADMIN_KEY", key)
+
+
+def _checked(source: str, key: str) -> str:
+    """An empty key is most likely a variable that was not set, and must not open the server."""
+    if not ((key := key.strip()) and key.isascii() and key.isprintable()):
+        raise ConfigError(f"{source}: expected printable ASCII text, and no empty key")
     return key
 
 

@@ -38,7 +38,7 @@ def application(service: Service) -> Starlette:
 
     groups = (native, chat, completions, images, speech, transcriptions, videos, status)
     endpoints = [endpoint for group in groups for endpoint in group.ENDPOINTS]
-    endpoints += admin.ENDPOINTS if service.access.admin_key else []
+    endpoints += admin.ENDPOINTS if service.access.has_key("admin") else []
     endpoints.append(Endpoint("GET", "/openapi.json", "This document", described))
     routes, fixed = [], dict[tuple[str, str], Exchange]()
     for path, group in groupby(endpoints, key=lambda endpoint: endpoint.path):

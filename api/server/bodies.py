@@ -1,11 +1,12 @@
 """From a request's JSON or form to a struct, and the fields that the struct does not name."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar, get_args
 
+import anyio.to_thread
 import msgspec
 from msgspec import Meta, Struct, structs
 from starlette.datastructures import UploadFile
@@ -13,15 +14,19 @@ from starlette.requests import Request
 from starlette.types import Message
 
 from ..stages.convert import convert
+from ..stages.serving import ServeOptions
 from ..transport.errors import InvalidRequest
 from .errors import Refusal, invalid, unsupported
 
 MAX_DEPTH = 64
 MAX_FILES = 64
+_LARGE_BYTES = 2**16
 _ENVELOPES = ("extra_body", "extra_params")
 File = Annotated[Any, Meta(extra_json_schema={"type": "string", "format": "binary"})]
+Salt = Annotated[str, Meta(min_length=1, max_length=256)]
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 B = TypeVar("B", bound=Struct)
+T = TypeVar("T")
 
 
 class OpenAIBody(Struct, kw_only=True):
@@ -36,17 +41,78 @@ class OpenAIBody(Struct, kw_only=True):
     params: dict[str, dict[str, Any]] = {}
     timeout: float | None = None
     priority: int | None = None
+    cache_salt: Salt | None = None
 
 
-async def read(request: Request, kind: type[B], limit: int, takes_forms: bool) -> dict[str, Any]:
-    request = _limited(request, limit)
+async def read(
+    request: Request, kind: type[B], options: ServeOptions, takes_forms: bool
+) -> tuple[dict[str, Any], int]:
+    """Return the body's fields, and its size in bytes."""
+    limit, values = int(options.max_body), _Values(options.max_values)
+    body = _Limited(request, limit)
+    request = Request(request.scope, body.receive)
     sent_as = request.headers.get("content-type", "").lower() if takes_forms else ""
-    if sent_as.startswith("multipart/form-data"):
-        return await _form(request, kind, limit)
-    data = (await request.body()).removeprefix(b"\xef\xbb\xbf")
-    # `curl -d` calls JSON a form too.
-    if "urlencoded" in sent_as and not data.lstrip().startswith(b"{"):
-        return await _form(request, kind, limit)
+    if not sent_as.startswith("multipart/form-data"):
+        data = (await request.body()).removeprefix(b"\xef\xbb\xbf")
+        # `curl -d` calls JSON a form too.
+        if "urlencoded" not in sent_as or data.lstrip().startswith(b"{"):
+            return await sized(body.size, _json, data, values), body.size
+    async with request.form(max_files=MAX_FILES, max_part_size=limit) as form:
+        parts = {key: [await _content(each) for each in form.getlist(key)] for key in form}
+    return await sized(body.size, _form, parts, kind, values), body.size
+
+
+async def sized(size: int, work: Callable[..., T], *arguments: Any) -> T:
+    """Do work on a body of `size` bytes: in a thread if it is large, so that no other call waits."""
+    if size < _LARGE_BYTES:
+        return work(*arguments)
+    return await anyio.to_thread.run_sync(work, *arguments)
+
+
+class _Limited:
+    """Receives a body, and refuses it as soon as it is over `max_body`."""
+
+    def __init__(self, request: Request, limit: int) -> None:
+        self._request, self._limit, self.size = request, limit, 0
+        self._check(int(request.headers.get("content-length", 0)))
+
+    async def receive(self) -> Message:
+        message = await self._request.receive()
+        self.size += len(message.get("body", b""))
+        self._check(self.size)
+        return message
+
+    def _check(self, size: int) -> None:
+        if size > self._limit:
+            raise Refusal(413, "body_too_large", f"the body is over max_body, {self._limit} bytes")
+
+
+class _Values:
+    """Counts a body's JSON values before they are parsed, since a parser holds the GIL."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = self._left = limit
+
+    def count(self, data: bytes) -> None:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+        in_string = 0
+        for start in range(0, len(data), _LARGE_BYTES):
+            pieces = data[start : start + _LARGE_BYTES].split(b'"')
+            syntax = b"".join(pieces[in_string::2])
+            in_string = (in_string + len(pieces) - 1) % 2
+            self._left -= syntax.count(b",") + syntax.count(b"[") + syntax.count(b"{")
+            if self._left < 0:
+                problem = f"the body has over max_values, {self._limit} JSON values"
+                remedy = 'send many numbers as {"$array": URL}'
+                raise Refusal(413, "body_too_large", f"{problem}; {remedy}")
+
+    def may_be_over(self, data: bytes) -> bool:
+        return len(data) > self._left
+
+
+def _json(data: bytes, values: _Values) -> dict[str, Any]:
+    if values.may_be_over(data):
+        values.count(data)
     try:
         fields = _decode(data or b"{}")
     except (ValueError, RecursionError) as error:
@@ -56,41 +122,25 @@ async def read(request: Request, kind: type[B], limit: int, takes_forms: bool) -
     return fields
 
 
-def _limited(request: Request, limit: int) -> Request:
-    received = 0
-
-    def check(size: int) -> None:
-        if size > limit:
-            raise Refusal(413, "body_too_large", f"the body is over max_body, {limit} bytes")
-
-    async def receive() -> Message:
-        nonlocal received
-        message = await request.receive()
-        received += len(message.get("body", b""))
-        check(received)
-        return message
-
-    check(int(request.headers.get("content-length", 0)))
-    return Request(request.scope, receive)
+async def _content(part: UploadFile | str) -> bytes | str:
+    return await part.read() if isinstance(part, UploadFile) else part
 
 
-async def _form(request: Request, kind: type[Struct], limit: int) -> dict[str, Any]:
+def _form(parts: dict[str, list[Any]], kind: type[Struct], counted: _Values) -> dict[str, Any]:
     """`a[]` and a repeated name make a list, `a[b]` a mapping, and a file its bytes."""
     fields: dict[str, Any] = {}
-    async with request.form(max_files=MAX_FILES, max_part_size=limit) as form:
-        for key in form:
-            *outer, name = path = re.findall(r"[^\[\]]+", key) or [key]
-            is_text = "prompt" in name or name in _text_fields(kind)
-            values = [
-                await each.read() if isinstance(each, UploadFile) else _typed(each, is_text)
-                for each in form.getlist(key)
-            ]
-            home = fields
-            for step in outer:
-                home = home.setdefault(step, {}) if isinstance(home, dict) else home
-            if not isinstance(home, dict) or name in home:
-                raise invalid(path[0], "it is given in two ways")
-            home[name] = values if key.endswith("[]") or len(values) > 1 else values[0]
+    for key, given in parts.items():
+        if key.count("[") + key.count("]") > 2 * MAX_DEPTH:
+            raise _too_deep()
+        *outer, name = path = re.findall(r"[^\[\]]+", key) or [key]
+        is_text = "prompt" in name or name in _text_fields(kind)
+        values = [v if is_text or isinstance(v, bytes) else _typed(v, counted) for v in given]
+        home = fields
+        for step in outer:
+            home = home.setdefault(step, {}) if isinstance(home, dict) else home
+        if not isinstance(home, dict) or name in home:
+            raise invalid(path[0], "it is given in two ways")
+        home[name] = values if key.endswith("[]") or len(values) > 1 else values[0]
     _check_depth(fields)
     return fields
 
@@ -100,13 +150,11 @@ def _text_fields(kind: type[Struct]) -> Collection[str]:
     return {f.name for f in structs.fields(kind) if str in (f.type, *get_args(f.type))}
 
 
-def _typed(text: str, is_text: bool) -> Any:
+def _typed(text: str, values: _Values) -> Any:
     """A form has only strings. Python's own spelling of a truth value is common in them."""
-    if not is_text:
-        with suppress(ValueError, RecursionError):
-            return msgspec.json.decode(
-                text.lower() if text in ("True", "False") else text or "null"
-            )
+    values.count(text.encode(errors="replace"))
+    with suppress(ValueError, RecursionError):
+        return msgspec.json.decode(text.lower() if text in ("True", "False") else text or "null")
     return text
 
 
@@ -116,7 +164,11 @@ def _check_depth(fields: dict[str, Any]) -> None:
         inner = (part for one in level for part in (one.values() if type(one) is dict else one))
         if not (level := [part for part in inner if type(part) in (dict, list)]):
             return
-    raise Refusal(400, "invalid_json", f"the body nests deeper than {MAX_DEPTH} levels")
+    raise _too_deep()
+
+
+def _too_deep() -> Refusal:
+    return Refusal(400, "invalid_json", f"the body nests deeper than {MAX_DEPTH} levels")
 
 
 def parse(fields: dict[str, Any], kind: type[B], strict: bool = True) -> tuple[B, dict[str, Any]]:

@@ -74,7 +74,7 @@ async def chat(call: Call, body: Chat) -> Any:
     order.put_extras(call.extras)
     streamed = [target.output.origin for target in targets.values() if body.stream]
     for index in range(body.n):
-        call.start(order.request(index), order.part, streamed)
+        await call.start(order.request(index), order.part, streamed)
     choices = [_deltas(call, body, run, targets, says="text" in wanted) for run in call.runs]
     if body.stream:
         top = head(call, "chatcmpl", "chat.completion.chunk")

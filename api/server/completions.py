@@ -33,7 +33,7 @@ async def complete(call: Call, body: Completion) -> Any:
         if "raw" in call.omni.ready(target.stage).signature.names:
             order.params.setdefault(target.stage, {}).setdefault("raw", True)
         for index in range(body.n):
-            call.start(order.request(index), order.part, [target.output.origin] * body.stream)
+            await call.start(order.request(index), order.part, [target.output.origin] * body.stream)
     top = head(call, "cmpl", "text_completion")
     if body.stream:
         return Stream(chunks(call, body, top, _pieces(call, target)))

@@ -1,14 +1,10 @@
 """One route's way from bytes to bytes: who may call it, its body, and its client's leaving."""
 
 import asyncio
-import hmac
-import ipaddress
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, Literal, NamedTuple
-from urllib.parse import urlsplit
+from typing import Any, NamedTuple
 
 import anyio
 import msgspec
@@ -19,6 +15,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from . import bodies
+from .access import KeyKind
 from .errors import LATER, ErrorBody, Problem, Refusal, refusal_of
 from .service import Call, Service
 
@@ -62,7 +59,7 @@ class Endpoint:
     handler: Callable[..., Awaitable[Any]]
     body: type[Struct] | None = None
     takes_forms: bool = False
-    key: Literal["none", "api", "admin"] = "api"
+    key: KeyKind = "api"
     early: bool = False  # it answers while the stages load or drain
     query: type[Struct] | None = None
     gives: tuple[str, ...] = ("application/json",)
@@ -109,16 +106,15 @@ async def _body(call: Call, endpoint: Endpoint) -> list[Struct]:
         return []
     try:
         async with asyncio.timeout(BODY_S):
-            limit = int(call.service.options.max_body)
-            fields = await bodies.read(call.http, kind, limit, endpoint.takes_forms)
+            options = call.service.options
+            fields, call.size = await bodies.read(call.http, kind, options, endpoint.takes_forms)
     except TimeoutError:
         raise Refusal(408, "timeout", f"the body did not arrive within {BODY_S} s") from None
-    body, call.extras = bodies.parse(fields, kind)
+    body, call.extras = await bodies.sized(call.size, bodies.parse, fields, kind)
     if isinstance(body, bodies.OpenAIBody):
         call.service.check_model(body.model)
         call.user = body.user
-        body.params = await call.intake.values("params", body.params)
-        call.extras = await call.intake.values("", call.extras)
+        await call.decode(call.extras, body.params)
     return [body]
 
 
@@ -179,36 +175,7 @@ class _Failure(Struct, tag="error"):
 
 
 def _check_access(service: Service, endpoint: Endpoint, call: Call) -> None:
-    access, headers = service.access, call.headers
-    key = {"none": None, "api": access.api_key, "admin": access.admin_key}[endpoint.key]
-    if key is not None:
-        scheme, _, given = headers.get("authorization", "").partition(" ")
-        right = hmac.compare_digest(given.strip().encode("latin-1"), key.encode())
-        if not right or scheme.lower() != "bearer":
-            message = f"expected the {endpoint.key} key, as `Authorization: Bearer KEY`"
-            raise Refusal(401, "invalid_api_key", message, None, {"www-authenticate": "Bearer"})
-    elif endpoint.key != "none":
-        _check_page(service, headers.get("host", ""), headers.get("origin"))
+    call.owner = service.access.check(endpoint.key, call.headers, service.options.allow_origins)
     if not service.serving and not endpoint.early:
         doing = "closing" if service.omni.state == "closed" else "loading its stages"
         raise Refusal(503, "unavailable", f"the server is {doing}", None, LATER)
-
-
-def _check_page(service: Service, host: str, origin: str | None) -> None:
-    """With no key, any web page could make its visitor's browser call a local server: directly,
-    or under a name of its own that it points here."""
-    allowed = service.options.allow_origins
-    if origin is not None and origin not in allowed and origin.partition("://")[2] != host:
-        raise Refusal(403, "origin_refused", f"{origin} is not in `serve.allow_origins`")
-    if service.access.loopback and not _is_local(host, *allowed):
-        problem = f"the host name {host!r} is not this server's"
-        raise Refusal(403, "host_refused", f"{problem}; set an API key, or `serve.allow_origins`")
-
-
-@lru_cache(maxsize=64)
-def _is_local(host: str, *origins: str) -> bool:
-    with suppress(ValueError):
-        name = urlsplit(f"//{host}").hostname or "localhost"
-        names = ("localhost", *(urlsplit(origin).hostname for origin in origins))
-        return name in names or ipaddress.ip_address(name) is not None
-    return False

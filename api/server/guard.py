@@ -32,6 +32,12 @@ _TEXT_NAME = re.compile(
     r"|sentence|label|stop)s?(_|\d|$)"
 )
 _PLACE = re.compile(r"[/\\]|^[~.]|\w\.[A-Za-z_]|[A-Za-z_]:\S")
+_SLICE = 2**16
+# Arguments that multiply a model's batch. A transformers pipeline also takes them in a mapping.
+_MULTIPLIERS = (
+    "num_beams", "num_beam_groups", "num_return_sequences", "best_of", "ensemble_size",
+    "_per_prompt",
+)  # fmt: skip
 _TYPES: dict[str, tuple[type, ...]] = {
     "null": (type(None),),
     "boolean": (bool,),
@@ -125,12 +131,22 @@ def _check_parts(name: str, messages: Any) -> None:
 def _names_a_place(name: str, value: Any, in_text: bool = False) -> bool:
     if not isinstance(value, (str, list, dict)):
         return False
-    in_text = in_text or bool(_TEXT_NAME.search(name.lower()))
-    if isinstance(value, dict):
-        return any(_names_a_place(key, part, in_text) for key, part in value.items())
-    if isinstance(value, list):
-        return any(_names_a_place(name, part, in_text) for part in value)
-    return bool(_PLACE_NAME.search(name.lower()) or (not in_text and _PLACE.search(value)))
+    in_text = in_text or _has(_TEXT_NAME, name.lower())
+    named = _has(_PLACE_NAME, name.lower())
+
+    def within(part: Any) -> bool:
+        if isinstance(part, str):
+            return named or (not in_text and _has(_PLACE, part))
+        if isinstance(part, dict):
+            return any(_names_a_place(key, inner, in_text) for key, inner in part.items())
+        return isinstance(part, list) and any(map(within, part))
+
+    return within(value)
+
+
+def _has(pattern: re.Pattern[str], text: str) -> bool:
+    """Search in overlapping slices, since one search holds the GIL until it ends."""
+    return any(pattern.search(text, at, at + _SLICE + 32) for at in range(0, len(text), _SLICE))
 
 
 def _check_limits(
@@ -151,16 +167,19 @@ def _check_limits(
         check("size", (width or height) * (height or width), "max_pixels")
     for name, value in given.items():
         if name.endswith("steps") or name == "sigmas":
-            listed = name in ("timesteps", "sigmas") and isinstance(value, list)
-            check(name, len(value) if listed else most(name), "max_steps")
+            listed = name in ("timesteps", "sigmas") and isinstance(value, list | np.ndarray)
+            count = len(value) if isinstance(value, list) else getattr(value, "size", 0)
+            check(name, count if listed else most(name), "max_steps")
         elif name in ("num_frames", "video_length"):
             check(name, most(name), "max_frames")
         elif name.startswith("audio_") and name.endswith(("_in_s", "_duration")):
             check(name, most(name), "max_audio_seconds")
         elif name.endswith("resolution"):
             check(name, most(name) * most(name), "max_pixels")
-        elif paints and name == "n":
+        elif name.endswith(_MULTIPLIERS) or (paints and name == "n"):
             check(name, most(name), "max_n")
+        elif name.endswith(("_kwargs", "_params", "_config")) and isinstance(value, dict):
+            _check_limits(serve, value, {}, paints=False)
         elif paints and name in ("width", "height") and 0 < most(name) < MIN_SIDE:
             raise invalid(name, f"expected at least {MIN_SIDE}")
         elif paints and name.endswith(("scale", "strength")) and most(name) > MAX_SCALE:
@@ -177,3 +196,5 @@ def _numbers(value: Any) -> Iterator[float]:
             yield from _numbers(part)
     elif isinstance(value, int | float):
         yield abs(value)
+    elif isinstance(value, np.ndarray) and value.size and value.dtype.kind in "iuf":
+        yield float(np.nan_to_num(np.abs(value.astype(float)), nan=np.inf).max())

@@ -119,14 +119,15 @@ async def _paint(call: Call, body: ImageGeneration, target: Target, order: Order
         steps = order.value(stage, "num_inference_steps")
         count = steps if type(steps) is int else 1
         order.put(stage, "preview_every", max(1, count // (body.partial_images + 1)))
-    run = call.start(order.request(), order.part, [stage] * body.stream)
+    run = await call.start(order.request(), order.part, [stage] * body.stream)
     if body.stream:
         return Stream(_events(call, body, target, run, kind))
     answer = Answer(call.omni, target.output)
     pictures = [each async for happening in run for each in answer.pieces(happening)]
     made = await _finished(body, target, run, pictures)
     if body.response_format == "url":
-        call.service.store.check_room(sum(len(each["b64_json"]) for each in made), len(made))
+        size = sum(len(each["b64_json"]) for each in made)
+        call.service.store.make_room(call.owner, size, len(made))
         for each in made:
             each["url"] = _stored(
                 call, Picture(each.pop("b64_json"), f"image/{body.output_format}")
@@ -188,15 +189,15 @@ async def _events(
 
 def _stored(call: Call, picture: Picture) -> str:
     token = secrets.token_hex(16)
-    call.service.store.put(token, picture, len(picture.data))
+    call.service.store.put(call.owner, token, picture, len(picture.data))
     return f"{call.http.base_url}v1/images/files/{token}"
 
 
 async def download(call: Call) -> Response:
     """It takes no key, so that a page can show it: its name cannot be guessed."""
-    picture = call.service.store.get(call.http.path_params["token"])
+    picture = call.service.store.get(call.owner, call.http.path_params["token"])
     if not isinstance(picture, Picture):
-        raise Refusal(404, "not_found", "there is no such picture; it may have expired")
+        raise Refusal(404, "not_found", "there is no such picture")
     return Response(picture.data, media_type=picture.media_type)
 
 

@@ -22,6 +22,9 @@ from .errors import Refusal, invalid
 
 T = TypeVar("T")
 FETCH_S = 30
+# One request's files may decode to FREE_BYTES, or to MAX_EXPANSION times their size if that is more.
+FREE_BYTES, MAX_EXPANSION = 256 * 2**20, 1000
+_SAMPLES_A_SECOND = 2 * 48_000  # `max_audio_seconds` bounds memory as if all sound were like this
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "AVIF", "BMP", "TIFF")
 _TAGS = ("$image", "$audio", "$bytes", "$array")
 
@@ -31,7 +34,7 @@ class Intake:
 
     def __init__(self, options: ServeOptions) -> None:
         self._options = options
-        self._pixels = self._fetched = 0
+        self._pixels = self._samples = self._file_bytes = self._fetched = 0
         self._seconds = 0.0
 
     async def image(self, field: str, source: Any) -> Image.Image:
@@ -49,32 +52,43 @@ class Intake:
         return await self._decoded(field, source, decode)
 
     async def audio(self, field: str, source: Any) -> Audio:
-        left = self._options.max_audio_seconds - self._seconds
-        clip = await self._decoded(field, source, lambda data: Audio.read(data, left))
-        self._seconds += clip.seconds
-        return clip
+        def decode(data: bytes) -> Audio:
+            seconds = self._options.max_audio_seconds
+            most = max(seconds * _SAMPLES_A_SECOND, FREE_BYTES // 4)
+            samples = min(self._room(data) // 4, most - self._samples)
+            clip = Audio.read(data, seconds - self._seconds, samples)
+            self._seconds += clip.seconds
+            self._samples += clip.samples.size
+            return clip
 
-    async def values(self, field: str, value: Any) -> Any:
-        """JSON, with each {"$image": URL} and its like in it decoded."""
-        if isinstance(value, list):
-            return [await self.values(field, part) for part in value]
-        if not isinstance(value, dict):
-            return value
-        tag = next((tag for tag in _TAGS if tag in value), None)
-        if tag is None:
-            return {name: await self.values(name, part) for name, part in value.items()}
+        return await self._decoded(field, source, decode)
+
+    async def value(self, field: str, tag: str, source: Any) -> Any:
+        """Decode {tag: source}."""
         if tag in ("$image", "$audio"):
-            return await (self.image if tag == "$image" else self.audio)(field, value[tag])
-        return await self._decoded(field, value[tag], bytes if tag == "$bytes" else _array)
+            return await (self.image if tag == "$image" else self.audio)(field, source)
+        return await self._decoded(field, source, bytes if tag == "$bytes" else _array)
+
+    def _room(self, data: bytes) -> int:
+        """Count one more file, and return the bytes that it may decode to."""
+        self._file_bytes += len(data)
+        allowed = max(FREE_BYTES, MAX_EXPANSION * self._file_bytes)
+        return allowed - 4 * (self._pixels + self._samples)
 
     def _open(self, data: bytes) -> Image.Image:
         try:
             image = Image.open(io.BytesIO(data), formats=_FORMATS)
         except UnidentifiedImageError:
             raise ValueError(f"it is not a picture; supported: {', '.join(_FORMATS)}") from None
-        self._pixels += image.width * image.height
+        room, pixels = self._room(data), image.width * image.height
+        self._pixels += pixels
         if self._pixels > (limit := self._options.max_input_pixels):
             raise ValueError(f"{self._pixels} pixels are over max_input_pixels, {limit}")
+        if 4 * pixels > room:
+            raise ValueError(
+                f"at {image.width}x{image.height}, the request's files would decode to over "
+                f"{FREE_BYTES >> 20} MiB, and to over {MAX_EXPANSION} times their size"
+            )
         return upright(image)
 
     async def _decoded(self, field: str, source: Any, decode: Callable[[bytes], T]) -> T:
@@ -111,6 +125,27 @@ class Intake:
         if self._fetched > limit:
             raise ValueError(f"what its URLs hold is over max_body, {limit} bytes")
         return bytes(data)
+
+
+Tagged = tuple[Any, Any, str, str]  # a container, a key in it, the field's name, and the tag
+
+
+def tagged(fields: dict[str, Any], params: dict[str, dict[str, Any]]) -> list[Tagged]:
+    """Find each {"$image": URL} and its like, at any depth."""
+    found: list[Tagged] = []
+
+    def search(holder: dict[str, Any] | list[Any], field: str) -> None:
+        for key, part in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            if type(part) in (dict, list):
+                name = key if isinstance(key, str) else field
+                if type(part) is dict and not part.keys().isdisjoint(_TAGS):
+                    found.append((holder, key, name, next(tag for tag in _TAGS if tag in part)))
+                else:
+                    search(part, name)
+
+    for each in (fields, *params.values()):
+        search(each, "")
+    return found
 
 
 def _content(source: str | bytes) -> bytes:

@@ -12,6 +12,7 @@ from ..orchestrator.watched import Happening, Run, StageBegan, StageEnded
 from ..stages.schemas import AUDIO, IMAGE, Schema, choices
 from ..stages.text import TextOptions, Usage
 from ..transport.messages import Chunk, Preview, Progress, TextDelta
+from .bodies import Salt
 from .endpoint import EVENTS, Endpoint, Stream, event
 from .rendering import as_json
 from .service import Call, Service
@@ -34,18 +35,24 @@ class Generation(Struct, forbid_unknown_fields=True):
     outputs: list[str] | None = None
     timeout: float | None = None
     priority: int | None = None
+    cache_salt: Salt | None = None
     stream: bool = False
 
 
 async def generate(call: Call, body: Generation) -> Any:
-    inputs = {k: await call.intake.values(k, v) for k, v in named_inputs(body.inputs).items()}
-    params = {
-        stage: {name: await call.intake.values(name, value) for name, value in own.items()}
-        for stage, own in body.params.items()
-    }
-    request = Request(inputs, body.seed, params, None, body.timeout, body.priority, body.outputs)
+    inputs = named_inputs(body.inputs)
+    await call.decode(inputs, body.params)
+    request = Request(
+        inputs,
+        body.seed,
+        body.params,
+        timeout=body.timeout,
+        priority=body.priority,
+        outputs=body.outputs,
+        cache_salt=body.cache_salt,
+    )
     config = call.omni.config
-    run = call.start(request, streamed=config.stages if body.stream else ())
+    run = await call.start(request, streamed=config.stages if body.stream else ())
     if body.stream:
         return Stream(_events(call, run, body.outputs or config.outputs))
     result = await run.result()

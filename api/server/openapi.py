@@ -82,6 +82,6 @@ def _operation(service: Service, endpoint: Endpoint, path: str) -> dict[str, Any
     if endpoint.body:
         types = ["multipart/form-data"] * endpoint.takes_forms + ["application/json"]
         operation["requestBody"] = {"content": content(types, endpoint.body.__name__)}
-    if getattr(service.access, f"{endpoint.key}_key", None):
+    if service.access.has_key(endpoint.key):
         operation["security"] = [{endpoint.key: []}]
     return operation

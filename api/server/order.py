@@ -164,7 +164,14 @@ class Order:
             wants = isinstance(options, FunctionOptions) and "seed" in self._names(stage)
             if (wants or "seed" in options.defaults) and not self.is_fed(stage, "seed"):
                 params = params | {stage: {"seed": seed} | params.get(stage, {})}
-        return Request(dict(self.inputs), seed, params, None, body.timeout, body.priority)
+        return Request(
+            dict(self.inputs),
+            seed,
+            params,
+            timeout=body.timeout,
+            priority=body.priority,
+            cache_salt=body.cache_salt,
+        )
 
 
 def _adapters(lora: Any) -> dict[str, Any]:

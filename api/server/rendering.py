@@ -2,6 +2,8 @@
 
 import base64
 import io
+import math
+from collections import Counter
 from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any, TypeVar
@@ -19,6 +21,7 @@ from ..transport.parcels import opened
 
 T = TypeVar("T")
 _SCALARS = (str, int, float, type(None))
+_LIGHT_VALUES = 4096
 IMAGE_FORMATS = ("png", "jpeg", "webp")
 
 
@@ -53,26 +56,33 @@ async def as_json(value: Any) -> Any:
 
 
 def _is_light(value: Any) -> bool:
-    if isinstance(value, _SCALARS):
-        return True
-    if isinstance(value, Struct):
-        value = structs.astuple(value)
-    parts = value.values() if isinstance(value, dict) else value
-    return (
-        isinstance(value, (list, tuple, dict)) and len(value) < 4096 and all(map(_is_light, parts))
-    )
+    """Whether the value is a little plain data, for which a thread would cost more than it saves."""
+    parts = [value]
+    for part in parts:
+        if isinstance(part, _SCALARS):
+            continue
+        inner = structs.astuple(part) if isinstance(part, Struct) else part
+        if not isinstance(inner, (list, tuple, dict)) or len(parts) + len(inner) > _LIGHT_VALUES:
+            return False
+        parts += inner.values() if isinstance(inner, dict) else inner
+    return True
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, _SCALARS):
-        return value
+        lacking = isinstance(value, float) and not math.isfinite(value)  # JSON would have null
+        return {"$float": str(value)} if lacking else value
     if isinstance(value, Struct):
         fields = structs.asdict(value) | (
             _clips(value) if isinstance(value, DiffusionOutput) else {}
         )
         return {k: _plain(v) for k, v in fields.items() if v is not None or k == "value"}
     if isinstance(value, dict):
-        return {str(key): _plain(part) for key, part in value.items()}
+        named = {str(key): _plain(part) for key, part in value.items()}
+        if len(named) < len(value):
+            [(key, _)] = Counter(map(str, value)).most_common(1)
+            raise StageError(f"an output cannot be encoded: two keys are both {key!r} in JSON")
+        return named
     if isinstance(value, list | tuple):
         return [_plain(part) for part in value]
     if isinstance(value, Image.Image) and isinstance(value := as_png_holds(value), Image.Image):

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,22 +16,17 @@ from ..orchestrator.results import Outcome, Request
 from ..orchestrator.watched import Run, Watched
 from ..stages.options import HUB_ID, ModelOptions
 from . import guard
-from .errors import Refusal
-from .intake import Intake
+from .access import Access
+from .bodies import sized
+from .errors import Refusal, invalid
+from .intake import Intake, tagged
 from .mapping import Target, targets, writes
 from .metrics import Metrics
-from .store import Store
+from .store import Owner, Store
 
 if TYPE_CHECKING:
     from .tracing import Tracing
     from .videos import Job
-
-
-@dataclass(frozen=True)
-class Access:
-    api_key: str | None = None
-    admin_key: str | None = None
-    loopback: bool = True
 
 
 class Service:
@@ -88,8 +83,10 @@ class Call:
     http: HTTPRequest
     route: str
     id: str = field(default_factory=lambda: secrets.token_hex(16))
-    extras: Mapping[str, Any] = field(default_factory=dict)
+    extras: dict[str, Any] = field(default_factory=dict)
     user: str | None = None
+    owner: Owner = None
+    size: int = 0  # of its body, in bytes
     runs: list[Run] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -103,13 +100,20 @@ class Call:
         warnings = [*dict.fromkeys(warning for run in self.runs for warning in run.warnings)]
         return {"warnings": warnings} if warnings else {}
 
-    def start(
+    async def decode(self, fields: dict[str, Any], params: dict[str, dict[str, Any]]) -> None:
+        """Decode each {"$image": URL} and its like in fields and stages' parameters, in place."""
+        for holder, key, name, tag in await sized(self.size, tagged, fields, params):
+            holder[key] = await self.intake.value(name, tag, holder[key][tag])
+
+    async def start(
         self, request: Request, part: Part | None = None, streamed: Collection[str] = ()
     ) -> Run:
         service, route, user = self.service, self.route, self.user
         assert isinstance(request.inputs, dict)
+        if self.owner and (request.priority or 0) > 0:
+            raise invalid("priority", "expected 0 or less, since several API keys share the server")
         config = part.config if part else self.omni.config
-        guard.check(self.omni, config, request.inputs, request.params or {})
+        await sized(self.size, guard.check, self.omni, config, request.inputs, request.params or {})
         headers = self.headers if service.tracing else {}
 
         def on_end(run: Run, outcome: Outcome) -> None:
@@ -117,7 +121,13 @@ class Call:
             if service.tracing:
                 service.tracing.on_end(route, run, outcome, headers, user)
 
-        named = structs.replace(request, request_id=f"{self.id}-{len(self.runs)}")
+        salt = request.cache_salt
+        named = structs.replace(
+            request,
+            request_id=f"{self.id}-{len(self.runs)}",
+            tenant=self.owner or self.id,
+            cache_salt=f"{self.owner}:{salt or ''}" if self.owner else salt,
+        )
         run = self.omni.watch(named, service.writers.union(streamed), part=part, on_end=on_end)
         self.runs.append(run)
         return run

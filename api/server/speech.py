@@ -74,7 +74,7 @@ async def speak(call: Call, body: Speech) -> Any:
     order.put_extras(call.extras)
     source = target.output._replace(gathers=target.output.origin in mapped)
     answer = Answer(call.omni, source)
-    run = call.start(order.request(), order.part, [answer.stage])
+    run = await call.start(order.request(), order.part, [answer.stage])
     clips = (clip async for happening in run for clip in answer.pieces(happening))
     first = await anext(clips, None)
     # A lone clip is all there is, so its file can state its length.

@@ -2,11 +2,15 @@
 
 import asyncio
 import time
+from collections import Counter, OrderedDict
 from typing import Any, NamedTuple
 
-from ..transport.errors import InvalidRequest
+from ..transport.errors import InvalidRequest, Overloaded
+from .errors import Refusal
 
 _ENTRY_BYTES = 2048  # about what one costs besides its file
+_MOST_REASONS = 65_536
+Owner = str | None  # None unless the server has several API keys
 
 
 class _Entry(NamedTuple):
@@ -16,37 +20,70 @@ class _Entry(NamedTuple):
 
 
 class Store:
-    """When it is full, the oldest goes first."""
+    """When the store is full, the owner that holds most loses its oldest file."""
 
     def __init__(self, max_bytes: int, seconds: float) -> None:
         self._max_bytes = max_bytes
         self._seconds = seconds
-        self._entries: dict[str, _Entry] = {}
-        self.bytes = 0
+        self._entries: dict[Owner, OrderedDict[str, _Entry]] = {}
+        self._held = Counter[Owner]()
+        self._owners: dict[str, Owner] = {}  # of the files that are stored, or have a reason
+        self._reasons: OrderedDict[str, str] = OrderedDict()  # why a file is gone
 
-    def check_room(self, size: int, count: int = 1) -> None:
-        if size + count * _ENTRY_BYTES > self._max_bytes:
-            raise InvalidRequest(
-                f"the result has {size} bytes, and max_stored is {self._max_bytes}"
-            )
+    @property
+    def bytes(self) -> int:
+        return self._held.total()
 
-    def put(self, id: str, item: Any, size: int) -> int:
-        """Returns when it expires, in seconds since the epoch."""
+    def make_room(self, owner: Owner, size: int, count: int = 1) -> None:
+        """Evict for `count` files of `size` bytes in all, or refuse them and evict nothing."""
+        needed = size + count * _ENTRY_BYTES
+        problem = f"the result has {size} bytes, and max_stored is {self._max_bytes}"
+        if needed > self._max_bytes:
+            raise InvalidRequest(problem)
+        kept = sum(min(held, needed) for other, held in self._held.items() if other != owner)
+        if needed + kept > self._max_bytes:
+            raise Overloaded(f"{problem}, of which other API keys have their share")
+        self._evict(owner, needed)
+
+    def _evict(self, owner: Owner, needed: int) -> None:
+        while self._entries and self.bytes + needed > self._max_bytes:
+            victim = max(self._entries, key=lambda o: self._held[o] + needed * (o == owner))
+            reason = f"newer files took its place in max_stored, {self._max_bytes} bytes"
+            self.discard(next(iter(self._entries[victim])), reason)
+
+    def put(self, owner: Owner, id: str, item: Any, size: int) -> int:
+        """Return when the file expires, in seconds since the epoch."""
         size += _ENTRY_BYTES
-        while self._entries and self.bytes + size > self._max_bytes:
-            self.discard(next(iter(self._entries)))
-        expiry = asyncio.get_running_loop().call_later(self._seconds, self.discard, id)
-        self._entries[id] = _Entry(item, size, expiry)
-        self.bytes += size
+        self._evict(owner, size)
+        reason = f"it expired after keep_seconds, {self._seconds:g} s"
+        loop = asyncio.get_running_loop()
+        expiry = loop.call_later(self._seconds, self.discard, id, reason)
+        self._entries.setdefault(owner, OrderedDict())[id] = _Entry(item, size, expiry)
+        self._held[owner] += size
+        self._owners[id] = owner
         return int(time.time() + self._seconds)
 
-    def get(self, id: str) -> Any:
-        return self._entries[id].item if id in self._entries else None
+    def get(self, caller: Owner, id: str) -> Any:
+        """Return None for an unknown id or another owner's, and answer 410 for a dropped file."""
+        if id not in self._owners or caller not in (None, self._owners[id]):
+            return None
+        if id in self._reasons:
+            raise Refusal(410, "gone", f"{id} is no longer stored: {self._reasons[id]}")
+        return self._entries[self._owners[id]][id].item
 
-    def items(self) -> list[Any]:
-        return [entry.item for entry in self._entries.values()]
+    def items(self, owner: Owner) -> list[Any]:
+        return [entry.item for entry in self._entries.get(owner, OrderedDict()).values()]
 
-    def discard(self, id: str) -> None:
-        if entry := self._entries.pop(id, None):
-            entry.expiry.cancel()
-            self.bytes -= entry.size
+    def discard(self, id: str, reason: str | None = None) -> None:
+        owner = self._owners[id]
+        entry = self._entries[owner].pop(id)
+        entry.expiry.cancel()
+        self._held[owner] -= entry.size
+        if not self._entries[owner]:
+            del self._entries[owner]
+        if reason is None:
+            del self._owners[id]
+            return
+        self._reasons[id] = reason
+        if len(self._reasons) > _MOST_REASONS:
+            del self._owners[self._reasons.popitem(last=False)[0]]

@@ -48,7 +48,7 @@ async def transcribe(call: Call, body: Transcription) -> Any:
         order.put(stage, "return_timestamps", True if generates and "word" not in units else "word")
     order.put_extras(call.extras)
     answer = Answer(call.omni, target.output)
-    run = call.start(order.request(), order.part, [answer.stage] * body.stream)
+    run = await call.start(order.request(), order.part, [answer.stage] * body.stream)
     if body.stream:
         return Stream(_events(run, answer))
     text = "".join([answer.text(happening) async for happening in run])

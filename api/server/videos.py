@@ -24,8 +24,9 @@ from .images import PaintingBody
 from .mapping import Target
 from .rendering import off_loop
 from .service import Call, Service
+from .store import Owner
 
-MAX_JOBS = 1024  # unfinished
+MAX_JOBS = 1024  # unfinished, for each API key
 _SHOWN_PROMPT = 1000
 
 
@@ -59,6 +60,7 @@ class Video(Struct, kw_only=True):
 @dataclass
 class Job:
     video: Video
+    owner: Owner
     content: bytes = b""
     created: float = 0
 
@@ -95,13 +97,13 @@ async def _begin(call: Call, body: VideoCreation) -> tuple[Job, Run, Target, flo
     order.put(stage, "num_frames", body.num_frames)
     if body.seconds is not None:
         order.put(stage, "num_frames", _frames(body.seconds, fps), "seconds")
-    run = call.start(order.request(), order.part, [stage])
+    run = await call.start(order.request(), order.part, [stage])
     video = Video(
         id=f"video_{call.id}", model=call.service.model, prompt=body.prompt[:_SHOWN_PROMPT],
         seed=run.flight.seed, size=body.size or "", seconds=str(body.seconds or ""),
         created_at=int(time.time()),
     )  # fmt: skip
-    return Job(video, created=time.monotonic()), run, target, fps
+    return Job(video, call.owner, created=time.monotonic()), run, target, fps
 
 
 def _frames(seconds: float | str, fps: float) -> int:
@@ -146,17 +148,17 @@ async def _work(service: Service, job: Job, run: Run, target: Target, fps: float
     video = job.video
     try:
         await _make(service, job, run, target, fps)
-        service.store.check_room(len(job.content))
+        service.store.make_room(job.owner, len(job.content))
         video.status, video.progress = "completed", 100
     except Exception as error:
         video.status, video.error, job.content = "failed", refusal_of(error).problem, b""
     video.completed_at = int(time.time())
-    video.expires_at = service.store.put(video.id, job, len(job.content))
+    video.expires_at = service.store.put(job.owner, video.id, job, len(job.content))
 
 
 async def create(call: Call, body: VideoCreation) -> Video:
     jobs = call.service.jobs
-    if len(jobs) >= MAX_JOBS:
+    if len(_unfinished(call)) >= MAX_JOBS:
         raise Refusal(429, "overloaded", f"{MAX_JOBS} videos are unfinished", None, LATER)
     job, run, target, fps = await _begin(call, body)
     task = asyncio.create_task(_work(call.service, job, run, target, fps))
@@ -173,16 +175,20 @@ async def create_and_wait(call: Call, body: VideoCreation) -> Response:
     return Response(job.content, media_type="video/mp4")
 
 
-def _jobs(service: Service) -> dict[str, Job]:
-    kept = [item for item in service.store.items() if isinstance(item, Job)]
-    return {job.video.id: job for job in (*kept, *(job for job, _ in service.jobs.values()))}
+def _unfinished(call: Call) -> dict[str, Job]:
+    return {id: job for id, (job, _) in call.service.jobs.items() if job.owner == call.owner}
+
+
+def _jobs(call: Call) -> dict[str, Job]:
+    kept = call.service.store.items(call.owner)
+    return {job.video.id: job for job in kept if isinstance(job, Job)} | _unfinished(call)
 
 
 def _job(call: Call) -> Job:
     id, service = call.http.path_params["video_id"], call.service
-    job = service.jobs[id][0] if id in service.jobs else service.store.get(id)
-    if not isinstance(job, Job):
-        raise Refusal(404, "not_found", f"there is no video {id!r}; it may have expired")
+    job = service.jobs[id][0] if id in service.jobs else service.store.get(call.owner, id)
+    if not isinstance(job, Job) or job.owner != call.owner:
+        raise Refusal(404, "not_found", f"there is no video {id!r}")
     return job
 
 
@@ -191,7 +197,10 @@ async def retrieve(call: Call) -> Video:
 
 
 async def listed(call: Call, wish: Listing) -> Any:
-    jobs = sorted(_jobs(call.service).values(), key=lambda job: job.created)
+    if not call.service.access.has_key("api"):
+        problem = "a server without an API key cannot tell whose videos are whose, so it lists none"
+        raise Refusal(403, "needs_api_key", f"{problem}; ask for one by its id, or set --api-key")
+    jobs = sorted(_jobs(call).values(), key=lambda job: job.created)
     videos = [job.video for job in (jobs if wish.order == "asc" else jobs[::-1])]
     if wish.after is not None:
         if wish.after not in (ids := [video.id for video in videos]):
@@ -217,7 +226,8 @@ async def delete(call: Call) -> Any:
     id = _job(call).video.id
     if unfinished := call.service.jobs.pop(id, None):
         unfinished[1].cancel()
-    call.service.store.discard(id)
+    if call.service.store.get(call.owner, id):
+        call.service.store.discard(id)
     return {"id": id, "object": "video.deleted", "deleted": True}
 
 

@@ -160,11 +160,11 @@ def test_with_a_key_nothing_crosses_in_the_clear_and_no_stranger_gets_in(tmp_pat
         hosting(tmp_path, {"f": function("echo")}, "--key-file", key) as host,
         relay(host.address) as (address, seen, _),
     ):
-        with pytest.raises(ConfigError, match="it wants a key"):
+        with pytest.raises(ConfigError, match="it has another key"):
             attach(host.address).start()
         monkeypatch.setenv("OMNISTAGE_STAGE_KEY", KEY)
         with attach(address) as omni:
-            with pytest.raises(ConfigError, match="it has another key or none"):
+            with pytest.raises(ConfigError, match="it has another key"):
                 attach(host.address, key_file=str(wrong)).start()
             assert omni.generate(secret)["f"].value == secret
             assert omni.health()["f"][0].restarts == 0
@@ -288,9 +288,21 @@ def test_options_that_cannot_work_are_refused(options, cause):
         load_config({"stages": {"f": function("echo", **options)}})
 
 
-def test_only_loopback_goes_without_a_key_and_a_key_is_long(monkeypatch):
-    for host in ("127.0.0.1", "127.8.0.1", "localhost", "[::1]"):
-        assert key_for(f"tcp://{host}:1", None) is None
+def test_a_stage_on_loopback_lets_in_no_other_user(speller, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    with pytest.raises(ConfigError, match="it has another key"):
+        attach(speller.address).start()
+
+
+def test_only_loopback_gets_a_generated_key_and_a_key_is_long(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    hosts = ("127.0.0.1", "127.8.0.1", "localhost", "[::1]")
+    [key] = {key_for(f"tcp://{host}:1", None) for host in hosts}
+    [file] = (tmp_path / "omnistage").iterdir()
+    assert (file.read_text().strip(), file.stat().st_mode & 0o777) == (key, 0o600)
+    file.chmod(0o644)
+    with pytest.raises(ConfigError, match="other users can read"):
+        key_for("tcp://127.0.0.1:1", None)
     for host in ("0.0.0.0", "*", "192.0.2.1", "localhost.example", "[::]"):
         with pytest.raises(ConfigError, match="is not loopback"):
             key_for(f"tcp://{host}:1", None)

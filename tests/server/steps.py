@@ -113,3 +113,11 @@ def film(
 
 def rewrite(idea: str) -> str:
     return f"night sky over {idea}"
+
+
+def noise(prompt: str):
+    return Image.fromarray(np.random.default_rng().integers(0, 256, (128, 128, 3), np.uint8))
+
+
+def unusual(prompt: str):
+    return {1: "number", "1": "text"} if prompt == "keys" else [np.nan, np.inf, -np.inf, None]

@@ -41,7 +41,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serving(films(folder)) as running:
+    with serving(films(folder), "--api-key", "user") as running:
         yield running
 
 
@@ -80,6 +80,7 @@ def test_a_config_says_where_the_revised_prompt_comes_from():
     route = {"stage": "f", "revised_prompt": "rewrite.value"}
     with serving({"stages": stages, "serve": {"routes": {"videos": route}}}) as server:
         assert made(server, prompt="sea")[0].revised_prompt == "night sky over sea"
+        assert "without an API key" in refusal(server.http.get("/v1/videos"), 403)
 
 
 def test_deleting_an_unfinished_job_cancels_it(server, folder):
@@ -134,7 +135,7 @@ def test_200_uploads_and_jobs_leave_no_file_and_are_bounded_and_expire(tmp_path)
     (home := tmp_path / "home").mkdir(mode=0o555)
     (scratch := tmp_path / "tmp").mkdir()
     config = films(tmp_path, max_stored="100KB", keep_seconds=3)
-    with serving(config, cwd=home, env={"TMPDIR": str(scratch)}) as server:
+    with serving(config, "--api-key", "user", cwd=home, env={"TMPDIR": str(scratch)}) as server:
 
         def stored():
             lines = server.http.get("/metrics").text.splitlines()
@@ -154,7 +155,7 @@ def test_200_uploads_and_jobs_leave_no_file_and_are_bounded_and_expire(tmp_path)
             if number == 20:
                 descriptors = process.num_fds()
         assert 0 < stored() <= 100_000 and process.num_fds() <= descriptors + 2
-        refusal(server.http.get(f"/v1/videos/{ids[0]}"), 404)
+        assert "max_stored" in refusal(server.http.get(f"/v1/videos/{ids[0]}"), 410)
         large = {"size": "256x256", "extra_body": {"num_frames": 8}, "poll_interval_ms": 10}
         assert (
             "max_stored"
@@ -162,6 +163,7 @@ def test_200_uploads_and_jobs_leave_no_file_and_are_bounded_and_expire(tmp_path)
         )
         eventually(lambda: stored() == 0)
         assert not server.openai.videos.list().data
+        assert "keep_seconds" in refusal(server.http.get(f"/v1/videos/{ids[-1]}"), 410)
         assert not [*home.iterdir(), *scratch.iterdir()]
 
 

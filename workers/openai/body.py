@@ -1,6 +1,7 @@
 """From a request's inputs and parameters to the body of its call."""
 
 import base64
+import hashlib
 import io
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +23,14 @@ def parameters(request: OpenAIRequest) -> dict[str, Any]:
     given = {name: value for name in AS_THEY_ARE if (value := getattr(request, name)) is not None}
     given["max_tokens"] = request.max_tokens or DEFAULT_MAX_TOKENS
     return {name: value for name, value in given.items() if name not in (request.extra_body or ())}
+
+
+def with_salt(fields: dict[str, Any], request: OpenAIRequest, salt: str | None) -> dict[str, Any]:
+    """Add vLLM's `cache_salt`, mixed with any in `extra_body`. A null there leaves it out."""
+    own = (request.extra_body or {}).get("cache_salt", "")
+    if salt is None or own is None:
+        return fields
+    return fields | {"cache_salt": hashlib.sha256(repr((salt, own)).encode()).hexdigest()}
 
 
 def body(

@@ -17,7 +17,7 @@ from ..coroutines import AsyncEngine
 from ..engine import Job
 from ..scheduler import Limits
 from ..text.answer import THINK
-from .body import body, parameters
+from .body import body, parameters, with_salt
 from .reply import Reply
 from .server import Outage, Server, Unauthorized, backoff
 
@@ -125,7 +125,7 @@ class OpenAIEngine(AsyncEngine[OpenAIRequest]):
         arguments = job.params | job.inputs
         fields = await asyncio.to_thread(body, self._options, self._model, request, arguments)
         try:
-            encoded = msgspec.json.encode(fields)
+            encoded = msgspec.json.encode(with_salt(fields, request, job.cache_salt))
         except TypeError as error:
             raise InvalidRequest(f"the request cannot be sent as JSON: {error}") from None
         path = "completions" if request.raw else "chat/completions"
