@@ -30,7 +30,9 @@ class Audio:
             raise ValueError(f"expected audio of up to 8 channels x samples, got {shape}")
 
     @classmethod
-    def read(cls, source: Source, max_seconds: float = math.inf, max_samples: float = math.inf) -> Self:
+    def read(
+        cls, source: Source, max_seconds: float = math.inf, max_samples: float = math.inf
+    ) -> Self:
         """The first sound track of a file, or of a file's bytes, in any format that FFmpeg has."""
         data, rate, channels = bytearray(), 0, 0
         for frame in frames(source):

@@ -97,7 +97,7 @@ class _Track:
         kind = frame.sample_rate, frame.layout.nb_channels
         if self._kind not in (None, kind):
             raise ValueError("its parts differ in sample rate or channel count")
-        began = self._end if frame.pts is None else frame.time
+        began = self._end if frame.time is None else frame.time
         # A live recording has gaps where nothing was sent, but no unread bytes in them.
         skipped = self._format in ("ogg", "matroska") and self._skipped
         gap = self._seconds and began - self._end > _GAP_S

@@ -63,7 +63,7 @@ async def read(
 
 
 async def sized(size: int, work: Callable[..., T], *arguments: Any) -> T:
-    """Do work on a body of `size` bytes: in a thread if it is large, so that no other call waits."""
+    """Do work on a body of `size` bytes: in a thread if it is large, so that no call waits."""
     if size < _LARGE_BYTES:
         return work(*arguments)
     return await anyio.to_thread.run_sync(work, *arguments)

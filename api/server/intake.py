@@ -22,10 +22,11 @@ from .errors import Refusal, invalid
 
 T = TypeVar("T")
 FETCH_S = 30
-# One request's files may decode to FREE_BYTES, or to MAX_EXPANSION times their size if that is more.
+# One request's files may decode to the larger of FREE_BYTES and MAX_EXPANSION times their size.
 FREE_BYTES, MAX_EXPANSION = 256 * 2**20, 1000
 _SAMPLES_A_SECOND = 2 * 48_000  # `max_audio_seconds` bounds memory as if all sound were like this
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "AVIF", "BMP", "TIFF")
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _TAGS = ("$image", "$audio", "$bytes", "$array")
 
 
@@ -154,7 +155,9 @@ def _content(source: str | bytes) -> bytes:
     _, marked, data = source.partition(";base64,")
     if not marked:
         raise ValueError("expected data:TYPE;base64,…")
-    return base64.b64decode(data)
+    # Unless it validates, the decoder drops what it does not know, and shifts all that follows.
+    letters = data.encode().translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    return base64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
 
 
 def _array(data: bytes) -> Any:

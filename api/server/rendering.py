@@ -56,7 +56,7 @@ async def as_json(value: Any) -> Any:
 
 
 def _is_light(value: Any) -> bool:
-    """Whether the value is a little plain data, for which a thread would cost more than it saves."""
+    """Whether the value is a little plain data, which is not worth a thread."""
     parts = [value]
     for part in parts:
         if isinstance(part, _SCALARS):

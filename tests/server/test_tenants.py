@@ -18,6 +18,8 @@ from omnistage.server.store import Store
 from tests.server.support import png, refusal, serving, step, url_of
 from tests.transport.test_audio import encoded
 
+pytestmark = pytest.mark.anyio
+
 
 @pytest.fixture(scope="module")
 def server():
@@ -55,7 +57,9 @@ def test_a_video_belongs_to_its_key(server):
 def test_a_key_that_fills_the_store_loses_only_its_own_pictures(server):
     def paint(key):
         body = {"prompt": "x", "response_format": "url"}
-        return ask(server, key, "POST", "/v1/images/generations", json=body).json()["data"][0]["url"]
+        return ask(server, key, "POST", "/v1/images/generations", json=body).json()["data"][0][
+            "url"
+        ]
 
     first, flood = paint("a"), [paint("b") for _ in range(10)]
     assert [ask(server, key, "GET", first).status_code for key in ("a", "", "b")] == [200, 200, 404]
@@ -94,10 +98,17 @@ async def test_shares_and_cached_prefixes_go_by_key_if_there_are_several(keys, m
     await service.start()
     try:
         async with httpx2.AsyncClient(transport=transport, base_url="http://localhost") as client:
-            for key, salt in (("a", None), ("a", None), ("b" if keys[1:] else "a", None), ("a", "s")):
+            for key, salt in (
+                ("a", None),
+                ("a", None),
+                ("b" if keys[1:] else "a", None),
+                ("a", "s"),
+            ):
                 body = {"prompt": "x", "n": 2, "cache_salt": salt}
                 headers = {"authorization": f"Bearer {key}"}
-                (await client.post("/v1/completions", json=body, headers=headers)).raise_for_status()
+                (
+                    await client.post("/v1/completions", json=body, headers=headers)
+                ).raise_for_status()
     finally:
         await omni.close()
 
@@ -136,6 +147,13 @@ async def test_the_files_of_one_request_share_a_bound_on_their_decoded_size(monk
         await files.audio("second", silence)
     dense = encoded(np.zeros((2, 480_000)), 48_000)
     assert (await files.audio("third", dense)).seconds == 10
+
+
+def test_base64_in_either_alphabet_is_read_whole_or_refused(server):
+    for spelling in ("+/+/+w==", "-_-_-w", "+/+/\r\n+w=="):
+        kept = generate(server, data={"$bytes": f"data:;base64,{spelling}"}).json()["outputs"]
+        assert kept["keywords"]["value"]["data"]["$bytes"].endswith(",+/+/+w==")
+    assert refusal(generate(server, data={"$bytes": "data:;base64,%2B%2BAA"})).startswith("data")
 
 
 def test_beams_are_bounded_however_they_are_given(server):

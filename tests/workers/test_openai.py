@@ -207,6 +207,15 @@ def impatient(mock):
 # What is sent, and what comes back.
 
 
+def test_a_cache_salt_goes_to_the_server_unless_extra_body_leaves_it_out(omni, mock):
+    mock.plays(says("Hello"))
+    for salt in ("one", "one", "two", None):
+        omni.generate("Hi", cache_salt=salt)
+    omni.generate("Hi", cache_salt="one", params={"f": {"extra_body": {"cache_salt": None}}})
+    one, again, two, *unsalted = (call.body.get("cache_salt") for call in mock.calls)
+    assert one == again != two and two and unsalted == [None, None]
+
+
 def test_a_request_is_one_chat_call_with_its_parameters_seed_key_and_headers(omni, mock):
     mock.plays(says("Hel", "lo"))
     params = {"temperature": 0, "top_p": 0.5, "stop": ["x"], "presence_penalty": 1}
