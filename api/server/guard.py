@@ -27,6 +27,9 @@ _PLACE_NAME = re.compile(
     r"(path|file|filename|dir|directory|folder|url|uri)s?(_|\d|$)"
     r"|(^|_)(link|module|import|checkpoint|ckpt|repo|image|mask|video|audio)s?(_|\d|$)"
 )
+_OPENED_NAME = re.compile(
+    r"(^|_)((file)?path|file(name)?|dir(ectory)?|folder|ur[li]|image|mask|video|audio)s?$"
+)
 _TEXT_NAME = re.compile(
     r"(^|_)(prompt|text|input|message|history|caption|lyric|instruction|question|query|story"
     r"|sentence|label|stop)s?(_|\d|$)"
@@ -71,13 +74,14 @@ def check(
                 _check_parts(name, value)
             if f"{stage}.{name}" in serve.allow_paths_in or (name == "lora" and ready.takes_lora):
                 continue
-            # To wire a request's input to a function is to say that the function expects it.
-            unsure = isinstance(options, DiffusionOptions) or not edge
-            if unsure and not isinstance(options, _OPEN_NOTHING):
-                typed = any(each.get("format") == "path" for each in choices(known.get(name, {})))
-                named = _names_a_place("path" if typed else name, value)
-            else:
+            typed = any(each.get("format") == "path" for each in choices(known.get(name, {})))
+            if isinstance(options, _OPEN_NOTHING):
                 named = isinstance(options, OpenAIOptions) and name == "extra_body" and value
+            elif isinstance(options, DiffusionOptions) or not edge:
+                named = _names_a_place("path" if typed else name, value)
+            else:  # the config gives this input to the function, so it may be any text
+                opens = not edge.transform and (typed or _OPENED_NAME.search(name.lower()))
+                named = opens and _is_text(value)
             if named:
                 problem = "it may name a path, a URL or an import; the operator can allow that by"
                 raise invalid(name, f"{problem} adding {stage}.{name} to `serve.allow_paths_in`")
@@ -142,6 +146,10 @@ def _names_a_place(name: str, value: Any, in_text: bool = False) -> bool:
         return isinstance(part, list) and any(map(within, part))
 
     return within(value)
+
+
+def _is_text(value: Any) -> bool:
+    return any(map(_is_text, value)) if isinstance(value, list) else isinstance(value, str)
 
 
 def _has(pattern: re.Pattern[str], text: str) -> bool:

@@ -55,7 +55,8 @@ def server(files):
     stages = {
         "any": step("keywords"),
         "typed": step("typed", inputs={}),
-        "wired": step("keywords", inputs={"width": "request.across", "path": "request.prompt"}),
+        "opens": step("keywords", inputs={"photo_path": "request.photo"}),
+        "wired": step("keywords", inputs={"width": "request.across", "link": "request.prompt"}),
     }
     with serving({"stages": stages, "serve": serve}) as running:
         yield running
@@ -158,10 +159,11 @@ def test_text_stays_text_and_the_operator_can_allow_a_path(server):
     typed = {"style": "warm, soft. 16:9!", "source": "/srv/data"}
     outputs = send(server, {"prompt": text}, typed=typed).json()["outputs"]
     assert outputs["any"]["value"] == {"prompt": text} and outputs["wired"]["value"] == {
-        "path": text
+        "link": text
     }
     assert outputs["typed"]["value"] == [1, "None", *typed.values()]
     assert "typed.out" in refusal(send(server, typed={"out": "notes"}))
+    assert "opens.photo_path" in refusal(send(server, {"photo": "notes"}))
     assert "count: expected integer" in refusal(send(server, typed={"count": 1.5}))
     part = {"type": "image_url", "image_url": {"url": "http://127.0.0.1:1/a"}}
     assert "a part is" in refusal(send(server, {"messages": [{"content": [part]}]}))
