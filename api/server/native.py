@@ -135,10 +135,11 @@ def inputs(service: Service) -> dict[str, Schema]:
             names = usual | (needed - {"text"} if "prompt" in usual else needed)
             found |= {name: _INPUTS.get(name) or known.get(name, {}) for name in sorted(names)}
         for name, (references, edge) in (wiring or {}).items():
-            for origin, (input, *deeper), _ in references:
+            for reference in references:
+                input, *deeper = reference.path
                 plain = not (deeper or edge.transform or edge.each)
                 own = _INPUTS.get(input) or _INPUTS.get(name) or known.get(name, {})
-                if origin == REQUEST:
+                if reference.origin == REQUEST:
                     found[input] = found.get(input) or (own if plain else {})
     return {name: {} for name in sorted(omni.config.graph.named_inputs)} | found
 
