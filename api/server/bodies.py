@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache
 from typing import Annotated, Any, ClassVar, TypeVar, get_args
+from urllib.parse import parse_qs
 
 import anyio.to_thread
 import msgspec
@@ -20,6 +21,7 @@ from .errors import Refusal, invalid, unsupported
 
 MAX_DEPTH = 64
 MAX_FILES = 64
+MAX_FIELDS = 1000
 _LARGE_BYTES = 2**16
 _ENVELOPES = ("extra_body", "extra_params")
 File = Annotated[Any, Meta(extra_json_schema={"type": "string", "format": "binary"})]
@@ -57,7 +59,10 @@ async def read(
         # `curl -d` calls JSON a form too.
         if "urlencoded" not in sent_as or data.lstrip().startswith(b"{"):
             return await sized(body.size, _json, data, values), body.size
-    async with request.form(max_files=MAX_FILES, max_part_size=limit) as form:
+        return await sized(body.size, _urlencoded, data, kind, values), body.size
+    async with request.form(
+        max_files=MAX_FILES, max_fields=MAX_FIELDS, max_part_size=limit
+    ) as form:
         parts = {key: [await _content(each) for each in form.getlist(key)] for key in form}
     return await sized(body.size, _form, parts, kind, values), body.size
 
@@ -100,11 +105,14 @@ class _Values:
             pieces = data[start : start + _LARGE_BYTES].split(b'"')
             syntax = b"".join(pieces[in_string::2])
             in_string = (in_string + len(pieces) - 1) % 2
-            self._left -= syntax.count(b",") + syntax.count(b"[") + syntax.count(b"{")
-            if self._left < 0:
-                problem = f"the body has over max_values, {self._limit} JSON values"
-                remedy = 'send many numbers as {"$array": URL}'
-                raise Refusal(413, "body_too_large", f"{problem}; {remedy}")
+            self.add(syntax.count(b",") + syntax.count(b"[") + syntax.count(b"{"))
+
+    def add(self, count: int) -> None:
+        self._left -= count
+        if self._left < 0:
+            problem = f"the body has over max_values, {self._limit} JSON values or escapes"
+            remedy = 'send many numbers as {"$array": URL}, and a large form as multipart'
+            raise Refusal(413, "body_too_large", f"{problem}; {remedy}")
 
     def may_be_over(self, data: bytes) -> bool:
         return len(data) > self._left
@@ -120,6 +128,15 @@ def _json(data: bytes, values: _Values) -> dict[str, Any]:
     if data.count(b"{") + data.count(b"[") > MAX_DEPTH:
         _check_depth(fields)
     return fields
+
+
+def _urlencoded(data: bytes, kind: type[Struct], values: _Values) -> dict[str, Any]:
+    values.add(data.count(b"%"))  # an escape costs its parser as much as a value does
+    try:
+        parts = parse_qs(data.decode(), True, errors="strict", max_num_fields=MAX_FIELDS)
+    except ValueError as error:
+        raise Refusal(400, "invalid_request", f"the form cannot be read: {error}") from None
+    return _form(parts, kind, values)
 
 
 async def _content(part: UploadFile | str) -> bytes | str:

@@ -136,16 +136,15 @@ def _names_a_place(name: str, value: Any, in_text: bool = False) -> bool:
     if not isinstance(value, (str, list, dict)):
         return False
     in_text = in_text or _has(_TEXT_NAME, name.lower())
-    named = _has(_PLACE_NAME, name.lower())
+    return _holds_a_place(value, _has(_PLACE_NAME, name.lower()), in_text)
 
-    def within(part: Any) -> bool:
-        if isinstance(part, str):
-            return named or (not in_text and _has(_PLACE, part))
-        if isinstance(part, dict):
-            return any(_names_a_place(key, inner, in_text) for key, inner in part.items())
-        return isinstance(part, list) and any(map(within, part))
 
-    return within(value)
+def _holds_a_place(value: Any, named: bool, in_text: bool) -> bool:
+    if isinstance(value, str):
+        return named or (not in_text and _has(_PLACE, value))
+    if isinstance(value, dict):
+        return any(_names_a_place(key, part, in_text) for key, part in value.items())
+    return isinstance(value, list) and any(_holds_a_place(part, named, in_text) for part in value)
 
 
 def _is_text(value: Any) -> bool:

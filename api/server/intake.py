@@ -4,7 +4,7 @@ import base64
 import io
 import os
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 from urllib.parse import unquote, urlsplit
 
@@ -35,8 +35,13 @@ class Intake:
 
     def __init__(self, options: ServeOptions) -> None:
         self._options = options
-        self._pixels = self._samples = self._file_bytes = self._fetched = 0
+        self._pixels = self._samples = self._array_bytes = self._file_bytes = self._fetched = 0
         self._seconds = 0.0
+
+    @property
+    def decoded_bytes(self) -> int:
+        """About what its files have decoded to so far."""
+        return 4 * (self._pixels + self._samples) + self._array_bytes
 
     async def image(self, field: str, source: Any) -> Image.Image:
         background = background_for(field)
@@ -68,7 +73,9 @@ class Intake:
         """Decode {tag: source}."""
         if tag in ("$image", "$audio"):
             return await (self.image if tag == "$image" else self.audio)(field, source)
-        return await self._decoded(field, source, bytes if tag == "$bytes" else _array)
+        value = await self._decoded(field, source, bytes if tag == "$bytes" else _array)
+        self._array_bytes += getattr(value, "nbytes", 0)
+        return value
 
     def _room(self, data: bytes) -> int:
         """Count one more file, and return the bytes that it may decode to."""
@@ -133,20 +140,17 @@ Tagged = tuple[Any, Any, str, str]  # a container, a key in it, the field's name
 
 def tagged(fields: dict[str, Any], params: dict[str, dict[str, Any]]) -> list[Tagged]:
     """Find each {"$image": URL} and its like, at any depth."""
-    found: list[Tagged] = []
+    return [found for each in (fields, *params.values()) for found in _tagged(each, "")]
 
-    def search(holder: dict[str, Any] | list[Any], field: str) -> None:
-        for key, part in holder.items() if isinstance(holder, dict) else enumerate(holder):
-            if type(part) in (dict, list):
-                name = key if isinstance(key, str) else field
-                if type(part) is dict and not part.keys().isdisjoint(_TAGS):
-                    found.append((holder, key, name, next(tag for tag in _TAGS if tag in part)))
-                else:
-                    search(part, name)
 
-    for each in (fields, *params.values()):
-        search(each, "")
-    return found
+def _tagged(holder: dict[str, Any] | list[Any], field: str) -> Iterator[Tagged]:
+    for key, part in holder.items() if isinstance(holder, dict) else enumerate(holder):
+        if type(part) in (dict, list):
+            name = key if isinstance(key, str) else field
+            if type(part) is dict and not part.keys().isdisjoint(_TAGS):
+                yield holder, key, name, next(tag for tag in _TAGS if tag in part)
+            else:
+                yield from _tagged(part, name)
 
 
 def _content(source: str | bytes) -> bytes:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import anyio.to_thread
 from msgspec import structs
 from starlette.requests import Request as HTTPRequest
 
@@ -15,6 +16,8 @@ from ..orchestrator.parts import Part
 from ..orchestrator.results import Outcome, Request
 from ..orchestrator.watched import Run, Watched
 from ..stages.options import HUB_ID, ModelOptions
+from ..transport.sealing import SEALED_BYTES, sealed
+from ..transport.segments import Pool
 from . import guard
 from .access import Access
 from .bodies import sized
@@ -51,6 +54,9 @@ class Service:
         self.names = {self.model, *models}
         # Always streamed from their stages, for the time to their first token.
         self.writers = frozenset(name for name, each in stages.items() if writes(each))
+        # Another package's stage type may look at the values that it checks.
+        own = (type(each).__module__.startswith("omnistage.stages.") for each in stages.values())
+        self.seals = all(own) and Pool().usable
 
     async def start(self) -> None:
         await self.omni.start()
@@ -92,6 +98,7 @@ class Call:
     def __post_init__(self) -> None:
         self.omni = self.service.omni
         self.intake = Intake(self.service.options)
+        self._parcels: dict[int, tuple[Any, Any]] = {}
         raw = reversed(self.http.scope["headers"])  # the first of a name counts
         self.headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in raw}
 
@@ -114,6 +121,10 @@ class Call:
             raise invalid("priority", "expected 0 or less, since several API keys share the server")
         config = part.config if part else self.omni.config
         await sized(self.size, guard.check, self.omni, config, request.inputs, request.params or {})
+        if service.seals and self.intake.decoded_bytes >= SEALED_BYTES:
+            given = [request.inputs, request.params]
+            inputs, params = await anyio.to_thread.run_sync(sealed, given, self._parcels)
+            request = structs.replace(request, inputs=inputs, params=params)
         headers = self.headers if service.tracing else {}
 
         def on_end(run: Run, outcome: Outcome) -> None:

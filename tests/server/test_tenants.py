@@ -2,6 +2,8 @@
 
 import io
 import json
+import os
+from pathlib import Path
 
 import httpx2
 import numpy as np
@@ -15,7 +17,8 @@ from omnistage.server.access import Access
 from omnistage.server.app import application
 from omnistage.server.service import Service
 from omnistage.server.store import Store
-from tests.server.support import png, refusal, serving, step, url_of
+from tests.server.support import picture, png, refusal, serving, step, url_of
+from tests.support import eventually
 from tests.transport.test_audio import encoded
 
 pytestmark = pytest.mark.anyio
@@ -130,6 +133,24 @@ def test_json_values_are_bounded_and_punctuation_in_text_is_not_counted(server):
     assert "max_values" in refusal(generate(server, text=text, many=[0] * 100_001), 413)
     form = {"prompt": (None, "x"), "many": (None, json.dumps([0] * 100_001))}
     assert "max_values" in refusal(ask(server, "a", "POST", "/v1/videos", files=form), 413)
+    escaped = {"prompt": "é" * 50_001}
+    assert "max_values" in refusal(ask(server, "a", "POST", "/v1/videos", data=escaped), 413)
+    assert ask(server, "a", "POST", "/v1/videos", data={"prompt": "é &"}).json()["prompt"] == "é &"
+
+
+def test_a_large_upload_reaches_its_stage_whole_and_is_not_kept(server):
+    def segments():
+        links = (os.path.realpath(fd) for fd in Path(f"/proc/{server.process.pid}/fd").iterdir())
+        return sum("memfd:omnistage" in link for link in links)
+
+    image = Image.linear_gradient("L").resize((1500, 1000)).convert("RGB")
+    counts = []
+    for _ in range(6):
+        answer = generate(server, pictures=[{"$image": url_of(png(image, compress_level=1))}])
+        [back] = answer.json()["outputs"]["keywords"]["value"]["pictures"]
+        assert np.array_equal(picture(back["$image"]), image)
+        counts.append(segments())
+    eventually(lambda: segments() <= counts[0] + 2)
 
 
 def test_a_small_file_cannot_decode_to_a_huge_picture(server):
