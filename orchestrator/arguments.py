@@ -2,15 +2,17 @@
 
 import sys
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from ..stages.convert import plain
 from ..stages.options import MAX_SEED, StageOptions, check_names
 from ..transport.errors import InvalidRequest, unknown
 from ..transport.messages import Signature
+from ..transport.values import snapshot
 from .config import Config
 from .results import Inputs, Params
 
+T = TypeVar("T")
 MAX_LABEL = 1024
 _MOST_PRECEDENTS = 256
 
@@ -27,6 +29,15 @@ def named_inputs(request: Inputs) -> dict[str, Any]:
     raise InvalidRequest(
         f"a request is a string or a mapping of named inputs, not {type(request).__name__}"
     )
+
+
+def as_submitted(name: str, value: T) -> T:
+    """Return a copy of a request's inputs or parameters, which the caller may go on to change."""
+    try:
+        copied: T = snapshot(value)
+    except Exception as error:  # such as a picture whose file is closed or cut short
+        raise InvalidRequest(f"{name} cannot be read: {type(error).__name__}: {error}") from error
+    return copied
 
 
 def checked_integer(name: str, value: Any, least: int, most: int) -> int:
@@ -109,7 +120,7 @@ def stage_params(
     for name, options in config.stages.items():
         signature, given = signatures[name], params.get(name, {})
         known, later = config.graph.foreseen(name, inputs)
-        own = {**options.defaults, **given}
+        own = {**snapshot(options.defaults), **given}  # the caller gets them in its Result
         if "seed" in own:
             own["seed"] = _drawn(own["seed"])
         if options.seeded and own.get("seed") is None:
@@ -151,4 +162,4 @@ class Precedents:
         """None if there is no precedent."""
         if (*inputs,) not in self._accepted:
             return None
-        return {name: {**defaults} for name, defaults in self._defaults}
+        return {name: snapshot(defaults) if defaults else {} for name, defaults in self._defaults}

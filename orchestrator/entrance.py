@@ -3,7 +3,7 @@ of a slower one. A limit for each stage could deadlock two branches; one for the
 
 from collections import defaultdict
 
-from ..stages.line import Line
+from ..stages.line import Line, Shares, spare_places
 from .flight import Flight
 
 
@@ -11,7 +11,8 @@ class Entrance:
     def __init__(self, max_active: int | None) -> None:
         self._max_active = max_active
         self._limit = 0
-        self._line: Line[Flight] = Line()
+        self._shares = Shares()  # of those inside
+        self._line: Line[Flight] = Line(self._shares)
         self._inside: set[Flight] = set()
         self._priorities: defaultdict[int, int] = defaultdict(int)  # of those inside
         self._admitting = False
@@ -28,15 +29,16 @@ class Entrance:
         if len(self._inside) < self._limit and not self._line.size:
             self._let_in(flight)
         else:
-            self._line.add(flight.number, flight, flight.priority)
+            self._line.add(flight.number, flight, flight.priority, flight.tenant)
             self._admit()
 
     def leave(self, flight: Flight) -> None:
         if flight in self._inside:
             self._inside.remove(flight)
             self._priorities[flight.priority] -= 1
+            self._shares.release(flight.tenant)
         else:
-            self._line.discard(flight.number, flight.priority)
+            self._line.discard(flight.number, flight.priority, flight.tenant)
         if self._line.size:
             self._admit()
 
@@ -56,6 +58,7 @@ class Entrance:
     def _let_in(self, flight: Flight) -> None:
         self._inside.add(flight)
         self._priorities[flight.priority] += 1
+        self._shares.take(flight.tenant)
         flight.start()
 
     def _has_room(self) -> bool:
@@ -63,5 +66,8 @@ class Entrance:
             return True
         if self._max_active is not None or len(self._inside) >= 2 * self._limit:
             return False
+        first = self._line.first()
+        if self._shares.gets_spare(first.tenant, self._limit, spare_places(self._limit)):
+            return True
         lowest = min([priority for priority, count in self._priorities.items() if count])
-        return self._line.first().priority > lowest
+        return first.priority > lowest

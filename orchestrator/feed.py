@@ -5,7 +5,7 @@ import itertools
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from functools import partial
 
-from ..transport.errors import OmniError
+from .faults import reported
 from .flight import Flight
 from .mailbox import Mailbox
 from .results import Inputs, Outcome, Request
@@ -18,7 +18,7 @@ class Feed:
     def __init__(
         self,
         launch: Callable[[Item, Callable[[Outcome], None]], Flight],
-        wait_for_room: Callable[[], Awaitable[None]],
+        wait_for_room: Callable[[Item], Awaitable[None]],
         concurrency: int,
     ) -> None:
         self._launch = launch
@@ -34,7 +34,7 @@ class Feed:
             indices = itertools.count()
             await self._places.acquire()
             async for item in _each(requests):
-                await self._wait_for_room()
+                await self._wait_for_room(item)
                 self._start(next(indices), item)
                 await self._places.acquire()
         except Exception as error:  # raised to the caller after the outcomes before it
@@ -48,8 +48,8 @@ class Feed:
         self._idle.clear()
         try:
             flight = self._launch(item, partial(self._on_end, index))
-        except OmniError as error:
-            self._on_end(index, error)
+        except Exception as error:
+            self._on_end(index, reported(error))
         else:
             if index in self._flights:
                 self._flights[index] = flight

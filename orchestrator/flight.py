@@ -11,11 +11,15 @@ from msgspec import structs
 
 from ..stages.lora import AT_START, scales
 from ..transport.errors import Aborted, DeadlineExceeded, InvalidRequest, OmniError, StageError
-from ..transport.messages import Done, StageEvent, StageStats
+from ..transport.messages import Chunk, Done, StageEvent, StageStats
 from ..transport.parcels import opened
+from ..transport.values import size_of, snapshot
+from .backlog import LEAST_COUNTED
 from .config import Config
 from .decisions import Decider, Decision
+from .faults import reported
 from .flow import Flow, after_all
+from .pacing import StallTimers
 from .references import REQUEST
 from .results import Event, ItemDone, Outcome, Result, StageDone
 from .spread import Spread
@@ -83,6 +87,8 @@ class Flight:
         self._started = False
         self._on_exit: tuple[Callable[[], None], ...] = ()  # called when the request ends
         self._flow: Flow | None = None
+        self._stalls: StallTimers | None = None
+        self.read_at = 0.0
         self._moved: asyncio.Event | None = None  # for whoever waits until it has passed a stage
         self._timeline = timeline if timeline and timeline.recording else None
         self._spans: dict[str, Span] = {}
@@ -106,8 +112,11 @@ class Flight:
         self._skipped: list[str] = []
         if self._graph.inflows:
             self._flow = Flow(self._graph, self._on_more, self._break)
-        for name in self._graph.roots:
-            self._begin(name)
+        try:
+            for name in self._graph.roots:
+                self._begin(name)
+        except Exception as error:  # it may be another request's end that let this one in
+            self.crash(error)
 
     def _begin(self, name: str) -> None:
         """If its turn has come. A stream's reader waits for the first piece, so that it never
@@ -123,7 +132,11 @@ class Flight:
         if self._skipped and graph.is_cut_off(name, self._skipped):
             self._skip(name)
             return
-        inputs = graph.inputs(name, self._values)
+        try:
+            inputs = graph.inputs(name, self._values)
+        except OmniError as error:
+            self.on_error(name, error)
+            return
         if name in self._deciders:
             decided = partial(self._on_decision, name, inputs)
             if withdraw := self._deciders[name].decide(self._values, inputs, decided):
@@ -134,12 +147,15 @@ class Flight:
     def _on_decision(self, name: str, inputs: dict[str, Any], made: Decision | OmniError) -> None:
         if self._on_end is None or name in self._ended:
             return
-        if isinstance(made, OmniError):
-            self.on_error(name, made)
-        elif made.runs:
-            self._run(name, inputs, made.items)
-        else:
-            self._skip(name)
+        try:
+            if isinstance(made, OmniError):
+                self.on_error(name, made)
+            elif made.runs:
+                self._run(name, inputs, made.items)
+            else:
+                self._skip(name)
+        except Exception as error:
+            self.crash(error)
 
     def _skip(self, name: str) -> None:
         self._skipped.append(name)
@@ -187,7 +203,7 @@ class Flight:
         piped = False
         for reader in graph.readers[name]:
             if self._flow and reader in self._waiting:
-                self._flow.open(reader)
+                self._flow.open(reader, partial(self._on_buffer, name))
                 piped = True
         if name in graph.mapped:
             keep = not (piped or stream) or name in self._outputs or self._is_awaited(name)
@@ -203,6 +219,9 @@ class Flight:
         if stream and streamed:
             visit.supply = Supply(streamed, stream, replays=stage.options.retries > 0)
         stage.submit(visit)
+        if stream:  # from now on, no backlog holds this request back
+            for other in list(self._running):
+                self._stages[other].dispatch()
 
     def visit_for(
         self, name: str, visitor: Visitor, inputs: dict[str, Any], params: dict[str, Any]
@@ -217,7 +236,7 @@ class Flight:
         visit = Visit(
             visitor, inputs, params, stream, self.priority, keep_items, arrived, timed, followed
         )
-        visit.tenant, visit.cache_salt = self.tenant, self._cache_salt
+        visit.owner, visit.tenant, visit.cache_salt = self, self.tenant, self._cache_salt
         if self._timeline:
             before = [self._spans[s] for s in graph.before[name] if s in self._spans]
             after = before or [self._spans[REQUEST]]
@@ -246,13 +265,15 @@ class Flight:
         flow.put(shares, on_read)
 
     def on_item(
-        self, name: str, index: int, output: Any, warnings: list[str], on_read: OnRead
+        self, done: ItemDone, warnings: list[str], on_read: OnRead, on_shown: OnRead | None
     ) -> None:
-        self._warnings += [f"item {index}: stage {name!r}: {warning}" for warning in warnings]
+        """`on_read` is called once later stages have used the item, and `on_shown` once the caller
+        has taken its event."""
+        self._warnings += [f"item {done.item}: stage {done.stage!r}: {each}" for each in warnings]
         if self._on_event:
-            self._show(ItemDone(name, index, output))
+            self._show(done, on_shown)
         if flow := self._flow:
-            shares = flow.shares_of_output(name, output)
+            shares = flow.shares_of_output(done.stage, done.output)
             flow.put(shares, after_all(len(shares), on_read))
         else:
             on_read()
@@ -261,7 +282,16 @@ class Flight:
         if self._on_event:
             self._show(structs.replace(event, stage=name), on_read)
 
-    def _show(self, event: Event, on_read: OnRead | None = None) -> None:
+    @property
+    def has_listener(self) -> bool:
+        return self._on_event is not None
+
+    def _show(
+        self, event: StageEvent | ItemDone | StageDone, on_read: OnRead | None = None
+    ) -> None:
+        followed = self._graph.after[event.stage] and not self._watch
+        if followed and isinstance(event, Chunk | ItemDone | StageDone):
+            event = snapshot(event)  # the caller may change it before a later stage has read it
         shown = self._opened(event)
         if self._on_event:
             self._on_event(shown, on_read)
@@ -285,19 +315,75 @@ class Flight:
             case None:
                 self._begin(reader)
 
+    # While it waits.
+
+    def on_pause(self, name: str) -> None:
+        if self._on_end is not None:
+            self._stalls = self._stalls or StallTimers(
+                self, self._is_paused, self._blocks_others, self._break
+            )
+            self._stalls.watch(name, self._stages[name].options.stall_timeout)
+
+    def _is_paused(self, name: str) -> bool:
+        match self._running.get(name):
+            case Spread() as spread:
+                return spread.paused or self._overflows(name)
+            case Visit() as visit:
+                return self._stages[name].is_paused(visit)
+        return False
+
+    def _overflows(self, producer: str) -> bool:
+        streams = map(self._stream_into, self._graph.readers[producer])
+        return any(stream and stream.overflows for stream in streams)
+
+    def _blocks_others(self) -> bool:
+        return any(stage.is_blocked_by(self) for stage in self._stages.values())
+
+    def _on_buffer(self, producer: str, size: int) -> None:
+        if self._on_end is not None:
+            self._hold(producer, size)
+            if self._overflows(producer):
+                self.on_pause(producer)
+
+    def _hold(self, name: str, size: int) -> None:
+        """Count bytes of a stage's output in its backlog, at most until the request ends."""
+        stage = self._stages[name]
+        if self not in stage.backlog.holders:
+            self._on_exit += (partial(self._let_go, name),)
+        stage.backlog.add(self, size, sum(len(each.replicas) for each in self._stages.values()))
+        if size < 0:
+            stage.dispatch()
+
+    def _let_go(self, name: str) -> None:
+        if held := self._stages[name].backlog.holders.get(self):
+            self._hold(name, -held)
+
+    def waits_for_backlog(self) -> bool:
+        """False at the last stage, whose output leaves at once. False also with a stream under way,
+        whose ends hold places that the backlog's holders may need."""
+        streaming = self._flow and any(stream.live for stream in self._flow.streams.values())
+        return len(self._ended) + 1 < len(self._stages) and not streaming
+
     # Out of a stage.
 
     def on_done(self, name: str, done: Done) -> None:
         for warning in done.warnings:
             self._warnings.append(f"stage {name!r}: {warning}")
-        output = self._stages[name].output(done)
-        self.on_gathered(name, output, done.stats, done.params)
+        try:
+            output = self._stages[name].output(done)
+        except OmniError as error:
+            self.on_error(name, error)
+        else:
+            self.on_gathered(name, output, done.stats, done.params)
 
     def on_gathered(
         self, name: str, output: Any, stats: StageStats, params: dict[str, Any]
     ) -> None:
         self._values[name], self._stats[name] = output, stats
         self._params[name] |= params
+        goes_on = len(self._ended) + 1 < len(self._stages) and self._on_end is not None
+        if goes_on and (size := size_of(output)) >= LEAST_COUNTED:
+            self._hold(name, size)
         if self._on_event:
             self._show(StageDone(name, output, stats, self._params[name]))
         self._move_on(name)
@@ -308,13 +394,16 @@ class Flight:
             self._spans[name].end(type(error).__name__)
         if self._on_end is None:
             return
-        if not self._stages[name].options.optional:
+        try:
+            if self._stages[name].options.optional:
+                self._warnings.append(str(error))
+                self._move_on(name, error)
+                return
             if self._watch:
                 self._watch.on_leave(name, error)
             self.fail(error)
-            return
-        self._warnings.append(str(error))
-        self._move_on(name, error)
+        except Exception as unexpected:
+            self.crash(unexpected)
 
     def _move_on(self, name: str, error: OmniError | None = None) -> None:
         graph = self._graph
@@ -391,6 +480,10 @@ class Flight:
         if self._on_end is not None:
             self.fail(Aborted(f"request {self.id!r} was aborted"))
 
+    def crash(self, error: Exception) -> None:
+        """End the request for an exception in the orchestrator's own handling of it."""
+        self.fail(reported(error))
+
     def fail(self, error: OmniError) -> None:
         """Does nothing if the request has ended."""
         error.outputs = self._opened({k: v for k, v in self._values.items() if k != REQUEST})
@@ -400,12 +493,22 @@ class Flight:
         on_end, self._on_end = self._on_end, None
         if on_end is None:
             return
+        try:
+            self._release("done" if isinstance(outcome, Result) else type(outcome).__name__)
+        finally:
+            self._values, self._flow, self._on_event, self._watch = {}, None, None, None
+            self._stalls, self._on_exit = None, ()
+            on_end(outcome)
+
+    def _release(self, outcome: str) -> None:
         if self._timer:
             self._timer.cancel()
+        if self._stalls:
+            self._stalls.close()
         if self._moved:
             self._moved.set()
         for span in self._spans.values():
-            span.end("done" if isinstance(outcome, Result) else type(outcome).__name__)
+            span.end(outcome)
         if self._started:
             self._waiting.clear()
             while self._running:
@@ -414,6 +517,3 @@ class Flight:
             release()
         if self._flow:
             self._flow.streams.clear()
-        self._on_exit = ()
-        self._values, self._flow, self._on_event, self._watch = {}, None, None, None
-        on_end(outcome)

@@ -24,8 +24,8 @@ class Flow:
         self._on_break = on_break
         self.streams: dict[str, Stream] = {}  # by their readers
 
-    def open(self, reader: str) -> None:
-        self.streams[reader] = Stream(self._graph.inflows[reader].edge)
+    def open(self, reader: str, on_buffer: Callable[[int], None]) -> None:
+        self.streams[reader] = Stream(self._graph.inflows[reader].edge, on_buffer)
 
     def readers(self, producer: str) -> list[str]:
         return [reader for reader in self._graph.readers[producer] if reader in self.streams]
@@ -46,7 +46,14 @@ class Flow:
         return {name: value for name in self.readers(producer) if self._path(name) == (field,)}
 
     def shares_of_output(self, producer: str, output: Any) -> dict[str, Any]:
-        return {name: part_of(output, self._path(name), None) for name in self.readers(producer)}
+        shares = {}
+        for name in self.readers(producer):
+            reference = self._graph.inflows[name].reference
+            try:
+                shares[name] = part_of(output, reference.path, None, reference)
+            except OmniError as error:
+                self._on_break(name, error)
+        return shares
 
     def put(self, shares: dict[str, Any], on_read: OnRead | None) -> None:
         """`on_read` is called once for each share."""

@@ -24,10 +24,12 @@ class Inflow(NamedTuple):
 
 
 class Graph:
-    def __init__(self, stages: Mapping[str, StageOptions]) -> None:
+    def __init__(self, stages: Mapping[str, StageOptions], keys: Iterable[str] = ()) -> None:
+        """For a part of a pipeline, `keys` are those of the whole."""
+        self.keys = frozenset(keys) | _keys(stages)  # that its sources name, at any depth
         # None for a stage that gets all the request's inputs.
-        self.wiring = {name: _wiring(name, stages) for name in stages}
-        self.conditions = {name: _conditions(name, stages) for name in stages}
+        self.wiring = {name: _wiring(name, stages, self.keys) for name in stages}
+        self.conditions = {name: _conditions(name, stages, self.keys) for name in stages}
         self.inflows = {name: each for name in stages if (each := self._inflow(name, stages))}
         self.mapped = {s for s in stages if any(edge.each for edge in stages[s].edges.values())}
         self.before = {name: _origins(self._references(name)) for name in stages}
@@ -154,7 +156,17 @@ def _origins(references: list[Reference]) -> set[str]:
     return {reference.origin for reference in references} - {REQUEST}
 
 
-def _wiring(stage: str, stages: Mapping[str, StageOptions]) -> dict[str, Wire] | None:
+def _keys(stages: Mapping[str, StageOptions]) -> set[str]:
+    sources = [s for each in stages.values() for edge in each.edges.values() for s in edge.sources]
+    sources += [c.source for each in stages.values() for c in each.conditions.values()]
+    # A stage's output field, such as `text`, says nothing of the keys inside a value.
+    paths = (source.split(".") for source in sources)
+    return {"seed"}.union(*(path[1 if path[0] == REQUEST else 2 :] for path in paths))
+
+
+def _wiring(
+    stage: str, stages: Mapping[str, StageOptions], keys: frozenset[str]
+) -> dict[str, Wire] | None:
     if stages[stage].inputs is None:
         return None
     wiring = {}
@@ -162,19 +174,25 @@ def _wiring(stage: str, stages: Mapping[str, StageOptions]) -> dict[str, Wire] |
         try:
             if not edge.sources:
                 raise ConfigError("there is no source")
-            wiring[name] = Wire([parse(source, stages) for source in edge.sources], edge)
+            references = []
+            for source in edge.sources:
+                # The stage's signature vouches for an input that has its parameter's name.
+                known = None if source == f"{REQUEST}.{name}" else keys
+                references.append(parse(source, stages)._replace(reader=stage, known=known))
+            wiring[name] = Wire(references, edge)
         except ConfigError as error:
             raise ConfigError(f"stages.{stage}.inputs.{name}: {error}") from None
     return wiring
 
 
 def _conditions(
-    stage: str, stages: Mapping[str, StageOptions]
+    stage: str, stages: Mapping[str, StageOptions], keys: frozenset[str]
 ) -> dict[str, tuple[Reference, Condition]]:
     conditions = {}
     for key, condition in stages[stage].conditions.items():
         try:
-            conditions[key] = parse(condition.source, stages), condition
+            reference = parse(condition.source, stages)._replace(reader=stage, known=keys)
+            conditions[key] = reference, condition
         except ConfigError as error:
             raise ConfigError(f"stages.{stage}.{key}: {error}") from None
     return conditions

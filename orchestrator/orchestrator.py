@@ -12,8 +12,11 @@ from typing import Any
 import anyio
 from msgspec.structs import replace
 
+from ..stages.line import Shares, spare_places
 from ..transport.errors import InvalidRequest, OmniError, Overloaded
+from ..transport.values import IMMUTABLE
 from .arguments import (
+    as_submitted,
     checked_integer,
     checked_label,
     checked_seconds,
@@ -25,6 +28,7 @@ from .arguments import (
 )
 from .config import Config
 from .control import Control
+from .faults import reported
 from .feed import Feed, Item, Requests
 from .flight import Flight, OnEvent, Watch
 from .mailbox import Mailbox
@@ -42,6 +46,7 @@ class Orchestrator(Control):
         super().__init__(config, handle_signals=handle_signals)
         self._numbers = itertools.count()
         self._calls = itertools.count()
+        self._shares = Shares()  # of max_requests
         self._random = random.Random()  # a user's random.seed() must not repeat the drawn seeds
 
     async def generate(
@@ -121,12 +126,14 @@ class Orchestrator(Control):
             raise InvalidRequest("generate_many takes an iterable of requests, not one request")
         if concurrency is not None and concurrency < 1:
             raise InvalidRequest("concurrency: expected at least 1")
+        if checked_label("tenant", tenant) is None:
+            tenant = f"generate_many-{next(self._calls)}"
         common = {
             "seed": seed,
-            "params": params,
+            "params": as_submitted("params", params),
             "priority": priority,
             "outputs": outputs,
-            "tenant": f"generate_many-{next(self._calls)}" if tenant is None else tenant,
+            "tenant": tenant,
             "cache_salt": cache_salt,
         }
 
@@ -135,7 +142,11 @@ class Orchestrator(Control):
             unset = {name: value for name, value in common.items() if getattr(own, name) is None}
             return self._launch(replace(own, **unset), None, on_end)
 
-        feed = Feed(launch, self._wait_for_room, concurrency or self.concurrency)
+        async def wait_for_room(item: Item) -> None:
+            own = item.tenant if isinstance(item, Request) else None
+            await self._wait_for_room(own if isinstance(own, str) else tenant)
+
+        feed = Feed(launch, wait_for_room, concurrency or self.concurrency)
         # Not a task group: that would wrap the caller's own errors in an ExceptionGroup.
         feeder = asyncio.create_task(feed.run(requests))
         try:
@@ -146,8 +157,14 @@ class Orchestrator(Control):
             with anyio.CancelScope(shield=True):
                 await asyncio.wait([feeder])
 
-    async def _wait_for_room(self) -> None:
-        while len(self._flights) >= self.config.max_requests and self._state != "closed":
+    def _has_room(self, tenant: str | None) -> bool:
+        limit = self.config.max_requests
+        return len(self._flights) < limit or self._shares.gets_spare(
+            tenant, limit, spare_places(limit)
+        )
+
+    async def _wait_for_room(self, tenant: str | None) -> None:
+        while not self._has_room(tenant) and self._state != "closed":
             self._room.clear()
             await self._room.wait()
         self._check_running()
@@ -185,8 +202,6 @@ class Orchestrator(Control):
             raise InvalidRequest("request_id: expected a string that is not empty")
         elif id in flights:
             raise InvalidRequest(f"request_id: {id!r} is running already")
-        if len(flights) >= config.max_requests:
-            raise Overloaded(f"{len(flights)} requests are running, which is max_requests")
         if timeout is not None:
             timeout = checked_seconds("timeout", timeout)
         priority = 0 if request.priority is None else request.priority
@@ -195,11 +210,18 @@ class Orchestrator(Control):
         tenant, salt = request.tenant, request.cache_salt
         if tenant is not None or salt is not None:
             tenant, salt = checked_label("tenant", tenant), checked_label("cache_salt", salt)
-        inputs = named_inputs(request.inputs)
+        if len(flights) >= config.max_requests and not self._has_room(tenant):
+            raise Overloaded(f"{config.max_requests} requests are running, which is max_requests")
+        inputs, given = named_inputs(request.inputs), request.params
+        if watch is None:  # a server does not change its requests' values
+            if not IMMUTABLE.issuperset(map(type, inputs.values())):
+                inputs = as_submitted("inputs", inputs)
+            if given is not None:
+                given = as_submitted("params", given)
         seed = self._random.getrandbits(32) if request.seed is None else checked_seed(request.seed)
         inputs = with_integer_seeds(config, inputs)
         outputs = None if request.outputs is None else wanted_outputs(config, request.outputs)
-        params = self._stage_params(config, inputs, request.params, seed, outputs)
+        params = self._stage_params(config, inputs, given, seed, outputs)
         for name, own in params.items():
             stage = self._stages[name]
             # The others may do without it, which is known when their turn comes.
@@ -210,6 +232,7 @@ class Orchestrator(Control):
             partial(self._forget, id, on_end), outputs or config.outputs, timeout, priority,
             keep_items, self._timeline, watch, tenant, salt,
         )  # fmt: skip
+        self._shares.take(tenant)
         self._entrance.arrive(flight)
         return flight
 
@@ -237,7 +260,11 @@ class Orchestrator(Control):
     def _forget(self, id: str, on_end: Callable[[Outcome], None], outcome: Outcome) -> None:
         self._room.set()
         flight = self._flights.pop(id)
-        on_end(outcome)
+        self._shares.release(flight.tenant)
+        try:
+            on_end(outcome)
+        except Exception as error:  # whatever ended this request may be serving others
+            reported(error)
         self._entrance.leave(flight)
 
 

@@ -1,66 +1,69 @@
-"""Holds a producer to its reader's pace, and ends an unread stream that blocks others."""
+"""Holds a producer to its reader's pace, and ends an unread stream that blocks other requests."""
 
 import asyncio
 import time
 from collections.abc import Callable
 
-from ..stages.options import StageOptions
-from ..transport.errors import DeadlineExceeded
+from ..transport.errors import DeadlineExceeded, OmniError
 from ..transport.messages import STREAM_WINDOW, Credit
-from .replica import Replica
-from .visit import Visit
+from .visit import Owner, Visit
 
 
-class Pacing:
+def credit(visit: Visit, cost: int) -> None:
+    """Record that a visit's events have been read up to `cost`, and let its producer go on."""
+    if visit.owner:
+        visit.owner.read_at = time.monotonic()
+    if cost - visit.credit >= STREAM_WINDOW // 2:
+        visit.credit = cost
+        if visit.replica is not None:
+            visit.replica.client.send(Credit(visit.id, cost))
+
+
+class StallTimers:
+    """One request's timers, one for each stage that has paused for a reader.
+
+    A paused request keeps its places, since it may hold state that cannot be rebuilt. It is ended
+    once nothing of it has been read for `stall_timeout`, but only if other requests wait."""
+
     def __init__(
         self,
-        name: str,
-        options: StageOptions,
-        any_in_line: Callable[[], bool],
-        cancel: Callable[[Visit], None],
+        request: Owner,
+        is_paused: Callable[[str], bool],
+        blocks_others: Callable[[], bool],
+        on_stall: Callable[[str, OmniError], None],
     ) -> None:
-        self._name = name
-        self._limit = options.stall_timeout
-        self._always = options.waits_for_caller  # a model drops its previews instead
-        self._any_in_line = any_in_line
-        self._cancel = cancel
-        self._timers: dict[Replica, asyncio.TimerHandle] = {}
+        self._request = request
+        self._is_paused = is_paused
+        self._blocks_others = blocks_others
+        self._on_stall = on_stall
+        self._timers: dict[str, asyncio.TimerHandle] = {}
 
-    def holds(self, visit: Visit) -> bool:
-        return visit.paused and (self._always or visit.piped)
+    def watch(self, stage: str, limit: float) -> None:
+        self._request.read_at = time.monotonic()
+        if stage not in self._timers:
+            self._check_in(limit, stage, limit)
 
-    def on_read(self, visit: Visit, cost: int) -> None:
-        due = cost - visit.credit >= STREAM_WINDOW // 2
-        if due:
-            visit.credit = cost
-        if visit.replica is not None:
-            visit.replica.active_at = time.monotonic()
-            if due:
-                visit.replica.client.send(Credit(visit.id, cost))
-
-    def watch(self, replica: Replica, seconds: float | None = None) -> None:
-        """A paused request keeps its place, since it may hold what another call would need."""
-        if replica not in self._timers:
-            loop = asyncio.get_running_loop()
-            self._timers[replica] = loop.call_later(seconds or self._limit, self._check, replica)
-
-    def _check(self, replica: Replica) -> None:
-        del self._timers[replica]
-        paused = [visit for visit in replica.visits.values() if self.holds(visit)]
-        left = replica.active_at + self._limit - time.monotonic()
-        if not paused:
-            return
-        if left > 0 or not (len(paused) < len(replica.visits) or self._any_in_line()):
-            self.watch(replica, left if left > 0 else None)
-            return
-        message = (
-            f"stage {self._name!r}: its stream was not read for the stall_timeout of "
-            f"{self._limit:g} s, while other requests waited"
+    def _check_in(self, seconds: float, stage: str, limit: float) -> None:
+        self._timers[stage] = asyncio.get_running_loop().call_later(
+            seconds, self._check, stage, limit
         )
-        for visit in paused:
-            if visit.replica is replica:
-                self._cancel(visit)
-                visit.visitor.on_error(self._name, DeadlineExceeded(message, stage=self._name))
+
+    def _check(self, stage: str, limit: float) -> None:
+        del self._timers[stage]
+        try:
+            if not self._is_paused(stage):
+                return
+            left = self._request.read_at + limit - time.monotonic()
+            if left > 0 or not self._blocks_others():
+                self._check_in(left if left > 0 else limit, stage, limit)
+                return
+            message = (
+                f"stage {stage!r}: its stream was not read for the stall_timeout of {limit:g} s, "
+                "while other requests waited"
+            )
+            self._on_stall(stage, DeadlineExceeded(message, stage=stage))
+        except Exception as error:
+            self._request.crash(error)
 
     def close(self) -> None:
         while self._timers:

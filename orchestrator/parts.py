@@ -39,7 +39,8 @@ class Part(NamedTuple):
         needed = Graph(stages).needed_for(outputs)
         stages = {name: options for name, options in stages.items() if name in needed}
         wanted = [name for name in stages if name in outputs]
-        config = replace(config, stages=stages, graph=Graph(stages), outputs=wanted)
+        graph = Graph(stages, config.graph.keys)
+        config = replace(config, stages=stages, graph=graph, outputs=wanted)
         if start:
             deciders[start[0]] = Decider(config, start[0], {})
         return cls(config, deciders)

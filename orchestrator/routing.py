@@ -4,9 +4,10 @@ from .replica import Replica
 from .visit import Visit
 
 
-def cheapest(visit: Visit, replicas: list[Replica], batch: int) -> Replica | None:
-    """The least loaded of those with room. The requests whose steps it could share count half."""
-    roomy = [replica for replica in replicas if _has_room(visit, replica, batch)]
+def cheapest(visit: Visit, replicas: list[Replica], batch: int, spare: bool) -> Replica | None:
+    """The least loaded of those with room. The requests whose steps it could share count half.
+    With `spare`, its tenant is owed a place beyond the usual limit."""
+    roomy = [replica for replica in replicas if _has_room(visit, replica, batch, spare)]
     if len(roomy) < 2:
         return roomy[0] if roomy else None
 
@@ -20,12 +21,12 @@ def cheapest(visit: Visit, replicas: list[Replica], batch: int) -> Replica | Non
     return min(roomy, key=cost)
 
 
-def _has_room(visit: Visit, replica: Replica, batch: int) -> bool:
+def _has_room(visit: Visit, replica: Replica, batch: int, spare: bool) -> bool:
     """Two batches: so many that a replica never waits for work, and so few that the rest can go
     elsewhere. A third is for requests that will pass some of those."""
     if replica.load < 2 * batch:
         return True
-    return replica.load < 3 * batch and visit.priority > replica.lowest_priority()
+    return replica.load < 3 * batch and (spare or visit.priority > replica.lowest_priority())
 
 
 def for_suspect(visit: Visit, replicas: list[Replica]) -> Replica:

@@ -14,6 +14,7 @@ from .. import stage_configs
 from ..stages.options import HUB_ID, WEIGHT_FILES
 from ..stages.task import task_of
 from ..transport.errors import ConfigError, unknown
+from ..transport.values import snapshot
 
 MAX_CONFIG_BYTES = 2**20
 SHIPPED = Path(stage_configs.__file__).resolve().parent
@@ -39,7 +40,7 @@ def read_source(config: ConfigLike) -> Source:
     if isinstance(config, Source):
         return config
     if isinstance(config, Mapping):
-        return Source(config, "config", Path.cwd())
+        return Source(snapshot(config), "config", Path.cwd())
     name = os.fspath(config)
     path = Path(os.path.expanduser(name))
     if name in shipped_names() and not os.path.isfile(path):

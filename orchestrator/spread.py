@@ -1,14 +1,19 @@
 """A stage with `each`: one visit for each item, side by side, and gathered in order."""
 
+import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec import structs
 
 from ..stages.options import MAX_SEED
 from ..transport.errors import OmniError, copy_of
-from ..transport.messages import Chunk, Done, StageEvent, StageStats, TextDelta
+from ..transport.messages import STREAM_WINDOW, Chunk, Done, StageEvent, StageStats, TextDelta
+from ..transport.values import size_of
+from .results import ItemDone
+from .shared import Shared
 from .stage import Stage
 from .stream import OnRead, Pieces
 from .visit import Visit
@@ -24,6 +29,7 @@ class _Item:
     visit: Visit | None = None
     held: list[tuple[StageEvent, OnRead | None]] = field(default_factory=list)
     done: Done | None = None
+    output: Any = None
 
     def on_event(self, name: str, event: StageEvent, on_read: OnRead | None) -> None:
         self.spread.on_event(self, structs.replace(event, item=self.index), on_read)
@@ -57,9 +63,18 @@ class Spread:
         self._outputs: list[Any] | None = [] if keep else None
         self._open: deque[_Item] = deque()  # begun, and not yet handed on
         self._begun = self._read = 0
+        self._unread_bytes = 0  # of outputs that only the caller's unread events keep in memory
+        self._shared: Shared | None = None
         self._stats: StageStats | None = None
         self._settled: dict[str, Any] = {}
         self._pumping = self._over = False
+
+    @property
+    def paused(self) -> bool:
+        """Whether it waits for the caller to read."""
+        visits = (item.visit for item in self._open if item.visit)
+        held_back = self._unread_bytes >= STREAM_WINDOW and bool(self._pieces.waiting)
+        return held_back or any(map(self._stage.is_paused, visits))
 
     def pump(self) -> None:
         """Hands on what is next in order, and begins what there is room for."""
@@ -69,25 +84,36 @@ class Spread:
         try:
             while not self._over and (self._hand_on() or self._begin()):
                 pass
+            if not (self._over or self._open or self._pieces.waiting) and self._pieces.ended:
+                self._end()
+                stats = self._stats or StageStats(0, 0, 0, 0)
+                self._flight.on_gathered(self._stage.name, self._outputs, stats, self._settled)
+        except Exception as error:
+            self._flight.crash(error)
         finally:
             self._pumping = False
-        if not (self._over or self._open or self._pieces.waiting) and self._pieces.ended:
-            self._over = True
-            stats = self._stats or StageStats(0, 0, 0, 0)
-            self._flight.on_gathered(self._stage.name, self._outputs, stats, self._settled)
 
     def _begin(self) -> bool:
         # So many keep its batches full, and a long list does not go before all other requests.
         if not self._pieces.waiting or self._begun - self._read >= 2 * self._stage.places:
+            return False
+        if self._unread_bytes >= STREAM_WINDOW:
+            self._flight.on_pause(self._stage.name)
             return False
         piece = self._pieces.waiting.popleft()
         own = {self._streamed: piece} if self._streamed else piece
         inputs, params = self._inputs | own, dict(self._params)
         if self._stage.options.seeded and own.get("seed") is None:
             _shift_seed(inputs, params, self._begun)
+        if self._shared is None:
+            common = {name: value for name, value in self._inputs.items() if name not in own}
+            self._shared = Shared(common, self._params)
         self._open.append(item := _Item(self, self._begun))
         self._begun += 1
         item.visit = self._flight.visit_for(self._stage.name, item, inputs, params)
+        item.visit.is_item = True
+        if self._shared.inputs or self._shared.params:
+            item.visit.shared = self._shared
         self._stage.submit(item.visit)
         return True
 
@@ -98,16 +124,25 @@ class Spread:
         held, item.held = item.held, []
         for event, on_read in held:
             self._flight.tell(name, event, on_read)
-        if item.done is None:
+        if item.done is None or self._over:
             return False
         self._open.popleft()
-        output = self._stage.output(item.done)
+        on_shown = None
         if self._outputs is not None:
-            self._outputs.append(output)
+            self._outputs.append(item.output)
+        elif self._flight.has_listener:
+            self._unread_bytes += (size := size_of(item.output))
+            on_shown = partial(self._on_shown, size)
         self._stats = _summed(self._stats, item.done.stats)
         self._settled = self._settled or item.done.params
-        self._flight.on_item(name, item.index, output, item.done.warnings, self._on_read)
+        done = ItemDone(name, item.index, item.output)
+        self._flight.on_item(done, item.done.warnings, self._on_read, on_shown)
         return True
+
+    def _on_shown(self, size: int) -> None:
+        self._unread_bytes -= size
+        self._flight.read_at = time.monotonic()
+        self.pump()
 
     def _on_read(self) -> None:
         self._read += 1
@@ -122,6 +157,11 @@ class Spread:
             item.held.append((event, on_read))
 
     def on_done(self, item: _Item, done: Done) -> None:
+        try:
+            item.output = self._stage.output(done)
+        except OmniError as error:
+            self.on_error(item, error)
+            return
         self._leave(item, "done")
         item.done = done
         self.pump()
@@ -136,8 +176,14 @@ class Spread:
             item.visit.span.end(outcome)
         item.visit = None
 
-    def cancel(self) -> None:
+    def _end(self) -> None:
         self._over = True
+        self._stage.end_map(self._flight)
+        if self._shared:
+            self._shared.close()
+
+    def cancel(self) -> None:
+        self._end()
         while self._open:
             item = self._open.pop()
             if item.visit:

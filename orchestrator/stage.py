@@ -1,5 +1,6 @@
 """A stage as a request sees it: a line in front of its replicas, and another try after a death."""
 
+import asyncio
 import time
 from collections.abc import Callable, Mapping, Sized
 from functools import partial
@@ -9,21 +10,23 @@ from msgspec import structs
 
 from ..stages import STAGE_TYPES
 from ..stages.client import Report
-from ..stages.line import Line
+from ..stages.line import Line, Shares, spare_places
 from ..stages.lora import scales
 from ..stages.options import StageOptions
-from ..transport.errors import InvalidRequest, StageAsleep, StageDied, copy_of, unknown
+from ..transport.errors import InvalidRequest, StageAsleep, StageDied, StageError, copy_of, unknown
 from ..transport.messages import Done, Dropped, Emit, Failed, Ready, Signature, Stepped, Taken
 from ..transport.parcels import opened
+from .backlog import Backlog, rank
+from .faults import reported
 from .fleet import Fleet
-from .pacing import Pacing
+from .pacing import credit
 from .record import TAGS, Record
 from .replica import Replica
 from .results import Failure
 from .routing import cheapest, for_suspect
 from .threads import ThreadShares
 from .timeline import Timeline
-from .visit import MAX_REPLAY_BYTES, Visit
+from .visit import MAX_REPLAY_BYTES, Owner, Visit
 
 
 class Stage:
@@ -50,14 +53,16 @@ class Stage:
         self.fleet = Fleet(name, options, threads, self)
         self.replicas = self.fleet.replicas
         self._on_change = on_change
-        self._line: Line[Visit] = Line()
+        self._entrance = entrance
+        self._shares = Shares()  # of the visits at its replicas
+        self._line: Line[Visit] = Line(self._shares)
         # After one death, the likely cause is elsewhere, and its requests are batched as ever.
         # After two, or before a last try, each runs alone, so that the cause fails by itself.
         self._suspects: Line[Visit] = Line()
         self._suspect_at = max(1, min(2, options.retries))
-        self._pacing = Pacing(
-            name, options, lambda: bool(self._line or self._suspects or entrance), self.cancel
-        )
+        self.backlog = Backlog()
+        self._maps: set[Owner | None] = set()  # the requests whose `each` items have begun here
+        self._map_ended: asyncio.Event | None = None  # while `finish_maps` waits
         self._dispatching = False
 
     @property
@@ -72,7 +77,12 @@ class Stage:
         return len(self._line) + len(self._suspects) + sum(map(len, held)) - running, running
 
     def output(self, done: Done) -> Any:
-        return self.options.output(opened(done.output) if self._opens_output else done.output)
+        """Build the stage type's output. Raises StageError if the engine's fields do not fit."""
+        try:
+            return self.options.output(opened(done.output) if self._opens_output else done.output)
+        except Exception as error:
+            message = f"stage {self.name!r}: malformed output: {type(error).__name__}: {error}"
+            raise StageError(message, stage=self.name) from error
 
     def check_open(self, number: int, params: Mapping[str, Any]) -> None:
         """Raises if the stage turns away the request with this number and these parameters."""
@@ -96,23 +106,67 @@ class Stage:
     def submit(self, visit: Visit) -> None:
         if len(self.replicas) == 1 and not (self._line.size or self._suspects.size):  # mostly
             (replica,) = self.replicas
-            if replica.load < 2 * self.options.max_batch_size and replica.usable:
+            restricted = self.backlog.full or self._map_ended
+            if replica.load < 2 * self.options.max_batch_size and replica.usable and not restricted:
                 self._send(visit, replica, alone=False)
                 return
-        self._line.add(visit.id, visit, visit.priority)
+        self._line.add(visit.id, visit, visit.priority, visit.tenant)
         self.dispatch()
 
     def cancel(self, visit: Visit) -> None:
         if visit.replica is not None:
+            self._shares.release(visit.tenant)
             visit.replica.abort(visit)
         else:
-            self._line_of(visit).discard(visit.id, visit.priority)
+            self._line_of(visit).discard(visit.id, visit.priority, visit.tenant)
         if visit.victims:
             self._excuse_victims(visit)  # nobody will learn whether it was the cause
             self.dispatch()
 
     async def finish_maps(self) -> None:
-        """Return once no `each` map is partly done, so that a change cannot split its items."""
+        """Return once no `each` map is partly done, so that a change cannot split its items.
+        Meanwhile, only the items of those maps are dispatched."""
+        self._map_ended = asyncio.Event()
+        try:
+            while self._maps:
+                self._map_ended.clear()
+                await self._map_ended.wait()
+        finally:
+            self._map_ended = None
+
+    def end_map(self, request: Owner) -> None:
+        self._maps.discard(request)
+        if self._map_ended:
+            self._map_ended.set()
+
+    def is_paused(self, visit: Visit) -> bool:
+        """Whether a visit waits for its reader. A model drops its previews instead, unless a later
+        stage reads its stream."""
+        waits = self.options.waits_for_caller or visit.piped
+        return waits and visit.paused and visit.replica is not None
+
+    def is_blocked_by(self, request: Owner) -> bool:
+        """Whether other requests wait for something that `request` holds."""
+        others_in_line = any(v.owner is not request for v in (*self._line, *self._suspects))
+        if self._entrance or (
+            others_in_line and self.backlog.full and request in self.backlog.holders
+        ):
+            return True
+        for replica in self.replicas:
+            visits = sorted(
+                replica.visits.values(), key=lambda v: (not v.paused, not v.has_started)
+            )
+            # A replica may have fewer places than max_batch_size, which shows as silence.
+            silent = time.monotonic() - replica.active_at >= self.options.stall_timeout
+            for index, visit in enumerate(visits):
+                placed = visit.has_started or index < self.options.max_batch_size
+                if placed and visit.owner is request:
+                    first = 0 if silent else self.options.max_batch_size
+                    waiting = (v for v in visits[first:] if not self.is_paused(v))
+                    if others_in_line or any(v.owner is not request for v in waiting):
+                        return True
+                    break
+        return False
 
     def _line_of(self, visit: Visit) -> Line[Visit]:
         return self._suspects if len(visit.victims) >= self._suspect_at else self._line
@@ -141,15 +195,42 @@ class Stage:
                 self._send(self._suspects.pop(), replica, alone=True)
                 return True
             usable.remove(replica)  # it is left to empty
-        if self._line:
-            visit = self._line.first()
+        return bool(self._line.size) and self._dispatch_from_line(usable)
+
+    def _dispatch_from_line(self, usable: list[Replica]) -> bool:
+        restricted = self.backlog.full or self._map_ended
+        visit = self._first_exempt() if restricted else self._line.first()
+        if visit is None:
+            return False
+        batch = self.options.max_batch_size
+        spare = self._shares.gets_spare(visit.tenant, 2 * self.places, spare_places(self.places))
+        try:
             if len(self.replicas) > 1 and visit.hint is None:
                 inputs = opened(visit.inputs) if self._opens_inputs else visit.inputs
                 visit.hint = self.options.batch_hint(inputs, visit.params)
-            if chosen := cheapest(visit, usable, self.options.max_batch_size):
-                self._send(self._line.pop(), chosen, alone=False)
-                return True
-        return False
+            chosen = cheapest(visit, usable, batch, spare)
+        except Exception as error:
+            self.cancel(visit)
+            visit.visitor.on_error(self.name, reported(error, self.name))
+            return True
+        if chosen is None:
+            return False
+        if restricted:
+            self._line.discard(visit.id, visit.priority, visit.tenant)
+        else:
+            self._line.pop()
+        self._send(visit, chosen, alone=False)
+        return True
+
+    def _first_exempt(self) -> Visit | None:
+        """Return the first visit that may pass while the backlog is full or maps are finishing."""
+        ahead = None if self._map_ended else self.backlog.first_rank()
+        for visit in self._line:
+            if visit.owner is None or visit.owner in self._maps:
+                return visit
+            if ahead and (rank(visit.owner) <= ahead or not visit.owner.waits_for_backlog()):
+                return visit
+        return None
 
     def _send(self, visit: Visit, replica: Replica, *, alone: bool) -> None:
         if visit.tokens and visit.epoch != self.record.epoch:
@@ -168,10 +249,15 @@ class Stage:
             return
         visit.epoch = self.record.epoch
         try:
+            if visit.shared:
+                visit.shared.send_to(replica.client)
             replica.send(visit, alone)
-        except InvalidRequest as error:
-            visit.visitor.on_error(self.name, error)
+        except Exception as error:
+            visit.visitor.on_error(self.name, reported(error, self.name))
         else:
+            self._shares.take(visit.tenant)
+            if visit.is_item:
+                self._maps.add(visit.owner)
             visit.waited = time.perf_counter() - visit.arrived
             if visit.supply:
                 self.supply(visit)
@@ -181,37 +267,50 @@ class Stage:
         if visit.supply and visit.replica:
             try:
                 visit.supply.send(visit.id, visit.replica.client)
-            except InvalidRequest as error:
+            except Exception as error:
                 self.cancel(visit)
-                visit.visitor.on_error(self.name, error)
+                visit.visitor.on_error(self.name, reported(error, self.name))
 
     def on_message(self, replica: Replica, visit: Visit | None, message: Report) -> None:
-        if isinstance(message, Done) and visit is not None:
-            structs.force_setattr(message.stats, "queue_s", message.stats.queue_s + visit.waited)
-            visit.visitor.on_done(self.name, message)
-        elif isinstance(message, Stepped):
-            self._on_step(replica, message)
-        elif visit is None:
-            pass
-        elif isinstance(message, Emit):
-            self._on_emit(replica, visit, message)
-            return
-        elif isinstance(message, Failed):
-            visit.visitor.on_error(self.name, replica.client.error(message.fault))
-        elif isinstance(message, Dropped):  # it ran out of memory, and starts over
-            visit.crowd = message.crowd
-            self._send(visit, replica, alone=len(visit.victims) >= self._suspect_at)
-        elif isinstance(message, Taken) and visit.supply:
-            visit.supply.stream.used(message.count)
+        if visit is not None and visit.replica is None:  # the message has ended its attempt
+            self._shares.release(visit.tenant)
+        try:
+            if isinstance(message, Done) and visit is not None:
+                stats = message.stats
+                structs.force_setattr(stats, "queue_s", stats.queue_s + visit.waited)
+                visit.visitor.on_done(self.name, message)
+            elif isinstance(message, Stepped):
+                self._on_step(replica, message)
+            elif visit is None:
+                pass
+            elif isinstance(message, Emit):
+                self._on_emit(visit, message)
+                return
+            elif isinstance(message, Failed):
+                visit.visitor.on_error(self.name, replica.client.error(message.fault))
+            elif isinstance(message, Dropped):  # it ran out of memory, and starts over
+                visit.crowd = message.crowd
+                self._send(visit, replica, alone=len(visit.victims) >= self._suspect_at)
+            elif isinstance(message, Taken) and visit.supply and visit.owner:
+                visit.owner.read_at = time.monotonic()
+                visit.supply.stream.used(message.count)
+        except Exception as error:
+            if visit is None:
+                reported(error, self.name)
+            elif visit.owner:
+                visit.owner.crash(error)
+            else:
+                self.cancel(visit)
+                visit.visitor.on_error(self.name, reported(error, self.name))
         if self._line.size or self._suspects.size:
             self.dispatch()
 
-    def _on_emit(self, replica: Replica, visit: Visit, emit: Emit) -> None:
+    def _on_emit(self, visit: Visit, emit: Emit) -> None:
         mark = visit.mark = emit.mark
         visit.tokens += emit.tokens
-        on_read = partial(self._pacing.on_read, visit, mark.cost) if mark.cost else None
-        if self._pacing.holds(visit):
-            self._pacing.watch(replica)
+        on_read = partial(credit, visit, mark.cost) if mark.cost else None
+        if visit.owner and self.is_paused(visit):
+            visit.owner.on_pause(self.name)
         visit.visitor.on_event(self.name, emit.event, on_read)
 
     def _on_step(self, replica: Replica, step: Stepped) -> None:
@@ -236,12 +335,16 @@ class Stage:
     def on_death(self, replica: Replica, lost: list[Visit], failure: Failure) -> None:
         spent = []
         for visit in reversed(lost):
+            self._shares.release(visit.tenant)
             visit.replica = None
             visit.victims += (replica,)
             if len(visit.victims) > self.options.retries:
                 spent.append(visit)
             else:
-                self._line_of(visit).add(visit.id, visit, visit.priority, front=True)
+                self._line_of(visit).add(visit.id, visit, visit.priority, visit.tenant, front=True)
+        for visit in lost:
+            if visit.supply and visit not in spent:
+                visit.supply.stream.on_reader_lost()
         for visit in reversed(spent):
             self._excuse_victims(visit)
             message = str(failure.error)
@@ -260,7 +363,6 @@ class Stage:
 
     def close(self) -> None:
         self.fleet.close()
-        self._pacing.close()
 
 
 def _may_look(options: StageOptions, method: str) -> bool:

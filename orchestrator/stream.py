@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..stages.edges import Edge
+from ..transport.values import size_of
 from .sentences import Sentences
 
 OnRead = Callable[[], None]
+MAX_BUFFERED_BYTES = 64 * 2**20
+_LEAST_BYTES = 1024  # so the buffer holds at most 65,536 events
 
 
 class Pieces:
@@ -23,7 +26,11 @@ class Pieces:
 
 
 class Stream(Pieces):
-    def __init__(self, edge: Edge) -> None:
+    """Until its reader has a place and takes a piece, a stream buffers without slowing the
+    producer. Otherwise two requests could each hold a place that the other's stream waits for.
+    `on_buffer` is told by how many bytes the buffer grew or shrank."""
+
+    def __init__(self, edge: Edge, on_buffer: Callable[[int], None]) -> None:
         super().__init__(ended=False)
         self._edge = edge
         self._sentences = Sentences() if edge.stream == "sentence" else None
@@ -31,6 +38,13 @@ class Stream(Pieces):
         self._made = self._used = 0
         self._reads: deque[tuple[int, OnRead]] = deque()  # each is due once so many are used
         self.live = False  # the producer has emitted something
+        self.started = bool(edge.each)  # items hold no place while they wait for the producer
+        self._on_buffer = on_buffer
+        self._buffered = 0
+
+    @property
+    def overflows(self) -> bool:
+        return self._buffered >= MAX_BUFFERED_BYTES
 
     def takes(self, value: Any) -> bool:
         return self._edge.stream == "chunk" or isinstance(value, str)
@@ -38,9 +52,14 @@ class Stream(Pieces):
     def add(self, value: Any, on_read: OnRead | None) -> None:
         self.live = True
         self._collect(self._sentences.add(value) if self._sentences else [value])
-        if on_read:  # text that ends no piece must not wait for one, or the window could fill
+        if on_read and not (self.started or self.overflows):
+            size = max(size_of(value), _LEAST_BYTES)
+            self._buffered += size
+            self._on_buffer(size)
+            on_read()
+        elif on_read:  # text that ends no piece must not wait for one, or the window could fill
             self._reads.append((self._made, on_read))
-            self.used(self._used)
+            self._pay(self._used)
 
     def end(self) -> None:
         if self._sentences:
@@ -65,8 +84,20 @@ class Stream(Pieces):
         self._made += 1
 
     def used(self, count: int) -> None:
+        self.started = True
+        if buffered := self._buffered:
+            self._buffered = 0
+            self._on_buffer(-buffered)
         self._used = max(self._used, count)
-        while self._reads and self._reads[0][0] <= self._used:
+        self._pay(self._used)
+
+    def on_reader_lost(self) -> None:
+        """The reader's process has died, so the reader must wait for a place again."""
+        self.started = False
+        self._pay(self._made)
+
+    def _pay(self, count: int) -> None:
+        while self._reads and self._reads[0][0] <= count:
             self._reads.popleft()[1]()
 
     def close(self) -> None:

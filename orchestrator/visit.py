@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from ..stages.client import StageClient, ids
 from ..transport.errors import OmniError
 from ..transport.messages import STREAM_WINDOW, Done, Mark, Pieces, Resume, StageEvent, Submit
+from .shared import Shared
 from .stream import OnRead, Stream
 from .timeline import Span
 
@@ -21,6 +22,18 @@ class Visitor(Protocol):
     def on_event(self, name: str, event: StageEvent, on_read: OnRead | None) -> None: ...
     def on_done(self, name: str, done: Done) -> None: ...
     def on_error(self, name: str, error: OmniError) -> None: ...
+
+
+class Owner(Protocol):
+    """The request that a visit is part of."""
+
+    number: int  # rises with arrival
+    priority: int
+    read_at: float  # when one of its streams was last read, by `time.monotonic`
+
+    def waits_for_backlog(self) -> bool: ...
+    def on_pause(self, name: str) -> None: ...
+    def crash(self, error: Exception) -> None: ...
 
 
 class Supply:
@@ -80,15 +93,26 @@ class Visit(Struct, eq=False):
     tenant: str | None = None
     cache_salt: str | None = None
     crowd: int = 0  # as in Submit
+    owner: Owner | None = None
+    is_item: bool = False  # of an `each` map
+    shared: Shared | None = None  # what it has in common with the map's other items
 
     @property
     def paused(self) -> bool:
         return self.mark is not None and self.mark.cost - self.credit >= STREAM_WINDOW
 
+    @property
+    def has_started(self) -> bool:
+        """Whether its stage is known to have given it a place in the batch."""
+        return self.mark is not None or (self.supply is not None and self.supply.stream.started)
+
     def submit(self) -> Submit:
         resume = None if self.mark is None else Resume(self.mark, self.tokens, self.credit)
+        inputs, params = self.inputs, self.params
+        if self.shared:
+            inputs, params = inputs | self.shared.inputs, params | self.shared.params
         return Submit(
-            self.id, self.inputs, self.params, self.stream, self.priority, self.keep_items, resume,
+            self.id, inputs, params, self.stream, self.priority, self.keep_items, resume,
             self.timed or self.span is not None, self.followed, self.piped, self.output_wanted,
             self.supply.input if self.supply else None, self.tenant, self.cache_salt, self.crowd,
         )  # fmt: skip

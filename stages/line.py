@@ -40,7 +40,8 @@ class Shares:
         are still spare, so that a second large tenant leaves some for a third."""
         held = self.held.get(tenant, 0)
         tenants = len(self.held) + (held == 0)
-        return (held + 1) * tenants <= limit and held < min(spare, limit + spare - self.total)
+        within_share = tenants > 1 and (held + 1) * tenants <= limit
+        return within_share and held < min(spare, limit + spare - self.total)
 
 
 class Line(Generic[T]):
@@ -77,7 +78,8 @@ class Line(Generic[T]):
             rank.move_to_end(tenant, last=False)
 
     def discard(self, id: int, priority: int, tenant: Tenant = None) -> None:
-        if (rank := self._ranks.get(priority)) and id in (queue := rank.get(tenant, {})):
+        rank = self._ranks.get(priority)
+        if rank and (queue := rank.get(tenant)) and id in queue:
             del queue[id]
             self.size -= 1
             if not queue:

@@ -202,8 +202,12 @@ class LoopChannel:
                 return
             most -= len(messages) + 1
             for message in messages:
-                if not self._closed:
-                    self._on_message(message)
+                try:
+                    if not self._closed:
+                        self._on_message(message)
+                except Exception as error:  # the rest of the frame belongs to other requests
+                    problem = f"handling a stage's {type(message).__name__} message failed"
+                    self._loop.call_exception_handler({"message": problem, "exception": error})
         self._behind = True
         self._loop.call_soon(self._catch_up)  # a chatty stage must not hold the loop
 

@@ -14,16 +14,20 @@ from msgspec import Raw, Struct, msgpack, structs
 from . import blocks
 from .audio import Audio
 from .blocks import Block
-from .messages import Died, Failed, Message
+from .messages import Died, Failed, Message, Share
 from .parcels import Parcel
 from .segments import MIN_BYTES, Borrower, Loan, Pool, private_view
-from .values import IMMUTABLE, MAX_BYTES
+from .values import IMMUTABLE, MAX_VALUE_BYTES, copier
 
+MAX_BYTES = MAX_VALUE_BYTES
 MAX_DEPTH = 256
 PATH = 3  # follows the codes of blocks
+SHARED = 5  # a reference to a value of an earlier Share
 _ENVELOPE = 2  # the levels of a message around a user's value
 _REFUSALS = (TypeError, ValueError, OverflowError, RuntimeError, msgspec.EncodeError)
 _NO_CONTAINER_STARTS = bytes({*range(256)} - {*range(0x80, 0xA0), *range(0xDC, 0xE0)})
+
+SharedValues = dict[int, dict[tuple[str, str], Callable[[], Any]]]  # by the ids of their Shares
 
 
 class EncodeError(Exception):
@@ -53,6 +57,7 @@ class Codec:
         self._summer = msgpack.Encoder(enc_hook=self._sum_value)
         self._decoder = msgpack.Decoder(list[Message], ext_hook=self._decode_value)
         self._loans: list[Loan] = []
+        self._shared: SharedValues = {}
         self._block_bytes = 0
 
     def encode(self, message: Message) -> Raw:
@@ -99,18 +104,35 @@ class Codec:
         return frame
 
     def decode(
-        self, frame: bytes | bytearray, ahead: list[bytearray] | None = None
+        self,
+        frame: bytes | bytearray,
+        ahead: list[bytearray] | None = None,
+        shared: SharedValues | None = None,
     ) -> list[Message]:
-        """`ahead` is what the sender set aside for this frame."""
+        """`ahead` is what the sender set aside for this frame. A codec that serves several senders
+        is given each one's own `shared`, which lasts as long as its connection."""
+        if shared is not None:
+            self._shared = shared
         if ahead is not None:
             self._ahead = ahead
         body = memoryview(frame)[:-4]
         if zlib.crc32(body).to_bytes(4) != frame[-4:]:
             raise DecodeError("unreadable message: its checksum is wrong")
         try:
-            return self._decoder.decode(body)
+            messages = self._decoder.decode(body)
         except Exception as error:
             raise DecodeError(f"unreadable message: {error}") from error
+        if messages and isinstance(share := messages[-1], Share):
+            self._keep(share)
+            del messages[-1]
+        return messages
+
+    def _keep(self, share: Share) -> None:
+        """Each reference gets its own copy of the value, since a stage may change its inputs."""
+        self._shared.pop(share.id, None)
+        for section, values in (("inputs", share.inputs), ("params", share.params)):
+            for name, value in values.items():
+                self._shared.setdefault(share.id, {})[section, name] = copier(value)
 
     def _reserve(self, size: int) -> None:
         self._block_bytes += size
@@ -169,6 +191,9 @@ class Codec:
     def _decode_value(self, code: int, body: memoryview) -> Any:
         if code == PATH:
             return Path(os.fsdecode(bytes(body)))
+        if code == SHARED:
+            id, section, name = msgpack.decode(body, type=tuple[int, str, str])
+            return self._shared[id][section, name]()
         block = msgpack.decode(body, type=Block)
         if isinstance(block.data, Loan) and not self._local:
             raise ValueError("it names shared memory, which this link does not carry")
@@ -182,6 +207,11 @@ class Codec:
         if isinstance(block.data, Loan):
             return blocks.join(code, block, self.borrower.view(block.data))
         return blocks.join(code, block, np.frombuffer(block.data or bytearray(), np.uint8))
+
+
+def shared_value(id: int, section: str, name: str) -> msgpack.Ext:
+    """Return a reference to one of the `inputs` or `params` of the Share with this id."""
+    return msgpack.Ext(SHARED, msgpack.encode((id, section, name)))
 
 
 def _plain(value: Any) -> Any:

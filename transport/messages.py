@@ -131,6 +131,16 @@ class Submit(Tagged, frozen=True):
     crowd: int = 0  # the requests under way when an earlier attempt ran out of memory
 
 
+class Share(Tagged, frozen=True):
+    """Arguments that Submits in later frames refer to. The same id with none withdraws them.
+
+    A Share must be the last message of its frame, where the receiving codec takes it."""
+
+    id: int
+    inputs: dict[str, Any]
+    params: dict[str, Any]
+
+
 class Pieces(Tagged, frozen=True):
     """More of a request's streamed input."""
 
@@ -291,7 +301,7 @@ class Release(Tagged, frozen=True):
 
 
 Message = (
-    Load | Submit | Pieces | Credit | Abort | Call | Step | Threads | Shutdown
+    Load | Submit | Share | Pieces | Credit | Abort | Call | Step | Threads | Shutdown
     | Hello | Downloading | Ready | Emit | Taken | Stepped | Dropped | Done | Reply | Failed | Died
     | Rendezvous | Release
 )  # fmt: skip

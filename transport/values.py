@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,11 @@ from PIL import Image
 
 from .audio import Audio
 from .parcels import Parcel
-from .pictures import upright
 from .segments import Loan
 
-MAX_BYTES = 4 * 2**30  # of one value
+MAX_VALUE_BYTES = 4 * 2**30
 IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None)})
+_SAMPLES = 1024  # a longer list's size is estimated from about this many of its items
 _OBJECT_BYTES = 64  # about what Python needs for a small object
 
 
@@ -29,6 +30,15 @@ def snapshot(value: Any) -> Any:
         return _copy(value)
     except RecursionError:
         return value
+
+
+def copier(value: Any) -> Callable[[], Any]:
+    """Return a function that makes snapshots of `value`, for when many are needed."""
+    if type(value) in (list, dict):
+        parts = value.values() if isinstance(value, dict) else value
+        if IMMUTABLE.issuperset(map(type, parts)):
+            return partial(copy.copy, value)
+    return partial(snapshot, value)
 
 
 def _copy(value: Any) -> Any:
@@ -48,16 +58,15 @@ def _copy(value: Any) -> Any:
     if isinstance(value, memoryview):
         return value.tobytes()
     if isinstance(value, np.ndarray):
-        return value.copy() if value.nbytes <= MAX_BYTES else value
+        return value.copy() if value.nbytes <= MAX_VALUE_BYTES else value
     if isinstance(value, Image.Image):
-        turned = upright(value)  # a copy of a TIFF file's picture loses its orientation
-        return value.copy() if turned is value else turned
+        return value.copy()
     if isinstance(value, Audio):
         clip = copy.copy(value)
         clip.samples = _copy(value.samples)
         return clip
     if _is_dense_tensor(value):
-        return value.detach().to("cpu", copy=True) if value.nbytes <= MAX_BYTES else value
+        return value.detach().to("cpu", copy=True) if value.nbytes <= MAX_VALUE_BYTES else value
     if isinstance(value, Struct):
         record = copy.copy(value)
         for name, part in structs.asdict(value).items():
@@ -75,21 +84,30 @@ def _copy(value: Any) -> Any:
 def size_of(value: Any, *, on_loan: bool = True) -> int:
     """Estimate the bytes that `value` keeps in memory. With `on_loan=False`, leave out shared
     memory that can be passed on without a copy."""
+    try:
+        return _size(value, on_loan)
+    except RecursionError:  # the codec will refuse it
+        return 0
+
+
+def _size(value: Any, on_loan: bool) -> int:
     if type(value) in IMMUTABLE:
         return sys.getsizeof(value)
+    if isinstance(value, (list, tuple)) and (stride := len(value) // _SAMPLES) > 1:
+        return stride * _size(value[::stride], on_loan)
     if isinstance(value, (dict, list, tuple, Struct)):
         parts = value.values() if isinstance(value, dict) else value
         parts = structs.astuple(parts) if isinstance(parts, Struct) else parts
         if IMMUTABLE.issuperset(map(type, parts)):
             return sum(map(sys.getsizeof, parts), _OBJECT_BYTES)
-        return sum([size_of(part, on_loan=on_loan) for part in parts], _OBJECT_BYTES)
+        return sum([_size(part, on_loan) for part in parts], _OBJECT_BYTES)
     if isinstance(value, Parcel):
         data = value.block.data or b""
         return _OBJECT_BYTES + (data.size * on_loan if isinstance(data, Loan) else len(data))
     if isinstance(value, Image.Image):
         return value.width * value.height * len(value.getbands())
     if isinstance(value, Audio):
-        return size_of(value.samples)
+        return _size(value.samples, on_loan)
     if isinstance(value, np.ndarray) or _is_dense_tensor(value):
         return _OBJECT_BYTES + int(value.nbytes)
     return sys.getsizeof(value)

@@ -29,4 +29,6 @@ class Inlet:
         if count:
             self._taken += count
             self._channel.send(Taken(self._id, self._taken))
+            if self._taken == count:  # until it hears this, the orchestrator buffers the stream
+                self._channel.flush()
         return [self._pieces.popleft() for _ in range(count)]

@@ -16,6 +16,7 @@ from omnistage import (
     StageError,
     SyncOrchestrator,
 )
+from omnistage.orchestrator import stream
 from omnistage.orchestrator.sentences import MAX_CHARACTERS, Sentences
 from tests.support import EDGE_STEPS, eventually, lines, together
 from tests.support import edge_step as step
@@ -127,7 +128,8 @@ def test_a_stage_with_each_runs_on_every_piece_and_streams_on(tmp_path):
 
 
 @pytest.mark.parametrize("each", [False, True])
-def test_a_slow_consumer_holds_back_a_chain_of_producers(each, tmp_path):
+def test_a_slow_consumer_holds_back_a_chain_of_producers(each, tmp_path, monkeypatch):
+    monkeypatch.setattr(stream, "MAX_BUFFERED_BYTES", 0)  # for the moment before a reader starts
     log, gate = tmp_path / "log", tmp_path / "gate"
     source = {"from": "a.value", "stream": "chunk", "each": each}
     stages = {
