@@ -44,10 +44,12 @@ def stages(tmp_path_factory):
         yield stage
 
 
-def tried(stage, file, **options):
+def tried(stage, file, stock_file=None, **options):
     """Checks the picture, and returns the unmatched keys."""
     before = stage.state()
     added = stage.add("x", file, **options)
+    if stock_file:
+        stage.files["x"] = stock_file, {}
     try:
         stage.check(stage.ask(CHOICE))
         assert stage.listed()["x"].unmatched_keys == added.unmatched_keys
@@ -272,7 +274,18 @@ WITH_LOADERS = {
 def test_a_format_paints_as_in_stock_and_all_its_keys_match(stages, name, make, tmp_path):
     stage = stages(name)
     torch.manual_seed(0)
-    assert tried(stage, write(tmp_path / "x.safetensors", make(stage.pipe))) == []
+    tensors, stock_file = make(stage.pipe), None
+    if make in (kohya_sd, kohya_dora, kohya_sdxl):  # diffusers misreads unequal alphas in these
+        stock_file = write(tmp_path / "folded.safetensors", with_alphas_folded(tensors))
+    assert tried(stage, write(tmp_path / "x.safetensors", tensors), stock_file) == []
+
+
+def with_alphas_folded(tensors):
+    folded = {key: value for key, value in tensors.items() if not key.endswith(".alpha")}
+    for key in tensors.keys() - folded.keys():
+        up = key.replace(".alpha", ".lora_up.weight")
+        folded[up] = folded[up] * tensors[key] / RANK
+    return folded
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".bin"])

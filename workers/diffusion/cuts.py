@@ -14,7 +14,9 @@ class RunWarnings(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if isinstance(run := getcurrent(), Run):
-            run.warnings.append(record.getMessage())
+            message = record.getMessage()
+            # After the colon comes the text that was cut, which may be another stage's secret.
+            run.warnings.append(message.partition(":")[0] if "truncated" in message else message)
 
 
 logging.getLogger("diffusers").addHandler(RunWarnings(logging.WARNING))
@@ -32,9 +34,7 @@ def watch(tokenizer: Any) -> None:
             for each in filter(None, texts):
                 whole = stock.__call__(self, each, add_special_tokens=special, verbose=False)
                 if (count := len(whole["input_ids"])) > limit:
-                    run.cuts.append(
-                        f"a text of {count} tokens was truncated to {limit}: ...{each[-40:]!r}"
-                    )
+                    run.cuts.append(f"a text of {count} tokens was truncated to {limit}")
         return stock.__call__(self, text, *args, **kwargs)
 
     tokenizer.__class__ = subclass(stock, __call__=call)

@@ -17,12 +17,14 @@ from ...transport.errors import ConfigError, InvalidRequest
 from ...transport.messages import Ready
 from ..control import ControlledEngine
 from ..engine import Job
+from ..finite import NonFiniteOutput
 from ..lora import Loras
 from ..memory import trim_heap
 from ..model import LOADING, weight_bytes
 from ..places import Modules
 from ..scheduler import Limits
 from . import cuts, lora
+from .effect import Effects
 from .ledger import Ledger
 from .loading import load_pipe
 from .outputs import gather
@@ -83,6 +85,8 @@ class DiffusionEngine(ControlledEngine[Painting]):
         pipeline = self._pipeline
         pipeline.adopt(pipe)
         self._speedups.forget_pipeline()
+        self._effects = Effects(pipeline)
+        self._verdict: Verdict | None = None
         self.limits.max_batch_size = 1
         self.ready = Ready(
             pipeline.signature,
@@ -139,14 +143,20 @@ class DiffusionEngine(ControlledEngine[Painting]):
         if self._speedups.offload:
             self._speedups.offload.resume()
         self._pipeline.settle()
+        if self._verdict:
+            self._adopt(self._verdict)
 
     def _adopt(self, verdict: Verdict) -> None:
+        self._verdict = verdict
+        if self._pipeline.has_stateful_hooks:  # an extension may add them after the trial
+            verdict = Verdict("exclusive", "its model has hooks that keep state between forwards")
         self.limits.rows_per_step = verdict.rows
         self.limits.max_batch_size = (
             1 if verdict.mode == "exclusive" else self._options.max_batch_size
         )
-        self.ready = structs.replace(self.ready, mode=verdict.mode, reason=verdict.reason)
-        log.info("mode %s: %s", verdict.mode, verdict.reason)
+        if verdict.reason != self.ready.reason:
+            self.ready = structs.replace(self.ready, mode=verdict.mode, reason=verdict.reason)
+            log.info("mode %s: %s", verdict.mode, verdict.reason)
 
     def open(self, job: Job[Painting]) -> None:
         given = job.params | job.inputs
@@ -174,7 +184,7 @@ class DiffusionEngine(ControlledEngine[Painting]):
             for seed in range(given["seed"], given["seed"] + wishes.n)
         ]
         for run in runs:
-            run.lora = chosen
+            run.lora, run.cache_salt = chosen, job.cache_salt
         job.state, job.adapters = Painting(runs, wishes, chosen), frozenset(dict(chosen))
         job.settled_params = {k: v for k, v in self._pipeline.defaults.items() if k not in given}
         self._open_jobs += 1
@@ -201,8 +211,22 @@ class DiffusionEngine(ControlledEngine[Painting]):
         if not painting.acquired:
             self._loras.acquire(painting.lora)
             painting.acquired = True
+            self._check_effects(job)
         on_progress = partial(report_progress, job) if job.outlet else None
         painting.start(self.ready.mode, self.limits.rows_per_step, on_progress)
+
+    def _check_effects(self, job: Job[Painting]) -> None:
+        """Refuses guidance that would be ignored, unless the stage's own config gives it."""
+        warmup = self._options.warmup
+        configured = {*self._options.defaults, *(warmup if isinstance(warmup, dict) else ())}
+        for name in self._effects.ignored(job.state.runs[0].arguments):
+            problem = (
+                f"{name}: has no effect, because {type(self.model).__name__} does not use it with "
+                "this model and these arguments"
+            )
+            if name not in configured:
+                raise InvalidRequest(f"{problem}. Leave it out, or turn guidance on")
+            job.warnings.append(problem)
 
     def _settle(self, job: Job[Painting]) -> None:
         """Gives the job its error, its output or its next need."""
@@ -221,11 +245,18 @@ class DiffusionEngine(ControlledEngine[Painting]):
 
     def _check_start(self, job: Job[Painting], failure: Exception) -> None:
         """A failure before the first forward may be the request's fault."""
+        settled: dict[str, Any] = self._pipeline.defaults | job.params | job.inputs
+        strength, steps = settled.get("strength"), settled.get("num_inference_steps")
+        if isinstance(strength, int | float) and steps and 0 <= strength * steps < 1:
+            raise InvalidRequest(
+                f"strength: {strength} of {steps} steps leaves no step to take; raise `strength` "
+                "or `num_inference_steps`"
+            )
         if isinstance(failure, ValueError):
             raise InvalidRequest(str(failure))  # from the pipeline's own input checks
         usual = {"prompt", "seed", *self._options.defaults}
         own = ", ".join(sorted({*job.params, *job.inputs} - usual))
-        if own and isinstance(failure, _MISUSES):
+        if own and isinstance(failure, _MISUSES) and not isinstance(failure, NonFiniteOutput):
             problem = f"{type(failure).__name__}: {failure}"
             raise InvalidRequest(f"the pipeline could not start with {own}: {problem}")
 

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from diffusers import DiffusionPipeline
 from diffusers.loaders.single_file_utils import (
+    CHECKPOINT_KEY_NAMES,
     SingleFileComponentError,
     fetch_diffusers_config,
+    infer_diffusers_model_type,
     load_single_file_checkpoint,
 )
 from diffusers.models import modeling_utils
@@ -113,8 +115,14 @@ def _load(
 
 def _inferred_config(file: str) -> str:
     """The hub repository whose configs fit this file, by the names and shapes of its weights."""
-    found = fetch_diffusers_config(load_single_file_checkpoint(file))
-    return str(found["pretrained_model_name_or_path"])
+    weights = load_single_file_checkpoint(file)
+    # diffusers takes every file that it does not know for Stable Diffusion 1.5.
+    if infer_diffusers_model_type(weights) == "v1" and CHECKPOINT_KEY_NAMES["v1"] not in weights:
+        raise ConfigError(
+            f"model: diffusers does not recognise the weights in {file}. If they are a whole "
+            "pipeline's, name a repository or folder with its configs in `load_kwargs.config`"
+        )
+    return str(fetch_diffusers_config(weights)["pretrained_model_name_or_path"])
 
 
 def _pipeline_class(asked: Any, folder: Path, kwargs: dict[str, Any]) -> Any:

@@ -115,6 +115,8 @@ def read(pipe: Any, adapter: Adapter, on_read: Callable[[dict[str, Any]], None])
 
     def watched(*args: Any, **kwargs: Any) -> Any:
         answer = stock(*args, **kwargs)
+        if isinstance(answer, tuple) and len(answer) > 1 and isinstance(answer[1], dict):
+            _equalize_alphas(answer[0], answer[1])
         on_read(answer[0] if isinstance(answer, tuple) else answer)
         return answer
 
@@ -123,6 +125,23 @@ def read(pipe: Any, adapter: Adapter, on_read: Callable[[dict[str, Any]], None])
         pipe.load_lora_weights(source, adapter_name=adapter.id, **kwargs)
     finally:
         del vars(pipe)["lora_state_dict"]
+
+
+def _equalize_alphas(tensors: Tensors, alphas: dict[str, Any]) -> None:
+    """Gives all layers one alpha, and scales their weights to make up for it.
+
+    The stock loader fails to match most alphas to their layers, and uses the commonest instead."""
+    own = {_layer(k.removesuffix(".alpha")): float(v) for k, v in alphas.items() if ".alpha" in k}
+    ups = {key: _layer(key) for key in tensors if _is_first(key) is False}
+    if not own or not own.keys() <= {*ups.values()}:
+        return
+    common = Counter(own.values()).most_common(1)[0][0] or 1
+    for key, layer in ups.items():
+        alpha = own.get(layer, tensors[key].shape[1])  # the default is the layer's rank
+        if alpha != common:
+            tensors[key] = tensors[key].float() * (alpha / common)
+        alphas[f"{layer}.alpha"] = common
+    alphas.update(dict.fromkeys(alphas, common))
 
 
 def _layer(key: str) -> str:

@@ -1,6 +1,6 @@
 """Gathers a request's output from its finished runs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from ...stages.diffusion import DEFAULT_FPS, Wishes
 from ...transport.codec import Codec
 from ...transport.errors import StageError
 from . import cuts
+from .arguments import SIDES
 from .pipeline import extras, media
 from .run import Run
 from .tracing import TracedRun
@@ -54,10 +55,24 @@ def gather(
             output["fps"] = settled.get("fps") or settled.get("frame_rate") or DEFAULT_FPS
         if "audio" in output:
             output["sample_rate"] = pipeline.sample_rate
-        for side, size in zip(("width", "height"), _size(output), strict=False):
-            if given.get(side) not in (None, size):
-                warnings.append(f"{side} {given[side]} became {size}")
+        warnings += _size_changes(output, given)
     return output
+
+
+def _size_changes(output: dict[str, Any], given: Mapping[str, Any]) -> Iterator[str]:
+    """Pipelines round sizes and lengths to what their models take."""
+    size = _size(output)
+    made = dict(zip(SIDES, size, strict=False))
+    if size and output.get("video"):
+        made["num_frames"] = len(output["video"][0])
+    for name, value in made.items():
+        if given.get(name) not in (None, value):
+            yield f"{name} {given[name]} became {value}"
+    image = given.get("image")
+    if size and isinstance(image, Image.Image) and not any(map(given.get, SIDES)):
+        factor = size[0] // image.width  # an upscaler's is no surprise
+        if size != (image.width * factor, image.height * factor):
+            yield f"an image of {image.width}x{image.height} gave one of {size[0]}x{size[1]}"
 
 
 def _size(output: dict[str, Any]) -> tuple[int, ...]:

@@ -6,8 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from itertools import islice
-from types import NoneType, UnionType
-from typing import Any, Union, get_args, get_origin
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from ...stages.diffusion import Wishes
 from ...stages.schemas import NOTHING, Schema, arguments_of, choices, schema_of
 from ...transport.messages import Signature
 from ..model import global_generators
+from .arguments import SIDES, as_annotated, as_pictures, kinds_of, resized
 from .calls import subclass
 from .merge import TIME_ARGUMENTS
 from .state import private_copies
@@ -48,6 +48,8 @@ class Pipeline:
         self.text_encoders = {n: m for n, m in self.components.items() if "text_encoder" in n}
         self.has_decoder = any(hasattr(module, "decode") for module in self.modules)
         self.sample_rate = _sample_rate(self.components)
+        vae = getattr(self.components.get("vae"), "config", None)
+        self._takes_alpha = 4 in (getattr(vae, n, 3) for n in ("in_channels", "input_channels"))
         self.global_generators = global_generators(device)
 
         # How its runs take their forwards.
@@ -81,13 +83,15 @@ class Pipeline:
         self._own = {"seed", "n"} | Wishes.__struct_fields__ - self._parameters.keys()
         if not self.makes_video:
             self._own.discard("fps")
+        # Without these arguments, the output has the size of the input picture.
+        self._sides = {*SIDES} if "image" in named and not named.keys() & SIDES else set()
         self.takes_lora = "lora" in self._own
         given = self._parameters.items()
         self.defaults = {n: p.default for n, p in given if isinstance(p.default, int | float | str)}
         self.signature = Signature(
-            frozenset({*self._own, *self._parameters}),
+            frozenset({*self._own, *self._sides, *self._parameters}),
             required=frozenset(name for name, p in given if p.default is p.empty),
-            numbers=frozenset(name for name, p in given if _kinds(p.annotation) <= {int, float}),
+            numbers=frozenset(name for name, p in given if kinds_of(p.annotation) <= {int, float}),
         )
 
     @property
@@ -112,7 +116,7 @@ class Pipeline:
                 theirs[name] = schema_of(str | None)
             elif name == "output_type":
                 theirs[name] = {"enum": ["pil", "np", "pt", "latent"]}
-        return theirs | ours
+        return theirs | ours | dict.fromkeys(self._sides, schema_of(int | None))
 
     def settle(self) -> None:
         """Takes the shared model as it is now for the state that every call must leave it in."""
@@ -134,15 +138,20 @@ class Pipeline:
         return Wishes(**{name: value for name, value in given.items() if name in self._own})
 
     def arguments(self, given: dict[str, Any]) -> dict[str, Any]:
-        """For `__call__`. Tuples cross the wire as lists, and tensors arrive on the CPU."""
-        arguments = {name: value for name, value in given.items() if name not in self._own}
-        for name, value in arguments.items():
-            if isinstance(value, list) and _kinds(self._parameters[name].annotation) == {tuple}:
-                arguments[name] = tuple(value)
-            elif name.endswith(("kv_cache", "hidden_states")):
-                arguments[name] = self._placed(value, cast=True)
+        """For `__call__`. Tensors arrive on the CPU."""
+        arguments = {}
+        for name, value in given.items():
+            if name in self._own or name in self._sides:
+                continue
+            value = as_pictures(name, value, keeps_alpha=self._takes_alpha)
+            value = as_annotated(name, value, self._parameters[name].annotation)
+            if name.endswith(("kv_cache", "hidden_states")):
+                value = self._placed(value, cast=True)
             elif "embeds" in name or "latents" in name or name.endswith("attention_mask"):
-                arguments[name] = self._placed(value, cast=name.endswith("embeds"))
+                value = self._placed(value, cast=name.endswith("embeds"))
+            arguments[name] = value
+        if any(map(given.get, self._sides)):
+            return resized(arguments, given.get("width"), given.get("height"))
         return arguments
 
     def _placed(self, value: Any, cast: bool) -> Any:
@@ -247,9 +256,3 @@ def _pictures(batch: Any) -> Iterator[Any]:
     for item in batch:
         nested = isinstance(item, list | tuple) or (isinstance(item, np.ndarray) and item.ndim > 3)
         yield from _pictures(item) if nested else [item]
-
-
-def _kinds(annotation: Any) -> set[Any]:
-    union = get_origin(annotation) in (Union, UnionType)
-    options = get_args(annotation) if union else [annotation]
-    return {get_origin(option) or option for option in options} - {NoneType}

@@ -34,15 +34,16 @@ class PromptCache:
 
         @functools.wraps(forward)
         def cached(*args: Any, **kwargs: Any) -> Any:
-            if adapts(encoder):  # neither the adapter nor its scale is an argument
+            run = getcurrent()
+            # Neither an adapter nor its scale is an argument.
+            if adapts(encoder) or not isinstance(run, Run) or not run.caches_prompts:
                 return forward(*args, **kwargs)
             try:
-                key = forward, by_value([args, kwargs], _tensor_key)
+                key = forward, run.cache_salt, by_value([args, kwargs], _tensor_key)
             except TypeError:  # a KV cache, say: the encoder is generating
                 return forward(*args, **kwargs)
             hit = key in self._entries
-            if isinstance(run := getcurrent(), Run):
-                run.ledger.counts.update(prompt_cache_hits=int(hit), prompt_cache_misses=1 - hit)
+            run.ledger.counts.update(prompt_cache_hits=int(hit), prompt_cache_misses=1 - hit)
             if hit:
                 self._entries.move_to_end(key)
                 return copy.deepcopy(self._entries[key][0])  # pipelines change them in place

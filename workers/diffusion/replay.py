@@ -41,7 +41,7 @@ class Replay(Run):
     ) -> None:
         super().__init__(run.pipeline, arguments, run.seed, run.ledger)
         self.parks = False
-        self.lora = run.lora
+        self.lora, self.cache_salt = run.lora, run.cache_salt
         self._tape = tape
         self._latents = latents
         self._small = small

@@ -35,6 +35,7 @@ class Run(Resumable):
         self.parks = pipeline.parks
         self.lora = pipeline.default_lora
         self.cache_salt: str | None = None
+        self.caches_prompts = True
         self.exclusive = False  # no other run is under way
         self.on_progress: Callable[[], None] | None = None
         self.call: Call | None = None

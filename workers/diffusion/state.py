@@ -48,6 +48,7 @@ def private_copies(pipe: Any) -> list[Any]:
 
 
 def _members(value: Any) -> list[Any]:
-    items = value.values() if isinstance(value, dict) else ()
-    items = value if isinstance(value, list | tuple | set) else items
+    items: Any = value if isinstance(value, list | tuple | set) else ()
+    if isinstance(value, dict):
+        items = value.values()
     return [*items, *getattr(value, "__dict__", {}).values()]

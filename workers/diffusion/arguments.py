@@ -1,0 +1,79 @@
+"""Turns a request's values, as they cross the wire, into those that a pipeline's call takes."""
+
+import dataclasses
+from collections.abc import Iterator
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
+
+from PIL import Image
+
+from ...stages.media import as_input
+from ...transport.errors import InvalidRequest
+
+SIDES = ("width", "height")
+
+
+def as_annotated(name: str, value: Any, annotation: Any) -> Any:
+    """Tuples cross the wire as lists, and dataclasses as dicts."""
+    if isinstance(value, list) and kinds_of(annotation) == {tuple}:
+        return tuple(value)
+    kind = next(_dataclasses_in(annotation), None)
+    if kind is None or dict in kinds_of(annotation):
+        return value
+    if isinstance(value, list):
+        return [as_annotated(name, each, annotation) for each in value]
+    try:
+        return kind(**value) if isinstance(value, dict) else value
+    except TypeError as error:
+        raise InvalidRequest(f"{name}: {error}") from error
+
+
+def as_pictures(name: str, value: Any, *, keeps_alpha: bool) -> Any:
+    """Reads pictures as uploads are read, unless the model's VAE takes transparency."""
+    if isinstance(value, list):
+        return [as_pictures(name, each, keeps_alpha=keeps_alpha) for each in value]
+    if isinstance(value, dict):
+        return {k: as_pictures(str(k), v, keeps_alpha=keeps_alpha) for k, v in value.items()}
+    if keeps_alpha and isinstance(value, Image.Image) and value.mode == "RGBA":
+        return value
+    try:
+        return as_input(name, value)
+    except ValueError as error:
+        raise InvalidRequest(f"{name}: {error}") from error
+
+
+def resized(arguments: dict[str, Any], width: int | None, height: int | None) -> dict[str, Any]:
+    """Scales `image` and the pictures of its size, for a pipeline whose output follows that size.
+
+    A side that is not given keeps the picture's proportions."""
+    image = arguments.get("image")
+    first = image[0] if isinstance(image, list) and image else image
+    if not isinstance(first, Image.Image):
+        raise InvalidRequest(
+            "width and height: this pipeline takes its size from `image`, which must then be a "
+            "PIL picture"
+        )
+    old = first.size
+    scale = width / old[0] if width else (height or old[1]) / old[1]
+    new = width or max(1, round(old[0] * scale)), height or max(1, round(old[1] * scale))
+
+    def resize(value: Any) -> Any:
+        if isinstance(value, list):
+            return [resize(each) for each in value]
+        fits = isinstance(value, Image.Image) and value.size == old
+        return value.resize(new, Image.Resampling.LANCZOS) if fits else value
+
+    return {name: resize(value) for name, value in arguments.items()}
+
+
+def kinds_of(annotation: Any) -> set[Any]:
+    union = get_origin(annotation) in (Union, UnionType)
+    options = get_args(annotation) if union else [annotation]
+    return {get_origin(option) or option for option in options} - {NoneType}
+
+
+def _dataclasses_in(annotation: Any) -> Iterator[type]:
+    if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
+        yield annotation
+    for part in get_args(annotation):
+        yield from _dataclasses_in(part)
