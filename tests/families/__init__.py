@@ -24,7 +24,7 @@ PROMPTS = [
 ]
 NEGATIVE_PROMPTS = [None, "desert noon sea", None, "dawn"]
 STEPS = [5, 7, 6, 4]
-SCALES = [3.0, 2.0, 4.5, 1.0]  # in most families, 1 turns guidance off and halves the rows
+SCALES = [3.0, 2.0, 1.0, 4.5]  # in most families, 1 turns guidance off and halves the rows
 
 
 def nothing(i):
@@ -98,7 +98,8 @@ class Family:
     def request(self, i, **params):
         """For a stage named `p` that has our `defaults`. Neighbours differ in all but size."""
         own = {"num_inference_steps": STEPS[i % 4]}
-        if self.guidance:
+        # Without a negative prompt, `true_cfg_scale` does nothing, and a stage refuses it.
+        if self.guidance == "guidance_scale" or (self.guidance and NEGATIVE_PROMPTS[i % 4]):
             own[self.guidance] = SCALES[i % 4]
         return Request(self.text(i) | self.images(i), 100 + i, {"p": own | params})
 

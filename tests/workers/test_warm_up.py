@@ -87,7 +87,7 @@ def mixing(output, latents):
     [
         (lambda count: 0.01, None, 4, 4),
         (lambda count: 0.01 * count, None, 4, 1),  # it would gain nothing
-        (lambda count: 0.01, mixing, 1, 1),  # it would be wrong
+        (lambda count: 0.01, mixing, 4, 1),  # it would be wrong
     ],
 )
 def test_encoders_and_decoders_merge_only_where_that_is_right_and_pays(

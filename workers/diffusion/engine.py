@@ -12,6 +12,7 @@ from msgspec import structs
 from transformers import PreTrainedTokenizerBase
 
 from ...stages.diffusion import DiffusionOptions
+from ...stages.line import spare_places
 from ...stages.options import check_names
 from ...transport.errors import ConfigError, InvalidRequest
 from ...transport.messages import Ready
@@ -87,7 +88,7 @@ class DiffusionEngine(ControlledEngine[Painting]):
         self._speedups.forget_pipeline()
         self._effects = Effects(pipeline)
         self._verdict: Verdict | None = None
-        self.limits.max_batch_size = 1
+        self.limits.max_batch_size, self.limits.spare = 1, 0
         self.ready = Ready(
             pipeline.signature,
             "exclusive",
@@ -154,6 +155,7 @@ class DiffusionEngine(ControlledEngine[Painting]):
         self.limits.max_batch_size = (
             1 if verdict.mode == "exclusive" else self._options.max_batch_size
         )
+        self.limits.spare = spare_places(self.limits.max_batch_size)
         if verdict.reason != self.ready.reason:
             self.ready = structs.replace(self.ready, mode=verdict.mode, reason=verdict.reason)
             log.info("mode %s: %s", verdict.mode, verdict.reason)
