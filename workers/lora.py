@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from ..stages.lora import AT_START, scales
 from ..stages.options import ModelOptions
 from ..transport.errors import ConfigError, InvalidRequest, listed, unknown
+from . import pins
 from .adapters import AdapterLayers
 from .memory import is_out_of_memory
 from .model import LOADING
@@ -60,7 +61,8 @@ class Loras:
         self._loaded: dict[Adapter, None] = {}  # the least recently used first
         self.first: Adapter | None = None
         if path := options.lora_path:
-            self.first = Adapter(AT_START, next(self._ids), path, path, {}, True, pinned=True)
+            where = pins.pinned(path, {})
+            self.first = Adapter(AT_START, next(self._ids), path, path, where, True, pinned=True)
             try:
                 self._load(self.first)
             except InvalidRequest as error:

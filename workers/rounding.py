@@ -18,7 +18,8 @@ from torch.overrides import TorchFunctionMode
 from .model import tensors_of
 from .ranks.team import agreed
 
-MARGIN = 2.0
+# Honest batches measure up to 1.1 times the noise, and the weakest planted faults 6 times.
+MARGIN = 3.0
 _PRODUCTS = ("linear", "conv", "addmm", "matmul", "bmm", "scaled_dot_product", "_linear_pointwise")
 
 
@@ -53,6 +54,7 @@ def distance(one: Tensor, other: Tensor) -> float:
 
 
 def _precision(tensor: Tensor) -> float:
+    """The relative error of one product. Long float32 sums lose bits, and a GPU may use TF32."""
     if not tensor.is_floating_point():
         return 0
     if tensor.dtype.itemsize < 4:

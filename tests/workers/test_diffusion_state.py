@@ -29,7 +29,7 @@ class Outer(DiffusionPipeline):
         self.extras = {"guiders": [ClassifierFreeGuidance()], "lock": threading.Lock()}
 
     def __call__(self, offset=None, num_inference_steps=3, generator=None):
-        for _ in self.progress_bar(range(1), leave=False):
+        for _ in self.progress_bar(range(1)):
             made = self.inner(1, generator, num_inference_steps, output_type="np")
         if offset is not None:
             made.images += offset.add_(0.1).numpy()
@@ -90,7 +90,9 @@ class Hooking(WorkerExtension):
 
 def test_requests_stop_overlapping_once_an_extension_adds_a_stateful_hook():
     extension = f"{__name__}:Hooking"
-    with serve(PAINTER, defaults=SMALL, inline=True, rows_per_step=4, extension=extension) as omni:
+    with serve(
+        PAINTER, defaults=SMALL, inline=True, rows_per_step=4, worker_extension=extension
+    ) as omni:
         assert omni.health()["p"][0].mode == "merged"
         omni.rpc("p", "hook")
         assert omni.health()["p"][0].mode == "exclusive"

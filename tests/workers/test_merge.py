@@ -147,7 +147,9 @@ def test_a_mix_up_that_the_trial_cannot_show_is_caught_on_the_first_real_batch()
     runs, shared = in_step(pipeline, [one, other])
     assert shared == 1
     for run in runs:
-        assert gap(run.result.images[0], solo(pipeline, run.arguments).result.images[0]) <= TOLERANCE
+        assert (
+            gap(run.result.images[0], solo(pipeline, run.arguments).result.images[0]) <= TOLERANCE
+        )
 
 
 @torch.no_grad()

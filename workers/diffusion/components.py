@@ -15,6 +15,7 @@ from huggingface_hub import snapshot_download
 from ...stages.callables import find
 from ...stages.loading import Component
 from ...transport.errors import ConfigError, unknown
+from ..pins import pinned
 
 HUB_KEYS = ("cache_dir", "local_files_only", "token", "revision")
 _NOT_WEIGHTS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py")
@@ -42,7 +43,7 @@ def configs_of(model: str, kwargs: dict[str, Any]) -> Path:
     """A folder with at least the model's configs and tokenizers."""
     if os.path.isdir(model):
         return Path(model)
-    hub = {key: kwargs[key] for key in HUB_KEYS if key in kwargs}
+    hub = {key: value for key, value in pinned(model, kwargs).items() if key in HUB_KEYS}
     return Path(snapshot_download(model, allow_patterns=list(_NOT_WEIGHTS), **hub))
 
 
@@ -119,4 +120,6 @@ def load_part(part: Part, dtype: torch.dtype, **more: Any) -> Any:
     if part.file:
         config = part.folder and str(part.folder)
         return part.kind.from_single_file(part.file, **kwargs | {"config": config})
-    return part.kind.from_pretrained(part.source.model, subfolder=part.source.subfolder, **kwargs)
+    model, subfolder = part.source.model, part.source.subfolder
+    assert model is not None
+    return part.kind.from_pretrained(model, subfolder=subfolder, **pinned(model, kwargs))

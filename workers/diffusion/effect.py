@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..engine import by_value
 from ..model import tensors_of
 from .merge import Denoiser, map_tensors
-from .pipeline import Pipeline, is_guidance
+from .pipeline import Pipeline, is_guidance, media
 from .run import Run
 
 _MOST_ANSWERS = 1024
@@ -83,7 +84,7 @@ class _DryRun(Run):
         self.advance()
         if not self.forwards or not isinstance(self.failure, _ReachedDecoder | None):
             return []
-        return self._seen
+        return [*self._seen, by_value(media(self.result), _summary)]
 
     def component(self, coder: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if coder.part != "decoder":
@@ -101,7 +102,7 @@ class _DryRun(Run):
         return map_tensors(self._shapes[key], self._random_like)
 
     def _note(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._seen.append(map_tensors([args, kwargs], _summary))
+        self._seen.append(by_value([args, kwargs], _summary))
 
     def _random_like(self, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
@@ -109,5 +110,8 @@ class _DryRun(Run):
         return torch.randn(tensor.shape, generator=self._noise).to(tensor)
 
 
-def _summary(tensor: Tensor) -> Hashable:
-    return tensor.shape, tensor.detach().cpu().sum(dtype=torch.complex128).item()
+def _summary(value: Any) -> Hashable:
+    """Any other object might carry the argument, so it never compares equal."""
+    if isinstance(value, Tensor):
+        return value.shape, value.detach().cpu().sum(dtype=torch.complex128).item()
+    return None if isinstance(value, torch.Generator) else object()

@@ -95,14 +95,18 @@ def _load(
     with _shards_in_parallel(options.parallel_loading, parts):
         passed: dict[str, Any] = dict.fromkeys(options.components)
         for name, part in parts.items():
+            given = options.components.get(name)
+            if given and given.dtype and not part.is_model:
+                raise ConfigError(f"components.{name}.dtype: {part.kind.__name__} has no weights")
+            own_dtype = getattr(torch, given.dtype) if given and given.dtype else dtype
             if dummy and part.is_model:
                 assert part.folder is not None
-                passed[name] = random_model(name, part.kind, part.folder, dtype, device)
-            elif given := options.components.get(name):
+                passed[name] = random_model(name, part.kind, part.folder, own_dtype, device)
+            elif given:
                 more = {"quantization_config": quantized.pop(name)} if name in quantized else {}
                 if part.is_model and given.model is None and kwargs.get("variant"):
                     more["variant"] = kwargs["variant"]
-                passed[name] = load_part(part, dtype, **more)
+                passed[name] = load_part(part, own_dtype, **more)
         if from_file:
             if not hasattr(kind, "from_single_file"):
                 raise ConfigError(f"model: {kind.__name__} cannot be loaded from a single file")
