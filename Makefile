@@ -1,4 +1,4 @@
-# Each target sets up what it needs in .venv.
+# Each target sets up what it needs in .venv, except test-gpu and bench-gpu.
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
@@ -10,7 +10,19 @@ LLAMA_CPP := 9222
 # What the system tests need besides Python, unless it is on PATH.
 PROGRAMS := $(if $(shell command -v llama-server),,.venv/.llama.cpp-$(LLAMA_CPP))
 
-.PHONY: run test docs lint bytecode test-system bench bench-peers chaos
+# The GPU targets run this working tree in the environment of PYTHON, and install and download
+# nothing. They are interrupted after GPU_SECONDS, and killed if they have not ended 20 s later.
+DEVICE ?= cuda
+GPU_SECONDS ?= 450
+GPU_PACKAGE := build/gpu/omnistage
+ON_GPU := PYTHONPATH="$(CURDIR)/$(dir $(GPU_PACKAGE))$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 \
+	timeout --foreground --verbose --signal=INT --kill-after=20 $(GPU_SECONDS) $(PYTHON) -u
+# The most important first. Of the files outside tests/gpu, only the tests that take `device` run.
+GPU_TESTS := $(addprefix tests/gpu/test_,equal_stock.py control.py speedups.py) \
+	$(addprefix tests/workers/test_,loading.py quantize.py) \
+	$(addprefix tests/gpu/test_,quantize.py ranks.py) tests/workers/test_speedups.py
+
+.PHONY: run test docs lint bytecode test-system test-gpu bench bench-gpu bench-peers chaos gpu-package
 
 run: .venv/.run
 	$(BIN)/omnistage run quickstart \
@@ -20,7 +32,7 @@ run: .venv/.run
 		"snowy peaks at sunset"
 
 test: lint bytecode
-	$(PYTEST) -m "not system"
+	$(PYTEST) -m "not system" --ignore tests/gpu
 
 # mypy and import-linter need the folders laid out as the one package that they install as.
 lint: .venv/.dev
@@ -36,6 +48,17 @@ bytecode: .venv/.dev
 
 test-system: bytecode $(PROGRAMS)
 	$(PYTEST) -m system
+
+test-gpu: gpu-package
+	$(ON_GPU) -m pytest -p tests.gpu.plugin --device $(DEVICE) --verbosity=1 --tb=short \
+		--continue-on-collection-errors --disable-warnings $(GPU_TESTS) $(ARGS)
+
+bench-gpu: gpu-package
+	$(ON_GPU) -m benchmarks.gpu --device $(DEVICE) $(ARGS)
+
+gpu-package:
+	rm -rf $(GPU_PACKAGE) && mkdir -p $(GPU_PACKAGE) && cp -Rp api/. $(FOLDERS) $(GPU_PACKAGE)
+	$(PYTHON) -m benchmarks.environment $(DEVICE)
 
 docs: .venv/.run
 	$(BIN)/python docs/reference.py

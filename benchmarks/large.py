@@ -1,6 +1,9 @@
-"""Models of real size with dummy weights on a GPU, against a script that calls one at a time."""
+"""Models of real size with dummy weights on a GPU, against stock diffusers."""
 
 import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,28 +18,57 @@ from training.landscapes import KINDS, caption
 from .race import all_at_once, race
 from .real_sizes import save_configs
 
-REQUESTS = 16
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    save_configs: Callable[[str], object]  # writes the model's folder
+    dtype: str
+    defaults: dict[str, Any]
+    requests: int = 16
+    one_batch_fits: bool = True
+
+
+def _square(side: int, steps: int) -> dict[str, Any]:
+    return {"height": side, "width": side, "num_inference_steps": steps}
+
+
+SD15 = Case("SD 1.5", partial(save_configs, "sd15"), "float16", _square(512, 30))
+FLUX = Case(
+    "FLUX.1-dev",
+    partial(save_configs, "flux"),
+    "bfloat16",
+    _square(1024, 8),
+    requests=4,
+    one_batch_fits=False,
+)
 
 
 def run_sd15(repeats: int, device: str) -> None:
-    _run("sd15", "SD 1.5", "float16", 512, 30, repeats, device)
+    run(SD15, repeats, _gpu(device))
 
 
 def run_flux(repeats: int, device: str) -> None:
     """Both contenders' weights, 63 GiB, are on the GPU at once."""
-    _run("flux", "FLUX.1-dev", "bfloat16", 1024, 8, repeats, device)
+    run(FLUX, repeats, _gpu(device))
 
 
-def _run(
-    name: str, title: str, dtype: str, side: int, steps: int, repeats: int, device: str
-) -> None:
+def _gpu(device: str) -> str:
     if device == "cpu":
-        raise SystemExit(f"{name} needs a GPU: add --device cuda")
-    defaults = {"height": side, "width": side, "num_inference_steps": steps}
+        raise SystemExit("a model of real size needs a GPU: add --device cuda")
+    return device
+
+
+def run(case: Case, repeats: int, device: str) -> None:
+    title, dtype, defaults = case.title, case.dtype, case.defaults
 
     def work(round: int) -> list[tuple[str, int]]:
-        count = REQUESTS if round else 3
-        return [(caption(*KINDS[i]), round * REQUESTS + i) for i in range(count)]
+        return [(caption(*KINDS[i]), round * case.requests + i) for i in range(case.requests)]
+
+    def batched(round: int) -> list[Any]:
+        prompts, seeds = zip(*work(round), strict=True)
+        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        return list(pipe(list(prompts), generator=generators, **defaults).images)
 
     def scripted(round: int) -> list[Any]:
         return [
@@ -56,7 +88,7 @@ def _run(
 
     gaps: list[tuple[float, float]] = []
     with tempfile.TemporaryDirectory() as folder:
-        save_configs(name, folder)
+        case.save_configs(folder)
         stage = {"type": "diffusion", "model": folder, "load_format": "dummy", "defaults": defaults}
         config = {"stages": {"p": stage | {"device": device, "dtype": dtype}}}
         options = load_config(config).stages["p"]
@@ -64,8 +96,11 @@ def _run(
         with SyncOrchestrator(config) as omni:
             pipe = load_pipe(options, getattr(torch, dtype), torch.device(device), {})
             pipe.set_progress_bar_config(disable=True)
-            label = f"{title}, {side} px, {steps} steps, {REQUESTS} requests"
-            race(label, {"plain script": scripted, "omnistage": served}, close, repeats)
+            side, steps = defaults["height"], defaults["num_inference_steps"]
+            label = f"{title}, {side} px, {steps} steps, {case.requests} requests"
+            contenders: dict[str, Any] = {"plain script": scripted}
+            contenders |= {"one static batch": batched} if case.one_batch_fits else {}
+            race(label, contenders | {"omnistage": served}, close, repeats)
             own, other = np.mean(gaps, axis=0)
             notes = (
                 f"pixels differ by {own:.2f} of 255 on average, and by {other:.1f} between seeds"

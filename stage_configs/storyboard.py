@@ -4,12 +4,15 @@ import math
 import re
 import textwrap
 from itertools import pairwise
+from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
 from omnistage import InvalidRequest
 
 SMALLEST_TILE, MARGIN, LINES = 256, 12, 3
+# Pillow's own font has only ASCII. This one has Latin, Greek, Cyrillic and more, but no CJK.
+FONT = Path(__file__).parent / "fonts" / "DejaVuSans.ttf"
 
 
 def scenes(story: str, most: int) -> list[str]:
@@ -29,8 +32,8 @@ def scenes(story: str, most: int) -> list[str]:
 def contact_sheet(pictures: list[Image.Image], titles: list[str]) -> Image.Image:
     scale = math.ceil(SMALLEST_TILE / pictures[0].width)
     width, height = (scale * side for side in pictures[0].size)
-    size = width // 18
-    font = ImageFont.load_default(size)
+    size = width // 20
+    font = ImageFont.truetype(FONT, size)
     across, down = width + MARGIN, height + LINES * (size + 4) + 2 * MARGIN
     columns = math.ceil(math.sqrt(len(pictures)))
     rows = math.ceil(len(pictures) / columns)
@@ -38,6 +41,15 @@ def contact_sheet(pictures: list[Image.Image], titles: list[str]) -> Image.Image
     for number, (picture, title) in enumerate(zip(pictures, titles, strict=True)):
         left, top = MARGIN + number % columns * across, MARGIN + number // columns * down
         sheet.paste(picture.resize((width, height), Image.Resampling.NEAREST), (left, top))
-        lines = textwrap.fill(f"{number + 1}. {title}", 34, max_lines=LINES, placeholder="...")
+        lines = _wrapped(f"{number + 1}. {title}", font, width)
         ImageDraw.Draw(sheet).text((left, top + height + MARGIN // 2), lines, "black", font)
     return sheet
+
+
+def _wrapped(text: str, font: ImageFont.FreeTypeFont, width: int) -> str:
+    """With as many letters a line as fit into `width` pixels."""
+    for letters in range(40, 8, -1):
+        lines = textwrap.wrap(text, letters, max_lines=LINES, placeholder="...")
+        if max(map(font.getlength, lines)) <= width:
+            break
+    return "\n".join(lines)

@@ -1,13 +1,25 @@
 import logging
+import os
 import sys
+import tempfile
+from contextlib import suppress
 
 import pytest
-from hypothesis import settings
 
 from omnistage.workers.__main__ import importing
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+with suppress(ImportError):  # `make test-gpu` runs in environments that have only pytest
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """A stage on loopback stores its key under XDG_CONFIG_HOME, which must not be the user's."""
+    folder = tempfile.TemporaryDirectory()
+    config.add_cleanup(folder.cleanup)
+    os.environ["XDG_CONFIG_HOME"] = folder.name
 
 
 def pytest_addoption(parser):
@@ -57,8 +69,5 @@ def anyio_backend():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("no GPU")
+    if item.get_closest_marker("cuda") and item.config.getoption("device") != "cuda":
+        pytest.skip("needs a GPU")

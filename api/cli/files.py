@@ -1,7 +1,6 @@
 """Writes a prompt's images, clips, arrays and bytes to files, leaving what JSON can hold."""
 
 import hashlib
-import json
 import math
 import re
 import sys
@@ -67,18 +66,14 @@ class Saver:
         if isinstance(value, dict):
             if len(set(map(str, value))) == len(value):
                 return {str(key): self.store(item, stage) for key, item in value.items()}
-            self._warn(stage, "a mapping's keys are equal as text, so it is saved as pairs")
+            warning = f"stage {stage!r}: a mapping's keys are equal as text; it is saved as pairs"
+            self.warnings += [warning] * (warning not in self.warnings)
             value = list(value.items())
         if isinstance(value, list | tuple | set | frozenset):
             return [self.store(item, stage) for item in value]
         if isinstance(value, float) and not math.isfinite(value):
-            self._warn(stage, f"JSON has no {json.dumps(value)}, so that number is saved as text")
-            return json.dumps(value)
+            return {"$float": str(value)}  # as the HTTP API writes it
         return bytes(value).decode(errors="replace") if isinstance(value, PurePath) else value
-
-    def _warn(self, stage: str, problem: str) -> None:
-        if (warning := f"stage {stage!r}: {problem}") not in self.warnings:
-            self.warnings.append(warning)
 
     def _with_clips(self, output: DiffusionOutput, stage: str) -> dict[str, Any]:
         """Its fields that are set. Videos and audio whose rate is known are saved here."""

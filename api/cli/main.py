@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..orchestrator.config import load_config
 from ..orchestrator.sources import read_source, shipped_names
-from ..transport.errors import ConfigError, InvalidRequest, OmniError
+from ..transport.errors import ConfigError, InvalidRequest, OmniError, StageDied
 from .check import draw
 from .display import printable
 from .modes import report_modes
@@ -88,7 +88,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     host.add_argument("name", metavar="NAME", help="the stage")
     host.add_argument("--listen", metavar="tcp://HOST:PORT", help="default: the stage's `address`")
     host.add_argument(
-        "--key-file", type=Path, metavar="FILE", help="default: `key_file`, or $OMNISTAGE_STAGE_KEY"
+        "--key-file",
+        type=Path,
+        metavar="FILE",
+        help="default: `key_file`, $OMNISTAGE_STAGE_KEY, or on loopback this user's own key",
     )
     host.add_argument(
         "--replica", type=int, default=0, metavar="N", help="which of `per_replica` and `address`"
@@ -150,7 +153,7 @@ def main() -> None:
             sys.exit(report_modes(source, args))
     except (OmniError, OSError) as error:
         print(printable(f"omnistage: {error}"), file=sys.stderr)
-        if isinstance(error, OmniError) and args.verbose:
+        if isinstance(error, OmniError) and (args.verbose or isinstance(error, StageDied)):
             print(printable(error.traceback), file=sys.stderr, end="")
         sys.exit(2 if isinstance(error, ConfigError | InvalidRequest) else 1)
     except KeyboardInterrupt:

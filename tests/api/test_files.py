@@ -83,14 +83,14 @@ def test_audio_with_nan_is_kept_as_an_array_with_a_warning(saver, tmp_path):
     assert np.load(tmp_path / name)[0] == 0.5 and "NaN" in saver.warnings[0]
 
 
-def test_values_that_json_lacks_are_kept_with_a_warning(saver):
+def test_values_that_json_lacks_are_kept(saver):
     value = {"scores": [np.nan, np.inf, -np.inf, 0.5], "by_key": {1: "number", "1": "text"}}
     assert saver.store(value | {"plain": {2: None}}, "p") == {
-        "scores": ["NaN", "Infinity", "-Infinity", 0.5],
+        "scores": [{"$float": "nan"}, {"$float": "inf"}, {"$float": "-inf"}, 0.5],
         "by_key": [[1, "number"], ["1", "text"]],
         "plain": {"2": None},
     }
-    assert len(saver.warnings) == 4
+    assert ["equal as text" in warning for warning in saver.warnings] == [True]
 
 
 def test_a_task_lists_only_the_outputs_that_it_has(saver):

@@ -159,5 +159,5 @@ def test_pixels_that_were_not_the_checked_ones_or_have_no_range_are_refused(tmp_
     Image.new("F", (2, 2), 7.5).save(path)
     with pytest.raises(InvalidRequest, match="changed since the run began"):
         pictures.load(found)
-    with pytest.raises(InvalidRequest, match="expected values from 0 to 1"):
+    with pytest.raises(InvalidRequest, match="values from 0 to 1"):
         load("image", path)

@@ -1,0 +1,49 @@
+"""Language models with random weights, which need no download, and a check of their answers."""
+
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from omnistage.workers.rounding import rounding_noise
+
+
+def save_random_model(
+    config: Any, folder: Path | str, dtype: torch.dtype = torch.float32, device: str = "cpu"
+) -> None:
+    """The model has no end token, and its words are `w0`, `w1` and so on."""
+    config.bos_token_id = config.eos_token_id = config.pad_token_id = None
+    torch.manual_seed(0)
+    with torch.device(device):
+        AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(config.vocab_size)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+
+
+def random_prompts(seed: int, lengths: list[int], vocab_size: int) -> list[list[int]]:
+    draws = random.Random(seed)
+    return [draws.choices(range(1, vocab_size), k=length) for length in lengths]
+
+
+@torch.no_grad()
+def shortfalls(model: Any, prompt: list[int], answer: list[int]) -> list[float]:
+    """How far each token's logit in the stock `model` is below the best, where 1 is as far as
+    rounding can explain.
+
+    In 16 bits two correct greedy answers part at their first near tie, so they cannot be compared
+    token by token. This reads the answer itself through the model instead."""
+
+    def logits() -> torch.Tensor:
+        tokens = torch.tensor([prompt + answer[:-1]], device=model.device)
+        made: torch.Tensor = model(tokens, logits_to_keep=len(answer)).logits[0].float()
+        return made
+
+    expected = logits()
+    with rounding_noise():
+        noise = (logits() - expected).abs().max()
+    chosen = expected[range(len(answer)), answer]
+    return ((expected.amax(-1) - chosen) / (3 * noise)).tolist()

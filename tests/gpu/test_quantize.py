@@ -1,0 +1,32 @@
+"""The quantizations that only a GPU runs."""
+
+import diffusers
+import pytest
+import torch
+
+from tests.workers.test_loading import painter
+from tests.workers.test_quantize import NF4, check_merged, linear_weights, quantized, torchao
+
+pytestmark = pytest.mark.cuda
+
+
+def test_bitsandbytes_quantizes_a_transformer_whose_checkpoint_then_loads(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    pipe = quantized("cuda", transformer=diffusers.BitsAndBytesConfig(**NF4))
+    pipe.save_pretrained(tmp_path)
+    choice = {"transformer": {"backend": "bitsandbytes", **NF4}}
+    saved = check_merged(pipe, quantization=choice, device="cuda", within=2)
+    assert saved == check_merged(pipe, tmp_path, device="cuda", within=2)
+    count = sum(weight.numel() for weight in linear_weights(painter().transformer))
+    assert 3.4 * count < saved < 3.5 * count
+
+
+def test_fp8_activations_merge_steps_with_a_scale_for_each_row():
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with float8 arithmetic")
+    name = "Float8DynamicActivationFloat8WeightConfig"
+    library = pytest.importorskip("torchao.quantization")
+    pipe = painter(dtype=torch.bfloat16).to("cuda")
+    library.quantize_(pipe.transformer, torchao(name, granularity=library.PerRow()).quant_type)
+    choice = {"transformer": {"backend": "torchao", "quant_type": name, "granularity": "PerRow"}}
+    assert check_merged(pipe, quantization=choice, device="cuda", dtype="bfloat16", within=24) > 0
