@@ -53,6 +53,7 @@ class Recording:
         self._streamed = streamed
         self._file = _Pipe() if streamed else io.BytesIO()
         self._stream: Any = None
+        self._kind: str | None = None
 
     async def add(self, clip: Any) -> bytes:
         return await off_loop(lambda: self._encode(opened(clip)))
@@ -64,6 +65,10 @@ class Recording:
         if not isinstance(clip, Audio):
             raise StageError(f"the route's output is a {type(clip).__name__}, not an Audio")
         if clip.seconds:
+            kind = f"{clip.channels} x {clip.sample_rate} Hz"
+            if self._kind not in (None, kind):  # the encoder would play it at the first one's rate
+                raise ValueError(f"a clip of {kind} follows one of {self._kind}")
+            self._kind = kind
             stream, frame = self._stream or self._open(clip), audio_frame(clip)
             frame.pts = None
             stream.container.mux(stream.encode(frame))
@@ -75,7 +80,7 @@ class Recording:
         container, codec, _, options = self._format
         rates = sorted(av.Codec(codec, "w").audio_rates or [clip.sample_rate])
         rate = next((each for each in rates if each >= clip.sample_rate), rates[-1])
-        layout = "mono" if clip.channels == 1 else "stereo"
+        layout = f"{clip.channels if container in ('wav', 'flac') else min(clip.channels, 2)}c"
         if container == "s16le":
             rate, layout = PCM_RATE, "mono"
         options = {"flush_packets": "1", "fflags": "+bitexact", **options}

@@ -81,7 +81,7 @@ async def speak(call: Call, body: Speech) -> Any:
     streams = body.stream and (len(texts) > 1 or bool(answer.streamed))
     pieces = _encoded(Recording(format, streams), first, clips)
     if body.stream_format == "sse":
-        return Stream(_events(pieces))
+        return Stream(_events(call, pieces))
     if streams:
         return Stream(pieces, format.media_type)
     return Response(b"".join([piece async for piece in pieces]), media_type=format.media_type)
@@ -99,10 +99,10 @@ async def _encoded(
         yield data
 
 
-async def _events(pieces: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
+async def _events(call: Call, pieces: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
     async for piece in pieces:
         yield event({"type": "speech.audio.delta", "audio": b64(piece)})
-    yield event({"type": "speech.audio.done"})
+    yield event({"type": "speech.audio.done"} | call.warned())
 
 
 ENDPOINTS = [

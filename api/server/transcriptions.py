@@ -50,9 +50,9 @@ async def transcribe(call: Call, body: Transcription) -> Any:
     answer = Answer(call.omni, target.output)
     run = await call.start(order.request(), order.part, [answer.stage] * body.stream)
     if body.stream:
-        return Stream(_events(run, answer))
+        return Stream(_events(call, run, answer))
     text = "".join([answer.text(happening) async for happening in run])
-    usage = {"usage": {"type": "duration", "seconds": clip.seconds}}
+    usage = {"usage": {"type": "duration", "seconds": clip.seconds}} | call.warned()
     if format in _FORMATS[:2]:
         return PlainTextResponse(text) if format == "text" else {"text": text} | usage
     spans = _spans(run.outputs.get(stage), clip.seconds)
@@ -66,13 +66,13 @@ async def transcribe(call: Call, body: Transcription) -> Any:
     return about | usage | {"segments": segments}
 
 
-async def _events(run: Run, answer: Answer) -> AsyncGenerator[bytes, None]:
+async def _events(call: Call, run: Run, answer: Answer) -> AsyncGenerator[bytes, None]:
     pieces = []
     async for happening in run:
         if text := answer.text(happening):
             pieces.append(text)
             yield event({"type": "transcript.text.delta", "delta": text})
-    yield event({"type": "transcript.text.done", "text": "".join(pieces)})
+    yield event({"type": "transcript.text.done", "text": "".join(pieces)} | call.warned())
 
 
 def _spans(output: Any, seconds: float) -> list[tuple[float, float, str]]:
