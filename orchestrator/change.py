@@ -23,6 +23,7 @@ class Change:
         self._replicas = stage.replicas
         self._record = stage.record
         self._on_release = stage.dispatch
+        self._finish_maps = stage.finish_maps
         self._timeout = timeout
         self._deadline = time.monotonic() + timeout
 
@@ -67,6 +68,9 @@ class Change:
             with self.waiting("a replica to catch up"):
                 await record.lock.acquire()
             try:
+                if drain:
+                    with self.waiting("the items of its running requests"):
+                        await self._finish_maps()
                 record.holding = drain
                 for replica in self._replicas if drain else ():
                     with self.waiting("its running requests"):

@@ -30,7 +30,9 @@ class _Document(Struct):
     """The stages in a result. The others still run, unless a request
     [names its own](pipelines.md#wanted-outputs). Default: every stage."""
     max_requests: Count = 65_536
-    """Requests in the pipeline at once. One more gets `Overloaded`, or 429 over HTTP."""
+    """Requests in the pipeline at once. One more gets `Overloaded`, or 429 over HTTP. While some
+    tenants hold more than their [share](pipelines.md#fair-shares), others may exceed it by a
+    quarter."""
     max_active: Count | None = None
     """Requests inside the graph at once; the others wait. The default doubles for a request that
     outranks one inside. Default: twice the sum of every replica's `max_batch_size`."""

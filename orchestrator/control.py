@@ -126,7 +126,7 @@ class Control(LoraControl, Profiling):
         args = [pipeline_class, warmup]
 
         def commit() -> None:
-            own.record.pipeline = args
+            own.record.set_pipeline(args)
 
         async def work(change: Change) -> list[PipelineSwap]:
             check_awake(own, "swap_pipeline")

@@ -2,15 +2,18 @@
 
 import asyncio
 import itertools
+import logging
 from collections.abc import Callable, Coroutine
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from ..stages.options import StageOptions
 from ..transport.errors import Aborted, InvalidRequest, OmniError, copy_of
+from .journal import Rpc
 from .replica import Owner, Replica
 from .threads import ThreadShares
 
+log = logging.getLogger("omnistage")
 T = TypeVar("T")
 
 
@@ -108,10 +111,15 @@ class Fleet:
 
     async def _restart(self, drain: float | None) -> None:
         """Those that are down go first, so that the last one serving is not stopped before."""
-        for replica in sorted(self.replicas, key=lambda replica: replica.state == "ready"):
+        journal = self._owner.record.journal
+        if journal.lost:
+            log.warning("stage %r restarts without what RPCs had set: %s", self._name, journal.lost)
+            journal.lost = ""
+        in_order = sorted(self.replicas, key=lambda replica: replica.state == "ready")
+        for replica in in_order:
             await replica.drain(drain)
             self._check_open()
-            replica.start_again()
+            replica.start_again(sets_pins=replica is in_order[0])
             if error := await replica.loaded():
                 self._check_open()
                 raise copy_of(error)
@@ -126,7 +134,11 @@ class Fleet:
         **how: Any,
     ) -> list[Any]:
         replicas = replicas or [each for each in self.replicas if each not in self._leaving]
-        calls = (each.call(method, args, kwargs, timeout, **how) for each in replicas)
+        rpc = None
+        if not how.get("control"):
+            drains = any(each.ready and each.ready.methods.get(method) for each in replicas)
+            rpc = Rpc.of(method, args, kwargs, how, drains=drains)
+        calls = (each.call(method, args, kwargs, timeout, rpc, **how) for each in replicas)
         answers = await asyncio.gather(*calls, return_exceptions=True)
         by_index = {r.index: answer for r, answer in zip(replicas, answers, strict=True)}
         failed = {i: answer for i, answer in by_index.items() if isinstance(answer, BaseException)}

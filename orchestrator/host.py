@@ -14,6 +14,7 @@ from ..stages.client import GONE_S
 from ..stages.cpus import usable_cpus
 from ..stages.launching import launch
 from ..stages.options import StageOptions, size_in_bytes
+from ..stages.pins import conflicts, hub_pins
 from ..stages.sites import Site
 from ..transport.codec import EncodeError
 from ..transport.errors import ConfigError, OmniError, StageDied
@@ -66,6 +67,7 @@ class Host:
         self._ready: Ready | None = None
         self._ready_at: float | None = None  # None until a first process has loaded
         self._downloading = False
+        self._pins: dict[str, str] = {}
         self._used = self._changed = False  # by any peer, and by a call that alters its state
         # Requests and calls that it has yet to answer, each with the `defaults` that it got here.
         self._open: dict[int, dict[str, Any]] = {}
@@ -99,7 +101,9 @@ class Host:
     # The process.
 
     def _start(self) -> None:
-        self._link = launch(self._name, self._replica, self._options, usable_cpus(), self)
+        self._link = launch(
+            self._name, self._replica, self._options, usable_cpus(), self, pins=self._pins
+        )
         self._link.codec.seals = self._link.codec.pool.usable  # values pass through unopened
         self._exited.clear()
 
@@ -126,15 +130,18 @@ class Host:
                 if self._ready is None:
                     self._ready_at = time.monotonic()
                     log.info("stage %r is ready", self._name)
-                self._ready = message
+                self._ready, self._pins = message, message.pins
             case Downloading(active):
                 self._downloading = active
             case Done(id) | Failed(id) | Dropped(id) | Reply(id):
                 if (added := self._open.pop(id, None)) and isinstance(message, Done):
                     message = structs.replace(message, params=added | message.params)
                 self._policy.clear()
+                self._changed |= isinstance(message, Reply | Failed) and message.changed
         if self._peer is not None and (self._serving or isinstance(message, Downloading)):
             self._listener.send(self._peer, message)
+        elif self._changed:  # by a call that outlasted its peer
+            self._replace("calls had changed the last one")
         else:
             self._offer()
 
@@ -204,8 +211,10 @@ class Host:
             self._part(self._peer)
         log.info("an orchestrator has attached")
         self._peer, self._owner = peer, load.owner
-        if load.fresh and self._used:
-            self._replace("the orchestrator asks for one")
+        other_commits = conflicts(hub_pins(load.pins), self._pins)
+        self._pins = (hub_pins(self._pins) if load.fresh else self._pins) | hub_pins(load.pins)
+        if other_commits or (load.fresh and self._used):
+            self._replace(other_commits or "the orchestrator asks for one")
         if self._downloading:
             self._listener.send(peer, Downloading(True))
         self._offer()

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import Self, TypeVar
 
 import anyio
+from msgspec import structs
 
 from ..stages.launching import prepare
 from ..stages.options import MAX_REPLICAS
@@ -18,6 +19,7 @@ from .config import load_config
 from .decisions import deciders
 from .entrance import Entrance
 from .flight import Flight
+from .hooks import hook_stages
 from .results import Failure, ReplicaHealth
 from .signals import Signals
 from .sources import ConfigLike
@@ -40,6 +42,9 @@ class Lifecycle:
             name: Stage(name, options, threads, bool(after[name]), self._entrance, self._on_change)
             for name, options in self.config.stages.items()
         }
+        self._hooks = hook_stages(self.config, threads)
+        self._deciders = deciders(self.config, self._hooks)
+        self._all_stages = [*self._stages.values(), *(each.stage for each in self._hooks.values())]
         self._signatures: dict[str, Signature] = {}
         self._precedents = Precedents(self.config)
         self._flights: dict[str, Flight] = {}
@@ -69,10 +74,12 @@ class Lifecycle:
         self._state = "starting"
         self._loaded: asyncio.Future[None] = loop.create_future()
         try:
-            self._deciders = deciders(self.config)
             await prepare(self.config.stages.values())
-            for stage in self._stages.values() if self._state == "starting" else ():
-                stage.fleet.start()
+            if self._state == "starting":
+                for stage in self._stages.values():
+                    stage.fleet.start()
+                for hooks in self._hooks.values():
+                    hooks.start(self.config.origin, self._on_loaded)
             await self._loaded
             if self._state != "starting":
                 raise self._closed()
@@ -98,10 +105,18 @@ class Lifecycle:
             elif failure.restart_in is None:
                 raise failure.error
         except OmniError as error:
-            self._loaded.set_exception(error)
+            self._on_loaded(error)
         else:
-            if all(replica.ready for s in self._stages.values() for replica in s.replicas):
-                self._loaded.set_result(None)
+            self._on_loaded(None)
+
+    def _on_loaded(self, error: OmniError | None) -> None:
+        """One more process has loaded, or has failed to."""
+        if self._loaded.done():
+            return
+        if error is not None:
+            self._loaded.set_exception(error)
+        elif all(replica.ready for stage in self._all_stages for replica in stage.replicas):
+            self._loaded.set_result(None)
 
     async def close(self, drain: float | None = None) -> None:
         """Takes no more requests, gives those it has `drain` seconds (default: the config's
@@ -124,14 +139,14 @@ class Lifecycle:
 
     async def _exited(self) -> None:
         with anyio.CancelScope(shield=True):
-            for stage in self._stages.values():
+            for stage in self._all_stages:
                 await stage.fleet.exited()
 
     def kill(self) -> None:
         """Aborts every request and kills every stage, without waiting."""
         self._refuse_more()
         self._stop()
-        for stage in self._stages.values():
+        for stage in self._all_stages:
             for replica in stage.replicas:
                 replica.client.kill("was killed")
 
@@ -143,7 +158,7 @@ class Lifecycle:
 
     def _stop(self) -> None:
         self._entrance.close()
-        for stage in self._stages.values():
+        for stage in self._all_stages:
             stage.close()
         for flight in list(self._flights.values()):
             flight.fail(self._closed())
@@ -202,9 +217,17 @@ class Lifecycle:
         """Drains and restarts a stage's replicas one at a time, failed ones included."""
         limit = optional_seconds("drain", drain)
         await self._stage(stage).fleet.restart(limit)
+        if (hooks := self._hooks.get(stage)) and hooks.problem():
+            await hooks.stage.fleet.restart(limit)
 
     def health(self) -> dict[str, list[ReplicaHealth]]:
-        return {name: [r.health() for r in stage.replicas] for name, stage in self._stages.items()}
+        health = {name: [r.health() for r in each.replicas] for name, each in self._stages.items()}
+        for name, hooks in self._hooks.items():
+            if problem := hooks.problem():  # no request can reach the stage
+                health[name] = [
+                    structs.replace(each, state="failed", reason=problem) for each in health[name]
+                ]
+        return health
 
     def _stage(self, name: str) -> Stage:
         self._check_running()

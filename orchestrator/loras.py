@@ -10,7 +10,7 @@ import anyio.to_thread
 
 from ..stages.lora import Lora
 from ..stages.options import located_model
-from ..transport.errors import InvalidRequest
+from ..transport.errors import InvalidRequest, StageError
 from .arguments import checked_seconds
 from .calls import SAFE_POINT_S, Calls, as_request, check_awake
 from .change import Change
@@ -51,6 +51,8 @@ class LoraControl(Calls):
                     added.copy = stack.enter_context(record.spool.folder())
                     file = await anyio.to_thread.run_sync(copy_adapter, Path(found), added.copy)
                     added.source = str(file)
+                else:  # every replica, and every later load, reads the same commit
+                    kwargs["revision"] = await _commit_of(change, found, kwargs)
                 pinned = bool(pin) or name in record.pinned
 
                 def commit() -> None:
@@ -99,6 +101,14 @@ class LoraControl(Calls):
     async def list_loras(self, stage: str, *, timeout: float = 60) -> list[dict[str, Lora]]:
         answers = await self._ask(self._offering(stage, "list_loras"), "list_loras", [], timeout)
         return [{name: Lora(**each) for name, each in own.items()} for own in answers]
+
+
+async def _commit_of(change: Change, repository: str, load_kwargs: dict[str, Any]) -> Any:
+    try:
+        commit, _ = await change.prepare("_resolve_revision", repository, load_kwargs)
+        return commit
+    except StageError as error:
+        raise InvalidRequest(f"{repository} cannot be loaded: {error}", stage=error.stage) from None
 
 
 def _located_adapter(path: Any, load_kwargs: dict[str, Any]) -> str:

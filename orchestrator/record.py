@@ -5,11 +5,13 @@ import math
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice, starmap
 from pathlib import Path
 from typing import Any
 
 from ..stages.lora import AT_START
 from ..stages.options import ModelOptions, StageOptions
+from .journal import Journal, Replay
 from .spool import Spool, forget
 
 TAGS = ("weights", "kv_cache")
@@ -30,6 +32,8 @@ class Record:
         self.epoch = 0  # counts the changes that a running request would have felt
         self.spool = Spool()
 
+        self.pins: dict[str, str] = {}  # of the weights that its first replica loaded
+        self.journal = Journal()
         self.pipeline: list[Any] | None = None
         self.files: dict[str, Path] = {}
         self.version: int | str = 0
@@ -46,10 +50,16 @@ class Record:
         for name in files.keys() & self.files.keys():
             forget(self.files[name])
         self.files |= files
+        self.journal.on_model_change()
         self.version, self.updates = version, self.updates + 1
+
+    def set_pipeline(self, args: list[Any]) -> None:
+        self.pipeline = args
+        self.journal.on_model_change()
 
     def set_lora(self, name: str, added: AddedLora | None) -> None:
         """None removes it."""
+        self.journal.on_model_change()
         if (old := self.loras.pop(name, None)) and old.copy:
             shutil.rmtree(old.copy, ignore_errors=True)
         if added is not None:
@@ -58,8 +68,17 @@ class Record:
             self._default_removed = True
         self.pinned.discard(name)
 
-    def calls(self) -> Iterator[tuple[str, list[Any]]]:
-        """Those that take a freshly loaded replica to this state."""
+    def calls(self) -> Iterator[Replay]:
+        """The calls that take a freshly loaded replica to this state."""
+        rpcs = iter(self.journal.calls)
+        yield from islice(rpcs, self.journal.early)
+        yield from starmap(Replay, self._model_changes())
+        yield from rpcs
+        if self.asleep:
+            yield Replay("sleep", [self.level if "weights" in self.asleep else 1])
+            yield Replay("wake_up", [[tag for tag in TAGS if tag not in self.asleep]])
+
+    def _model_changes(self) -> Iterator[tuple[str, list[Any]]]:
         if self.pipeline:
             yield "swap_pipeline", self.pipeline
         if self.files:
@@ -72,6 +91,3 @@ class Record:
             if added is not None:
                 pin = name in self.pinned
                 yield "add_lora", [name, added.source, added.path, added.load_kwargs, pin, True]
-        if self.asleep:
-            yield "sleep", [self.level if "weights" in self.asleep else 1]
-            yield "wake_up", [[tag for tag in TAGS if tag not in self.asleep]]

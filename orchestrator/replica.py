@@ -6,6 +6,7 @@ import math
 import secrets
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import anyio
@@ -13,9 +14,11 @@ import anyio
 from ..stages.attached import Claim
 from ..stages.client import Report, StageClient
 from ..stages.options import StageOptions
-from ..transport.errors import DeadlineExceeded, OmniError, StageDied
+from ..stages.pins import conflicts, hub_pins
+from ..transport.errors import DeadlineExceeded, InvalidRequest, OmniError, StageDied, StageError
 from ..transport.messages import Abort, Done, Dropped, Failed, Ready, Stepped, Threads
 from .courier import Courier
+from .journal import Replay, Rpc
 from .record import Record
 from .restarts import RestartPolicy
 from .results import Failure, Rank, ReplicaHealth
@@ -69,6 +72,10 @@ class Replica:
         self._shares_threads = False
         self._changed = asyncio.Event()
         self._calls = 0
+        self._waiting_rpcs: set[Rpc | None] = set()  # made while it loads, and sent after that
+        self._replaying: Rpc | None = None
+        self._lost_state = ""  # a warning, if this process lacks what RPCs had set
+        self._sets_pins = False  # the stage is to serve the local weights that this process finds
         self._planned = True  # it is loading because it was asked to, not after a death
         self._load_error: OmniError | None = None  # of that load
         self.state = "starting"
@@ -120,6 +127,8 @@ class Replica:
                 visit.replica = None
             if isinstance(message, Done):
                 self._quick, self._failures_in_a_row = message.stats.run_s < QUICK_S, 0
+                if self._lost_state:
+                    message.warnings.append(self._lost_state)
             else:
                 self._quick = False
                 if isinstance(message, Failed) and message.fault.kind == "StageError":
@@ -152,13 +161,23 @@ class Replica:
             self.client.send(Threads(count))
 
     async def call(
-        self, method: str, args: list[Any], kwargs: Any, timeout: float, **how: Any
+        self,
+        method: str,
+        args: list[Any],
+        kwargs: Any,
+        timeout: float,
+        rpc: Rpc | None = None,
+        **how: Any,
     ) -> Any:
         """Waits for a process that `scale` or `restart` is starting, so that they drop no call."""
         deadline = time.monotonic() + timeout
         if self._planned:
-            with anyio.move_on_after(timeout):
-                await self._until(lambda: not self._planned)
+            self._waiting_rpcs.add(rpc)
+            try:
+                with anyio.move_on_after(timeout):
+                    await self._until(lambda: not self._planned)
+            finally:
+                self._waiting_rpcs.discard(rpc)
             if self._planned:
                 message = f"stage {self._name!r} (replica {self.index}) is still loading"
                 raise DeadlineExceeded(message, stage=self._name)
@@ -166,6 +185,8 @@ class Replica:
         if self._catching_up:
             message = f"stage {self._name!r} (replica {self.index}) is not running"
             raise StageDied(message, stage=self._name)
+        if rpc is not None:
+            how["on_change"] = partial(self._record.journal.add, rpc)
         self._calls += 1
         try:
             return await self._send_call(method, args, kwargs, timeout, **how)
@@ -183,8 +204,9 @@ class Replica:
     def _launch(self, fresh: bool = False) -> None:
         self._thread_count = self._options.threads or self._threads.while_loading
         claim = Claim(self._token, self.ready is not None, fresh)
+        pins = hub_pins(self._record.pins) if self._sets_pins else self._record.pins
         self.client = StageClient(
-            self._name, self.index, self._options, self._thread_count, self, claim
+            self._name, self.index, self._options, self._thread_count, self, claim, pins
         )
         codec = self.client.codec  # a process that cannot lend memory cannot pass any on
         codec.seals = self._owner.seals and codec.pool.usable
@@ -201,25 +223,48 @@ class Replica:
         self.ready = ready
         if self._served_since is not None:  # it has only changed its mode or its pipeline
             self._owner.on_ready(self)
-        elif not self._catching_up:
+        elif not self._catching_up and self._agrees_with_pins(ready.pins):
             if self._record.lock.locked() or any(self._record.calls()):
                 self._catching_up = asyncio.create_task(self._catch_up())
             else:
                 self._serve()
 
+    def _agrees_with_pins(self, pins: dict[str, str]) -> bool:
+        """Replicas that start together may straddle a change. The later one is then ended."""
+        if found := conflicts(self._record.pins, pins):
+            if not self._sets_pins:
+                self.client.kill(f"loaded other weights than the stage has been serving: {found}")
+                return False
+            self._record.epoch += 1
+        self._record.pins, self._sets_pins = self._record.pins | pins, False
+        return True
+
     async def _catch_up(self) -> None:
         async with self._record.lock:
             try:
-                for method, args in self._record.calls():
-                    limit = self._options.init_timeout
-                    await self._send_call(method, args, {}, limit, control=True)
+                for call in self._record.calls():
+                    if call not in self._waiting_rpcs:
+                        await self._replay(call)
             except OmniError as error:
                 self.client.kill(f"could not be given the stage's state: {error}")
             else:
                 self._catching_up = None
                 self._serve()
 
+    async def _replay(self, call: Replay) -> None:
+        rpc = self._replaying = call if isinstance(call, Rpc) else None
+        if rpc and (path := rpc.changed_file()):
+            raise StageError(f"{path} has changed")
+        try:
+            limit = self._options.init_timeout
+            await self._send_call(call.method, call.args, call.kwargs, limit, **call.how)
+        except (InvalidRequest, StageError):
+            if not (rpc and rpc.raised):
+                raise
+        self._replaying = None
+
     def _stop_catching_up(self) -> None:
+        self._replaying = None
         if self._catching_up:
             self._catching_up.cancel()
             self._catching_up = None
@@ -229,12 +274,19 @@ class Replica:
         self._served_since, self._failures_in_a_row = time.monotonic(), 0
         self._shares_threads = self.ready.shares_threads and not self._remote
         self._planned = False
+        lost = self._record.journal.lost
+        self._lost_state = (
+            lost and f"replica {self.index} lacks the state that RPCs had set: {lost}"
+        )
         if self.state == "failed":  # an attached stage has come back
             self.policy.clear()
         self._enter("ready")
         self._owner.on_ready(self)
 
     def on_death(self, error: OmniError) -> None:
+        if self._replaying:
+            self._record.journal.lose(f"{self._replaying.method!r} could not be called again")
+        self._sets_pins = False
         self._stop_catching_up()
         lost, self.visits = list(self.visits.values()), {}
         # Alone, or aborted and still there, or on its last try: such a request takes the blame.
@@ -281,8 +333,9 @@ class Replica:
             self._stop("stopping")
         await self.exited()
 
-    def start_again(self) -> None:
+    def start_again(self, *, sets_pins: bool) -> None:
         """After `drain`."""
+        self._sets_pins = sets_pins
         self.policy.clear()
         self._restarts += 1
         self._load_error = None
@@ -333,7 +386,7 @@ class Replica:
     def _reason(self) -> str:
         if self.state in ("restarting", "failed") and not self._planned:
             return str(self.last_error)
-        reasons = [self.ready.reason if self.ready else ""]
+        reasons = [self.ready.reason if self.ready else "", self._lost_state]
         if self._failures_in_a_row >= FAILING_AFTER:
             reasons.append(f"its last {self._failures_in_a_row} requests all failed")
         return "; ".join(filter(None, reasons))

@@ -7,6 +7,7 @@ import sys
 import threading
 import zlib
 from collections.abc import Callable
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..transport.errors import ConfigError, unknown
 from ..transport.messages import Signature
 
 _files: dict[str, Path] = {}  # by the name of the module that each became
+_own_process = False
 
 
 class _Imported(threading.local):
@@ -55,10 +57,20 @@ def name_of(kind: type) -> str:
     return f"{_files.get(kind.__module__, kind.__module__)}:{kind.__qualname__}"
 
 
+def own_the_process() -> None:
+    """From now on, a file's neighbours come before installed modules, as a script's do."""
+    global _own_process
+    _own_process = True
+
+
 def _import_file(path: Path) -> Any:
-    if sys.path[:1] != [str(path.parent)]:
-        sys.path.insert(0, str(path.parent))  # as for a script: it can import its neighbours
-    taken = path.stem in sys.modules
+    folder = str(path.parent)
+    if _own_process and sys.path[:1] != [folder]:
+        sys.path.insert(0, folder)
+    elif folder not in sys.path:  # in the caller's process, the folder must shadow nothing
+        sys.path.append(folder)
+    other = PathFinder.find_spec(path.stem)
+    taken = path.stem in sys.modules or (other is not None and other.origin != str(path))
     name = f"stage_{path.stem}_{zlib.crc32(bytes(path)):x}" if taken else path.stem
     _files[name] = path
     spec = importlib.util.spec_from_file_location(name, path)

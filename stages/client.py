@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import time
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import anyio
@@ -44,6 +45,7 @@ MAX_CALLS = 10_000  # that one replica has yet to answer
 
 ids = itertools.count()  # requests and calls share one sequence, as Failed answers both
 Report = Emit | Taken | Stepped | Done | Failed | Dropped
+OnChange = Callable[[bool], None]  # a call changed the stage's state; did it also raise?
 _OF_REQUESTS = (Done, Emit, Stepped, Taken)
 
 
@@ -65,15 +67,17 @@ class StageClient:
         threads: int,
         listener: Listener,
         claim: Claim = Claim(),  # noqa: B008
+        pins: dict[str, str] | None = None,
     ) -> None:
         self._name = name
         self._label = f"stage {name!r} (replica {replica})"
         self._listener = listener
         self._calls = Calls()
-        self._unanswered: set[int] = set()  # calls, also those that nobody waits for any more
+        # Calls, also those that nobody waits for any more, each with its `on_change`.
+        self._unanswered: dict[int, OnChange | None] = {}
         self._running = False
         self.exited = asyncio.Event()
-        self._link = launch(name, replica, options, threads, self, claim)
+        self._link = launch(name, replica, options, threads, self, claim, pins)
         self.codec = self._link.codec
 
     @property
@@ -100,7 +104,13 @@ class StageClient:
         self._link.flush()
 
     async def call(
-        self, method: str, args: list[Any], kwargs: Any, timeout: float, **how: Any
+        self,
+        method: str,
+        args: list[Any],
+        kwargs: Any,
+        timeout: float,
+        on_change: OnChange | None = None,
+        **how: Any,
     ) -> Any:
         """`how` has the optional fields of `Call`."""
         if not self._running:
@@ -109,7 +119,7 @@ class StageClient:
             raise Overloaded(f"{self._label} has {MAX_CALLS} calls to answer", stage=self._name)
         id = next(ids)
         self.send(Call(id, method, args, kwargs, time.time() + timeout, **how))
-        self._unanswered.add(id)
+        self._unanswered[id] = on_change
         try:
             return opened(await self._calls.wait(id, timeout))
         except TimeoutError:
@@ -142,7 +152,9 @@ class StageClient:
             case Failed(id) | Dropped(id) if id not in self._unanswered:
                 self._listener.on_message(message)
             case Reply(id) | Failed(id) | Dropped(id):
-                self._unanswered.discard(id)
+                on_change = self._unanswered.pop(id, None)
+                if on_change and not isinstance(message, Dropped) and message.changed:
+                    on_change(isinstance(message, Failed))
                 if isinstance(message, Reply):
                     self._calls.answer(id, message.value)
                 elif isinstance(message, Failed):

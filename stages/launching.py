@@ -4,6 +4,8 @@ import importlib.util
 import sys
 from collections.abc import Iterable, Sequence
 
+from msgspec import structs
+
 from ..transport.errors import ConfigError
 from ..transport.messages import Load
 from .attached import Attachment, Claim
@@ -36,6 +38,7 @@ def launch(
     threads: int,
     watcher: Watcher,
     claim: Claim = Claim(),  # noqa: B008
+    pins: dict[str, str] | None = None,
 ) -> Link | RankGroup:
     """`threads` are for all of its ranks."""
     title = f"{name}:{replica}"
@@ -59,6 +62,7 @@ def launch(
         raise ConfigError(f"stage {name!r} (replica {replica}): {error}", stage=name) from None
     paths, level, kind = list(map(str, sys.path)), log.getEffectiveLevel(), name_of(type(options))
     load = Load(options, paths, threads, level, name, replica, kind, 0, claim.owner, claim.fresh)
+    load = structs.replace(load, pins=dict(pins or {}))
     if len(launchers) == 1:
         return Link(load, launchers[0], watcher)
     return RankGroup(load, launchers, watcher)

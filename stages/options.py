@@ -10,9 +10,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from msgspec import Meta, Struct, structs
 
-from ..transport.codec import MAX_BYTES
 from ..transport.errors import ConfigError, InvalidRequest, unknown
 from ..transport.messages import Signature
+from ..transport.values import MAX_BYTES
 from .edges import Condition, Edge
 from .sites import Resources, Site
 
@@ -108,7 +108,7 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     with one for each replica."""
     key_file: str | None = None
     """A file with the key for `address`, of 32 characters or more. Default: the key in
-    `$OMNISTAGE_STAGE_KEY`."""
+    `$OMNISTAGE_STAGE_KEY`, or on loopback one that is generated for this user."""
     launcher: Literal["process", "ray"] | None = None
     """`ray` has [Ray](deployment.md#ray) place this stage. Default: the pipeline's."""
     resources: Resources | None = None

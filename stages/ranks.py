@@ -20,6 +20,7 @@ from ..transport.messages import (
 )
 from .launcher import Launcher
 from .link import Link, Watcher
+from .pins import conflicts
 
 Answer = Reply | Failed | Dropped
 
@@ -79,7 +80,9 @@ class RankGroup:
                     self._answer(call, [answers[each] for each in sorted(answers)])
             case Ready():
                 self._readies[rank] = message
-                if len(self._readies) == len(self._links):
+                if found := conflicts(next(iter(self._readies.values())).pins, message.pins):
+                    self._links[rank].kill(f"loaded other weights than another rank: {found}")
+                elif len(self._readies) == len(self._links):
                     ranks = [ready.ranks[0] for _, ready in sorted(self._readies.items())]
                     self._watcher.on_message(structs.replace(self._readies[0], ranks=ranks))
             case Rendezvous():
@@ -91,6 +94,7 @@ class RankGroup:
     def _answer(self, call: Call, answers: list[Answer]) -> None:
         replies = [answer.value for answer in answers if isinstance(answer, Reply)]
         failed = {rank: each.fault for rank, each in enumerate(answers) if isinstance(each, Failed)}
+        changed = any(each.changed for each in answers if not isinstance(each, Dropped))
         if failed:
             rank, fault = next(iter(failed.items()))
             if replies and call.control and call.rank is None:  # their states now differ
@@ -98,13 +102,15 @@ class RankGroup:
                 return
             if replies:
                 fault = structs.replace(fault, message=f"rank {rank}: {fault.message}")
-            self._watcher.on_message(Failed(call.id, fault))
+            self._watcher.on_message(Failed(call.id, fault, changed))
         elif not replies:
             self._watcher.on_message(answers[0])
         elif call.answer_from is None:
-            self._watcher.on_message(Reply(call.id, [each for own in replies for each in own]))
+            self._watcher.on_message(
+                Reply(call.id, [each for own in replies for each in own], changed)
+            )
         else:
-            self._watcher.on_message(answers[call.answer_from])
+            self._watcher.on_message(Reply(call.id, replies[call.answer_from], changed))
 
     def on_death(self, error: OmniError) -> None:
         """The others may be waiting for it in a collective, which nothing else would end."""

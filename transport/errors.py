@@ -59,7 +59,8 @@ def copy_of(error: OmniError, message: str | None = None) -> OmniError:
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     """Words the refusal of a name, with the nearest valid one."""
     names = sorted(known)
-    if nearest := difflib.get_close_matches(str(name).lower(), names, n=1):
+    name = name[:200] if isinstance(name, str) else name  # a client may send megabytes
+    if nearest := difflib.get_close_matches(str(name)[:200].lower(), names, n=1):
         return f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?"
     return f"unknown {kind} {name!r}; valid: {', '.join(names) or 'none'}"
 

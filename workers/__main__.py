@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 from setproctitle import setproctitle
 
+from ..stages.callables import own_the_process
 from ..stages.sites import KEY_VARIABLE
 from ..transport.channel import Channel
 from ..transport.messages import Died
@@ -49,6 +50,7 @@ def main() -> None:
     if load is None:
         return
     lifeline.hold(parent)
+    own_the_process()
     faulthandler.enable()
     logs.show_levels(load.log_level)
     sys.path += [path for path in load.import_path if path not in sys.path]

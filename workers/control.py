@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 import torch
 
+from . import pins
 from .engine import State
 from .lora import Loras
 from .memory import give_back
@@ -37,10 +38,14 @@ class ControlledEngine(ModelEngine[State]):
             "sleep": self._sleep,
             "wake_up": self._wake_up,
             "update_weights": self._update_weights,
+            "_resolve_revision": pins.resolve,
             "_check_weights": weights.check,
             "_spool_tensors": weights.spool,
             "_spool_files": weights.spool_files,
         }
+
+    def rpc_state(self) -> None:
+        return None
 
     @abstractmethod
     def _load_again(self) -> Modules:
@@ -94,6 +99,7 @@ class ControlledEngine(ModelEngine[State]):
         if "weights" in tags and self._weights_away:
             with LOADING:
                 self._weights.bring_back(self._load_again)
+            self._copy_mapped_weights()
             self._take_up()
             self._weights_away = False
         if "kv_cache" in tags:

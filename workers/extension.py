@@ -18,8 +18,8 @@ Method = Callable[..., Any]
 
 def extend(
     options: StageOptions, engine: Engine[Any], stage: str, replica: int, rank: int
-) -> Iterator[tuple[str, Method, bool]]:
-    """Yields each method's name, what to call, and whether that needs a drain."""
+) -> Iterator[tuple[str, Method, bool, WorkerExtension]]:
+    """Yields each method's name, what to call, whether that needs a drain, and the extension."""
     source = str(options.worker_extension)
     kind = find("worker_extension", source, {})
     if not (isinstance(kind, type) and issubclass(kind, WorkerExtension)):
@@ -31,7 +31,7 @@ def extend(
         _served(extension.setup, engine, drain=True)()
     for name, member in inspect.getmembers(kind, lambda member: hasattr(member, MARK)):
         drain = getattr(member, MARK)
-        yield name, _served(getattr(extension, name), engine, drain), drain
+        yield name, _served(getattr(extension, name), engine, drain), drain, extension
 
 
 def _served(method: Method, engine: Engine[Any], drain: bool) -> Method:

@@ -11,6 +11,7 @@ from ..stages.cpus import usable_cpus
 from ..stages.lora import PEFT_CONFIG
 from ..stages.options import WEIGHT_FILES
 
+PREFIX = "local2-"  # the number is the version of the algorithm
 _ENDINGS = (
     *WEIGHT_FILES,
     *(".flashpack", ".json", ".jinja", ".model", ".spm", ".tiktoken", "merges.txt", "vocab.txt"),
@@ -31,7 +32,7 @@ def fingerprint(model: Path) -> str:
     for path in sorted(_model_files(model)):
         stat = path.stat()
         files.append(_File(path, stat.st_size, (stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns)))
-    return f"local2-{_digest(model, tuple(files))[:16]}"
+    return f"{PREFIX}{_digest(model, tuple(files))[:16]}"
 
 
 def _model_files(model: Path) -> list[Path]:

@@ -17,6 +17,7 @@ from ..stages.function import FunctionOptions
 from ..stages.schemas import arguments_of, signature
 from ..transport.errors import ConfigError, StageError
 from ..transport.messages import Chunk, Preview, Progress, Ready, StageEvent, TextDelta
+from ..transport.values import snapshot
 from .coroutines import AsyncEngine
 from .engine import ALONE, Job, by_value
 from .reader import Reader
@@ -63,6 +64,9 @@ class FunctionEngine(AsyncEngine[Running]):
             signature_of(target), mode, shares_threads=torch is not None, schemas=schemas,
             makes=makes,
         )  # fmt: skip
+
+    def rpc_state(self) -> Any:
+        return self._function
 
     def open(self, job: Job[Running]) -> None:
         job.state = Running([] if job.submit.output_wanted else None)
@@ -116,7 +120,10 @@ class FunctionEngine(AsyncEngine[Running]):
 
     def _call_batch(self, jobs: list[Job[Running]]) -> None:
         columns = {name: [job.inputs[name] for job in jobs] for name in jobs[0].inputs}
-        rows = self.blocking(self._function)(**jobs[0].params, **columns)
+        arguments = jobs[0].params | columns
+        if len(jobs) > 1:  # if it raises, each request is tried alone, on values that it left alone
+            arguments = snapshot(arguments)
+        rows = self.blocking(self._function)(**arguments)
         listed = isinstance(rows, Sized) and not isinstance(rows, str | bytes | Mapping | set)
         if listed and len(rows) == len(jobs):
             for job, row in zip(jobs, rows, strict=True):

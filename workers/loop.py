@@ -29,14 +29,17 @@ from ..transport.messages import (
     Submit,
     Threads,
 )
+from . import pins
 from .depot import Depot
 from .device_errors import check_device
 from .engine import Engine, Job, fault_of
 from .extension import extend
+from .finite import NonFiniteOutput, require_finite
 from .memory import PeakMemory, give_back, is_out_of_memory
 from .outlet import Contradiction
 from .profiler import Profiler
 from .scheduler import Scheduler
+from .state_digest import state_digest
 from .threads import ThreadCount
 from .transforms import Transforms
 from .watchdog import Watchdog
@@ -54,6 +57,9 @@ class Worker:
         replica: int = 0,
         rank: int = 0,
     ) -> None:
+        engine.on_loaded()
+        pins.check_local_files(options)  # they may have been written while they loaded
+        channel.codec.check_audio = lambda audio: require_finite(audio.samples, "the audio")
         self._channel = channel
         self._engine = engine
         self._rank = rank
@@ -71,12 +77,14 @@ class Worker:
         self._controls = {**self._profiler.controls, **self._depot.controls, **engine.controls}
         self._methods = {"jobs": lambda: len(self._jobs), **engine.methods}
         self._drains = dict.fromkeys(self._methods, False)
+        self._changeable = dict.fromkeys(engine.methods, engine.rpc_state())  # by each method
         if options.worker_extension:
             taken = self._methods.keys() | self._controls.keys()
-            for name, method, drain in extend(options, engine, stage, replica, rank):
+            for name, method, drain, extension in extend(options, engine, stage, replica, rank):
                 if name in taken:
                     raise ConfigError(f"worker_extension: the stage has a method {name!r} already")
                 self._methods[name], self._drains[name] = method, drain
+                self._changeable[name] = None if drain else extension
 
     def serve(self) -> None:
         while self._serving:
@@ -109,10 +117,14 @@ class Worker:
     def _announce(self) -> None:
         if self._announced is not self._engine.ready:
             ready = self._announced = self._engine.ready
-            controls, ranks = frozenset(self._controls), [(os.getpid(), ready.weight_bytes)]
-            self._channel.send(
-                structs.replace(ready, methods=self._drains, controls=controls, ranks=ranks)
+            completed = structs.replace(
+                ready,
+                methods=self._drains,
+                controls=frozenset(self._controls),
+                ranks=[(os.getpid(), ready.weight_bytes)],
+                pins=pins.current(),
             )
+            self._channel.send(completed)
 
     def _handle(self, message: Message) -> None:
         if isinstance(message, Submit):
@@ -150,7 +162,13 @@ class Worker:
             self._jobs[job.id] = job
             priority, alone = job.submit.priority, job.crowd > 0
             self._scheduler.add(
-                job.id, job.need, job.size, priority, alone=alone, adapters=job.adapters
+                job.id,
+                job.need,
+                job.size,
+                priority,
+                alone=alone,
+                adapters=job.adapters,
+                tenant=job.tenant,
             )
         self._watchdog.stop()
 
@@ -226,7 +244,7 @@ class Worker:
                 self._scheduler.update(job.id, job.next_need)
             elif crowd > 1 and job in short and self._options.retries and not job.inlet:
                 self._close(job)  # the memory may be what the others hold
-                self._open(job.again(crowd))
+                self._channel.send(Dropped(job.id, crowd))
             else:
                 self._finish(job)
         for job in short:
@@ -248,7 +266,7 @@ class Worker:
                 self._channel.send(
                     Done(job.id, job.output, stats, job.settled_params, job.warnings)
                 )
-            except (EncodeError, Contradiction, MemoryError) as error:
+            except (EncodeError, Contradiction, MemoryError, NonFiniteOutput) as error:
                 job.error = error
             if job.crowd:
                 self._shrink(job.crowd, job.crowd // 2)
@@ -274,16 +292,23 @@ class Worker:
         if call.control and not call.method.startswith("_"):  # new weights have all arrived
             self._channel.codec.borrower.close()  # or their shared memory would stay mapped
         self._watchdog.start(left)
+        owner = None if call.control else self._changeable.get(call.method)
+        before = state_digest(owner)
+
+        def changed() -> bool:
+            declared = not call.control and self._drains.get(call.method, False)
+            return declared or state_digest(owner) != before
+
         try:
             if call.method not in methods:
                 public = (name for name in self._controls if not name.startswith("_"))
                 raise InvalidRequest(unknown("method", call.method, {*methods, *public}))
             answer = self._answer(call, methods[call.method])
             self._announce()  # the caller may rely on what its call has changed
-            self._channel.send(Reply(call.id, answer))
+            self._channel.send(Reply(call.id, answer, changed()))
         except Exception as error:
             check_device(error)
-            self._channel.send(Failed(call.id, fault_of(error)))
+            self._channel.send(Failed(call.id, fault_of(error), changed()))
         self._watchdog.stop()
 
     def _answer(self, call: Call, method: Callable[..., Any]) -> Any:

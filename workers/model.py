@@ -1,5 +1,6 @@
 """What text and diffusion stages share: a model's device, dtype, revision and size."""
 
+import logging
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +11,10 @@ from ..stages.options import ModelOptions
 from ..transport.errors import ConfigError
 from . import pins
 from .engine import Engine, State
+from .fingerprint import PREFIX
+from .ranks.shards import local
+
+log = logging.getLogger(__name__)
 
 # While they load, transformers and accelerate patch torch for all threads. Two inline stages that
 # did so at once would leave it patched.
@@ -28,6 +33,38 @@ class ModelEngine(Engine[State]):
         # Left unset, transformers would ask on the terminal.
         self.load_kwargs.setdefault("trust_remote_code", bool(options.trust_remote_code))
         self.revision = pins.revision_of(options)
+
+    def on_loaded(self) -> None:
+        self._copy_mapped_weights()
+        modules = self._torch_modules()
+        weights = {weight for module in modules for weight in module.parameters()}
+        wide = sum(map(_stored_bytes, (each for each in weights if each.dtype == torch.float32)))
+        if self.device.type != "cpu" and wide > weight_bytes(modules) / 2:
+            log.warning(
+                "%.1f GiB of weights run in float32 on %s; `dtype: bfloat16` would halve that, "
+                "and is faster on most GPUs",
+                wide / 2**30,
+                self.device,
+            )
+
+    def _torch_modules(self) -> list[torch.nn.Module]:
+        parts = getattr(self.model, "components", {"": self.model}).values()
+        return [part for part in parts if isinstance(part, torch.nn.Module)]
+
+    def _copy_mapped_weights(self) -> None:
+        """Loaders leave weights on the CPU mapped from their files, so saving a checkpoint over
+        those would change the running model. The hub's cache never writes a file again."""
+        if PREFIX not in self.revision:
+            return
+        copies: dict[object, torch.Tensor] = {}  # tied weights stay tied
+        for module in self._torch_modules():
+            for own in map(local, (*module.parameters(), *module.buffers())):
+                plain = type(own) in (torch.Tensor, torch.nn.Parameter) and not own.is_sparse
+                if plain and own.is_cpu and not own.untyped_storage().resizable():
+                    place = own.data_ptr(), own.dtype, own.shape, own.stride()
+                    if place not in copies:
+                        copies[place] = own.data.clone()
+                    own.data = copies[place]
 
     @property
     def hub_kwargs(self) -> dict[str, Any]:

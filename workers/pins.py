@@ -7,11 +7,13 @@ import logging
 import os
 import threading
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..stages.loading import LoadingOptions
 from ..stages.options import ModelOptions, StageOptions
+from ..stages.pins import hub_key
 from ..transport.errors import ConfigError
 from .fingerprint import fingerprint
 
@@ -22,7 +24,9 @@ _REFUSALS = (401, 403, 408, 429)  # the hub's answers that say nothing against a
 class _Stage(threading.local):
     """Each thread has its own, because inline stages share a process."""
 
-    pins: dict[str, str] | None = None  # None outside a stage
+    def __init__(self) -> None:
+        self.pins: dict[str, str] | None = None  # None outside a stage
+        self.refused: dict[str, bool] = {}  # whether the hub refused each pin that was checked
 
 
 _stage = _Stage()
@@ -30,7 +34,7 @@ _stage = _Stage()
 
 def adopt(pins: Mapping[str, str]) -> None:
     """Starts this thread's stage from the pins of an earlier process, if there was one."""
-    _stage.pins = dict(pins)
+    _stage.pins, _stage.refused = dict(pins), {}
 
 
 def current() -> dict[str, str]:
@@ -44,31 +48,41 @@ def pinned(source: str, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     from huggingface_hub import ResolvedRevision
 
     revision = kwargs.get("revision") or "main"
-    if not isinstance(revision, ResolvedRevision):
-        pins, key = current(), f"{source}@{revision}"
-        if key not in pins:
-            pins[key] = resolve(source, kwargs)
-        revision = ResolvedRevision(pins[key], revision, source)
-    return {**kwargs, "revision": revision}
+    if isinstance(revision, ResolvedRevision):
+        return dict(kwargs)
+    pins, refused, key = current(), _stage.refused, hub_key(source, revision)
+    if key not in pins or key not in refused:
+        pins[key], refused[key] = resolve(source, kwargs, pins.get(key))
+    # Each of a loader's own calls would wait out its retries, or fail.
+    offline = {"local_files_only": True} if refused[key] else {}
+    return {**kwargs, **offline, "revision": ResolvedRevision(pins[key], revision, source)}
 
 
-def resolve(repository: str, kwargs: Mapping[str, Any]) -> str:
-    """The commit that `kwargs["revision"]` names now, or the cached one if the hub refuses."""
-    from huggingface_hub import errors, resolve_revision
+def resolve(repository: str, kwargs: Mapping[str, Any], pin: str | None = None) -> tuple[str, bool]:
+    """The commit to load, and whether the hub refuses, so that only the cache can serve it."""
+    from httpx2 import TransportError
+    from huggingface_hub import errors, model_info, resolve_revision
 
     where: Any = {k: kwargs[k] for k in ("cache_dir", "local_files_only", "token") if k in kwargs}
     where["revision"] = kwargs.get("revision") or "main"
     try:
-        return resolve_revision(repository, **where).resolved
+        if pin is None:
+            return resolve_revision(repository, **where).resolved, False
+        # Resolving would move the cache's ref to a commit of which it has no files.
+        if not kwargs.get("local_files_only"):
+            with suppress(TransportError, errors.OfflineModeIsEnabled):
+                model_info(repository, revision=pin, token=kwargs.get("token"), timeout=10)
+        return pin, False
     except errors.HfHubHTTPError as refusal:
-        if (status := refusal.response.status_code) not in _REFUSALS:
+        status, where["local_files_only"] = refusal.response.status_code, True
+        if pin is None and status not in _REFUSALS:
             raise
         try:
-            commit = resolve_revision(repository, **where | {"local_files_only": True}).resolved
+            commit = pin or resolve_revision(repository, **where).resolved
         except errors.RevisionResolutionError:
             raise refusal from None
         log.warning("the hub answered %d for %s; using the cached %s", status, repository, commit)
-        return commit
+        return commit, True
 
 
 def check_local_files(options: StageOptions) -> None:

@@ -13,6 +13,7 @@ from ..stages.callables import find
 from ..stages.options import located_code
 from ..transport.channel import Channel, readable
 from ..transport.messages import Died, Hello, Load, Message
+from . import pins
 from .engine import fault_of
 from .loop import Worker
 
@@ -42,6 +43,8 @@ def load_worker(
     channel.codec.max_bytes = int(options.max_payload)
     folder = Path(inspect.getfile(type(options))).parent
     source = located_code("engine", options.engine, folder)
+    pins.adopt(load.pins)
+    pins.check_local_files(options)  # before the imports, so that a refusal is quick
     with importing:
         kind = find("type", source)
     if options.rank_count > 1:

@@ -24,7 +24,7 @@ class Weights(Updates):
         self.version: int | str = 0
         self._files: dict[str, Path] = {}  # of every weight that was updated
         self._homes: dict[nn.Module, torch.device] = {}  # of the layers that were moved away
-        self._samples: dict[str, Tensor] | None = None  # of the weights, while they are discarded
+        self._checksums: dict[str, Tensor] | None = None  # of the weights, while they are discarded
         self.edited = False  # by an extension, so no file is known to have their values
         self._kept: IO[bytes] | None = None  # those values, while they are discarded
         self._kept_names: set[str] = set()
@@ -52,7 +52,7 @@ class Weights(Updates):
 
     def keep_edits(self) -> None:
         """Before `discard`. The file has no name, so it ends with this process, as the edits do."""
-        if not self.edited or self._samples is not None:
+        if not self.edited or self._checksums is not None:
             return
         own = {n: local(p.tensor).data for n, p in self._parameters() if self._first[n] == n}
         own = {name: tensor for name, tensor in own.items() if name not in self._quantized}
@@ -67,13 +67,13 @@ class Weights(Updates):
 
     def discard(self) -> None:
         """Leaves each parameter's shape and dtype. Buffers and adapters stay."""
-        if self._samples is None:
-            self._samples = {}
+        if self._checksums is None:
+            self._checksums = {}
             for name, place in self._parameters():
                 if place.tensor.device.type != "cpu":
                     self._homes.setdefault(place.layer, place.tensor.device)
                 if name not in self._quantized:
-                    self._samples[name] = _sample(place.tensor)
+                    self._checksums[name] = _checksum(place.tensor)
         for _, place in self._parameters():
             if is_distributed(own := place.tensor):
                 _put(place, _parameter(torch.empty_like(own, device="meta")))
@@ -82,21 +82,21 @@ class Weights(Updates):
         note_replacements(self._modules.values())
 
     def bring_back(self, load_again: Callable[[], Modules]) -> None:
-        if self._samples is not None:
+        if self._checksums is not None:
             try:
-                self._reload(load_again, self._samples)
+                self._reload(load_again, self._checksums)
             except BaseException:
                 self.discard()
                 raise
             if self._kept:
                 self._kept.close()
-            self._samples, self._kept, self._kept_names = None, None, set()
+            self._checksums, self._kept, self._kept_names = None, None, set()
         for layer, device in self._homes.items():
             _move(layer, device)
         self._homes.clear()
         note_replacements(self._modules.values())
 
-    def _reload(self, load_again: Callable[[], Modules], samples: dict[str, Tensor]) -> None:
+    def _reload(self, load_again: Callable[[], Modules], checksums: dict[str, Tensor]) -> None:
         own = dict(self._parameters())
         kept = {}
         if self._kept and self._kept_names:
@@ -104,7 +104,7 @@ class Weights(Updates):
             kept = torch.load(self._kept, map_location="cpu", weights_only=True)
         elsewhere = self._files.keys() | self._kept_names
         stock = [name for name in own if self._first[name] not in elsewhere]
-        shares = self._shares(stock, places(load_again()), samples) if stock else {}
+        shares = self._shares(stock, places(load_again()), checksums) if stock else {}
         for name, place in own.items():
             if (first := self._first[name]) != name:
                 _put(place, own[first].tensor)
@@ -119,20 +119,20 @@ class Weights(Updates):
                 _put(place, shares[name])
 
     def _shares(
-        self, names: list[str], fresh: dict[str, Place], samples: dict[str, Tensor]
+        self, names: list[str], fresh: dict[str, Place], checksums: dict[str, Tensor]
     ) -> dict[str, Tensor]:
         """This rank's parts of a second model's weights, if they are those that it discarded.
 
-        Quantized ones have no sample, as some kernels lay them out anew at their first use."""
+        Quantized ones have no checksum, as some kernels lay them out anew at their first use."""
         shares, changed = {}, []
         for name in names:
-            place, sample = self._places[name], samples.get(name)
+            place, checksum = self._places[name], checksums.get(name)
             whole = fresh[name].tensor if name in fresh else None
-            if whole is None or (sample is not None and whole.shape != place.shape):
+            if whole is None or (checksum is not None and whole.shape != place.shape):
                 changed.append(name)
                 continue
             share = place.share_of(whole)
-            if sample is not None and not _sample(share).equal(sample):
+            if checksum is not None and not _checksum(share).equal(checksum):
                 changed.append(name)
             elif self._first[name] == name:
                 shares[name] = whole if share is whole else _parameter(share)
@@ -147,10 +147,12 @@ class Weights(Updates):
         return ((n, p) for n, p in self._places.items() if p.attribute in p.layer._parameters)
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    """Enough to tell another checkpoint by."""
+def _checksum(tensor: Tensor) -> Tensor:
+    """A checksum of every value and its position, computed on the tensor's own device."""
     flat = local(tensor).flatten()
-    return flat[:: max(1, len(flat) // 61)].to("cpu", torch.float64, copy=True).nan_to_num()
+    words = flat.view({1: torch.int8, 2: torch.int16}.get(flat.element_size(), torch.int32))
+    positions = torch.arange(1, min(len(words), 2**20) + 1, device=words.device)
+    return torch.stack([(part * positions[: len(part)]).sum() for part in words.split(2**20)]).cpu()
 
 
 def _parameter(tensor: Tensor) -> nn.Parameter:
