@@ -16,7 +16,7 @@ from .profiling import Profiling
 from .record import TAGS
 from .results import PipelineSwap, SleepAck, WeightUpdate
 from .stage import Stage
-from .weights import WeightSource, spool_weights
+from .weights import WeightSource, spool_weights, versions_of
 
 __all__ = ["MAX_NAME", "SAFE_POINT_S", "Control", "T"]
 
@@ -92,12 +92,18 @@ class Control(LoraControl, Profiling):
             version = checked_integer("version", version, 0, 2**63 - 1)
         if not isinstance(component, str | None):
             raise InvalidRequest(f"component: expected a name, got {component!r}")
+        versions = versions_of(weights)
 
         async def work(change: Change) -> list[WeightUpdate]:
             last = record.version if isinstance(record.version, int) else record.updates
             new = last + 1 if version is None else version
             with record.spool.folder() as folder:
                 names, files = await spool_weights(change, weights, component, folder, max_payload)
+                if versions_of(weights) != versions:  # some may be old values, and some new
+                    raise InvalidRequest(
+                        "nothing was loaded: the weights changed while they were being read. "
+                        "Leave them alone until update_weights returns, or pass copies"
+                    )
                 answers = await change.apply(
                     "update_weights",
                     [files, new],

@@ -37,7 +37,7 @@ class Rpc(Replay):
 
     def changed_file(self) -> str | None:
         """A file that the arguments name, and that has changed since the call."""
-        now = _stamps([*self.args, *self.kwargs.values()])
+        now = file_stamps([*self.args, *self.kwargs.values()])
         return next((path for path in self.stamps if self.stamps[path] != now.get(path)), None)
 
 
@@ -54,7 +54,7 @@ class Journal:
         call.raised |= raised
         if call.recorded or self.lost:
             return
-        call.recorded, call.stamps = True, _stamps([*call.args, *call.kwargs.values()])
+        call.recorded, call.stamps = True, file_stamps([*call.args, *call.kwargs.values()])
         self.calls.append(call)
         self._bytes += size_of([call.args, call.kwargs])
         if len(self.calls) > MAX_CALLS or self._bytes > MAX_BYTES:
@@ -74,7 +74,7 @@ class Journal:
         self.early, self._bytes = self.early and 0, 0
 
 
-def _stamps(values: Iterable[Any]) -> dict[str, tuple[int, int]]:
+def file_stamps(values: Iterable[Any]) -> dict[str, tuple[int, int]]:
     """The size and time of each file that a value names, or that lies in a folder that it names."""
     stamps = {}
     for value in values:

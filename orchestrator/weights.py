@@ -10,6 +10,7 @@ import numpy as np
 from ..transport.errors import InvalidRequest
 from ..transport.segments import MAX_SEGMENTS, MIN_BYTES
 from .change import Change
+from .journal import file_stamps
 
 BUCKET_BYTES = 256 * 2**20
 WeightSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -31,6 +32,18 @@ async def spool_weights(
         renamed = {names[name]: weights[name] for name in bucket}
         files |= await change.prepare("_spool_tensors", renamed, folder)
     return list(names.values()), files
+
+
+def versions_of(weights: WeightSource) -> object:
+    """A value that differs once a file has been written, or a tensor changed in place."""
+    if isinstance(weights, str | os.PathLike):
+        return file_stamps(_sources(weights))
+    tensors = weights.values() if isinstance(weights, Mapping) else ()
+    return [
+        each._version
+        for each in tensors
+        if hasattr(each, "is_inference") and not each.is_inference()
+    ]
 
 
 def _sources(given: str | os.PathLike[str]) -> list[Path]:

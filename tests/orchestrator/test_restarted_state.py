@@ -1,5 +1,6 @@
 """A new replica serves what its siblings do: the same weights, and the state that RPCs set."""
 
+import asyncio
 import hashlib
 import shutil
 
@@ -269,6 +270,17 @@ async def test_edits_and_weight_updates_are_made_again_in_their_order(saved):
         await omni.update_weights("f", {"model.norm.weight": torch.ones(32)})
         await crash(omni)
         assert "'add' was called between" in omni.health()["f"][0].reason
+
+
+async def test_weights_that_change_while_they_are_read_are_refused(saved):
+    weights = {"lm_head.weight": torch.ones(64, 32)}
+    async with writer(saved["old"][0]) as omni:
+        update = asyncio.create_task(omni.update_weights("f", weights))
+        await asyncio.sleep(0)
+        weights["lm_head.weight"] += 1
+        with pytest.raises(InvalidRequest, match="changed while they were being read"):
+            await update
+        assert await tokens(omni) == saved["old"][1]
 
 
 class Holder:
