@@ -10,9 +10,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from msgspec import Meta, Struct, structs
 
+from ..transport.codec import MAX_BYTES
 from ..transport.errors import ConfigError, InvalidRequest, unknown
 from ..transport.messages import Signature
-from ..transport.values import MAX_BYTES
 from .edges import Condition, Edge
 from .sites import Resources, Site
 
