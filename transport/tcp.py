@@ -16,7 +16,7 @@ from zmq.utils import z85
 from . import messages
 from .addresses import Endpoint, endpoint
 from .channel import Channel, Socket, events, has_message
-from .codec import Codec, DecodeError
+from .codec import Codec, DecodeError, SharedValues
 from .errors import ConfigError
 from .messages import Message
 
@@ -90,6 +90,7 @@ class Peer:
     def __init__(self, first: zmq.Frame) -> None:
         self.fd = first.get(zmq.SRCFD)
         self.version = first.bytes[:200]
+        self._shared: SharedValues = {}  # a listener has one codec for all its peers
         self._frame = bytearray()
         self._values: list[bytearray] = []
         self._unfilled = memoryview(bytearray())
@@ -112,7 +113,7 @@ class Peer:
             return None
         frame, values = self._frame, self._values
         self._frame, self._values, self._unfilled = bytearray(), [], memoryview(bytearray())
-        return codec.decode(frame, values)
+        return codec.decode(frame, values, self._shared)
 
 
 class Connections:
