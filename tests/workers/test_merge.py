@@ -57,8 +57,20 @@ def remembering(unet):
     unet.conv_in.register_forward_hook(blend)
 
 
+def amplifying_rounding(unet):
+    """Each forward is right to within its noise, but that noise would show in the picture."""
+    unet.conv_in.register_forward_hook(lambda _, __, out: out * (1 + 2e-7 * (len(out) - 1)))
+    unet.conv_out.register_forward_hook(lambda _, __, out: torch.sin(300 * out))
+
+
 @pytest.mark.parametrize(
-    ("fault", "mode"), [(None, "merged"), (mixing_rows, "interleaved"), (remembering, "exclusive")]
+    ("fault", "mode"),
+    [
+        (None, "merged"),
+        (mixing_rows, "interleaved"),
+        (amplifying_rounding, "interleaved"),
+        (remembering, "exclusive"),
+    ],
 )
 @torch.no_grad()
 def test_the_trial_finds_the_fastest_mode_that_is_right(fault, mode):

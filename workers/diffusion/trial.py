@@ -20,6 +20,9 @@ log = logging.getLogger(__name__)
 
 Mode = Literal["merged", "interleaved", "exclusive"]
 TRIAL_STEPS = 3
+# In float32 on a CPU, outputs must equal stock within 1/255. Rounding that has grown beyond this
+# fraction of the peak in a few steps can pass that limit in a whole run.
+_MOST_DRIFT = 1e-4
 _OTHER_PROMPT = "snow on a desert at noon"
 
 
@@ -38,7 +41,10 @@ def solo(pipeline: Pipeline, arguments: dict[str, Any], seed: int = 0) -> Run:
 
 def shortened(pipeline: Pipeline, example: dict[str, Any]) -> tuple[dict[str, Any], Run]:
     """The example with few steps if it runs so, and that run. Raises if it does not run at all."""
-    if (short := pipeline.with_few_steps(example, TRIAL_STEPS)) is not example:
+    short = pipeline.with_few_steps(example, TRIAL_STEPS)
+    if (pipeline.defaults | example).get("output_type") == "pil":
+        short = short | {"output_type": "np"}  # 8 bits would hide small differences
+    if short is not example:
         with suppress(Exception):  # the example's own error is the one to report
             return short, solo(pipeline, short)
     return example, solo(pipeline, example)
@@ -174,9 +180,20 @@ def _same(run: Run, reference: Run) -> bool:
         if mine.dtype == torch.uint8 and mine.shape == theirs.shape:
             # The least noise can tip a pixel's value to the next level.
             got[index] = torch.where((mine.int() - theirs.int()).abs() <= 1, theirs, mine)
+    pipeline = run.pipeline
+    dtypes = {getattr(module, "dtype", torch.float32) for module in pipeline.modules}
+    if dtypes == {torch.float32} and pipeline.device.type == "cpu":
+        return len(got) == len(expected) and all(map(_barely_differs, got, expected))
     return agrees(
-        got, expected, lambda: _tensors(solo(run.pipeline, reference.arguments, reference.seed))
+        got, expected, lambda: _tensors(solo(pipeline, reference.arguments, reference.seed))
     )
+
+
+def _barely_differs(got: torch.Tensor, expected: torch.Tensor) -> bool:
+    if got.shape != expected.shape or not got.numel():
+        return got.shape == expected.shape
+    peak = float(expected.double().abs().max())
+    return torch.allclose(got.double(), expected.double(), 0, _MOST_DRIFT * peak, equal_nan=True)
 
 
 def _tensors(run: Run) -> list[torch.Tensor]:
