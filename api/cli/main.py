@@ -78,7 +78,12 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     server = commands.add_parser("serve", parents=[configured], help="serve a pipeline over HTTP")
     server.add_argument("--host", default="127.0.0.1", help="default: loopback, 127.0.0.1")
     server.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
-    server.add_argument("--api-key", metavar="KEY", help="default: $OMNISTAGE_API_KEY, or none")
+    server.add_argument(
+        "--api-key",
+        action="append",
+        metavar="KEY",
+        help="may be repeated; default: $OMNISTAGE_API_KEY and $OMNISTAGE_API_KEYS",
+    )
     server.add_argument(
         "--admin-key", metavar="KEY", help="turns on /admin; default: $OMNISTAGE_ADMIN_KEY"
     )
