@@ -18,7 +18,7 @@ from ..stages.media import as_png_holds, mp4, wav
 from ..stages.openai import OpenAIOutput
 from ..stages.task import TaskOutput
 from ..stages.text import TextOutput
-from ..transport.audio import Audio
+from ..transport.audio import Audio, floats
 from .pictures import paths
 from .prompts import Row, title
 
@@ -37,6 +37,7 @@ class Saver:
         self._counts: dict[str, int] = {}
         self.files: list[str] = []
         self.warnings: list[str] = []
+        self.joined: dict[str, list[int]] = {}  # for a file of several clips, their lengths
 
     def store(self, value: Any, stage: str) -> Any:
         """`value` as plain data, with a file's name in place of each thing that was saved."""
@@ -46,9 +47,12 @@ class Saver:
         if isinstance(value, Image.Image):
             value = as_png_holds(value)
         if isinstance(value, list) and _is_one_recording(value):
-            value = Audio.join(value)
+            name = self.store(Audio.join(value), stage)
+            self.joined[name] = [clip.samples.shape[-1] for clip in value]
+            return name
         if isinstance(value, Audio):
-            return self._encode(stage, "wav", value.wav) or self.store(value.samples, stage)
+            name = self._wav(stage, value.samples, value.wav)
+            return name or self.store(value.samples, stage)
         if isinstance(value, Image.Image):
             return self._write(stage, "png", lambda file: value.save(file, "PNG"))
         if isinstance(value, np.ndarray):
@@ -86,7 +90,7 @@ class Saver:
         if output.audio and (rate := output.sample_rate):
             fields["audio"] = []
             for index, clip in enumerate(output.audio):
-                name = self._encode(stage, "wav", partial(wav, clip, rate))
+                name = self._wav(stage, clip, partial(wav, clip, rate))
                 fields["audio"].append(name or clip)
                 if name and len(output.audio) == len(output.video or ()):
                     sounds[index] = {"audio": clip, "sample_rate": rate}
@@ -96,6 +100,14 @@ class Saver:
                 for index, clip in enumerate(output.video)
             ]
         return fields
+
+    def _wav(self, stage: str, samples: Any, encode: Callable[[], bytes]) -> str | None:
+        """16 bits clip what lies beyond ±1, so such samples are saved as an array too."""
+        name = self._encode(stage, "wav", encode)
+        if name and np.abs(values := floats(samples, "audio")).max(initial=0) > 1:
+            exact = self.store(values, stage)
+            self.warnings.append(f"stage {stage!r}: {name} is clipped; {exact} has the samples")
+        return name
 
     def _encode(self, stage: str, suffix: str, encode: Callable[[], bytes]) -> str | None:
         try:

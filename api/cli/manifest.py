@@ -36,6 +36,7 @@ class Record(Struct, kw_only=True):
     config_digests: dict[str, str]
     digest_version: int = 1
     code_revisions: dict[str, str] = {}
+    joined_clips: dict[str, list[int]] = {}
 
 
 class _Versioned(Struct):
@@ -99,10 +100,11 @@ class Manifest:
     def _records(self) -> Iterator[tuple[bytes, Record]]:
         if not self._path.exists():
             return
-        with self._path.open("rb") as file:
-            for number, line in enumerate(file, 1):
+        # Text mode also splits at CR, and Latin-1 gives back the same bytes.
+        with self._path.open(encoding="latin-1") as file:
+            for number, text in enumerate(file, 1):
                 place = f"{self._path}, line {number}"
-                line = line.removeprefix(b"\xef\xbb\xbf")
+                line = text.encode("latin-1").removeprefix(b"\xef\xbb\xbf")
                 try:
                     if line.strip():
                         found = msgspec.json.decode(line, type=_Versioned)
@@ -110,5 +112,6 @@ class Manifest:
                             raise InvalidRequest(f"{place}: its format needs a later omnistage")
                         yield line, msgspec.json.decode(line, type=Record)
                 except (msgspec.DecodeError, UnicodeError) as error:
-                    if line.endswith(b"\n"):  # else a kill cut it short
+                    is_json = isinstance(error, msgspec.ValidationError)
+                    if is_json or line.endswith(b"\n"):  # else a kill cut it short
                         raise InvalidRequest(f"{place}: {error}; mend or delete it") from None

@@ -6,7 +6,7 @@ the ends of its files. Nothing here may change, or those jobs would no longer re
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice, product
 from pathlib import Path
@@ -16,7 +16,7 @@ from ..stages.options import ModelOptions
 from .digests import LIMITS, SCHEDULING, Options, Settings
 from .prompts import digest
 
-_MAX_CANDIDATES = 2**16
+_MAX_CANDIDATES = 2**18
 _ABSENT: Any = object()
 
 
@@ -43,19 +43,23 @@ def earlier_settings(
 
 
 def _earlier_options(stored: str | None, now: Options, in_file: Options) -> Options | None:
-    """Undoes each combination of the `--set` flags and the options that a rescue may have added."""
-    added = SCHEDULING | LIMITS | {"revision", "per_replica", "env"}
-    choices = []
+    candidates = islice(_candidates(now, in_file), _MAX_CANDIDATES)
+    return next((options for options in candidates if digest(options) == stored), None)
+
+
+def _candidates(now: Options, in_file: Options) -> Iterator[Options]:
+    """Undoes each combination of the `--set` flags and the options that a rescue may have added.
+    Then it also tries other values for one number at a time, such as a batch size."""
+    rescuing = SCHEDULING | LIMITS | {"per_replica", "env"}
+    choices: dict[str, list[Any]] = {}
     for key, value in now.items():
-        values = [value]
-        values += [in_file[key]] if in_file.get(key, value) != value else []
-        values += [_ABSENT] if key in added or key not in in_file else []
-        choices.append(values)
-    for chosen in islice(product(*choices), _MAX_CANDIDATES):
-        options = {k: v for k, v in zip(now, chosen, strict=True) if v is not _ABSENT}
-        if digest(options) == stored:
-            return options
-    return None
+        choices[key] = [value]
+        choices[key] += [in_file[key]] if in_file.get(key, value) != value else []
+        choices[key] += [_ABSENT] if key in rescuing or key not in in_file else []
+    numbers = [key for key, value in now.items() if key in rescuing and type(value) is int]
+    for tried in (choices, *(choices | {key: [*range(4097)]} for key in numbers)):
+        for chosen in product(*tried.values()):
+            yield {k: v for k, v in zip(tried, chosen, strict=True) if v is not _ABSENT}
 
 
 def earlier_revision(options: ModelOptions, revision: str) -> str:

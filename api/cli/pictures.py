@@ -12,8 +12,9 @@ from msgspec import Struct
 from PIL import Image, UnidentifiedImageError
 
 from ..stages.media import as_seen, background_for
-from ..transport.audio import Audio, frames
+from ..transport.audio import Audio
 from ..transport.errors import InvalidRequest
+from ..transport.recordings import frames
 
 T = TypeVar("T")
 Paths = dict[str, str | list[str]]

@@ -233,6 +233,7 @@ class Batch:
             ),
             digest_version=VERSION,
             code_revisions=code_revisions,
+            joined_clips=saver.joined,
         )
 
     def _describe(self, done: StageDone, saver: Saver) -> dict[str, Any]:

@@ -75,12 +75,19 @@ def test_clips_of_one_rate_are_saved_as_one_wav_and_others_each_as_their_own(sav
     names = [entry["one"], *entry["rates"], entry["told"][0]]
     shapes = [listen((tmp_path / name).read_bytes())[0].shape for name in names]
     assert rate == 8000 and shapes == [(2, 16_000), (1, 8000), (2, 16_000), (1, 8000)]
+    assert saver.joined == {entry["spoken"]: [8000, 8000]}
     assert entry["no"] == [] and len(saver.files) == 5
 
 
 def test_audio_with_nan_is_kept_as_an_array_with_a_warning(saver, tmp_path):
     name = saver.store(Audio([0.5, np.nan], 8000), "p")
     assert np.load(tmp_path / name)[0] == 0.5 and "NaN" in saver.warnings[0]
+
+
+def test_audio_beyond_full_scale_is_kept_beside_its_clipped_wav(saver, tmp_path):
+    name = saver.store(Audio([0.5, -1.5], 8000), "p")
+    assert saver.files[0] == name and name.endswith(".wav") and "clipped" in saver.warnings[0]
+    assert np.load(tmp_path / saver.files[1]).tolist() == [0.5, -1.5]
 
 
 def test_values_that_json_lacks_are_kept(saver):

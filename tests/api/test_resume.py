@@ -183,6 +183,18 @@ def test_empty_bytes_count_as_saved_and_an_emptied_picture_does_not(run):
     assert "earlier" not in run(stages, ["a"])
 
 
+@pytest.mark.parametrize("ending", [b"\r", b"\r\n"])
+def test_a_manifest_that_an_editor_saved_loses_no_row(run, ending):
+    run({"f": REPEAT}, ["é\x85", "b"])
+    manifest = Path("out/manifest.jsonl")
+    before = manifest.read_bytes()
+    manifest.write_bytes(b"\xef\xbb\xbf" + ending.join(before.splitlines()))
+    assert "0 finished, 2 finished earlier" in run({"f": REPEAT}, ["é\x85", "b"])
+    assert manifest.read_bytes() == before
+    manifest.write_bytes(b"[%s]" % b",".join(before.splitlines()))
+    assert "line 1: Expected `object`" in run({"f": REPEAT}, ["b"], status=2)
+
+
 def test_no_message_prints_a_files_terminal_escapes(run, cli):
     odd = "\x1b[2Jodd"
     printed = [

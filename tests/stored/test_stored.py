@@ -51,7 +51,8 @@ def test_a_job_of_format_1_resumes_without_repeating_a_finished_row(cli, job, re
     flags = []
     if rescued:
         edit(job / "pipeline.yaml", "inline: true", "inline: true\n    retries: 0")
-        flags = ["--set", "stamp.max_batch_size=1", "--set", "writer.prefill_chunk=16"]
+        edit(job / "pipeline.yaml", "max_batch_size: 2", "max_batch_size: 1")
+        flags = ["--set", "stamp.replicas=2", "--set", "writer.prefill_chunk=16"]
     assert "2 finished, 3 finished earlier" in cli(*RESUME, *flags)
     assert sorted(lines(job / "calls.txt")) == ["w4", "w5"]
     after = lines(job / "out/manifest.jsonl")
