@@ -158,3 +158,13 @@ def test_float32_on_a_gpu_is_logged(tmp_path, caplog, device, dtype, told):
     engine.model, engine.device = torch.nn.Linear(4, 4, dtype=dtype), torch.device(device)
     engine.on_loaded()
     assert ("`dtype: bfloat16` would halve" in caplog.text) == told
+
+
+@pytest.mark.parametrize(("device", "gpus"), [(None, None), ("cuda", 1), ("cpu", None)])
+async def test_on_ray_with_no_gpu_yet_a_model_waits_for_one_or_says_that_it_will_not(
+    caplog, device, gpus
+):
+    on_ray = pytest.importorskip("omnistage.stages.on_ray")  # placing does not start Ray
+    [rank], _ = on_ray.place(["f:0"], ModelOptions(model="ours/model", device=device))
+    assert rank._group.bundle.get("GPU") == gpus
+    assert ("runs on the CPU" in caplog.text) == (device is None)
