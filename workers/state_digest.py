@@ -6,6 +6,7 @@ import pickle
 import random
 import sys
 import types
+import weakref
 import zlib
 from collections import deque
 from typing import Any
@@ -56,6 +57,8 @@ def _contents(value: Any) -> Any:
         return value.shape, zlib.crc32(sample if isinstance(sample, bytes) else sample.tobytes())
     if isinstance(value, np.random.Generator):
         return repr(value.bit_generator.state)
+    if isinstance(value, weakref.ref):  # as in the handle of a hook
+        return [value()]
     if type(value) is random.Random:
         return value.getstate()
     items = value.items() if isinstance(value, dict) else ()

@@ -126,7 +126,7 @@ def test_a_rank_that_raises_alone_or_stops_cannot_hang_the_others(tmp_path):
     with painter.serve({"tensor": 2}, heartbeat_timeout=2) as omni:
         omni.on_failure(failures.append)
         trap = ["transformer", "transformer_blocks.1.ff", "error"]
-        omni.collective_rpc("p", "set_trap", trap, rank=1)
+        omni.collective_rpc("p", "set_trap", trap, {"once": tmp_path / "sprung"}, rank=1)
         painter.check(omni, 2)
         assert "rank 1) died: Diverged" in str(failures[0].error)
         assert "it alone raised ZeroDivisionError" in failures[0].error.traceback

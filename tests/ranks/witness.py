@@ -62,11 +62,13 @@ class Witness(WorkerExtension):
         """Changes nothing, but is declared to."""
 
     @rpc_method(drain=False)
-    def set_trap(self, component, layer, how, rows=0):
-        """That layer fails for inputs of more than so many rows."""
+    def set_trap(self, component, layer, how, rows=0, once=None):
+        """That layer fails for inputs of more than so many rows. `once` is a marker file."""
 
         def spring(_, given):
-            if len(given[0]) > rows:
+            if len(given[0]) > rows and not (once and once.exists()):
+                if once:
+                    once.touch()
                 raise {"memory": MemoryError, "error": ZeroDivisionError}[how]("on purpose")
 
         model = getattr(self.model, component)
