@@ -49,7 +49,6 @@ def serve(source: Source, args: Namespace) -> int:
 
 
 def _api_keys(flags: list[str] | None) -> list[str]:
-    flags = [flags] if isinstance(flags, str) else flags
     if flags:
         return [_checked("--api-key", key) for key in flags]
     one, several = os.environ.get("OMNISTAGE_API_KEY"), os.environ.get("OMNISTAGE_API_KEYS")

@@ -72,7 +72,8 @@ def image(width, height):
 
 def test_keys_guard_everything_but_health_and_the_page():
     config = {"stages": {"f": step("keywords")}}
-    with serving(config, "--api-key", "user", env={"OMNISTAGE_ADMIN_KEY": "root"}) as server:
+    flags = "--api-key", "user", "--api-key", "second"
+    with serving(config, *flags, env={"OMNISTAGE_ADMIN_KEY": "root"}) as server:
 
         def status(path, key=None):
             headers = {"authorization": b"Bearer " + key} if key else {}
