@@ -15,7 +15,9 @@ from .parallel import Ranked, TextParallel
 from .template import check_template, fields_of
 
 DEFAULT_MAX_TOKENS = 256
+MAX_STOPS, MAX_CHOICES, MAX_CHOICE_CHARACTERS = 1024, 10_000, 250_000
 Words = Annotated[str, Meta(min_length=1)]
+Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
@@ -31,7 +33,7 @@ class TextRequest(Struct, frozen=True):
     """Skip the chat template."""
     max_tokens: Annotated[int, Meta(ge=0, le=2**31)] | None = None
     """The most tokens to write. 0 only reads the prompt, for `hidden_states` or `return_kv_cache`.
-    Default: `256`."""
+    Default: the model's `max_new_tokens` or `max_length`, else 256."""
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     """0 is greedy. Otherwise setting this, `top_p`, `top_k` or `min_p` turns sampling on.
     Default: the model's."""
@@ -51,11 +53,12 @@ class TextRequest(Struct, frozen=True):
     """As in OpenAI's API: taken from a token's logit for each time it has been written."""
     logit_bias: dict[int | str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     """As in OpenAI's API: from a token's id to what is added to its logit."""
-    stop: Words | list[Words] | None = None
-    """The text ends before the first of these, which is never streamed."""
+    stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] | None = None
+    """The text ends before the first of these, which is never streamed. Up to 1,024 strings of
+    1,024 characters. Default: the model's `stop_strings`."""
     choices: list[Words] | dict[Words, str] | None = None
     """A list: the text is one of these strings. A mapping: the model writes a key, and the text is
-    its value."""
+    its value. Up to 10,000 choices, with 250,000 characters in all."""
     ignore_eos: bool = False
     """Go on past the end-of-sequence token."""
     seed: Seed | None = None
@@ -148,6 +151,9 @@ class TextOptions(Ranked, ModelOptions, frozen=True, kw_only=True, tag="text"):
     `}}` for braces. With `messages`, `{prompt}` is the last one's text."""
     chat_template_kwargs: dict[str, Any] = {}
     """For the model's chat template, as in `{enable_thinking: false}`."""
+    generation_config: dict[str, Any] = {}
+    """Replaces settings of [the model's generation config](text.md#the-generation-config), as in
+    `{num_beams: 1}`. `null` turns one off."""
     max_model_len: Annotated[int, Meta(ge=2)] | None = None
     """Tokens in prompt and answer together. A longer prompt is refused; a cut answer is a warning.
     Default: the model's, or what the KV budget holds."""
@@ -155,7 +161,8 @@ class TextOptions(Ranked, ModelOptions, frozen=True, kw_only=True, tag="text"):
     """The KV budget of each rank, taken as needed. Requests wait while their number times the
     longest would exceed it. Default: a quarter of free memory; on a CPU at most 4 GiB."""
     prefix_reuse: bool = True
-    """Reuse the KV of a prompt's start that an earlier or running request shares."""
+    """Reuse the KV of a prompt's start that an earlier or running request shares, if the two have
+    the same `cache_salt`."""
     prefill_chunk: Count | None = None
     """The most [prompt tokens in a step](text.md#long-prompts) while another request is decoding.
     Default: 128 on a CPU, else 512."""
@@ -199,8 +206,8 @@ class TextOptions(Ranked, ModelOptions, frozen=True, kw_only=True, tag="text"):
         check_messages(request.messages or request.history or [])
         if any(not str(token).isdecimal() for token in request.logit_bias or ()):
             raise InvalidRequest("logit_bias: its keys are token ids")
-        if request.choices is not None and not request.choices:
-            raise InvalidRequest("choices: there are none")
+        if request.choices is not None:
+            _check_choices(request.choices)
         return request
 
     def check_values(self, arguments: Mapping[str, Any], signature: Signature | None) -> None:
@@ -220,6 +227,15 @@ def check_messages(messages: list[dict[str, Any]]) -> None:
         raise InvalidRequest("messages: each needs a `role` and a `content`")
     if any(not isinstance(message["content"], str | list | None) for message in messages):
         raise InvalidRequest("messages: a content is a string or a list of parts")
+
+
+def _check_choices(choices: list[str] | dict[str, str]) -> None:
+    if not 0 < len(choices) <= MAX_CHOICES:
+        raise InvalidRequest(f"choices: expected 1 to {MAX_CHOICES}, got {len(choices)}")
+    if (size := sum(map(len, choices))) > MAX_CHOICE_CHARACTERS:
+        raise InvalidRequest(
+            f"choices: they have {size} characters, over the limit of {MAX_CHOICE_CHARACTERS}"
+        )
 
 
 def _check_conflicts(request: TextRequest) -> None:

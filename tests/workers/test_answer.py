@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer, LlamaTokenizer
 
 from omnistage.workers.text.answer import Detokenizer, FreeAnswer
+from omnistage.workers.text.stops import Stops
 from tests.support import SMOL
 
 
@@ -63,6 +64,23 @@ def write(tokenizer, text, stop=(), thinking=False):
 def test_the_text_ends_before_the_first_stop_string(byte_level, text, stop):
     answer = write(byte_level, text, [stop])
     assert (answer.text, answer.stopped) == (text.partition(stop)[0], stop in text)
+
+
+@given(st.text("abc", max_size=12), st.lists(st.text("abc", min_size=1, max_size=4), max_size=8))
+def test_many_stop_strings_are_found_as_if_each_were_tried(text, stops):
+    starts = range(len(text))
+    found = [at for at in starts if text.startswith(tuple(stops), at)]
+    begun = [at for at in starts if any(stop.startswith(text[at:]) for stop in stops)]
+    assert Stops(stops).find(text) == ([*found, *begun, len(text)][0], bool(found))
+
+
+@given(st.text("ab é😀", min_size=1, max_size=6), st.text("ab é😀", max_size=6))
+def test_deltas_continue_the_prompts_text(byte_level, byte_fallback, prompt, text):
+    for tokenizer in (byte_level, byte_fallback):
+        before, tokens = tokenizer([prompt, text], add_special_tokens=False).input_ids
+        detokenizer = Detokenizer(tokenizer, before)
+        made = "".join([*map(detokenizer.add, tokens), detokenizer.finish()])
+        assert tokenizer.decode(before) + made == tokenizer.decode(before + tokens)
 
 
 @pytest.mark.parametrize(

@@ -322,7 +322,7 @@ def test_templates_and_reuse_off_and_a_nan_reaches_nobody_else(tmp_path):
     }
     with serve(model, device="cpu", **options) as omni:
         bad, good = answers(omni, asking("a long line that ends in poison"), asking("{tongue} {0}"))
-        assert isinstance(bad, StageError) and "not finite" in str(bad)
+        assert isinstance(bad, StageError) and "NaN or infinity" in str(bad)
         assert good.token_ids == expected("{tongue} {0}")
         later = answers(omni, asking("a"), asking("a much longer one, so that masks are needed"))
         assert later[0].token_ids == expected("a") and later[1].usage.cached_tokens == 0

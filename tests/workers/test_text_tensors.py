@@ -197,7 +197,7 @@ def test_tensors_that_do_not_fit_are_refused(omni, cache):
         r"expected shape \(1, tokens, 32\), got \(2,": of({"prompt_embeds": torch.ones(2, 3, 32)}),
         "prompt_embeds: expected a tensor": of({"prompt_embeds": [[0.5] * 32]}),
         "the prompt is empty": of({"prompt_embeds": torch.ones(0, 32)}),
-        "prompt: the model's token ids are below": of([5, 10**6]),
+        "the model's token ids are below": of([5, 10**6]),
         "layers from -3 to 2": of("Hi", hidden_states=[3]),
         "choices: cannot go with `logprobs`": of("Hi", choices=["a"], logprobs=True),
         "regex: cannot go with `max_tokens: 0`": of(

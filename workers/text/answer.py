@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from .stops import Stops
+
 if TYPE_CHECKING:  # an openai stage imports this file, and loads no torch
     from torch import Tensor
 
@@ -40,13 +42,17 @@ class Answer(ABC):
 
 
 class Detokenizer:
-    """Decodes a short window of tokens each time, so the cost stays linear."""
+    """Decodes a short window of tokens each time, so the cost stays linear.
 
-    def __init__(self, tokenizer: Any) -> None:
+    `after` are the tokens that the text continues. Without them, a tokenizer such as
+    SentencePiece's drops the space before the first word."""
+
+    def __init__(self, tokenizer: Any, after: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
-        self._window: list[int] = []
-        self._context = 0  # tokens at the window's start that are there to keep the spacing right
-        self._sent = 0  # characters of the window's text
+        ends = (list(after[-count:]) for count in range(1, 5))  # a character has up to 4 bytes
+        self._window = next((end for end in ends if _BROKEN not in self._decode(end)), [])
+        self._context = len(self._window)  # tokens that are there to keep the spacing right
+        self._sent = len(self._decode(self._window))  # characters of the window's text
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
@@ -80,11 +86,12 @@ class FreeAnswer(Answer):
         eos: frozenset[int],
         stop: list[str],
         thinking: bool,
+        after: Sequence[int] = (),
     ) -> None:
-        self._detokenizer = Detokenizer(tokenizer)
+        self._detokenizer = Detokenizer(tokenizer, after)
         self._special = special
         self._eos = eos
-        self._stop = stop
+        self._stops = Stops(stop)
         self._held = ""
         self._begun = False  # it is settled where the answer starts
         self.thinking = self._thought = thinking
@@ -104,13 +111,11 @@ class FreeAnswer(Answer):
     def _release(self, last: bool) -> str:
         if not self._begun and not self._pass_reasoning(last):
             return ""
-        found = [at for stop in self._stop if (at := self._held.find(stop)) >= 0]
+        end, found = self._stops.find(self._held)
         if found:  # the stop string stays held, so nothing that follows it gets out either
             self.stopped = True
-            end = min(found)
-        else:
-            unsure = (_overlap(self._held, stop) for stop in self._stop)
-            end = len(self._held) - (0 if last else max(unsure, default=0))
+        elif last:
+            end = len(self._held)
         delta, self._held = self._held[:end], self._held[end:]
         self.text += delta
         return delta
@@ -133,7 +138,7 @@ class FreeAnswer(Answer):
             self._held = self._held.lstrip()
             self._begun = bool(self._held)
         else:
-            stops = any(stop in self._held for stop in self._stop)
+            _, stops = self._stops.find(self._held)
             self._begun = last or stops or not THINK.startswith(start)
         return self._begun
 

@@ -1,24 +1,43 @@
 """`choices`: the answer walks a trie of the choices' tokens. Where the trie does not branch,
 tokens are appended without asking the model."""
 
-from dataclasses import dataclass, field
-from functools import lru_cache
+from collections import defaultdict
+from functools import cached_property, lru_cache
+from os.path import commonprefix
 from typing import Any
 
 from ...transport.errors import InvalidRequest
 from .answer import Answer
 
+Form = tuple[list[int], str]  # a choice's tokens, and its output
 
-@dataclass
+
 class Node:
-    certain: str  # how every output at or below this node starts
-    output: str | None = None  # set if a choice ends here
-    children: dict[int, "Node"] = field(default_factory=dict)
-    depth: int = 0  # of the root: the most tokens in a choice
+    """The choices that share their first `level` tokens. Its children are made when an answer
+    gets here, so a long list costs little more than tokenizing it."""
+
+    def __init__(self, forms: list[Form], level: int = 0) -> None:
+        self._forms, self._level = forms, level
+        self.depth = max(len(tokens) for tokens, _ in forms)  # the most tokens in a choice
+        self.output = next((output for tokens, output in forms if len(tokens) == level), None)
+
+    @cached_property
+    def certain(self) -> str:
+        """How every output at or below this node starts."""
+        return commonprefix([output for _, output in self._forms])  # noqa: RUF071
+
+    @cached_property
+    def children(self) -> dict[int, "Node"]:
+        groups = defaultdict(list)
+        for tokens, output in self._forms:
+            if len(tokens) > self._level:
+                groups[tokens[self._level]].append((tokens, output))
+        return {token: Node(forms, self._level + 1) for token, forms in groups.items()}
 
 
 class Tries:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, vocabulary: int) -> None:
+        self._vocabulary = vocabulary
         self._tokenizer = tokenizer
         self._cached = lru_cache(maxsize=32)(self._build)
 
@@ -28,23 +47,15 @@ class Tries:
         return self._cached(tuple(pairs), spaced)
 
     def _build(self, pairs: tuple[tuple[str, str], ...], spaced: bool) -> Node:
-        root = Node(pairs[0][1])
         forms = list(pairs)
         if spaced:
             forms += [(f" {text}", output) for text, output in pairs if not text[0].isspace()]
         encoded = self._tokenizer([text for text, _ in forms], add_special_tokens=False).input_ids
-        for tokens, (text, output) in zip(encoded, forms, strict=True):
-            if not tokens:
-                raise InvalidRequest(f"choices: {text!r} has no tokens")
-            root.depth = max(root.depth, len(tokens))
-            node = root
-            for token in tokens:
-                node = node.children.setdefault(token, Node(output))
-                while not output.startswith(node.certain):
-                    node.certain = node.certain[:-1]
-            if node.output is None:
-                node.output = output
-        return root
+        if not all(encoded):
+            raise InvalidRequest("choices: one of them has no tokens")
+        if (highest := max(map(max, encoded))) >= self._vocabulary:
+            raise InvalidRequest(f"choices: the model lacks their token {highest}")
+        return Node([(tokens, output) for tokens, (_, output) in zip(encoded, forms, strict=True)])
 
 
 class ChosenAnswer(Answer):

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from ...stages.schemas import text_arguments
 from ...stages.text import TextOptions, TextRequest
-from ...transport.errors import ConfigError
+from ...transport.errors import ConfigError, InvalidRequest
 from ...transport.messages import Ready
 from ..control import ControlledEngine
 from ..engine import Job
@@ -17,9 +17,10 @@ from ..model import LOADING, weight_bytes
 from ..ranks.team import agreed
 from ..scheduler import Limits
 from ..weights import Modules
+from .generation import settle
 from .intake import Intake
 from .linear import prepack, unpack
-from .loading import load_vision, model_class
+from .loading import load_vision, model_class, why_not_a_writer
 from .lora import TextLoader
 from .modes import choose_mode
 from .parallel import distributed_config
@@ -41,8 +42,10 @@ class TextEngine(ControlledEngine[Writing]):
                 self.load_kwargs["distributed_config"] = distributed_config(options, hub)
             model = self.model = self._load()
             vision = load_vision(options, hub, self._class, model)
+        settle(model.generation_config, options.generation_config)
 
         longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        longest = longest if longest and longest > 0 else None  # XLNet says -1
         if options.max_model_len and longest and options.max_model_len > longest:
             raise ConfigError(f"max_model_len: the model reads at most {longest} tokens")
         unbounded = ENCODER_TOKENS if model.config.is_encoder_decoder else 2**20
@@ -54,7 +57,7 @@ class TextEngine(ControlledEngine[Writing]):
         self._loras = Loras(options, {"": model}, TextLoader(model))
         mode.sharded = options.parallel.tensor > 1
         budget = int(options.kv_cache_memory or -agreed(-self._spare_memory()) // 4)
-        capacity = budget // mode.token_bytes(model)
+        capacity = self._capacity = budget // mode.token_bytes(model)
         if capacity < (options.max_model_len or 2):
             raise ConfigError(
                 f"kv_cache_memory: {budget} bytes hold {capacity} tokens, and one request may "
@@ -68,7 +71,11 @@ class TextEngine(ControlledEngine[Writing]):
         at_once = options.max_batch_size if mode.takes_turns else 1
         self.limits = Limits(at_once, self._runner.rows_per_step(), capacity)
         self.methods = {"kv_cache_bytes": self._runner.held_bytes}
-        reasons = (mode.reason, f"it takes no images: {vision.refusal}" * vision.failed)
+        reasons = (
+            self._refusal,
+            mode.reason,
+            f"it takes no images: {vision.refusal}" * vision.failed,
+        )
         self.ready = Ready(
             options.signature(),
             mode.name,
@@ -82,8 +89,16 @@ class TextEngine(ControlledEngine[Writing]):
         self._take_control({"": model})
 
     def _load(self) -> Any:
-        model = self._class.from_pretrained(
-            self._options.model, dtype=self.dtype or "auto", **self.load_kwargs
+        model, report = self._class.from_pretrained(
+            self._options.model,
+            dtype=self.dtype or "auto",
+            output_loading_info=True,
+            **self.load_kwargs,
+        )
+        why = why_not_a_writer(model, report)
+        self._refusal = why and (
+            f"the model cannot write text: {why}. Use it in a task stage, or ask only for "
+            "`hidden_states` with `max_tokens: 0`"
         )
         placed = self.load_kwargs.keys() & {"device_map", "distributed_config"}
         return model if placed else model.to(self.device)
@@ -113,8 +128,11 @@ class TextEngine(ControlledEngine[Writing]):
 
     def open(self, job: Job[Writing]) -> None:
         request = self._options.parse(job.params | job.inputs)
+        if self._refusal and (request.max_tokens != 0 or request.return_kv_cache):
+            raise InvalidRequest(self._refusal)
         lora = self._loras.select(request.lora)
         job.state = self._intake.begin(job, request, lora, self._identity(lora))
+        job.size = min(job.size, self._capacity)  # a search with many beams then runs by itself
         job.adapters = frozenset(dict(lora))
         job.need = self._runner.need(job.state.sequence)
 
@@ -151,7 +169,9 @@ class TextEngine(ControlledEngine[Writing]):
             job.warnings.append(f"the text was cut at max_model_len ({self._length} tokens)")
         if job.state.gives_cache:
             identity = self._identity(job.state.lora)
-            output["kv_cache"] = self._intake.handover().give(job.state.sequence, logits, identity)
+            output["kv_cache"] = self._intake.handover().give(
+                job.state.sequence, logits, identity, job.state.continued
+            )
         return output
 
     def close(self, job: Job[Writing]) -> None:

@@ -84,7 +84,7 @@ class MatchedAnswer(Answer):
         banned[: len(open_to)] = open_to == 0
         banned[self._aside] = False
         if logits.masked_fill_(torch.from_numpy(banned), -math.inf).max() == -math.inf:
-            raise StageError(f"{self._name}: the model has no token that may follow {self.text!r}")
+            raise StageError(f"{self._name}: the model has no token that may come next")
 
     def add(self, token: int) -> tuple[list[int], str]:
         aside, self._aside = token in self._aside, []
@@ -118,8 +118,8 @@ class MatchedAnswer(Answer):
     def finish(self) -> str:
         if not (self.thinking or self.stopped or self._matcher.is_accepting()):
             raise StageError(
-                f"{self._name}: the tokens ran out before the text was complete, at "
-                f"{self.text[-60:]!r}; raise max_tokens, or bound the text's length"
+                f"{self._name}: the tokens ran out before the text was complete; "
+                "raise max_tokens, or bound the text's length"
             )
         return ""
 

@@ -22,6 +22,7 @@ class Value(Struct):
     logits: Any  # of the next token
     next_position: Count
     model: str
+    continued: bool = False  # as in `Prompt`
 
 
 class Handover:
@@ -30,10 +31,14 @@ class Handover:
         self._layout = layout
         self._vocabulary = vocabulary
 
-    def give(self, sequence: Sequence, logits: Tensor, model: str) -> dict[str, Any]:
+    def give(
+        self, sequence: Sequence, logits: Tensor, model: str, continued: bool
+    ) -> dict[str, Any]:
         keys, values = self._runner.cache_of(sequence)
         position = len(sequence.tokens) + sequence.shift
-        return structs.asdict(Value(keys, values, sequence.tokens, logits, position, model))
+        continued |= len(sequence.tokens) > sequence.prompt_length
+        value = Value(keys, values, sequence.tokens, logits, position, model, continued)
+        return structs.asdict(value)
 
     def take(self, given: dict[str, Any], model: str) -> Prompt:
         try:
@@ -42,7 +47,8 @@ class Handover:
         except InvalidRequest as error:
             raise InvalidRequest(f"kv_cache: {error}") from None
         layers = list(zip(value.keys, value.values, strict=True))
-        return Prompt(value.tokens, prefilled=Prefilled(layers, value.logits, value.next_position))
+        prefilled = Prefilled(layers, value.logits, value.next_position)
+        return Prompt(value.tokens, prefilled=prefilled, continued=value.continued)
 
     def _check(self, value: Value, model: str) -> None:
         if value.model != model:

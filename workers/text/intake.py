@@ -4,19 +4,20 @@ from typing import Any
 
 import torch
 
-from ...stages.text import DEFAULT_MAX_TOKENS, TextRequest
+from ...stages.text import TextRequest
 from ...transport.errors import InvalidRequest
 from ..engine import Job
 from ..lora import Selection
 from .answer import THINK, Answer, FreeAnswer
 from .choices import ChosenAnswer, Tries
+from .generation import against_beams, default_max_tokens
 from .grammar import Grammars
 from .handover import Handover
 from .modes import Mode
 from .packed import PackedRunner
 from .prompt import Prompt, Prompter
 from .sampling import Sampler
-from .sequence import Runner, Sequence, decoder_start
+from .sequence import Runner, Search, Sequence, decoder_start
 from .writing import Writing
 
 
@@ -35,7 +36,7 @@ class Intake:
         self._eos = frozenset(eos if isinstance(eos, list) else [] if eos is None else [eos])
         self._special = frozenset(tokenizer.all_special_ids)
         self._vocabulary = model.get_input_embeddings().weight.shape[0]
-        self._tries = Tries(tokenizer)
+        self._tries = Tries(tokenizer, self._vocabulary)
         self._grammars = Grammars(tokenizer, self._eos)
 
     def begin(
@@ -47,20 +48,45 @@ class Intake:
             prompt = self._prompter.encode(request, job.params | job.inputs)
         else:
             prompt = self.handover().take(request.kv_cache, identity)
-        wanted = DEFAULT_MAX_TOKENS if request.max_tokens is None else request.max_tokens
+        wanted = self._max_tokens(request, prompt)
         self._prompter.check(prompt, room=0 if self._paired else min(wanted, 1))
         self._check(request, prompt)
         sequence = self._sequence(request, prompt)
         room = min(wanted, self._prompter.length - sequence.prompt_length)
-        answer, room = self._answer(request, self._prompter.ending(prompt), room)
+        answer, room = self._answer(request, prompt, room)
         sequence.size += room
         sequence.ignore_eos, sequence.adapters, sequence.ended = request.ignore_eos, lora, not room
-        sequence.layers = request.hidden_states or []
+        sequence.layers, sequence.salt = request.hidden_states or [], job.cache_salt
         sampler = Sampler(request, self._generation, self._vocabulary)
         job.size = len(prompt.tokens) + room
         job.settled_params = sampler.settled | {"max_tokens": wanted}
         job.warnings += answer.warnings
-        return Writing(request, sequence, len(prompt.tokens), sampler, answer, lora, job.outlet)
+        if room and (self._generation.num_beams or 1) > 1:
+            sequence.search = self._search(job, request, sampler)
+        return Writing(request, sequence, prompt, sampler, answer, lora, job.outlet)
+
+    def _max_tokens(self, request: TextRequest, prompt: Prompt) -> int:
+        if request.max_tokens is not None:
+            return request.max_tokens
+        counted, context = (
+            (1, None) if self._paired else (len(prompt.tokens), self._prompter.length)
+        )
+        if (most := default_max_tokens(self._generation, counted, context)) < 1:
+            raise InvalidRequest(
+                "max_tokens: give it, since the model's generation config leaves no room for an "
+                f"answer to {counted} tokens (see its max_length and max_new_tokens)"
+            )
+        return most
+
+    def _search(self, job: Job[Writing], request: TextRequest, sampler: Sampler) -> Search | None:
+        beams = self._generation.num_beams
+        if name := against_beams(request):
+            job.warnings.append(f"`{name}` takes one beam, in place of the model's {beams} beams")
+            return None
+        job.size *= beams
+        # `generate` would build a table over all tokens for each new list of stop strings.
+        stops = {"tokenizer": self._tokenizer} if request.stop is None else {"stop_strings": None}
+        return Search(sampler.as_arguments() | stops, request.seed or 0)
 
     def handover(self, name: str = "kv_cache") -> Handover:
         if refusal := self._mode.cache_refusal:
@@ -99,8 +125,9 @@ class Intake:
             list(tokens), count, count, inputs=inputs, embeds=embeds, prefilled=prompt.prefilled
         )
 
-    def _answer(self, request: TextRequest, text: str, room: int) -> tuple[Answer, int]:
+    def _answer(self, request: TextRequest, prompt: Prompt, room: int) -> tuple[Answer, int]:
         """And the most tokens that it may take."""
+        text = self._prompter.ending(prompt)
         if request.choices:
             trie = self._tries.get(request.choices, spaced=not text[-1:].isspace())
             if trie.depth > room:
@@ -109,11 +136,16 @@ class Intake:
                     f"leave room for {room}"
                 )
             return ChosenAnswer(trie), trie.depth
+        stop = request.stop
+        if stop is None and not request.constrained:
+            stop = self._generation.stop_strings
+        end = prompt.tokens[-4:] if prompt.continued and not self._paired else []
         free = FreeAnswer(
             self._tokenizer,
             self._special,
             eos=frozenset() if request.ignore_eos else self._eos,
-            stop=[request.stop] if isinstance(request.stop, str) else request.stop or [],
+            stop=[stop] if isinstance(stop, str) else stop or [],
             thinking=text.rstrip().endswith(THINK),
+            after=[token for token in end if token >= 0 and token not in self._special],
         )
         return self._grammars.answer(request, text, free) if request.constrained else free, room

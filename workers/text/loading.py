@@ -43,6 +43,30 @@ def model_class(options: TextOptions, hub: dict[str, Any]) -> Any:
     return transformers.AutoModelForCausalLM
 
 
+def why_not_a_writer(model: Any, report: dict[str, Any]) -> str:
+    """Why the model can only give hidden states; empty if it can write. `report` is the loading
+    info of `from_pretrained`, which fills missing weights with random ones."""
+    config, name = model.config, type(model).__name__
+    missing = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    if missing:
+        lacks = f"the checkpoint lacks {len(missing)} weights of {name}, such as {min(missing)}"
+        reader = model.get_encoder() if config.is_encoder_decoder else model.base_model
+        read = set(reader.parameters())
+        if any(
+            k in missing and v in read for k, v in model.named_parameters(remove_duplicate=False)
+        ):
+            raise ConfigError(f"model: {lacks}")
+        return lacks
+    masked = config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    if not config.is_encoder_decoder and (
+        (masked and not getattr(config, "is_decoder", True))
+        or getattr(config, "use_bidirectional_attention", None) is True
+        or getattr(config, "is_causal", None) is False
+    ):
+        return "it is an encoder, whose tokens attend to later ones"
+    return ""
+
+
 def load_vision(options: TextOptions, hub: dict[str, Any], loader: Any, model: Any) -> Vision:
     leads = loader is transformers.AutoModelForImageTextToText
     own = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values()

@@ -79,7 +79,7 @@ class PackedRunner:
         return sequence not in self._slot_of and bool(sequence.inputs or sequence.prefilled)
 
     def _best_prefix(self, sequence: Sequence) -> tuple[Slot | None, int]:
-        return self._slots.best_prefix(_reusable(sequence), sequence.adapters)
+        return self._slots.best_prefix(_reusable(sequence), sequence.cache_key)
 
     def forward(self, sequences: list[Sequence]) -> list[Tensor | None]:
         arrivals = [s for s in sequences if s not in self._slot_of]
@@ -117,7 +117,7 @@ class PackedRunner:
     def _take_slot(self, sequence: Sequence) -> Slot | None:
         """Returns the donor of its prefix."""
         # Equal tokens do not mean equal KV once an image or another stage has had a part in it.
-        kind = sequence.adapters if sequence.plain else object()
+        kind = sequence.cache_key if sequence.plain else object()
         self._slot_of[sequence], donor = self._slots.take(_reusable(sequence), sequence.size, kind)
         sequence.reused = min(len(self._slot_of[sequence].tokens), sequence.prompt_length)
         return donor
@@ -256,4 +256,5 @@ def attention_of(model: Any) -> dict[str, Any]:
     """As `set_attn_implementation` takes it. A vision tower may have another than the text."""
     parts = {name: getattr(model.config, name) for name in model.config.sub_configs}
     configs = {"": model.config, **parts}
-    return {name: part._attn_implementation for name, part in configs.items() if part is not None}
+    chosen = {name: getattr(part, "_attn_implementation", None) for name, part in configs.items()}
+    return {name: attention for name, attention in chosen.items() if attention}

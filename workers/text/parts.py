@@ -5,8 +5,9 @@ import io
 from collections.abc import Mapping
 from typing import Any
 
-from PIL import Image, ImageOps
+from PIL import Image
 
+from ...stages.media import as_seen
 from ...stages.text import TextRequest
 from ...transport.errors import InvalidRequest
 
@@ -77,7 +78,8 @@ def _opened(image: Any) -> Image.Image:
     if isinstance(image, str) and image.startswith("data:"):
         try:
             file = io.BytesIO(base64.b64decode(image.partition(";base64,")[2]))
-            image = ImageOps.exif_transpose(Image.open(file, formats=_FORMATS))
+            image = Image.open(file, formats=_FORMATS)
+            image.load()
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             kinds = ", ".join(_FORMATS)
             raise InvalidRequest(f"images: a `data:` URL is none of {kinds}: {error}") from None
@@ -88,7 +90,10 @@ def _opened(image: Any) -> Image.Image:
         )
     if 0 in image.size:
         raise InvalidRequest("images: one has no pixels")
-    return image.convert("RGB")
+    try:
+        return as_seen(image)
+    except ValueError as error:
+        raise InvalidRequest(f"images: {error}") from None
 
 
 def as_parts(content: Any) -> Any:

@@ -1,7 +1,7 @@
 """From a request's inputs to its prompt's tokens: our template, then the model's chat template."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ class Prompt:
     inputs: dict[str, Any] = field(default_factory=dict)
     embeds: Tensor | None = None
     prefilled: Prefilled | None = None
+    continued: bool = True  # the answer goes on with its text, and is no new turn of a chat
 
 
 class Prompter:
@@ -43,8 +44,6 @@ class Prompter:
         if request.prompt_embeds is not None:
             return self._embedded(request.prompt_embeds)
         if isinstance(request.prompt, list):
-            if max(request.prompt, default=0) >= self._vocabulary:
-                raise InvalidRequest(f"prompt: the model's token ids are below {self._vocabulary}")
             return Prompt(list(request.prompt))
         absent = request.messages is None and request.prompt is None
         if absent and "prompt" in self._options.template_fields:
@@ -59,11 +58,12 @@ class Prompter:
         text = self._text(self._completed(messages, arguments), templater if chat else None)
         if len(text) > self.length * self._longest_token:
             raise InvalidRequest(f"the prompt has {len(text)} characters, and {self._limit()}")
+        continued = not chat or "continue_final_message" in self._options.chat_template_kwargs
         if images:
-            return self.with_images(text, images)
+            return replace(self.with_images(text, images), continued=continued)
         special = not chat if templater is self._tokenizer else self._lacks_bos(text)
         tokens = self._tokenizer(text, add_special_tokens=special, verbose=False).input_ids
-        return Prompt(tokens, text)
+        return Prompt(tokens, text, continued=continued)
 
     def _templater(self, images: bool) -> Any:
         processor = self._vision.processor
@@ -125,6 +125,14 @@ class Prompter:
             raise InvalidRequest(f"the prompt has {len(prompt.tokens)} tokens, and {self._limit()}")
         if not prompt.tokens:
             raise InvalidRequest("the prompt is empty")
+        # On a GPU, an index beyond the embeddings would end every request of the process.
+        placeholder = prompt.inputs and getattr(self._vision.processor, "image_token_id", None)
+        beyond = (t for t in prompt.tokens if t >= self._vocabulary and t != placeholder)
+        if (token := next(beyond, None)) is not None:
+            raise InvalidRequest(
+                f"prompt: it has the token {token}, and the model's token ids are below "
+                f"{self._vocabulary}"
+            )
 
     def _limit(self) -> str:
         return f"max_model_len is {self.length} tokens, the answer included"

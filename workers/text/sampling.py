@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import EpsilonLogitsWarper, EtaLogitsWarper, TopHLogitsWarper, TypicalLogitsWarper
 
 from ...stages.text import TextRequest
 from ...transport.errors import InvalidRequest
@@ -13,6 +14,12 @@ from .sequence import EMBEDDED, Sequence
 
 # What `generate` uses when the generation config is silent too.
 _NEUTRAL = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+# A generation config's last filters, in the order of `generate`.
+_CUTOFFS: dict[str, Any] = {
+    "typical_p": TypicalLogitsWarper,
+    "epsilon_cutoff": EpsilonLogitsWarper,
+    "eta_cutoff": EtaLogitsWarper,
+}
 
 
 class Sampler:
@@ -27,13 +34,27 @@ class Sampler:
         self._random = np.random.default_rng(request.seed)
         self._presence = request.presence_penalty or 0.0
         self._frequency = request.frequency_penalty or 0.0
-        self._bias = {int(token): bias for token, bias in (request.logit_bias or {}).items()}
-        if max(self._bias, default=0) >= vocabulary:
+        bias = {int(token): bias for token, bias in (request.logit_bias or {}).items()}
+        if max(bias, default=0) >= vocabulary:
             raise InvalidRequest(f"logit_bias: the model's token ids are below {vocabulary}")
+        self._bias = (torch.tensor([*bias]), torch.tensor([*bias.values()])) if bias else None
+        self._top_h = generation.top_h and TopHLogitsWarper(generation.top_h)
+        self._cutoffs = [
+            warper(value)
+            for name, warper in _CUTOFFS.items()
+            if 0 < (value := getattr(generation, name) or 0) < 1
+        ]
         self._seen: set[int] = set()
         self._made: Counter[int] = Counter()
         self._counted = 0
         self._skipped: list[int | None] = []
+
+    def as_arguments(self) -> dict[str, Any]:
+        """The settled parameters, as `generate` takes them."""
+        if not self.settled["temperature"]:
+            return {"do_sample": False, "repetition_penalty": self.settled["repetition_penalty"]}
+        given = {name: self.settled[name] for name in _NEUTRAL}
+        return given | {"do_sample": True, "top_k": max(given["top_k"], 0)}
 
     def skip(self, allowed: list[int] | None) -> None:
         """For a token that an earlier attempt picked: later ones get the draws they would have."""
@@ -65,7 +86,7 @@ class Sampler:
             counts = torch.tensor(list(self._made.values()))
             logits[list(self._made)] -= self._presence + self._frequency * counts
         if self._bias:
-            logits[list(self._bias)] += torch.tensor(list(self._bias.values()))
+            logits.index_add_(0, *self._bias)
 
     def _draw(self, logits: Tensor) -> int:
         temperature, top_k = self.settled["temperature"], self.settled["top_k"]
@@ -76,10 +97,19 @@ class Sampler:
         # cumulative distribution, it lets a rounding error change the winner only in a near tie.
         waits = self._random.standard_exponential(len(logits))
         tokens = torch.arange(len(logits))
+        if self._top_h:
+            logits = logits.masked_fill(_dropped(self._top_h, logits / temperature), -torch.inf)
         if top_k > 0 or top_p < 1:
             logits, tokens = logits.topk(top_k if 0 < top_k < len(logits) else len(logits))
         chances = ((logits.double() - logits.max()) / temperature).softmax(-1)
         if top_p < 1:
             chances[chances.cumsum(-1) - chances >= top_p] = 0
         chances[chances < min_p * chances.max()] = 0
+        for cutoff in self._cutoffs:
+            chances[_dropped(cutoff, chances.log())] = 0
         return int(tokens[(chances / torch.from_numpy(waits)[tokens]).argmax()])
+
+
+def _dropped(warper: Any, logits: Tensor) -> Tensor:
+    scores: Tensor = warper(None, logits[None])[0]
+    return scores.isneginf()

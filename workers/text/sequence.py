@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ..finite import NonFiniteOutput, require_finite
 from ..scheduler import Need
 
 STEP_TOKENS = 1024  # bounds a forward's activations; a longer prompt takes several steps
@@ -21,6 +22,15 @@ class Prefilled(NamedTuple):
     next_position: int  # below the number of tokens where an image's tokens share positions
 
 
+@dataclass
+class Search:
+    """A beam search, which `generate` runs. No token is certain until it has ended."""
+
+    arguments: dict[str, Any]  # for `generate`
+    seed: int
+    found: list[int] | None = None
+
+
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]  # the prompt, then what has been generated; of an encoder-decoder's decoder
@@ -29,6 +39,7 @@ class Sequence:
     ignore_eos: bool = False
     reused: int = 0
     adapters: Hashable = ()  # and their scales: it shares a step or a prefix only with its like
+    salt: str | None = None  # it shares a prefix only with requests of the same `cache_salt`
     # A prompt that is more than its tokens has one of these three.
     inputs: dict[str, Any] = field(default_factory=dict)  # for a stock forward: images, a source
     embeds: Tensor | None = None  # [tokens, width]
@@ -36,11 +47,16 @@ class Sequence:
     shift: int = 0  # from a generated token's index to its position
     ended: bool = False  # the answer has; a last step reads the tokens that are still unread
     layers: list[int] = field(default_factory=list)  # whose hidden states are wanted
+    search: Search | None = None
     _states: list[tuple[int, Tensor]] = field(default_factory=list)
 
     @property
     def plain(self) -> bool:
         return not self.inputs and self.embeds is None and self.prefilled is None
+
+    @property
+    def cache_key(self) -> Hashable:
+        return self.adapters, self.salt
 
     def keep_states(self, every: tuple[Tensor, ...], start: int, rows: slice = slice(None)) -> None:
         """`rows` of a forward's hidden states are those of its tokens from `start` on."""
@@ -52,6 +68,7 @@ class Sequence:
         whole = last.new_empty(*last.shape[:-2], start + last.shape[-2], last.shape[-1])
         for start, piece in self._states:  # a token that was read twice is written twice
             whole[..., start : start + piece.shape[-2], :] = piece
+        require_finite(whole, "the hidden states")
         return list(whole)
 
 
@@ -79,7 +96,7 @@ class Runner(Protocol):
 def check_finite(logits: Tensor) -> None:
     """Each row needs a best token. A banned one, at minus infinity, is no fault."""
     if not logits.amax(-1).isfinite().all():
-        raise FloatingPointError("the model's logits are not finite; try a wider dtype")
+        raise NonFiniteOutput("the logits")
 
 
 def placed(inputs: dict[str, Any], model: Any) -> dict[str, Any]:

@@ -20,7 +20,7 @@ class Slot:
     tokens: list[int] = field(default_factory=list)  # whose KV it holds
     size: int = 0  # what its request reserved; 0 while it is free
     freed_at: int = 0
-    adapters: Hashable = ()  # under which its KV was computed
+    key: Hashable = ()  # only a request with the same key may reuse its KV
 
 
 class Slots:
@@ -83,28 +83,26 @@ class Slots:
         self._slots = kept + [Slot(index) for index in range(len(kept), slots)]
         self._length = length
 
-    def best_prefix(self, tokens: list[int], adapters: Hashable = ()) -> tuple[Slot | None, int]:
+    def best_prefix(self, tokens: list[int], key: Hashable = ()) -> tuple[Slot | None, int]:
         """The slot that shares the longest start with `tokens`, and that length. The last token
         is never shared, since its logits are needed."""
         best, most = None, 0
         for slot in self._slots if self._reuse else ():
-            if slot.adapters != adapters:
+            if slot.key != key:
                 continue
             shared = min(_common(slot.tokens, tokens), len(tokens) - 1)
             if shared > most or (shared == most > 0 and not slot.size):
                 best, most = slot, shared
         return best, most
 
-    def take(
-        self, tokens: list[int], size: int, adapters: Hashable = ()
-    ) -> tuple[Slot, Slot | None]:
+    def take(self, tokens: list[int], size: int, key: Hashable = ()) -> tuple[Slot, Slot | None]:
         """A slot holding the reusable start of `tokens`, once that is copied from the donor."""
-        donor, shared = self.best_prefix(tokens, adapters)
+        donor, shared = self.best_prefix(tokens, key)
         if donor and not donor.size and 2 * shared >= len(donor.tokens):
             slot, donor = donor, None  # little of what it holds is lost
         else:
             slot = min((s for s in self._slots if not s.size), key=lambda s: s.freed_at)
-        slot.tokens, slot.size, slot.adapters = tokens[:shared], size, adapters
+        slot.tokens, slot.size, slot.key = tokens[:shared], size, key
         return slot, None if donor is slot else donor
 
     def free(self, slot: Slot) -> None:

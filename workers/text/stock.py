@@ -2,23 +2,28 @@
 parked in a greenlet between tokens."""
 
 import math
+from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
-from greenlet import getcurrent, greenlet
+from greenlet import getcurrent
 from torch import Tensor
 from transformers import DynamicCache
 
 from ..engine import ALONE
+from ..finite import NonFiniteOutput
+from ..model import global_generators
+from ..rounding import agrees
 from ..scheduler import Need
-from .sequence import STEP_TOKENS, Prefilled, Sequence, check_finite, placed, trial_sequence
+from ..turns import Resumable
+from .sequence import STEP_TOKENS, Prefilled, Search, Sequence, check_finite, placed, trial_sequence
 
 
 class StockRunner:
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._calls: dict[Sequence, greenlet] = {}
+        self._calls: dict[Sequence, Resumable] = {}
 
     def rows_per_step(self) -> int:
         return STEP_TOKENS
@@ -30,42 +35,72 @@ class StockRunner:
         (sequence,) = sequences
         if sequence.ended:
             return [read_all(self._model, sequence)]
-        if sequence not in self._calls:
-            self._calls[sequence] = greenlet(lambda: self._generate(sequence))
-        logits = self._calls[sequence].switch()
-        check_finite(logits)
+        if (call := self._calls.get(sequence)) is None:
+            call = self._calls[sequence] = self._start(sequence)
+        logits = call.resume()
+        if logits is not None and not sequence.search:
+            check_finite(logits)
         return [logits]
 
-    def _generate(self, sequence: Sequence) -> None:
-        worker = getcurrent().parent
-        assert worker is not None
-        if sequence.plain:
-            start, given = len(sequence.tokens), {"input_ids": torch.tensor([sequence.tokens])}
-        else:  # any tokens that follow the prompt are forced, one by one
-            start = 1 if self._model.config.is_encoder_decoder else sequence.prompt_length
-            given = sequence.inputs if sequence.embeds is None else _embedded(sequence.embeds)
-        prompt = given["input_ids" if "input_ids" in given else "inputs_embeds"]
-        given = {"attention_mask": torch.ones(prompt.shape[:2], dtype=torch.long), **given}
-        positions = count(start)
+    def _start(self, sequence: Sequence) -> Resumable:
+        if sequence.search is None:
+            call = Resumable([])
+            call.run = partial(self._follow, sequence)
+        else:  # `generate` samples from the global generators
+            generators = global_generators(self._model.device)
+            states = [each.manual_seed(sequence.search.seed).get_state() for each in generators]
+            call = Resumable(generators, states)
+            call.run = partial(self._search, sequence, sequence.search)
+        return call
+
+    def _follow(self, sequence: Sequence) -> None:
+        """Hands out each step's scores, and makes `generate` take the token that was picked."""
+        positions = count(self._given(sequence)[0])
 
         def our_choice(seen: Tensor, scores: Tensor) -> Tensor:
             position = next(positions)
             if position == len(sequence.tokens):
-                worker.switch(scores[0].cpu())
+                _park(scores[0].cpu())
             chosen = torch.full_like(scores, -math.inf)
             chosen[0, sequence.tokens[position]] = 0
             return chosen
 
-        self._model.generate(
+        # The sampler and the answer apply these.
+        plain = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
+        self._generate(sequence, our_choice, plain | {"stop_strings": None})
+        raise RuntimeError("the model's generation config ended `generate` early")
+
+    def _search(self, sequence: Sequence, search: Search) -> Tensor:
+        starts: list[int] = []
+
+        def pause(seen: Tensor, scores: Tensor) -> Tensor:
+            if scores.isnan().any():
+                raise NonFiniteOutput("the logits")
+            starts.append(seen.shape[1])
+            _park(None)
+            return scores
+
+        search.found = self._generate(sequence, pause, search.arguments)[0, starts[0] :].tolist()
+        return torch.empty(0)
+
+    def _given(self, sequence: Sequence) -> tuple[int, dict[str, Any]]:
+        """The prompt for `generate`, and how many of the sequence's tokens it stands for."""
+        if sequence.plain:
+            return len(sequence.tokens), {"input_ids": torch.tensor([sequence.tokens])}
+        start = 1 if self._model.config.is_encoder_decoder else sequence.prompt_length
+        return start, sequence.inputs if sequence.embeds is None else _embedded(sequence.embeds)
+
+    def _generate(self, sequence: Sequence, processor: Any, arguments: dict[str, Any]) -> Any:
+        start, given = self._given(sequence)
+        prompt = given["input_ids" if "input_ids" in given else "inputs_embeds"]
+        given = {"attention_mask": torch.ones(prompt.shape[:2], dtype=torch.long), **given}
+        return self._model.generate(
             **placed(given, self._model),
-            logits_processor=[our_choice],
+            logits_processor=[processor],
             max_new_tokens=sequence.size - start,
-            do_sample=False,
-            num_beams=1,
-            repetition_penalty=1.0,  # the sampler applies it
+            **arguments,
             **({"eos_token_id": torch.iinfo(torch.int32).max} if sequence.ignore_eos else {}),
         )
-        raise RuntimeError("the model's generation config ended `generate` early")
 
     @torch.inference_mode()
     def release(self, sequence: Sequence) -> None:
@@ -79,6 +114,12 @@ class StockRunner:
         """Each request's own has gone with it."""
 
     reserve_cache = drop_cache
+
+
+def _park(value: Tensor | None) -> None:
+    worker = getcurrent().parent
+    assert worker is not None
+    worker.switch(value)
 
 
 def _embedded(rows: Tensor) -> dict[str, Any]:
@@ -142,4 +183,4 @@ def can_take_turns(model: Any) -> bool:
         return logits
 
     alone, second = last_logits([[3, 4]]), last_logits([[6, 7], [3, 4]])
-    return torch.allclose(alone, second, atol=1e-4 if model.dtype == torch.float32 else 0.05)
+    return agrees(second, alone, lambda: last_logits([[3, 4]]))

@@ -13,6 +13,7 @@ from ...transport.messages import TextDelta
 from ..lora import Selection
 from ..outlet import Outlet
 from .answer import Answer
+from .prompt import Prompt
 from .sampling import Sampler
 from .sequence import Sequence
 
@@ -22,7 +23,7 @@ class Writing:
         self,
         request: TextRequest,
         sequence: Sequence,
-        prompt_tokens: int,
+        prompt: Prompt,
         sampler: Sampler,
         answer: Answer,
         lora: Selection,
@@ -32,7 +33,8 @@ class Writing:
         self.lora = lora
         self.acquired = False
         self.gives_cache = request.return_kv_cache
-        self._prompt_tokens = prompt_tokens
+        self.continued = prompt.continued
+        self._prompt_tokens = len(prompt.tokens)
         self._sampler = sampler
         self._answer = answer
         self._outlet = outlet
@@ -50,6 +52,9 @@ class Writing:
         sequence = self.sequence
         if sequence.ended:
             return True
+        if sequence.search and sequence.search.found:
+            self._take(sequence.search.found)
+            return not sequence.layers
         logprobs = None if self._scores is None else logits.log_softmax(-1)
         if self._sent:
             token = self._repeat()
@@ -62,6 +67,13 @@ class Writing:
             self._scores.append((float(logprobs[token]), *logprobs.topk(self._top)))
         self._append(token)
         return sequence.ended and not sequence.layers and not self.gives_cache
+
+    def _take(self, tokens: list[int]) -> None:
+        """The whole answer of a beam search."""
+        self.sequence.size = len(self.sequence.tokens) + len(tokens)
+        for token in tokens:
+            if not self.sequence.ended:
+                self._append(token)
 
     def _repeat(self) -> int:
         self._sampler.skip(self._answer.allowed())
