@@ -4,9 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .stages.convert import convert
+from .stages.media import as_seen
 from .stages.options import Count, ModelOptions, Seed, StageOptions
 from .transport.messages import Ready, Signature
 from .workers.engine import Engine, Job
+from .workers.finite import require_finite
 from .workers.inlet import Inlet
 from .workers.scheduler import Limits, Need
 
@@ -43,7 +45,9 @@ __all__ = [
     "Signature",
     "StageOptions",
     "Turns",
+    "as_seen",
     "convert",
+    "require_finite",
     "weight_bytes",
 ]
 

@@ -55,5 +55,14 @@ def _files(voice: str) -> list[str]:
     return [hf_hub_download(VOICES, stem + suffix) for suffix in (".onnx", ".onnx.json")]
 
 
+def question(typed: str | None = None, heard: str | None = None) -> str | None:
+    """Returns None for a request that gives the writer its own `messages`."""
+    if heard is None:
+        return typed
+    if not (heard or typed):
+        raise InvalidRequest("audio: no speech was heard in it")
+    return "\n".join(filter(None, (typed, heard)))
+
+
 def join(clips: list[Audio]) -> Audio | None:
     return Audio.join(clips) if clips else None

@@ -8,11 +8,18 @@ stages:
     when: request.audio
     inputs: {audio: request.audio}
     defaults: {language: en, num_beams: 1}  # the pipeline's own 5 beams hear better, and slower
+  question:  # what was typed, what was said, or both
+    type: function
+    call: ./voice_chat.py:question
+    inline: true
+    inputs:
+      typed: request.prompt
+      heard: {from: listener.text, optional: true}
   writer:
     type: text
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     system: You are a voice assistant. Answer in short, plain sentences.
-    inputs: {prompt: [listener.text, request.prompt]}  # a typed question works too
+    inputs: {prompt: question.value}
     defaults: {max_tokens: 160, temperature: 0, repetition_penalty: 1.1}
   voice:
     type: function

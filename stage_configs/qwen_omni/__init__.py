@@ -112,7 +112,7 @@ class TalkerOptions(PartOptions, frozen=True, kw_only=True, tag="qwen_omni_talke
     output_type: ClassVar = TalkerOutput
     takes_streams: ClassVar = True
 
-    as_padded: bool = False  # start as `generate` does for a padded prompt; see talker.py
+    as_padded: bool = True  # false leaves out the start codes; see talker.py
 
     def resolved(self, folder: Path) -> Self:
         if "attn_implementation" in self.load_kwargs:

@@ -6,6 +6,7 @@ from PIL import Image
 from transformers import Qwen2_5OmniProcessor
 
 from omnistage import Audio, InvalidRequest
+from omnistage.plugin import as_seen
 
 from . import ThinkerRequest
 
@@ -85,7 +86,10 @@ class Prompter:
                         raise InvalidRequest(f"the text has {mark}, which marks sound or pictures")
                 return {"type": "text", "text": text}
             case {"type": "image", "image": Image.Image() as image}:
-                return {"type": "image", "image": image}
+                try:
+                    return {"type": "image", "image": as_seen(image)}
+                except ValueError as refusal:
+                    raise InvalidRequest(f"images: {refusal}") from None
             case {"type": "audio", "audio": Audio() as clip}:
                 return {"type": "audio", "audio": clip}
             case {"type": "image", "image": other}:

@@ -12,6 +12,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from omnistage.plugin import require_finite
+
 from . import TalkerRequest, ThinkerRequest
 
 
@@ -39,8 +41,7 @@ class Sampler:
             self._filters += [TopPLogitsWarper(top_p)] if top_p < 1 else []
 
     def pick(self, logits: Tensor) -> int:
-        if not logits.isfinite().all():
-            raise FloatingPointError("the model's logits are not finite; try a wider dtype")
+        require_finite(logits, "the logits")
         scores = logits[None]
         if self._penalty:
             scores = self._penalty(torch.tensor([list(self._seen)]), scores)

@@ -99,7 +99,7 @@ class Talker(Part[Talking]):
 
     def _begin(self, thoughts: Tensor, positions: Tensor) -> Context:
         # The stock talker uses its start codes and the pictures' positions only if it is given an
-        # attention mask, and `generate` drops the mask of a prompt that has no padding.
+        # attention mask, and 5.27's `generate` drops the mask of a prompt that has no padding.
         if self._as_padded:
             return Context(self._input(thoughts, self._start), positions)
         return Context(self.model.thinker_to_talker_proj(thoughts), torch.arange(len(thoughts)))

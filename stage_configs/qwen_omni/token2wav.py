@@ -7,7 +7,7 @@ import torch
 from transformers import Qwen2_5OmniToken2WavModel
 
 from omnistage import Audio, InvalidRequest, Progress
-from omnistage.plugin import Job, Limits, Need, Turns
+from omnistage.plugin import Job, Limits, Need, Turns, require_finite
 
 from . import Token2WavOptions, Token2WavRequest
 from .part import Part
@@ -58,6 +58,7 @@ class Token2Wav(Part[Voicing]):
         (job,) = jobs
         turns, total = job.state.turns, job.state.total
         if turns.advance():
+            require_finite(turns.result, "the sound")
             job.output = {"audio": Audio(turns.result.reshape(-1), SAMPLE_RATE)}
         if job.outlet and turns.forwards:
             job.outlet.emit(Progress(turns.forwards, total))

@@ -21,6 +21,7 @@ from omnistage import (
     InvalidRequest,
     Progress,
     Request,
+    StageError,
     SyncOrchestrator,
     TextDelta,
 )
@@ -95,7 +96,7 @@ class Stock:
         )
         return inputs | dict(self.tokenizer(text, return_tensors="pt"))
 
-    def check(self, result, request, seed, speaker="Chelsie", padding=0, **settings):
+    def check(self, result, request, seed, speaker="Chelsie", padding=1, **settings):
         inputs = self.inputs(**request)
         for name in ("input_ids", "attention_mask"):
             inputs[name] = torch.nn.functional.pad(inputs[name], (padding, 0))
@@ -208,13 +209,22 @@ def test_a_plain_edge_gives_the_same_and_shows_the_thoughts(folder, stock):
     assert piece["states"].shape == (result["thinker"].usage.total_tokens + 2, 48)
 
 
-def test_as_padded_equals_generate_on_a_padded_prompt_which_is_another_sound(omni, folder, stock):
-    with SyncOrchestrator(config(folder, talker={"as_padded": True})) as padded:
+def test_without_start_codes_it_equals_generate_on_an_unpadded_prompt(omni, folder, stock):
+    with SyncOrchestrator(config(folder, talker={"as_padded": False})) as unpadded:
         for request in (REQUESTS["text"], REQUESTS["all"]):
-            result = padded.generate(request, seed=6, params=SHORT)
-            stock.check(result, request, 6, padding=1)
+            result = unpadded.generate(request, seed=6, params=SHORT)
+            stock.check(result, request, 6, padding=0)
             usual = omni.generate(request, seed=6, params=SHORT)
             assert result["talker"].codes != usual["talker"].codes
+
+
+def test_a_sound_that_is_not_finite_is_an_error(omni):
+    def overflow(module, args, output):
+        return output * torch.nan if "BigVGAN" in type(module).__name__ else None
+
+    hook = torch.nn.modules.module.register_module_forward_hook(overflow)
+    with hook, pytest.raises(StageError, match="NonFiniteOutput: the sound"):
+        omni.generate("Hi", seed=0, params=SHORT)
 
 
 def test_an_answer_of_one_token_is_spoken_though_generate_cannot(omni):

@@ -64,6 +64,33 @@ def test_a_short_clip_passes_a_long_one_between_two_of_its_windows(whisper, spee
     assert_stock([result], SPEECH, WHISPER, [long], return_timestamps=True, **QUICK)
 
 
+def room(seconds, level):
+    """Noise whose power falls with its frequency."""
+    spectrum = np.fft.rfft(np.random.default_rng(0).normal(size=seconds * 16_000))
+    noise = np.fft.irfft(spectrum / np.arange(60, len(spectrum) + 60) ** 0.5)
+    return noise * level / noise.std()
+
+
+def test_whisper_hears_no_words_in_silence_or_noise_and_still_hears_faint_speech(whisper, speech):
+    spoken = speech[0].mono(16_000)
+    late = np.concatenate([room(33, 0.003), spoken])
+    clips = [Audio(x, 16_000) for x in (np.zeros(48_000), room(3, 0.01), spoken * 0.003, late)]
+    results = together(whisper, asking("audio", clips, **QUICK))
+    assert [result["t"].text for result in results] == ["", "", SENTENCES[0], SENTENCES[0]]
+
+
+def test_word_timestamps_leave_the_model_as_it_was(whisper, speech):
+    def note(module, *_):
+        if type(module).__name__ == "WhisperDecoder":
+            attentions.append(module.config._attn_implementation)
+
+    attentions, timed = [], asking("audio", speech[:1], return_timestamps="word", **QUICK)
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        results = together(whisper, timed) + together(whisper, asking("audio", speech[:1], **QUICK))
+    assert len(results[0]["t"].value["chunks"]) == 5
+    assert (attentions[0], attentions[-1]) == ("eager", "sdpa")
+
+
 def test_whisper_samples_by_each_requests_own_seed(whisper, speech):
     params = QUICK | {"temperature": 2.0, "max_new_tokens": 6}
     requests = [Request({"audio": speech[0]}, params={"t": params}, seed=n) for n in (1, 2)]

@@ -1,14 +1,16 @@
 """From a request to a pipeline's arguments. A pipeline would fetch or open a string that it is
 given for a picture or a clip, so none reaches it."""
 
+import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from PIL import Image
-from transformers import GenerationConfig
+from transformers import FeatureExtractionMixin, GenerationConfig, ImageProcessingMixin
 
+from ...stages.media import as_input
 from ...stages.schemas import schema_of
 from ...stages.task import TASKS
 from ...transport.audio import Audio
@@ -29,6 +31,7 @@ _GENERATE = {
     *("compression_ratio_threshold", "logprob_threshold", "no_speech_threshold"),
     *("speaker_embeddings", "speaker_id", "speaking_rate", "tgt_lang"),
 }
+_MUTABLE = (dict, list, set, GenerationConfig, FeatureExtractionMixin, ImageProcessingMixin)
 
 
 class Arguments:
@@ -89,7 +92,7 @@ class Arguments:
             first = {"state": first, "questions": rest.pop("questions")}
         if "image" in rest:
             rest["images"] = rest.pop("image")
-        return self._pipeline(first, **rest)
+        return _private_copy(self._pipeline)(first, **rest)
 
     def _value(self, name: str, value: Any) -> Any:
         kind, wanted = (dict, "a mapping") if name in self._inner_names else (object, "")
@@ -110,13 +113,23 @@ class Arguments:
         if name in ("images", "video"):
             if not _is_list_of(Image.Image, value):
                 raise ValueError("expected a list of PIL images")
-            return np.stack([each.convert("RGB") for each in value]) if name == "video" else value
+            return np.stack(as_input(name, value)) if name == "video" else as_input(name, value)
+        if name == "image":
+            return as_input(name, value)
         if name == "candidate_labels":
             if isinstance(value, str):  # some pipelines would take each letter for a label
                 value = [label.strip() for label in value.split(",") if label.strip()]
             if not _is_list_of(str, value):
                 raise ValueError("expected a list of strings")
         return value
+
+
+def _private_copy(pipeline: Any) -> Any:
+    """Shares the model, and the tokenizer, to which each call gives all of its settings."""
+    own = copy.copy(pipeline)
+    state = {name: value for name, value in vars(own).items() if isinstance(value, _MUTABLE)}
+    vars(own).update(copy.deepcopy(state, {id(own.tokenizer): own.tokenizer}))
+    return own
 
 
 def _is_list_of(kind: type, value: Any) -> bool:

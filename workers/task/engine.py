@@ -3,19 +3,25 @@
 import functools
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers import PreTrainedConfig, pipeline
 from transformers.pipelines import PipelineException
 
+from ...stages.line import spare_places
 from ...stages.task import TaskOptions, task_of
 from ...transport.audio import Audio
 from ...transport.errors import ConfigError, InvalidRequest
 from ...transport.messages import Ready
 from ..engine import Job
-from ..model import LOADING, ModelEngine, global_generators, weight_bytes
+from ..finite import require_finite
+from ..model import LOADING, ModelEngine, global_generators, tensors_of, weight_bytes
 from ..scheduler import Limits, Need
 from .arguments import Arguments
 from .merge import UNMERGED, Merger
 from .run import Run, intercept
+from .trained import check_head, check_weights
+from .whisper import skip_silence
 
 _MAKES = {"automatic-speech-recognition": "transcript", "text-to-audio": "audio"}
 _REFUSALS = (ValueError, TypeError, KeyError, PipelineException)  # how pipelines refuse an argument
@@ -29,8 +35,12 @@ class TaskEngine(ModelEngine[Run]):
         task = self._task = options.task or _inferred(config)
         with LOADING:
             stock = self._load(options.model)
-        model = self.model = stock.model
-        _check_trained(type(model).__name__, config.get("architectures") or [], task)
+            model = self.model = stock.model
+            check_head(model, config.get("architectures") or [], task)
+            self._random_pooler = check_weights(model, options.model, self.load_kwargs, task)
+        model.register_forward_hook(_check_output)
+        self._attention = model.config._attn_implementation
+        self._vocabulary = _vocabulary(model)
         self._arguments = Arguments(task, stock)
         text = model.config.get_text_config()
         limits = (
@@ -50,8 +60,9 @@ class TaskEngine(ModelEngine[Run]):
         if model.config.model_type == "whisper" and model.can_generate():
             # It is called for each window of a long clip, so others get turns in between.
             intercept(model.get_encoder(), "forward", "encoder", inside="generate")
+            skip_silence(model)
 
-        self.limits = Limits(options.max_batch_size)
+        self.limits = Limits(options.max_batch_size, spare=spare_places(options.max_batch_size))
         merges = task not in UNMERGED
         self.ready = Ready(
             self._arguments.signature,
@@ -76,6 +87,8 @@ class TaskEngine(ModelEngine[Run]):
         seed = given.pop("seed", None)
         seed = job.params["seed"] if seed is None else seed
         named = self._arguments.checked(given)
+        if self._random_pooler and named.get("pool"):
+            raise InvalidRequest("pool: the checkpoint has no weights for the model's pooler")
         job.settled_params = {"seed": seed}
         if long := self._arguments.is_long(named):
             added = {k: v for k, v in self._arguments.for_a_long_clip().items() if not named.get(k)}
@@ -101,28 +114,56 @@ class TaskEngine(ModelEngine[Run]):
         """Raises nothing, as the others in its step cannot take that step again."""
         run = job.state
         try:
-            run.advance(output)
+            self._resume(run, output)
             if isinstance(run.failure, _REFUSALS):
                 raise InvalidRequest(f"{type(run.failure).__name__}: {run.failure}")
             if run.failure:
                 raise run.failure
             if run.call is None:
+                if isinstance(run.result, dict):  # such as a sound, which `generate` may have made
+                    require_finite(run.result, "the output")
                 job.output = {"value": run.result} | _picked(run.result)
             elif run.windowed and run.call.part == "generate":
                 job.need = Need()
             else:
-                self._check_length(job, run.call.arguments.get("input_ids"))
+                self._check_tokens(job, run.call.arguments.get("input_ids"))
                 job.need = Need(self._merger.key(run.call))
         except Exception as error:
             job.error = error
 
-    def _check_length(self, job: Job[Run], tokens: Any) -> None:
+    def _resume(self, run: Run, output: Any) -> None:
+        """For word timestamps, Whisper switches the shared model to eager attention for good."""
+        self._use_attention(run.attention or self._attention)
+        run.advance(output)
+        run.attention = self.model.config._attn_implementation
+        self._use_attention(self._attention)
+
+    def _use_attention(self, name: str) -> None:
+        if self.model.config._attn_implementation != name:
+            self.model.config._attn_implementation = name
+
+    def _check_tokens(self, job: Job[Run], tokens: Any) -> None:
         length, most = 0 if tokens is None else tokens.shape[-1], self._most_tokens
         if length > most:
             raise InvalidRequest(f"the text has {length} tokens, and the model reads {most}")
+        # On a GPU, an index beyond the embeddings would end every request of the process.
+        if length and self._vocabulary and (highest := int(tokens.max())) >= self._vocabulary:
+            raise InvalidRequest(
+                f"the text has the token {highest}, and the model's token ids are below "
+                f"{self._vocabulary}"
+            )
         uncut = "stride" in job.params or "stride" in job.inputs
         if length == most and self._task in _CUTTING and not uncut:
             job.warnings = [f"the text fills the model's {most} tokens; any more of it was cut"]
+
+
+def _vocabulary(model: Any) -> int | None:
+    try:
+        table = model.get_input_embeddings()
+    except (NotImplementedError, AttributeError):
+        table = None
+    stated = getattr(model.config.get_text_config(), "vocab_size", None)
+    return max(stated or 0, getattr(table, "num_embeddings", 0)) or None
 
 
 def _inferred(config: dict[str, Any]) -> str:
@@ -134,11 +175,16 @@ def _inferred(config: dict[str, Any]) -> str:
     raise ConfigError(f"task: it cannot be told for {name}, so give it")
 
 
-def _check_trained(loaded: str, saved: list[str], task: str) -> None:
-    """transformers would put a head of random weights on it, and only log that."""
-    head = loaded.rpartition("For")[2]
-    if saved and head.endswith(("Classification", "CTC")) and head not in " ".join(saved):
-        raise ConfigError(f"task: the model is a {saved[0]}, which was not trained for {task}")
+def _check_output(model: Any, args: Any, output: Any) -> None:
+    """Looks at the forward, since a pipeline turns NaN into a label, a mask or a token."""
+    named = output if isinstance(output, dict) else dict(enumerate(tensors_of(output)[:1]))
+    for index, (name, value) in enumerate(named.items()):
+        if not isinstance(value, Tensor) or not value.is_floating_point() or not value.numel():
+            continue
+        if index == 0 or str(name).startswith(("logits", "pred", "pooler")):
+            # Minus infinity may ban a class.
+            checked = value.amax() if "logits" in str(name) else torch.stack(value.aminmax())
+            require_finite(checked, f"the model's {name or 'output'}")
 
 
 def _picked(value: Any) -> dict[str, Any]:

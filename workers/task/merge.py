@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from ..engine import by_value
 from ..memory import is_out_of_memory
-from ..model import tensors_of
+from ..rounding import agrees
 from .run import Call
 
 log = logging.getLogger(__name__)
@@ -64,20 +64,24 @@ class Merger:
         kind = self._kind(calls[0], padded=len({_tokens(call) for call in calls}) > 1)
         if (verdict := self._verdicts.get(kind)) is False:
             raise Unshared  # they got their keys before that was known
-        alone = [] if verdict else [call.stock(**call.arguments) for call in calls]
+        # Equal rows cannot show a mix-up, so they earn no verdict, and one stands for all.
+        alike = not verdict and self._are_alike(calls)
+        tried = [] if verdict else calls[:1] if alike else calls
+        alone = [call.stock(**call.arguments) for call in tried]
         if len(self._verdicts) >= _MOST_VERDICTS:
             self._verdicts.clear()
         try:
             outputs = self._together(calls)
-            for got, wanted in zip(outputs, alone, strict=False):
-                self._compare(got, wanted, calls[0].part)
+            if tried:
+                self._compare(outputs, alone, tried)
         except Exception as error:
             if is_out_of_memory(error) or (verdict and not isinstance(error, Unshared)):
                 raise
             log.info("calls of this kind to %s will not merge: %s", calls[0].part, error)
             self._verdicts[kind] = False
             raise Unshared from None
-        self._verdicts[kind] = True
+        if not alike:
+            self._verdicts[kind] = True
         return outputs
 
     def _rows(self, call: Call) -> dict[str, Tensor]:
@@ -125,11 +129,20 @@ class Merger:
     def _unpadded(self, tokens: Tensor) -> Tensor:
         return tokens[:, : max(1, int((tokens[0] != self._pad_token).cumsum(0).argmax()) + 1)]
 
-    def _compare(self, got: Any, wanted: Any, part: str) -> None:
-        wanted = self._unpadded(wanted) if part == "generate" else self._read(wanted)
-        for mine, stock in zip(tensors_of(got), tensors_of(wanted), strict=True):
-            if mine.shape != stock.shape or not _close(mine, stock):
-                raise Unshared("a request's result changes in a batch")
+    def _compare(self, outputs: list[Any], alone: list[Any], calls: list[Call]) -> None:
+        def repeat() -> list[Any]:
+            return [self._read(call.stock(**call.arguments)) for call in calls]
+
+        if calls[0].part == "generate":
+            same = all(map(torch.equal, outputs, map(self._unpadded, alone)))
+        else:
+            same = agrees(outputs[: len(calls)], [*map(self._read, alone)], repeat)
+        if not same:
+            raise Unshared("a request's result changes in a batch")
+
+    def _are_alike(self, calls: list[Call]) -> bool:
+        first = self._rows(calls[0])
+        return all(torch.equal(c.arguments[n], first[n]) for c in calls[1:] for n in first)
 
 
 def _tokens(call: Call) -> int:
@@ -153,11 +166,3 @@ def _row(value: Any, index: int, rows: int, length: int, longest: int) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(_row(part, index, rows, length, longest) for part in value)
     return None
-
-
-def _close(got: Tensor, wanted: Tensor) -> bool:
-    if not wanted.is_floating_point() or not wanted.numel():
-        return torch.equal(got, wanted)
-    share = max(1e-4, 8 * torch.finfo(wanted.dtype).eps)
-    scale = float(wanted.nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(got, wanted, rtol=0, atol=share * scale)

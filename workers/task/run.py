@@ -28,6 +28,7 @@ class Run(Resumable):
         self.failure: Exception | None = None
         self.inside: str | None = None  # the part that it is running by itself
         self.windowed = False  # its `generate` goes through a long clip, so it is no single step
+        self.attention: str | None = None  # the model's implementation, as its call has left it
         self._work = work
         self._numpy_state: Any = np.random.RandomState(seed % 2**32).get_state()
 

@@ -6,6 +6,7 @@ import psutil
 import torch
 from transformers import AutoTokenizer
 
+from ...stages.line import spare_places
 from ...stages.schemas import text_arguments
 from ...stages.text import TextOptions, TextRequest
 from ...transport.errors import ConfigError, InvalidRequest
@@ -70,6 +71,7 @@ class TextEngine(ControlledEngine[Writing]):
         self._intake = Intake(model, tokenizer, prompter, mode, self._runner)
         at_once = options.max_batch_size if mode.takes_turns else 1
         self.limits = Limits(at_once, self._runner.rows_per_step(), capacity)
+        self.limits.spare = spare_places(at_once) if mode.takes_turns else 0
         self.methods = {"kv_cache_bytes": self._runner.held_bytes}
         reasons = (
             self._refusal,

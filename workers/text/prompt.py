@@ -46,9 +46,10 @@ class Prompter:
         if isinstance(request.prompt, list):
             return Prompt(list(request.prompt))
         absent = request.messages is None and request.prompt is None
-        if absent and "prompt" in self._options.template_fields:
-            raise InvalidRequest("missing 'prompt' or 'messages'")
         messages, images = without_images(request)
+        untemplated = self._options.template is None and not images
+        if absent and (untemplated or "prompt" in self._options.template_fields):
+            raise InvalidRequest("missing 'prompt' or 'messages'")
         if images and self._vision.refusal:
             raise InvalidRequest(f"images: {self._vision.refusal}")
         templater = self._templater(bool(images))
