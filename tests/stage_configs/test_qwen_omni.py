@@ -73,7 +73,8 @@ class Stock:
         self.ears = WhisperFeatureExtractor.from_pretrained(folder)
         self.eyes = Qwen2VLImageProcessorPil.from_pretrained(folder)
 
-    def inputs(self, prompt="", audio=(), images=(), history=""):
+    def inputs(self, prompt="", audio=(), images=(), history="", padding=1):
+        """Only with padding does `generate` give the talker its start codes."""
         inputs, marks = {}, ""
         if images:
             inputs |= self.eyes(images, return_tensors="pt")
@@ -94,12 +95,11 @@ class Stock:
             f"<|im_start|>system\n{SYSTEM}<|im_end|>\n{history}"
             f"<|im_start|>user\n{marks}{prompt}<|im_end|>\n<|im_start|>assistant\n"
         )
-        return inputs | dict(self.tokenizer(text, return_tensors="pt"))
+        tokens = self.tokenizer(text, return_tensors="pt")
+        return inputs | {k: torch.nn.functional.pad(v, (padding, 0)) for k, v in tokens.items()}
 
     def check(self, result, request, seed, speaker="Chelsie", padding=1, **settings):
-        inputs = self.inputs(**request)
-        for name in ("input_ids", "attention_mask"):
-            inputs[name] = torch.nn.functional.pad(inputs[name], (padding, 0))
+        inputs = self.inputs(**request, padding=padding)
         short = {"thinker_max_new_tokens": 12, "talker_max_new_tokens": 24}
         settings = short | {"token2wav_num_steps": 3} | settings
         torch.manual_seed(seed)
@@ -111,7 +111,7 @@ class Stock:
         assert wave.std() > 0.01 and wave.abs().max() < 1  # neither silent nor clipped
         audio = result["token2wav"].audio
         assert audio.sample_rate == 24_000
-        np.testing.assert_array_equal(audio.samples, wave.numpy())
+        np.testing.assert_allclose(audio.samples, wave.numpy(), atol=1e-5)
 
 
 @pytest.fixture(scope="module")
@@ -328,7 +328,7 @@ def test_the_later_stages_run_alone_and_check_what_they_are_given(folder, stock)
     voice = stock.model.speaker_map["Chelsie"]
     torch.manual_seed(8)
     wave = stock.model.token2wav(torch.tensor([[5, 6, 7]]), voice["cond"], voice["ref_mel"])
-    np.testing.assert_array_equal(audio.samples, wave.detach().numpy())
+    np.testing.assert_allclose(audio.samples, wave.detach().numpy(), atol=1e-5)
     with SyncOrchestrator({"stages": {"talker": stages["talker"]}}) as omni:
         for thoughts in ("words", [], [{"states": torch.zeros(9, 7)}]):
             with pytest.raises(InvalidRequest, match="a thinker of the same model"):

@@ -77,6 +77,8 @@ def test_whisper_hears_no_words_in_silence_or_noise_and_still_hears_faint_speech
     clips = [Audio(x, 16_000) for x in (np.zeros(48_000), room(3, 0.01), spoken * 0.003, late)]
     results = together(whisper, asking("audio", clips, **QUICK))
     assert [result["t"].text for result in results] == ["", "", SENTENCES[0], SENTENCES[0]]
+    (chunk,) = results[3]["t"].value["chunks"]
+    assert chunk["timestamp"][0] >= 30
 
 
 def test_word_timestamps_leave_the_model_as_it_was(whisper, speech):

@@ -92,7 +92,10 @@ class Arguments:
             first = {"state": first, "questions": rest.pop("questions")}
         if "image" in rest:
             rest["images"] = rest.pop("image")
-        return _private_copy(self._pipeline)(first, **rest)
+        result = _private_copy(self._pipeline)(first, **rest)
+        if self._task == _SPEECH and "chunks" in result:  # a window without speech leaves one empty
+            result["chunks"] = [chunk for chunk in result["chunks"] if chunk["text"]]
+        return result
 
     def _value(self, name: str, value: Any) -> Any:
         kind, wanted = (dict, "a mapping") if name in self._inner_names else (object, "")

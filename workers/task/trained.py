@@ -19,7 +19,7 @@ def check_head(model: Any, saved: list[str], task: str) -> None:
 
 def check_weights(model: Any, source: str, load_kwargs: dict[str, Any], task: str) -> bool:
     """Returns whether the model's pooler is random, which matters only to a request for it."""
-    # A pipeline drops the loading report. This flag of transformers saves most models a second load.
+    # A pipeline drops the loading report. This flag spares most models a second load.
     unsure = {n for n, w in model.named_parameters() if not getattr(w, "_is_hf_initialized", False)}
     unsure = {name for name in unsure if not _UNREAD.search(name)}
     pooler = set(filter(_POOLER.search, unsure)) if task.endswith("feature-extraction") else set()

@@ -5,6 +5,7 @@ own `no_speech_threshold` also asks for an unsure transcript, which the "you" of
 """
 
 from contextvars import ContextVar
+from itertools import compress
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ def skip_silence(model: Any) -> None:
     if getattr(config, "no_timestamps_token_id", None) is None:
         return
     no_speech = config.no_timestamps_token_id - 1  # as transformers finds it
+    end = model.config.eos_token_id
 
     def note_start(_: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         if (starts := _starts.get()) == []:
@@ -31,14 +33,16 @@ def skip_silence(model: Any) -> None:
         starts: list[Tensor] = []
         token = _starts.set(starts)
         try:
-            sequences, outputs, skipped, *rest = stock(**arguments)
+            sequences, *rest = stock(**arguments)
         finally:
             _starts.reset(token)
         if arguments["generation_config"].no_speech_threshold is None:
-            states = starts[0][:: len(starts[0]) // len(skipped)]  # one row for each beam
+            states = starts[0][:: len(starts[0]) // len(sequences)]  # one row for each beam
             chances = model.get_output_embeddings()(states).float().softmax(-1)[:, no_speech]
-            skipped = (chances > NO_SPEECH).tolist()
-        return sequences, outputs, skipped, *rest
+            # The timestamps stay, since the pipeline counts later windows' times from them.
+            for tokens in compress(sequences, (chances > NO_SPEECH).tolist()):
+                tokens.clamp_(min=end)  # the ids of words are below it, and it decodes to nothing
+        return sequences, *rest
 
     model.get_decoder().register_forward_hook(note_start, with_kwargs=True)
     model.generate_with_fallback = decode_window
