@@ -229,10 +229,9 @@ def test_a_single_file_loads_with_the_components_that_it_lacks(tmp_path, plain):
     assert checkpoint_dtype(file, None) == torch.float32
 
 
-def test_a_single_file_serves_as_a_config_and_its_class_is_inferred(tmp_path, sd):
-    # diffusers takes weights whose names it does not know for Stable Diffusion 1's.
-    offline = as_cached(sd, tmp_path, "stable-diffusion-v1-5/stable-diffusion-v1-5", "a" * 40)
-    settings = [f"model.load_kwargs={json.dumps(offline)}", "model.inline=true"]
+def test_a_single_file_serves_as_a_config_and_an_unknown_one_needs_configs(sd):
+    assert "does not recognise the weights" in refusal(sd / "unet" / WEIGHTS)
+    settings = [f"model.load_kwargs.config={sd}", "model.inline=true"]
     settings += ["model.components={vae: {}, text_encoder: {}}", "model.max_batch_size=1"]
     settings += ["model.device=cpu"]
     ask = {"prompt": "noon", "num_inference_steps": 2}
