@@ -3,7 +3,7 @@ of a slower one. A limit for each stage could deadlock two branches; one for the
 
 from collections import defaultdict
 
-from ..stages.line import Line, Shares, spare_places
+from ..stages.line import Line, Shares
 from .flight import Flight
 
 
@@ -67,7 +67,7 @@ class Entrance:
         if self._max_active is not None or len(self._inside) >= 2 * self._limit:
             return False
         first = self._line.first()
-        if self._shares.gets_spare(first.tenant, self._limit, spare_places(self._limit)):
+        if self._shares.gets_spare(first.tenant, self._limit):
             return True
         lowest = min([priority for priority, count in self._priorities.items() if count])
         return first.priority > lowest

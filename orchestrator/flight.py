@@ -45,6 +45,15 @@ class Watch(Protocol):
 class Flight:
     """Runs the stages that have `params`. Ends exactly once: `on_end` gets its Result or error."""
 
+    # Beyond 30 attributes, CPython would give each request a dict, which slows every access.
+    __slots__ = (
+        "_arrived", "_cache_salt", "_deciders", "_ended", "_flow", "_graph", "_keep_items",
+        "_moved", "_on_end", "_on_event", "_on_exit", "_outputs", "_params", "_running",
+        "_skipped", "_spans", "_stages", "_stalls", "_started", "_stats", "_timeline", "_timer",
+        "_values", "_waiting", "_warnings", "_watch", "id", "number", "priority", "read_at",
+        "seed", "tenant",
+    )  # fmt: skip
+
     def __init__(
         self,
         id: str,

@@ -12,7 +12,7 @@ from typing import Any
 import anyio
 from msgspec.structs import replace
 
-from ..stages.line import Shares, spare_places
+from ..stages.line import Shares
 from ..transport.errors import InvalidRequest, OmniError, Overloaded
 from ..transport.values import IMMUTABLE
 from .arguments import (
@@ -159,9 +159,7 @@ class Orchestrator(Control):
 
     def _has_room(self, tenant: str | None) -> bool:
         limit = self.config.max_requests
-        return len(self._flights) < limit or self._shares.gets_spare(
-            tenant, limit, spare_places(limit)
-        )
+        return len(self._flights) < limit or self._shares.gets_spare(tenant, limit)
 
     async def _wait_for_room(self, tenant: str | None) -> None:
         while not self._has_room(tenant) and self._state != "closed":

@@ -4,10 +4,23 @@ from .replica import Replica
 from .visit import Visit
 
 
-def cheapest(visit: Visit, replicas: list[Replica], batch: int, spare: bool) -> Replica | None:
-    """The least loaded of those with room. The requests whose steps it could share count half.
-    With `spare`, its tenant is owed a place beyond the usual limit."""
-    roomy = [replica for replica in replicas if _has_room(visit, replica, batch, spare)]
+def cheapest(
+    visit: Visit, replicas: list[Replica], batch: int, *, spare: bool, ranked: bool
+) -> Replica | None:
+    """Return the least loaded replica with room. Requests that could share its steps count half.
+
+    A replica holds two batches: enough that it never waits for work, and few enough that the rest
+    can go elsewhere. A third is for requests that will pass some of those, because their tenant
+    is owed a `spare` place or, if requests are `ranked`, because their priority is higher."""
+    roomy = [
+        replica
+        for replica in replicas
+        if replica.load < 2 * batch
+        or (
+            replica.load < 3 * batch
+            and (spare or (ranked and visit.priority > replica.lowest_priority()))
+        )
+    ]
     if len(roomy) < 2:
         return roomy[0] if roomy else None
 
@@ -19,14 +32,6 @@ def cheapest(visit: Visit, replicas: list[Replica], batch: int, spare: bool) -> 
         return replica.load - alike / 2, -alike
 
     return min(roomy, key=cost)
-
-
-def _has_room(visit: Visit, replica: Replica, batch: int, spare: bool) -> bool:
-    """Two batches: so many that a replica never waits for work, and so few that the rest can go
-    elsewhere. A third is for requests that will pass some of those."""
-    if replica.load < 2 * batch:
-        return True
-    return replica.load < 3 * batch and (spare or visit.priority > replica.lowest_priority())
 
 
 def for_suspect(visit: Visit, replicas: list[Replica]) -> Replica:

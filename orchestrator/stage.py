@@ -10,7 +10,7 @@ from msgspec import structs
 
 from ..stages import STAGE_TYPES
 from ..stages.client import Report
-from ..stages.line import Line, Shares, spare_places
+from ..stages.line import Line, Shares
 from ..stages.lora import scales
 from ..stages.options import StageOptions
 from ..transport.errors import InvalidRequest, StageAsleep, StageDied, StageError, copy_of, unknown
@@ -64,6 +64,7 @@ class Stage:
         self._maps: set[Owner | None] = set()  # the requests whose `each` items have begun here
         self._map_ended: asyncio.Event | None = None  # while `finish_maps` waits
         self._dispatching = False
+        self._ranked = False  # some request has had a priority
 
     @property
     def places(self) -> int:
@@ -104,6 +105,8 @@ class Stage:
             raise InvalidRequest(f"stage {self.name!r}: lora: {problem}", stage=self.name)
 
     def submit(self, visit: Visit) -> None:
+        if visit.priority:
+            self._ranked = True
         if len(self.replicas) == 1 and not (self._line.size or self._suspects.size):  # mostly
             (replica,) = self.replicas
             restricted = self.backlog.full or self._map_ended
@@ -203,12 +206,12 @@ class Stage:
         if visit is None:
             return False
         batch = self.options.max_batch_size
-        spare = self._shares.gets_spare(visit.tenant, 2 * self.places, spare_places(self.places))
+        spare = self._shares.gets_spare(visit.tenant, 2 * batch * len(usable))
         try:
             if len(self.replicas) > 1 and visit.hint is None:
                 inputs = opened(visit.inputs) if self._opens_inputs else visit.inputs
                 visit.hint = self.options.batch_hint(inputs, visit.params)
-            chosen = cheapest(visit, usable, batch, spare)
+            chosen = cheapest(visit, usable, batch, spare=spare, ranked=self._ranked)
         except Exception as error:
             self.cancel(visit)
             visit.visitor.on_error(self.name, reported(error, self.name))

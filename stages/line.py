@@ -33,14 +33,16 @@ class Shares:
         else:
             del self.held[tenant]
 
-    def gets_spare(self, tenant: Tenant, limit: int, spare: int) -> bool:
+    def gets_spare(self, tenant: Tenant, limit: int, spare: int | None = None) -> bool:
         """Return whether a tenant may take one of `spare` places once `limit` are taken.
 
         The tenant must stay within an equal share of `limit`. It must also hold fewer places than
         are still spare, so that a second large tenant leaves some for a third."""
-        held = self.held.get(tenant, 0)
+        if (held := self.held.get(tenant, 0)) == self.total:
+            return False  # it has no rival
+        spare = spare_places(limit) if spare is None else spare
         tenants = len(self.held) + (held == 0)
-        within_share = tenants > 1 and (held + 1) * tenants <= limit
+        within_share = (held + 1) * tenants <= limit
         return within_share and held < min(spare, limit + spare - self.total)
 
 
@@ -118,7 +120,7 @@ class Line(Generic[T]):
         priority = max(ranks) if self._passed < PATIENCE else min(ranks, key=self._first_id)
         for tenant in (rank := ranks[priority]):
             # This ends the search early: few tenants hold a place, however many wait.
-            if len(rank) == 1 or tenant not in self._held:
+            if tenant not in self._held or len(rank) == 1:
                 return priority, tenant
         return priority, min(rank, key=self._held.__getitem__)
 

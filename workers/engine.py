@@ -9,8 +9,6 @@ from datetime import datetime
 from pathlib import PurePath
 from typing import Any, Generic, TypeVar
 
-from msgspec import structs
-
 from ..transport.channel import Channel, readable
 from ..transport.codec import EncodeError
 from ..transport.errors import ConfigError, InvalidRequest, StageError
@@ -43,7 +41,6 @@ class Job(Generic[State]):
         if submit.inlet is not None:
             self.inlet = Inlet(submit.id, channel)
             self.inputs = self.inputs | {submit.inlet: self.inlet}
-        self._channel = channel
 
         self.need: Need | None = ALONE
         self.size = 0
@@ -73,12 +70,6 @@ class Job(Generic[State]):
     @property
     def waits_for_others(self) -> bool:
         return self.paused or (self.inlet is not None and self.inlet.starved)
-
-    def again(self, crowd: int) -> "Job[State]":
-        resume = self.outlet.resume() if self.outlet else None
-        job: Job[State] = Job(structs.replace(self.submit, resume=resume), self._channel)
-        job.arrived, job.crowd = self.arrived, crowd
-        return job
 
 
 class Engine(ABC, Generic[State]):

@@ -69,6 +69,3 @@ class Outlet:
     def check_complete(self) -> None:
         if self._made[0] < self._sent.counts[0]:
             raise Contradiction
-
-    def resume(self) -> Resume:
-        return Resume(self._sent, self.tokens[: self._tokens_sent], self._credit)
