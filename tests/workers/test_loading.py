@@ -172,6 +172,14 @@ def test_a_revision_is_the_one_that_loads_and_is_reported(tmp_path, other_vae, p
         assert distance(output.images[0], expected) <= 1 < distance(expected, plain)
 
 
+def test_a_component_has_its_own_dtype_and_loses_no_precision_to_the_stages():
+    options = load_config(stage(components={"vae": {"dtype": "float32"}})).stages["p"]
+    pipe = load_pipe(options, torch.bfloat16, torch.device("cpu"), {})
+    assert (pipe.transformer.dtype, pipe.vae.dtype) == (torch.bfloat16, torch.float32)
+    assert pipe.vae.decoder.conv_out.weight.equal(painter().vae.decoder.conv_out.weight)
+    assert "has no weights" in refusal(components={"tokenizer": {"dtype": "float32"}})
+
+
 def test_a_variant_picks_its_files(tmp_path, other_vae, plain):
     model = shutil.copytree(PAINTER, tmp_path / "model")
     shutil.copy(other_vae / WEIGHTS, model / "vae" / "diffusion_pytorch_model.ema.safetensors")
