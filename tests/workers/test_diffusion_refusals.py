@@ -6,8 +6,9 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from omnistage import ConfigError, InvalidRequest, StageError
+from omnistage import ConfigError, InvalidRequest, StageError, load_config
 from omnistage.workers.diffusion.intercept import intercept
+from omnistage.workers.diffusion.loading import load_pipe
 from omnistage.workers.diffusion.pipeline import Pipeline
 from omnistage.workers.diffusion.trial import solo
 from omnistage.workers.finite import NonFiniteOutput
@@ -135,3 +136,15 @@ def test_a_nan_from_the_scheduler_is_not_cast_to_black():
     pipe.scheduler.final_alpha_cumprod = torch.tensor(torch.nan)
     with pytest.raises(NonFiniteOutput, match="the picture"):
         solo(pipeline, {"num_inference_steps": 1})
+
+
+def test_a_component_has_its_own_dtype():
+    def loaded(**components):
+        stage = {"type": "diffusion", "model": str(PAINTER), "components": components}
+        options = load_config({"stages": {"p": stage}}).stages["p"]
+        return load_pipe(options, torch.bfloat16, torch.device("cpu"), {})
+
+    pipe = loaded(vae={"dtype": "float32"})
+    assert (pipe.vae.dtype, pipe.transformer.dtype) == (torch.float32, torch.bfloat16)
+    with pytest.raises(ConfigError, match=r"scheduler\.dtype: .* has no weights"):
+        loaded(scheduler={"dtype": "float32"})

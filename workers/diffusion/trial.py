@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -23,7 +23,7 @@ TRIAL_STEPS = 3
 # In float32 on a CPU, outputs must equal stock within 1/255. Rounding that has grown beyond this
 # fraction of the peak in a few steps can pass that limit in a whole run.
 _MOST_DRIFT = 1e-4
-_OTHER_PROMPT = "snow on a desert at noon"
+_OTHER_PROMPT = "noon desert sky"
 
 
 class Verdict(NamedTuple):
@@ -62,16 +62,17 @@ def choose_mode(pipeline: Pipeline, example: dict[str, Any], first: Run) -> Verd
         _try_padding(call)
     if pipeline.scopes:  # a cache pads a lone run too
         first = solo(pipeline, example)
-    merges: dict[Denoiser, Call] | None = {}
     for second in _unlike_runs(pipeline, example):
         # The most unlike request is the best test, but its calls may never have the same key.
-        if (merges := _overlap([first, second], merge=True, head_start=True)) != {}:
+        merges = _overlap([first, second], merge=True, head_start=True)
+        refused = any(call.denoiser.refused for call in calls)
+        if merges != {} or refused:
             break
     if merges:
         return Verdict("merged", "merged runs equal solo runs", calls=tuple(merges.values()))
     if merges is None and _overlap([first, second], merge=False, head_start=True) is None:
         return Verdict("exclusive", "overlapping runs differ from solo runs")
-    if merges is None or any(call.denoiser.refused for call in calls):
+    if merges is None or refused:
         return Verdict("interleaved", "merged runs differ from solo runs")
     return Verdict("interleaved", "two runs' forwards never had the same batch key")
 
@@ -89,14 +90,23 @@ def _unlike_runs(pipeline: Pipeline, example: dict[str, Any]) -> Iterator[Run]:
     variants = [unlike, numbers]
     if isinstance(example.get("prompt"), str):
         variants = [unlike | {"prompt": _OTHER_PROMPT}, unlike | _reworded(example), numbers]
-    for changes in variants:
+    keys = None
+    for changes in filter(None, variants):
         try:
+            # After one whole comparison, another is worth its time only if the calls can merge.
+            if keys is not None and not keys & _first_keys(pipeline, example | changes):
+                continue
             run = solo(pipeline, example | changes, 1)
         except Exception:  # some pipelines take only one step count, or only a prompt in JSON
             log.debug("the pipeline refuses a variant of the example", exc_info=True)
         else:
             yield run
+            keys = _first_keys(pipeline, example)
     yield solo(pipeline, example, 1)
+
+
+def _first_keys(pipeline: Pipeline, arguments: dict[str, Any]) -> set[Hashable]:
+    return {call.key for call in first_calls(pipeline, arguments)} - {None}
 
 
 def _unlike(value: Any) -> Any:
