@@ -6,7 +6,8 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from omnistage import ConfigError, InvalidRequest, StageError, load_config
+from omnistage import ConfigError, InvalidRequest, StageError
+from omnistage.orchestrator.config import load_config
 from omnistage.workers.diffusion.intercept import intercept
 from omnistage.workers.diffusion.loading import load_pipe
 from omnistage.workers.diffusion.pipeline import Pipeline
