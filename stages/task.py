@@ -58,10 +58,12 @@ TASKS = {
         "text", f"{_WRITING} prefix handle_long_generation truncation add_special_tokens"
     ),
     "text-to-audio": Task("text", "forward_params generate_kwargs"),
-    "token-classification": Task("text", "aggregation_strategy ignore_labels stride"),
+    "token-classification": Task("text", "aggregation_strategy ignore_labels stride truncation"),
     "video-classification": Task("video", f"{_LABELS} num_frames"),
     "zero-shot-audio-classification": Task("audio candidate_labels", "hypothesis_template"),
-    "zero-shot-classification": Task("text candidate_labels", "hypothesis_template multi_label"),
+    "zero-shot-classification": Task(
+        "text candidate_labels", "hypothesis_template multi_label truncation"
+    ),
     "zero-shot-image-classification": Task("image candidate_labels", "hypothesis_template"),
     "zero-shot-object-detection": Task("image candidate_labels", "threshold top_k"),
 }

@@ -248,10 +248,16 @@ def test_a_request_of_many_steps_stops_when_it_is_aborted(model):
     assert_stock([result], "zero-shot-classification", model("entailer"), ["a dog"], **LABELS)
 
 
-def test_a_text_that_the_pipeline_cuts_is_a_warning(model):
-    with inline(model("tagger")) as omni:
-        cut, whole = together(omni, ["cat " * 200, *asking("text", ["cat " * 200], stride=4)])
-    assert "128 tokens" in cut.warnings[0] and not whole.warnings
+@pytest.mark.parametrize(
+    ("name", "task", "params"),
+    [("tagger", "token-classification", {}), ("entailer", "zero-shot-classification", LABELS)],
+)
+def test_a_pipeline_cuts_a_text_only_if_it_may(model, name, task, params):
+    long = ["cat " * 200]
+    with inline(model(name), defaults=params) as omni:
+        refusal, cut = together(omni, [*long, *asking("text", long, truncation=True)])
+    assert isinstance(refusal, InvalidRequest) and "128 tokens" in str(refusal)
+    assert_stock([cut], task, model(name), long, **params)
 
 
 @pytest.mark.parametrize(

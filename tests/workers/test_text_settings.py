@@ -79,6 +79,14 @@ def test_a_models_length_and_stop_strings_are_a_requests_defaults(others, tmp_pa
     assert (cut.token_ids, whole.token_ids) == (tokens[:7], tokens)
 
 
+def test_an_end_that_the_model_forces_at_max_tokens_is_reported_as_a_cut(tmp_path):
+    model = tiny()
+    model.generation_config.update(forced_eos_token_id=2, max_new_tokens=3)
+    with serving(model, tmp_path) as omni:
+        (cut,) = answers(omni, ask([5, 6]))
+    assert (cut.token_ids, cut.finish_reason) == (generated(model, [5, 6]), "length")
+
+
 def test_a_setting_that_cannot_be_applied_is_refused_until_it_is_turned_off(tmp_path):
     model = tiny()
     model.generation_config.update(max_time=5.0, token_healing=True)

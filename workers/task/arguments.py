@@ -18,6 +18,8 @@ from ...transport.errors import InvalidRequest, unknown
 from ...transport.messages import Signature
 
 WINDOW_S = 30  # the most that whisper hears at once
+# These pipelines always cut a long text, so the engine applies their `truncation`.
+CUTTING = ("token-classification", "zero-shot-classification")
 _SPEECH = "automatic-speech-recognition"
 _TYPES: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(("text", "text_pair", "question", "query"), (str, "a string")),
@@ -86,6 +88,8 @@ class Arguments:
     def call(self, named: dict[str, Any]) -> Any:
         rest = dict(named)
         first = rest.pop(self._needs[0])
+        if self._task in CUTTING:
+            rest.pop("truncation", None)
         if "text_pair" in rest:
             first = {"text": first, "text_pair": rest.pop("text_pair")}
         if "questions" in rest:

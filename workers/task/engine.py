@@ -17,7 +17,7 @@ from ..engine import Job
 from ..finite import require_finite
 from ..model import LOADING, ModelEngine, global_generators, tensors_of, weight_bytes
 from ..scheduler import Limits, Need
-from .arguments import Arguments
+from .arguments import CUTTING, Arguments
 from .merge import UNMERGED, Merger
 from .run import Run, intercept
 from .trained import check_head, check_weights
@@ -25,7 +25,6 @@ from .whisper import skip_silence
 
 _MAKES = {"automatic-speech-recognition": "transcript", "text-to-audio": "audio"}
 _REFUSALS = (ValueError, TypeError, KeyError, PipelineException)  # how pipelines refuse an argument
-_CUTTING = ("token-classification", "zero-shot-classification")
 
 
 class TaskEngine(ModelEngine[Run]):
@@ -152,9 +151,14 @@ class TaskEngine(ModelEngine[Run]):
                 f"the text has the token {highest}, and the model's token ids are below "
                 f"{self._vocabulary}"
             )
-        uncut = "stride" in job.params or "stride" in job.inputs
-        if length == most and self._task in _CUTTING and not uncut:
-            job.warnings = [f"the text fills the model's {most} tokens; any more of it was cut"]
+        given = job.params | job.inputs
+        allowed = given.get("truncation") or given.get("stride") is not None
+        if length == most and self._task in CUTTING and not allowed:
+            stride = ", or `stride` to read it all" * (self._task == "token-classification")
+            raise InvalidRequest(
+                f"the text fills the model's {most} tokens, and any more of it would be cut; "
+                f"set `truncation` to allow that{stride}"
+            )
 
 
 def _vocabulary(model: Any) -> int | None:

@@ -44,6 +44,7 @@ class TextEngine(ControlledEngine[Writing]):
             model = self.model = self._load()
             vision = load_vision(options, hub, self._class, model)
         settle(model.generation_config, options.generation_config)
+        self._forced_end = model.generation_config.forced_eos_token_id  # at `max_tokens`
 
         longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         longest = longest if longest and longest > 0 else None  # XLNet says -1
@@ -167,6 +168,8 @@ class TextEngine(ControlledEngine[Writing]):
         output = job.state.output()
         output["weight_version"] = self._weights.version
         short = len(output["token_ids"]) < job.settled_params["max_tokens"]
+        if not short and output["token_ids"][-1:] == [self._forced_end]:
+            output["finish_reason"] = "length"
         if output["finish_reason"] == "length" and short:
             job.warnings.append(f"the text was cut at max_model_len ({self._length} tokens)")
         if job.state.gives_cache:

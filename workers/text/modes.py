@@ -33,7 +33,8 @@ class Mode:
             return self.layout.token_bytes
         config = model.config.get_text_config()
         layers = getattr(config, "num_hidden_layers", 1)
-        return int(2 * layers * config.hidden_size * model.dtype.itemsize)  # as if none were shared
+        width = getattr(config, "hidden_size", 0) or model.get_input_embeddings().weight.shape[1]
+        return int(2 * layers * width * model.dtype.itemsize)  # as if none were shared
 
     def runner(self, model: Any, options: TextOptions, capacity: int) -> Runner:
         record = cuda_graph if self.records(model, options) else None
