@@ -258,6 +258,8 @@ class ModelOptions(StageOptions, frozen=True, kw_only=True):
     that have no `lora`; `lora: {}` turns it off."""
     lora_scale: Scale | None = None
     """The scale of `lora_path` for those requests. Default: `1`."""
+    partial_loras: bool = False
+    """Load an adapter even if some of its keys match no layer of the model."""
     max_cpu_loras: Count = 8
     """Adapters that a replica keeps loaded, on the model's device."""
 

@@ -55,6 +55,7 @@ class Loras:
         self._loader = loader
         self._refusal = options.lora_refusal
         self._most = options.max_cpu_loras
+        self._allows_partial = options.partial_loras
         self._scale = 1.0 if options.lora_scale is None else options.lora_scale
         self._ids = (f"{ADAPTER_PREFIX}{number:09}" for number in itertools.count())
         self._named: dict[str, Adapter] = {}
@@ -196,6 +197,12 @@ class Loras:
         try:
             with LOADING, self.rewiring():
                 adapter.unmatched = self._loader.load(adapter, self.layers)
+                if adapter.unmatched and not self._allows_partial:
+                    self.layers.remove(adapter.id)
+                    raise InvalidRequest(
+                        f"no layer of the model matches {listed(adapter.unmatched)}. It may be "
+                        "for another model; the stage's `partial_loras: true` loads the rest"
+                    )
         except Exception as error:
             if is_out_of_memory(error):
                 raise

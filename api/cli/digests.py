@@ -22,7 +22,7 @@ SCHEDULING = frozenset(
         *("retries", "max_restarts", "restart_backoff", "http_retries", "http_backoff"),
         *("max_batch_size", "batch_key", "rows_per_step", "step_execution", "prefill_chunk"),
         *("prefix_reuse", "prompt_cache_memory", "cuda_graphs", "compile", "max_cpu_loras"),
-        *("offload", "pin_memory", "vae_slicing", "parallel_loading"),
+        *("offload", "pin_memory", "vae_slicing", "parallel_loading", "partial_loras"),
         "revision",  # the commit that it leads to is compared once the model has loaded
     }
 )

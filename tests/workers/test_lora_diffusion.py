@@ -157,7 +157,7 @@ def test_the_pipelines_own_scale_combines_as_in_stock_and_reaches_no_neighbour(
 
 def test_the_prompt_cache_serves_no_adapted_text_encoder_and_keeps_serving_others(sd):
     choices = [None, WORDS, {"words": 0.4}, A, WORDS, None]
-    stats = sd.check(*(sd.ask(lora, 2) for lora in choices))
+    stats = sd.check(*(sd.ask(lora, 0) for lora in choices))
     hits = [each.counts.get("prompt_cache_hits", 0) for each in stats]
     assert hits[1:] == [0, 0, 2, 0, 2]
 

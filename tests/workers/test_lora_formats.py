@@ -37,9 +37,9 @@ def stages(tmp_path_factory):
     with ExitStack() as stack:
 
         @functools.cache
-        def stage(name):
-            folder = tmp_path_factory.mktemp(name)
-            return stack.enter_context(bench(name, folder, max_batch_size=1, rows_per_step=None))
+        def stage(name, **options):
+            options |= {"max_batch_size": 1, "rows_per_step": None}
+            return stack.enter_context(bench(name, tmp_path_factory.mktemp(name), **options))
 
         yield stage
 
@@ -336,7 +336,7 @@ def test_load_kwargs_reach_wans_second_transformer(stages, tmp_path):
 
 
 def test_a_partly_matching_adapter_loads_and_lists_the_other_keys(stages, tmp_path):
-    stage = stages("sd")
+    stage = stages("sd", partial_loras=True)
     names = "unet.absent.to_q", "text_encoder.encoder.layers.7.mlp.fc1", "text_encoder_2.fc1"
     strays = pairs(dict.fromkeys(names, SQUARE), seed=1)
     file = write(tmp_path / "x.safetensors", strays | plain(stage.pipe))
@@ -344,7 +344,7 @@ def test_a_partly_matching_adapter_loads_and_lists_the_other_keys(stages, tmp_pa
 
 
 def test_keys_that_match_nothing_are_told_from_others_with_equal_values(stages, tmp_path):
-    stage = stages("sd")
+    stage = stages("sd", partial_loras=True)
     names = "unet.absent.processor.to_q_lora", "text_encoder.absent.fc1.lora_linear_layer"
     strays = pairs(dict.fromkeys(names, SQUARE), ("down", "up"))
     text = {key: tensor for key, tensor in old_diffusers(stage.pipe).items() if "text" in key}
@@ -373,8 +373,17 @@ def beyond_two_blocks(key):
 def test_fals_format_loads_the_blocks_that_the_model_has(stages, tmp_path):
     layers = double_blocks(19) | single_blocks(38, fused=True) | {"final_layer.linear": (16, WIDTH)}
     tensors = pairs(prefixed(layers, "base_model.model."))
-    unmatched = tried(stages("flux-double"), write(tmp_path / "x.safetensors", tensors))
+    stage = stages("flux-double", partial_loras=True)
+    unmatched = tried(stage, write(tmp_path / "x.safetensors", tensors))
     assert len(unmatched) == 2 * (17 * 14 + 38 * 6) and all(map(beyond_two_blocks, unmatched))
+
+
+def test_an_adapter_that_matches_in_part_is_refused_and_leaves_no_trace(stages, tmp_path):
+    stage = stages("sd")
+    before, strays = stage.state(), pairs({"unet.no_such_block.to_q": SQUARE})
+    with pytest.raises(InvalidRequest, match=r"no_such_block.*partial_loras"):
+        stage.add("x", write(tmp_path / "x.safetensors", plain(stage.pipe) | strays))
+    assert stage.state() == before and stage.listed() == {}
 
 
 NORM = "transformer.transformer_blocks.0.attn.norm_q.weight"
@@ -443,7 +452,7 @@ def original_control(pipe):
 def test_lora_path_may_change_the_model_which_stays_so_through_sleep(name, make, tmp_path):
     file = write(tmp_path / "x.safetensors", make(MODELS[name].build()))
     options = {"lora_path": str(file), "max_batch_size": 1, "rows_per_step": None}
-    with bench(name, tmp_path, **options) as stage:
+    with bench(name, tmp_path, partial_loras=make is original_control, **options) as stage:
         request, pipe = stage.ask(None), stage.family.build()
         pipe.load_lora_weights(file)
         expected = stage.family.stock(pipe, request)
