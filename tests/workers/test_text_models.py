@@ -309,6 +309,13 @@ def test_every_form_of_a_part_gives_the_same_prompt(looker):
     assert text.token_ids == stock.greedy(user("No picture"))
 
 
+def test_a_transparent_picture_is_seen_on_white(looker):
+    omni, stock = looker
+    (output,) = answers(omni, seeing({"prompt": "See", "image": Image.new("RGBA", (32, 32))}))
+    white, black = (stock.greedy(user(Image.new("RGB", (32, 32), c), "See")) for c in ("white", 0))
+    assert output.token_ids == white != black
+
+
 def test_an_images_hidden_states_and_cache_cross(looker):
     omni, stock = looker
     chat = user(picture(3), "Well?")

@@ -69,7 +69,7 @@ def probe(model: Any, max_length: int) -> Layout:
     with _trying(model, "a packed forward"):
         runner = _Watched(model, capacity=128, prefix_reuse=False)
         got = trial.together(runner)
-        takes_embeds = _takes_embeds(model, runner)
+        takes_embeds = _takes_embeds(model, runner, got[0][0])
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
     window = getattr(config, "sliding_window", None) if "sliding_attention" in layer_types else None
     if window and window < max_length and not runner.windowed:
@@ -110,8 +110,9 @@ def _prompts(model: Any) -> list[list[int]]:
     return [torch.randint(count, [length], generator=generator).tolist() for length in (4, 7, 2)]
 
 
-def _takes_embeds(model: Any, runner: PackedRunner) -> bool:
-    """Gemma 3n does not: it looks each id up in every layer."""
+def _takes_embeds(model: Any, runner: PackedRunner, expected: Tensor) -> bool:
+    """Gemma 3n does not: it looks each id up in every layer. `expected` are the first prompt's
+    logits."""
     tokens = _prompts(model)[0]
     embeds = model.get_input_embeddings()(torch.tensor(tokens, device=model.device))
 
@@ -124,7 +125,7 @@ def _takes_embeds(model: Any, runner: PackedRunner) -> bool:
 
     with suppress(Exception):
         given = logits([EMBEDDED] * len(tokens), embeds)
-        return agrees(given, logits(tokens), lambda: logits(tokens))
+        return agrees(given, expected, lambda: logits(tokens))
     return False
 
 
