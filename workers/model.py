@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 # While they load, transformers and accelerate patch torch for all threads. Two inline stages that
 # did so at once would leave it patched.
 LOADING = threading.RLock()
+_ALIGNMENT = 64  # bytes
 
 
 class ModelEngine(Engine[State]):
@@ -63,7 +64,7 @@ class ModelEngine(Engine[State]):
                 if plain and own.is_cpu and not own.untyped_storage().resizable():
                     place = own.data_ptr(), own.dtype, own.shape, own.stride()
                     if place not in copies:
-                        copies[place] = own.data.clone()
+                        copies[place] = _copy_at_same_alignment(own.data)
                     own.data = copies[place]
 
     @property
@@ -76,6 +77,16 @@ class ModelEngine(Engine[State]):
         if self.device.type in ("cuda", "xpu"):
             return torch.accelerator.max_memory_allocated(self.device) / 2**20
         return None
+
+
+def _copy_at_same_alignment(tensor: torch.Tensor) -> torch.Tensor:
+    """CPU kernels sum in an order that depends on the address, so a plain clone would round
+    differently from the stock model."""
+    if not tensor.is_contiguous():
+        return tensor.clone()
+    room = tensor.new_empty(tensor.numel() + _ALIGNMENT)
+    start = (tensor.data_ptr() - room.data_ptr()) % _ALIGNMENT // tensor.itemsize
+    return room[start : start + tensor.numel()].view_as(tensor).copy_(tensor)
 
 
 def global_generators(device: torch.device) -> list[torch.Generator]:

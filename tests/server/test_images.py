@@ -129,11 +129,16 @@ def test_each_picture_has_its_seed_and_the_text_that_was_painted(server, pipe):
 
 @pytest.mark.parametrize("envelope", [None, "extra_body", "extra_params"])
 def test_vllm_omnis_fields_are_applied_wherever_they_stand(server, pipe, envelope):
-    fields = {"seed": 3, "num_inference_steps": 5, "true_cfg_scale": 3.0, "guidance_scale": 2}
+    fields = {"seed": 3, "num_inference_steps": 5, "true_cfg_scale": 3.0}
     fields["negative_prompt"] = "noon sky over desert"
     image = painted(server, **({"seed": None, envelope: fields} if envelope else fields))
     assert distance(image, stock(pipe, **fields)) <= 1
     assert distance(image, stock(pipe, **fields | {"true_cfg_scale": 1})) > 10
+
+
+def test_guidance_that_the_model_ignores_is_refused(server):
+    answer = server.http.post(PAINT, json={"prompt": "sea", "guidance_scale": 2})
+    assert answer.status_code == 400 and "guidance_scale: has no effect" in answer.text
 
 
 def test_partial_images_come_first(server, pipe):

@@ -111,7 +111,7 @@ class Stock:
         assert wave.std() > 0.01 and wave.abs().max() < 1  # neither silent nor clipped
         audio = result["token2wav"].audio
         assert audio.sample_rate == 24_000
-        np.testing.assert_allclose(audio.samples, wave.numpy(), atol=1e-5)
+        np.testing.assert_array_equal(audio.samples, wave.numpy())
 
 
 @pytest.fixture(scope="module")
@@ -328,7 +328,7 @@ def test_the_later_stages_run_alone_and_check_what_they_are_given(folder, stock)
     voice = stock.model.speaker_map["Chelsie"]
     torch.manual_seed(8)
     wave = stock.model.token2wav(torch.tensor([[5, 6, 7]]), voice["cond"], voice["ref_mel"])
-    np.testing.assert_allclose(audio.samples, wave.detach().numpy(), atol=1e-5)
+    np.testing.assert_array_equal(audio.samples, wave.detach().numpy())
     with SyncOrchestrator({"stages": {"talker": stages["talker"]}}) as omni:
         for thoughts in ("words", [], [{"states": torch.zeros(9, 7)}]):
             with pytest.raises(InvalidRequest, match="a thinker of the same model"):

@@ -58,9 +58,9 @@ def test_a_job_of_format_1_resumes_without_repeating_a_finished_row(cli, job, re
     after = lines(job / "out/manifest.jsonl")
     assert after[:3] == finished and all(path.read_bytes() == files[path] for path in files)
     new = {row["inputs"]["prompt"]: row for row in map(json.loads, after[3:])}
-    # The failed row keeps the id, the seed and the text that the first release gave it.
+    # The failed row keeps the id, the seed and the words that the first release gave it.
     assert (new["w4"]["id"], new["w4"]["seed"]) == ("9a453b8edf21d9ff", 219696769056404)
-    assert new["w4"]["stages"]["stamp"]["value"]["text"] == "w1 w1 w1"
+    assert new["w4"]["stages"]["stamp"]["value"]["text"].split() == ["w1"] * 3
     assert "0 finished, 5 finished earlier" in cli(*RESUME, *flags)
 
 

@@ -56,7 +56,8 @@ def choose_mode(pipeline: Pipeline, example: dict[str, Any], first: Run) -> Verd
         return Verdict("exclusive", "its call swaps the shared model's attention processors")
     if pipeline.count_argument:  # a second batch size tells per-row arguments from shared ones
         with suppress(Exception):  # the comparison below still guards the result
-            solo(pipeline, example | {pipeline.count_argument: 2})
+            undecoded = {"output_type": "latent"} if "output_type" in example else {}
+            solo(pipeline, example | undecoded | {pipeline.count_argument: 2})
     calls = first_calls(pipeline, example)
     for call in calls:
         _try_padding(call)
@@ -187,9 +188,9 @@ def _same(run: Run, reference: Run) -> bool:
         return False
     got, expected = _tensors(run), _tensors(reference)
     for index, (mine, theirs) in enumerate(zip(got, expected, strict=False)):
-        if mine.dtype == torch.uint8 and mine.shape == theirs.shape:
+        if mine.shape == theirs.shape and (level := _level(theirs)):
             # The least noise can tip a pixel's value to the next level.
-            got[index] = torch.where((mine.int() - theirs.int()).abs() <= 1, theirs, mine)
+            got[index] = torch.where((mine.float() - theirs).abs() < 1.5 * level, theirs, mine)
     pipeline = run.pipeline
     dtypes = {getattr(module, "dtype", torch.float32) for module in pipeline.modules}
     if dtypes == {torch.float32} and pipeline.device.type == "cpu":
@@ -197,6 +198,14 @@ def _same(run: Run, reference: Run) -> bool:
     return agrees(
         got, expected, lambda: _tensors(solo(pipeline, reference.arguments, reference.seed))
     )
+
+
+def _level(values: torch.Tensor) -> float:
+    """The step between the values of a picture that has been rounded to 8 bits, and otherwise 0."""
+    if not values.is_floating_point():
+        return float(values.dtype == torch.uint8)
+    levels = values.float() * 255
+    return 1 / 255 if torch.allclose(levels, levels.round(), 0, 1e-3) else 0
 
 
 def _barely_differs(got: torch.Tensor, expected: torch.Tensor) -> bool:
