@@ -117,7 +117,9 @@ MODELS = FAMILIES | {
         "Flux 2", "Flux2KleinPipeline", _flux2, _IMAGE | {"text_encoder_out_layers": [1]}, _prompt
     ),
     # Converters hard-code the width of Flux's single blocks, and of no other layer.
-    "flux-double": Family("Flux", "FluxPipeline", lambda: _flux(num_single_layers=0), _IMAGE),
+    "flux-double": Family(
+        "Flux", "FluxPipeline", lambda: _flux(num_single_layers=0), _IMAGE, _prompt
+    ),
     # It takes a control image only once an adapter has widened its input.
     "flux-control": Family(
         "Flux Control",

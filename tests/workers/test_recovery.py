@@ -151,7 +151,9 @@ def test_a_nan_late_in_a_long_prompt_does_not_keep_its_neighbours_starting_over(
     with text.serve(model, device="cpu", inline=True, prefix_reuse=False) as omni:
         prompts = [f"a{long}", f"b{long} poison"]
         good, bad = answers(omni, *(ask(prompt, max_tokens=30) for prompt in prompts))
-    assert "NaN or infinity" in str(bad) and good.token_ids == text.Stock(model).greedy(prompts[0], 30)
+    assert "NaN or infinity" in str(bad) and good.token_ids == text.Stock(model).greedy(
+        prompts[0], 30
+    )
 
 
 def test_a_writer_that_runs_out_of_tokens_while_reasoning_gives_way_to_the_fallback(qwen):
