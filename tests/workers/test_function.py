@@ -147,7 +147,8 @@ async def test_a_module_on_the_callers_path_can_be_called(tmp_path, monkeypatch)
         assert (await omni.generate("ab"))["f"].value == "abab"
 
 
-async def test_out_of_memory_halves_the_batch_and_it_grows_back(tmp_path):
+async def test_out_of_memory_halves_the_batch_and_it_grows_back(tmp_path, monkeypatch):
+    monkeypatch.setattr("omnistage.orchestrator.replica.QUICK_S", 0)  # so each burst is one frame
     log = tmp_path / "log"
     async with Orchestrator(one("fits", batched=True, defaults={"log": log})) as omni:
 
