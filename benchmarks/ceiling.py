@@ -76,17 +76,17 @@ def _bare() -> Iterator[Callable[[Any, int, int], int]]:
 
 
 @contextmanager
-def _hosted(stage: dict[str, Any], encrypted: bool) -> Iterator[dict[str, Any]]:
+def _hosted(stage: dict[str, Any]) -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "p.yaml")).write_text(json.dumps({"stages": {"f": stage}}))
         (key := Path(folder, "key")).write_text(secrets.token_hex(32))
-        flags = ["--listen", "tcp://127.0.0.1:0", *["--key-file", str(key)] * encrypted]
+        flags = ["--listen", "tcp://127.0.0.1:0", "--key-file", str(key)]
         command = [sys.executable, "-m", "omnistage", "stage", str(config), "f", *flags]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as host:
             try:
                 assert host.stderr is not None
                 (address,) = re.findall(r"tcp://\S+", host.stderr.readline())
-                yield stage | {"address": address} | ({"key_file": str(key)} if encrypted else {})
+                yield stage | {"address": address, "key_file": str(key)}
             finally:
                 host.terminate()
 
@@ -114,8 +114,7 @@ def _measure(
 
         graphs = {
             "a local stage": {"f": stage},
-            "attached": {"f": stack.enter_context(_hosted(stage, False))},
-            "attached, encrypted": {"f": stack.enter_context(_hosted(stage, True))},
+            "attached, encrypted": {"f": stack.enter_context(_hosted(stage))},
         }
         if work is _requests:
             after = [stage | {"inputs": {"value": f"{name}.value"}} for name in "de"]
