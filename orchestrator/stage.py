@@ -126,6 +126,10 @@ class Stage:
             self._excuse_victims(visit)  # nobody will learn whether it was the cause
             self.dispatch()
 
+    def _fail(self, visit: Visit, error: Exception) -> None:
+        self.cancel(visit)
+        visit.visitor.on_error(self.name, reported(error, self.name))
+
     async def finish_maps(self) -> None:
         """Return once no `each` map is partly done, so that a change cannot split its items.
         Meanwhile, only the items of those maps are dispatched."""
@@ -213,8 +217,7 @@ class Stage:
                 visit.hint = self.options.batch_hint(inputs, visit.params)
             chosen = cheapest(visit, usable, batch, spare=spare, ranked=self._ranked)
         except Exception as error:
-            self.cancel(visit)
-            visit.visitor.on_error(self.name, reported(error, self.name))
+            self._fail(visit, error)
             return True
         if chosen is None:
             return False
@@ -271,8 +274,7 @@ class Stage:
             try:
                 visit.supply.send(visit.id, visit.replica.client)
             except Exception as error:
-                self.cancel(visit)
-                visit.visitor.on_error(self.name, reported(error, self.name))
+                self._fail(visit, error)
 
     def on_message(self, replica: Replica, visit: Visit | None, message: Report) -> None:
         if visit is not None and visit.replica is None:  # the message has ended its attempt
@@ -303,8 +305,7 @@ class Stage:
             elif visit.owner:
                 visit.owner.crash(error)
             else:
-                self.cancel(visit)
-                visit.visitor.on_error(self.name, reported(error, self.name))
+                self._fail(visit, error)
         if self._line.size or self._suspects.size:
             self.dispatch()
 

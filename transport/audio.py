@@ -9,8 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from .recordings import Source
-from .recordings import frames as frames
+from .recordings import Source, frames
 
 MAX_SAMPLES = 10**9  # of all channels together: 2.9 hours of 48 kHz stereo, and just under 4 GiB
 _RESAMPLED_AT_ONCE = 2**20

@@ -26,7 +26,7 @@ class Effects:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        self._answers: dict[Hashable, bool] = {}
+        self._answers: set[Hashable] = set()  # the keys of `_matters`
 
     def ignored(self, arguments: dict[str, Any]) -> list[str]:
         """The names of those arguments that ask for guidance and change nothing."""
@@ -50,7 +50,7 @@ class Effects:
                 for value in _test_values(name, given[name])
             )
             matters = not one or one != other
-            self._answers[similar if matters else same] = matters
+            self._answers.add(similar if matters else same)
         return similar in self._answers
 
 
