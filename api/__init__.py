@@ -14,14 +14,13 @@ from .orchestrator.results import (
     WeightUpdate,
 )
 from .orchestrator.sync import SyncOrchestrator
-from .stages.diffusion import DiffusionOutput, Trajectory
 from .stages.extension import WorkerExtension, rpc_method
-from .stages.function import FunctionOutput
-from .stages.lora import Lora
-from .stages.openai import OpenAIOutput
-from .stages.task import TaskOutput
-from .stages.text import TextOutput, Usage
-from .transport.audio import Audio
+from .stages.options.lora import Lora
+from .stages.types.diffusion import DiffusionOutput, Trajectory
+from .stages.types.function import FunctionOutput
+from .stages.types.openai import OpenAIOutput
+from .stages.types.task import TaskOutput
+from .stages.types.text import TextOutput, Usage
 from .transport.errors import (
     Aborted,
     ConfigError,
@@ -34,6 +33,7 @@ from .transport.errors import (
     StageError,
 )
 from .transport.messages import Chunk, Preview, Progress, StageStats, TextDelta
+from .transport.values.audio import Audio
 
 __all__ = [
     "Aborted",

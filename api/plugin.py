@@ -3,27 +3,27 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .stages.convert import convert
-from .stages.media import as_seen
-from .stages.options import Count, ModelOptions, Seed, StageOptions
+from .stages.options.common import Count, ModelOptions, Seed, StageOptions
+from .stages.options.convert import convert
 from .transport.messages import Ready, Signature
-from .workers.engine import Engine, Job
-from .workers.finite import require_finite
-from .workers.inlet import Inlet
-from .workers.scheduler import Limits, Need
+from .transport.values.media import as_seen
+from .workers.runtime.engine import Engine, Job
+from .workers.runtime.finite import require_finite
+from .workers.runtime.inlet import Inlet
+from .workers.runtime.scheduler import Limits, Need
 
 if TYPE_CHECKING:
-    from .workers.decoder import Context, Decoder, Reading
-    from .workers.model import LOADING, ModelEngine, weight_bytes
-    from .workers.text.answer import Detokenizer
-    from .workers.turns import Turns
+    from .workers.model.decoder import Context, Decoder, Reading
+    from .workers.model.engine import LOADING, ModelEngine, weight_bytes
+    from .workers.model.parking import Turns
+    from .workers.text.output.answer import Detokenizer
 
 # These are imported on first use, as they may load torch: name them only in an engine's file.
 _FOR_MODELS = {
-    "decoder": ("Context", "Decoder", "Reading"),
-    "model": ("LOADING", "ModelEngine", "weight_bytes"),
-    "text.answer": ("Detokenizer",),
-    "turns": ("Turns",),
+    "model.decoder": ("Context", "Decoder", "Reading"),
+    "model.engine": ("LOADING", "ModelEngine", "weight_bytes"),
+    "text.output.answer": ("Detokenizer",),
+    "model.parking": ("Turns",),
 }
 
 __all__ = [

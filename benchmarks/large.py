@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from omnistage import Request, SyncOrchestrator
-from omnistage.orchestrator.config import load_config
-from omnistage.stages.diffusion import DiffusionOptions
-from omnistage.workers.diffusion.loading import load_pipe
+from omnistage.orchestrator.config.schema import load_config
+from omnistage.stages.types.diffusion import DiffusionOptions
+from omnistage.workers.diffusion.load.pipeline import load_pipe
 from training.landscapes import KINDS, caption
 
 from .race import all_at_once, race

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from omnistage import Request, SyncOrchestrator
 from omnistage.cli.overrides import overridden
-from omnistage.orchestrator.config import load_config
-from omnistage.orchestrator.sources import read_source
+from omnistage.orchestrator.config.loading import read_source
+from omnistage.orchestrator.config.schema import load_config
 from omnistage.stage_configs.quickstart import caption
 from training.sentences import SENTENCES
 

@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from omnistage.workers.rounding import rounding_noise
+from omnistage.workers.model.tolerance import rounding_noise
 
 
 def save_random_model(

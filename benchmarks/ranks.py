@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from omnistage import Request, SyncOrchestrator
-from omnistage.orchestrator.sources import SHIPPED
+from omnistage.orchestrator.config.loading import SHIPPED
 
 from .race import all_at_once, race, same_pictures
 

@@ -14,7 +14,7 @@ import torch
 from diffusers import DiffusionPipeline
 
 from omnistage import SyncOrchestrator
-from omnistage.orchestrator.sources import SHIPPED
+from omnistage.orchestrator.config.loading import SHIPPED
 from training.landscapes import KINDS, caption
 
 from .dynamic import DynamicBatcher, Job

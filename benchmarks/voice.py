@@ -6,8 +6,8 @@ from statistics import median
 from typing import NamedTuple
 
 from omnistage import Audio, ItemDone, Result, StageDone, SyncOrchestrator
-from omnistage.orchestrator.sentences import Sentences
-from omnistage.orchestrator.sources import Source, read_source
+from omnistage.orchestrator.config.loading import Source, read_source
+from omnistage.orchestrator.request.sentences import Sentences
 from omnistage.stage_configs.voice_chat import Voice
 
 from .race import race

@@ -17,20 +17,20 @@ import msgspec
 from msgspec import Struct
 from msgspec import inspect as types
 
-from omnistage.orchestrator.config import _Document
-from omnistage.stages import STAGE_TYPES
-from omnistage.stages.acceleration import AttentionOptions, Cache, Selector
-from omnistage.stages.diffusion import DiffusionOptions, Wishes
-from omnistage.stages.edges import Condition, Edge
-from omnistage.stages.function import FunctionOptions
-from omnistage.stages.loading import Component
-from omnistage.stages.openai import OpenAIOptions, OpenAIRequest
-from omnistage.stages.options import ModelOptions, Placement, Size, StageOptions
-from omnistage.stages.parallel import DiffusionParallel, Hsdp, TextParallel
-from omnistage.stages.serving import Route, Routes, ServeOptions
-from omnistage.stages.sites import Resources
-from omnistage.stages.task import TaskOptions
-from omnistage.stages.text import TextOptions, TextRequest
+from omnistage.orchestrator.config.schema import _Document
+from omnistage.stages.options.common import ModelOptions, Placement, Size, StageOptions
+from omnistage.stages.options.edges import Condition, Edge
+from omnistage.stages.options.parallel import DiffusionParallel, Hsdp, TextParallel
+from omnistage.stages.options.serving import Route, Routes, ServeOptions
+from omnistage.stages.options.sites import Resources
+from omnistage.stages.types import STAGE_TYPES
+from omnistage.stages.types.diffusion import DiffusionOptions, Wishes
+from omnistage.stages.types.diffusion_acceleration import AttentionOptions, Cache, Selector
+from omnistage.stages.types.diffusion_loading import Component
+from omnistage.stages.types.function import FunctionOptions
+from omnistage.stages.types.openai import OpenAIOptions, OpenAIRequest
+from omnistage.stages.types.task import TaskOptions
+from omnistage.stages.types.text import TextOptions, TextRequest
 
 PAGE = Path(__file__).with_name("config.md")
 INTRODUCTION = """\

@@ -12,13 +12,12 @@ from msgspec import msgpack, structs
 
 from ..stages.client import GONE_S
 from ..stages.cpus import usable_cpus
-from ..stages.launching import launch
-from ..stages.options import StageOptions, size_in_bytes
+from ..stages.launch.start import launch
+from ..stages.options.common import StageOptions, size_in_bytes
+from ..stages.options.sites import Site
 from ..stages.pins import conflicts, hub_pins
-from ..stages.sites import Site
 from ..transport.codec import EncodeError
 from ..transport.errors import ConfigError, OmniError, StageDied
-from ..transport.listener import Listener
 from ..transport.messages import (
     Abort,
     Call,
@@ -29,15 +28,16 @@ from ..transport.messages import (
     Failed,
     Fault,
     Hello,
+    InputChunks,
     Load,
     Message,
-    Pieces,
     Ready,
     Reply,
     Shutdown,
     Submit,
 )
-from .restarts import RestartPolicy
+from ..transport.tcp.listener import Listener
+from .replicas.restarts import RestartPolicy
 
 log = logging.getLogger("omnistage")
 LET_GO_S = 30.0  # for the requests of a peer that has gone; then the process is replaced
@@ -185,8 +185,8 @@ class Host:
         try:
             self._link.send(message)
         except EncodeError as error:  # over this machine's `max_payload`
-            assert isinstance(message, Submit | Call | Pieces)
-            if isinstance(message, Pieces):
+            assert isinstance(message, Submit | Call | InputChunks)
+            if isinstance(message, InputChunks):
                 self._link.kill(f"was ended: {error}")
             else:
                 self._listener.send(peer, Failed(message.id, Fault("InvalidRequest", str(error))))

@@ -10,21 +10,21 @@ from typing import Self, TypeVar
 import anyio
 from msgspec import structs
 
-from ..stages.launching import prepare
-from ..stages.options import MAX_REPLICAS
+from ..stages.launch.start import prepare
+from ..stages.options.common import MAX_REPLICAS
 from ..transport.errors import Aborted, InvalidRequest, OmniError, unknown
 from ..transport.messages import Signature
-from .arguments import Precedents, checked_integer, checked_seconds, optional_seconds
-from .config import load_config
-from .decisions import deciders
-from .entrance import Entrance
-from .flight import Flight
-from .hooks import hook_stages
+from .config.arguments import Precedents, checked_integer, checked_seconds, optional_seconds
+from .config.loading import ConfigLike
+from .config.schema import load_config
+from .pool.pool import StagePool
+from .replicas.threads import ThreadShares
+from .request.admission import Admission
+from .request.conditions import deciders
+from .request.hooks import hook_stages
+from .request.runner import RequestRunner
 from .results import Failure, ReplicaHealth
 from .signals import Signals
-from .sources import ConfigLike
-from .stage import Stage
-from .threads import ThreadShares
 
 log = logging.getLogger("omnistage")
 OnFailure = TypeVar("OnFailure", bound=Callable[[Failure], object])
@@ -36,10 +36,12 @@ class Lifecycle:
     def __init__(self, config: ConfigLike, *, handle_signals: bool = False) -> None:
         self.config = load_config(config)
         threads = ThreadShares(self.config.stages.values())
-        self._entrance = Entrance(self.config.max_active)
+        self._entrance = Admission(self.config.max_active)
         after = self.config.graph.after
         self._stages = {
-            name: Stage(name, options, threads, bool(after[name]), self._entrance, self._on_change)
+            name: StagePool(
+                name, options, threads, bool(after[name]), self._entrance, self._on_change
+            )
             for name, options in self.config.stages.items()
         }
         self._hooks = hook_stages(self.config, threads)
@@ -47,7 +49,7 @@ class Lifecycle:
         self._all_stages = [*self._stages.values(), *(each.stage for each in self._hooks.values())]
         self._signatures: dict[str, Signature] = {}
         self._precedents = Precedents(self.config)
-        self._flights: dict[str, Flight] = {}
+        self._flights: dict[str, RequestRunner] = {}
         self._state = "new"
         self._room = asyncio.Event()  # set whenever a flight ends
         self._callbacks: list[Callable[[Failure], object]] = []
@@ -77,7 +79,7 @@ class Lifecycle:
             await prepare(self.config.stages.values())
             if self._state == "starting":
                 for stage in self._stages.values():
-                    stage.fleet.start()
+                    stage.replica_set.start()
                 for hooks in self._hooks.values():
                     hooks.start(self.config.origin, self._on_loaded)
             await self._loaded
@@ -88,12 +90,12 @@ class Lifecycle:
             raise
         self._state = "running"
 
-    def _on_change(self, stage: Stage, failure: Failure | None) -> None:
+    def _on_change(self, stage: StagePool, failure: Failure | None) -> None:
         """A replica is ready, was removed, or has died."""
         if failure is None:
             self._signatures[stage.name] = stage.signature
             self._precedents = Precedents(self.config)
-            self._entrance.resize(sum(each.places for each in self._stages.values()))
+            self._entrance.resize(sum(each.capacity for each in self._stages.values()))
         else:
             for callback in self._callbacks:
                 self._spawn(self._tell(callback, failure))
@@ -140,7 +142,7 @@ class Lifecycle:
     async def _exited(self) -> None:
         with anyio.CancelScope(shield=True):
             for stage in self._all_stages:
-                await stage.fleet.exited()
+                await stage.replica_set.exited()
 
     def kill(self) -> None:
         """Aborts every request and kills every stage, without waiting."""
@@ -211,14 +213,14 @@ class Lifecycle:
         """Returns once the new replicas are ready, or the spare ones have drained and gone."""
         count = checked_integer("replicas", replicas, 1, MAX_REPLICAS)
         limit = optional_seconds("drain", drain)
-        await self._stage(stage).fleet.scale(count, limit)
+        await self._stage(stage).replica_set.scale(count, limit)
 
     async def restart(self, stage: str, *, drain: float | None = None) -> None:
         """Drains and restarts a stage's replicas one at a time, failed ones included."""
         limit = optional_seconds("drain", drain)
-        await self._stage(stage).fleet.restart(limit)
+        await self._stage(stage).replica_set.restart(limit)
         if (hooks := self._hooks.get(stage)) and hooks.problem():
-            await hooks.stage.fleet.restart(limit)
+            await hooks.stage.replica_set.restart(limit)
 
     def health(self) -> dict[str, list[ReplicaHealth]]:
         health = {name: [r.health() for r in each.replicas] for name, each in self._stages.items()}
@@ -229,7 +231,7 @@ class Lifecycle:
                 ]
         return health
 
-    def _stage(self, name: str) -> Stage:
+    def _stage(self, name: str) -> StagePool:
         self._check_running()
         if not isinstance(name, str) or name not in self._stages:
             raise InvalidRequest(unknown("stage", name, self._stages))

@@ -12,10 +12,10 @@ from typing import Any
 import anyio
 from msgspec.structs import replace
 
-from ..stages.line import Shares
+from ..stages.queue import TenantShares
 from ..transport.errors import InvalidRequest, OmniError, Overloaded
-from ..transport.values import IMMUTABLE
-from .arguments import (
+from ..transport.values.copying import IMMUTABLE
+from .config.arguments import (
     as_submitted,
     checked_integer,
     checked_label,
@@ -26,15 +26,15 @@ from .arguments import (
     wanted_outputs,
     with_integer_seeds,
 )
-from .config import Config
-from .control import Control
+from .config.loading import ConfigLike
+from .config.schema import Config
+from .config.subgraph import Subgraph
+from .control.model import Control
 from .faults import reported
-from .feed import Feed, Item, Requests
-from .flight import Flight, OnEvent, Watch
-from .mailbox import Mailbox
-from .parts import Part
+from .request.mailbox import Mailbox
+from .request.many import Feed, Item, Requests
+from .request.runner import OnEvent, RequestRunner, Watch
 from .results import Event, Inputs, Outcome, Outputs, Params, Request, Result, SeedLike
-from .sources import ConfigLike
 
 MAX_PRIORITY = 100
 
@@ -46,7 +46,7 @@ class Orchestrator(Control):
         super().__init__(config, handle_signals=handle_signals)
         self._numbers = itertools.count()
         self._calls = itertools.count()
-        self._shares = Shares()  # of max_requests
+        self._shares = TenantShares()  # of max_requests
         self._random = random.Random()  # a user's random.seed() must not repeat the drawn seeds
 
     async def generate(
@@ -137,7 +137,7 @@ class Orchestrator(Control):
             "cache_salt": cache_salt,
         }
 
-        def launch(item: Item, on_end: Callable[[Outcome], None]) -> Flight:
+        def launch(item: Item, on_end: Callable[[Outcome], None]) -> RequestRunner:
             own = item if isinstance(item, Request) else Request(item)
             unset = {name: value for name, value in common.items() if getattr(own, name) is None}
             return self._launch(replace(own, **unset), None, on_end)
@@ -170,7 +170,7 @@ class Orchestrator(Control):
     @property
     def concurrency(self) -> int:
         """How many requests at once keep every stage's batches full."""
-        return min(self.config.max_requests, sum(s.places for s in self._stages.values()))
+        return min(self.config.max_requests, sum(s.capacity for s in self._stages.values()))
 
     async def abort(self, request_id: str) -> bool:
         """Stops a request at its next step. False if no such request is running."""
@@ -186,8 +186,8 @@ class Orchestrator(Control):
         keep_items: bool = True,
         *,
         watch: Watch | None = None,
-        part: Part | None = None,
-    ) -> Flight:
+        part: Subgraph | None = None,
+    ) -> RequestRunner:
         """Checks the request, and puts it in line at the entrance."""
         if self._state != "running":
             self._check_running()
@@ -225,7 +225,7 @@ class Orchestrator(Control):
             # The others may do without it, which is known when their turn comes.
             if not stage.options.optional and name not in config.graph.skippable:
                 stage.check_open(sys.maxsize, own)
-        flight = flights[id] = Flight(
+        flight = flights[id] = RequestRunner(
             id, seed, config, self._stages, deciders, inputs, params, on_event,
             partial(self._forget, id, on_end), outputs or config.outputs, timeout, priority,
             keep_items, self._timeline, watch, tenant, salt,

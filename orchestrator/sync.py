@@ -13,11 +13,11 @@ import anyio.to_thread
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from ..transport.errors import Aborted
-from .arguments import optional_seconds
+from .config.arguments import optional_seconds
+from .config.loading import ConfigLike
 from .lifecycle import OnFailure
 from .orchestrator import Orchestrator
 from .results import Event, Failure, Inputs, Outcome, ReplicaHealth, Request, Result
-from .sources import ConfigLike
 
 T = TypeVar("T")
 P = ParamSpec("P")

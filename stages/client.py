@@ -31,13 +31,13 @@ from ..transport.messages import (
     Stepped,
     Taken,
 )
-from ..transport.parcels import opened
 from ..transport.rpc import Calls
-from .attached import Claim
-from .launching import launch
-from .link import LEAVE_S, TERMINATE_S, error_of
-from .options import StageOptions
-from .process import log
+from ..transport.values.references import opened
+from .launch.attached import Claim
+from .launch.link import LEAVE_S, TERMINATE_S, error_of
+from .launch.process import log
+from .launch.start import launch
+from .options.common import StageOptions
 
 KILL_S = 5.0  # from SIGKILL to giving up: a process that waits on a driver cannot be ended
 GONE_S = LEAVE_S + TERMINATE_S + KILL_S  # from Shutdown to giving up

@@ -11,13 +11,13 @@ import msgspec
 import numpy as np
 from msgspec import Raw, Struct, msgpack, structs
 
-from . import blocks
-from .audio import Audio
-from .blocks import Block
 from .messages import Died, Failed, Message, Share
-from .parcels import Parcel
-from .segments import MIN_BYTES, Borrower, Loan, Pool, private_view
-from .values import IMMUTABLE, MAX_VALUE_BYTES, copier
+from .values import blocks
+from .values.audio import Audio
+from .values.blocks import Block
+from .values.copying import IMMUTABLE, MAX_VALUE_BYTES, copier
+from .values.references import ValueReference
+from .values.shared_memory import MIN_BYTES, Borrower, Loan, Pool, private_view
 
 MAX_BYTES = MAX_VALUE_BYTES
 MAX_DEPTH = 256
@@ -153,7 +153,7 @@ class Codec:
         return path, value
 
     def _split(self, value: Any) -> tuple[int, Block, blocks.Bytes] | None:
-        if not isinstance(value, Parcel):
+        if not isinstance(value, ValueReference):
             return blocks.split(value, self._reserve)
         data = value.block.data or b""
         self._reserve(data.size if isinstance(data, Loan) else len(data))
@@ -167,7 +167,7 @@ class Codec:
             return _plain(value)
         code, block, data = parts
         place: Any = data.data
-        loan = value.block.data if isinstance(value, Parcel) else None
+        loan = value.block.data if isinstance(value, ValueReference) else None
         if not self._local:
             place = private_view(loan).data if isinstance(loan, Loan) else place
             if self._sets_aside and len(place) >= MIN_BYTES:
@@ -200,7 +200,7 @@ class Codec:
         if block.data is None and self._sets_aside:
             block.data = self._ahead.pop(0)
         if self.seals:
-            parcel = Parcel(code, block)
+            parcel = ValueReference(code, block)
             if isinstance(block.data, Loan):
                 block.data = self.borrower.hold(block.data, parcel)
             return parcel

@@ -125,7 +125,7 @@ class Submit(Tagged, frozen=True):
     followed: bool = False  # a later stage is to read from it
     piped: bool = False  # one does so while it runs, and it waits if that one is behind
     output_wanted: bool = True  # False if its events are all that anybody reads
-    inlet: str | None = None  # the input that follows in Pieces
+    inlet: str | None = None  # the input that follows in InputChunks
     tenant: str | None = None  # whose fair share it counts against
     cache_salt: str | None = None  # only requests with equal salts may share cached prefixes
     crowd: int = 0  # the requests under way when an earlier attempt ran out of memory
@@ -141,7 +141,7 @@ class Share(Tagged, frozen=True):
     params: dict[str, Any]
 
 
-class Pieces(Tagged, frozen=True):
+class InputChunks(Tagged, frozen=True):
     """More of a request's streamed input."""
 
     id: int
@@ -301,7 +301,7 @@ class Release(Tagged, frozen=True):
 
 
 Message = (
-    Load | Submit | Share | Pieces | Credit | Abort | Call | Step | Threads | Shutdown
+    Load | Submit | Share | InputChunks | Credit | Abort | Call | Step | Threads | Shutdown
     | Hello | Downloading | Ready | Emit | Taken | Stepped | Dropped | Done | Reply | Failed | Died
     | Rendezvous | Release
 )  # fmt: skip

@@ -12,14 +12,14 @@ from contextlib import contextmanager
 from setproctitle import setproctitle
 
 from ..stages.callables import own_the_process
-from ..stages.sites import KEY_VARIABLE
+from ..stages.options.sites import KEY_VARIABLE
 from ..transport.channel import Channel
 from ..transport.messages import Died
-from ..transport.tcp import TcpChannel
-from . import lifeline, logs
-from .downloads import reporting_downloads
-from .engine import fault_of
-from .serve import greet, load_worker
+from ..transport.tcp.channel import TcpChannel
+from .checkpoints.downloads import reporting_downloads
+from .runtime import lifeline, logs
+from .runtime.engine import fault_of
+from .runtime.serve import greet, load_worker
 
 
 @contextmanager

@@ -4,10 +4,10 @@ from rich.console import Console
 from rich.text import Text
 from rich.tree import Tree
 
-from ..orchestrator.config import Config
-from ..orchestrator.references import REQUEST
-from ..stages.edges import Edge
-from .display import printable
+from ..orchestrator.config.references import REQUEST
+from ..orchestrator.config.schema import Config
+from ..stages.options.edges import Edge
+from .run.display import printable
 
 
 def draw(config: Config) -> None:

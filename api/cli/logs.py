@@ -2,7 +2,7 @@
 
 import logging
 
-from .display import printable
+from .run.display import printable
 
 log = logging.getLogger("omnistage")
 

@@ -6,14 +6,14 @@ import logging
 import sys
 from pathlib import Path
 
-from ..orchestrator.config import load_config
-from ..orchestrator.sources import read_source, shipped_names
+from ..orchestrator.config.loading import read_source, shipped_names
+from ..orchestrator.config.schema import load_config
 from ..transport.errors import ConfigError, InvalidRequest, OmniError, StageDied
 from .check import draw
-from .display import printable
 from .modes import report_modes
 from .overrides import overridden
-from .run import run
+from .run.command import run
+from .run.display import printable
 from .stage import host_stage
 
 

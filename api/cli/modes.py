@@ -3,14 +3,14 @@
 import sys
 from argparse import Namespace
 
+from ..orchestrator.config.loading import Source
 from ..orchestrator.results import ReplicaHealth
-from ..orchestrator.sources import Source
 from ..orchestrator.sync import SyncOrchestrator
 from ..transport.errors import Aborted, OmniError, StageError
-from . import pictures
-from .display import printable
 from .logs import show_warnings
-from .prompts import check_distinct
+from .run import input_files
+from .run.display import printable
+from .run.rows import check_distinct
 
 _UNDECIDED = "until a first request"
 _USUAL_REASONS = {  # a stage gives none for these
@@ -23,9 +23,9 @@ _USUAL_REASONS = {  # a stage gives none for these
 def report_modes(source: Source, args: Namespace) -> int:
     """Returns the exit status."""
     example = {} if args.prompt is None else {"prompt": args.prompt}
-    files = pictures.from_flags(args.file)
+    files = input_files.from_flags(args.file)
     check_distinct(example, files, "--file")
-    example |= pictures.load(files)
+    example |= input_files.load(files)
     show_warnings(args.verbose)
     omni = SyncOrchestrator(source, handle_signals=True)
     print(f"loading {', '.join(omni.config.graph.order)}", file=sys.stderr)

@@ -7,8 +7,8 @@ from typing import Any
 
 from ruamel.yaml.error import YAMLError
 
-from ..orchestrator.sources import Source, parse_yaml
-from ..stages.options import WEIGHT_FILES
+from ..orchestrator.config.loading import Source, parse_yaml
+from ..stages.options.common import WEIGHT_FILES
 from ..transport.errors import ConfigError, unknown
 
 _NAMES = ("model", "call", "revision", "lora_path", "key_file")

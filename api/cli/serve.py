@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 import uvloop
 
-from ..orchestrator.sources import Source
-from ..orchestrator.watched import Watched
-from ..server.access import Access
-from ..server.running import run
+from ..orchestrator.config.loading import Source
+from ..orchestrator.observe.observer import Observer
+from ..server.auth import Access
+from ..server.lifespan import run
 from ..server.service import Service
 from ..transport.errors import ConfigError
 from .logs import show_log
@@ -31,7 +31,7 @@ def serve(source: Source, args: Namespace) -> int:
     api_keys, admin_key = _api_keys(args.api_key), _admin_key(args.admin_key)
     if admin_key in api_keys:
         raise ConfigError("the admin key must differ from every API key")
-    omni = Watched(source)
+    omni = Observer(source)
     tracing = _tracing() if args.otel else None
     show_log(args.verbose)
     with suppress(ValueError, OSError):  # each client takes a descriptor, and 1,024 is usual

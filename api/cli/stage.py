@@ -6,13 +6,13 @@ from argparse import Namespace
 
 import uvloop
 
-from ..orchestrator.config import load_stage
+from ..orchestrator.config.loading import Source
+from ..orchestrator.config.schema import load_stage
 from ..orchestrator.host import Host
 from ..orchestrator.signals import Signals
-from ..orchestrator.sources import Source
-from ..stages.sites import key_for
-from ..transport.addresses import endpoint
+from ..stages.options.sites import key_for
 from ..transport.errors import ConfigError
+from ..transport.tcp.addresses import endpoint
 from .logs import show_log
 
 

@@ -13,10 +13,10 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from . import admin, chat, completions, images, native, speech, status, transcriptions, videos
 from .endpoint import Endpoint, Exchange, refused
 from .errors import Refusal
 from .openapi import document
+from .routes import admin, chat, completions, images, native, speech, status, transcriptions, videos
 from .service import Call, Service
 
 

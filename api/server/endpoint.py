@@ -14,9 +14,9 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from . import bodies
-from .access import KeyKind
+from .auth import KeyKind
 from .errors import LATER, ErrorBody, Problem, Refusal, refusal_of
+from .request import bodies
 from .service import Call, Service
 
 EVENTS = "text/event-stream"

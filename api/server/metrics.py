@@ -6,9 +6,9 @@ from functools import cache, partial
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
+from ..orchestrator.observe.observer import Observer, Run
 from ..orchestrator.results import Failure, Outcome, Result
-from ..orchestrator.watched import Run, Watched
-from .answers import usage_in
+from .response.answers import usage_in
 from .store import Store
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2.5, 5)]
@@ -17,7 +17,7 @@ _STATES = ("starting", "ready", "asleep", "draining", "restarting", "failed")
 
 
 class Metrics:
-    def __init__(self, omni: Watched, store: Store) -> None:
+    def __init__(self, omni: Observer, store: Store) -> None:
         self._omni = omni
         self._store = store
         registry = self.registry = CollectorRegistry()

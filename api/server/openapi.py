@@ -6,10 +6,10 @@ from typing import Any
 
 import msgspec
 
-from ..stages.schemas import Schema
-from . import native
+from ..stages.options.schemas import Schema
 from .endpoint import Endpoint
 from .errors import ErrorBody
+from .routes import native
 from .service import Service
 
 _REFERENCE = "#/components/schemas/{name}"

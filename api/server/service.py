@@ -12,28 +12,28 @@ import anyio.to_thread
 from msgspec import structs
 from starlette.requests import Request as HTTPRequest
 
-from ..orchestrator.parts import Part
+from ..orchestrator.config.subgraph import Subgraph
+from ..orchestrator.observe.observer import Observer, Run
 from ..orchestrator.results import Outcome, Request
-from ..orchestrator.watched import Run, Watched
-from ..stages.options import HUB_ID, ModelOptions
-from ..transport.sealing import SEALED_BYTES, sealed
-from ..transport.segments import Pool
-from . import guard
-from .access import Access
-from .bodies import sized
+from ..stages.options.common import HUB_ID, ModelOptions
+from ..transport.values.sealing import SEALED_BYTES, sealed
+from ..transport.values.shared_memory import Pool
+from . import limits as guard
+from .auth import Access
 from .errors import Refusal, invalid
-from .intake import Intake, tagged
-from .mapping import Target, targets, writes
 from .metrics import Metrics
+from .request.bodies import sized
+from .request.targets import Target, targets, writes
+from .request.uploads import Intake, tagged
 from .store import Owner, Store
 
 if TYPE_CHECKING:
+    from .routes.videos import Job
     from .tracing import Tracing
-    from .videos import Job
 
 
 class Service:
-    def __init__(self, omni: Watched, access: Access, tracing: "Tracing | None") -> None:
+    def __init__(self, omni: Observer, access: Access, tracing: "Tracing | None") -> None:
         self.omni = omni
         self.options = omni.config.serve
         self.access = access
@@ -113,7 +113,7 @@ class Call:
             holder[key] = await self.intake.value(name, tag, holder[key][tag])
 
     async def start(
-        self, request: Request, part: Part | None = None, streamed: Collection[str] = ()
+        self, request: Request, part: Subgraph | None = None, streamed: Collection[str] = ()
     ) -> Run:
         service, route, user = self.service, self.route, self.user
         assert isinstance(request.inputs, dict)

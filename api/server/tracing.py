@@ -10,10 +10,10 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 
+from ..orchestrator.observe.observer import Run
 from ..orchestrator.results import Outcome
-from ..orchestrator.watched import Run
 from ..transport.errors import OmniError
-from .answers import usage_in
+from .response.answers import usage_in
 
 
 class Tracing:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from omnistage import Request, Result
-from omnistage.orchestrator.sources import Source, read_source
+from omnistage.orchestrator.config.loading import Source, read_source
 from training.sentences import SENTENCES
 
 STEPS = Path(__file__).with_name("steps.py")

@@ -8,7 +8,7 @@ import torch
 from diffusers import DiffusionPipeline
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from omnistage.server.rendering import data_url, image_file
+from omnistage.server.response.rendering import data_url, image_file
 
 from ..steps import PAINTER, PAINTER_DEFAULTS
 from ..text import MODEL, padded_generate

@@ -27,9 +27,9 @@ def test_every_public_name_is_documented():
 
 
 def test_every_option_is_documented():
-    from omnistage.stages import STAGE_TYPES
-    from omnistage.stages.serving import Route, Routes, ServeOptions
-    from omnistage.stages.text import TextRequest
+    from omnistage.stages.options.serving import Route, Routes, ServeOptions
+    from omnistage.stages.types import STAGE_TYPES
+    from omnistage.stages.types.text import TextRequest
 
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     kinds = (*STAGE_TYPES.values(), TextRequest, ServeOptions, Routes, Route)

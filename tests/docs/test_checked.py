@@ -11,9 +11,9 @@ import pytest
 
 from omnistage.cli.main import _parsers
 from omnistage.cli.overrides import overridden
-from omnistage.cli.prompts import Prompts
-from omnistage.orchestrator.config import load_config
-from omnistage.orchestrator.sources import Source, parse_yaml, read_source
+from omnistage.cli.run.rows import Prompts
+from omnistage.orchestrator.config.loading import Source, parse_yaml, read_source
+from omnistage.orchestrator.config.schema import load_config
 from tests.docs.exempt import EXEMPT
 from tests.docs.manual import EXAMPLES, cut, of, on
 from tests.support import ROOT

@@ -21,14 +21,13 @@ from diffusers import FluxTransformer2DModel
 
 from omnistage import Orchestrator
 from omnistage.cli.main import main
-from omnistage.orchestrator import config
-from omnistage.orchestrator.sources import read_source
+from omnistage.orchestrator.config import schema as config
+from omnistage.orchestrator.config.loading import read_source
 from omnistage.workers.text import linear
-from tests import lora_files
+from tests.api.server.support import serving
 from tests.docs.manual import PAGES, on
-from tests.server.support import serving
-from tests.support import PAINTER, SMOL
-from tests.workers.test_text_models import Seeing, llava
+from tests.support import PAINTER, SMOL, lora_files
+from tests.support.multimodal import Seeing, llava
 
 pytestmark = pytest.mark.system
 

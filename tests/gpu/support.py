@@ -6,7 +6,7 @@ import transformers
 
 from benchmarks.random_text import random_prompts, save_random_model, shortfalls
 from omnistage import Request, SyncOrchestrator
-from omnistage.workers.rounding import rounding_noise
+from omnistage.workers.model.tolerance import rounding_noise
 from tests.families import levels
 from tests.support import PAINTER, together
 

@@ -4,8 +4,8 @@ import diffusers
 import pytest
 import torch
 
-from tests.workers.test_loading import painter
-from tests.workers.test_quantize import NF4, check_merged, linear_weights, quantized, torchao
+from tests.support.diffusion_loading import painter
+from tests.support.quantize import NF4, check_merged, linear_weights, quantized, torchao
 
 pytestmark = pytest.mark.cuda
 

@@ -1,10 +1,10 @@
-"""Each parallel mode over NCCL. tests/ranks runs the same modes on a CPU, over gloo."""
+"""Each parallel mode over NCCL. tests/workers/ranks runs the same modes on a CPU, over gloo."""
 
 import pytest
 import torch
 
 from tests.gpu.support import Writer, serve
-from tests.ranks.support import Painter
+from tests.workers.ranks.support import Painter
 
 pytestmark = [
     pytest.mark.cuda,

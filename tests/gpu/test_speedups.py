@@ -5,8 +5,8 @@ import pytest
 from omnistage import Request
 from tests.families import gap
 from tests.gpu.support import SCENES, all_results, largest_batch, mean_gap, painter
-from tests.lora_files import bench
-from tests.workers.test_lora_diffusion import adapters, through_every_change
+from tests.support.diffusion_lora import adapters, through_every_change
+from tests.support.lora_files import bench
 
 WITHIN = 4  # of 255; batched float32 kernels sum in another order
 

@@ -25,8 +25,8 @@ from omnistage import (
     SyncOrchestrator,
     TextDelta,
 )
-from omnistage.orchestrator.config import load_config
-from omnistage.orchestrator.sources import read_source
+from omnistage.orchestrator.config.loading import read_source
+from omnistage.orchestrator.config.schema import load_config
 from tests.stage_configs import tiny_omni
 from tests.support import pids, together
 

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image, ImageFilter
 
 from omnistage import Request, SyncOrchestrator
-from omnistage.orchestrator.config import load_config
-from omnistage.orchestrator.sources import read_source, shipped_names
+from omnistage.orchestrator.config.loading import read_source, shipped_names
+from omnistage.orchestrator.config.schema import load_config
 from omnistage.stage_configs.quickstart import caption as choose_caption
 from tests.support import PAINTER, ROOT, distance, together
 from training.landscapes import KINDS, caption, draw

@@ -11,10 +11,10 @@ import pytest
 import torch
 
 from omnistage import DeadlineExceeded, OmniError, Orchestrator, StageDied, StageError
-from omnistage.stages.options import ModelOptions
-from omnistage.workers.device_errors import FatalDeviceError, check_device
-from omnistage.workers.model import ModelEngine, global_generators
-from omnistage.workers.watchdog import Watchdog
+from omnistage.stages.options.common import ModelOptions
+from omnistage.workers.model.engine import ModelEngine, global_generators
+from omnistage.workers.runtime.device.errors import FatalDeviceError, check_device
+from omnistage.workers.runtime.watchdog import Watchdog
 from tests.support import ROOT, soon
 
 pytestmark = pytest.mark.anyio
@@ -49,7 +49,7 @@ def test_a_long_step_timeout_is_set_once_for_many_steps_and_not_left_running(mon
     monkeypatch.setattr(signal, "getsignal", lambda _: print)  # as if the stage had a handler
     monkeypatch.setattr(signal, "setitimer", lambda _, seconds: timers.append(round(seconds, 3)))
     clock = iter([0.0, 0.5, 0.9, 1.5, 100.0, 100.0])
-    monkeypatch.setattr("omnistage.workers.watchdog.perf_counter", clock.__next__)
+    monkeypatch.setattr("omnistage.workers.runtime.watchdog.perf_counter", clock.__next__)
     watchdog = Watchdog(3600)
     for _ in range(4):
         watchdog.start()
@@ -164,7 +164,7 @@ def test_float32_on_a_gpu_is_logged(tmp_path, caplog, device, dtype, told):
 async def test_on_ray_with_no_gpu_yet_a_model_waits_for_one_or_says_that_it_will_not(
     caplog, device, gpus
 ):
-    on_ray = pytest.importorskip("omnistage.stages.on_ray")  # placing does not start Ray
+    on_ray = pytest.importorskip("omnistage.stages.launch.ray")  # placing does not start Ray
     [rank], _ = on_ray.place(["f:0"], ModelOptions(model="ours/model", device=device))
     assert rank._group.bundle.get("GPU") == gpus
     assert ("runs on the CPU" in caplog.text) == (device is None)

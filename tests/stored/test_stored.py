@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from omnistage.orchestrator.config import load_config
+from omnistage.orchestrator.config.schema import load_config
 from tests.support import lines
 
 HERE = Path(__file__).resolve().parent

@@ -11,9 +11,9 @@ import torch
 from PIL import Image
 
 from omnistage import Audio
-from omnistage.transport import segments
 from omnistage.transport.codec import Codec, EncodeError
 from omnistage.transport.messages import Reply
+from omnistage.transport.values import shared_memory as segments
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs memfd")
 

@@ -16,9 +16,9 @@ from msgspec import msgpack
 from PIL import Image
 
 from omnistage import Audio
-from omnistage.transport.blocks import AUDIO
 from omnistage.transport.codec import Codec, DecodeError
 from omnistage.transport.messages import Chunk, Emit, Mark, Message, Reply, Submit
+from omnistage.transport.values.blocks import AUDIO
 
 plain = st.recursive(
     st.none()

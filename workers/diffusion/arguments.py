@@ -7,8 +7,8 @@ from typing import Any, Union, get_args, get_origin
 
 from PIL import Image
 
-from ...stages.media import as_input
 from ...transport.errors import InvalidRequest
+from ...transport.values.media import as_input
 
 SIDES = ("width", "height")
 

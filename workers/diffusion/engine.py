@@ -11,42 +11,43 @@ import torch
 from msgspec import structs
 from transformers import PreTrainedTokenizerBase
 
-from ...stages.diffusion import DiffusionOptions
-from ...stages.line import spare_places
-from ...stages.options import check_names
+from ...stages.options.common import check_names
+from ...stages.queue import spare_slots
+from ...stages.types.diffusion import DiffusionOptions
 from ...transport.errors import ConfigError, InvalidRequest
 from ...transport.messages import Ready
-from ..control import ControlledEngine
-from ..engine import Job
-from ..finite import NonFiniteOutput
-from ..lora import Loras
-from ..memory import trim_heap
-from ..model import LOADING, weight_bytes
-from ..places import Modules
-from ..scheduler import Limits
-from . import cuts, lora
-from .effect import Effects
-from .ledger import Ledger
-from .loading import load_pipe
-from .outputs import gather
-from .painting import Painting, report_progress
+from ..model.control.engine import ControlledEngine
+from ..model.control.lora import Loras
+from ..model.control.parameters import Modules
+from ..model.engine import LOADING, weight_bytes
+from ..runtime.device.memory import trim_heap
+from ..runtime.engine import Job
+from ..runtime.finite import NonFiniteOutput
+from ..runtime.scheduler import Limits
+from . import truncation
+from .accelerate.speedups import Speedups
+from .load import lora
+from .load.pipeline import load_pipe
+from .load.swap import rebuilt
+from .output.gather import gather
+from .output.tracing import TracedRun, needs_tracing
 from .parallel.plan import Plan
 from .pipeline import Pipeline
+from .request import DiffusionRequest, report_progress
 from .run import Run, advance_together
-from .speedups import Speedups
-from .swap import rebuilt
-from .tracing import TracedRun, needs_tracing
-from .trial import Verdict
-from .warm_up import WarmUp
+from .timings import Timings
+from .warmup.example import WarmUp
+from .warmup.guidance import Effects
+from .warmup.trial import Verdict
 
-__all__ = ["DiffusionEngine", "Painting"]
+__all__ = ["DiffusionEngine", "DiffusionRequest"]
 
 log = logging.getLogger(__name__)
 # How a pipeline trips over an argument that it does not check.
 _MISUSES = (TypeError, LookupError, AttributeError, ArithmeticError)
 
 
-class DiffusionEngine(ControlledEngine[Painting]):
+class DiffusionEngine(ControlledEngine[DiffusionRequest]):
     def __init__(self, options: DiffusionOptions, threads: int) -> None:
         super().__init__(options, threads)
         self._options = options
@@ -70,7 +71,7 @@ class DiffusionEngine(ControlledEngine[Painting]):
             loras.rewiring = self._speedups.offload.pause
         for component in pipe.components.values():
             if isinstance(component, PreTrainedTokenizerBase):
-                cuts.watch(component)
+                truncation.watch(component)
         self.limits = Limits(1)
         self._take_control(pipeline.components)
         self.controls = {**self.controls, "swap_pipeline": self._swap}
@@ -155,12 +156,12 @@ class DiffusionEngine(ControlledEngine[Painting]):
         self.limits.max_batch_size = (
             1 if verdict.mode == "exclusive" else self._options.max_batch_size
         )
-        self.limits.spare = spare_places(self.limits.max_batch_size)
+        self.limits.spare = spare_slots(self.limits.max_batch_size)
         if verdict.reason != self.ready.reason:
             self.ready = structs.replace(self.ready, mode=verdict.mode, reason=verdict.reason)
             log.info("mode %s: %s", verdict.mode, verdict.reason)
 
-    def open(self, job: Job[Painting]) -> None:
+    def open(self, job: Job[DiffusionRequest]) -> None:
         given = job.params | job.inputs
         check_names(given, self._pipeline.signature)  # it may have waited through a swap
         self._options.check_values(given, self._pipeline.signature)
@@ -178,7 +179,7 @@ class DiffusionEngine(ControlledEngine[Painting]):
                 raise
             except Exception:  # the request's own run reports it
                 log.info("this request cannot be the warm-up example", exc_info=True)
-        ledger = Ledger()
+        ledger = Timings()
         runs = [
             TracedRun(self._pipeline, arguments, seed, ledger, wishes)
             if traced
@@ -187,11 +188,11 @@ class DiffusionEngine(ControlledEngine[Painting]):
         ]
         for run in runs:
             run.lora, run.cache_salt = chosen, job.cache_salt
-        job.state, job.adapters = Painting(runs, wishes, chosen), frozenset(dict(chosen))
+        job.state, job.adapters = DiffusionRequest(runs, wishes, chosen), frozenset(dict(chosen))
         job.settled_params = {k: v for k, v in self._pipeline.defaults.items() if k not in given}
         self._open_jobs += 1
 
-    def step(self, jobs: list[Job[Painting]]) -> None:
+    def step(self, jobs: list[Job[DiffusionRequest]]) -> None:
         runs = [run for job in jobs for run in job.state.next_runs]
         if not runs:
             self._start(jobs[0])
@@ -205,10 +206,10 @@ class DiffusionEngine(ControlledEngine[Painting]):
             except Exception as error:
                 job.error = error
 
-    def mark(self, job: Job[Painting]) -> int:
+    def mark(self, job: Job[DiffusionRequest]) -> int:
         return sum(run.forwards for run in job.state.runs)
 
-    def _start(self, job: Job[Painting]) -> None:
+    def _start(self, job: Job[DiffusionRequest]) -> None:
         painting = job.state
         if not painting.acquired:
             self._loras.acquire(painting.lora)
@@ -217,7 +218,7 @@ class DiffusionEngine(ControlledEngine[Painting]):
         on_progress = partial(report_progress, job) if job.outlet else None
         painting.start(self.ready.mode, self.limits.rows_per_step, on_progress)
 
-    def _check_effects(self, job: Job[Painting]) -> None:
+    def _check_effects(self, job: Job[DiffusionRequest]) -> None:
         """Refuses guidance that would be ignored, unless the stage's own config gives it."""
         warmup = self._options.warmup
         configured = {*self._options.defaults, *(warmup if isinstance(warmup, dict) else ())}
@@ -230,7 +231,7 @@ class DiffusionEngine(ControlledEngine[Painting]):
                 raise InvalidRequest(f"{problem}. Leave it out, or turn guidance on")
             job.warnings.append(problem)
 
-    def _settle(self, job: Job[Painting]) -> None:
+    def _settle(self, job: Job[DiffusionRequest]) -> None:
         """Gives the job its error, its output or its next need."""
         painting, runs = job.state, job.state.runs
         for run in runs:
@@ -245,7 +246,7 @@ class DiffusionEngine(ControlledEngine[Painting]):
             job.output["weight_version"] = self._weights.version
             job.seconds, job.counts = runs[0].ledger.seconds(), dict(runs[0].ledger.counts)
 
-    def _check_start(self, job: Job[Painting], failure: Exception) -> None:
+    def _check_start(self, job: Job[DiffusionRequest], failure: Exception) -> None:
         """A failure before the first forward may be the request's fault."""
         settled: dict[str, Any] = self._pipeline.defaults | job.params | job.inputs
         strength, steps = settled.get("strength"), settled.get("num_inference_steps")
@@ -262,7 +263,7 @@ class DiffusionEngine(ControlledEngine[Painting]):
             problem = f"{type(failure).__name__}: {failure}"
             raise InvalidRequest(f"the pipeline could not start with {own}: {problem}")
 
-    def close(self, job: Job[Painting]) -> None:
+    def close(self, job: Job[DiffusionRequest]) -> None:
         self._open_jobs -= 1
         for run in job.state.runs:
             run.cancel()

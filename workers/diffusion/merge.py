@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engine import by_value
+from ..runtime.engine import by_value
 from . import padding
 
 Path = tuple[Hashable, ...]

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...stages.diffusion import Wishes
-from ...stages.schemas import NOTHING, Schema, arguments_of, choices, schema_of
+from ...stages.options.schemas import NOTHING, Schema, arguments_of, choices, schema_of
+from ...stages.types.diffusion import Wishes
 from ...transport.messages import Signature
-from ..model import global_generators
+from ..model.engine import global_generators
 from .arguments import SIDES, as_annotated, as_pictures, kinds_of, resized
 from .calls import subclass
 from .merge import TIME_ARGUMENTS

@@ -9,12 +9,12 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from ..finite import NonFiniteOutput, require_finite
-from ..model import tensors_of
-from ..turns import Resumable
-from .ledger import Ledger, timing
+from ..model.engine import tensors_of
+from ..model.parking import Resumable
+from ..runtime.finite import NonFiniteOutput, require_finite
 from .merge import Call, Denoiser, Digests
 from .pipeline import Pipeline, media
+from .timings import Timings, timing
 from .verify import may_merge
 
 _RUN_IT_YOURSELF = object()
@@ -24,14 +24,18 @@ class Run(Resumable):
     """After each `advance`, either `call` is its parked forward or the run is `over`."""
 
     def __init__(
-        self, pipeline: Pipeline, arguments: dict[str, Any], seed: int, ledger: Ledger | None = None
+        self,
+        pipeline: Pipeline,
+        arguments: dict[str, Any],
+        seed: int,
+        ledger: Timings | None = None,
     ) -> None:
         super().__init__(pipeline.global_generators)
         self.pipeline = pipeline
         self.arguments = arguments
         self.seed = seed
         self.generator = torch.Generator("cpu").manual_seed(seed)
-        self.ledger = ledger or Ledger()
+        self.ledger = ledger or Timings()
         self.parks = pipeline.parks
         self.lora = pipeline.default_lora
         self.cache_salt: str | None = None

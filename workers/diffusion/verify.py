@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..finite import NonFiniteOutput, require_finite
-from ..memory import is_out_of_memory
-from ..rounding import agrees
+from ..model.tolerance import agrees
+from ..runtime.device.memory import is_out_of_memory
+from ..runtime.finite import NonFiniteOutput, require_finite
 from .merge import Call, Path, map_tensors
 
 log = logging.getLogger(__name__)

@@ -8,10 +8,10 @@ from typing import Any
 
 from PIL import Image
 
-from ...stages.openai import OpenAIOptions, OpenAIRequest
-from ...stages.text import DEFAULT_MAX_TOKENS, TextRequest
+from ...stages.types.openai import OpenAIOptions, OpenAIRequest
+from ...stages.types.text import DEFAULT_MAX_TOKENS, TextRequest
 from ...transport.errors import InvalidRequest
-from ..text.parts import Messages, completed, text_in, without_images
+from ..text.input.content import Messages, completed, text_in, without_images
 
 AS_THEY_ARE = (
     "temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "stop", "seed",

@@ -9,14 +9,14 @@ from typing import Any
 import msgspec
 from msgspec import structs
 
-from ...stages.openai import OpenAIOptions, OpenAIRequest
-from ...stages.schemas import text_arguments
+from ...stages.options.schemas import text_arguments
+from ...stages.types.openai import OpenAIOptions, OpenAIRequest
 from ...transport.errors import ConfigError, InvalidRequest, OmniError, StageError, listed
 from ...transport.messages import Ready, TextDelta
-from ..coroutines import AsyncEngine
-from ..engine import Job
-from ..scheduler import Limits
-from ..text.answer import THINK
+from ..function.coroutines import AsyncEngine
+from ..runtime.engine import Job
+from ..runtime.scheduler import Limits
+from ..text.output.answer import THINK
 from .body import body, parameters, with_salt
 from .reply import Reply
 from .server import Outage, Server, Unauthorized, backoff

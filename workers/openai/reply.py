@@ -4,9 +4,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from ...stages.text import Usage
+from ...stages.types.text import Usage
 from ...transport.errors import StageError
-from ..text.answer import END_THINK, THINK
+from ..text.output.answer import END_THINK, THINK
 
 # Far more than tokens have on average, so only a server that ignores max_tokens gets there.
 TOKEN_CHARACTERS = 256

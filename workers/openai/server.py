@@ -12,7 +12,7 @@ from typing import Any
 import httpx2
 import msgspec
 
-from ...stages.openai import OpenAIOptions
+from ...stages.types.openai import OpenAIOptions
 from ...transport.errors import ConfigError, InvalidRequest, OmniError, StageError
 from .reply import Event, Reply
 

@@ -9,15 +9,15 @@ from typing import Any, cast
 import torch.distributed as dist
 from msgspec import structs
 
-from ...stages.options import ModelOptions, StageOptions
+from ...stages.options.common import ModelOptions, StageOptions
 from ...transport.channel import Channel
 from ...transport.codec import Codec
 from ...transport.messages import Call, Dropped, Failed, Load, Message, Ready, Reply, Step, Submit
-from ..engine import Engine, Job, fault_of
-from ..loop import Worker
-from ..transforms import Transforms
-from .meeting import join, own_device
-from .team import Diverged, Team, broadcast_bytes, peer_lost, world
+from ..runtime.engine import Engine, Job, fault_of
+from ..runtime.loop import Worker
+from ..runtime.transforms import Transforms
+from .process_group import Diverged, ProcessGroup, broadcast_bytes, peer_lost, world
+from .rendezvous import join, own_device
 
 _IDLE = timedelta(days=20 * 365)  # gloo has no "never"
 
@@ -67,7 +67,7 @@ class _Rank(Worker):
         vars(engine).update(open=open, step=step)
 
     def _broadcast(self, frame: bytes | bytearray) -> bytearray:
-        Team.sections = 0
+        ProcessGroup.sections = 0
         try:
             return broadcast_bytes(frame, 0, self._commands)
         except RuntimeError as error:

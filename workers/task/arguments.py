@@ -10,12 +10,12 @@ import numpy as np
 from PIL import Image
 from transformers import FeatureExtractionMixin, GenerationConfig, ImageProcessingMixin
 
-from ...stages.media import as_input
-from ...stages.schemas import schema_of
-from ...stages.task import TASKS
-from ...transport.audio import Audio
+from ...stages.options.schemas import schema_of
+from ...stages.types.task import TASKS
 from ...transport.errors import InvalidRequest, unknown
 from ...transport.messages import Signature
+from ...transport.values.audio import Audio
+from ...transport.values.media import as_input
 
 WINDOW_S = 30  # the most that whisper hears at once
 # These pipelines always cut a long text, so the engine applies their `truncation`.

@@ -8,15 +8,15 @@ from torch import Tensor
 from transformers import PreTrainedConfig, pipeline
 from transformers.pipelines import PipelineException
 
-from ...stages.line import spare_places
-from ...stages.task import TaskOptions, task_of
-from ...transport.audio import Audio
+from ...stages.queue import spare_slots
+from ...stages.types.task import TaskOptions, task_of
 from ...transport.errors import ConfigError, InvalidRequest
 from ...transport.messages import Ready
-from ..engine import Job
-from ..finite import require_finite
-from ..model import LOADING, ModelEngine, global_generators, tensors_of, weight_bytes
-from ..scheduler import Limits, Need
+from ...transport.values.audio import Audio
+from ..model.engine import LOADING, ModelEngine, global_generators, tensors_of, weight_bytes
+from ..runtime.engine import Job
+from ..runtime.finite import require_finite
+from ..runtime.scheduler import Limits, Need
 from .arguments import CUTTING, Arguments
 from .merge import UNMERGED, Merger
 from .run import Run, intercept
@@ -61,7 +61,7 @@ class TaskEngine(ModelEngine[Run]):
             intercept(model.get_encoder(), "forward", "encoder", inside="generate")
             skip_silence(model)
 
-        self.limits = Limits(options.max_batch_size, spare=spare_places(options.max_batch_size))
+        self.limits = Limits(options.max_batch_size, spare=spare_slots(options.max_batch_size))
         merges = task not in UNMERGED
         self.ready = Ready(
             self._arguments.signature,

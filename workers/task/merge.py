@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..engine import by_value
-from ..memory import is_out_of_memory
-from ..rounding import agrees
+from ..model.tolerance import agrees
+from ..runtime.device.memory import is_out_of_memory
+from ..runtime.engine import by_value
 from .run import Call
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from greenlet import getcurrent
 
-from ..turns import Resumable
+from ..model.parking import Resumable
 
 
 class Call(NamedTuple):

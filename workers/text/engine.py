@@ -6,32 +6,32 @@ import psutil
 import torch
 from transformers import AutoTokenizer
 
-from ...stages.line import spare_places
-from ...stages.schemas import text_arguments
-from ...stages.text import TextOptions, TextRequest
+from ...stages.options.schemas import text_arguments
+from ...stages.queue import spare_slots
+from ...stages.types.text import TextOptions, TextRequest
 from ...transport.errors import ConfigError, InvalidRequest
 from ...transport.messages import Ready
-from ..control import ControlledEngine
-from ..engine import Job
-from ..lora import Loras, Selection
-from ..model import LOADING, weight_bytes
-from ..ranks.team import agreed
-from ..scheduler import Limits
-from ..weights import Modules
-from .generation import settle
-from .intake import Intake
+from ..model.control.engine import ControlledEngine
+from ..model.control.lora import Loras, Selection
+from ..model.control.weights import Modules
+from ..model.engine import LOADING, weight_bytes
+from ..ranks.process_group import agreed
+from ..runtime.engine import Job
+from ..runtime.scheduler import Limits
+from .generation_config import settle
+from .input.building import Intake
+from .input.prompt import Prompter
 from .linear import prepack, unpack
 from .loading import load_vision, model_class, why_not_a_writer
 from .lora import TextLoader
-from .modes import choose_mode
+from .output.generation import Generation
 from .parallel import distributed_config
-from .prompt import Prompter
-from .writing import Writing
+from .runners.modes import choose_mode
 
 ENCODER_TOKENS = 4096  # where the config sets no limit: an encoder's memory grows as their square
 
 
-class TextEngine(ControlledEngine[Writing]):
+class TextEngine(ControlledEngine[Generation]):
     def __init__(self, options: TextOptions, threads: int) -> None:
         super().__init__(options, threads)
         self._options = options
@@ -72,7 +72,7 @@ class TextEngine(ControlledEngine[Writing]):
         self._intake = Intake(model, tokenizer, prompter, mode, self._runner)
         at_once = options.max_batch_size if mode.takes_turns else 1
         self.limits = Limits(at_once, self._runner.rows_per_step(), capacity)
-        self.limits.spare = spare_places(at_once) if mode.takes_turns else 0
+        self.limits.spare = spare_slots(at_once) if mode.takes_turns else 0
         self.methods = {"kv_cache_bytes": self._runner.held_bytes}
         reasons = (
             self._refusal,
@@ -129,7 +129,7 @@ class TextEngine(ControlledEngine[Writing]):
         adapters = "".join(f" with {adapter.path} at {float(scale)}" for adapter, scale in lora)
         return f"{self.revision} (weight version {self._weights.version}){adapters}"
 
-    def open(self, job: Job[Writing]) -> None:
+    def open(self, job: Job[Generation]) -> None:
         request = self._options.parse(job.params | job.inputs)
         if self._refusal and (request.max_tokens != 0 or request.return_kv_cache):
             raise InvalidRequest(self._refusal)
@@ -139,7 +139,7 @@ class TextEngine(ControlledEngine[Writing]):
         job.adapters = frozenset(dict(lora))
         job.need = self._runner.need(job.state.sequence)
 
-    def step(self, jobs: list[Job[Writing]]) -> None:
+    def step(self, jobs: list[Job[Generation]]) -> None:
         for job in jobs:
             if not job.state.acquired:
                 self._loras.acquire(job.state.lora)
@@ -148,12 +148,12 @@ class TextEngine(ControlledEngine[Writing]):
         self._forward(jobs)
         self.limits.rows_per_step = self._runner.rows_per_step()
 
-    def mark(self, job: Job[Writing]) -> int:
+    def mark(self, job: Job[Generation]) -> int:
         tokens = job.state.sequence.tokens
         return hash((len(tokens), *tokens[-1:]))
 
     @torch.inference_mode()
-    def _forward(self, jobs: list[Job[Writing]]) -> None:
+    def _forward(self, jobs: list[Job[Generation]]) -> None:
         rows = self._runner.forward([job.state.sequence for job in jobs])
         for job, logits in zip(jobs, rows, strict=True):
             try:
@@ -164,7 +164,7 @@ class TextEngine(ControlledEngine[Writing]):
             except Exception as error:
                 job.error = error
 
-    def _output(self, job: Job[Writing], logits: torch.Tensor) -> dict[str, Any]:
+    def _output(self, job: Job[Generation], logits: torch.Tensor) -> dict[str, Any]:
         output = job.state.output()
         output["weight_version"] = self._weights.version
         short = len(output["token_ids"]) < job.settled_params["max_tokens"]
@@ -179,7 +179,7 @@ class TextEngine(ControlledEngine[Writing]):
             )
         return output
 
-    def close(self, job: Job[Writing]) -> None:
+    def close(self, job: Job[Generation]) -> None:
         self._runner.release(job.state.sequence)
         self.limits.rows_per_step = self._runner.rows_per_step()
         if job.state.acquired:

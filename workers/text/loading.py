@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto as auto
 
-from ...stages.text import TextOptions
+from ...stages.types.text import TextOptions
 from ...transport.errors import ConfigError
 
 

@@ -14,10 +14,10 @@ from peft import (
 )
 from torch import Tensor
 
-from ...stages.lora import PEFT_CONFIG, adapter_file
+from ...stages.options.lora import PEFT_CONFIG, adapter_file
 from ...transport.errors import InvalidRequest, listed
-from ..adapters import AdapterLayers, ChangesTheModel
-from ..lora import Adapter, refuse_unmatched
+from ..model.control.adapters import AdapterLayers, ChangesTheModel
+from ..model.control.lora import Adapter, refuse_unmatched
 
 # Each of these changes the model itself, or needs more of a request than its tokens.
 _UNSERVED = ("alora_invocation_tokens", "layer_replication", "trainable_token_indices")

@@ -5,7 +5,7 @@ from typing import Any
 from transformers import AutoConfig
 from transformers.distributed import DistributedConfig
 
-from ...stages.text import TextOptions
+from ...stages.types.text import TextOptions
 from ...transport.errors import ConfigError
 
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..finite import NonFiniteOutput, require_finite
-from ..scheduler import Need
+from ..runtime.finite import NonFiniteOutput, require_finite
+from ..runtime.scheduler import Need
 
 STEP_TOKENS = 1024  # bounds a forward's activations; a longer prompt takes several steps
 EMBEDDED = -1  # stands for a token that was given as an embedding

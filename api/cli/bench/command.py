@@ -15,15 +15,15 @@ import msgspec
 import uvloop
 from msgspec.structs import asdict
 
-from ...orchestrator.arguments import checked_integer, checked_seconds, checked_seed
+from ...orchestrator.config.arguments import checked_integer, checked_seconds, checked_seed
+from ...orchestrator.config.loading import read_source
 from ...orchestrator.signals import Signals
-from ...orchestrator.sources import read_source
 from ...transport.errors import InvalidRequest, OmniError
-from .. import pictures
-from ..display import printable
 from ..logs import show_warnings
 from ..overrides import overridden
-from ..prompts import Prompts, Row
+from ..run import input_files
+from ..run.display import printable
+from ..run.rows import Prompts, Row
 from .bottleneck import bottleneck
 from .figures import Run, figures
 from .load import Load, Plan, Target
@@ -99,7 +99,7 @@ def _target(args: Namespace) -> Target:
 def _rows(args: Namespace, target: Target, most: int | None) -> list[Row]:
     """With their files among their inputs. Each is read once, and before any clock runs."""
     with tempfile.TemporaryFile() as spool:
-        prompts = Prompts(args.prompt, args.prompts, spool, pictures.from_flags(args.file))
+        prompts = Prompts(args.prompt, args.prompts, spool, input_files.from_flags(args.file))
         rows = list(itertools.islice(prompts, most))
     read: dict[str, dict[str, Any]] = {}
     for row in rows:

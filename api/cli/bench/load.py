@@ -11,8 +11,8 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from ...transport.errors import InvalidRequest, OmniError
-from ..pictures import Pictures
-from ..prompts import Row, derived_seed
+from ..run.input_files import Pictures
+from ..run.rows import Row, derived_seed
 from .figures import INVALID, UNREACHABLE, Failure, Node, Sample, Steps
 
 TRIAL_ROWS = 8  # if so many prompts at the start are all invalid, the rest are not tried

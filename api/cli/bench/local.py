@@ -7,20 +7,20 @@ from typing import Any
 
 import msgspec
 
-from ...orchestrator.arguments import wanted_outputs
+from ...orchestrator.config.arguments import wanted_outputs
+from ...orchestrator.config.loading import Source
+from ...orchestrator.observe.observer import Observer
 from ...orchestrator.results import ItemDone, Request, StageDone
-from ...orchestrator.sources import Source
-from ...orchestrator.watched import Watched
 from ...transport.errors import OmniError
 from ...transport.messages import Chunk, TextDelta
-from .. import pictures
-from ..prompts import Row
+from ..run import input_files
+from ..run.rows import Row
 from .figures import Failure, Node, Sample, Steps, Times
 
 
 class Local:
     def __init__(self, source: Source, want: list[str] | None) -> None:
-        self._omni = Watched(source)
+        self._omni = Observer(source)
         config = self._omni.config
         graph, self._want = config.graph, want
         self._outputs = wanted_outputs(config, want) if want else config.outputs
@@ -31,8 +31,8 @@ class Local:
             if name in needed
         ]
 
-    def read(self, files: pictures.Pictures) -> dict[str, Any]:
-        return pictures.load(files)
+    def read(self, files: input_files.Pictures) -> dict[str, Any]:
+        return input_files.load(files)
 
     async def open(self) -> None:
         await self._omni.start()

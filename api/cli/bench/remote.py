@@ -17,8 +17,8 @@ import msgspec
 from msgspec import Struct
 
 from ...transport.errors import InvalidRequest, OmniError, unknown
-from .. import pictures
-from ..prompts import Row
+from ..run import input_files
+from ..run.rows import Row
 from .figures import INVALID, OVERLOADED, UNREACHABLE, Failure, Node, Sample, Steps, Times
 
 T = TypeVar("T")
@@ -86,16 +86,16 @@ class Remote:
             limits=httpx2.Limits(keepalive_expiry=3),
         )
 
-    def read(self, files: pictures.Pictures) -> dict[str, Any]:
+    def read(self, files: input_files.Pictures) -> dict[str, Any]:
         """Each file as it is, so that the server has a real client's upload to decode."""
 
-        def upload(file: pictures.Picture) -> msgspec.Raw:
+        def upload(file: input_files.Picture) -> msgspec.Raw:
             kind = mimetypes.guess_type(file.path)[0] or "application/octet-stream"
             data = base64.b64encode(Path(file.path).read_bytes()).decode()
             tagged = {"$audio" if file.is_sound else "$image": f"data:{kind};base64,{data}"}
             return msgspec.Raw(msgspec.json.encode(tagged))
 
-        return pictures.each(files, upload)
+        return input_files.each(files, upload)
 
     async def open(self) -> None:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

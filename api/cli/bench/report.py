@@ -4,7 +4,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..display import printable
+from ..run.display import printable
 from .bottleneck import Bottleneck
 from .figures import Figures, Seconds
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from greenlet import getcurrent
 
-from ....stages.acceleration import (
+from ....stages.types.diffusion_acceleration import (
     Cache,
     DBCache,
     FirstBlockCache,

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ....stages.acceleration import DBCache, TeaCache, selection
+from ....stages.types.diffusion_acceleration import DBCache, TeaCache, selection
 from ....transport.errors import ConfigError
 from .shares import Shares
 from .stock import Streams, block_lists

@@ -14,7 +14,7 @@ from greenlet import getcurrent, greenlet
 from torch import Tensor
 
 from ....transport.errors import ConfigError
-from ...memory import is_out_of_memory
+from ...runtime.device.memory import is_out_of_memory
 from ..calls import Function, wrap_calls
 from ..run import Run
 

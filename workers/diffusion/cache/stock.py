@@ -18,7 +18,7 @@ from diffusers.hooks._helpers import TransformerBlockMetadata, TransformerBlockR
 from diffusers.hooks.hooks import CacheContext
 from msgspec import structs
 
-from ....stages.acceleration import FirstBlockCache, MagCache, TaylorSeerCache
+from ....stages.types.diffusion_acceleration import FirstBlockCache, MagCache, TaylorSeerCache
 from ....transport.errors import ConfigError
 from ..run import Run
 from .shares import Shares

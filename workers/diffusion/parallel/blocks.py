@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from ....transport.errors import ConfigError, StageError
-from ...model import tensors_of
+from ...model.engine import tensors_of
+from ...ranks.process_group import ProcessGroup
 from ...ranks.shards import cut
-from ...ranks.team import Team
 from ..cache.stock import Streams, blocks_of
 from ..calls import Function, wrap_calls
 
 
 class Relay:
-    def __init__(self, model: Any, team: Team, device: torch.device) -> None:
+    def __init__(self, model: Any, team: ProcessGroup, device: torch.device) -> None:
         self.team, self._device, self._kind = team, device, type(model).__name__
         self._incoming: list[Tensor] = []
         self._outgoing: list[Tensor] = []

@@ -7,10 +7,10 @@ from contextlib import nullcontext
 from typing import Any
 
 from ....transport.errors import ConfigError
-from ...memory import give_back, is_out_of_memory
-from ...model import tensors_of
-from ...ranks.team import Team, world
-from ...rounding import agrees
+from ...model.engine import tensors_of
+from ...model.tolerance import agrees
+from ...ranks.process_group import ProcessGroup, world
+from ...runtime.device.memory import give_back, is_out_of_memory
 from ..merge import Call, Denoiser, Path, map_tensors, select_rows
 from .blocks import Relay
 from .sequence import SequenceSplit, TooShort
@@ -26,8 +26,8 @@ class Spread:
     def __init__(
         self,
         denoiser: Denoiser,
-        close: Team,
-        rows: Team,
+        close: ProcessGroup,
+        rows: ProcessGroup,
         sequence: SequenceSplit | None,
         relay: Relay | None,
         is_changed: Callable[[], bool],

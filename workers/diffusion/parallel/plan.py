@@ -7,14 +7,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from ....stages.parallel import DiffusionParallel
+from ....stages.options.parallel import DiffusionParallel
 from ....transport.errors import ConfigError
-from ...ranks.team import Team, world
+from ...ranks.process_group import ProcessGroup, world
 from ..cache.stock import skippable
 from ..merge import Call, Denoiser
 from ..pipeline import Pipeline, denoisers_of
 from ..run import Run
-from ..trial import first_calls
+from ..warmup.trial import first_calls
 from . import sharding
 from .blocks import Relay
 from .forward import Spread
@@ -29,20 +29,20 @@ class Plan:
         self._axes = list(parallel.grid)
         # Ranks that `hsdp` or `vae` alone has made all run the whole of each forward.
         self._grid = np.arange(dist.get_world_size()).reshape(-1, *parallel.grid.values())
-        self._teams: dict[str, Team] = {str([world().members]): world()}
+        self._teams: dict[str, ProcessGroup] = {str([world().members]): world()}
         self._relays: dict[str, Relay] = {}
         self._sequences: dict[str, SequenceSplit] = {}
         self._spreads: dict[Denoiser, Spread] = {}
         self.least_rows = parallel.grid["rows"]  # that keep all ranks at work
         self.shards = bool({"tensor", "pipeline", "hsdp"}.intersection(parallel.modes))
 
-    def _team(self, *axes: str) -> Team:
+    def _team(self, *axes: str) -> ProcessGroup:
         """The ranks that differ from this one along these axes alone."""
         places = [1 + self._axes.index(axis) for axis in axes]
         moved = np.moveaxis(self._grid, places, range(-len(axes), 0))
         partition = moved.reshape(-1, int(np.prod(moved.shape[-len(axes) :]))).tolist()
         if str(partition) not in self._teams:
-            self._teams[str(partition)] = Team(partition)
+            self._teams[str(partition)] = ProcessGroup(partition)
         return self._teams[str(partition)]
 
     def apply(self, pipe: Any) -> None:

@@ -6,13 +6,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...ranks.team import Team
+from ...ranks.process_group import ProcessGroup
 
 _HIDDEN = -1e30  # not -inf: a block may be all padding
 
 
 def ring_attention(
-    team: Team,
+    team: ProcessGroup,
     query: Tensor,  # [batch, tokens, heads, dim]
     key: Tensor,
     value: Tensor,

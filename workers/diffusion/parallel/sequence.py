@@ -14,7 +14,7 @@ from diffusers.hooks.context_parallel import ContextParallelSplitHook, _get_subm
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from torch import Tensor
 
-from ...ranks.team import Team
+from ...ranks.process_group import ProcessGroup
 from .ring import ring_attention
 
 _MOST_LAYOUTS = 2**16
@@ -27,7 +27,9 @@ class TooShort(Exception):
 
 
 class SequenceSplit:
-    def __init__(self, model: Any, mode: str, team: Team, ulysses: Team, ring: Team) -> None:
+    def __init__(
+        self, model: Any, mode: str, team: ProcessGroup, ulysses: ProcessGroup, ring: ProcessGroup
+    ) -> None:
         self.mode = mode  # that errors name
         self.usable = True
         self._team, self._ulysses, self._ring = team, ulysses, ring
@@ -120,7 +122,7 @@ class SequenceSplit:
         return mask if mask.shape[3] == sum(keys) else self._joined(mask, 3, keys)
 
 
-def _trade(team: Team, parts: tuple[Tensor, ...], dim: int, sizes: list[int]) -> Tensor:
+def _trade(team: ProcessGroup, parts: tuple[Tensor, ...], dim: int, sizes: list[int]) -> Tensor:
     """Sends each member its part, and joins theirs, which have these sizes along `dim`."""
     own = parts[team.rank].shape
     shapes = [torch.Size([*own[:dim], size, *own[dim + 1 :]]) for size in sizes]

@@ -10,11 +10,11 @@ from diffusers.hooks.tensor_parallel import resolve_tp_shard_specs
 from torch import Tensor, nn
 
 from ....transport.errors import ConfigError
+from ...ranks.process_group import ProcessGroup
 from ...ranks.shards import cut
-from ...ranks.team import Team
 
 
-def by_tensor(model: Any, team: Team) -> None:
+def by_tensor(model: Any, team: ProcessGroup) -> None:
     """Cuts linear layers as diffusers plans it. Its own way to apply that refuses CPUs, and its
     DTensors do not say how a fused layer was cut, which new weights need."""
     try:
@@ -32,11 +32,11 @@ def by_tensor(model: Any, team: Team) -> None:
             layer.forward = functools.partial(_summed, layer, team, blocks)
 
 
-def _own_part(team: Team, blocks: list[int], dim: int, whole: Tensor) -> Tensor:
+def _own_part(team: ProcessGroup, blocks: list[int], dim: int, whole: Tensor) -> Tensor:
     return torch.cat([x.chunk(team.size, dim)[team.rank] for x in whole.split(blocks, dim)], dim)
 
 
-def _summed(layer: nn.Linear, team: Team, blocks: list[int], rows: Tensor) -> Tensor:
+def _summed(layer: nn.Linear, team: ProcessGroup, blocks: list[int], rows: Tensor) -> Tensor:
     if rows.shape[-1] == layer.in_features:  # no layer before it has split them
         rows = _own_part(team, blocks, -1, rows)
     output = nn.functional.linear(rows, layer.weight, layer.bias)

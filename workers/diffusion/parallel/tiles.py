@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from ....transport.errors import ConfigError, StageError
-from ...ranks.team import Team
+from ...ranks.process_group import ProcessGroup
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ class _Blending(Exception):
     pass
 
 
-def spread_tiles(vae: Any, team: Team, ranks: int) -> None:
+def spread_tiles(vae: Any, team: ProcessGroup, ranks: int) -> None:
     blends = [name for name in dir(type(vae)) if name.lstrip("_").startswith("blend")]
     if not (blends and hasattr(vae, "tiled_decode") and hasattr(vae, "decoder")):
         lacking = f"{type(vae).__name__} has no tiled decoder" if vae else "this model has no VAE"
@@ -33,7 +33,7 @@ def spread_tiles(vae: Any, team: Team, ranks: int) -> None:
 
 
 class _Tiles:
-    def __init__(self, vae: Any, blends: list[str], team: Team, ranks: int) -> None:
+    def __init__(self, vae: Any, blends: list[str], team: ProcessGroup, ranks: int) -> None:
         self._vae, self._blends, self._team, self._ranks = vae, blends, team, ranks
         self._more: int | None = None  # what the decoder returns after its tile, once that is known
 

@@ -1,0 +1,90 @@
+"""Names the version of the user's code that each stage runs, without importing that code."""
+
+import ast
+import hashlib
+import importlib.util
+from collections.abc import Iterator, Mapping
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from ...orchestrator.results import ReplicaHealth
+from ...stages.options.common import StageOptions
+from ...stages.types.function import FunctionOptions
+
+
+class CodeRevisions:
+    """For each stage that runs the user's code, a hash of that code's files."""
+
+    def __init__(self, stages: Mapping[str, StageOptions]) -> None:
+        self._calls = {name: calls for name, own in stages.items() if (calls := _calls(own))}
+        self._restarted: dict[str, list[tuple[int, str]]] = {name: [] for name in self._calls}
+        self.current = {name: _revision(calls) for name, calls in self._calls.items()}
+
+    def follow_restarts(self, health: Mapping[str, list[ReplicaHealth]]) -> None:
+        """A replica that restarts imports its files again. If they were edited meanwhile, either
+        version may have served a row, so both are named."""
+        for name, calls in self._calls.items():
+            restarted = [(each.restarts, each.state) for each in health[name] if each.restarts]
+            if restarted != self._restarted[name]:
+                self._restarted[name] = restarted
+                versions = [*self.current[name].split(","), _revision(calls)]
+                self.current = self.current | {name: ",".join(dict.fromkeys(versions))}
+
+
+def _calls(options: StageOptions) -> list[str]:
+    named: list[object] = [condition.call for condition in options.conditions.values()]
+    for edge in options.edges.values():
+        named += [edge.transform, edge.each]
+    if not options.run_site.address:  # otherwise the rest is on another machine
+        named += [options.call] if isinstance(options, FunctionOptions) else []
+        named += [options.worker_extension, getattr(options, "pipeline_class", None)]
+    return [call for call in named if isinstance(call, str) and ":" in call]
+
+
+def _revision(calls: list[str]) -> str:
+    sources: dict[Path, bytes] = {}
+    for call in calls:
+        source = call.rpartition(":")[0]
+        if source.endswith(".py"):
+            _read_with_neighbours(Path(source), Path(source).parent, sources)
+        elif path := _module_file(source):
+            sources[path] = path.read_bytes()
+    hashes = sorted(hashlib.sha256(source).digest() for source in sources.values())
+    return hashlib.sha256(b"".join(hashes)).hexdigest()[:16]
+
+
+def _read_with_neighbours(script: Path, folder: Path, sources: dict[Path, bytes]) -> None:
+    """Reads a script, and every module under `folder` that it imports at any depth."""
+    waiting = [script]
+    while waiting:
+        if (path := waiting.pop()) not in sources and path.is_file():
+            sources[path] = path.read_bytes()
+            waiting += _imported(path, sources[path], folder)
+
+
+def _imported(path: Path, source: bytes, folder: Path) -> Iterator[Path]:
+    """The files that a module's import statements may mean."""
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError, RecursionError):  # the stage reports it when it loads
+        return
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            for alias in node.names:
+                place = path.parents[min(level, len(path.parents)) - 1] if level else folder
+                for part in filter(None, f"{package}.{alias.name}".split(".")):
+                    yield place / f"{part}.py"
+                    yield (place := place / part) / "__init__.py"
+
+
+def _module_file(name: str) -> Path | None:
+    top, *inner = name.split(".")
+    try:
+        spec = importlib.util.find_spec(top)
+    except ValueError:  # `__main__` has no spec
+        return None
+    for part in inner:  # find_spec would import the packages on the way
+        folders = spec and spec.submodule_search_locations
+        spec = PathFinder.find_spec(part, list(folders)) if folders else None
+    return Path(spec.origin) if spec and spec.origin and Path(spec.origin).is_file() else None

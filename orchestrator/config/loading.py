@@ -1,0 +1,106 @@
+"""Finds and reads a pipeline's description: a file, a shipped config, a mapping or a model."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from ... import stage_configs
+from ...stages.options.common import HUB_ID, WEIGHT_FILES
+from ...stages.types.task import task_of
+from ...transport.errors import ConfigError, unknown
+from ...transport.values.copying import snapshot
+
+MAX_CONFIG_BYTES = 2**20
+SHIPPED = Path(stage_configs.__file__).resolve().parent
+
+
+@dataclass(frozen=True)
+class Source:
+    """A description as it was written, not yet checked."""
+
+    data: Any
+    origin: str  # for error messages
+    folder: Path  # what its relative paths start from
+
+
+ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Source
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
+
+
+def read_source(config: ConfigLike) -> Source:
+    if isinstance(config, Source):
+        return config
+    if isinstance(config, Mapping):
+        return Source(snapshot(config), "config", Path.cwd())
+    name = os.fspath(config)
+    path = Path(os.path.expanduser(name))
+    if name in shipped_names() and not os.path.isfile(path):
+        path = SHIPPED / f"{name}.yaml"
+    if os.path.isdir(path):
+        return _one_stage(str(path.resolve()), path)
+    if os.path.isfile(path) and path.suffix in WEIGHT_FILES:
+        return _of_model(str(path.absolute()), "diffusion")
+    if os.path.exists(path):
+        return Source(_read_yaml(path), str(path), path.absolute().parent)
+    if path.suffix in (".yaml", ".yml", ".json", ".safetensors") or not HUB_ID.fullmatch(name):
+        raise ConfigError(f"{name}: no such file or folder")
+    return _one_stage(name, _hub_folder(name))
+
+
+def parse_yaml(text: str | bytes) -> Any:
+    """YAML 1.2, in which `1e-3` is a number, `no` is a word, and a duplicate key is an error."""
+    return YAML(typ="safe", pure=True).load(text)
+
+
+def _read_yaml(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            text = file.read(MAX_CONFIG_BYTES + 1)
+        if len(text) > MAX_CONFIG_BYTES:
+            raise ConfigError(f"{path}: over the limit of {MAX_CONFIG_BYTES} bytes")
+        return parse_yaml(text)
+    except MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{path}{line}: {error.problem}") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: nested too deeply") from None
+    except (OSError, YAMLError, ValueError, TypeError) as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def _one_stage(model: str, folder: Path) -> Source:
+    if (folder / "model_index.json").exists():
+        return _of_model(model, "diffusion")
+    if not (folder / "config.json").exists():
+        raise ConfigError(f"{model}: not a model, as it has no model_index.json or config.json")
+    try:
+        task = task_of(json.loads((folder / "config.json").read_bytes()))
+    except (OSError, ValueError, TypeError, AttributeError):
+        task = None  # the loader will say what is wrong with it
+    return _of_model(model, "task" if task else "text")
+
+
+def _of_model(model: str, kind: str) -> Source:
+    return Source({"stages": {"model": {"type": kind, "model": model}}}, model, Path.cwd())
+
+
+def _hub_folder(model: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        wanted = ["model_index.json", "config.json"]
+        return Path(snapshot_download(model, allow_patterns=wanted))
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"{model}: not a file, not a model that the hub gave ({type(error).__name__}), and an "
+            + unknown("shipped config", model, shipped_names())
+        ) from error

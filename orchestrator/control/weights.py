@@ -1,0 +1,79 @@
+"""Takes new weights to a stage's spool: from a file by its path, from memory in shared buckets."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...transport.errors import InvalidRequest
+from ...transport.values.shared_memory import MAX_SEGMENTS, MIN_BYTES
+from ..replicas.journal import file_stamps
+from .change import Change
+
+BUCKET_BYTES = 256 * 2**20
+WeightSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+async def spool_weights(
+    change: Change, weights: WeightSource, component: str | None, folder: Path, max_payload: int
+) -> tuple[list[str], dict[str, Path]]:
+    """Returns the model's names for them, and the files that now hold them."""
+    if isinstance(weights, str | os.PathLike):
+        listed, files = await change.prepare("_spool_files", _sources(weights), component, folder)
+        return listed, files
+    if not isinstance(weights, Mapping):
+        kind = type(weights).__name__
+        raise InvalidRequest(f"weights: expected a path, or a mapping of tensors, not {kind}")
+    specs = {name: _spec(name, tensor) for name, tensor in weights.items()}
+    names, files = await change.prepare("_check_weights", specs, component), {}
+    for bucket in _buckets(weights, min(BUCKET_BYTES, max_payload // 2)):
+        renamed = {names[name]: weights[name] for name in bucket}
+        files |= await change.prepare("_spool_tensors", renamed, folder)
+    return list(names.values()), files
+
+
+def versions_of(weights: WeightSource) -> object:
+    """A value that differs once a file has been written, or a tensor changed in place."""
+    if isinstance(weights, str | os.PathLike):
+        return file_stamps(_sources(weights))
+    tensors = weights.values() if isinstance(weights, Mapping) else ()
+    return [
+        each._version
+        for each in tensors
+        if hasattr(each, "is_inference") and not each.is_inference()
+    ]
+
+
+def _sources(given: str | os.PathLike[str]) -> list[Path]:
+    path = Path(given).expanduser().absolute()
+    files = sorted(path.glob("[!.]*.safetensors")) if path.is_dir() else [path]
+    if not files or not files[0].is_file():
+        raise InvalidRequest(f"weights: {path} is not a safetensors file, or a folder with any")
+    return files
+
+
+def _spec(name: Any, tensor: Any) -> tuple[list[int], bool]:
+    if not isinstance(name, str):
+        raise InvalidRequest(f"weights: expected names as keys, got {name!r}")
+    if isinstance(tensor, np.ndarray):
+        return list(tensor.shape), tensor.dtype.kind == "f"
+    if not hasattr(tensor, "is_floating_point"):
+        raise InvalidRequest(f"weights: {name} is a {type(tensor).__name__}, not a tensor")
+    return list(tensor.shape), tensor.is_floating_point()
+
+
+def _buckets(tensors: Mapping[str, Any], limit: int) -> Iterator[list[str]]:
+    """Each fits the channel's pool of shared memory, beside the requests that use it too."""
+    bucket: list[str] = []
+    size = segments = 0
+    for name, tensor in tensors.items():
+        cost = tensor.nbytes + 256  # and its name and shape
+        if bucket and (size + cost > limit or segments == MAX_SEGMENTS // 2):
+            yield bucket
+            bucket, size, segments = [], 0, 0
+        bucket.append(name)
+        size += cost
+        segments += tensor.nbytes >= MIN_BYTES
+    yield bucket

@@ -1,0 +1,40 @@
+"""Gives the CPU's threads to the replicas that have work: a lone request gets them all."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Collection
+
+from ...stages.cpus import shares, usable_cpus
+from ...stages.options.common import ModelOptions, StageOptions
+
+SetThreads = Callable[[int], None]
+
+
+class ThreadShares:
+    def __init__(self, stages: Collection[StageOptions]) -> None:
+        self._total = usable_cpus()
+        if all(options.inline for options in stages) and "OMP_NUM_THREADS" not in os.environ:
+            self._total = min(self._total, _callers_threads() or self._total)
+        self._busy: list[SetThreads] = []
+        self._taken = 0  # by busy replicas with a fixed count
+        here = (options for options in stages if not options.run_site.remote)
+        models = sum(options.replicas for options in here if isinstance(options, ModelOptions))
+        self.while_loading = max(1, self._total // max(1, models))
+
+    def set_busy(self, replica: SetThreads, busy: bool, fixed: int = 0) -> None:
+        """A replica with a `fixed` count keeps it, and the others share the rest."""
+        if fixed:
+            self._taken += fixed if busy else -fixed
+        else:
+            (self._busy.append if busy else self._busy.remove)(replica)
+        counts = shares(max(1, self._total - self._taken), len(self._busy))
+        for set_threads, count in zip(self._busy, counts, strict=True):
+            set_threads(count)
+
+
+@functools.cache  # inline stages change the count, so only the first reading is the caller's
+def _callers_threads() -> int | None:
+    """Sums round differently on more threads, so inline stages keep to the caller's limit."""
+    torch = sys.modules.get("torch")
+    return int(torch.get_num_threads()) if torch else None

@@ -1,0 +1,64 @@
+"""The long forms of a stage's `inputs`, `when` and `unless`."""
+
+from collections.abc import Callable
+from typing import Annotated, Literal, Self
+
+from msgspec import Meta, Struct, field, structs
+
+from ...transport.errors import ConfigError
+
+Locate = Callable[[str, str], str]  # from an option and the code that it names, to where that is
+
+
+class Edge(Struct, frozen=True, forbid_unknown_fields=True):
+    source: str | list[str] = field(name="from")
+    """A [source](pipelines.md#inputs), or a list of them, of which the first that exists and is not
+    empty is taken."""
+    transform: str | None = None
+    """A function for the value to [go through](pipelines.md#transforms)."""
+    each: bool | str = False
+    """Run the stage [once for each item](pipelines.md#map-and-gather): true, or a function that
+    makes the list."""
+    stream: Literal["token", "sentence", "chunk"] | None = None
+    """Read the source [while it is being made](pipelines.md#streams), in pieces of this kind."""
+    size: Annotated[int, Meta(ge=1, le=2**20)] | None = None
+    """Join so many of a stream's pieces into one."""
+    optional: bool = False
+    """If its sources were skipped, the stage runs without this input."""
+
+    @property
+    def sources(self) -> list[str]:
+        return [self.source] if isinstance(self.source, str) else self.source
+
+    def resolved(self, option: str, locate: Locate) -> Self:
+        if self.size and not self.stream:
+            raise ConfigError(f"{option}.size: has no effect without `stream`")
+        if self.stream and len(self.sources) > 1:
+            raise ConfigError(f"{option}.from: a stream has one source")
+        if self.stream and isinstance(self.each, str):
+            raise ConfigError(f"{option}.each: a stream's items are its pieces; use `each: true`")
+        if self.each and self.optional:
+            raise ConfigError(f"{option}.optional: without this input there would be no items")
+        transform, each = self.transform, self.each
+        return structs.replace(
+            self,
+            transform=None if transform is None else locate(f"{option}.transform", transform),
+            each=locate(f"{option}.each", each) if isinstance(each, str) else each,
+        )
+
+
+class Condition(Struct, frozen=True, forbid_unknown_fields=True):
+    source: str = field(name="from")
+    """The source to test."""
+    equals: str | bool | int | float | None = None
+    """Holds if the source equals this. Space around a text is ignored."""
+    call: str | None = None
+    """Holds if the source exists, and this function returns something true for it. Not with
+    `equals`."""
+
+    def resolved(self, option: str, locate: Locate) -> Self:
+        if self.call is None:
+            return self
+        if self.equals is not None:
+            raise ConfigError(f"{option}: takes `equals` or `call`, not both")
+        return structs.replace(self, call=locate(f"{option}.call", self.call))

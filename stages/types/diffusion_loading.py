@@ -1,0 +1,164 @@
+"""The options that say how a diffusers pipeline is loaded."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from msgspec import Meta, Struct, field, structs
+
+from ...transport.errors import ConfigError, unknown
+from ..options.common import ModelOptions, check_no_dtype, located_code, located_model
+
+BACKENDS = ("torchao", "bitsandbytes", "gguf", "modelopt")
+# Of weights only: a scale taken from the activations could tie a batch's requests together.
+SHORTHANDS = {"int8": "Int8WeightOnlyConfig", "fp8": "Float8WeightOnlyConfig"}
+
+
+class Component(Struct, frozen=True, forbid_unknown_fields=True):
+    """Where a component comes from. Without `model`, that is the stage's own."""
+
+    model: str | None = None
+    """A hub id, a folder, or a single file of a diffusers model. Default: the stage's."""
+    subfolder: str | None = None
+    """Its folder within `model`. Default: the component's name, if there is such a folder."""
+    kind: str | None = field(default=None, name="class")
+    """A class of diffusers or transformers, or your own. Default: from its config, else the
+    pipeline's."""
+    dtype: Literal["float32", "float16", "bfloat16"] | None = None
+    """The precision of its weights, as in `vae: {dtype: float32}` for Wan. Default: the stage's."""
+    load_kwargs: dict[str, Any] = {}
+    """For its `from_pretrained` or `from_single_file`, such as `revision`, `variant` or
+    `config`."""
+
+    def resolved(self, option: str, folder: Path) -> Self:
+        check_no_dtype(f"{option}.load_kwargs", self.load_kwargs)
+        model = self.model
+        return structs.replace(
+            self,
+            model=None if model is None else located_model(f"{option}.model", model, folder, True),
+            kind=_located_class(f"{option}.class", self.kind, folder),
+            load_kwargs=_located_config(f"{option}.load_kwargs", self.load_kwargs, folder),
+        )
+
+
+class LoadingOptions(ModelOptions, frozen=True, kw_only=True):
+    takes_files: ClassVar[bool] = True
+
+    variant: str | None = None
+    """The weight files to read, such as `fp16`."""
+    load_format: Literal["dummy"] | None = None
+    """`dummy` makes [random weights](loading.md#dummy-weights), and downloads none."""
+    parallel_loading: bool = False
+    """Read the shards of a diffusers component on up to 8 threads. transformers uses up to 4
+    without it."""
+    pipeline_class: str | None = None
+    """A diffusers class, `./file.py:Class` or `package.module:Class`. Default: that in
+    `model_index.json`."""
+    components: dict[str, Component | None] = {}
+    """Replaces or adds [components](loading.md#components) by name; `null` drops one."""
+    scheduler: str | None = None
+    """A class, named as `pipeline_class` is. It is made from the config of the model's own.
+    Default: the model's."""
+    scheduler_config: dict[str, Any] = {}
+    """Changes to the scheduler's config, as in `{use_karras_sigmas: true}`."""
+    flow_shift: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    """The scheduler's `shift` or `flow_shift`. A model with dynamic shifting also needs
+    `scheduler_config: {use_dynamic_shifting: false}`. Default: the model's."""
+    boundary_ratio: Annotated[float, Meta(ge=0, le=1)] | None = None
+    """The fraction of the timestep range below which a second transformer takes over, as in Wan
+    2.2. Default: the model's."""
+    quantization: dict[str, str | dict[str, Any]] = {}
+    """From a component's name to `int8`, `fp8`, or a mapping with a `backend` and
+    [its settings](loading.md#quantization)."""
+    vae_slicing: bool = False
+    """Decode a batch one item at a time."""
+    vae_tiling: bool | dict[str, int | float] = False
+    """Decode in overlapping tiles what is larger than one; the pixels change slightly. A mapping
+    gives the arguments of the VAE's `enable_tiling`, such as Wan's `tile_sample_min_height`."""
+
+    def resolved(self, folder: Path) -> Self:
+        self.check_given_once("variant", "boundary_ratio")
+        for option, key, given in (
+            ("pipeline_class", "custom_pipeline", self.pipeline_class),
+            *((f"components.{name}", name, True) for name in self.components),
+        ):
+            if given and key in self.load_kwargs:
+                raise ConfigError(f"{option}: `load_kwargs.{key}` is given too; keep one")
+        if self.flow_shift and (both := self.scheduler_config.keys() & {"shift", "flow_shift"}):
+            raise ConfigError(f"flow_shift: `scheduler_config.{both.pop()}` is given too; keep one")
+        options = structs.replace(
+            super().resolved(folder),
+            load_kwargs=_located_config("load_kwargs", self.load_kwargs, folder),
+            pipeline_class=_located_class("pipeline_class", self.pipeline_class, folder),
+            scheduler=_located_class("scheduler", self.scheduler, folder),
+            components={
+                name: given and given.resolved(f"components.{name}", folder)
+                for name, given in self.components.items()
+            },
+        )
+        options._check_format()
+        for name in options.quantization:
+            options._check_quantization(name)
+        return options
+
+    def quantization_of(self, name: str) -> tuple[Any, dict[str, Any]]:
+        """A component's back end or None, and that back end's own config."""
+        given = self.quantization.get(name)
+        if given is None:
+            return "gguf" if self._file_of(name).endswith(".gguf") else None, {}
+        if isinstance(given, str):
+            return "torchao", {"quant_type": SHORTHANDS[given]}
+        return given.get("backend"), {key: given[key] for key in given if key != "backend"}
+
+    def _file_of(self, name: str) -> str:
+        given = self.components.get(name)
+        return given.model if given and given.model and os.path.isfile(given.model) else ""
+
+    def _check_format(self) -> None:
+        from_file, dummy = os.path.isfile(self.model), self.load_format == "dummy"
+        if from_file and self.model.endswith(".gguf"):
+            raise ConfigError("model: a GGUF file holds one component; name it in `components`")
+        if dummy and (from_file or any(map(self._file_of, self.components))):
+            raise ConfigError("load_format: dummy needs configs, which a single file does not have")
+        for option, given in (
+            ("variant", self.variant or self.load_kwargs.get("variant")),
+            ("parallel_loading", self.parallel_loading),
+            ("load_kwargs.device_map", self.load_kwargs.get("device_map")),
+        ):
+            if given and (dummy or from_file):
+                source = "`load_format: dummy`" if dummy else "a single file"
+                raise ConfigError(f"{option}: has no effect with {source}")
+        if self.parallel_loading and self.load_kwargs.get("low_cpu_mem_usage") is False:
+            raise ConfigError("parallel_loading: diffusers needs `low_cpu_mem_usage` for it")
+
+    def _check_quantization(self, name: str) -> None:
+        option, given = f"quantization.{name}", self.quantization[name]
+        if isinstance(given, str) and given not in SHORTHANDS:
+            raise ConfigError(f"{option}: {unknown('quantization', given, SHORTHANDS)}")
+        backend, settings = self.quantization_of(name)
+        if backend not in BACKENDS:
+            raise ConfigError(f"{option}.backend: {unknown('back end', backend, BACKENDS)}")
+        if backend in ("torchao", "modelopt") and not isinstance(settings.get("quant_type"), str):
+            raise ConfigError(f"{option}: {backend} needs the name of a `quant_type`")
+        if backend == "gguf" and not self._file_of(name).endswith(".gguf"):
+            raise ConfigError(f"{option}: gguf only reads; give `components.{name}` a .gguf file")
+        if backend != "gguf" and self._file_of(name).endswith(".gguf"):
+            raise ConfigError(f"{option}: a GGUF file is already quantized")
+        if backend == "torchao" and self.load_kwargs.get("device_map"):
+            raise ConfigError(f"{option}: torchao needs one `device`, not a `device_map`")
+        in_the_file = os.path.isfile(self.model) and name not in self.components
+        if backend != "torchao" and (self.load_format == "dummy" or in_the_file):
+            raise ConfigError(
+                f"{option}: only torchao quantizes dummy weights or a whole-model file"
+            )
+
+
+def _located_class(option: str, name: str | None, folder: Path) -> str | None:
+    return name if name is None or name.isidentifier() else located_code(option, name, folder)
+
+
+def _located_config(option: str, kwargs: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """`config` is where a single file's configs are."""
+    if not isinstance(config := kwargs.get("config"), str):
+        return kwargs
+    return kwargs | {"config": located_model(f"{option}.config", config, folder, False)}

@@ -1,0 +1,52 @@
+"""schemathesis against the document of a real pipeline's server."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import families
+from tests.api.server.support import serving, step
+from tests.support import PAINTER
+from tests.support.text import save_tiny
+
+EXAMPLES = os.environ.get("FUZZ_EXAMPLES", "40")
+
+
+@pytest.mark.system
+@pytest.mark.timeout(900)
+def test_no_request_that_the_document_suggests_or_forbids_gets_a_5xx(tmp_path):
+    wan = families.FAMILIES["wan"]
+    wan.build().save_pretrained(tmp_path / "wan")
+    text = {"inputs": {"prompt": "request.prompt"}}
+    model = {"device": "cpu", "inline": True, **text}
+    small = {"num_inference_steps": 2, "height": 16, "width": 16, "max_sequence_length": 8}
+    stages = {
+        "writer": {"type": "text", "model": save_tiny("Qwen3", tmp_path / "llama"), **model},
+        "painter": {"type": "diffusion", "model": PAINTER, "defaults": small, **model},
+        "filmer": {"type": "diffusion", "model": tmp_path / "wan", **model},
+        "voice": step("tone", inputs={"text": "writer.text"}),
+    }
+    stages["writer"] |= {"max_model_len": 96, "defaults": {"max_tokens": 4}}
+    stages["filmer"] |= {"defaults": wan.defaults | small}
+    limits = {"max_pixels": 64 * 64, "max_steps": 4, "max_frames": 9, "max_n": 2}
+    with serving(
+        {"stages": stages, "serve": limits}, "--admin-key", "root", cwd=tmp_path
+    ) as server:
+        command = [
+            Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json",
+            "--checks", "not_a_server_error,content_type_conformance,response_schema_conformance",
+            "--phases", "coverage,fuzzing", "--max-examples", EXAMPLES, "--seed", "1",
+            "--generation-database", "none", "--suppress-health-check", "all",
+            "--continue-on-failure", "--no-shrink", "--request-timeout", "120",
+            # Valid calls to these would start processes, write traces, or put a stage to sleep.
+            "--exclude-path-regex", "scale|restart|sleep|profile/start",
+            "--header", "Authorization: Bearer root",
+        ]  # fmt: skip
+        fuzzed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert fuzzed.returncode == 0, fuzzed.stdout + fuzzed.stderr + server.log.read_text()
+        metrics = server.http.get("/metrics").text
+    for route in ("generate", "chat/completions", "completions", "images/generations", "videos"):
+        assert f'requests_total{{outcome="done",route="/v1/{route}"}}' in metrics

@@ -1,0 +1,338 @@
+"""The Playground in Chromium, against real servers."""
+
+import base64
+import io
+import json
+import re
+import shutil
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+from playwright.sync_api import expect, sync_playwright
+
+from omnistage.transport.values.media import wav
+from tests.api.server.support import serving
+from tests.support import distance, eventually
+
+pytestmark = pytest.mark.system
+expect.set_options(timeout=30_000)
+
+STEPS = Path(__file__).parent / "playground_steps.py"
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+FILE_EVENT = """([type, name, mime, bytes]) => {
+    const data = new DataTransfer();
+    data.items.add(new File([new Uint8Array(bytes)], name, {type: mime}));
+    const options = {bubbles: true, cancelable: true, dataTransfer: data, clipboardData: data};
+    document.body.dispatchEvent(new (type === "drop" ? DragEvent : ClipboardEvent)(type, options));
+}"""
+
+
+def step(name, **options):
+    return {"type": "function", "call": f"{STEPS}:{name}", "inline": True, **options}
+
+
+def branching(gate):
+    pictures = {"image": "request.image", "mask_image": "request.mask_image"}
+    writer = {"init_kwargs": {"gate": str(gate)}, "inputs": {"prompt": "request.prompt"}}
+    stages = {
+        "writer": step("Writer", max_batch_size=2, **writer),
+        "turn": step("turn", when="request.image", inputs=pictures),
+        "halve": step("halve", when="request.audio", inputs={"audio": "request.audio"}),
+        "report": step("report", inputs={"lines": "writer.value"}),
+    }
+    return {"stages": stages, "outputs": ["turn", "halve", "report"]}
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = shutil.which("chromium")
+    assert chromium, "these tests need `chromium` on PATH"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+
+
+@pytest.fixture(scope="module")
+def gate(tmp_path_factory):
+    return tmp_path_factory.mktemp("playground") / "gate"
+
+
+@pytest.fixture(scope="module")
+def server(gate):
+    with serving(branching(gate)) as server:
+        yield server
+
+
+@contextmanager
+def visit(browser, url, refusal=None):
+    """Also checks that the page logs no error but that status, and asks only for its API."""
+    errors, asked = [], set()
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.on("pageerror", lambda error: errors.append(str(error)))
+        page.on("console", lambda line: line.type == "error" and errors.append(line.text))
+        page.on("request", lambda request: asked.add(request.url))
+        page.goto(f"{url}/")
+        yield page
+    assert [error for error in errors if f"status of {refusal}" not in error] == []
+    known = {f"{url}/{path}" for path in ("", "v1/pipeline", "v1/pipeline/load", "v1/generate")}
+    assert {each for each in asked if not each.startswith("data:")} <= known
+
+
+@pytest.fixture
+def page(browser, server, gate):
+    gate.unlink(missing_ok=True)
+    with visit(browser, server.url) as page:
+        expect(page.get_by_label("prompt", exact=True)).to_be_focused()
+        yield page
+
+
+def start(page, prompt):
+    """Returns the body that was sent."""
+    page.get_by_label("prompt", exact=True).fill(prompt)
+    with page.expect_request("**/v1/generate") as sent:
+        page.keyboard.press("Control+Enter")
+    return sent.value.post_data_json
+
+
+def run(page, prompt):
+    body = start(page, prompt)
+    expect(page.locator("#status")).to_contain_text("Done in")
+    return body
+
+
+def node(page, stage):
+    return page.get_by_role("group", name=f"Stage {stage}")
+
+
+def expect_states(page, **states):
+    for stage, state in states.items():
+        expect(node(page, stage)).to_have_attribute("data-state", state)
+
+
+def output(page, stage):
+    return page.get_by_role("group", name=f"Output of {stage}")
+
+
+def picture(page, stage):
+    url = page.get_by_alt_text(f"Picture from {stage}").get_attribute("src")
+    return opened(url)
+
+
+def opened(url):
+    return Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))
+
+
+def ask(server, path, body=None):
+    data, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+    with urllib.request.urlopen(urllib.request.Request(server.url + path, data, headers)) as answer:
+        return json.load(answer)
+
+
+def noise(seed):
+    image = Image.fromarray(np.random.default_rng(seed).integers(0, 256, (6, 8, 3), np.uint8))
+    image.save(file := io.BytesIO(), "PNG")
+    return image, file.getvalue()
+
+
+def test_the_quick_start_shows_text_previews_picture_and_timing(browser):
+    prompt = "camels under the stars"
+    with serving("quickstart") as server, visit(browser, server.url) as page:
+        page.get_by_placeholder("random").fill("7")
+        body = run(page, prompt)
+        assert body["params"] == {"painter": {"preview_every": 1}}
+        plain = ask(server, "/v1/generate", {"inputs": prompt, "seed": 7})["outputs"]
+        expect(output(page, "writer").locator(".text")).to_have_text(plain["writer"]["text"])
+        expect(output(page, "caption").locator(".text")).to_have_text(plain["caption"]["value"])
+        wanted = opened(plain["painter"]["images"][0]["$image"])
+        assert distance(picture(page, "painter"), wanted) <= 1
+        assert page.get_by_alt_text("Picture from painter").bounding_box()["width"] == 256
+        expect(page.get_by_alt_text("Preview after step")).to_have_count(2)
+        expect(page.locator("#used-seed")).to_have_text("seed 7")
+        expect_states(page, writer="done", caption="done", painter="done")
+
+        writer, _, painter = (bar.bounding_box() for bar in page.locator(".bar").all())
+        assert writer["x"] < writer["x"] + writer["width"] - 1 <= painter["x"]
+        expect(page.locator(".timing").first).to_contain_text("first")
+        expect(page.locator(".timing").last).to_contain_text("queue")
+
+        steps = page.get_by_label("num_inference_steps")
+        expect(steps).to_have_attribute("placeholder", "3")
+        steps.fill("5")
+        page.get_by_label("n", exact=True).fill("2")
+        run(page, prompt)
+        expect(page.get_by_alt_text("Preview after step")).to_have_count(4)
+        expect(page.get_by_alt_text("Picture from painter")).to_have_count(2)
+
+
+def test_the_graph_and_the_text_move_while_the_request_runs(page, gate):
+    start(page, "one\nwait\ntwo")
+    expect(output(page, "writer")).to_contain_text("one wait")
+    expect_states(page, writer="running", turn="skipped", report="waiting")
+    expect(output(page, "writer")).not_to_contain_text("two")
+    gate.touch()
+    expect_states(page, writer="done", report="done")
+    expect(output(page, "writer")).to_contain_text("one wait two")
+    expect(output(page, "report")).to_contain_text('"count": 3')
+
+
+def test_cancel_stops_the_work_and_the_page_runs_again(page, server):
+    start(page, "wait\n")
+    expect(node(page, "writer")).to_contain_text("run 1")
+    page.get_by_role("button", name="Cancel").click()
+    eventually(lambda: ask(server, "/v1/pipeline/load")["requests"] == 0)
+    expect(node(page, "writer")).to_contain_text("run 0")
+    expect(page.locator("#status")).to_have_text("Cancelled")
+    expect_states(page, writer="stopped", report="idle")
+    run(page, "again")
+    expect(output(page, "writer").locator(".text")).to_have_text("again")
+
+
+def test_the_gauges_count_other_clients_requests(page, server):
+    body = json.dumps({"inputs": "wait\n", "stream": True}).encode()
+    request = urllib.request.Request(
+        f"{server.url}/v1/generate", body, {"Content-Type": "application/json"}
+    )
+    others = [urllib.request.urlopen(request) for _ in range(5)]
+    expect(node(page, "writer").locator(".gauges small").nth(0)).to_have_text("queue 3")
+    expect(node(page, "writer").locator(".gauges small").nth(1)).to_have_text("run 2")
+    expect(page.locator("#load")).to_contain_text("5 in the pipeline")
+    for other in others:
+        other.close()
+    expect(page.locator("#load")).to_contain_text("0 in the pipeline")
+
+
+def test_only_changed_parameters_are_sent(page):
+    page.get_by_label("times").fill("1")
+    assert run(page, "ab") == {"inputs": {"prompt": "ab"}, "params": {}, "stream": True}
+    page.get_by_label("times").fill("3")
+    page.get_by_label("loud").select_option("true")
+    page.get_by_label("unit").select_option("letters")
+    changed = {"writer": {"times": 3, "loud": True}, "report": {"unit": "letters"}}
+    assert run(page, "ab")["params"] == changed
+    expect(output(page, "writer").locator(".text")).to_have_text("ABABAB")
+    expect(output(page, "report")).to_contain_text('"count": 6')
+
+
+def test_files_go_to_fitting_inputs_and_can_be_moved_and_removed(page):
+    (first, first_png), (second, second_png) = noise(1), noise(2)
+    sound = wav(np.zeros(16_000, np.float32), 8000)
+    page.evaluate(FILE_EVENT, ["drop", "a.png", "image/png", [*first_png]])
+    expect(page.get_by_label("Input for a.png")).to_have_value("image")
+    page.evaluate(FILE_EVENT, ["paste", "b.png", "image/png", [*second_png]])
+    expect(page.get_by_label("Input for b.png")).to_have_value("mask_image")
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="choose a file").click()
+    chooser.value.set_files({"name": "c.wav", "mimeType": "audio/wav", "buffer": sound})
+    expect(page.get_by_label("Input for c.wav").locator("option")).to_have_text(["audio"])
+    run(page, "")
+    assert distance(picture(page, "turn"), ImageOps.mirror(second)) == 0
+    expect(page.get_by_label("Sound from halve")).to_have_js_property("duration", 1)
+
+    page.get_by_label("Input for a.png").select_option("mask_image")
+    page.get_by_label("Input for b.png").select_option("image")
+    page.get_by_label("Remove c.wav").click()
+    run(page, "")
+    assert distance(picture(page, "turn"), ImageOps.mirror(first)) == 0
+    expect_states(page, halve="skipped")
+
+    page.evaluate(FILE_EVENT, ["drop", "d.pdf", "application/pdf", [1]])
+    expect(page.get_by_role("alert")).to_have_text("No input of this pipeline takes d.pdf.")
+
+
+def test_markup_and_links_in_outputs_and_errors_stay_text(page):
+    markup = "<img src=x><b>bold</b> &amp;"
+    run(page, markup)
+    expect(output(page, "writer").locator(".text")).to_have_text(markup)
+    shown = json.loads(output(page, "report").locator("pre").inner_text())
+    assert shown == {"count": 1, "start": markup, "link": {"$image": "elsewhere.png"}}
+    expect(page.locator("main img, main b")).to_have_count(0)
+
+    start(page, "fail")
+    expect(page.get_by_role("alert")).to_contain_text("<b>no</b> such luck")
+    expect_states(page, writer="failed", report="idle")
+    expect(page.locator(".timing").first.locator("small")).to_have_text(re.compile(r"^[\d.]+ m?s$"))
+
+
+def test_thousands_of_tokens_all_arrive_in_few_nodes(page):
+    page.get_by_label("times").fill("2500")
+    run(page, "né 🌅\nend\n")
+    text = output(page, "writer").locator(".text")
+    assert text.text_content() == "né 🌅\nend\n" * 2500
+    assert text.evaluate("text => [...text.children].flatMap(b => [...b.childNodes]).length") < 20
+
+
+def test_a_phone_needs_no_sideways_scrolling(page):
+    page.set_viewport_size({"width": 360, "height": 700})
+    run(page, "w" * 300)
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+@pytest.fixture(scope="module")
+def locked():
+    with serving({"stages": {"sketch": step("sketch")}}, "--api-key", "sesame") as server:
+        yield server
+
+
+def log_in(page, key):
+    page.get_by_label("API key").fill(key)
+    page.keyboard.press("Enter")
+
+
+def test_the_key_is_asked_for_until_it_is_right_and_then_kept(browser, locked):
+    with visit(browser, locked.url, refusal=401) as page:
+        log_in(page, "barley")
+        expect(page.get_by_text("That API key was refused")).to_be_visible()
+        log_in(page, "sesame")
+        run(page, "a door")
+        page.reload()
+        run(page, "a door")
+        expect(page.get_by_label("API key")).to_be_hidden()
+
+
+def test_previews_are_spaced_out(browser, locked):
+    with visit(browser, locked.url, refusal=401) as page:
+        log_in(page, "sesame")
+        run(page, "a door")
+        expect(page.locator("figure")).to_have_text([f"step {n}" for n in range(5, 40, 5)])
+
+
+def test_the_page_waits_for_the_stages_then_shows_a_video_and_a_warning(browser, tmp_path):
+    gate = {"gate": str(tmp_path / "gate")}
+    stages = {
+        "film": step("Film", init_kwargs=gate),
+        "writer": step("Writer", init_kwargs=gate, optional=True),
+    }
+    with (
+        serving({"stages": stages}, ready=False) as server,
+        visit(browser, server.url, refusal=503) as page,
+    ):
+        expect(page.locator("#connection")).to_contain_text("loading")
+        (tmp_path / "gate").touch()
+        run(page, "fail")
+        expect(page.locator("#connection")).to_be_hidden()
+        expect(page.get_by_label("Video from film")).to_have_js_property("videoWidth", 32)
+        expect(page.locator(".warning")).to_contain_text("such luck")
+        expect_states(page, film="done", writer="failed")
+
+        run(page, "one\ntwo")
+        expect(output(page, "writer").locator(".item")).to_have_text("one two")
+        expect(page.locator(".warning")).to_have_count(0)
+
+
+def test_the_page_works_under_a_proxys_prefix(browser, server):
+    def proxy(route):
+        inside, path = route.request.url.partition("/prefix/")[1:]
+        assert inside
+        route.fulfill(response=route.fetch(url=f"{server.url}/{path}"))
+
+    with browser.new_context() as context:
+        context.route("**/*", proxy)
+        page = context.new_page()
+        page.goto(f"{server.url}/prefix/")
+        run(page, "hello")
+        expect(output(page, "writer")).to_contain_text("hello")
+        context.unroute_all(behavior="ignoreErrors")

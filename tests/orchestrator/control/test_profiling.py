@@ -1,0 +1,140 @@
+"""Each stage's profiler, and the timeline of requests."""
+
+import asyncio
+import json
+import re
+from collections import defaultdict
+
+import pytest
+import torch
+
+from omnistage import InvalidRequest, Orchestrator, StageError, SyncOrchestrator
+from omnistage.orchestrator.observe import timeline
+from tests.support import function, one, together
+from tests.support.painter import PAINTING, painter, picture
+from tests.support.text import save_tiny
+from tests.support.text_lora import tokens, writer
+
+
+def events(path, **wanted):
+    everything = json.loads(path.read_text())["traceEvents"]
+    return [each for each in everything if wanted.items() <= each.items()]
+
+
+def steps(path):
+    return [each for each in events(path, ph="X") if re.match(r"step \d+ \(", each["name"])]
+
+
+def inside(inner, outer):
+    return outer["ts"] <= inner["ts"] and inner["ts"] + inner["dur"] <= outer["ts"] + outer["dur"]
+
+
+def test_a_writers_trace_marks_each_step_around_its_operators(tmp_path):
+    with writer(save_tiny("Qwen3", tmp_path / "model")) as omni:
+        tokens(omni)
+        omni.start_profile("w", tmp_path / "new" / "folder", record_shapes=True)
+        with pytest.raises(InvalidRequest, match="running already"):
+            omni.start_profile("w", tmp_path)
+        tokens(omni)
+        (path,) = omni.stop_profile("w")
+        with pytest.raises(InvalidRequest, match="no profile is running"):
+            omni.stop_profile("w")
+    assert path.parent == tmp_path / "new" / "folder" and path.name.startswith("w-replica0-rank0-")
+    marks, lookups = steps(path), events(path, name="aten::embedding")
+    assert sorted(mark["name"] for mark in marks) == sorted(
+        f"step {n} (batch of 1)" for n in range(1, 11)
+    )
+    assert [sum(inside(lookup, mark) for lookup in lookups) for mark in marks] == [1] * 10
+    assert "Input Dims" in lookups[0]["args"]
+
+
+def test_a_painters_profile_changes_no_picture_and_each_gets_a_file_of_its_own(tmp_path):
+    with painter() as omni:
+        before = picture(omni)
+        for _ in range(2):
+            omni.rpc("p", "start_profile", tmp_path)
+            assert picture(omni) == before
+            (path,) = omni.stop_profile("p")
+            assert len(steps(path)) >= 4 and events(path, name="aten::conv2d")
+        for options, told in [
+            ({"profiler": "nsight"}, "unknown profiler"),
+            ({"profiler": "cuda", "with_stack": True}, "with_stack: has no effect"),
+            ({"folder": path}, "folder: .*exists"),
+            *[({"profiler": "cuda"}, "needs a GPU")] * (not torch.cuda.is_available()),
+        ]:
+            with pytest.raises(InvalidRequest, match=told):
+                omni.start_profile("p", **options)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_each_replica_writes_its_own_trace_also_when_the_pipeline_closes(tmp_path):
+    with SyncOrchestrator(one("echo", replicas=2)) as omni:
+        omni.start_profile("f", tmp_path)
+        together(omni, ["a"] * 6)
+    files = sorted(tmp_path.iterdir())
+    assert [file.name[:16] for file in files] == ["f-replica0-rank0", "f-replica1-rank0"]
+    assert sum(len(steps(file)) for file in files) == 6
+
+
+@pytest.mark.anyio
+async def test_the_timeline_shows_queueing_batches_and_hand_offs_across_stages(tmp_path):
+    stages = {
+        "f": function("act"),
+        "p": PAINTING | {"max_batch_size": 2, "inputs": {"prompt": "f.value"}},
+        "g": function("echo", inline=True, inputs={"prompt": "f.value"}),
+    }
+    async with Orchestrator({"stages": stages}) as omni:
+        await omni.generate("before")
+        await omni.start_timeline()
+        names = [f'"{n}"\n' for n in range(6)]
+        results = await asyncio.gather(*(omni.generate("noon", request_id=n) for n in names))
+        with pytest.raises(StageError):
+            await omni.generate("raise", request_id="bad")
+        with pytest.raises(InvalidRequest, match="path: "):
+            await omni.stop_timeline(tmp_path)
+        path = await omni.stop_timeline(tmp_path / "timeline.json")
+        with pytest.raises(InvalidRequest, match="no timeline"):
+            await omni.stop_timeline(path)
+
+    pids = {each["args"]["name"]: each["pid"] for each in events(path, name="process_name")}
+    assert list(pids) == ["requests", "stage f", "stage p", "stage g"]
+    outcomes = {each["name"]: each["args"]["outcome"] for each in events(path, cat="request")}
+    assert outcomes == dict.fromkeys(names, "done") | {"bad": "StageError"}
+    batches = events(path, cat="step", pid=pids["stage p"])
+    assert {each["name"] for each in batches} <= {"batch of 1", "batch of 2"}
+    assert events(path, name="batch of 2", pid=pids["stage p"])
+    for name, result in zip(names, results, strict=True):
+        (request,) = events(path, cat="request", name=name)
+        (first,) = events(path, cat="visit", name=name, pid=pids["stage f"])
+        (visit,) = events(path, cat="visit", name=name, pid=pids["stage p"])
+        assert inside(visit, request) and first["ts"] + first["dur"] <= visit["ts"]
+        own = [each for each in events(path, cat="phase", tid=visit["tid"]) if inside(each, visit)]
+        queued, running, _ = own
+        assert [each["name"] for each in own] == ["queued", "running", "hand-off"]
+        # The stage's own count leaves out the time that the request lay in its socket.
+        assert queued["dur"] >= result.stats["p"].queue_s * 1e6 - 1000
+        shared = [each for each in batches if name in each["args"]["requests"]]
+        assert len(shared) == running["args"]["steps"] and all(inside(s, running) for s in shared)
+
+    tracks = defaultdict(list)
+    for each in events(path, ph="X"):
+        tracks[each["tid"]].append(each)
+    for own in tracks.values():  # Perfetto drops a slice that straddles another's end
+        for a, b in ((a, b) for a in own for b in own if a["ts"] < b["ts"] < a["ts"] + a["dur"]):
+            assert inside(b, a)
+    starts, ends = (events(path, cat="hand-off", ph=phase) for phase in "sf")
+    assert len(starts) == len(ends) == 3 * 6 + 1
+    for start, end in zip(starts, ends, strict=True):
+        assert start["id"] == end["id"] and start["ts"] <= end["ts"]
+        for point in (start, end):
+            assert any(inside(point | {"dur": 0}, each) for each in tracks[point["tid"]])
+
+
+def test_a_full_timeline_says_so_and_keeps_what_it_has(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(timeline, "MAX_ENTRIES", 9)
+    with SyncOrchestrator(one("echo", inline=True)) as omni:
+        omni.start_timeline()
+        assert [omni.generate(str(n))["f"].value for n in range(8)] == list("01234567")
+        path = omni.stop_timeline(tmp_path / "timeline.json")
+    assert len(events(path, cat="request")) == len(events(path, cat="step")) == 3
+    assert caplog.text.count("the timeline is full") == 1

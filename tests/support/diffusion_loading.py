@@ -1,0 +1,48 @@
+import json
+
+import pytest
+import torch
+from diffusers import DiffusionPipeline
+
+from omnistage import ConfigError, SyncOrchestrator
+from tests.support import PAINTER
+
+SMALL = {
+    "prompt": "dawn sky over sea",
+    "height": 64,
+    "width": 64,
+    "max_sequence_length": 8,
+    "num_inference_steps": 3,
+}
+WEIGHTS = "diffusion_pytorch_model.safetensors"
+TRANSFORMER = PAINTER / "transformer" / WEIGHTS
+
+
+def stage(model=PAINTER, **options):
+    """Without the trial of batching, which takes longer than the loading."""
+    fixed = {"type": "diffusion", "device": "cpu", "inline": True, "max_batch_size": 1}
+    return {"stages": {"p": fixed | {"model": str(model), **options}}}
+
+
+def served(model=PAINTER, ask=SMALL, **options):
+    """The stage's output, and its replica."""
+    with SyncOrchestrator(stage(model, **options)) as omni:
+        return omni.generate(ask, seed=1)["p"], omni.health()["p"][0]
+
+
+def drawn(pipe, ask=SMALL):
+    return pipe(**ask, generator=torch.Generator("cpu").manual_seed(1))[0][0]
+
+
+def painter(**kwargs):
+    return DiffusionPipeline.from_pretrained(PAINTER, **kwargs)
+
+
+def refusal(model=PAINTER, **options):
+    with pytest.raises(ConfigError) as refused:
+        SyncOrchestrator(stage(model, **options)).start()
+    return str(refused.value)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

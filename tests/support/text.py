@@ -1,0 +1,90 @@
+import torch
+import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from omnistage import (
+    Request,
+    SyncOrchestrator,
+    TextDelta,
+)
+from tests.support import SMOL, together
+
+PROMPTS = [
+    "The lighthouse keeper",
+    "The lighthouse keeper counted the ships, one by one, until",
+    "def fibonacci(n):",
+    "Once upon a time, far beyond the mountains and the sea, there lived a very small dragon who",
+    "Hi",
+]
+SHAPE = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+}
+TINY = {  # architecture: its settings, and the mode that it should get
+    "Qwen3": (SHAPE, "packed"),
+    "Mistral": (SHAPE | {"sliding_window": 4}, "packed"),
+    "Gemma": (SHAPE, "packed"),
+    "Gemma2": (SHAPE | {"sliding_window": 4, "attn_logit_softcapping": 2.0}, "packed"),
+    "Gemma3Text": (
+        SHAPE | {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+        "packed",
+    ),
+    "Mamba": ({"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}, "stock"),
+    "RecurrentGemma": (SHAPE | {"num_hidden_layers": 3, "lru_width": 32}, "stock"),
+    "Bloom": ({"hidden_size": 32, "n_layer": 2, "n_head": 4}, "stock"),
+}
+
+
+def save_tiny(name, folder, edit=None):
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
+    config = getattr(transformers, f"{name}Config")(
+        **TINY[name][0], **ids, tie_word_embeddings=False
+    )
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config)
+    for weight in model.parameters():  # large enough that every input shows in the output
+        weight.data += 0.3 * torch.randn_like(weight)
+    if edit:
+        edit(model)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+class Stock:
+    def __init__(self, name):
+        self.tokenizer = AutoTokenizer.from_pretrained(name)
+        self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+    def greedy(self, text, count, **options):
+        given = self.tokenizer(text, return_tensors="pt")
+        made = self.model.generate(**given, max_new_tokens=count, do_sample=False, **options)
+        return made[0, given.input_ids.shape[1] :].tolist()
+
+    def chat(self, messages):
+        return self.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False
+        )
+
+
+def serve(model, **options):
+    return SyncOrchestrator({"stages": {"w": {"type": "text", "model": model, **options}}})
+
+
+def ask(prompt, seed=None, **params):
+    return Request(prompt, seed, {"w": {"raw": isinstance(prompt, str), **params}})
+
+
+def answers(omni, *requests):
+    return [each if isinstance(each, Exception) else each["w"] for each in together(omni, requests)]
+
+
+def streamed(omni, request):
+    with omni.stream(request.inputs, seed=request.seed, params=request.params) as events:
+        *rest, result = events
+    return [event.text for event in rest if isinstance(event, TextDelta)], result["w"]

@@ -1,0 +1,183 @@
+"""The merge rule and the trial, on made-up denoisers that have the hazards of real ones."""
+
+import numpy as np
+import pytest
+import torch
+from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+
+from omnistage.workers.diffusion.intercept import intercept
+from omnistage.workers.diffusion.merge import Denoiser, Digests
+from omnistage.workers.diffusion.pipeline import Pipeline
+from omnistage.workers.diffusion.run import Run, advance_together
+from omnistage.workers.diffusion.warmup.trial import choose_mode, shortened, solo
+from tests.families import FAMILIES, TOLERANCE, gap
+
+
+def forward(sample, timestep, ids, extra):
+    return [sample * timestep[:, None] + ids.sum(), extra["rows"] * extra["scale"]], "shared"
+
+
+def describe(denoiser, rows, time, ids=(1.0, 2.0), scale=1.0):
+    extra = {"rows": torch.rand(rows, 3), "scale": scale}
+    arguments = {"ids": torch.tensor(ids), "extra": extra}
+    return denoiser.describe((torch.rand(rows, 4), torch.tensor(time)), arguments, Digests())
+
+
+def test_lengths_that_match_the_batch_by_coincidence_are_not_split():
+    denoiser = Denoiser(forward)
+    lone = describe(denoiser, 1, 5)
+    denoiser.observe(forward(**lone.arguments), 1)
+    pairs = [describe(denoiser, 2, 7), describe(denoiser, 2, 9)]  # as many rows as ids
+    for calls in (pairs, [lone, describe(denoiser, 1, 3)]):  # as many rows as outputs
+        assert calls[0].key == calls[1].key
+        for call, (parts, rest) in zip(calls, denoiser.merged(calls), strict=True):
+            torch.testing.assert_close(parts, forward(**call.arguments)[0])
+            assert rest == "shared"
+    assert describe(denoiser, 2, 7, ids=(1.0, 3.0)).key != pairs[0].key
+    assert describe(denoiser, 2, 7, scale=0.3).key != pairs[0].key
+
+
+def mixing_rows(unet):
+    unet.conv_in.register_forward_hook(lambda _, __, out: out + 3 * out.mean(0))
+
+
+def remembering(unet):
+    """Like a step cache: state that sits on the shared module, and is reset by a call's start."""
+    last = {}
+
+    def note(_, arguments):
+        if arguments[0].max() > 600:
+            last.clear()
+
+    def blend(_, __, out):
+        out = last["out"] = out + 3 * last.get("out", out).mean(0)
+        return out
+
+    unet.time_proj.register_forward_pre_hook(note)
+    unet.conv_in.register_forward_hook(blend)
+
+
+def amplifying_rounding(unet):
+    """Each forward is right to within its noise, but that noise would show in the picture."""
+    unet.conv_in.register_forward_hook(lambda _, __, out: out * (1 + 2e-7 * (len(out) - 1)))
+    unet.conv_out.register_forward_hook(lambda _, __, out: torch.sin(300 * out))
+
+
+@pytest.mark.parametrize(
+    ("fault", "mode"),
+    [
+        (None, "merged"),
+        (mixing_rows, "interleaved"),
+        (amplifying_rounding, "interleaved"),
+        (remembering, "exclusive"),
+    ],
+)
+@torch.no_grad()
+def test_the_trial_finds_the_fastest_mode_that_is_right(fault, mode):
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    unet = UNet2DModel(8, block_out_channels=[32], **blocks)
+    if fault:
+        fault(unet)
+    pipeline = Pipeline(DDPMPipeline(unet, DDPMScheduler()), torch.device("cpu"))
+    assert intercept(pipeline)
+    assert choose_mode(pipeline, *shortened(pipeline, {})).mode == mode
+
+
+def flux(dtype, fault):
+    """The tiny Flux, whose transformer gets its arguments through `fault` in a merged forward."""
+    pipe = FAMILIES["flux"].build().to(dtype=dtype)
+    pipe.transformer.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, fault(kwargs) if len(kwargs["timestep"]) > 1 else kwargs),
+        with_kwargs=True,
+    )
+    pipeline = Pipeline(pipe, torch.device("cpu"))
+    intercept(pipeline)
+    return pipeline
+
+
+FLUX = {"prompt": "night sky", "height": 16, "width": 16, "max_sequence_length": 8}
+
+
+def taking_the_first_row_of(name):
+    return lambda kwargs: kwargs | {name: kwargs[name][:1].expand_as(kwargs[name])}
+
+
+def leaking_a_quarter_of_the_text(kwargs):
+    text = kwargs["encoder_hidden_states"]
+    return kwargs | {"encoder_hidden_states": text.lerp(text.flip(0), 0.25)}
+
+
+def split_product(layer, given, _):
+    """Rounds as another kernel might: each half of a sum is rounded by itself."""
+    (values,) = given
+    if len(values) == 1:
+        return None
+    halves = zip(values.chunk(2, -1), layer.weight.chunk(2, -1), strict=True)
+    return sum(part @ weight.T for part, weight in halves) + layer.bias
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@torch.no_grad()
+def test_the_trial_tells_rounding_from_a_mixed_up_row(dtype):
+    honest = flux(dtype, lambda kwargs: kwargs)
+    for layer in honest.pipe.transformer.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_hook(split_product)
+    assert choose_mode(honest, *shortened(honest, FLUX)).mode == "merged"
+
+    names = ("timestep", "encoder_hidden_states", "pooled_projections")
+    for fault in (*map(taking_the_first_row_of, names), leaking_a_quarter_of_the_text):
+        faulty = flux(dtype, fault)
+        assert choose_mode(faulty, *shortened(faulty, FLUX)).mode == "interleaved"
+
+
+def in_step(pipeline, requests):
+    """Returns each request's picture, and how many steps had equal keys."""
+    runs, shared = [Run(pipeline, each, 0) for each in requests], 0
+    while live := [run for run in runs if not run.over]:
+        keys = {run.call and run.call.key for run in runs}
+        if len(keys) == 1 and None not in keys:
+            advance_together(runs)
+            shared += 1
+        else:
+            for run in live:
+                run.advance()
+    return runs, shared
+
+
+@torch.no_grad()
+def test_a_mix_up_that_the_trial_cannot_show_is_caught_on_the_first_real_batch():
+    pipeline = flux(torch.float32, taking_the_first_row_of("pooled_projections"))
+    pipeline.count_argument = None  # Flux does not repeat embeddings that it is given
+    text = {"prompt_embeds": torch.randn(1, 8, 32), "prompt": None}
+    one, other = (
+        FLUX | text | {"pooled_prompt_embeds": torch.full((1, 32), value), "num_inference_steps": 3}
+        for value in (1.0, -1.0)
+    )
+    assert choose_mode(pipeline, *shortened(pipeline, one)).mode == "merged"
+    runs, shared = in_step(pipeline, [one, other])
+    assert shared == 1
+    for run in runs:
+        assert (
+            gap(run.result.images[0], solo(pipeline, run.arguments).result.images[0]) <= TOLERANCE
+        )
+
+
+@torch.no_grad()
+def test_one_requests_overflow_neither_spreads_nor_ends_merging():
+    pipeline = flux(torch.float32, lambda kwargs: kwargs)
+    good = FLUX | {"num_inference_steps": 3}
+    bad = good | {"latents": torch.full((1, 16, 16), np.nan)}
+    (first, second), _ = in_step(pipeline, [good, bad])
+    assert gap(first.result.images[0], solo(pipeline, good).result.images[0]) == 0
+    assert "NaN or infinity" in str(second.failure)
+    assert in_step(pipeline, [good, good])[1] == 3
+
+
+def test_one_odd_call_does_not_make_a_proven_argument_shared():
+    denoiser = Denoiser(forward)
+    call = describe(denoiser, 1, 5)
+    denoiser.confirm(call, forward(**call.arguments))
+    denoiser.describe((), call.arguments | {"sample": torch.rand(3, 4)}, Digests())
+    assert describe(denoiser, 1, 5).key == describe(denoiser, 1, 7).key

@@ -1,0 +1,128 @@
+"""What the warm-up finds out: how many rows pay, and what else may merge."""
+
+import functools
+import logging
+
+import pytest
+import torch
+from diffusers import AutoencoderKL, FluxTransformer2DModel, QwenImageTransformer2DModel
+from transformers import T5EncoderModel
+
+from omnistage.workers.diffusion.merge import Call, Denoiser
+from omnistage.workers.diffusion.warmup import batch_size as rows
+from omnistage.workers.diffusion.warmup import example as warm_up
+from tests.families import FAMILIES, TOLERANCE, gap
+from tests.support import PAINTER, together
+from tests.support.diffusion import SMALL, Stock, ask, serve
+
+
+def timed_as(monkeypatch, seconds):
+    """`seconds` gives a forward's time from its part and its number of requests."""
+    monkeypatch.setattr(rows, "_seconds", lambda call, count, _: seconds(call.denoiser.part, count))
+    monkeypatch.setattr(warm_up, "_QUICK_CODER_S", float("inf"))
+
+
+def spy(monkeypatch, kind, name, change=lambda output, first: output):
+    """Notes the rows of each call."""
+    stock, seen = getattr(kind, name), []
+
+    @functools.wraps(stock)
+    def noting(self, *args, **kwargs):
+        seen.append(len(first := args[0] if args else next(iter(kwargs.values()))))
+        return change(stock(self, *args, **kwargs), first)
+
+    monkeypatch.setattr(kind, name, noting)
+    return seen
+
+
+def too_large(count):
+    if count > 2:
+        raise MemoryError
+    return 0.01
+
+
+@pytest.mark.parametrize(
+    ("seconds", "requests"),
+    [
+        (lambda count: 0.01, 12),  # free up to max_batch_size
+        (lambda count: 0.01 * max(count, 4), 4),  # the device is full at four
+        (lambda count: 0.01 * count, 1),  # it is full at one
+        (lambda count: 0.2 + 0.02 * count, 4),  # more would pay, but make a step too long
+        (too_large, 2),
+    ],
+)
+def test_rows_are_capped_where_batching_stops_paying(monkeypatch, seconds, requests):
+    timed_as(monkeypatch, lambda _, count: seconds(count))
+    call = Call(Denoiser(lambda sample: sample), {}, rows=2)
+    assert rows.measure_rows(call, torch.device("cpu"), 12) == 2 * requests
+
+
+def test_a_measured_cap_counts_a_larger_picture_as_more_rows(monkeypatch, caplog):
+    timed_as(monkeypatch, lambda _, count: 0.01 * max(count, 4))
+    seen = spy(monkeypatch, FluxTransformer2DModel, "forward")
+    with caplog.at_level(logging.INFO), serve(PAINTER, defaults=SMALL, inline=True) as omni:
+        assert omni.health()["p"][0].reason.endswith("up to 4 rows a step")
+        for width, most in ((64, 4), (128, 2), (32, 8)):
+            for requests in (
+                [ask("sea", s, width=width) for s in range(10)],
+                [ask("sea", 0, width=width, n=10)],
+            ):
+                seen.clear()
+                together(
+                    omni,
+                    [
+                        ask(r.inputs, r.seed, **r.params["p"], num_inference_steps=6)
+                        for r in requests
+                    ],
+                )
+                assert max(seen) == most
+    assert "mode merged: merged runs equal solo runs" in caplog.text
+
+
+def mixing(output, latents):
+    return (output[0] + output[0].mean(0),)
+
+
+@pytest.mark.parametrize(
+    ("decoder_seconds", "change", "encoded", "decoded"),
+    [
+        (lambda count: 0.01, None, 4, 4),
+        (lambda count: 0.01 * count, None, 4, 1),  # it would gain nothing
+        (lambda count: 0.01, mixing, 4, 1),  # it would be wrong
+    ],
+)
+def test_encoders_and_decoders_merge_only_where_that_is_right_and_pays(
+    monkeypatch, decoder_seconds, change, encoded, decoded
+):
+    timed_as(monkeypatch, lambda part, count: decoder_seconds(count) if part == "decoder" else 0.01)
+    encodings = spy(monkeypatch, T5EncoderModel, "forward")
+    decodings = spy(monkeypatch, AutoencoderKL, "decode", *filter(None, [change]))
+    request = ask("noon sky over sea", 7, n=4)
+    with serve(PAINTER, defaults=SMALL, inline=True) as omni:
+        encodings.clear(), decodings.clear()
+        (result,) = together(omni, [request])
+        assert (max(encodings), max(decodings)) == (encoded, decoded)
+        sizes = [ask("dawn sky over sea", 1, width=32), ask("night sky over forest", 2)]
+        stock = Stock(PAINTER, SMALL)
+        apart = together(omni, sizes)
+    for each, outcome in zip([request, *sizes], [result, *apart], strict=True):
+        stock.check(each, outcome)
+    assert [each.stats["p"].largest_batch for each in apart] == [1, 1]  # only steps count
+
+
+def test_texts_are_not_padded_for_a_model_that_ignores_its_mask(monkeypatch, tmp_path):
+    stock = QwenImageTransformer2DModel.forward
+
+    @functools.wraps(stock)
+    def careless(self, **arguments):
+        return stock(self, **arguments | {"encoder_hidden_states_mask": None})
+
+    monkeypatch.setattr(QwenImageTransformer2DModel, "forward", careless)
+    family = FAMILIES["qwen-image"]
+    family.build().save_pretrained(tmp_path)
+    requests = [family.request(i, num_inference_steps=12) for i in (0, 2, 4)]
+    with serve(tmp_path, defaults=family.defaults, rows_per_step=8, inline=True) as omni:
+        results = together(omni, requests)
+    for request, result in zip(requests, results, strict=True):
+        assert gap(result["p"].images[0], family.stock(family.build(), request)) <= TOLERANCE
+    assert [result.stats["p"].largest_batch for result in results] == [2, 1, 2]

@@ -1,0 +1,141 @@
+"""Trained models, each against its stock pipeline. The speech is a Piper voice's."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import hf_hub_download
+from PIL import Image
+from transformers import pipeline
+
+from omnistage import Audio, InvalidRequest, Request
+from tests.support import ROOT, together
+from tests.support.audio import encoded
+from tests.support.task import SPEECH, asking, assert_stock, batches, inline, rows_through
+
+pytestmark = pytest.mark.system
+WHISPER = "openai/whisper-tiny"
+QUICK = {"num_beams": 1, "language": "en"}
+SENTENCES = ["Good morning to you all.", "Please tell me a short story about a cat."]
+
+
+@pytest.fixture(scope="module")
+def speech():
+    from piper import PiperVoice, SynthesisConfig
+
+    name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    files = [hf_hub_download("rhasspy/piper-voices", name + end) for end in ("", ".json")]
+    voice, steady = PiperVoice.load(*files), SynthesisConfig(noise_scale=0, noise_w_scale=0)
+    parts = voice.synthesize(" ".join(SENTENCES), steady)
+    return [Audio(part.audio_float_array, part.sample_rate) for part in parts]
+
+
+@pytest.fixture(scope="module")
+def whisper():
+    with inline(WHISPER, device="cpu") as omni:
+        yield omni
+
+
+def test_whisper_hears_clips_of_any_rate_in_one_batch(whisper, speech):
+    clips = [speech[0], Audio(np.stack([speech[1].mono(44_100)] * 2), 44_100)]
+    first = together(whisper, asking("audio", clips, **QUICK))
+    with rows_through("WhisperEncoder") as rows, rows_through("WhisperDecoder") as decoded:
+        second = together(whisper, asking("audio", clips, **QUICK))
+    assert rows == [2] and set(decoded) == {2}
+    assert [result["t"].text for result in first] == [r["t"].text for r in second] == SENTENCES
+    assert_stock(second, SPEECH, WHISPER, clips, **QUICK)
+
+
+def test_with_its_default_beam_search_whisper_shares_only_its_encoder_on_a_cpu(whisper, speech):
+    with rows_through("WhisperDecoder") as rows:
+        results = together(whisper, asking("audio", speech, language="en"))
+    assert batches(results) == [2, 2] and set(rows) == {5}
+    assert [result["t"].text for result in results] == SENTENCES
+
+
+def test_a_short_clip_passes_a_long_one_between_two_of_its_windows(whisper, speech):
+    long = Audio.join([speech[0], Audio(np.zeros(22_050 * 29), 22_050), speech[1]])
+    with whisper.generate_many(asking("audio", [long, speech[0]], **QUICK)) as outcomes:
+        (first, _), (_, result) = outcomes
+    assert first == 1 and "short story" in result["t"].text
+    assert_stock([result], SPEECH, WHISPER, [long], return_timestamps=True, **QUICK)
+
+
+def room(seconds, level):
+    """Noise whose power falls with its frequency."""
+    spectrum = np.fft.rfft(np.random.default_rng(0).normal(size=seconds * 16_000))
+    noise = np.fft.irfft(spectrum / np.arange(60, len(spectrum) + 60) ** 0.5)
+    return noise * level / noise.std()
+
+
+def test_whisper_hears_no_words_in_silence_or_noise_and_still_hears_faint_speech(whisper, speech):
+    spoken = speech[0].mono(16_000)
+    late = np.concatenate([room(33, 0.003), spoken])
+    clips = [Audio(x, 16_000) for x in (np.zeros(48_000), room(3, 0.01), spoken * 0.003, late)]
+    results = together(whisper, asking("audio", clips, **QUICK))
+    assert [result["t"].text for result in results] == ["", "", SENTENCES[0], SENTENCES[0]]
+    (chunk,) = results[3]["t"].value["chunks"]
+    assert chunk["timestamp"][0] >= 30
+
+
+def test_word_timestamps_leave_the_model_as_it_was(whisper, speech):
+    def note(module, *_):
+        if type(module).__name__ == "WhisperDecoder":
+            attentions.append(module.config._attn_implementation)
+
+    attentions, timed = [], asking("audio", speech[:1], return_timestamps="word", **QUICK)
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        results = together(whisper, timed) + together(whisper, asking("audio", speech[:1], **QUICK))
+    assert len(results[0]["t"].value["chunks"]) == 5
+    assert (attentions[0], attentions[-1]) == ("eager", "sdpa")
+
+
+def test_whisper_samples_by_each_requests_own_seed(whisper, speech):
+    params = QUICK | {"temperature": 2.0, "max_new_tokens": 6}
+    requests = [Request({"audio": speech[0]}, params={"t": params}, seed=n) for n in (1, 2)]
+    texts = [result["t"].text for result in together(whisper, requests)]
+    stock = pipeline(SPEECH, WHISPER)
+    torch.manual_seed(2)
+    assert texts[0] != texts[1] == stock(speech[0].mono(16_000), **params)["text"].strip()
+
+
+@pytest.mark.parametrize("key", ["langauge", "custom_generate"])
+def test_generate_takes_only_its_settings(whisper, speech, key):
+    with pytest.raises(InvalidRequest, match=f"unknown key '{key}'"):
+        whisper.generate({"audio": speech[0], "generate_kwargs": {key: "en"}})
+
+
+def test_the_command_line_transcribes_an_mp3_given_only_the_models_name(speech, tmp_path):
+    mp3 = encoded(np.stack([speech[1].mono(44_100)] * 2), 44_100, "mp3", "mp3")
+    (tmp_path / "question.mp3").write_bytes(mp3)
+    command = ["run", WHISPER, "--file", "audio=question.mp3", "--out", "o"]
+    shown = subprocess.check_output([sys.executable, "-m", "omnistage", *command], cwd=tmp_path)
+    record = json.loads((tmp_path / "o/manifest.jsonl").read_text())
+    assert record["stages"]["model"]["text"] == SENTENCES[1] and SENTENCES[1] in shown.decode()
+
+
+def test_wav2vec2_is_never_padded_as_that_would_change_what_it_hears(speech):
+    with inline(model := "facebook/wav2vec2-base-960h") as omni:
+        results = together(omni, asking("audio", speech))
+    assert batches(results) == [1, 1] and results[0]["t"].text.startswith("GOOD MORNING")
+    assert_stock(results, SPEECH, model, speech)
+
+
+def test_a_sentiment_model_labels_texts_in_one_batch():
+    texts = ["I loved it.", "What a dull and dreadful waste of an evening."]
+    with inline(model := "distilbert/distilbert-base-uncased-finetuned-sst-2-english") as omni:
+        results = together(omni, texts)
+    assert [result["t"].label for result in results] == ["POSITIVE", "NEGATIVE"]
+    assert batches(results) == [2, 2]
+    assert_stock(results, "text-classification", model, texts)
+
+
+def test_a_resnet_labels_pictures_of_any_size_in_one_batch():
+    images = [Image.open(ROOT / "docs/painter.png").crop((0, 0, n, 90)) for n in (64, 200)]
+    with inline(model := "microsoft/resnet-50") as omni:
+        results = together(omni, asking("image", images))
+    assert batches(results) == [2, 2]
+    assert_stock(results, "image-classification", model, images)

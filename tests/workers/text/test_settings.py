@@ -1,0 +1,202 @@
+"""A text stage applies what it is given, or refuses it by name. `generate` is the oracle."""
+
+import pytest
+import torch
+import transformers as hf
+
+from omnistage import ConfigError, InvalidRequest, Request, StageError
+from omnistage.stages.types.text import TextRequest
+from omnistage.workers.text.generation_config import settle
+from omnistage.workers.text.output.sampling import Sampler
+from omnistage.workers.text.sequence import Sequence
+from tests.support.text import answers, streamed
+from tests.support.text_models import serving, tiny, words
+
+PROMPTS = [[5, 6], [9, 30, 31, 7]]
+
+
+def ask(prompt, seed=0, **params):
+    return Request({"prompt": prompt}, seed, {"w": params})
+
+
+def generated(model, prompt, seed=0, **settings):
+    torch.manual_seed(seed)
+    made = model.generate(torch.tensor([prompt]), **settings)[0].tolist()
+    return made[1 if model.config.is_encoder_decoder else len(prompt) :]
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_a_models_beam_search_equals_generate(kind, tmp_path):
+    model = tiny(kind)
+    model.generation_config.update(num_beams=4, max_length=14, no_repeat_ngram_size=2)
+    expected = [generated(model, prompt) for prompt in PROMPTS]
+    greedy = [generated(model, prompt, num_beams=1) for prompt in PROMPTS]
+    assert expected != greedy
+    with serving(model, tmp_path) as omni:
+        assert [each.token_ids for each in answers(omni, *map(ask, PROMPTS))] == expected
+        deltas, output = streamed(omni, ask(PROMPTS[0], hidden_states=[-1]))
+        assert "".join(deltas) == output.text and output.token_ids == expected[0]
+        sampled = answers(omni, *(ask(PROMPTS[0], seed, temperature=3) for seed in (1, 2)))
+        scored = omni.generate({"prompt": PROMPTS[0]}, params={"w": {"logprobs": True}})
+    assert [each.token_ids for each in sampled] == [
+        generated(model, PROMPTS[0], seed, do_sample=True, temperature=3.0) for seed in (1, 2)
+    ]
+    assert scored["w"].token_ids == greedy[0] and "4 beams" in scored.warnings[0]
+    with serving(model, tmp_path, generation_config={"num_beams": 1}) as omni:
+        assert [each.token_ids for each in answers(omni, *map(ask, PROMPTS))] == greedy
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"typical_p": 0.3}, {"epsilon_cutoff": 0.05}, {"eta_cutoff": 0.6}, {"top_h": 0.4}],
+    ids=str,
+)
+def test_a_models_cutoff_leaves_the_tokens_that_generate_leaves(settings):
+    model, prompt = tiny(), torch.tensor([[5, 6]])
+    model.generation_config.update(do_sample=True, temperature=0.8, top_k=20, **settings)
+    made = model.generate(
+        prompt, max_new_tokens=1, output_scores=True, return_dict_in_generate=True
+    )
+    left = set(made.scores[0][0].isfinite().nonzero().flatten().tolist())
+    sampler, logits = (
+        Sampler(TextRequest(seed=0), model.generation_config, 64),
+        model(prompt).logits,
+    )
+    drawn = {sampler.pick(logits[0, -1].clone(), Sequence([5, 6], 2, 3), None) for _ in range(300)}
+    assert drawn == left and len(left) < 20
+
+
+@pytest.mark.parametrize("others", [{}, {"min_new_tokens": 1, "prompt_lookup_num_tokens": 2}])
+def test_a_models_length_and_stop_strings_are_a_requests_defaults(others, tmp_path):
+    model = tiny()
+    tokens = generated(model, PROMPTS[0], max_new_tokens=9)
+    model.generation_config.update(max_new_tokens=7, stop_strings=[f" w{tokens[2]}"], **others)
+    with serving(model, tmp_path) as omni:
+        stopped, cut, whole = answers(
+            omni, ask(PROMPTS[0]), ask(PROMPTS[0], stop=[]), ask(PROMPTS[0], stop=[], max_tokens=9)
+        )
+    assert stopped.token_ids == tokens[:3]
+    assert (cut.token_ids, whole.token_ids) == (tokens[:7], tokens)
+
+
+def test_an_end_that_the_model_forces_at_max_tokens_is_reported_as_a_cut(tmp_path):
+    model = tiny()
+    model.generation_config.update(forced_eos_token_id=2, max_new_tokens=3)
+    with serving(model, tmp_path) as omni:
+        (cut,) = answers(omni, ask([5, 6]))
+    assert (cut.token_ids, cut.finish_reason) == (generated(model, [5, 6]), "length")
+
+
+def test_a_setting_that_cannot_be_applied_is_refused_until_it_is_turned_off(tmp_path):
+    model = tiny()
+    model.generation_config.update(max_time=5.0, token_healing=True)
+    with pytest.raises(ConfigError, match="cannot apply max_time, token_healing"):
+        serving(model, tmp_path).start()
+    with pytest.raises(ConfigError, match="did you mean 'max_time'"):
+        serving(model, tmp_path, generation_config={"max_tim": None}).start()
+    off = {"max_time": None, "token_healing": None}
+    with serving(model, tmp_path, generation_config=off) as omni:
+        assert omni.health()["w"][0].mode == "packed"
+
+
+def test_a_setting_that_transformers_adds_is_refused(monkeypatch):
+    stock = hf.GenerationConfig.__init__
+
+    def newer(self, **kwargs):
+        self.novelty = kwargs.pop("novelty", None)
+        stock(self, **kwargs)
+
+    monkeypatch.setattr(hf.GenerationConfig, "__init__", newer)
+    settle(hf.GenerationConfig(**hf.GenerationConfig._get_default_generation_params()), {})
+    with pytest.raises(ConfigError, match="cannot apply novelty"):
+        settle(hf.GenerationConfig(novelty=0.5), {})
+
+
+@pytest.fixture(scope="module")
+def writer(tmp_path_factory):
+    tokenizer = words()
+    tokenizer.add_tokens(["<extra>"])
+    with serving(tiny(), tmp_path_factory.mktemp("writer"), tokenizer) as omni:
+        yield omni
+
+
+@pytest.mark.parametrize(
+    ("request_", "told"),
+    [
+        (ask("w5 <extra>"), "prompt: it has the token 64"),
+        (ask("w5", choices=["w6", "<extra>"]), "choices: the model lacks their token 64"),
+        (ask("w5", stop=["w"] * 1025), "stop"),
+        (ask("w5", stop="w" * 1025), "stop"),
+        (ask("w5", choices=["w"] * 10_001), "choices: expected 1 to 10000"),
+        (ask("w5", choices=["w" * 250_001]), "over the limit of 250000"),
+    ],
+)
+def test_a_token_that_the_model_lacks_or_a_list_over_its_limit_is_refused(writer, request_, told):
+    (refusal,) = answers(writer, request_)
+    assert isinstance(refusal, InvalidRequest) and told in str(refusal)
+
+
+def test_a_prefix_is_shared_only_under_one_salt(writer):
+    def cached(salt):
+        short = {"w": {"max_tokens": 1}}
+        return writer.generate("w9 w8 w7 w6", params=short, cache_salt=salt)[
+            "w"
+        ].usage.cached_tokens
+
+    assert [cached(salt) for salt in ("a", "a", "b", "b", None, None)] == [0, 3, 0, 3, 0, 3]
+
+
+@pytest.mark.parametrize(
+    ("kind", "maker", "told"),
+    [
+        ("bert", hf.AutoModelForMaskedLM, "it is an encoder"),
+        ("bert", hf.AutoModel, "the checkpoint lacks"),
+        ("llama", hf.AutoModel, "such as lm_head.weight"),
+    ],
+)
+def test_a_model_without_a_trained_head_gives_only_hidden_states(kind, maker, told, tmp_path):
+    model = tiny(kind, maker)
+    with serving(model, tmp_path) as omni:
+        refusal, read = answers(omni, ask([5, 6]), ask([5, 6], max_tokens=0, hidden_states=[-1]))
+    assert isinstance(refusal, InvalidRequest) and told in str(refusal)
+    expected = model.base_model(torch.tensor([[5, 6]])).last_hidden_state
+    torch.testing.assert_close(read.hidden_states[0], expected)
+
+
+def test_a_checkpoint_that_lacks_a_layer_does_not_load(tmp_path):
+    with pytest.raises(ConfigError, match=r"lacks 9 weights .* model.layers.2"):
+        serving(tiny(), tmp_path, load_kwargs={"num_hidden_layers": 3}).start()
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "mode"),
+    [
+        ("llama", {}, "packed"),
+        ("t5", {}, "padded"),
+        ("llama", {"suppress_tokens": [3], "remove_invalid_values": True}, "stock"),
+        ("llama", {"num_beams": 2}, "stock"),
+    ],
+)
+def test_a_nan_fails_only_its_own_request(kind, settings, mode, tmp_path):
+    model = tiny(kind)
+    model.generation_config.update(max_new_tokens=3, **settings)
+    overflowing = {"prompt_embeds": torch.full((2, 32), 1e300, dtype=torch.float64)}
+    reading = {"w": {"max_tokens": 0, "hidden_states": [-1]}}
+    with serving(model, tmp_path) as omni:
+        assert omni.health()["w"][0].mode == mode
+        *bad, good = answers(omni, overflowing, Request(overflowing, 0, reading), ask([5, 6]))
+    assert all(isinstance(each, StageError) and "NonFiniteOutput" in str(each) for each in bad), bad
+    assert good.token_ids == generated(model, [5, 6])
+
+
+def test_a_completion_keeps_its_leading_space_and_a_chat_answer_has_none(tmp_path):
+    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "▁a", "▁left"]
+    tokenizer = hf.LlamaTokenizer(vocab={p: n for n, p in enumerate(pieces)}, merges=[("▁", "a")])
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    left = {"max_tokens": 2, "logit_bias": {6: 100}}
+    with serving(tiny(), tmp_path, tokenizer) as omni:
+        read = (ask("a", raw=raw, max_tokens=0, return_kv_cache=True) for raw in (True, False))
+        handed = [Request({"kv_cache": e.kv_cache}, 0, {"w": left}) for e in answers(omni, *read)]
+        direct = [ask("a", raw=raw, **left) for raw in (True, False)]
+        texts = [each.text for each in answers(omni, *direct, *handed)]
+    assert texts == [" left left", "left left"] * 2

@@ -1,0 +1,105 @@
+"""Tensors, arrays, images and audio as their raw bytes, and back."""
+
+import math
+import re
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import numpy as np
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
+from PIL import Image, ImagePalette
+
+from .audio import Audio
+from .pictures import upright
+from .shared_memory import Loan
+
+TENSOR, ARRAY, IMAGE = range(3)
+AUDIO = 4  # 3 is the codec's PATH
+Bytes = NDArray[np.uint8]
+
+_ITEM_BYTES = {
+    name: size
+    for size, names in {
+        1: "bool uint8 int8 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz "
+        "float8_e8m0fnu float4_e2m1fn_x2",
+        2: "uint16 int16 float16 bfloat16",
+        4: "uint32 int32 float32 complex32",
+        8: "uint64 int64 float64 complex64",
+        16: "complex128",
+    }.items()
+    for name in names.split()
+}
+_ARRAY_FORMAT = re.compile(r"[<>|]([biufcSU]\d+|[Mm]8(\[[1-9]\d{0,8}[a-zA-Z]+\]|\[[a-zA-Z]+\])?)")
+_LONGEST_EMPTY_SIDE = 2**16  # an image with no pixels still takes memory for each row
+
+
+class Block(Struct, array_like=True):
+    format: str  # a dtype, or an image mode
+    shape: list[Annotated[int, Meta(ge=0)]]
+    data: bytearray | Loan | None = None
+    palette: tuple[str, list[int]] | None = None
+    transparency: int | bytes | tuple[int, ...] | None = None
+    sample_rate: int = 0
+
+
+def split(value: Any, reserve: Callable[[int], None]) -> tuple[int, Block, Bytes] | None:
+    """None for a value of another type. `reserve` may refuse a size before anything is copied."""
+    torch: Any = sys.modules.get("torch")
+    # An inline stage's thread may be half-way through importing it.
+    if hasattr(torch, "Tensor") and isinstance(value, torch.Tensor):
+        dtype = str(value.dtype).removeprefix("torch.")
+        if value.layout != torch.strided or dtype not in _ITEM_BYTES:
+            raise TypeError("only dense, unquantized tensors cross")
+        reserve(value.nbytes)
+        flat = value.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
+        data = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
+        return TENSOR, Block(dtype, list(value.shape)), data
+    if isinstance(value, np.ndarray):
+        if not _ARRAY_FORMAT.fullmatch(value.dtype.str) or isinstance(value, np.ma.MaskedArray):
+            raise TypeError("arrays of objects, records or masked values do not cross")
+        reserve(value.nbytes)
+        data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+        return ARRAY, Block(value.dtype.str, list(value.shape)), data
+    if isinstance(value, Image.Image):
+        value = upright(value)  # its EXIF data does not cross
+        data = np.frombuffer(value.tobytes(), np.uint8)
+        reserve(data.size)
+        block = Block(value.mode, list(value.size), transparency=value.info.get("transparency"))
+        if value.palette:
+            block.palette = value.palette.mode, value.getpalette(value.palette.mode) or []
+        return IMAGE, block, data
+    if isinstance(value, Audio):
+        clip = Audio(value.samples, value.sample_rate)  # its fields may have been set since
+        reserve(clip.samples.nbytes)
+        block = Block(clip.samples.dtype.str, list(clip.samples.shape))
+        block.sample_rate = clip.sample_rate
+        return AUDIO, block, np.ascontiguousarray(clip.samples).reshape(-1).view(np.uint8)
+    return None
+
+
+def join(code: int, block: Block, data: Bytes) -> Any:
+    """A library sees a block only once its format and size have been checked."""
+    count = math.prod(block.shape)
+    if code == ARRAY and _ARRAY_FORMAT.fullmatch(block.format):
+        return data.view(block.format).reshape(block.shape)
+    if code == AUDIO and block.format in ("<f4", ">f4"):
+        return Audio(data.view(block.format).reshape(block.shape), block.sample_rate)
+    if code == TENSOR and count * _ITEM_BYTES.get(block.format, math.nan) == data.size:
+        import torch
+
+        dtype = getattr(torch, block.format)
+        flat = torch.from_numpy(data).view(dtype) if data.size else torch.empty(0, dtype=dtype)
+        return flat.reshape(block.shape)
+    if code == IMAGE and count <= 8 * data.size:
+        width, height = block.shape
+        if count or max(width, height) <= _LONGEST_EMPTY_SIDE:
+            image = Image.frombytes(block.format, (width, height), data.data)
+            if block.palette:
+                mode, colours = block.palette
+                image.putpalette(ImagePalette.raw(mode, bytes(colours)))
+            if block.transparency is not None:
+                image.info["transparency"] = block.transparency
+            return image
+    raise ValueError("a tensor, array, image or audio clip does not match its description")

@@ -1,0 +1,67 @@
+"""Measures where a larger batch stops paying, for this model on this device."""
+
+import logging
+import math
+import time
+
+import torch
+
+from ...ranks.process_group import agreed
+from ...runtime.device.memory import give_back, is_out_of_memory
+from ..merge import Call
+
+log = logging.getLogger(__name__)
+
+SLOWEST_STEP_S = 0.5  # beyond this, more rows only delay joins and aborts
+_ROUNDS = 4
+
+
+def measure_rows(
+    call: Call, device: torch.device, most_requests: int, least_gain: float = 1
+) -> int:
+    """The fewest rows of this call's size that come close to the lowest cost a row. One request's,
+    unless that cost is `least_gain` times lower than a lone request's."""
+    costs: dict[int, float] = {}
+    close = 1.05 if device.type == "cpu" else 1.01  # about what its timings can tell apart
+
+    def measure(requests: int) -> None:
+        """Twice: a new shape's first forward also picks kernels and grows pools."""
+        for _ in range(2):
+            seconds = _seconds(call, requests, device)
+            costs[requests] = min(costs.get(requests, math.inf), seconds / requests)
+            if seconds > 4 * SLOWEST_STEP_S:
+                break
+
+    try:
+        measure(requests := 1)
+        while requests < most_requests:
+            measure(requests := min(2 * requests, most_requests))
+            flat = costs[requests] * close > costs.get(requests // 4, math.inf)
+            if flat or 2 * requests * costs[requests] > SLOWEST_STEP_S:
+                break
+        # In turns, so that a burst of other work, as another stage loads, spoils no one size.
+        began = time.perf_counter()
+        for _ in range(_ROUNDS):
+            if (
+                agreed(time.perf_counter() - began) + sum(n * cost for n, cost in costs.items())
+                < 2 * SLOWEST_STEP_S
+            ):
+                for requests in costs:
+                    measure(requests)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        give_back()
+    each = ", ".join(f"{1000 * cost:.3g} among {count}" for count, cost in costs.items())
+    log.info("%s, ms a request: %s", call.denoiser.part, each)
+    enough = [count for count, cost in costs.items() if cost <= close * min(costs.values())]
+    pays = bool(enough) and costs[1] >= least_gain * costs[min(enough)]
+    return call.rows * (min(enough) if pays else 1)
+
+
+def _seconds(call: Call, requests: int, device: torch.device) -> float:
+    began = time.perf_counter()
+    call.denoiser.merged([call] * requests)
+    if device.type != "cpu":
+        torch.accelerator.synchronize()
+    return agreed(time.perf_counter() - began)

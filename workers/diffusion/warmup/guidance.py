@@ -1,0 +1,117 @@
+"""Finds guidance arguments that a pipeline accepts and then ignores.
+
+A distilled model takes `guidance_scale` and never reads it, and many pipelines drop
+`negative_prompt` unless another argument turns guidance on. The rule differs for each pipeline,
+so the call is run twice with the denoiser stubbed out, to see whether the argument reaches it.
+"""
+
+import re
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...model.engine import tensors_of
+from ...runtime.engine import by_value
+from ..merge import Denoiser, map_tensors
+from ..pipeline import Pipeline, is_guidance, media
+from ..run import Run
+
+_MOST_ANSWERS = 1024
+
+
+class Effects:
+    """Remembers the answers, since a dry run costs the encoders and one forward."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._answers: set[Hashable] = set()  # the keys of `_matters`
+
+    def ignored(self, arguments: dict[str, Any]) -> list[str]:
+        """The names of those arguments that ask for guidance and change nothing."""
+        given = {name: value for name, value in arguments.items() if value is not None}
+        asking = [name for name, value in given.items() if _test_values(name, value)]
+        return [name for name in asking if not self._matters(name, given)]
+
+    def _matters(self, name: str, given: dict[str, Any]) -> bool:
+        # An effect is assumed for all similar requests. Its absence refuses a request, so that
+        # answer is reused only where every number is the same.
+        numbers = {k: v for k, v in given.items() if isinstance(v, int | float) and k != name}
+        guided = frozenset(k for k, v in numbers.items() if is_guidance(k) and v > 1)
+        similar = name, frozenset(given), guided
+        same = similar, frozenset(numbers.items())
+        if similar not in self._answers and same not in self._answers:
+            if len(self._answers) >= _MOST_ANSWERS:
+                self._answers.clear()
+            shapes: dict[Hashable, Any] = {}
+            one, other = (
+                _DryRun(self._pipeline, given | {name: value}, shapes).trace()
+                for value in _test_values(name, given[name])
+            )
+            matters = not one or one != other
+            self._answers.add(similar if matters else same)
+        return similar in self._answers
+
+
+def _test_values(name: str, value: Any) -> list[Any]:
+    """Two values that must give different results. A scale of 1 or less asks for no guidance."""
+    if is_guidance(name) and isinstance(value, int | float) and value > 1:
+        return [value, value + 1]
+    if re.fullmatch(r"negative_prompt(_\d)?", name) and isinstance(value, str) and value:
+        return ["sea", "dark forest at night"]
+    return []
+
+
+class _ReachedDecoder(Exception):
+    pass
+
+
+class _DryRun(Run):
+    """Answers each forward with noise, and notes what the denoisers and the decoder are given."""
+
+    def __init__(
+        self, pipeline: Pipeline, arguments: dict[str, Any], shapes: dict[Hashable, Any]
+    ) -> None:
+        super().__init__(pipeline, arguments, seed=0)
+        self.parks = self.caches_prompts = False
+        self._shapes = shapes
+        self._noise = torch.Generator().manual_seed(0)
+        self._seen: list[Any] = []
+
+    def trace(self) -> list[Any]:
+        """Empty if the call cannot run in this way."""
+        self.advance()
+        if not self.forwards or not isinstance(self.failure, _ReachedDecoder | None):
+            return []
+        return [*self._seen, by_value(media(self.result), _summary)]
+
+    def component(self, coder: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if coder.part != "decoder":
+            return super().component(coder, args, kwargs)
+        self._note(args, kwargs)
+        raise _ReachedDecoder
+
+    def forward(self, denoiser: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.forwards += 1
+        self.changed_the_model |= self.pipeline.is_changed()
+        self._note(args, kwargs)
+        key = denoiser, *(tensor.shape for tensor in tensors_of([args, kwargs])[:1])
+        if key not in self._shapes:
+            self._shapes[key] = denoiser.forward(*args, **kwargs)
+        return map_tensors(self._shapes[key], self._random_like)
+
+    def _note(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._seen.append(by_value([args, kwargs], _summary))
+
+    def _random_like(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        return torch.randn(tensor.shape, generator=self._noise).to(tensor)
+
+
+def _summary(value: Any) -> Hashable:
+    """Any other object might carry the argument, so it never compares equal."""
+    if isinstance(value, Tensor):
+        return value.shape, value.detach().cpu().sum(dtype=torch.complex128).item()
+    return None if isinstance(value, torch.Generator) else object()

@@ -1,0 +1,66 @@
+"""A rank picks its device and joins the others."""
+
+import os
+import socket
+from collections.abc import Callable
+from datetime import timedelta
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+from ...stages.launch.environment import NODE
+from ...stages.options.common import ModelOptions
+from ...transport.channel import Channel
+from ...transport.errors import ConfigError
+from ...transport.messages import Message, Rendezvous
+from .process_group import PATIENCE, world
+
+
+def own_device(options: ModelOptions) -> torch.device:
+    present = torch.accelerator.current_accelerator(check_available=True)
+    if options.device == "cpu" or (options.device is None and present is None):
+        return torch.device("cpu")
+    kind = str(options.device or present).partition(":")[0]
+    count = torch.accelerator.device_count() if present and present.type == kind else 0
+    needed = 1 if options.run_site.launcher == "ray" else options.rank_count
+    if count < needed:
+        raise ConfigError(
+            f"parallel: makes {options.rank_count} ranks, each with a {kind} device of its own, "
+            f"and {count} are visible"
+        )
+    torch.accelerator.set_device_index(index := int(os.environ["LOCAL_RANK"]))
+    return torch.device(kind, index)
+
+
+def join(
+    channel: Channel,
+    rank: int,
+    options: ModelOptions,
+    device: torch.device,
+    next_message: Callable[[], Message | None],
+) -> None:
+    """Rank 0 listens on a free port, and the parent tells the others which. On one machine, all
+    of it stays on loopback: torch's own default is every interface."""
+    host, size = os.environ.get(NODE, "127.0.0.1"), options.rank_count
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == host for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+    timeout = timedelta(seconds=options.init_timeout)
+    if rank == 0:
+        listener = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
+        port = listener.getsockname()[1]
+        channel.send(Rendezvous(host, port))
+        channel.flush()
+        store = TCPStore(host, port, size, True, timeout, master_listen_fd=listener.detach())
+    elif isinstance(place := next_message(), Rendezvous):
+        store = TCPStore(place.host, place.port, size, False, timeout)
+    else:
+        raise SystemExit
+    backend = "gloo"
+    if device.type != "cpu":  # what the host decides on stays off the device's queue
+        backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+    dist.init_process_group(backend, timeout=PATIENCE, world_size=size, rank=rank, store=store)
+    world()

@@ -1,0 +1,92 @@
+"""Sorts a model's generation config: each setting is applied, has no effect on the text, or is
+refused. A setting that transformers adds is refused until it is listed here."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import GenerationConfig
+
+from ...stages.types.text import DEFAULT_MAX_TOKENS, TextRequest
+from ...transport.errors import ConfigError, unknown
+
+# Applied in every mode, by the sampler and by the answer.
+_OURS = (
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "top_h", "typical_p"),
+    *("epsilon_cutoff", "eta_cutoff", "repetition_penalty", "max_length", "max_new_tokens"),
+    *("stop_strings", "bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"),
+)
+# Applied by `generate`, so each needs the mode `stock`.
+_GENERATE_ONLY = (
+    *("bad_words_ids", "begin_suppress_tokens", "encoder_no_repeat_ngram_size", "guidance_scale"),
+    *("encoder_repetition_penalty", "exponential_decay_length_penalty", "forced_bos_token_id"),
+    *("forced_eos_token_id", "min_length", "min_new_tokens", "no_repeat_ngram_size"),
+    *("sequence_bias", "suppress_tokens", "num_beams"),
+)
+# These tune a beam search, or say how `generate` computes. They stay for the mode `stock`.
+_PASSED_ON = (
+    *("length_penalty", "early_stopping", "renormalize_logits", "use_cache", "cache_config"),
+    *("cache_implementation", "max_cache_len", "compile_config", "disable_compile"),
+    *("continuous_batching_config", "prefill_chunk_size", "transformers_version"),
+)
+# Speculation and extra outputs leave the text as it is, and would disturb a stepped `generate`.
+# `remove_invalid_values` would hide a NaN, which is an error here.
+_CLEARED = (
+    *("use_mtp", "is_assistant", "num_assistant_tokens", "num_assistant_tokens_schedule"),
+    *("assistant_confidence_threshold", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
+    *("assistant_early_exit", "assistant_lookbehind", "target_lookbehind", "speculation_type"),
+    *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
+    *("return_dict_in_generate", "remove_invalid_values"),
+)
+_TOKEN_BY_TOKEN = (
+    *("choices", "regex", "logprobs", "top_logprobs", "logit_bias"),
+    *("presence_penalty", "frequency_penalty"),
+)
+_NEUTRAL = GenerationConfig._get_default_generation_params() | {
+    "guidance_scale": 1,
+    "low_memory": False,
+    "min_new_tokens": 0,
+    "penalty_alpha": 0,
+    "token_healing": False,
+}
+
+
+def settle(config: GenerationConfig, overrides: Mapping[str, Any]) -> None:
+    """Writes the stage's `generation_config` into the model's, and refuses what is left over."""
+    names = {name for name in vars(GenerationConfig()) if not name.startswith("_")}
+    for name, value in overrides.items():
+        if name not in names:
+            raise ConfigError(f"generation_config: {unknown('setting', name, names)}")
+        setattr(config, name, value)
+    for name in _CLEARED:
+        setattr(config, name, None)
+    unapplied = names.difference(_OURS, _GENERATE_ONLY, _PASSED_ON)
+    if refused := sorted(name for name in unapplied if _is_set(config, name)):
+        raise ConfigError(
+            f"generation_config: a text stage cannot apply {', '.join(refused)}. To go without, "
+            f"give the stage `generation_config: {{{', '.join(f'{n}: null' for n in refused)}}}`"
+        )
+
+
+def needs_generate(config: GenerationConfig) -> str | None:
+    """A setting that only the model's own `generate` applies, if the config has one."""
+    return next((name for name in _GENERATE_ONLY if _is_set(config, name)), None)
+
+
+def default_max_tokens(config: GenerationConfig, prompt_length: int, context: int | None) -> int:
+    """A `max_length` that only repeats a causal model's `context` says nothing about an answer."""
+    if config.max_new_tokens is not None:
+        return int(config.max_new_tokens)
+    if _is_set(config, "max_length") and (context is None or config.max_length < context):
+        return int(config.max_length) - prompt_length
+    return DEFAULT_MAX_TOKENS
+
+
+def against_beams(request: TextRequest) -> str | None:
+    """A parameter that acts on one token at a time, and so cannot go with a beam search."""
+    if request.json_schema is not None:
+        return "json_schema"
+    return next((name for name in _TOKEN_BY_TOKEN if getattr(request, name)), None)
+
+
+def _is_set(config: GenerationConfig, name: str) -> bool:
+    return getattr(config, name, None) not in (None, _NEUTRAL.get(name), [])
