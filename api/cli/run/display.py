@@ -134,7 +134,7 @@ class Display(logging.Handler):
         self.failed += record.error is not None
         for view in self._stages.values():
             view.under_way.pop(record.id, None)
-        known_as = _one_line(title(record.inputs, record.pictures) or record.id)
+        known_as = _one_line(title(record.inputs, record.input_files) or record.id)
         heading = f"[{self.ended}/{self._total}] {known_as} (seed {record.seed})"
         if record.error:
             self.say(f"{heading}\n  failed: {record.error['message']}", "red")

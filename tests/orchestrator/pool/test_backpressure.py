@@ -19,10 +19,10 @@ from omnistage import (
     Request,
     StageError,
 )
-from omnistage.orchestrator.pool.stage_request import Visit
-from omnistage.orchestrator.request.runner import Flight
+from omnistage.orchestrator.pool.stage_request import StageRequest
+from omnistage.orchestrator.request.runner import RequestRunner
 from omnistage.stages import client
-from omnistage.stages.queue import PATIENCE, Line
+from omnistage.stages.queue import PATIENCE, FairQueue
 from omnistage.transport.codec import MAX_DEPTH
 from tests.support import function, lines, loads, one, soon
 from tests.support.steps import nested
@@ -153,7 +153,7 @@ async def test_generate_many_passes_on_priorities(tmp_path):
 
 @given(st.lists(st.integers(-2, 2) | st.none(), max_size=200))
 def test_a_line_goes_by_priority_and_the_oldest_never_starves(moves):
-    line, waiting, passed = Line(), {}, 0
+    line, waiting, passed = FairQueue(), {}, 0
     for id, priority in enumerate(moves):
         if priority is not None:
             line.add(id, id, priority)
@@ -219,7 +219,7 @@ async def test_nesting_up_to_the_limit_crosses_and_more_fails_alone():
 async def test_thousands_of_aborts_and_dropped_streams_leave_nothing():
     def held():
         gc.collect()
-        objects = sum(type(each) in (Flight, Visit) for each in gc.get_objects())
+        objects = sum(type(each) in (RequestRunner, StageRequest) for each in gc.get_objects())
         return objects, len(segments_of(psutil.Process().pid))
 
     before = held()
