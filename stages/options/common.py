@@ -14,6 +14,7 @@ from ...transport.codec import MAX_BYTES
 from ...transport.errors import ConfigError, InvalidRequest, unknown
 from ...transport.messages import Signature
 from .edges import Condition, Edge
+from .outputs import MediaOutput
 from .sites import Resources, Site
 
 MAX_SEED = 2**63 - 1
@@ -43,15 +44,40 @@ class Placement(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="type"):
+    """The options of every stage, and the base class of every stage type.
+
+    A subclass's fields are its config keys. Its class variables declare what the stage takes and
+    makes. The orchestrator, the server and the CLI read those declarations and never the type's
+    name, so a plugin's type is treated like a built-in one. What is known only once the model has
+    loaded, such as each argument's schema, is declared in the engine's `Ready`.
+    """
+
+    # The struct that the engine's output fields fill. See `makes_text` and `makes_media`.
     output_type: ClassVar[type[Struct]]
-    # What a worker calls with (options, threads): package.module:name, or ./file.py:name from here.
+    # The engine's class, which a worker calls with (options, threads). It is written as
+    # package.module:name, or as ./file.py:name relative to the file of the options class.
     engine: ClassVar[str]
+    # The stage is given a seed that derives from the request's.
     seeded: ClassVar[bool] = False
-    # The outputs that its TextDelta and its Chunk events add up to, for streaming edges to read.
+    # An unseeded stage with an argument `seed` gets the `seed` field of an OpenAI route in it.
+    takes_route_seed: ClassVar[bool] = False
+    # The output fields that its TextDelta and Chunk events add up to, for streaming edges to read.
     streams_text: ClassVar[str | None] = "text"
     streams_chunks: ClassVar[str | None] = None
-    waits_for_caller: ClassVar[bool] = False  # it pauses while the caller leaves its events unread
-    takes_streams: ClassVar[bool] = False  # its engine can read an input from an Inlet
+    # The stage pauses a request while the caller leaves its events unread.
+    waits_for_caller: ClassVar[bool] = False
+    # The engine can read a streamed input from an Inlet.
+    takes_streams: ClassVar[bool] = False
+    # `check_values`, `batch_hint` and `output` accept a ValueReference in place of a large value.
+    takes_references: ClassVar[bool] = False
+    # The engine may open a string argument as a path, a URL or an import. The server then refuses
+    # strings that look like one.
+    opens_paths: ClassVar[bool] = True
+    # Arguments that go unchecked to another service. The server refuses them unless they are in
+    # `serve.allow_paths_in`.
+    forwarded_arguments: ClassVar[tuple[str, ...]] = ()
+    # Options that may name the user's code as `source:name`. `run --resume` notices edits to it.
+    code_options: ClassVar[tuple[str, ...]] = ()
 
     inputs: dict[str, str | list[str] | Edge] | None = None
     """From each argument's name to a [source](pipelines.md#inputs), a list of sources or an edge.
@@ -116,6 +142,16 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     connect_timeout: Seconds | None = None
     """Seconds for an attached stage to answer, or for Ray to find room. Loading comes after, and
     has `init_timeout`. Default: `30`."""
+
+    @property
+    def makes_text(self) -> bool:
+        """Whether the stage is a language model: its output has a `text`, which it streams."""
+        return self.streams_text == "text" and "text" in self.output_type.__struct_fields__
+
+    @property
+    def makes_media(self) -> bool:
+        """Whether the stage generates images, video or audio from a description."""
+        return issubclass(self.output_type, MediaOutput)
 
     @property
     def run_site(self) -> Site:
