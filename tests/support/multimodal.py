@@ -1,3 +1,5 @@
+"""Tiny random vision-language models, and their stock outputs."""
+
 import torch
 import transformers as hf
 

@@ -1,12 +1,15 @@
+"""Tiny random causal models with a real tokenizer, their stock outputs, and a stage, `w`."""
+
+import functools
+import shutil
+import tempfile
+from pathlib import Path
+
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from omnistage import (
-    Request,
-    SyncOrchestrator,
-    TextDelta,
-)
+from omnistage import Request, SyncOrchestrator, TextDelta
 from tests.support import SMOL, together
 
 PROMPTS = [
@@ -39,9 +42,28 @@ TINY = {  # architecture: its settings, and the mode that it should get
 }
 
 
+_SAVED = tempfile.TemporaryDirectory()  # removed when the session ends
+_TOKENIZERS = {}
+
+
+def load_tokenizer(name):
+    """Load each distinct tokenizer once per session. Callers must not modify the result."""
+    files = [*sorted(Path(name).glob("tokenizer*")), *Path(name).glob("chat_template*")]
+    key = tuple(file.read_bytes() for file in files) or name
+    if key not in _TOKENIZERS:
+        _TOKENIZERS[key] = AutoTokenizer.from_pretrained(name)
+    return _TOKENIZERS[key]
+
+
+@functools.cache
+def _saved_tokenizer():
+    load_tokenizer(SMOL).save_pretrained(_SAVED.name)
+    return _SAVED.name
+
+
 def save_tiny(name, folder, edit=None):
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
-    ids = {"vocab_size": len(tokenizer), "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
+    """Save the `TINY` model `name` with SmolLM2's tokenizer. `edit` may change the model first."""
+    ids = {"vocab_size": 49152, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
     config = getattr(transformers, f"{name}Config")(
         **TINY[name][0], **ids, tie_word_embeddings=False
     )
@@ -52,13 +74,16 @@ def save_tiny(name, folder, edit=None):
     if edit:
         edit(model)
     model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    for file in Path(_saved_tokenizer()).iterdir():
+        shutil.copy(file, folder)
     return str(folder)
 
 
 class Stock:
+    """A model and its tokenizer in plain transformers: the source of expected values."""
+
     def __init__(self, name):
-        self.tokenizer = AutoTokenizer.from_pretrained(name)
+        self.tokenizer = load_tokenizer(name)
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
     def greedy(self, text, count, **options):

@@ -1,3 +1,5 @@
+"""peft adapters for the tiny text models, and the tokens that stock peft gives with them."""
+
 import warnings
 
 import torch

@@ -1,3 +1,5 @@
+"""Requests and stock references for tests of a text stage's tensor inputs and outputs."""
+
 import torch
 
 from omnistage import Request

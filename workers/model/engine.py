@@ -1,4 +1,4 @@
-"""What text and diffusion stages share: a model's device, dtype, revision and size."""
+"""The base class of engines that hold a torch model, and functions that inspect such a model."""
 
 import logging
 import threading
@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from ...stages.options.common import ModelOptions
+from ...stages.queue import spare_slots
 from ...transport.errors import ConfigError
+from ...transport.messages import Ready, Signature
 from ..checkpoints import pins
 from ..checkpoints.fingerprint import PREFIX
 from ..ranks.shards import local
@@ -16,24 +18,38 @@ from ..runtime.engine import Engine, State
 
 log = logging.getLogger(__name__)
 
-# While they load, transformers and accelerate patch torch for all threads. Two inline stages that
-# did so at once would leave it patched.
+# Hold this lock while loading. transformers and accelerate patch torch for all threads during a
+# load, so two inline stages that loaded at once would leave torch patched.
 LOADING = threading.RLock()
 _ALIGNMENT = 64  # bytes
 
 
 class ModelEngine(Engine[State]):
+    """An engine that has resolved its model's `device`, `dtype`, `revision` and `load_kwargs`.
+
+    A `dtype` of None means the checkpoint's own. The subclass loads `model`."""
+
     def __init__(self, options: ModelOptions, threads: int) -> None:
-        torch.set_grad_enabled(False)  # for good: greenlets would trample a scoped setting
+        torch.set_grad_enabled(False)  # Not scoped: greenlets would restore each other's setting.
         torch.set_num_threads(threads)
         self.device = _device(options.device)
         name = options.dtype or ("float32" if self.device.type == "cpu" else None)
-        self.dtype: torch.dtype | None = getattr(torch, name) if name else None  # the checkpoint's
-        # Every file comes from the one commit that is reported.
+        self.dtype: torch.dtype | None = getattr(torch, name) if name else None
+        # Pinning makes every file come from the commit that `revision` reports.
         self.load_kwargs = pins.pinned(options.model, pins.model_kwargs(options))
-        # Left unset, transformers would ask on the terminal.
+        # transformers would prompt on the terminal if this were left unset.
         self.load_kwargs.setdefault("trust_remote_code", bool(options.trust_remote_code))
         self.revision = pins.revision_of(options)
+
+    def _set_batch_size(self, size: int) -> None:
+        """Admit `size` requests at once, plus a few for tenants that would be shut out."""
+        self.limits.max_batch_size, self.limits.spare = size, spare_slots(size)
+
+    def _set_ready(self, signature: Signature, mode: str, reason: str = "", **fields: Any) -> None:
+        """Set `ready`, filling in the fields that follow from `model` and `device`."""
+        fields.setdefault("weight_bytes", weight_bytes(self._torch_modules()))
+        on_cpu = self.device.type == "cpu"
+        self.ready = Ready(signature, mode, reason, self.revision, shares_threads=on_cpu, **fields)
 
     def on_loaded(self) -> None:
         self._copy_mapped_weights()
@@ -53,23 +69,25 @@ class ModelEngine(Engine[State]):
         return [part for part in parts if isinstance(part, torch.nn.Module)]
 
     def _copy_mapped_weights(self) -> None:
-        """Loaders leave weights on the CPU mapped from their files, so saving a checkpoint over
-        those would change the running model. The hub's cache never writes a file again."""
+        """Copy the CPU weights that are memory-mapped from a local checkpoint.
+
+        Otherwise, saving over the checkpoint would change the running model. A hub model needs no
+        copy, because the hub's cache never rewrites a file."""
         if PREFIX not in self.revision:
             return
-        copies: dict[object, torch.Tensor] = {}  # tied weights stay tied
+        copies: dict[object, torch.Tensor] = {}  # Keyed by address, so tied weights stay tied.
         for module in self._torch_modules():
             for own in map(local, (*module.parameters(), *module.buffers())):
                 plain = type(own) in (torch.Tensor, torch.nn.Parameter) and not own.is_sparse
                 if plain and own.is_cpu and not own.untyped_storage().resizable():
-                    place = own.data_ptr(), own.dtype, own.shape, own.stride()
-                    if place not in copies:
-                        copies[place] = _copy_at_same_alignment(own.data)
-                    own.data = copies[place]
+                    address = own.data_ptr(), own.dtype, own.shape, own.stride()
+                    if address not in copies:
+                        copies[address] = _copy_at_same_alignment(own.data)
+                    own.data = copies[address]
 
     @property
     def hub_kwargs(self) -> dict[str, Any]:
-        """Those of `load_kwargs` that say where the model's other files are."""
+        """The subset of `load_kwargs` that locates the model's other files."""
         where = ("revision", "cache_dir", "token", "subfolder", "local_files_only")
         return {key: value for key, value in self.load_kwargs.items() if key in where}
 
@@ -80,25 +98,27 @@ class ModelEngine(Engine[State]):
 
 
 def _copy_at_same_alignment(tensor: torch.Tensor) -> torch.Tensor:
-    """CPU kernels sum in an order that depends on the address, so a plain clone would round
+    """Copy a tensor to an address with the same alignment.
+
+    CPU kernels sum in an order that depends on the address, so a plain clone would round
     differently from the stock model."""
     if not tensor.is_contiguous():
         return tensor.clone()
-    room = tensor.new_empty(tensor.numel() + _ALIGNMENT)
-    start = (tensor.data_ptr() - room.data_ptr()) % _ALIGNMENT // tensor.itemsize
-    return room[start : start + tensor.numel()].view_as(tensor).copy_(tensor)
+    buffer = tensor.new_empty(tensor.numel() + _ALIGNMENT)
+    start = (tensor.data_ptr() - buffer.data_ptr()) % _ALIGNMENT // tensor.itemsize
+    return buffer[start : start + tensor.numel()].view_as(tensor).copy_(tensor)
 
 
 def global_generators(device: torch.device) -> list[torch.Generator]:
-    """What code that is given no generator draws from: the CPU's, then the device's own."""
-    if device.type == "mps":  # it has one generator, and no public name for it
+    """Return torch's default generators: the CPU's, then the device's if it has one."""
+    if device.type == "mps":  # MPS has one generator, and no public name for it.
         return [torch.default_generator, torch.mps._get_default_mps_generator()]
     devices = getattr(torch.get_device_module(device), "default_generators", None)
     return [torch.default_generator, *([devices[device.index or 0]] if devices else [])]
 
 
 def tensors_of(value: Any) -> list[torch.Tensor]:
-    """At any depth of a forward's arguments or output."""
+    """Return the tensors at any depth of a forward's arguments or output."""
     if isinstance(value, dict | list | tuple):
         parts = value.values() if isinstance(value, dict) else value
         return [tensor for part in parts for tensor in tensors_of(part)]
@@ -106,19 +126,21 @@ def tensors_of(value: Any) -> list[torch.Tensor]:
 
 
 def weight_bytes(modules: Iterable[torch.nn.Module]) -> int:
+    """Return the bytes that the modules' weights take as stored. Tied weights count once."""
     weights = {weight for module in modules for weight in module.parameters()}
     return sum(map(_stored_bytes, weights))
 
 
 def _stored_bytes(weight: Any) -> int:
-    if hasattr(weight, "__tensor_flatten__"):  # torchao's report the size that they stand for
+    if hasattr(weight, "__tensor_flatten__"):  # torchao reports the unquantized size.
         return sum(_stored_bytes(getattr(weight, name)) for name in weight.__tensor_flatten__()[0])
-    state = getattr(weight, "quant_state", None)  # bitsandbytes keeps its scales on the side
+    state = getattr(weight, "quant_state", None)  # bitsandbytes keeps its scales separately.
     scales = state.as_dict().values() if state else [getattr(weight, "SCB", None)]
     return sum(part.nbytes for part in (weight, *scales) if isinstance(part, torch.Tensor))
 
 
 def _device(asked: str | int | None) -> torch.device:
+    """Resolve the `device` option, and make that accelerator the current one."""
     present = torch.accelerator.current_accelerator(check_available=True)
     if asked is None:
         return present or torch.device("cpu")
