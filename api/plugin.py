@@ -1,29 +1,29 @@
-"""What a new stage type is written against. Importing it loads no model library."""
+"""The public API for writing a stage type. Importing this module loads no model library."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from .stages.options.common import Count, ModelOptions, Seed, StageOptions
 from .stages.options.convert import convert
+from .stages.options.outputs import MediaOutput
 from .transport.messages import Ready, Signature
 from .transport.values.media import as_seen
 from .workers.runtime.engine import Engine, Job
 from .workers.runtime.finite import require_finite
 from .workers.runtime.inlet import Inlet
 from .workers.runtime.scheduler import Limits, Need
+from .workers.text.output.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
     from .workers.model.decoder import Context, Decoder, Reading
     from .workers.model.engine import LOADING, ModelEngine, weight_bytes
     from .workers.model.parking import Turns
-    from .workers.text.output.answer import Detokenizer
 
-# These are imported on first use, as they may load torch: name them only in an engine's file.
+# These names load torch, so they are imported on first use. Use them only in an engine's file.
 _FOR_MODELS = {
-    "model.decoder": ("Context", "Decoder", "Reading"),
-    "model.engine": ("LOADING", "ModelEngine", "weight_bytes"),
-    "text.output.answer": ("Detokenizer",),
-    "model.parking": ("Turns",),
+    "decoder": ("Context", "Decoder", "Reading"),
+    "engine": ("LOADING", "ModelEngine", "weight_bytes"),
+    "parking": ("Turns",),
 }
 
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "Inlet",
     "Job",
     "Limits",
+    "MediaOutput",
     "ModelEngine",
     "ModelOptions",
     "Need",
@@ -55,5 +56,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     for module, names in _FOR_MODELS.items():
         if name in names:
-            return getattr(importlib.import_module(f".workers.{module}", __package__), name)
+            return getattr(importlib.import_module(f".workers.model.{module}", __package__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

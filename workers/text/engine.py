@@ -13,7 +13,7 @@ from ...transport.errors import ConfigError, InvalidRequest
 from ...transport.messages import Ready
 from ..model.control.engine import ControlledEngine
 from ..model.control.lora import Loras, Selection
-from ..model.control.weights import Modules
+from ..model.control.parameters import Modules
 from ..model.engine import LOADING, weight_bytes
 from ..ranks.process_group import agreed
 from ..runtime.engine import Job

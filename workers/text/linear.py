@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..model.control.weights import ADAPTER_PREFIX
+from ..model.control.parameters import ADAPTER_PREFIX
 from ..model.engine import weight_bytes
 
 MAX_BYTES = 4 * 2**30  # the packed weights are a second copy

@@ -4,14 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from .detokenizer import Detokenizer
 from .stops import Stops
 
 if TYPE_CHECKING:  # an openai stage imports this file, and loads no torch
     from torch import Tensor
 
 THINK, END_THINK = "<think>", "</think>"
-_BROKEN = "\N{REPLACEMENT CHARACTER}"
-_WINDOW = 16
 
 
 class Answer(ABC):
@@ -39,41 +38,6 @@ class Answer(ABC):
     def parsed(self) -> Any:
         """The finished text as a value, if it is JSON."""
         return None
-
-
-class Detokenizer:
-    """Decodes a short window of tokens each time, so the cost stays linear.
-
-    `after` are the tokens that the text continues. Without them, a tokenizer such as
-    SentencePiece's drops the space before the first word."""
-
-    def __init__(self, tokenizer: Any, after: Sequence[int] = ()) -> None:
-        self._tokenizer = tokenizer
-        ends = (list(after[-count:]) for count in range(1, 5))  # a character has up to 4 bytes
-        self._window = next((end for end in ends if _BROKEN not in self._decode(end)), [])
-        self._context = len(self._window)  # tokens that are there to keep the spacing right
-        self._sent = len(self._decode(self._window))  # characters of the window's text
-
-    def _decode(self, tokens: list[int]) -> str:
-        return str(self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
-
-    def add(self, token: int) -> str:
-        self._window.append(token)
-        text = self._decode(self._window)
-        sure = len(text.rstrip(_BROKEN))  # the rest may be the start of a character
-        stuck = len(self._window) - self._context > _WINDOW
-        if stuck:
-            sure = max(sure, len(text) - 3)
-        delta, self._sent = text[self._sent : sure], max(sure, self._sent)
-        if stuck or (delta and sure == len(text)):
-            held = len(text) - self._sent
-            self._window = self._window[-_WINDOW // 2 if stuck else self._context :]
-            self._context = len(self._window)
-            self._sent = len(self._decode(self._window)) - held
-        return delta
-
-    def finish(self) -> str:
-        return self._decode(self._window)[self._sent :]
 
 
 class FreeAnswer(Answer):
