@@ -10,15 +10,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from diffusers import DiffusionPipeline
+from diffusers.configuration_utils import FrozenDict
 
 from ...stages.options.schemas import NOTHING, Schema, arguments_of, choices, schema_of
 from ...stages.types.diffusion import Wishes
 from ...transport.messages import Signature
+from ..model.copies import private_copies
 from ..model.engine import global_generators
 from .arguments import SIDES, as_annotated, as_pictures, kinds_of, resized
 from .calls import subclass
 from .merge import TIME_ARGUMENTS
-from .state import private_copies
 
 _COUNTS = (
     "num_images_per_prompt",
@@ -175,11 +177,11 @@ class Pipeline:
 
     def private_copy(self, progress_bar: Callable[..., Any]) -> Any:
         """A pipeline for one call, which shares only the weights."""
-        copies = private_copies(self.pipe)
-        for each in copies:
+        pipe, *inside = private_copies(self.pipe, FrozenDict)
+        for each in [pipe, *(each for each in inside if isinstance(each, DiffusionPipeline))]:
             vars(each)["progress_bar"] = progress_bar
-        object.__setattr__(copies[0], "__class__", self._class)
-        return copies[0]
+        object.__setattr__(pipe, "__class__", self._class)
+        return pipe
 
     def is_changed(self) -> bool:
         """Whether a call has swapped the shared model's attention processors, as PAG does."""

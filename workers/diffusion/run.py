@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
@@ -12,6 +13,7 @@ import torch
 from ..model.engine import tensors_of
 from ..model.parking import Resumable
 from ..runtime.finite import NonFiniteOutput, require_finite
+from .calls import Function, wrap_calls
 from .merge import Call, Denoiser, Digests
 from .pipeline import Pipeline, media
 from .timings import Timings, timing
@@ -205,3 +207,43 @@ class _ProgressBar:
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         return lambda *args, **kwargs: None  # the rest of tqdm is about drawing
+
+
+def intercept(pipeline: Pipeline) -> list[Denoiser]:
+    """Returns what stands for each component. So far, runs park only at the denoisers."""
+    found = []
+
+    def through_run(part: str, like: Function, stock: Function) -> Function:
+        found.append(own := Denoiser(stock, list(inspect.signature(like).parameters), part))
+
+        @functools.wraps(like)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not (run := Run.current()):
+                return stock(*args, **kwargs)
+            return (run.forward if part == "denoiser" else run.component)(own, args, kwargs)
+
+        return call
+
+    for name, module in pipeline.components.items():
+        if name in pipeline.denoisers:
+            wrap_calls(module, functools.partial(through_run, "denoiser", module.forward))
+        elif name in pipeline.text_encoders or name == "vocoder":
+            part = "decoder" if name == "vocoder" else "text_encoder"
+            module.forward = through_run(part, module.forward, module.forward)
+        elif hasattr(module, "encode") and hasattr(module, "decode"):
+            module.encode = through_run("encoder", module.encode, module.encode)
+            module.decode = through_run("decoder", module.decode, module.decode)
+    return found
+
+
+def first_calls(pipeline: Pipeline, example: dict[str, Any]) -> list[Call]:
+    """Of each denoiser that the example uses."""
+    calls: dict[Denoiser, Call] = {}
+    run = Run(pipeline, example, 0)
+    run.exclusive = run.parks = True
+    while not run.over and len(calls) < len(pipeline.denoisers):
+        run.advance()
+        if run.call:
+            calls.setdefault(run.call.denoiser, run.call)
+    run.cancel()
+    return list(calls.values())

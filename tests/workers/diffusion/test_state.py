@@ -12,8 +12,8 @@ from omnistage import InvalidRequest, WorkerExtension, rpc_method
 from omnistage.workers.diffusion.arguments import as_annotated
 from omnistage.workers.diffusion.intercept import intercept
 from omnistage.workers.diffusion.pipeline import Pipeline
-from omnistage.workers.diffusion.state import private_copies
 from omnistage.workers.diffusion.warmup.trial import choose_mode, shortened, solo
+from omnistage.workers.model.copies import private_copies
 from tests.families import gap, parts
 from tests.support import PAINTER
 from tests.support.diffusion import SMALL, serve
@@ -43,7 +43,8 @@ def outer():
 
 
 def test_a_copy_shares_models_and_what_cannot_be_copied_and_nothing_else(outer):
-    copy, inner = private_copies(outer)
+    copy, *inside = private_copies(outer)
+    (inner,) = (each for each in inside if isinstance(each, DiffusionPipeline))
     assert inner is copy.inner is not outer.inner
     assert inner.scheduler is copy.scheduler is not outer.scheduler
     assert copy.extras["guiders"][0] is not outer.extras["guiders"][0]

@@ -14,6 +14,7 @@ from ...model.tolerance import agrees
 from ..merge import Call, Denoiser, Digests
 from ..pipeline import Pipeline, extras, is_guidance, media
 from ..run import Run, advance_together
+from ..run import first_calls as first_calls
 from ..verify import matches_lone_forwards
 
 log = logging.getLogger(__name__)
@@ -238,16 +239,3 @@ def _try_padding(call: Call) -> None:
     except Exception:  # an attention backend that takes no mask, say
         denoiser.ragged = False
     denoiser.steady = steady
-
-
-def first_calls(pipeline: Pipeline, example: dict[str, Any]) -> list[Call]:
-    """Of each denoiser that the example uses."""
-    calls: dict[Denoiser, Call] = {}
-    run = Run(pipeline, example, 0)
-    run.exclusive = run.parks = True
-    while not run.over and len(calls) < len(pipeline.denoisers):
-        run.advance()
-        if run.call:
-            calls.setdefault(run.call.denoiser, run.call)
-    run.cancel()
-    return list(calls.values())

@@ -1,0 +1,122 @@
+"""Joins several calls' arguments into one batch, and splits the batch's output among the calls.
+
+A value is *per-row* when its first axis, or its length as a list, is the batch. Per-row values are
+concatenated and sliced. Every other value is *shared*: all calls have the same one.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..nested import CONTAINERS, Path, children, map_leaves, rebuilt
+
+# The path of a forward's output. Its arguments start at the empty path.
+OUTPUT: Path = (None,)
+# Maps the ids of a tensor's slices to that tensor. It holds the slices, so their ids stay theirs.
+Wholes = dict[tuple[int, ...], tuple[Any, list[Any]]]
+
+
+@dataclass
+class RowLayout:
+    """Learns which of one function's arguments and outputs are per-row.
+
+    A value of one of the `kinds` is per-row if it is as long as the batch, unless its path was ever
+    seen with another length: position ids and lists of residuals match a batch by coincidence. A
+    path in `proven` has passed a check of a merged forward, so one odd call does not demote it."""
+
+    kinds: Any = (Tensor, list)
+    proven: set[Path] = field(default_factory=set)
+    _shared: set[Path] = field(default_factory=set)
+
+    def is_per_row(self, value: Any, path: Path, rows: int) -> bool:
+        if not isinstance(value, self.kinds):
+            return False
+        fits = length(value) == rows
+        if not fits and path not in self.proven:
+            self._shared.add(path)
+        return fits and path not in self._shared
+
+    def observe(self, value: Any, rows: int, path: Path = OUTPUT) -> set[Path]:
+        """Learn from a value that has `rows` rows, and return its per-row paths."""
+        if self.is_per_row(value, path, rows):
+            return {path}
+        found = (self.observe(child, rows, (*path, key)) for key, child in children(value))
+        return set().union(*found)
+
+    def split(
+        self, value: Any, sizes: list[int], path: Path = OUTPUT, wholes: Wholes | None = None
+    ) -> list[Any]:
+        """Return one value for each size. `wholes` notes the slices, for `join`."""
+        if self.is_per_row(value, path, sum(sizes)):
+            slices = [value[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
+            if wholes is not None:
+                wholes[tuple(map(id, slices))] = value, slices
+            return slices
+        if split := [self.split(v, sizes, (*path, key), wholes) for key, v in children(value)]:
+            return [rebuilt(value, own) for own in zip(*split, strict=True)]
+        return [value] * len(sizes)
+
+
+def join(
+    values: list[Any],
+    per_row: Collection[Path] | None,
+    path: Path = (),
+    wholes: Wholes | None = None,
+) -> Any:
+    """Concatenate values of one structure at the `per_row` paths; take the rest from the first.
+
+    With None for `per_row`, a tensor is per-row unless all values hold that same object. Slices
+    that `wholes` knows are not copied: their original tensor is returned."""
+    first = values[0]
+    if per_row is None:
+        concatenates = isinstance(first, Tensor) and values[-1] is not first
+    else:
+        concatenates = path in per_row and first is not None
+    if concatenates:
+        if wholes and (whole := wholes.get(tuple(map(id, values)))):
+            return whole[0]
+        return torch.cat(values) if isinstance(first, Tensor) else [r for v in values for r in v]
+    if not isinstance(first, CONTAINERS):
+        return first
+    keys = (key for key, _ in children(first))
+    return rebuilt(first, [join([v[k] for v in values], per_row, (*path, k), wholes) for k in keys])
+
+
+def select_rows(value: Any, per_row: Collection[Path], rows: list[int], path: Path = ()) -> Any:
+    """Keep only these rows. `rows` are consecutive, except that the last may repeat."""
+    if path in per_row and isinstance(value, list):
+        return [value[row] for row in rows]
+    if path in per_row and value is not None:
+        own = value[rows[0] : rows[-1] + 1]
+        repeats = len(rows) - len(own)
+        return torch.cat([own, *[own[-1:]] * repeats]) if repeats else own
+    if not isinstance(value, CONTAINERS):
+        return value
+    return rebuilt(value, [select_rows(v, per_row, rows, (*path, k)) for k, v in children(value)])
+
+
+def padded_row(output: Any, index: int, lengths: list[int]) -> Any:
+    """Return one row of the output for texts that were padded on the right, less its padding.
+
+    Leaves that are not tensors become None, because a KV cache belongs to no single row."""
+
+    def own(value: Any) -> Tensor | None:
+        if not isinstance(value, Tensor):
+            return None
+        if length(value) != len(lengths):
+            return value
+        row, longest = value[index : index + 1], max(lengths)
+        return row[:, : lengths[index]] if row.ndim > 2 and 0 < longest == row.shape[1] else row
+
+    return map_leaves(output, own)
+
+
+def length(value: Any) -> int | None:
+    """Return the rows of a list or a tensor, and None for a scalar or anything else."""
+    if isinstance(value, Tensor):
+        return value.shape[0] if value.ndim else None
+    return len(value) if isinstance(value, list) else None
