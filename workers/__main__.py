@@ -19,7 +19,7 @@ from ..transport.tcp.channel import TcpChannel
 from .checkpoints.downloads import reporting_downloads
 from .runtime import lifeline, logs
 from .runtime.engine import fault_of
-from .runtime.serve import greet, load_worker
+from .serve import handshake, load_worker
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def main() -> None:
     else:
         channel = Channel(address, bind=False)
     try:
-        load = greet(channel, parent)
+        load = handshake(channel, parent)
     finally:
         if channel.local:  # the connection outlives its file, so no kill can leave that behind
             shutil.rmtree(os.path.dirname(address.removeprefix("ipc://")), ignore_errors=True)

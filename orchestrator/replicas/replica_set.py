@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from ...stages.options.common import StageOptions
 from ...transport.errors import Aborted, InvalidRequest, OmniError, copy_of
+from ..results import ReplicaHealth
 from .journal import Rpc
 from .replica import Owner, Replica
 from .threads import ThreadShares
@@ -152,6 +153,9 @@ class ReplicaSet:
         error = copy_of(first, "\n".join(lines) if len(replicas) > 1 else None)
         error.answers = by_index
         raise error
+
+    def health(self) -> list[ReplicaHealth]:
+        return [replica.health() for replica in self.replicas]
 
     def close(self) -> None:
         self._closed = True
