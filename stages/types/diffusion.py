@@ -1,4 +1,9 @@
-"""The diffusion stage's options, parameters and output."""
+"""The `diffusion` stage type, which runs a diffusers pipeline.
+
+`Wishes` declares the parameters that omnistage adds to the pipeline's own, `DiffusionOutput`
+the result, and `DiffusionOptions` the config keys and the checks. diffusion_loading.py and
+diffusion_acceleration.py hold two groups of those keys. The engine is in workers/diffusion/.
+"""
 
 import math
 from collections.abc import Hashable, Mapping
@@ -11,11 +16,11 @@ from PIL import Image
 
 from ...transport.errors import ConfigError, InvalidRequest
 from ...transport.messages import Signature
-from ...transport.values import media
 from ...transport.values.blocks import IMAGE
 from ...transport.values.references import ValueReference
 from ..options.common import Count, Seed, Size, size_in_bytes
 from ..options.convert import convert, plain
+from ..options.outputs import MediaOutput
 from ..options.parallel import DiffusionParallel, Ranked
 from .diffusion_acceleration import AttentionOptions, Cache, CacheName
 from .diffusion_loading import LoadingOptions
@@ -26,24 +31,24 @@ _SIZES = ("height", "width", "num_frames", "max_sequence_length")
 
 
 class Wishes(Struct, frozen=True):
-    """Our own parameters. Where a pipeline has an argument of the same name, it gets that."""
+    """omnistage's own parameters. A pipeline with an argument of the same name gets the value."""
 
     seed: Seed | None = None
     """Output `i` is drawn with `torch.Generator("cpu").manual_seed(seed + i)`. Default: the
     request's."""
     n: Annotated[int, Meta(ge=1, le=256)] = 1
-    """Outputs to make. Each equals the stock pipeline's for its seed, within 1 of 255 in float32 on
-    a CPU."""
+    """The number of outputs. Each equals the stock pipeline's for its seed, within 1 of 255 in
+    float32 on a CPU."""
     fps: Annotated[float, Meta(ge=0.01, le=1000)] | None = None
     """A video's frame rate. It changes no frame. Default: the pipeline's `frame_rate`, else 16."""
     preview_every: Count | None = None
-    """Stream a [preview](diffusion.md#previews) every so many steps."""
+    """Stream a [preview](diffusion.md#previews) at this interval, in steps."""
     return_latents: bool | None = None
-    """Also give what `output_type: latent` would give in place of the media. Default: `false`."""
+    """Also return the latents, as `output_type: latent` would. Default: `false`."""
     return_trajectory_latents: bool | None = None
-    """Also give each output's [trajectory](diffusion.md#trajectories). Default: `false`."""
+    """Also return each output's [trajectory](diffusion.md#trajectories). Default: `false`."""
     return_trajectory_decoded: bool | None = None
-    """Also give the trajectory, with each of its latents decoded. Default: `false`."""
+    """Also return the trajectory, with each of its latents decoded. Default: `false`."""
     sde_noise_level: Annotated[float, Meta(gt=0, le=10)] | None = None
     """Sample a flow-matching model stochastically; 0.7 is usual."""
     lora: Any = None  # checked by `scales`
@@ -51,7 +56,7 @@ class Wishes(Struct, frozen=True):
 
 
 class _Common(Wishes, frozen=True):
-    """With those that mean the same in every pipeline that has them."""
+    """Adds the arguments that mean the same in every pipeline, so that they are checked early."""
 
     num_inference_steps: Count | None = None
     height: Count | None = None
@@ -60,7 +65,7 @@ class _Common(Wishes, frozen=True):
 
 
 class Trajectory(Struct, frozen=True):
-    """One output's way from noise. Step i, at `timesteps[i]`, led from `latents[i]` to the next."""
+    """One output's denoising steps. Step i, at `timesteps[i]`, starts from `latents[i]`."""
 
     latents: Any
     timesteps: Any
@@ -69,15 +74,9 @@ class Trajectory(Struct, frozen=True):
     decoded: list[Any] | None = None
 
 
-class DiffusionOutput(Struct, frozen=True):
-    """`seeds` has one entry for each image, or else each video or audio clip."""
+class DiffusionOutput(MediaOutput, frozen=True):
+    """A diffusion stage's result: the media and their seeds, and what else was asked for."""
 
-    images: list[Any]
-    seeds: list[int]
-    audio: list[Any] | None = None
-    video: list[Any] | None = None
-    fps: float | None = None
-    sample_rate: int | None = None
     latents: list[Any] | None = None
     trajectories: list[Trajectory] | None = None
     nsfw_content_detected: list[bool] | None = None
@@ -85,25 +84,14 @@ class DiffusionOutput(Struct, frozen=True):
     weight_version: int | str = 0
     prompt: str | None = None  # as the pipeline was given it
 
-    def mp4(self, index: int = 0) -> bytes:
-        """A video as a file's content, with its sound if the model made one."""
-        if not self.video or self.fps is None:
-            raise ValueError("this output has no decoded video")
-        if self.audio and self.sample_rate:
-            sound = self.audio[index]
-            return media.mp4(self.video[index], self.fps, audio=sound, sample_rate=self.sample_rate)
-        return media.mp4(self.video[index], self.fps)
-
-    def wav(self, index: int = 0) -> bytes:
-        """An audio clip as a file's content."""
-        if not self.audio or self.sample_rate is None:
-            raise ValueError("this output has no decoded audio of a known sample rate")
-        return media.wav(self.audio[index], self.sample_rate)
-
 
 class DiffusionOptions(Ranked, LoadingOptions, frozen=True, kw_only=True, tag="diffusion"):
+    """The config of a diffusion stage."""
+
     output_type: ClassVar[type[Struct]] = DiffusionOutput
     engine: ClassVar[str] = "omnistage.workers.diffusion.engine:DiffusionEngine"
+    takes_references: ClassVar[bool] = True
+    code_options: ClassVar[tuple[str, ...]] = ("pipeline_class",)
 
     step_execution: bool = True
     """Requests share denoising steps. False runs whole calls, one at a time, and an abort then
@@ -112,9 +100,9 @@ class DiffusionOptions(Ranked, LoadingOptions, frozen=True, kw_only=True, tag="d
     """An example request: a prompt, or a mapping of arguments. If the default cannot run, the first
     request is the example. Default: `defaults` and a short prompt."""
     rows_per_step: Count | None = None
-    """The most rows in one merged forward, of any size; classifier-free guidance often takes two an
-    image. A measured cap is for the example's size: a picture of twice the area counts double.
-    Default: measured."""
+    """The most rows in one merged forward; classifier-free guidance often takes two for each image.
+    A value that you set counts rows of any size. A measured value is for the example's size, so a
+    picture of twice the area counts double. Default: measured."""
     cache: Cache | CacheName | None = None
     """A step cache: a type's name, or a mapping with `type` and its options."""
     prompt_cache_memory: Size | None = None
@@ -132,7 +120,7 @@ class DiffusionOptions(Ranked, LoadingOptions, frozen=True, kw_only=True, tag="d
     pin_memory: bool = True
     """With `offload`, keep the CPU's copy in pinned memory, which is quicker to send."""
     parallel: DiffusionParallel = DiffusionParallel()
-    """Spreads a replica over several ranks."""
+    """Runs each replica on several ranks."""
 
     def resolved(self, folder: Path) -> Self:
         self.parallel.check(self)
@@ -143,9 +131,8 @@ class DiffusionOptions(Ranked, LoadingOptions, frozen=True, kw_only=True, tag="d
         cache = self.cache
         if isinstance(cache, str):
             cache = msgspec.convert({"type": cache}, Cache)
-        for group in (cache, self.attention):
-            if group is not None:
-                group.check()
+        for group in filter(None, (cache, self.attention)):
+            group.check()
         if self.compile == "whole" and (cache or self.offload == "layerwise"):
             raise ConfigError(
                 "compile: `whole` leaves no room between blocks for a cache or for layer-wise "
@@ -161,32 +148,28 @@ class DiffusionOptions(Ranked, LoadingOptions, frozen=True, kw_only=True, tag="d
 
     def output(self, fields: dict[str, Any]) -> DiffusionOutput:
         if each := fields.get("trajectories"):
-            fields = fields | {"trajectories": [Trajectory(**parts) for parts in each]}
+            fields = fields | {"trajectories": [Trajectory(**given) for given in each]}
         return DiffusionOutput(**fields)
 
     def batch_hint(self, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Hashable:
+        """Route requests with the same sizes and adapters to the same replica."""
         given = {**params, **inputs}
         sizes = [plain(given.get(name)) for name in _SIZES]
-        return (
-            *(size if isinstance(size, int | float) else None for size in sizes),
-            str(given.get("lora")),
-            *(value.size for value in inputs.values() if isinstance(value, Image.Image)),
-            *(
-                v.shape
-                for v in inputs.values()
-                if isinstance(v, ValueReference) and v.code == IMAGE
-            ),
-        )
+        hint: list[Hashable] = [size if isinstance(size, int | float) else None for size in sizes]
+        for value in inputs.values():
+            if isinstance(value, Image.Image):
+                hint.append(value.size)
+            elif isinstance(value, ValueReference) and value.code == IMAGE:
+                hint.append(value.shape)
+        return str(given.get("lora")), *hint
 
     def check_values(self, arguments: Mapping[str, Any], signature: Signature | None) -> None:
         common = {k: v for k, v in arguments.items() if k in _Common.__struct_fields__}
         convert(common, _Common, InvalidRequest)
         for name, value in arguments.items():
             value = plain(value)
-            wrong = isinstance(value, str) or (
-                isinstance(value, float) and not math.isfinite(value)
-            )
-            if wrong and signature and name in signature.numbers:
+            not_finite = isinstance(value, float) and not math.isfinite(value)
+            if (isinstance(value, str) or not_finite) and signature and name in signature.numbers:
                 raise InvalidRequest(f"{name}: expected a number, got {value!r}")
             if isinstance(value, str) and len(value) > MAX_PROMPT_CHARACTERS:
                 raise InvalidRequest(

@@ -1,4 +1,7 @@
-"""The diffusion stage's options for step caches and attention."""
+"""The diffusion stage's options for step caches and attention backends.
+
+A cache's class docstring and the strings under the fields are copied into docs/config.md.
+"""
 
 import re
 from dataclasses import dataclass
@@ -15,7 +18,7 @@ Selector = str | Index | list[Index]
 
 @dataclass(frozen=True)
 class Selection:
-    """Steps or layers, counted from 0."""
+    """A set of steps or layers, counted from 0."""
 
     ranges: tuple[range, ...]
 
@@ -24,7 +27,7 @@ class Selection:
 
 
 def selection(option: str, selector: Selector) -> Selection:
-    """Reads "0-9,20", 3 or [0, 1]."""
+    """Parse a selector such as "0-9,20", 3 or [0, 1]. `option` names it in an error."""
     text = ",".join(map(str, selector)) if isinstance(selector, list) else str(selector)
     ranges = []
     for part in filter(str.strip, text.split(",")):
@@ -36,12 +39,14 @@ def selection(option: str, selector: Selector) -> Selection:
 
 
 class _Cache(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, tag_field="type"):
+    """The base class of the step caches' options. A subclass's tag is its `type`."""
+
     @property
     def type(self) -> str:
         return str(self.__struct_config__.tag)
 
     def check(self) -> None:
-        """Raises a ConfigError for what types cannot express."""
+        """Raise a ConfigError for a mistake that the fields' types cannot catch."""
 
 
 class FirstBlockCache(_Cache, frozen=True, tag="first_block"):
@@ -49,14 +54,14 @@ class FirstBlockCache(_Cache, frozen=True, tag="first_block"):
     step."""
 
     threshold: Positive = 0.05
-    """The relative change below which it skips."""
+    """The relative change below which a step is skipped."""
 
 
 class MagCache(_Cache, frozen=True, tag="mag"):
     """Skips all blocks while the error that calibrated magnitudes predict is small."""
 
     threshold: Positive = 0.06
-    """The summed error up to which it skips."""
+    """The summed error up to which steps are skipped."""
     max_skip_steps: Count = 3
     """The most steps to skip in a row."""
     retention_ratio: Annotated[float, Meta(ge=0, lt=1)] = 0.2
@@ -104,7 +109,7 @@ class TeaCache(_Cache, frozen=True, tag="tea"):
     small."""
 
     rel_l1_thresh: Positive = 0.2
-    """The summed relative change below which it skips."""
+    """The summed relative change below which a step is skipped."""
     coefficients: Annotated[list[float], Meta(min_length=1)] = field(
         default_factory=lambda: [1.0, 0.0]
     )
@@ -120,7 +125,8 @@ class DBCache(_Cache, frozen=True, tag="db"):
     back_blocks: Index = 0
     """The blocks at the back, which always run."""
     threshold: Positive = 0.08
-    """The relative change below which it skips. With `.inf`, `compute_steps` is a fixed mask."""
+    """The relative change below which a step is skipped. With `.inf`, `compute_steps` is a
+    fixed mask."""
     warmup_steps: Index = 4
     """The steps at the start, which run in full."""
     max_cached_steps: Count | None = None
@@ -139,16 +145,19 @@ CacheName = Literal["first_block", "mag", "taylorseer", "tea", "db"]
 
 
 class AttentionOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The attention backends of the denoiser, and where they do not apply."""
+
     self_backend: str | None = field(default=None, name="self")
     """A backend of diffusers' for self-attention and joint attention: `native_flash`,
     `native_efficient`, `native_cudnn`, `native_math`, `flash`, `flash_3`, `xformers`, the
     low-precision `sage` and `sage_qk_int8_pv_fp8_cuda`, and others."""
     cross_backend: str | None = field(default=None, name="cross")
-    """One of the same, for cross-attention."""
+    """One of the same backends, for cross-attention."""
     skip_steps: Selector = ""
     """The steps that keep the default backend."""
     skip_layers: Selector = ""
-    """The layers that keep the default backend, counted for each role in the model's order."""
+    """The layers that keep the default backend, in the model's order. Self-attention and
+    cross-attention layers are counted separately."""
 
     def check(self) -> None:
         if self.self_backend is None and self.cross_backend is None:

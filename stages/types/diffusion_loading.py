@@ -1,4 +1,4 @@
-"""The options that say how a diffusers pipeline is loaded."""
+"""The diffusion stage's options for loading: components, scheduler, quantization and the VAE."""
 
 import os
 from pathlib import Path
@@ -10,12 +10,13 @@ from ...transport.errors import ConfigError, unknown
 from ..options.common import ModelOptions, check_no_dtype, located_code, located_model
 
 BACKENDS = ("torchao", "bitsandbytes", "gguf", "modelopt")
-# Of weights only: a scale taken from the activations could tie a batch's requests together.
+# These quantize only the weights, because a scale taken from the activations would make a request's
+# result depend on the other requests in its batch.
 SHORTHANDS = {"int8": "Int8WeightOnlyConfig", "fp8": "Float8WeightOnlyConfig"}
 
 
 class Component(Struct, frozen=True, forbid_unknown_fields=True):
-    """Where a component comes from. Without `model`, that is the stage's own."""
+    """Where one component of the pipeline is loaded from."""
 
     model: str | None = None
     """A hub id, a folder, or a single file of a diffusers model. Default: the stage's."""
@@ -27,7 +28,7 @@ class Component(Struct, frozen=True, forbid_unknown_fields=True):
     dtype: Literal["float32", "float16", "bfloat16"] | None = None
     """The precision of its weights, as in `vae: {dtype: float32}` for Wan. Default: the stage's."""
     load_kwargs: dict[str, Any] = {}
-    """For its `from_pretrained` or `from_single_file`, such as `revision`, `variant` or
+    """Arguments for its `from_pretrained` or `from_single_file`, such as `revision`, `variant` or
     `config`."""
 
     def resolved(self, option: str, folder: Path) -> Self:
@@ -42,6 +43,8 @@ class Component(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class LoadingOptions(ModelOptions, frozen=True, kw_only=True):
+    """The fields of `DiffusionOptions` that say how the pipeline is loaded."""
+
     takes_files: ClassVar[bool] = True
 
     variant: str | None = None
@@ -57,8 +60,8 @@ class LoadingOptions(ModelOptions, frozen=True, kw_only=True):
     components: dict[str, Component | None] = {}
     """Replaces or adds [components](loading.md#components) by name; `null` drops one."""
     scheduler: str | None = None
-    """A class, named as `pipeline_class` is. It is made from the config of the model's own.
-    Default: the model's."""
+    """A scheduler class, named in the same way as `pipeline_class`. It is built from the config of
+    the model's own scheduler. Default: the model's."""
     scheduler_config: dict[str, Any] = {}
     """Changes to the scheduler's config, as in `{use_karras_sigmas: true}`."""
     flow_shift: Annotated[float, Meta(gt=0, le=1e6)] | None = None
@@ -68,22 +71,23 @@ class LoadingOptions(ModelOptions, frozen=True, kw_only=True):
     """The fraction of the timestep range below which a second transformer takes over, as in Wan
     2.2. Default: the model's."""
     quantization: dict[str, str | dict[str, Any]] = {}
-    """From a component's name to `int8`, `fp8`, or a mapping with a `backend` and
+    """Maps a component's name to `int8`, `fp8`, or a mapping with a `backend` and
     [its settings](loading.md#quantization)."""
     vae_slicing: bool = False
     """Decode a batch one item at a time."""
     vae_tiling: bool | dict[str, int | float] = False
-    """Decode in overlapping tiles what is larger than one; the pixels change slightly. A mapping
-    gives the arguments of the VAE's `enable_tiling`, such as Wan's `tile_sample_min_height`."""
+    """Decode a picture that is larger than one tile in overlapping tiles; the pixels change
+    slightly. A mapping gives the arguments of the VAE's `enable_tiling`, such as Wan's
+    `tile_sample_min_height`."""
 
     def resolved(self, folder: Path) -> Self:
         self.check_given_once("variant", "boundary_ratio")
-        for option, key, given in (
-            ("pipeline_class", "custom_pipeline", self.pipeline_class),
-            *((f"components.{name}", name, True) for name in self.components),
-        ):
-            if given and key in self.load_kwargs:
-                raise ConfigError(f"{option}: `load_kwargs.{key}` is given too; keep one")
+        if self.pipeline_class and "custom_pipeline" in self.load_kwargs:
+            raise ConfigError(
+                "pipeline_class: `load_kwargs.custom_pipeline` is given too; keep one"
+            )
+        for name in self.components.keys() & self.load_kwargs.keys():
+            raise ConfigError(f"components.{name}: `load_kwargs.{name}` is given too; keep one")
         if self.flow_shift and (both := self.scheduler_config.keys() & {"shift", "flow_shift"}):
             raise ConfigError(f"flow_shift: `scheduler_config.{both.pop()}` is given too; keep one")
         options = structs.replace(
@@ -102,7 +106,7 @@ class LoadingOptions(ModelOptions, frozen=True, kw_only=True):
         return options
 
     def quantization_of(self, name: str) -> tuple[Any, dict[str, Any]]:
-        """A component's back end or None, and that back end's own config."""
+        """Return a component's quantization backend or None, and that backend's own config."""
         given = self.quantization.get(name)
         if given is None:
             return "gguf" if self._file_of(name).endswith(".gguf") else None, {}
@@ -111,10 +115,12 @@ class LoadingOptions(ModelOptions, frozen=True, kw_only=True):
         return given.get("backend"), {key: given[key] for key in given if key != "backend"}
 
     def _file_of(self, name: str) -> str:
+        """Return the single file that a component is loaded from, or "" if there is none."""
         given = self.components.get(name)
         return given.model if given and given.model and os.path.isfile(given.model) else ""
 
     def _check_format(self) -> None:
+        """Refuse the options that cannot apply to a single file or to dummy weights."""
         from_file, dummy = os.path.isfile(self.model), self.load_format == "dummy"
         if from_file and self.model.endswith(".gguf"):
             raise ConfigError("model: a GGUF file holds one component; name it in `components`")
@@ -158,7 +164,7 @@ def _located_class(option: str, name: str | None, folder: Path) -> str | None:
 
 
 def _located_config(option: str, kwargs: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """`config` is where a single file's configs are."""
+    """Locate `config`, the folder or hub id that holds the configs for a single file."""
     if not isinstance(config := kwargs.get("config"), str):
         return kwargs
     return kwargs | {"config": located_model(f"{option}.config", config, folder, False)}

@@ -1,4 +1,8 @@
-"""The task stage's options and output, and what each of transformers' task pipelines takes."""
+"""The `task` stage type, which runs one of transformers' task pipelines.
+
+`TaskOutput` declares the result, and `TaskOptions` the config keys and the checks. `TASKS` lists
+each pipeline's arguments, and `task_of` guesses a model's task. The engine is in workers/task/.
+"""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -14,16 +18,19 @@ from ..options.convert import convert
 
 
 class Task(NamedTuple):
-    """Listed by hand, as most pipelines take any keyword and drop those that they do not know."""
+    """A task pipeline's required and optional arguments, each a string of names.
+
+    They are listed here because most pipelines accept any keyword, and ignore an unknown one.
+    """
 
     needs: str  # the first is the pipeline's positional argument
     takes: str = ""
 
 
 _LABELS = "top_k function_to_apply"
-_WRITING = "return_full_text stop_sequence skip_special_tokens clean_up_tokenization_spaces"
+_GENERATION = "return_full_text stop_sequence skip_special_tokens clean_up_tokenization_spaces"
 TASKS = {
-    "any-to-any": Task("text", f"image audio {_WRITING} max_new_tokens generate_kwargs"),
+    "any-to-any": Task("text", f"image audio {_GENERATION} max_new_tokens generate_kwargs"),
     "audio-classification": Task("audio", _LABELS),
     "automatic-speech-recognition": Task(
         "audio", "chunk_length_s stride_length_s return_timestamps return_language generate_kwargs"
@@ -41,7 +48,7 @@ TASKS = {
     "image-segmentation": Task(
         "image", "subtask threshold mask_threshold overlap_mask_area_threshold"
     ),
-    "image-text-to-text": Task("image text", f"{_WRITING} max_new_tokens generate_kwargs"),
+    "image-text-to-text": Task("image text", f"{_GENERATION} max_new_tokens generate_kwargs"),
     "keypoint-matching": Task("images", "threshold"),
     "mask-generation": Task(
         "image",
@@ -55,7 +62,7 @@ TASKS = {
         "text", f"text_pair {_LABELS} truncation max_length padding add_special_tokens"
     ),
     "text-generation": Task(
-        "text", f"{_WRITING} prefix handle_long_generation truncation add_special_tokens"
+        "text", f"{_GENERATION} prefix handle_long_generation truncation add_special_tokens"
     ),
     "text-to-audio": Task("text", "forward_params generate_kwargs"),
     "token-classification": Task("text", "aggregation_strategy ignore_labels stride truncation"),
@@ -72,49 +79,55 @@ _ALIASES = {
     "ner": "token-classification",
     "text-to-speech": "text-to-audio",
 }
-_BY_CLASS_ENDING = {
-    "ForAudioClassification": "audio-classification",
-    "ForCTC": "automatic-speech-recognition",
-    "ForDepthEstimation": "depth-estimation",
-    "ForImageClassification": "image-classification",
-    "ForImageClassificationWithTeacher": "image-classification",
-    "ForMaskedLM": "fill-mask",
-    "ForObjectDetection": "object-detection",
-    "ForSemanticSegmentation": "image-segmentation",
-    "ForSequenceClassification": "text-classification",
-    "ForSpeechToText": "automatic-speech-recognition",
-    "ForTokenClassification": "token-classification",
-    "ForUniversalSegmentation": "image-segmentation",
-    "ForVideoClassification": "video-classification",
-    "CLIPModel": "zero-shot-image-classification",
-    "ClapModel": "zero-shot-audio-classification",
-    "MoonshineForConditionalGeneration": "automatic-speech-recognition",
-    "SiglipModel": "zero-shot-image-classification",
-    "SpeechEncoderDecoderModel": "automatic-speech-recognition",
-    "VitsModel": "text-to-audio",
-    "WhisperForConditionalGeneration": "automatic-speech-recognition",
+# The endings of the model classes' names, by the task that those classes are trained for.
+_CLASS_ENDINGS: dict[str, str | tuple[str, ...]] = {
+    "audio-classification": "ForAudioClassification",
+    "automatic-speech-recognition": (
+        "ForCTC",
+        "ForSpeechToText",
+        "MoonshineForConditionalGeneration",
+        "SpeechEncoderDecoderModel",
+        "WhisperForConditionalGeneration",
+    ),
+    "depth-estimation": "ForDepthEstimation",
+    "fill-mask": "ForMaskedLM",
+    "image-classification": ("ForImageClassification", "ForImageClassificationWithTeacher"),
+    "image-segmentation": ("ForSemanticSegmentation", "ForUniversalSegmentation"),
+    "object-detection": "ForObjectDetection",
+    "text-classification": "ForSequenceClassification",
+    "text-to-audio": "VitsModel",
+    "token-classification": "ForTokenClassification",
+    "video-classification": "ForVideoClassification",
+    "zero-shot-audio-classification": "ClapModel",
+    "zero-shot-image-classification": ("CLIPModel", "SiglipModel"),
 }
 
 
 def task_of(config: Mapping[str, Any]) -> str | None:
-    """What the class in a model's config.json was trained for, unless that is to write text."""
+    """Return the task of the class in a model's config.json. A language model has none."""
     name = str((config.get("architectures") or [""])[0])
-    task = next((task for end, task in _BY_CLASS_ENDING.items() if name.endswith(end)), None)
+    task = next((task for task, endings in _CLASS_ENDINGS.items() if name.endswith(endings)), None)
     if task == "object-detection" and "text_config" in config:
         return "zero-shot-object-detection"
     if task == "text-classification" and {"conv_dim", "feature_projection_input_dim"} & {*config}:
-        return "audio-classification"  # wav2vec2 and its kin
+        return "audio-classification"  # wav2vec2 and similar models
     if task == "text-classification" and "entailment" in str(config.get("id2label")).lower():
         return "zero-shot-classification"
     return task
 
 
 class _Seeded(Struct):
+    """The one argument that can be checked before the pipeline has loaded."""
+
     seed: Seed | None = None
 
 
 class TaskOutput(Struct, frozen=True):
-    """`value` is the pipeline's own result. The rest is picked from it, where it has any."""
+    """A task stage's result. `value` is the pipeline's own, and the rest is picked from it."""
+
+    # How `omnistage run` saves this struct; see api/cli/run/files.py.
+    omits_unset: ClassVar[bool] = True
+    summary_fields: ClassVar[tuple[str, ...]] = ("text",)
 
     value: Any
     text: str | None = None
@@ -124,18 +137,22 @@ class TaskOutput(Struct, frozen=True):
 
 
 class TaskOptions(ModelOptions, frozen=True, kw_only=True, tag="task"):
+    """The config of a task stage."""
+
     output_type: ClassVar[type[Struct]] = TaskOutput
     engine: ClassVar[str] = "omnistage.workers.task.engine:TaskEngine"
     streams_text: ClassVar[str | None] = None
+    takes_references: ClassVar[bool] = True
+    opens_paths: ClassVar[bool] = False
 
     task: str | None = None
     """One of transformers' [task pipelines](tasks.md#inputs-and-parameters), such as
     `automatic-speech-recognition`. Default: from the model's class in `config.json`."""
 
     def resolved(self, folder: Path) -> Self:
-        plain = ModelOptions(model=self.model)
+        defaults = ModelOptions(model=self.model)
         for name in ("lora_path", "lora_scale", "max_cpu_loras"):
-            if getattr(self, name) != getattr(plain, name):
+            if getattr(self, name) != getattr(defaults, name):
                 raise ConfigError(f"{name}: a task stage takes no adapters")
         if "local_files_only" in self.load_kwargs:  # it would reach the pipeline's own call
             raise ConfigError("load_kwargs.local_files_only: set HF_HUB_OFFLINE=1 instead")

@@ -1,28 +1,32 @@
-"""The text stage's options, parameters and output."""
+"""The `text` stage type, which runs a transformers language model.
 
-from collections.abc import Collection, Mapping
+`TextRequest` declares a request's arguments, `TextOutput` its result, and `TextOptions` the config
+keys and the checks. The engine is in workers/text/. The string under a field is user documentation:
+`make docs` copies it into docs/config.md.
+"""
+
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from msgspec import Meta, Struct, structs
 
 from ...transport.errors import InvalidRequest
-from ...transport.messages import Signature
 from ..options.common import Count, Index, ModelOptions, Seed, Size, size_in_bytes
-from ..options.convert import convert
 from ..options.lora import Choice
 from ..options.parallel import Ranked, TextParallel
-from .template import check_template, fields_of
+from .prompted import PromptedOptions
 
 DEFAULT_MAX_TOKENS = 256
 MAX_STOPS, MAX_CHOICES, MAX_CHOICE_CHARACTERS = 1024, 10_000, 250_000
+SUMMARY_FIELDS = ("text", "finish_reason", "usage", "seed", "reasoning", "json")
 Words = Annotated[str, Meta(min_length=1)]
 Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
 class TextRequest(Struct, frozen=True):
-    """A text stage's inputs and parameters. None follows the model's generation config."""
+    """A text stage's inputs and parameters. With None, the generation config decides."""
 
     prompt: str | list[Index] | None = None
     """A text, which goes through the chat template if the model has one; or token ids, which are
@@ -32,15 +36,15 @@ class TextRequest(Struct, frozen=True):
     raw: bool = False
     """Skip the chat template."""
     max_tokens: Annotated[int, Meta(ge=0, le=2**31)] | None = None
-    """The most tokens to write. 0 only reads the prompt, for `hidden_states` or `return_kv_cache`.
+    """The most tokens to generate. 0 only prefills, for `hidden_states` or `return_kv_cache`.
     Default: the model's `max_new_tokens` or `max_length`, else 256."""
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
-    """0 is greedy. Otherwise setting this, `top_p`, `top_k` or `min_p` turns sampling on.
+    """0 is greedy. Any other value, or setting `top_p`, `top_k` or `min_p`, turns sampling on.
     Default: the model's."""
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
     """Sample from the likeliest tokens that add up to this probability. Default: the model's."""
     top_k: Annotated[int, Meta(ge=-1)] | None = None
-    """Sample from so many of the likeliest tokens; 0 turns it off. Default: the model's, else
+    """Sample from this many of the likeliest tokens; 0 turns it off. Default: the model's, else
     50."""
     min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     """Drop tokens below this fraction of the likeliest one's probability. Default: the model's."""
@@ -48,38 +52,38 @@ class TextRequest(Struct, frozen=True):
     """As in transformers: above 1, tokens that have occurred are less likely. Default: the
     model's."""
     presence_penalty: Penalty | None = None
-    """As in OpenAI's API: taken from the logit of each token that has been written."""
+    """As in OpenAI's API: subtracted from the logit of each token that has been generated."""
     frequency_penalty: Penalty | None = None
-    """As in OpenAI's API: taken from a token's logit for each time it has been written."""
+    """As in OpenAI's API: subtracted from a token's logit each time that it is generated."""
     logit_bias: dict[int | str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
-    """As in OpenAI's API: from a token's id to what is added to its logit."""
+    """As in OpenAI's API: maps a token's id to a number that is added to its logit."""
     stop: Stop | Annotated[list[Stop], Meta(max_length=MAX_STOPS)] | None = None
-    """The text ends before the first of these, which is never streamed. Up to 1,024 strings of
+    """The text ends before the first stop string, which is never streamed. Up to 1,024 strings of
     1,024 characters. Default: the model's `stop_strings`."""
     choices: list[Words] | dict[Words, str] | None = None
-    """A list: the text is one of these strings. A mapping: the model writes a key, and the text is
-    its value. Up to 10,000 choices, with 250,000 characters in all."""
+    """With a list, the text is one of these strings. With a mapping, the model generates a key, and
+    the text is that key's value. Up to 10,000 choices, with 250,000 characters in all."""
     ignore_eos: bool = False
-    """Go on past the end-of-sequence token."""
+    """Keep generating after the end-of-sequence token."""
     seed: Seed | None = None
-    """For sampling. Default: the request's."""
+    """The seed for sampling. Default: the request's."""
     lora: Choice | None = None
     """An [adapter's](control.md#lora) name, or a mapping from names to scales."""
     json_schema: dict[str, Any] | None = None
     """The text is [JSON that fits this schema](text.md#json-and-regular-expressions), and the
     output `json` is its value."""
     regex: Words | None = None
-    """The whole text matches this, in the syntax of Rust's `regex` crate."""
+    """A pattern that the whole text matches, in the syntax of Rust's `regex` crate."""
     logprobs: bool = False
-    """Give the log-probability of each new token, [as a tensor](text.md#tensors-out)."""
+    """Return the log-probability of each new token, [as a tensor](text.md#tensors-out)."""
     top_logprobs: Index = 0
-    """Give that, and so many of the likeliest tokens at each step, as `top_logprobs` and
-    `top_token_ids`."""
+    """Return `logprobs`, and also this many of the likeliest tokens at each step, as `top_logprobs`
+    and `top_token_ids`."""
     hidden_states: Annotated[list[int], Meta(max_length=1024)] | None = None
-    """The layers whose hidden states to give. 0 is the embeddings, and -1 is after the final
+    """The layers whose hidden states to return. 0 is the embeddings, and -1 is after the final
     norm."""
     return_kv_cache: bool = False
-    """Give [the KV cache](text.md#the-kv-cache), as the output `kv_cache`."""
+    """Return [the KV cache](text.md#the-kv-cache), as the output `kv_cache`."""
     prompt_embeds: Any = None
     """In place of a prompt: a tensor or array of `[1, tokens, width]` or `[tokens, width]`."""
     kv_cache: dict[str, Any] | None = None
@@ -94,17 +98,16 @@ class TextRequest(Struct, frozen=True):
 
     @property
     def constrained(self) -> bool:
+        """Whether a grammar constrains the text."""
         return self.json_schema is not None or self.regex is not None
 
 
-# A template's field takes any of these names for itself.
-_YIELDING = frozenset(TextRequest.__struct_fields__[TextRequest.__struct_fields__.index("lora") :])
-
+_ARGUMENTS = TextRequest.__struct_fields__
 _PROMPTS = ("prompt", "messages", "prompt_embeds", "kv_cache")
 _FORMS = ("choices", "json_schema", "regex")
 _IMAGES = ("image", "images")
 _LOGPROBS = ("logprobs", "top_logprobs")
-# Each of the first names cannot go with any other of the second.
+# In each pair, an argument of the first group cannot go with any other argument of the second.
 _CONFLICTS = (
     (_PROMPTS[::-1], _PROMPTS),
     (("messages",), ("raw",)),
@@ -117,6 +120,8 @@ _CONFLICTS = (
 
 
 class Usage(Struct, frozen=True):
+    """The token counts of one request."""
+
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -124,6 +129,12 @@ class Usage(Struct, frozen=True):
 
 
 class TextOutput(Struct, frozen=True):
+    """A text stage's result. The fields from `json` on are None unless they were asked for."""
+
+    # How `omnistage run` saves this struct; see api/cli/run/files.py.
+    omits_unset: ClassVar[bool] = True
+    summary_fields: ClassVar[tuple[str, ...]] = (*SUMMARY_FIELDS, "token_ids", "weight_version")
+
     text: str
     token_ids: list[int]
     finish_reason: Literal["stop", "length"]
@@ -139,9 +150,14 @@ class TextOutput(Struct, frozen=True):
     kv_cache: dict[str, Any] | None = None
 
 
-class TextOptions(Ranked, ModelOptions, frozen=True, kw_only=True, tag="text"):
+class TextOptions(Ranked, PromptedOptions, ModelOptions, frozen=True, kw_only=True, tag="text"):
+    """The config of a text stage."""
+
     output_type: ClassVar[type[Struct]] = TextOutput
     engine: ClassVar[str] = "omnistage.workers.text.engine:TextEngine"
+    request_type: ClassVar = TextRequest
+    encoded_prompts: ClassVar = frozenset({"prompt_embeds", "kv_cache"})
+    shadowed_by_template: ClassVar = _ARGUMENTS[_ARGUMENTS.index("lora") :]
 
     system: str | None = None
     """The system message, unless the request's messages have one. Without a chat template it
@@ -150,83 +166,53 @@ class TextOptions(Ranked, ModelOptions, frozen=True, kw_only=True, tag="text"):
     """Makes the prompt from named inputs, as in `Translate to {language}: {prompt}`; write `{{` and
     `}}` for braces. With `messages`, `{prompt}` is the last one's text."""
     chat_template_kwargs: dict[str, Any] = {}
-    """For the model's chat template, as in `{enable_thinking: false}`."""
+    """Arguments for the model's chat template, as in `{enable_thinking: false}`."""
     generation_config: dict[str, Any] = {}
     """Replaces settings of [the model's generation config](text.md#the-generation-config), as in
     `{num_beams: 1}`. `null` turns one off."""
     max_model_len: Annotated[int, Meta(ge=2)] | None = None
-    """Tokens in prompt and answer together. A longer prompt is refused; a cut answer is a warning.
-    Default: the model's, or what the KV budget holds."""
+    """The most tokens in the prompt and the answer together. A longer prompt is refused, and an
+    answer that this limit truncates gets a warning. Default: the model's, or what the KV budget
+    holds."""
     kv_cache_memory: Size | None = None
-    """The KV budget of each rank, taken as needed. Requests wait while their number times the
-    longest would exceed it. Default: a quarter of free memory; on a CPU at most 4 GiB."""
+    """The most memory for each rank's KV cache, allocated as needed. A request waits if the number
+    of running requests times the longest one would exceed it. Default: a quarter of free memory; on
+    a CPU at most 4 GiB."""
     prefix_reuse: bool = True
-    """Reuse the KV of a prompt's start that an earlier or running request shares, if the two have
-    the same `cache_salt`."""
+    """Reuse the KV cache of a prefix that the prompt shares with an earlier or running request, if
+    the two have the same `cache_salt`."""
     prefill_chunk: Count | None = None
     """The most [prompt tokens in a step](text.md#long-prompts) while another request is decoding.
     Default: 128 on a CPU, else 512."""
     vision: bool = False
     """Load the [vision-language class](text.md#images) of a model that also has a text-only one."""
     parallel: TextParallel = TextParallel()
-    """Spreads a replica over several ranks."""
+    """Runs each replica on several ranks."""
     cuda_graphs: bool | None = None
-    """Run decode steps as [CUDA graphs](text.md#on-a-gpu). Default: where it can, unless there is a
-    `worker_extension`."""
-
-    @property
-    def template_fields(self) -> frozenset[str]:
-        return fields_of(self.template)
+    """Run decode steps as [CUDA graphs](text.md#on-a-gpu). Default: where possible, unless there is
+    a `worker_extension`."""
 
     @property
     def takes_lora(self) -> bool:
         return "lora" not in self.template_fields
 
     def resolved(self, folder: Path) -> Self:
-        check_template(self.template)
         self.parallel.check(self)
         if (memory := self.kv_cache_memory) is not None:
             memory = size_in_bytes("kv_cache_memory", memory)
         return structs.replace(super().resolved(folder), kv_cache_memory=memory)
 
-    def signature(self) -> Signature:
-        fields = self.template_fields
-        unread = set() if "prompt" in fields else {"prompt", "messages"}
-        unread |= set() if self.template is None else {"prompt_embeds", "kv_cache"} - fields
-        return Signature(fields.union(TextRequest.__struct_fields__) - unread, fields - {"prompt"})
-
     def parse(self, arguments: Mapping[str, Any]) -> TextRequest:
-        own = {k: v for k, v in arguments.items() if k in TextRequest.__struct_fields__}
-        for name in self.template_fields & _YIELDING if self.template else ():
-            own.pop(name, None)
-        request = convert(own, TextRequest, InvalidRequest)
+        request: TextRequest = super().parse(arguments)
         _check_conflicts(request)
         if isinstance(request.prompt, list) and self.template is not None:
             raise InvalidRequest("prompt: token ids cannot fill the stage's `template`")
-        check_messages(request.messages or request.history or [])
-        if any(not str(token).isdecimal() for token in request.logit_bias or ()):
-            raise InvalidRequest("logit_bias: its keys are token ids")
         if request.choices is not None:
             _check_choices(request.choices)
         return request
 
-    def check_values(self, arguments: Mapping[str, Any], signature: Signature | None) -> None:
-        self.parse(arguments)
-
-    def check_present(self, names: Collection[str], signature: Signature) -> None:
-        super().check_present(names, signature)
-        if "prompt" in signature.names and not any(name in names for name in _PROMPTS):
-            raise InvalidRequest("missing 'prompt' or 'messages'")
-
     def output(self, fields: dict[str, Any]) -> TextOutput:
         return TextOutput(usage=Usage(**fields.pop("usage")), **fields)
-
-
-def check_messages(messages: list[dict[str, Any]]) -> None:
-    if any(not {"role", "content"} <= message.keys() for message in messages):
-        raise InvalidRequest("messages: each needs a `role` and a `content`")
-    if any(not isinstance(message["content"], str | list | None) for message in messages):
-        raise InvalidRequest("messages: a content is a string or a list of parts")
 
 
 def _check_choices(choices: list[str] | dict[str, str]) -> None:
@@ -234,16 +220,13 @@ def _check_choices(choices: list[str] | dict[str, str]) -> None:
         raise InvalidRequest(f"choices: expected 1 to {MAX_CHOICES}, got {len(choices)}")
     if (size := sum(map(len, choices))) > MAX_CHOICE_CHARACTERS:
         raise InvalidRequest(
-            f"choices: they have {size} characters, over the limit of {MAX_CHOICE_CHARACTERS}"
+            f"choices: {size} characters, over the limit of {MAX_CHOICE_CHARACTERS}"
         )
 
 
 def _check_conflicts(request: TextRequest) -> None:
-    given = {
-        name
-        for name, value in structs.asdict(request).items()
-        if (value if isinstance(value, int) else value is not None)
-    }
+    """Refuse arguments that contradict each other."""
+    given = {name for name in _ARGUMENTS if _is_given(getattr(request, name))}
     for names, others in _CONFLICTS:
         for name in filter(given.__contains__, names):
             if other := next((each for each in others if each in given and each != name), None):
@@ -261,3 +244,8 @@ def _check_conflicts(request: TextRequest) -> None:
             )
         for name in given.intersection(_FORMS + _LOGPROBS):
             raise InvalidRequest(f"{name}: cannot go with `max_tokens: 0`")
+
+
+def _is_given(value: Any) -> bool:
+    """None, False and 0 turn an argument off. A tensor has no truth value, so it is not tested."""
+    return bool(value) if isinstance(value, int) else value is not None
