@@ -1,1 +1,14 @@
-"""A pipeline's config and graph, and a request's way through it."""
+"""The parent process's side of a pipeline: it starts the stages and leads requests through them.
+
+Read `orchestrator.py` first, which is the whole public API. It delegates to `pipeline.py`, the
+running pipeline, and imports run down this list:
+
+- `control/` changes a running stage: adapters, sleep, weights and RPCs.
+- `observe/` times requests and counts steps, for the server and for `omnistage bench`.
+- `request/` leads one request through the graph.
+- `pool/` queues a stage's requests, routes them to its replicas, and retries them.
+- `replicas/` starts, restarts and scales a stage's processes.
+- `config/` loads a pipeline's description, builds its graph, and checks requests against it.
+
+`host.py` is `omnistage stage`, which runs one replica for an orchestrator on another machine.
+"""

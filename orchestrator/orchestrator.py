@@ -1,53 +1,91 @@
-"""The async API: takes requests for a pipeline."""
+"""The async API. Each method checks its arguments and delegates to the part that does the work."""
 
 import asyncio
 import itertools
-import random
-import sys
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
 
-import anyio
-from msgspec.structs import replace
-
-from ..stages.queue import TenantShares
-from ..transport.errors import InvalidRequest, OmniError, Overloaded
-from ..transport.values.copying import IMMUTABLE
+from ..stages.options.common import MAX_REPLICAS
+from ..stages.options.lora import Lora
+from ..transport.errors import InvalidRequest
 from .config.arguments import (
-    as_submitted,
     checked_integer,
     checked_label,
     checked_seconds,
-    checked_seed,
-    named_inputs,
-    stage_params,
-    wanted_outputs,
-    with_integer_seeds,
+    copied,
+    optional_seconds,
 )
 from .config.loading import ConfigLike
-from .config.schema import Config
-from .config.subgraph import Subgraph
-from .control.model import Control
-from .faults import reported
+from .config.schema import load_config
+from .control import adapters, model, profiling, rpc
+from .control.weights import WeightSource
+from .pipeline import Pipeline
 from .request.mailbox import Mailbox
-from .request.many import Feed, Item, Requests
-from .request.runner import OnEvent, RequestRunner, Watch
-from .results import Event, Inputs, Outcome, Outputs, Params, Request, Result, SeedLike
+from .request.many import Requests, submit_many
+from .request.state import Subscription
+from .results import (
+    Event,
+    Failure,
+    Inputs,
+    Outcome,
+    Outputs,
+    Params,
+    PipelineSwap,
+    ReplicaHealth,
+    Request,
+    Result,
+    SeedLike,
+    SleepAck,
+    WeightUpdate,
+)
 
-MAX_PRIORITY = 100
+OnFailure = TypeVar("OnFailure", bound=Callable[[Failure], object])
+SAFE_POINT_S = 600
 
 
-class Orchestrator(Control):
-    """Use it with `async with`, or call `start` and `close`, all on one asyncio loop."""
+class Orchestrator:
+    """Runs a pipeline. Use it with `async with`, or call `start` and `close`, on one event loop."""
 
     def __init__(self, config: ConfigLike, *, handle_signals: bool = False) -> None:
-        super().__init__(config, handle_signals=handle_signals)
-        self._numbers = itertools.count()
-        self._calls = itertools.count()
-        self._shares = TenantShares()  # of max_requests
-        self._random = random.Random()  # a user's random.seed() must not repeat the drawn seeds
+        self.config = load_config(config)
+        self._pipeline = Pipeline(self.config)
+        self._handle_signals = handle_signals
+        self._tenant_numbers = itertools.count()
+
+    # Starting and closing.
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def start(self) -> None:
+        """Load all stages side by side. If one fails, the others are stopped."""
+        await self._pipeline.start(handle_signals=self._handle_signals)
+
+    async def close(self, drain: float | None = None) -> None:
+        """Take no more requests, give the running ones `drain` seconds, and abort the rest.
+
+        `drain` defaults to the config's `drain_timeout`. Returns once every process has exited."""
+        seconds = self.config.drain_timeout if drain is None else checked_seconds("drain", drain)
+        await self._pipeline.close(seconds)
+
+    def kill(self) -> None:
+        """Abort every request and kill every stage, without waiting."""
+        self._pipeline.kill()
+
+    @property
+    def signal(self) -> int | None:
+        """The signal that closed the orchestrator, with `handle_signals`."""
+        return self._pipeline.signals.received
+
+    # Requests.
 
     async def generate(
         self,
@@ -62,16 +100,16 @@ class Orchestrator(Control):
         tenant: str | None = None,
         cache_salt: str | None = None,
     ) -> Result:
-        """Runs one request. Cancelling the calling task aborts it."""
-        ended: asyncio.Future[Result] = asyncio.Future()
+        """Run one request and return its result. Cancelling the calling task aborts it."""
+        result: asyncio.Future[Result] = asyncio.Future()
         whole = Request(
             request, seed, params, request_id, timeout, priority, outputs, tenant, cache_salt
         )
-        flight = self._launch(whole, None, partial(_settle, ended))
+        runner = self._pipeline.submit(whole, partial(_settle, result))
         try:
-            return await ended
+            return await result
         except asyncio.CancelledError:
-            flight.abort()
+            runner.abort()
             raise
 
     @asynccontextmanager
@@ -89,22 +127,19 @@ class Orchestrator(Control):
         tenant: str | None = None,
         cache_salt: str | None = None,
     ) -> AsyncIterator[AsyncIterator[Event]]:
-        """Yields a request's events, the last being its Result. Leaving the block aborts it."""
+        """Yield a request's events, the last being its Result. Leaving the block aborts it."""
         events: Mailbox[Event] = Mailbox()
-
-        def on_end(outcome: Outcome) -> None:
-            if isinstance(outcome, Result):
-                events.put(outcome)
-            events.close(outcome if isinstance(outcome, OmniError) else None)
-
         whole = Request(
             request, seed, params, request_id, timeout, priority, outputs, tenant, cache_salt
         )
-        flight = self._launch(whole, events.put, on_end, keep_items)
+        subscription = Subscription(self.config.stages, keep_items)
+        runner = self._pipeline.submit(
+            whole, events.finish, subscription=subscription, on_event=events.put
+        )
         try:
             yield events
         finally:
-            flight.abort()
+            runner.abort()
 
     @asynccontextmanager
     async def generate_many(
@@ -119,157 +154,228 @@ class Orchestrator(Control):
         tenant: str | None = None,
         cache_salt: str | None = None,
     ) -> AsyncIterator[AsyncIterator[tuple[int, Outcome]]]:
-        """Yields (index, Result or OmniError) as each request ends. At most `concurrency` are
-        running or waiting to be taken. The other keywords are for items without their own.
-        Without a `tenant`, the call is a tenant of its own."""
+        """Yield (index, Result or OmniError) as each request ends.
+
+        At most `concurrency` requests are running or unread. The other keywords apply to requests
+        without their own. Without a `tenant`, the call is a tenant of its own."""
         if isinstance(requests, str | Mapping):
             raise InvalidRequest("generate_many takes an iterable of requests, not one request")
         if concurrency is not None and concurrency < 1:
             raise InvalidRequest("concurrency: expected at least 1")
-        if checked_label("tenant", tenant) is None:
-            tenant = f"generate_many-{next(self._calls)}"
-        common = {
-            "seed": seed,
-            "params": as_submitted("params", params),
-            "priority": priority,
-            "outputs": outputs,
-            "tenant": tenant,
-            "cache_salt": cache_salt,
-        }
-
-        def launch(item: Item, on_end: Callable[[Outcome], None]) -> RequestRunner:
-            own = item if isinstance(item, Request) else Request(item)
-            unset = {name: value for name, value in common.items() if getattr(own, name) is None}
-            return self._launch(replace(own, **unset), None, on_end)
-
-        async def wait_for_room(item: Item) -> None:
-            own = item.tenant if isinstance(item, Request) else None
-            await self._wait_for_room(own if isinstance(own, str) else tenant)
-
-        feed = Feed(launch, wait_for_room, concurrency or self.concurrency)
-        # Not a task group: that would wrap the caller's own errors in an ExceptionGroup.
-        feeder = asyncio.create_task(feed.run(requests))
-        try:
-            yield feed.outcomes
-        finally:
-            feeder.cancel()
-            feed.abort()
-            with anyio.CancelScope(shield=True):
-                await asyncio.wait([feeder])
-
-    def _has_room(self, tenant: str | None) -> bool:
-        limit = self.config.max_requests
-        return len(self._flights) < limit or self._shares.gets_spare(tenant, limit)
-
-    async def _wait_for_room(self, tenant: str | None) -> None:
-        while not self._has_room(tenant) and self._state != "closed":
-            self._room.clear()
-            await self._room.wait()
-        self._check_running()
+        defaults = Request(
+            {},
+            seed=seed,
+            params=copied("params", params),
+            priority=priority,
+            outputs=outputs,
+            tenant=checked_label("tenant", tenant) or f"generate_many-{next(self._tenant_numbers)}",
+            cache_salt=cache_salt,
+        )
+        async with submit_many(
+            requests,
+            defaults,
+            concurrency=concurrency or self.concurrency,
+            submit=self._pipeline.submit,
+            wait_for_room=self._pipeline.wait_for_room,
+        ) as outcomes:
+            yield outcomes
 
     @property
     def concurrency(self) -> int:
-        """How many requests at once keep every stage's batches full."""
-        return min(self.config.max_requests, sum(s.capacity for s in self._stages.values()))
+        """The number of requests at once that keeps every stage's batches full."""
+        return min(self.config.max_requests, self._pipeline.capacity)
 
     async def abort(self, request_id: str) -> bool:
-        """Stops a request at its next step. False if no such request is running."""
-        if flight := self._flights.get(request_id):
-            flight.abort()
-        return flight is not None
+        """Stop a request at its next step. Returns False if no such request is running."""
+        if runner := self._pipeline.admission.requests.get(request_id):
+            runner.abort()
+        return runner is not None
 
-    def _launch(
+    # Replicas.
+
+    def health(self) -> dict[str, list[ReplicaHealth]]:
+        """Return the state of every replica, by stage."""
+        return self._pipeline.health()
+
+    def on_failure(self, callback: OnFailure) -> OnFailure:
+        """Call `callback`, plain or async, whenever a replica dies or fails to load."""
+        if not callable(callback):
+            raise InvalidRequest(f"on_failure: expected a function, got {callback!r}")
+        self._pipeline.failure_callbacks.append(callback)
+        return callback
+
+    async def scale(self, stage: str, replicas: int, *, drain: float | None = None) -> None:
+        """Add or remove replicas. Returns once they are ready, or have drained and exited."""
+        count = checked_integer("replicas", replicas, 1, MAX_REPLICAS)
+        drain = optional_seconds("drain", drain)
+        await self._pipeline.pool(stage).replica_set.scale(count, drain)
+
+    async def restart(self, stage: str, *, drain: float | None = None) -> None:
+        """Drain and restart a stage's replicas one at a time, failed ones included."""
+        drain = optional_seconds("drain", drain)
+        await self._pipeline.pool(stage).replica_set.restart(drain)
+        if self._pipeline.hook_failure(stage):
+            await self._pipeline.hooks[stage].replica_set.restart(drain)
+
+    # Calls to a stage. Each returns one answer for each replica that is up; the others get the same
+    # state before they serve again. For a change, `timeout` bounds the wait for a safe point, and
+    # nothing changes if it passes.
+
+    async def rpc(
+        self, stage: str, method: str, /, *args: Any, timeout: float = 60, **kwargs: Any
+    ) -> list[Any]:
+        """Call a method on each replica, between two steps. All ranks run it; rank 0 answers."""
+        return await rpc.rpc(self._pipeline, self, stage, method, args, kwargs, timeout)
+
+    async def collective_rpc(
         self,
-        request: Request,
-        on_event: OnEvent | None,
-        on_end: Callable[[Outcome], None],
-        keep_items: bool = True,
+        stage: str,
+        method: str,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
         *,
-        watch: Watch | None = None,
-        part: Subgraph | None = None,
-    ) -> RequestRunner:
-        """Checks the request, and puts it in line at the entrance."""
-        if self._state != "running":
-            self._check_running()
-        config, deciders = part or (self.config, self._deciders)
-        flights, id, timeout = self._flights, request.request_id, request.timeout
-        if id is None:
-            while id is None or id in flights:
-                id = f"request-{next(self._numbers)}"
-        elif not isinstance(id, str) or not id:
-            raise InvalidRequest("request_id: expected a string that is not empty")
-        elif id in flights:
-            raise InvalidRequest(f"request_id: {id!r} is running already")
-        if timeout is not None:
-            timeout = checked_seconds("timeout", timeout)
-        priority = 0 if request.priority is None else request.priority
-        if type(priority) is not int or priority:
-            priority = checked_integer("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
-        tenant, salt = request.tenant, request.cache_salt
-        if tenant is not None or salt is not None:
-            tenant, salt = checked_label("tenant", tenant), checked_label("cache_salt", salt)
-        if len(flights) >= config.max_requests and not self._has_room(tenant):
-            raise Overloaded(f"{config.max_requests} requests are running, which is max_requests")
-        inputs, given = named_inputs(request.inputs), request.params
-        if watch is None:  # a server does not change its requests' values
-            if not IMMUTABLE.issuperset(map(type, inputs.values())):
-                inputs = as_submitted("inputs", inputs)
-            if given is not None:
-                given = as_submitted("params", given)
-        seed = self._random.getrandbits(32) if request.seed is None else checked_seed(request.seed)
-        inputs = with_integer_seeds(config, inputs)
-        outputs = None if request.outputs is None else wanted_outputs(config, request.outputs)
-        params = self._stage_params(config, inputs, given, seed, outputs)
-        for name, own in params.items():
-            stage = self._stages[name]
-            # The others may do without it, which is known when their turn comes.
-            if not stage.options.optional and name not in config.graph.skippable:
-                stage.check_open(sys.maxsize, own)
-        flight = flights[id] = RequestRunner(
-            id, seed, config, self._stages, deciders, inputs, params, on_event,
-            partial(self._forget, id, on_end), outputs or config.outputs, timeout, priority,
-            keep_items, self._timeline, watch, tenant, salt,
-        )  # fmt: skip
-        self._shares.take(tenant)
-        self._entrance.arrive(flight)
-        return flight
-
-    def _stage_params(
-        self,
-        config: Config,
-        inputs: dict[str, Any],
-        given: Params | None,
-        seed: int,
-        outputs: list[str] | None,
-    ) -> dict[str, dict[str, Any]]:
-        usual = (
-            config is self.config
-            and outputs is None
-            and (given is None or (type(given) is dict and not given))
+        rank: int | None = None,
+        answer_from: int | None = None,
+        timeout: float = 60,
+    ) -> list[Any]:
+        """Like `rpc`, on every rank or only on `rank`. A replica's answer is the list of its ranks'
+        answers, unless `rank` or `answer_from` names the one that is wanted."""
+        return await rpc.collective_rpc(
+            self._pipeline,
+            stage,
+            method,
+            args,
+            kwargs=kwargs,
+            rank=rank,
+            answer_from=answer_from,
+            timeout=timeout,
         )
-        if usual and (params := self._precedents.stage_params(inputs)):
-            return params
-        needed = config.stages if outputs is None else config.graph.needed_for(outputs)
-        params = stage_params(config, self._signatures, inputs, given, seed, needed)
-        if usual:
-            self._precedents.add(inputs)
-        return params
 
-    def _forget(self, id: str, on_end: Callable[[Outcome], None], outcome: Outcome) -> None:
-        self._room.set()
-        flight = self._flights.pop(id)
-        self._shares.release(flight.tenant)
-        try:
-            on_end(outcome)
-        except Exception as error:  # whatever ended this request may be serving others
-            reported(error)
-        self._entrance.leave(flight)
+    async def add_lora(
+        self,
+        stage: str,
+        name: str,
+        path: str | PathLike[str],
+        *,
+        pin: bool = False,
+        replace: bool = False,
+        load_kwargs: Mapping[str, Any] | None = None,
+        timeout: float = SAFE_POINT_S,
+    ) -> list[Lora]:
+        """Add an adapter from a file, folder or hub id. `load_kwargs` go to the stock loader."""
+        return await adapters.add_lora(
+            self._pipeline,
+            stage,
+            name,
+            path,
+            pin=pin,
+            replace=replace,
+            load_kwargs=load_kwargs,
+            timeout=timeout,
+        )
+
+    async def remove_lora(
+        self, stage: str, name: str, *, timeout: float = SAFE_POINT_S
+    ) -> list[None]:
+        """Remove an adapter, once the requests that have asked for it have passed the stage."""
+        return await adapters.remove_lora(self._pipeline, stage, name, timeout=timeout)
+
+    async def pin_lora(
+        self, stage: str, name: str, pinned: bool = True, *, timeout: float = SAFE_POINT_S
+    ) -> list[Lora]:
+        """Keep an adapter loaded, or with `pinned=False` let it be evicted again."""
+        return await adapters.pin_lora(self._pipeline, stage, name, pinned, timeout=timeout)
+
+    async def list_loras(self, stage: str, *, timeout: float = 60) -> list[dict[str, Lora]]:
+        """Return each replica's adapters, by name."""
+        return await adapters.list_loras(self._pipeline, stage, timeout=timeout)
+
+    async def sleep(
+        self, stage: str, level: int = 1, *, timeout: float = SAFE_POINT_S
+    ) -> list[SleepAck]:
+        """Finish the requests made so far, refuse later ones, and free the stage's device.
+
+        Level 1 moves the weights to the CPU, and level 2 discards them."""
+        return await model.sleep(self._pipeline, stage, level, timeout=timeout)
+
+    async def wake_up(
+        self, stage: str, tags: Iterable[str] | None = None, *, timeout: float = SAFE_POINT_S
+    ) -> list[SleepAck]:
+        """Restore "weights", "kv_cache" or both. The stage serves once neither is asleep."""
+        return await model.wake_up(self._pipeline, stage, tags, timeout=timeout)
+
+    async def update_weights(
+        self,
+        stage: str,
+        weights: WeightSource,
+        *,
+        component: str | None = None,
+        version: int | str | None = None,
+        timeout: float = SAFE_POINT_S,
+    ) -> list[WeightUpdate]:
+        """Load weights from a safetensors file, a folder of them, or tensors by name.
+
+        Running requests finish on the old weights, and waiting ones get the new."""
+        return await model.update_weights(
+            self._pipeline, stage, weights, component=component, version=version, timeout=timeout
+        )
+
+    async def swap_pipeline(
+        self,
+        stage: str,
+        pipeline_class: str,
+        *,
+        warmup: str | Mapping[str, Any] | None = None,
+        timeout: float = SAFE_POINT_S,
+    ) -> list[PipelineSwap]:
+        """Serve the loaded components through another class: diffusers', or ./file.py:Name."""
+        return await model.swap_pipeline(
+            self._pipeline, stage, pipeline_class, warmup=warmup, timeout=timeout
+        )
+
+    # Profiling.
+
+    async def start_profile(
+        self,
+        stage: str,
+        folder: str | PathLike[str] | None = None,
+        *,
+        profiler: Literal["torch", "cuda"] = "torch",
+        record_shapes: bool = False,
+        profile_memory: bool = False,
+        with_stack: bool = False,
+        timeout: float = 60,
+    ) -> list[None]:
+        """Profile a stage. torch's traces go into `folder`, by default ./traces, and CUDA's go to
+        Nsight."""
+        flags = {
+            "record_shapes": record_shapes,
+            "profile_memory": profile_memory,
+            "with_stack": with_stack,
+        }
+        return await profiling.start_profile(
+            self._pipeline, stage, folder, profiler=profiler, flags=flags, timeout=timeout
+        )
+
+    async def stop_profile(self, stage: str, *, timeout: float = 600) -> list[Path | None]:
+        """Return the trace of each rank of each replica. It is None after CUDA's profiler, and for
+        a replica that started later."""
+        return await profiling.stop_profile(self._pipeline, stage, timeout=timeout)
+
+    async def start_timeline(self) -> None:
+        """Record the requests that are made from now on."""
+        await profiling.start_timeline(self._pipeline)
+
+    async def stop_timeline(self, path: str | PathLike[str]) -> Path:
+        """Write the timeline as a Chrome trace, which ui.perfetto.dev opens. If the file cannot be
+        written, the recording goes on."""
+        return await profiling.stop_timeline(self._pipeline, path)
 
 
-def _settle(ended: asyncio.Future[Result], outcome: Outcome) -> None:
-    if ended.done():
+def _settle(result: asyncio.Future[Result], outcome: Outcome) -> None:
+    if result.done():
         return
     if isinstance(outcome, Result):
-        ended.set_result(outcome)
+        result.set_result(outcome)
     else:
-        ended.set_exception(outcome)
+        result.set_exception(outcome)

@@ -1,4 +1,4 @@
-"""What goes into the orchestrator and what comes out."""
+"""The types that callers pass to the orchestrator, and those that it returns."""
 
 from collections.abc import Collection, ItemsView, Iterator, KeysView, Mapping
 from typing import Any, Protocol
@@ -23,7 +23,7 @@ SeedLike = int | TorchGenerator
 
 
 class Request(Struct, frozen=True):
-    """An item of `generate_many` with settings of its own."""
+    """A request with its settings. `generate_many` takes one as an item."""
 
     inputs: Inputs
     seed: SeedLike | None = None
@@ -37,8 +37,9 @@ class Request(Struct, frozen=True):
 
 
 class Result(Struct, frozen=True):
-    """`result[stage]` is that stage's output: with `each`, a list of them. A stage that was
-    skipped has none, nor has an optional one that failed."""
+    """A finished request. `result[stage]` is that stage's output, or with `each` a list of them.
+
+    A stage that was skipped has no output, nor has an optional stage that failed."""
 
     request_id: str
     seed: int
@@ -66,6 +67,8 @@ class Result(Struct, frozen=True):
 
 
 class StageDone(Struct, frozen=True):
+    """A stage has finished its work on the request."""
+
     stage: str
     output: Any
     stats: StageStats
@@ -73,23 +76,42 @@ class StageDone(Struct, frozen=True):
 
 
 class ItemDone(Struct, frozen=True):
-    """One item's output, from a stage with `each`. They come in the items' order."""
+    """One item's output, from a stage with `each`. These events come in the items' order."""
 
     stage: str
     item: int
     output: Any
 
 
+class StageBegan(Struct, frozen=True):
+    """The request has joined a stage's queue. Only an observer gets this event."""
+
+    stage: str
+
+
+class StageEnded(Struct, frozen=True):
+    """A stage has ended, after its StageDone if it has one. Only an observer gets this event."""
+
+    stage: str
+    outcome: str  # done, skipped or failed
+    error: OmniError | None = None
+
+
 Outcome = Result | OmniError
 Event = StageEvent | ItemDone | StageDone | Result
+ObservedEvent = Event | StageBegan | StageEnded
 
 
 class Rank(Struct, frozen=True):
+    """One process of a replica."""
+
     pid: int
     weight_bytes: int
 
 
 class ReplicaHealth(Struct, frozen=True):
+    """One replica's state, as `health` reports it."""
+
     state: str  # starting, ready, asleep, draining, restarting, failed or stopped
     pid: int
     restarts: int
@@ -115,6 +137,8 @@ class SleepAck(Struct, frozen=True):
 
 
 class WeightUpdate(Struct, frozen=True):
+    """One replica's answer to `update_weights`."""
+
     stage: str
     replica: int
     version: int | str
@@ -122,6 +146,8 @@ class WeightUpdate(Struct, frozen=True):
 
 
 class PipelineSwap(Struct, frozen=True):
+    """One replica's answer to `swap_pipeline`."""
+
     stage: str
     replica: int
     mode: str  # how the new pipeline's requests share steps

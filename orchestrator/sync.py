@@ -15,8 +15,7 @@ from anyio.from_thread import BlockingPortal, start_blocking_portal
 from ..transport.errors import Aborted
 from .config.arguments import optional_seconds
 from .config.loading import ConfigLike
-from .lifecycle import OnFailure
-from .orchestrator import Orchestrator
+from .orchestrator import OnFailure, Orchestrator
 from .results import Event, Failure, Inputs, Outcome, ReplicaHealth, Request, Result
 
 T = TypeVar("T")
@@ -62,8 +61,8 @@ class SyncOrchestrator:
         self._stack.callback(atexit.unregister, abandon)
         try:
             if self._handle_signals:  # from here, as the loop's thread is not the main one
-                self._omni._catch_signals(self._portal.call(asyncio.get_running_loop))
-                self._stack.callback(self._omni._signals.restore)
+                self._omni._pipeline.catch_signals(self._portal.call(asyncio.get_running_loop))
+                self._stack.callback(self._omni._pipeline.signals.restore)
             self._call(self._omni.start)
         except BaseException:
             self.close()

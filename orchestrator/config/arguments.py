@@ -1,26 +1,161 @@
-"""Works out every stage's parameters for a request, and refuses a bad one before it starts."""
+"""Checks a request and works out every stage's parameters, so that a bad one never starts."""
 
+import itertools
+import random
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import Any, TypeVar
 
-from ...stages.options.common import MAX_SEED, StageOptions, check_names
+from msgspec import Struct
+
+from ...stages.options.common import MAX_SEED, check_names
 from ...stages.options.convert import plain
 from ...transport.errors import InvalidRequest, unknown
 from ...transport.messages import Signature
-from ...transport.values.copying import snapshot
-from ..results import Inputs, Params
+from ...transport.values.copying import IMMUTABLE, snapshot
+from ..results import Inputs, Params, Request
 from .schema import Config
 
 T = TypeVar("T")
 MAX_LABEL = 1024
-_MOST_PRECEDENTS = 256
+MAX_PRIORITY = 100
+numbers = itertools.count()  # orders requests, and the control calls between them
+
+
+class CheckedRequest(Struct, kw_only=True):
+    """A request with its defaults filled in. `params` has an entry for each needed stage."""
+
+    id: str
+    number: int
+    config: Config
+    inputs: dict[str, Any]
+    params: dict[str, dict[str, Any]]
+    outputs: list[str]
+    seed: int
+    priority: int = 0
+    timeout: float | None = None
+    tenant: str | None = None
+    cache_salt: str | None = None
+
+
+class RequestChecker:
+    """Checks requests against the signatures that a pipeline's stages have reported."""
+
+    def __init__(self) -> None:
+        self._signatures: dict[str, Signature] = {}
+        self._ids = itertools.count()
+        self._random = random.Random()  # a user's random.seed() must not repeat the drawn seeds
+
+    def set_signature(self, stage: str, signature: Signature) -> None:
+        self._signatures[stage] = signature
+
+    def check(
+        self, request: Request, config: Config, running: Container[str], *, copies: bool
+    ) -> CheckedRequest:
+        """Return the request as the runner needs it, or raise InvalidRequest.
+
+        `running` has the ids in use. With `copies`, the caller may go on to change its values."""
+        id = self._checked_id(request.request_id, running)
+        timeout = optional_seconds("timeout", request.timeout)
+        priority = 0 if request.priority is None else request.priority
+        if type(priority) is not int or priority:
+            priority = checked_integer("priority", priority, -MAX_PRIORITY, MAX_PRIORITY)
+        inputs, params = named_inputs(request.inputs), request.params
+        if copies and not IMMUTABLE.issuperset(map(type, inputs.values())):
+            inputs = copied("inputs", inputs)
+        if copies and params is not None:
+            params = copied("params", params)
+        seed = self._random.getrandbits(32) if request.seed is None else checked_seed(request.seed)
+        if not config.graph.seed_inputs.isdisjoint(inputs):
+            seeds = config.graph.seed_inputs
+            inputs = {
+                name: _drawn(each) if name in seeds else each for name, each in inputs.items()
+            }
+        outputs = config.outputs
+        needed: Collection[str] = config.stages
+        if request.outputs is not None:
+            outputs = wanted_outputs(config, request.outputs)
+            needed = config.graph.needed_for(outputs)
+        return CheckedRequest(
+            id=id,
+            number=next(numbers),
+            config=config,
+            inputs=inputs,
+            params=self._stage_params(config, inputs, params, seed=seed, needed=needed),
+            outputs=outputs,
+            seed=seed,
+            priority=priority,
+            timeout=timeout,
+            tenant=checked_label("tenant", request.tenant),
+            cache_salt=checked_label("cache_salt", request.cache_salt),
+        )
+
+    def _checked_id(self, id: str | None, running: Container[str]) -> str:
+        if id is None:
+            while id is None or id in running:
+                id = f"request-{next(self._ids)}"
+        elif not isinstance(id, str) or not id:
+            raise InvalidRequest("request_id: expected a string that is not empty")
+        elif id in running:
+            raise InvalidRequest(f"request_id: {id!r} is running already")
+        return id
+
+    def _stage_params(
+        self,
+        config: Config,
+        inputs: dict[str, Any],
+        params: Params | None,
+        *,
+        seed: int,
+        needed: Collection[str],
+    ) -> dict[str, dict[str, Any]]:
+        """Return the parameters of the stages that are needed. The others' are checked too."""
+        if params is None:
+            params = {}
+        else:
+            _check_shape(config, params)
+        if (read := config.graph.request_inputs) is not None and not read.issuperset(inputs):
+            stray = next(name for name in inputs if name not in read)
+            raise InvalidRequest(unknown("input", stray, read))
+        resolved = {}
+        for name, options in config.stages.items():
+            signature, given = self._signatures[name], params.get(name, {})
+            known, later = config.graph.foreseen(name, inputs)
+            own = {**snapshot(options.defaults), **given}  # the caller gets them in its Result
+            if "seed" in own:
+                own["seed"] = _drawn(own["seed"])
+            if options.seeded and own.get("seed") is None:
+                own["seed"] = seed
+            try:
+                for key in given:
+                    if key in known or key in later:
+                        raise InvalidRequest(f"{key!r} is given as a parameter and as an input")
+                arguments = own | known
+                check_names(arguments, signature)
+                options.check_values(arguments, signature)
+                if name in needed and name not in config.graph.skippable:
+                    options.check_present([*arguments, *later], signature)
+            except InvalidRequest as error:
+                raise InvalidRequest(f"stage {name!r}: {error}", stage=name) from None
+            if name in needed:
+                resolved[name] = own
+        return resolved
+
+
+def _check_shape(config: Config, params: Params) -> None:
+    if not isinstance(params, Mapping):
+        raise InvalidRequest("params: expected a mapping from stage names to their parameters")
+    for name, given in params.items():
+        if name not in config.stages:
+            raise InvalidRequest(f"params: {unknown('stage', name, config.stages)}")
+        if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+            raise InvalidRequest(f"params.{name}: expected a mapping of named parameters")
 
 
 def named_inputs(request: Inputs) -> dict[str, Any]:
     if isinstance(request, str):
         return {"prompt": request}
-    if isinstance(request, (dict, Mapping)):
+    if isinstance(request, (dict, Mapping)):  # `dict` is the quicker test
         for name in request:
             if not isinstance(name, str):
                 break
@@ -31,13 +166,13 @@ def named_inputs(request: Inputs) -> dict[str, Any]:
     )
 
 
-def as_submitted(name: str, value: T) -> T:
+def copied(name: str, value: T) -> T:
     """Return a copy of a request's inputs or parameters, which the caller may go on to change."""
     try:
-        copied: T = snapshot(value)
+        copy: T = snapshot(value)
     except Exception as error:  # such as a picture whose file is closed or cut short
         raise InvalidRequest(f"{name} cannot be read: {type(error).__name__}: {error}") from error
-    return copied
+    return copy
 
 
 def checked_integer(name: str, value: Any, least: int, most: int) -> int:
@@ -51,7 +186,7 @@ def checked_label(name: str, value: Any) -> str | None:
         return None
     if not isinstance(value, str) or not 0 < len(value) <= MAX_LABEL or not value.isprintable():
         raise InvalidRequest(f"{name}: expected a string of 1 to {MAX_LABEL} printable characters")
-    return str.__str__(value)  # a subclass would not cross to a stage
+    return str.__str__(value)  # the codec cannot send a subclass of str
 
 
 def checked_seed(seed: Any) -> int:
@@ -59,7 +194,9 @@ def checked_seed(seed: Any) -> int:
 
 
 def _drawn(seed: Any) -> Any:
-    """The integer for one use of a `torch.Generator`, which it advances. Anything else stays."""
+    """Return the integer for one use of a `torch.Generator`, and advance the generator.
+
+    Any other value is returned as it is."""
     torch: Any = sys.modules.get("torch")
     if not hasattr(torch, "Generator") or not isinstance(seed, torch.Generator):
         return seed
@@ -67,13 +204,6 @@ def _drawn(seed: Any) -> Any:
     unused = torch.Generator(seed.device).manual_seed(initial).get_state().equal(seed.get_state())
     drawn = int(torch.randint(2**32, (), generator=seed, device=seed.device))
     return initial if unused and initial <= MAX_SEED else drawn
-
-
-def with_integer_seeds(config: Config, inputs: dict[str, Any]) -> dict[str, Any]:
-    """For the input `seed`, and any other that a stage reads as its `seed`."""
-    if (seeds := config.graph.seed_inputs).isdisjoint(inputs):
-        return inputs
-    return {name: _drawn(value) if name in seeds else value for name, value in inputs.items()}
 
 
 def checked_seconds(name: str, value: Any) -> float:
@@ -87,79 +217,10 @@ def optional_seconds(name: str, value: Any) -> float | None:
 
 
 def wanted_outputs(config: Config, outputs: Any) -> list[str]:
+    """Return the stages that `outputs` names, in the config's order."""
     if not isinstance(outputs, list | tuple | set | frozenset) or not outputs:
         raise InvalidRequest(f"outputs: expected a list of one or more stages, got {outputs!r}")
     for name in outputs:
         if not isinstance(name, str) or name not in config.stages:
             raise InvalidRequest(f"outputs: {unknown('stage', name, config.stages)}")
     return [name for name in config.stages if name in outputs]
-
-
-def stage_params(
-    config: Config,
-    signatures: Mapping[str, Signature],
-    inputs: dict[str, Any],
-    params: Params | None,
-    seed: int,
-    needed: Collection[str],
-) -> dict[str, dict[str, Any]]:
-    """Of the stages that are needed. The others' are checked too."""
-    params = {} if params is None else params
-    if not isinstance(params, Mapping):
-        raise InvalidRequest("params: expected a mapping from stage names to their parameters")
-    for name, given in params.items():
-        if name not in config.stages:
-            raise InvalidRequest(f"params: {unknown('stage', name, config.stages)}")
-        if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
-            raise InvalidRequest(f"params.{name}: expected a mapping of named parameters")
-    if (read := config.graph.request_inputs) is not None and not read.issuperset(inputs):
-        stray = next(name for name in inputs if name not in read)
-        raise InvalidRequest(unknown("input", stray, read))
-
-    resolved = {}
-    for name, options in config.stages.items():
-        signature, given = signatures[name], params.get(name, {})
-        known, later = config.graph.foreseen(name, inputs)
-        own = {**snapshot(options.defaults), **given}  # the caller gets them in its Result
-        if "seed" in own:
-            own["seed"] = _drawn(own["seed"])
-        if options.seeded and own.get("seed") is None:
-            own["seed"] = seed
-        try:
-            for key in given:
-                if key in known or key in later:
-                    raise InvalidRequest(f"{key!r} is given as a parameter and as an input")
-            arguments = own | known
-            check_names(arguments, signature)
-            options.check_values(arguments, signature)
-            if name in needed and name not in config.graph.skippable:
-                options.check_present([*arguments, *later], signature)
-        except InvalidRequest as error:
-            raise InvalidRequest(f"stage {name!r}: {error}", stage=name) from None
-        if name in needed:
-            resolved[name] = own
-    return resolved
-
-
-class Precedents:
-    """Requests with no parameters, to stages that check nothing but names: one stands for all
-    whose inputs have its names. Start anew when a signature changes."""
-
-    def __init__(self, config: Config) -> None:
-        self._applies = not config.graph.reads_parts and all(
-            type(options).check_values is StageOptions.check_values
-            and not (options.seeded or "seed" in options.defaults)
-            for options in config.stages.values()
-        )
-        self._defaults = [(name, options.defaults) for name, options in config.stages.items()]
-        self._accepted: set[tuple[str, ...]] = set()
-
-    def add(self, inputs: dict[str, Any]) -> None:
-        if self._applies and len(self._accepted) < _MOST_PRECEDENTS:
-            self._accepted.add((*inputs,))
-
-    def stage_params(self, inputs: dict[str, Any]) -> dict[str, dict[str, Any]] | None:
-        """None if there is no precedent."""
-        if (*inputs,) not in self._accepted:
-            return None
-        return {name: snapshot(defaults) if defaults else {} for name, defaults in self._defaults}

@@ -15,7 +15,7 @@ class Wire(NamedTuple):
     edge: Edge
 
 
-class Inflow(NamedTuple):
+class StreamedInput(NamedTuple):
     """A stage's streamed input."""
 
     input: str
@@ -30,14 +30,16 @@ class Graph:
         # None for a stage that gets all the request's inputs.
         self.wiring = {name: _wiring(name, stages, self.keys) for name in stages}
         self.conditions = {name: _conditions(name, stages, self.keys) for name in stages}
-        self.inflows = {name: each for name in stages if (each := self._inflow(name, stages))}
+        self.streamed = {
+            name: each for name in stages if (each := self._streamed_input(name, stages))
+        }
         self.mapped = {s for s in stages if any(edge.each for edge in stages[s].edges.values())}
         self.before = {name: _origins(self._references(name)) for name in stages}
         self.after = {name: [s for s in stages if name in self.before[s]] for name in stages}
         # Those that must have ended, which the producer of its stream need not.
-        self.waits = {name: _origins(self._references(name, streams=False)) for name in stages}
-        self.readers = {
-            name: [s for s, inflow in self.inflows.items() if inflow.reference.origin == name]
+        self.awaited = {name: _origins(self._references(name, streams=False)) for name in stages}
+        self.consumers = {
+            name: [s for s, each in self.streamed.items() if each.reference.origin == name]
             for name in stages
         }
         sorter = TopologicalSorter({name: sorted(self.before[name]) for name in stages})
@@ -74,7 +76,9 @@ class Graph:
         tested = (reference for reference, _ in self.conditions[stage].values())
         return [*(reference for wire in wires for reference in wire.references), *tested]
 
-    def _inflow(self, stage: str, stages: Mapping[str, StageOptions]) -> Inflow | None:
+    def _streamed_input(
+        self, stage: str, stages: Mapping[str, StageOptions]
+    ) -> StreamedInput | None:
         wiring = self.wiring[stage] or {}
         streamed = [name for name, wire in wiring.items() if wire.edge.stream]
         if not streamed:
@@ -92,15 +96,17 @@ class Graph:
             )
         if problem:
             raise ConfigError(f"stages.{stage}.inputs.{name}.stream: {problem}")
-        return Inflow(name, reference, edge)
+        return StreamedInput(name, reference, edge)
 
     def _check_streams_can_end(self) -> None:
         """Stages that streams join run side by side, and one that waits holds the others back."""
         head: dict[str, str] = {}
         waits: dict[str, dict[str, tuple[str, str]]] = {}
         for name in self.order:
-            head[name] = head[self.inflows[name].reference.origin] if name in self.inflows else name
-            for other in sorted(self.waits[name]):
+            head[name] = (
+                head[self.streamed[name].reference.origin] if name in self.streamed else name
+            )
+            for other in sorted(self.awaited[name]):
                 waits.setdefault(head[name], {})[head[other]] = name, other
         try:
             TopologicalSorter(waits).prepare()

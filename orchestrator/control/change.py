@@ -23,7 +23,7 @@ class Change:
         self._replicas = stage.replicas
         self._desired = stage.desired
         self._on_release = stage.dispatch
-        self._finish_maps = stage.finish_maps
+        self._finish_maps = stage.maps.finish
         self._timeout = timeout
         self._deadline = time.monotonic() + timeout
 

@@ -6,107 +6,113 @@ from typing import Any, TypeVar
 
 from ...transport.errors import ConfigError, InvalidRequest, StageAsleep, a_stage
 from ..config.arguments import checked_integer, checked_seconds
-from ..lifecycle import Lifecycle
+from ..pipeline import Pipeline
 from ..pool.pool import StagePool
 from ..request.runner import RequestRunner
 from .change import Change
 
 T = TypeVar("T")
-SAFE_POINT_S = 600
 
 
-class Calls(Lifecycle):
-    """Each returns one answer for each replica that is up."""
+async def rpc(
+    pipeline: Pipeline,
+    api: object,
+    stage: str,
+    method: str,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    timeout: float,
+) -> list[Any]:
+    """Calls a method on each of a stage's replicas, between two of its steps. All of a
+    replica's ranks run it, and rank 0 answers."""
+    own = pipeline.pool(stage)
+    timeout = checked_seconds("timeout", timeout)
+    if _is_typed(own, method):
+        typed: Callable[..., Awaitable[list[Any]]] = getattr(api, method)
+        try:
+            inspect.signature(typed).bind(stage, *args, timeout=timeout, **kwargs)
+        except TypeError as error:
+            raise InvalidRequest(f"{method}: {error}") from None
+        return await typed(stage, *args, timeout=timeout, **kwargs)
+    return await call(own, method, list(args), kwargs, timeout)
 
-    async def rpc(
-        self, stage: str, method: str, /, *args: Any, timeout: float = 60, **kwargs: Any
-    ) -> list[Any]:
-        """Calls a method on each of a stage's replicas, between two of its steps. All of a
-        replica's ranks run it, and rank 0 answers."""
-        own = self._stage(stage)
-        timeout = checked_seconds("timeout", timeout)
-        if _is_typed(own, method):
-            typed: Callable[..., Awaitable[list[Any]]] = getattr(self, method)
-            try:
-                inspect.signature(typed).bind(stage, *args, timeout=timeout, **kwargs)
-            except TypeError as error:
-                raise InvalidRequest(f"{method}: {error}") from None
-            return await typed(stage, *args, timeout=timeout, **kwargs)
-        return await self._call(own, method, list(args), kwargs, timeout)
 
-    async def collective_rpc(
-        self,
-        stage: str,
-        method: str,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-        *,
-        rank: int | None = None,
-        answer_from: int | None = None,
-        timeout: float = 60,
-    ) -> list[Any]:
-        """As `rpc`, on every rank or only on `rank`. A replica's answer is the list of its ranks'
-        answers, unless `rank` or `answer_from` names the one that is wanted."""
-        own = self._stage(stage)
-        timeout = checked_seconds("timeout", timeout)
-        if _is_typed(own, method):
-            raise InvalidRequest(f"{method}: reaches every rank by the method of that name")
-        if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping | None):
-            raise InvalidRequest("expected a list as `args`, and a mapping as `kwargs`")
-        if not all(isinstance(name, str) for name in kwargs or ()):
-            raise InvalidRequest("kwargs: its keys are names")
-        last = len(own.ready.ranks) - 1
-        if answer_from is not None:
-            answer_from = checked_integer("answer_from", answer_from, 0, last)
-        if rank is not None:
-            rank = checked_integer("rank", rank, 0, last)
-            if answer_from not in (None, rank):
-                raise InvalidRequest(f"answer_from: only rank {rank} would run the method")
-            answer_from = rank
-        how = {"rank": rank, "answer_from": answer_from}
-        return await self._call(own, method, list(args), dict(kwargs or {}), timeout, **how)
+async def collective_rpc(
+    pipeline: Pipeline,
+    stage: str,
+    method: str,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    rank: int | None = None,
+    answer_from: int | None = None,
+    timeout: float,
+) -> list[Any]:
+    """As `rpc`, on every rank or only on `rank`. A replica's answer is the list of its ranks'
+    answers, unless `rank` or `answer_from` names the one that is wanted."""
+    own = pipeline.pool(stage)
+    timeout = checked_seconds("timeout", timeout)
+    if _is_typed(own, method):
+        raise InvalidRequest(f"{method}: reaches every rank by the method of that name")
+    if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping | None):
+        raise InvalidRequest("expected a list as `args`, and a mapping as `kwargs`")
+    if not all(isinstance(name, str) for name in kwargs or ()):
+        raise InvalidRequest("kwargs: its keys are names")
+    last = len(own.ready.ranks) - 1
+    if answer_from is not None:
+        answer_from = checked_integer("answer_from", answer_from, 0, last)
+    if rank is not None:
+        rank = checked_integer("rank", rank, 0, last)
+        if answer_from not in (None, rank):
+            raise InvalidRequest(f"answer_from: only rank {rank} would run the method")
+        answer_from = rank
+    how = {"rank": rank, "answer_from": answer_from}
+    return await call(own, method, list(args), dict(kwargs or {}), timeout, **how)
 
-    async def _call(
-        self, own: StagePool, method: str, args: list[Any], kwargs: Any, timeout: float, **how: Any
-    ) -> list[Any]:
-        if not own.ready.methods.get(method):
-            return await own.replica_set.call(method, args, kwargs, timeout, **how)
 
-        async def drained(change: Change) -> list[Any]:
-            check_awake(own, method)
-            async with change.safe_point(drain=True) as replicas:
-                own.desired.epoch += 1
-                return await own.replica_set.call(method, args, kwargs, timeout, replicas, **how)
+async def call(
+    own: StagePool, method: str, args: list[Any], kwargs: Any, timeout: float, **how: Any
+) -> list[Any]:
+    if not own.ready.methods.get(method):
+        return await own.replica_set.call(method, args, kwargs, timeout, **how)
 
-        return await self._in_turn(own, timeout, drained)
+    async def drained(change: Change) -> list[Any]:
+        check_awake(own, method)
+        async with change.safe_point(drain=True) as replicas:
+            own.desired.epoch += 1
+            return await own.replica_set.call(method, args, kwargs, timeout, replicas, **how)
 
-    def _offering(self, name: str, method: str) -> StagePool:
-        stage = self._stage(name)
-        if method not in stage.ready.controls:
-            message = f"stage {name!r}: {a_stage(stage.options.type)} has no {method}"
-            raise InvalidRequest(message, stage=name)
-        return stage
+    return await in_turn(own, timeout, drained)
 
-    async def _ask(
-        self, stage: StagePool, method: str, args: list[Any], timeout: float, **how: Any
-    ) -> list[Any]:
-        """A control that leaves the model as it is, on the replicas that are up."""
-        timeout = checked_seconds("timeout", timeout)
-        replicas = await Change(stage, timeout).ready()
-        return await stage.replica_set.call(
-            method, args, {}, timeout, replicas, control=True, **how
-        )
 
-    async def _in_turn(
-        self, stage: StagePool, timeout: float, work: Callable[[Change], Coroutine[Any, Any, T]]
-    ) -> T:
-        change = Change(stage, checked_seconds("timeout", timeout))
-        return await stage.replica_set.in_turn(work(change), change.waiting)
+def offering(pipeline: Pipeline, name: str, method: str) -> StagePool:
+    stage = pipeline.pool(name)
+    if method not in stage.ready.controls:
+        message = f"stage {name!r}: {a_stage(stage.options.type)} has no {method}"
+        raise InvalidRequest(message, stage=name)
+    return stage
 
-    async def _passed(self, stage: StagePool, change: Change, flights: list[RequestRunner]) -> None:
-        for flight in flights:
-            with change.waiting("the requests that were made before"):
-                await flight.passed(stage.name)
+
+async def ask(
+    stage: StagePool, method: str, args: list[Any], timeout: float, **how: Any
+) -> list[Any]:
+    """A control that leaves the model as it is, on the replicas that are up."""
+    timeout = checked_seconds("timeout", timeout)
+    replicas = await Change(stage, timeout).ready()
+    return await stage.replica_set.call(method, args, {}, timeout, replicas, control=True, **how)
+
+
+async def in_turn(
+    stage: StagePool, timeout: float, work: Callable[[Change], Coroutine[Any, Any, T]]
+) -> T:
+    change = Change(stage, checked_seconds("timeout", timeout))
+    return await stage.replica_set.in_turn(work(change), change.waiting)
+
+
+async def passed(stage: StagePool, change: Change, flights: list[RequestRunner]) -> None:
+    for flight in flights:
+        with change.waiting("the requests that were made before"):
+            await flight.passed(stage.name)
 
 
 def _is_typed(stage: StagePool, method: Any) -> bool:

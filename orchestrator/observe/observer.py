@@ -1,4 +1,4 @@
-"""An orchestrator for servers and load tests: it times each request's stages, and counts steps."""
+"""What the server and `omnistage bench` see of a pipeline: requests' timings and stages' load."""
 
 import time
 from collections.abc import AsyncIterator, Callable, Collection
@@ -7,33 +7,29 @@ from typing import Any, Self
 
 from msgspec import Struct
 
-from ...transport.errors import OmniError
-from ...transport.messages import Chunk, Ready, TextDelta
-from ..config.loading import ConfigLike
-from ..config.subgraph import Subgraph
+from ...transport.messages import Chunk, Ready, Stepped, TextDelta
+from ..config.schema import Config
+from ..config.subgraph import Subgraph, subgraph
 from ..orchestrator import Orchestrator
+from ..pipeline import Pipeline
+from ..pool.pool import StagePool
 from ..request.mailbox import Mailbox
 from ..request.runner import RequestRunner
-from ..request.streams import OnRead
-from ..results import Event, ItemDone, Outcome, Request, Result, StageDone
-
-
-class StageBegan(Struct, frozen=True):
-    """The request has joined the stage's queue."""
-
-    stage: str
-
-
-class StageEnded(Struct, frozen=True):
-    """After its StageDone, if it has one."""
-
-    stage: str
-    outcome: str  # done, skipped or failed
-    error: OmniError | None = None
+from ..request.state import Subscription
+from ..results import (
+    ItemDone,
+    ObservedEvent,
+    Outcome,
+    Request,
+    Result,
+    StageBegan,
+    StageDone,
+    StageEnded,
+)
 
 
 class Timing(Struct):
-    """One request at one stage. The first three are seconds since the request was made."""
+    """One request's time at one stage. The first three count from when the request was made."""
 
     began_s: float
     ended_s: float | None = None
@@ -45,6 +41,8 @@ class Timing(Struct):
 
 
 class StageLoad(Struct, frozen=True):
+    """What one stage is doing now, and has done so far."""
+
     queued: int
     running: int
     batch: int  # the requests in its last step; 0 if it is idle
@@ -55,109 +53,112 @@ class StageLoad(Struct, frozen=True):
 
 
 class Load(Struct, frozen=True):
+    """What the whole pipeline is doing now."""
+
     requests: int
-    waiting: int  # to be let into the graph
+    waiting: int  # for admission into the graph
     stages: dict[str, StageLoad]
 
 
-Happening = Event | StageBegan | StageEnded
-_PIECES = (TextDelta, Chunk, ItemDone)
+class ObservedRequest:
+    """One request's timings and events, the last event being its Result.
 
+    Values that pass between stages are still references in these events, for the reader to resolve.
+    Leaving a `with` block aborts the request."""
 
-class Run:
-    """One request's events, the last being its Result. What was passing between stages is still
-    sealed in them, for `opened` to open. Leaving a `with` block aborts the request."""
+    runner: RequestRunner
 
-    flight: RequestRunner
-
-    def __init__(self, streamed: Collection[str], on_end: "OnEnd | None") -> None:
-        self.streamed = streamed
+    def __init__(self, on_end: Callable[["ObservedRequest", Outcome], None] | None) -> None:
         self.stats: dict[str, Timing] = {}
         self.outputs: dict[str, Any] = {}  # of every stage that is done
-        self.warnings: list[str] = []  # once it has ended
+        self.warnings: list[str] = []  # set once the request has ended
         self.ends: dict[str, StageEnded] = {}
         self._began = time.perf_counter()
-        self._events: Mailbox[Happening] = Mailbox()
-        self._told = True  # its events are wanted
+        self._events: Mailbox[ObservedEvent] = Mailbox()
+        self._keeps_events = True
         self._on_end = on_end
 
     @property
     def seconds(self) -> float:
         return time.perf_counter() - self._began
 
+    @property
+    def flight(self) -> Self:  # TEMPORARY
+        return self
+
+    @property
+    def id(self) -> str:
+        return self.runner.request.id
+
+    @property
+    def seed(self) -> int:
+        return self.runner.request.seed
+
+    def abort(self) -> None:
+        self.runner.abort()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.flight.abort()
+        self.abort()
 
-    def __aiter__(self) -> Mailbox[Happening]:
+    def __aiter__(self) -> Mailbox[ObservedEvent]:
         return self._events
 
     async def result(self) -> Result:
-        """In place of its events."""
-        self._told = False
+        """Wait for the result, and drop the events before it."""
+        self._keeps_events = False
         while not isinstance(event := await anext(self._events), Result):
             pass
         return event
 
-    async def joined(self) -> AsyncIterator[Happening]:
-        """Its events, with deltas that wait side by side as one, so that a reader can catch up."""
+    async def joined(self) -> AsyncIterator[ObservedEvent]:
+        """Yield the events, with waiting text deltas joined, so that a slow reader can catch up."""
         events = self._events
         async for event in events:
             if isinstance(event, TextDelta):
-                texts, place = [event.text], (event.stage, event.item)
+                texts, source = [event.text], (event.stage, event.item)
                 while (
                     isinstance(more := events.peek(), TextDelta)
-                    and (more.stage, more.item) == place
+                    and (more.stage, more.item) == source
                 ):
                     texts.append(more.text)
                     events.take()
-                event = TextDelta("".join(texts), *place) if texts[1:] else event
+                event = TextDelta("".join(texts), *source) if texts[1:] else event
             yield event
 
-    def on_begin(self, stage: str) -> None:
-        self.stats[stage] = Timing(self.seconds)
-        if self._told:
-            self._events.put(StageBegan(stage))
-
-    def on_event(self, event: Event, on_read: OnRead | None) -> None:
-        if isinstance(event, StageDone):
-            self.outputs[event.stage] = event.output
-            timing, stats = self.stats[event.stage], event.stats
-            timing.queue_s, timing.run_s = stats.queue_s, stats.run_s
-            timing.largest_batch = stats.largest_batch
-            timing.peak_memory_mb = stats.peak_memory_mb
-        elif isinstance(event, _PIECES) and (timing := self.stats[event.stage]).first_s is None:
-            timing.first_s = self.seconds
-        if self._told:
+    def on_event(self, event: ObservedEvent, on_read: Callable[[], None] | None) -> None:
+        match event:
+            case TextDelta() | Chunk() | ItemDone() if self.stats[event.stage].first_s is None:
+                self.stats[event.stage].first_s = self.seconds
+            case StageBegan(stage):
+                self.stats[stage] = Timing(self.seconds)
+            case StageDone(stage, output, stats):
+                self.outputs[stage], timing = output, self.stats[stage]
+                timing.queue_s, timing.run_s = stats.queue_s, stats.run_s
+                timing.largest_batch = stats.largest_batch
+                timing.peak_memory_mb = stats.peak_memory_mb
+            case StageEnded(stage):
+                self.ends[stage] = event
+                if stage in self.stats:
+                    self.stats[stage].ended_s = self.seconds
+        if self._keeps_events:
             self._events.put(event, on_read)
         elif on_read:
             on_read()
 
-    def on_leave(self, stage: str, error: OmniError | None) -> None:
-        if timing := self.stats.get(stage):
-            timing.ended_s = self.seconds
-        outcome = "failed" if error else "done" if timing else "skipped"
-        self.ends[stage] = StageEnded(stage, outcome, error)
-        if self._told:
-            self._events.put(self.ends[stage])
-
-    def end(self, outcome: Outcome) -> None:
+    def on_end(self, outcome: Outcome) -> None:
         if isinstance(outcome, Result):
             self.warnings = outcome.warnings
-            self._events.put(outcome)
-        self._events.close(outcome if isinstance(outcome, OmniError) else None)
+        self._events.finish(outcome)
         if self._on_end:
             self._on_end(self, outcome)
 
 
-OnEnd = Callable[[Run, Outcome], None]
-
-
 @dataclass(slots=True)
 class Meter:
-    """One stage's steps. Each of `listeners` gets a step's batch size and seconds."""
+    """Counts one stage's steps. Each of `listeners` gets a step's batch size and seconds."""
 
     steps: int = 0
     stepped: int = 0
@@ -165,63 +166,106 @@ class Meter:
     batch: int = 0
     listeners: list[Callable[[int, float], None]] = field(default_factory=list)
 
-    def on_step(self, batch: int, seconds: float) -> None:
+    def on_step(self, stage: str, replica: int, step: Stepped) -> None:
+        self.batch, seconds = len(step.ids), step.ended - step.began
         self.steps += 1
-        self.stepped += batch
+        self.stepped += self.batch
         self.busy_s += seconds
-        self.batch = batch
         for listener in self.listeners:
-            listener(batch, seconds)
+            listener(self.batch, seconds)
+
+    def load(self, pool: StagePool) -> StageLoad:
+        # A step is reported once it is over, so in a replica's first step one request counts.
+        held = [replica.requests.values() for replica in pool.replicas if replica.requests]
+        running = sum(max(1, sum(r.first_step_reported for r in requests)) for requests in held)
+        return StageLoad(
+            queued=len(pool.queued()) + sum(map(len, held)) - running,
+            running=running,
+            batch=max(1, min(self.batch, running)) if running else 0,
+            steps=self.steps,
+            stepped=self.stepped,
+            busy_s=self.busy_s,
+            replicas=[health.state for health in pool.replica_set.health()],
+        )
 
 
-class Observer(Orchestrator):
-    def __init__(self, config: ConfigLike, *, handle_signals: bool = False) -> None:
-        super().__init__(config, handle_signals=handle_signals)
-        self.meters = {name: Meter() for name in self._stages}
-        for name, stage in self._stages.items():
-            stage.on_step = self.meters[name].on_step
-        self._parts: dict[tuple[frozenset[str], str | None], Subgraph] = {}
+class Observer:
+    """Submits timed requests to an orchestrator, and reports its stages' load and abilities."""
+
+    def __getattr__(self, name: str) -> Any:  # TEMPORARY
+        return getattr(self.omni, name)
+
+    def part(self, outputs: Collection[str], entry: str | None = None) -> Subgraph:  # TEMPORARY
+        return Subgraph(self.subgraph(outputs, entry))
+
+    def watch(
+        self, request: Request, streamed: Collection[str], part: Any = None, on_end: Any = None
+    ) -> ObservedRequest:  # TEMPORARY
+        return self.submit(request, streamed, subgraph=part and part.config, on_end=on_end)
+
+    def __init__(self, omni: Any) -> None:
+        omni = omni if isinstance(omni, Orchestrator) else Orchestrator(omni)  # TEMPORARY
+        self.omni: Orchestrator = omni
+        self.config: Config = self.omni.config
+        self._pipeline: Pipeline = self.omni._pipeline
+        self._pools: dict[str, StagePool] = self._pipeline.pools
+        self._subgraphs: dict[tuple[frozenset[str], str | None], Config] = {}
+        self.meters = {name: Meter() for name in self._pools}
+        for name, meter in self.meters.items():
+            self._pools[name].step_listeners.append(meter.on_step)
 
     @property
     def state(self) -> str:
         """new, starting, running or closed."""
-        return self._state
+        return self._pipeline.state
 
     def ready(self, stage: str) -> Ready:
-        return self._stages[stage].ready
+        return self._pools[stage].ready
 
     def adapters(self, stage: str) -> Collection[str]:
-        return self._stages[stage].desired.loras
+        return self._pools[stage].desired.loras
 
-    def part(self, outputs: Collection[str], entry: str | None = None) -> Subgraph:
-        """See `Subgraph.of`."""
+    def subgraph(self, outputs: Collection[str], entry: str | None = None) -> Config:
+        """Return the stages that `outputs` need. The stage `entry` gets the request's texts."""
         key = frozenset(outputs), entry
-        if key not in self._parts:
-            text = entry and self.ready(entry).signature.text_argument
-            start = (entry, text) if entry and text else None
-            self._parts[key] = Subgraph.of(self.config, self._deciders, outputs, start)
-        return self._parts[key]
+        if key not in self._subgraphs:
+            argument = entry and self.ready(entry).signature.text_argument
+            start = (entry, argument) if entry and argument else None
+            self._subgraphs[key] = subgraph(self.config, outputs, start)
+        return self._subgraphs[key]
 
-    def watch(
+    def submit(
         self,
         request: Request,
         streamed: Collection[str],
         *,
-        part: Subgraph | None = None,
-        on_end: OnEnd | None = None,
-    ) -> Run:
-        """Only the stages in `streamed` report deltas, chunks, progress and previews."""
-        run = Run(streamed, on_end)
-        self._launch(request, run.on_event, run.end, False, watch=run, part=part)
-        return run
+        subgraph: Config | None = None,
+        on_end: Callable[[ObservedRequest, Outcome], None] | None = None,
+    ) -> ObservedRequest:
+        """Start a request. Only the `streamed` stages report deltas, chunks and progress."""
+        observed = ObservedRequest(on_end)
+        observed.runner = self._pipeline.submit(
+            request,
+            observed.on_end,
+            subscription=Subscription(streamed, observing=True),
+            on_event=observed.on_event,
+            subgraph=subgraph,
+        )
+        return observed
 
     def load(self) -> Load:
-        stages = {}
-        for name, stage in self._stages.items():
-            meter, (queued, running) = self.meters[name], stage.census()
-            stages[name] = StageLoad(
-                queued, running, max(1, min(meter.batch, running)) if running else 0,
-                meter.steps, meter.stepped, meter.busy_s,
-                [replica.health().state for replica in stage.replicas],
-            )  # fmt: skip
-        return Load(len(self._flights), len(self._entrance), stages)
+        admission = self._pipeline.admission
+        stages = {name: meter.load(self._pools[name]) for name, meter in self.meters.items()}
+        return Load(len(admission.requests), len(admission), stages)
+
+
+Run = ObservedRequest
+Happening = ObservedEvent  # TEMPORARY
+__all__ = [
+    "Happening",
+    "ObservedRequest",
+    "Observer",
+    "Run",
+    "StageBegan",
+    "StageEnded",
+]  # TEMPORARY

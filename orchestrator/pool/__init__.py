@@ -1,0 +1,6 @@
+"""A stage as requests see it: a queue in front of its replicas.
+
+Read `pool.py` first. `StagePool` queues each `StageRequest`, sends it to the replica that
+`routing.py` picks, and sends it again if that replica dies. `backpressure.py` and `backlog.py`
+bound what piles up behind a slow reader or a slow stage.
+"""

@@ -3,7 +3,7 @@
 from .stage_request import Owner
 
 MAX_BACKLOG_BYTES = 512 * 2**20
-LEAST_COUNTED = 64 * 2**10  # `max_active` bounds smaller outputs well enough
+MIN_COUNTED_BYTES = 64 * 2**10  # `max_active` bounds smaller outputs well enough
 
 
 class Backlog:

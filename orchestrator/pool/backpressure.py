@@ -1,70 +1,54 @@
-"""Holds a producer to its reader's pace, and ends an unread stream that blocks other requests."""
+"""Finds the requests whose unread streams block other requests."""
 
 import asyncio
 import time
 from collections.abc import Callable
 
-from ...transport.errors import DeadlineExceeded, OmniError
-from ...transport.messages import STREAM_WINDOW, Credit
-from .stage_request import Owner, StageRequest
-
-
-def credit(visit: StageRequest, cost: int) -> None:
-    """Record that a visit's events have been read up to `cost`, and let its producer go on."""
-    if visit.owner:
-        visit.owner.read_at = time.monotonic()
-    if cost - visit.credit >= STREAM_WINDOW // 2:
-        visit.credit = cost
-        if visit.replica is not None:
-            visit.replica.client.send(Credit(visit.id, cost))
+from .pool import StagePool
+from .stage_request import Owner
 
 
 class StallTimers:
     """One request's timers, one for each stage that has paused for a reader.
 
-    A paused request keeps its capacity, since it may hold state that cannot be rebuilt. It is ended
-    once nothing of it has been read for `stall_timeout`, but only if other requests wait."""
+    `check` returns the seconds until the stage's next check, or None. It runs through `apply`,
+    the request's boundary for exceptions."""
 
-    def __init__(
-        self,
-        request: Owner,
-        is_paused: Callable[[str], bool],
-        blocks_others: Callable[[], bool],
-        on_stall: Callable[[str, OmniError], None],
-    ) -> None:
-        self._request = request
-        self._is_paused = is_paused
-        self._blocks_others = blocks_others
-        self._on_stall = on_stall
+    def __init__(self, apply: Callable[..., None], check: Callable[[str], float | None]) -> None:
+        self._apply = apply
+        self._check = check
         self._timers: dict[str, asyncio.TimerHandle] = {}
 
-    def watch(self, stage: str, limit: float) -> None:
-        self._request.read_at = time.monotonic()
+    def start(self, stage: str, seconds: float) -> None:
         if stage not in self._timers:
-            self._check_in(limit, stage, limit)
+            loop = asyncio.get_running_loop()
+            self._timers[stage] = loop.call_later(seconds, self._apply, self._on_timer, stage)
 
-    def _check_in(self, seconds: float, stage: str, limit: float) -> None:
-        self._timers[stage] = asyncio.get_running_loop().call_later(
-            seconds, self._check, stage, limit
-        )
-
-    def _check(self, stage: str, limit: float) -> None:
+    def _on_timer(self, stage: str) -> None:
         del self._timers[stage]
-        try:
-            if not self._is_paused(stage):
-                return
-            left = self._request.read_at + limit - time.monotonic()
-            if left > 0 or not self._blocks_others():
-                self._check_in(left if left > 0 else limit, stage, limit)
-                return
-            message = (
-                f"stage {stage!r}: its stream was not read for the stall_timeout of {limit:g} s, "
-                "while other requests waited"
-            )
-            self._on_stall(stage, DeadlineExceeded(message, stage=stage))
-        except Exception as error:
-            self._request.crash(error)
+        if (seconds := self._check(stage)) is not None:
+            self.start(stage, seconds)
 
     def close(self) -> None:
         while self._timers:
             self._timers.popitem()[1].cancel()
+
+
+def is_blocked_by(pool: StagePool, owner: Owner) -> bool:
+    """Return whether other requests wait at a stage for a slot or backlog that `owner` holds."""
+    others_queued = any(each.owner is not owner for each in pool.queued())
+    if others_queued and pool.backlog.full and owner in pool.backlog.holders:
+        return True
+    slots = pool.options.max_batch_size
+    for replica in pool.replicas:
+        held = sorted(
+            replica.requests.values(), key=lambda r: (not r.window_is_full, not r.has_started)
+        )
+        in_batch = (each for index, each in enumerate(held) if each.has_started or index < slots)
+        if any(each.owner is owner for each in in_batch):
+            # A replica may have fewer slots than max_batch_size, which shows as silence.
+            silent = time.monotonic() - replica.active_at >= pool.options.stall_timeout
+            waiting = (each for each in held[0 if silent else slots :] if not pool.is_paused(each))
+            if others_queued or any(each.owner is not owner for each in waiting):
+                return True
+    return False

@@ -1,9 +1,7 @@
-"""A stage as a request sees it: a line in front of its replicas, and another try after a death."""
+"""One stage's queue: dispatches requests to its replicas, and retries them after a death."""
 
-import asyncio
 import time
-from collections.abc import Callable, Mapping, Sized
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from msgspec import structs
@@ -16,20 +14,25 @@ from ...stages.types import STAGE_TYPES
 from ...transport.errors import InvalidRequest, StageAsleep, StageDied, StageError, copy_of, unknown
 from ...transport.messages import Done, Dropped, Emit, Failed, Ready, Signature, Stepped, Taken
 from ...transport.values.references import opened
-from ..faults import reported
-from ..observe.timeline import Timeline
 from ..replicas.desired_state import TAGS, DesiredState
 from ..replicas.replica import Replica
 from ..replicas.replica_set import ReplicaSet
 from ..replicas.threads import ThreadShares
 from ..results import Failure
 from .backlog import Backlog, rank
-from .backpressure import credit
-from .routing import cheapest, for_suspect
-from .stage_request import MAX_REPLAY_BYTES, Owner, StageRequest
+from .faults import reported
+from .maps import Maps
+from .routing import for_suspect, least_loaded
+from .stage_request import MAX_REPLAY_BYTES, InputBuffer, StageRequest
 
 
 class StagePool:
+    """A queue in front of one stage's replicas. Each submitted request ends with one call of its
+    owner's `on_done` or `on_error`, unless it is cancelled first.
+
+    `on_change` is called when a replica is ready, was removed, or has died. `followed` says that a
+    later stage reads this one's outputs, which then pass through as references."""
+
     ready: Ready  # from the replica that was last to be ready
     signature: Signature
 
@@ -38,55 +41,47 @@ class StagePool:
         name: str,
         options: StageOptions,
         threads: ThreadShares,
+        *,
         followed: bool,
-        entrance: Sized,
         on_change: Callable[["StagePool", Failure | None], None],
     ) -> None:
         self.name = name
         self.options = options
-        self.desired = DesiredState(options)
         self.seals = followed
-        self._opens_output = _may_look(options, "output")
-        self._opens_inputs = _may_look(options, "batch_hint")
-        self.timeline: Timeline | None = None
-        self.on_step: Callable[[int, float], None] | None = None  # its batch size and seconds
+        self.desired = DesiredState(options)
         self.replica_set = ReplicaSet(name, options, threads, self)
         self.replicas = self.replica_set.replicas
-        self._on_change = on_change
-        self._entrance = entrance
-        self._shares = TenantShares()  # of the requests at its replicas
-        self._line: FairQueue[StageRequest] = FairQueue(self._shares)
-        # After one death, the likely cause is elsewhere, and its requests are batched as ever.
-        # After two, or before a last try, each runs alone, so that the cause fails by itself.
-        self._suspects: FairQueue[StageRequest] = FairQueue()
-        self._suspect_at = max(1, min(2, options.retries))
         self.backlog = Backlog()
-        self._maps: set[Owner | None] = set()  # the requests whose `each` items have begun here
-        self._map_ended: asyncio.Event | None = None  # while `finish_maps` waits
+        self.maps = Maps()
+        self.step_listeners: list[Callable[[str, int, Stepped], None]] = []
+        self._on_change = on_change
+        self._plugin_reads_output = _plugin_overrides(options, "output")
+        self._plugin_reads_inputs = _plugin_overrides(options, "batch_hint")
+        self._shares = TenantShares()  # of the requests at replicas
+        self._queue: FairQueue[StageRequest] = FairQueue(self._shares)
+        # After one death the likely cause is elsewhere, so the lost requests are batched as usual.
+        # After two, or before a last attempt, each runs alone, so that the cause fails by itself.
+        self._suspects: FairQueue[StageRequest] = FairQueue()
+        self._suspect_after = max(1, min(2, options.retries))
         self._dispatching = False
         self._ranked = False  # some request has had a priority
 
     @property
     def capacity(self) -> int:
+        """The number of batch slots in all replicas."""
         return (len(self.replicas) or self.options.replicas) * self.options.max_batch_size
 
-    def census(self) -> tuple[int, int]:
-        """Of timed requests, how many wait and how many run. A step is reported once it is over,
-        so in a replica's first step, one request counts as running."""
-        held = [replica.requests.values() for replica in self.replicas if replica.requests]
-        running = sum(max(1, sum(visit.stepped for visit in requests)) for requests in held)
-        return len(self._line) + len(self._suspects) + sum(map(len, held)) - running, running
+    def queued(self) -> list[StageRequest]:
+        return [*self._queue, *self._suspects]
 
-    def output(self, done: Done) -> Any:
-        """Build the stage type's output. Raises StageError if the engine's fields do not fit."""
-        try:
-            return self.options.output(opened(done.output) if self._opens_output else done.output)
-        except Exception as error:
-            message = f"stage {self.name!r}: malformed output: {type(error).__name__}: {error}"
-            raise StageError(message, stage=self.name) from error
+    def is_paused(self, request: StageRequest) -> bool:
+        """Return whether a request waits for its reader. A model drops its previews instead of
+        waiting for the caller, but it does wait for a later stage."""
+        waits = self.options.waits_for_caller or request.message.piped
+        return waits and request.window_is_full and request.replica is not None
 
-    def check_open(self, number: int, params: Mapping[str, Any]) -> None:
-        """Raises if the stage turns away the request with this number and these parameters."""
+    def check_accepts(self, number: int, params: Mapping[str, Any]) -> None:
+        """Raise if the stage sleeps for the request with this number, or lacks its adapters."""
         if number > self.desired.refuses_from:
             still = " and ".join(tag for tag in TAGS if tag in self.desired.asleep)
             how = f"asleep ({still}): call wake_up" if still else "going to sleep"
@@ -104,85 +99,56 @@ class StagePool:
             problem = unknown("adapter", name, self.desired.loras)
             raise InvalidRequest(f"stage {self.name!r}: lora: {problem}", stage=self.name)
 
-    def submit(self, visit: StageRequest) -> None:
-        if visit.priority:
+    # From the request's owner.
+
+    def submit(self, request: StageRequest) -> None:
+        message = request.message
+        if message.priority:
             self._ranked = True
-        if len(self.replicas) == 1 and not (self._line.size or self._suspects.size):  # mostly
-            (replica,) = self.replicas
-            restricted = self.backlog.full or self._map_ended
+        if message.inlet:
+            request.input = InputBuffer(keeps_sent=self.options.retries > 0)
+        if len(self.replicas) == 1 and not (self._queue.size or self._suspects.size):
+            (replica,) = self.replicas  # the usual case, which needs no queue and no routing
+            restricted = self.backlog.full or self.maps.finishing
             if replica.load < 2 * self.options.max_batch_size and replica.usable and not restricted:
-                self._send(visit, replica, alone=False)
+                self._send(request, replica)
                 return
-        self._line.add(visit.id, visit, visit.priority, visit.tenant)
+        self._queue.add(request.id, request, message.priority, message.tenant)
         self.dispatch()
 
-    def cancel(self, visit: StageRequest) -> None:
-        if visit.replica is not None:
-            self._shares.release(visit.tenant)
-            visit.replica.abort(visit)
+    def feed(self, request: StageRequest, chunks: Iterable[Any], ended: bool) -> None:
+        """Add to a request's streamed input, and send what is new if it is at a replica."""
+        assert request.input is not None
+        request.input.unsent += chunks
+        request.input.ended |= ended
+        try:
+            if request.replica:
+                request.input.send(request.id, request.replica.client)
+        except Exception as error:
+            self.fail(request, error)
+
+    def cancel(self, request: StageRequest) -> None:
+        if request.replica is not None:
+            self._shares.release(request.message.tenant)
+            request.replica.abort(request)
         else:
-            self._line_of(visit).discard(visit.id, visit.priority, visit.tenant)
-        if visit.victims:
-            self._excuse_victims(visit)  # nobody will learn whether it was the cause
+            self._queue_of(request).discard(request.id, request.priority, request.message.tenant)
+        if request.victims:
+            self._excuse_victims(request)  # nobody will learn whether it was the cause
             self.dispatch()
 
-    def _fail(self, visit: StageRequest, error: Exception) -> None:
-        self.cancel(visit)
-        visit.visitor.on_error(self.name, reported(error, self.name))
+    def fail(self, request: StageRequest, error: Exception) -> None:
+        self.cancel(request)
+        request.owner.on_error(request, reported(error, self.name))
 
-    async def finish_maps(self) -> None:
-        """Return once no `each` map is partly done, so that a change cannot split its items.
-        Meanwhile, only the items of those maps are dispatched."""
-        self._map_ended = asyncio.Event()
-        try:
-            while self._maps:
-                self._map_ended.clear()
-                await self._map_ended.wait()
-        finally:
-            self._map_ended = None
-
-    def end_map(self, request: Owner) -> None:
-        self._maps.discard(request)
-        if self._map_ended:
-            self._map_ended.set()
-
-    def is_paused(self, visit: StageRequest) -> bool:
-        """Whether a visit waits for its reader. A model drops its previews instead, unless a later
-        stage reads its stream."""
-        waits = self.options.waits_for_caller or visit.piped
-        return waits and visit.paused and visit.replica is not None
-
-    def is_blocked_by(self, request: Owner) -> bool:
-        """Whether other requests wait for something that `request` holds."""
-        others_in_line = any(v.owner is not request for v in (*self._line, *self._suspects))
-        if self._entrance or (
-            others_in_line and self.backlog.full and request in self.backlog.holders
-        ):
-            return True
-        for replica in self.replicas:
-            requests = sorted(
-                replica.requests.values(), key=lambda v: (not v.paused, not v.has_started)
-            )
-            # A replica may have fewer capacity than max_batch_size, which shows as silence.
-            silent = time.monotonic() - replica.active_at >= self.options.stall_timeout
-            for index, visit in enumerate(requests):
-                placed = visit.has_started or index < self.options.max_batch_size
-                if placed and visit.owner is request:
-                    first = 0 if silent else self.options.max_batch_size
-                    waiting = (v for v in requests[first:] if not self.is_paused(v))
-                    if others_in_line or any(v.owner is not request for v in waiting):
-                        return True
-                    break
-        return False
-
-    def _line_of(self, visit: StageRequest) -> FairQueue[StageRequest]:
-        return self._suspects if len(visit.victims) >= self._suspect_at else self._line
+    # Dispatching.
 
     def dispatch(self) -> None:
+        """Send queued requests to replicas for as long as any has room."""
         if not self._dispatching:  # a failure that is reported from here can come back here
             self._dispatching = True
             try:
-                while (self._line or self._suspects) and self._dispatch_one():
+                while (self._queue.size or self._suspects.size) and self._dispatch_one():
                     pass
             finally:
                 self._dispatching = False
@@ -192,186 +158,185 @@ class StagePool:
         if not usable:
             if any(replica.state != "failed" for replica in self.replicas):
                 return False
-            message = f"stage {self.name!r} is down: {self.replicas[0].last_error}"
-            visit = (self._suspects or self._line).pop()
-            visit.visitor.on_error(self.name, StageDied(message, stage=self.name))
+            request = (self._suspects or self._queue).pop()
+            self._give_up(request, f" is down: {self.replicas[0].last_error}")
             return True
-        if self._suspects:
+        if self._suspects.size:
             replica = for_suspect(self._suspects.first(), usable)
             if not replica.load:
-                self._send(self._suspects.pop(), replica, alone=True)
+                self._send(self._suspects.pop(), replica)
                 return True
-            usable.remove(replica)  # it is left to empty
-        return bool(self._line.size) and self._dispatch_from_line(usable)
+            usable.remove(replica)  # the suspect waits for this replica to become idle
+        return bool(self._queue.size) and self._dispatch_from_queue(usable)
 
-    def _dispatch_from_line(self, usable: list[Replica]) -> bool:
-        restricted = self.backlog.full or self._map_ended
-        visit = self._first_exempt() if restricted else self._line.first()
-        if visit is None:
+    def _dispatch_from_queue(self, usable: list[Replica]) -> bool:
+        restricted = self.backlog.full or self.maps.finishing
+        request = self._first_exempt() if restricted else self._queue.first()
+        if request is None:
             return False
-        batch = self.options.max_batch_size
-        spare = self._shares.gets_spare(visit.tenant, 2 * batch * len(usable))
+        message, batch = request.message, self.options.max_batch_size
+        spare = self._shares.gets_spare(message.tenant, 2 * batch * len(usable))
         try:
-            if len(self.replicas) > 1 and visit.hint is None:
-                inputs = opened(visit.inputs) if self._opens_inputs else visit.inputs
-                visit.hint = self.options.batch_hint(inputs, visit.params)
-            chosen = cheapest(visit, usable, batch, spare=spare, ranked=self._ranked)
+            if len(self.replicas) > 1 and request.batch_hint is None:
+                inputs = opened(message.inputs) if self._plugin_reads_inputs else message.inputs
+                request.batch_hint = self.options.batch_hint(inputs, message.params)
+            replica = least_loaded(request, usable, batch, spare=spare, ranked=self._ranked)
         except Exception as error:
-            self._fail(visit, error)
+            self.fail(request, error)
             return True
-        if chosen is None:
+        if replica is None:
             return False
         if restricted:
-            self._line.discard(visit.id, visit.priority, visit.tenant)
+            self._queue.discard(request.id, message.priority, message.tenant)
         else:
-            self._line.pop()
-        self._send(visit, chosen, alone=False)
+            self._queue.pop()
+        self._send(request, replica)
         return True
 
     def _first_exempt(self) -> StageRequest | None:
-        """Return the first visit that may pass while the backlog is full or maps are finishing."""
-        ahead = None if self._map_ended else self.backlog.first_rank()
-        for visit in self._line:
-            if visit.owner is None or visit.owner in self._maps:
-                return visit
-            if ahead and (rank(visit.owner) <= ahead or not visit.owner.waits_for_backlog()):
-                return visit
+        """Return the first request that may go while the backlog is full or maps are finishing."""
+        ahead = None if self.maps.finishing else self.backlog.first_rank()
+        for request in self._queue:
+            owner = request.owner
+            if owner in self.maps.started:
+                return request
+            if ahead and (rank(owner) <= ahead or not owner.waits_for_backlog()):
+                return request
         return None
 
-    def _send(self, visit: StageRequest, replica: Replica, *, alone: bool) -> None:
-        if visit.tokens and visit.epoch != self.desired.epoch:
-            message = (
-                f"stage {self.name!r}: its replica died, and the model has changed since, so the "
-                "text that was streamed cannot go on"
-            )
-            visit.visitor.on_error(self.name, StageDied(message, stage=self.name))
+    def _send(self, request: StageRequest, replica: Replica) -> None:
+        if request.tokens and request.epoch != self.desired.epoch:
+            why = "and the model has changed since, so the text that was streamed cannot go on"
+            self._give_up(request, f": its replica died, {why}")
             return
-        if visit.supply and visit.victims and not visit.supply.rewind():
-            message = (
-                f"stage {self.name!r}: its replica died after over {MAX_REPLAY_BYTES >> 20} MiB of "
-                "its streamed input, which is more than is kept for another attempt"
+        if request.input and request.victims and not request.input.rewind():
+            why = "of its streamed input, which is more than is kept for another attempt"
+            self._give_up(
+                request, f": its replica died after over {MAX_REPLAY_BYTES >> 20} MiB {why}"
             )
-            visit.visitor.on_error(self.name, StageDied(message, stage=self.name))
             return
-        visit.epoch = self.desired.epoch
+        request.epoch = self.desired.epoch
         try:
-            if visit.shared:
-                visit.shared.send_to(replica.client)
-            replica.send(visit, alone)
+            if request.item is not None:
+                self.maps.prepare(request, replica.client)
+            replica.send(request, len(request.victims) >= self._suspect_after)
         except Exception as error:
-            visit.visitor.on_error(self.name, reported(error, self.name))
-        else:
-            self._shares.take(visit.tenant)
-            if visit.is_item:
-                self._maps.add(visit.owner)
-            visit.waited = time.perf_counter() - visit.arrived
-            if visit.supply:
-                self.supply(visit)
+            request.owner.on_error(request, reported(error, self.name))
+            return
+        self._shares.take(request.message.tenant)
+        request.queue_s = time.perf_counter() - request.arrived
+        if request.input:
+            self.feed(request, (), False)
 
-    def supply(self, visit: StageRequest) -> None:
-        """Sends what is new of its streamed input, if it is at a replica."""
-        if visit.supply and visit.replica:
-            try:
-                visit.supply.send(visit.id, visit.replica.client)
-            except Exception as error:
-                self._fail(visit, error)
+    def _give_up(self, request: StageRequest, why: str) -> None:
+        request.owner.on_error(request, StageDied(f"stage {self.name!r}{why}", stage=self.name))
 
-    def on_message(self, replica: Replica, visit: StageRequest | None, message: Report) -> None:
-        if visit is not None and visit.replica is None:  # the message has ended its attempt
-            self._shares.release(visit.tenant)
+    # From the replicas.
+
+    def on_message(self, replica: Replica, request: StageRequest | None, message: Report) -> None:
+        """Pass a replica's report to the request's owner. `request` is None if it was cancelled."""
+        if request is not None and request.replica is None:  # the message has ended the attempt
+            self._shares.release(request.message.tenant)
         try:
-            if isinstance(message, Done) and visit is not None:
-                stats = message.stats
-                structs.force_setattr(stats, "queue_s", stats.queue_s + visit.waited)
-                visit.visitor.on_done(self.name, message)
+            if request is not None:
+                self._report(replica, request, message)
             elif isinstance(message, Stepped):
                 self._on_step(replica, message)
-            elif visit is None:
-                pass
-            elif isinstance(message, Emit):
-                self._on_emit(visit, message)
-                return
-            elif isinstance(message, Failed):
-                visit.visitor.on_error(self.name, replica.client.error(message.fault))
-            elif isinstance(message, Dropped):  # it ran out of memory, and starts over
-                visit.crowd = message.crowd
-                self._send(visit, replica, alone=len(visit.victims) >= self._suspect_at)
-            elif isinstance(message, Taken) and visit.supply and visit.owner:
-                visit.owner.read_at = time.monotonic()
-                visit.supply.stream.used(message.count)
         except Exception as error:
-            if visit is None:
+            if request is None:
                 reported(error, self.name)
-            elif visit.owner:
-                visit.owner.crash(error)
             else:
-                self._fail(visit, error)
-        if self._line.size or self._suspects.size:
+                self.fail(request, error)
+        if (self._queue.size or self._suspects.size) and not isinstance(message, Emit):
             self.dispatch()
 
-    def _on_emit(self, visit: StageRequest, emit: Emit) -> None:
-        mark = visit.mark = emit.mark
-        visit.tokens += emit.tokens
-        on_read = partial(credit, visit, mark.cost) if mark.cost else None
-        if visit.owner and self.is_paused(visit):
-            visit.owner.on_pause(self.name)
-        visit.visitor.on_event(self.name, emit.event, on_read)
+    def _report(self, replica: Replica, request: StageRequest, message: Report) -> None:
+        owner = request.owner
+        match message:
+            case Done():
+                stats = message.stats
+                structs.force_setattr(stats, "queue_s", stats.queue_s + request.queue_s)
+                owner.on_done(request, self._output(message), message)
+            case Emit():
+                request.mark = message.mark
+                request.tokens += message.tokens
+                if self.is_paused(request):
+                    owner.on_pause(self.name)
+                owner.on_event(request, message.event, message.mark.cost)
+            case Failed():
+                owner.on_error(request, replica.client.error(message.fault))
+            case Dropped():  # the request ran out of memory, and starts over
+                request.crowd = message.crowd
+                self._send(request, replica)
+            case Taken() if request.input:
+                request.input.taken = True
+                owner.on_taken(request, message.count)
 
     def _on_step(self, replica: Replica, step: Stepped) -> None:
         for id in step.ids:
-            if (visit := replica.requests.get(id)) is not None:
-                visit.stepped = True
-        if self.on_step:
-            self.on_step(len(step.ids), step.ended - step.began)
-        if self.timeline:
-            self.timeline.step(self.name, replica.index, step)
+            if request := replica.requests.get(id):
+                request.first_step_reported = True
+        for listener in self.step_listeners:
+            listener(self.name, replica.index, step)
+
+    def _output(self, done: Done) -> Any:
+        """Build the stage type's output. Raises StageError if the engine's fields do not fit."""
+        try:
+            fields = opened(done.output) if self._plugin_reads_output else done.output
+            return self.options.output(fields)
+        except Exception as error:
+            message = f"stage {self.name!r}: malformed output: {type(error).__name__}: {error}"
+            raise StageError(message, stage=self.name) from error
 
     def on_ready(self, replica: Replica) -> None:
         assert replica.ready is not None
         self.ready, self.signature = replica.ready, replica.ready.signature
-        self._on_change(self, None)
-        self.dispatch()
+        self.on_removed()
 
     def on_removed(self) -> None:
         self._on_change(self, None)
         self.dispatch()
 
     def on_death(self, replica: Replica, lost: list[StageRequest], failure: Failure) -> None:
-        spent = []
-        for visit in reversed(lost):
-            self._shares.release(visit.tenant)
-            visit.replica = None
-            visit.victims += (replica,)
-            if len(visit.victims) > self.options.retries:
-                spent.append(visit)
-            else:
-                self._line_of(visit).add(visit.id, visit, visit.priority, visit.tenant, front=True)
-        for visit in lost:
-            if visit.supply and visit not in spent:
-                visit.supply.stream.on_reader_lost()
-        for visit in reversed(spent):
-            self._excuse_victims(visit)
-            message = str(failure.error)
-            if self.options.retries:
-                message = (
-                    f"the request is the likely cause of {len(visit.victims)} deaths, "
-                    f"the last with no other request there: {message}"
+        """Queue the lost requests again, ahead of the others, and fail those with no retry left."""
+        for request in reversed(lost):
+            tenant = request.message.tenant
+            self._shares.release(tenant)
+            request.replica = None
+            request.victims += (replica,)
+            if len(request.victims) <= self.options.retries:
+                self._queue_of(request).add(
+                    request.id, request, request.priority, tenant, front=True
                 )
-            visit.visitor.on_error(self.name, copy_of(failure.error, message))
+        for request in lost:
+            if len(request.victims) > self.options.retries:
+                self._blame(request, failure)
+            elif request.input:
+                request.input.taken = False
+                request.owner.on_requeued(request)
         self._on_change(self, failure)
         self.dispatch()
 
-    def _excuse_victims(self, visit: StageRequest) -> None:
-        for replica in visit.victims:
+    def _blame(self, request: StageRequest, failure: Failure) -> None:
+        self._excuse_victims(request)
+        message = str(failure.error)
+        if self.options.retries:
+            message = (
+                f"the request is the likely cause of {len(request.victims)} deaths, "
+                f"the last with no other request there: {message}"
+            )
+        request.owner.on_error(request, copy_of(failure.error, message))
+
+    def _excuse_victims(self, request: StageRequest) -> None:
+        for replica in request.victims:
             replica.policy.clear()
 
-    def close(self) -> None:
-        self.replica_set.close()
+    def _queue_of(self, request: StageRequest) -> FairQueue[StageRequest]:
+        return self._suspects if len(request.victims) >= self._suspect_after else self._queue
 
 
-def _may_look(options: StageOptions, method: str) -> bool:
-    """Whether another package's method would be given values, which it expects to be open."""
+def _plugin_overrides(options: StageOptions, method: str) -> bool:
+    """Return whether a plugin's own method is given values, which must then not be references."""
     kind = type(options)
-    return kind not in STAGE_TYPES.values() and getattr(kind, method) != getattr(
-        StageOptions, method
-    )
+    overrides = getattr(kind, method) != getattr(StageOptions, method)
+    return overrides and kind not in STAGE_TYPES.values()

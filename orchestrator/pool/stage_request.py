@@ -1,118 +1,150 @@
-"""One request at one stage: all that another attempt would need."""
+"""A request to one stage, and the interface through which its owner hears from the stage."""
 
+import asyncio
+from collections import deque
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any, Protocol
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from ...stages.client import StageClient, ids
 from ...transport.errors import OmniError
-from ...transport.messages import STREAM_WINDOW, Done, InputChunks, Mark, Resume, StageEvent, Submit
-from ..observe.timeline import Span
-from ..request.streams import OnRead, Stream
-from .shared_arguments import SharedArguments
+from ...transport.messages import (
+    STREAM_WINDOW,
+    Credit,
+    Done,
+    InputChunks,
+    Mark,
+    Resume,
+    StageEvent,
+    Submit,
+)
+from ..timeline import Span
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # TEMPORARY
     from ..replicas.replica import Replica
 
 MAX_REPLAY_BYTES = 64 * 2**20
 
 
-class Visitor(Protocol):
-    def on_event(self, name: str, event: StageEvent, on_read: OnRead | None) -> None: ...
-    def on_done(self, name: str, done: Done) -> None: ...
-    def on_error(self, name: str, error: OmniError) -> None: ...
-
-
 class Owner(Protocol):
-    """The request that a visit is part of."""
+    """The pipeline request that a stage request belongs to. No method of it raises."""
 
     number: int  # rises with arrival
     priority: int
-    read_at: float  # when one of its streams was last read, by `time.monotonic`
+
+    def on_event(self, source: "StageRequest", event: StageEvent, cost: int) -> None:
+        """The stage emitted an event. Unless `cost` is 0, it awaits `grant_credit(cost)`."""
+
+    def on_done(self, source: "StageRequest", output: Any, done: Done) -> None: ...
+
+    def on_error(self, source: "StageRequest", error: OmniError) -> None: ...
+
+    def on_taken(self, source: "StageRequest", count: int) -> None:
+        """The stage has taken the first `count` chunks of the streamed input."""
+
+    def on_requeued(self, source: "StageRequest") -> None:
+        """The replica died, and the request is queued for another attempt."""
+
+    def on_pause(self, stage: str) -> None:
+        """The stage has stopped working on the request until its events are read."""
 
     def waits_for_backlog(self) -> bool: ...
-    def on_pause(self, name: str) -> None: ...
-    def crash(self, error: Exception) -> None: ...
 
 
-class Supply:
-    """Sends a visit its streamed input, and keeps the pieces for another attempt."""
+class InputBuffer:
+    """The chunks of a streamed input. Those that were sent are kept for another attempt."""
 
-    def __init__(self, input: str, stream: Stream, replays: bool) -> None:
-        self.input = input
-        self.stream = stream
-        self._sent: list[Any] | None = [] if replays else None
-        self._bytes = 0
-
-    def rewind(self) -> bool:
-        """False if too much was sent to have been kept."""
-        if self._sent is None:
-            return False
-        self.stream.waiting.extendleft(reversed(self._sent))
-        self._sent, self._bytes = [], 0
-        return True
+    def __init__(self, keeps_sent: bool) -> None:
+        self.unsent: deque[Any] = deque()
+        self.ended = False
+        self.taken = False  # this attempt has taken a chunk
+        self._sent: list[Any] | None = [] if keeps_sent else None
+        self._sent_bytes = 0
 
     def send(self, id: int, client: StageClient) -> None:
-        waiting, before = self.stream.waiting, client.codec.encoded_bytes
-        while waiting:
-            client.send(InputChunks(id, [piece := waiting.popleft()], False))
+        before = client.codec.encoded_bytes
+        while self.unsent:
+            chunk = self.unsent.popleft()
+            client.send(InputChunks(id, [chunk], False))
             if self._sent is not None:
-                self._sent.append(piece)
-        if self.stream.ended:
+                self._sent.append(chunk)
+        if self.ended:
             client.send(InputChunks(id, [], True))
-        self._bytes += client.codec.encoded_bytes - before
-        if self._bytes > MAX_REPLAY_BYTES:
+        self._sent_bytes += client.codec.encoded_bytes - before
+        if self._sent_bytes > MAX_REPLAY_BYTES:
             self._sent = None
 
+    def rewind(self) -> bool:
+        """Prepare to send all chunks again. Return False if they were too large to keep."""
+        if self._sent is None:
+            return False
+        self.unsent.extendleft(reversed(self._sent))
+        self._sent, self._sent_bytes = [], 0
+        return True
 
-class StageRequest(Struct, eq=False):
-    visitor: Visitor
-    inputs: dict[str, Any]
-    params: dict[str, Any]
-    stream: bool
-    priority: int
-    keep_items: bool
+
+class StageRequest(Struct, eq=False, kw_only=True):
+    """A request submitted to one stage. Keeps the inputs and the stream position, so that it can
+    be submitted again if the replica dies."""
+
+    owner: Owner
+    stage: str
+    item: int | None = None  # its index in a map
+    message: Submit
     arrived: float
-    timed: bool = False  # its steps are wanted, even with no span
-    followed: bool = False
     id: int = field(default_factory=ids.__next__)
-    waited: float = 0.0
-    hint: Hashable = None
+    is_hook: bool = False
+    timer: asyncio.TimerHandle | None = None
+    span: Span | None = None
+    input: InputBuffer | None = None
+    batch_hint: Hashable = None
+
+    # The current attempt.
     replica: "Replica | None" = None
-    victims: tuple["Replica", ...] = ()  # the replicas that died with it on board
+    queue_s: float = 0.0
+    epoch: int = 0  # of the stage's model, when the request was sent
+    first_step_reported: bool = False
+
+    # What a later attempt needs.
+    victims: tuple["Replica", ...] = ()  # the replicas that died while they held the request
+    crowd: int = 0  # as in Submit
     mark: Mark | None = None
     tokens: list[int] = []
     credit: int = 0
-    span: Span | None = None
-    stepped: bool = False  # one of them has been reported
-    epoch: int = 0  # of the stage, when it was last sent
-    piped: bool = False
-    output_wanted: bool = True
-    supply: Supply | None = None
-    tenant: str | None = None
-    cache_salt: str | None = None
-    crowd: int = 0  # as in Submit
-    owner: Owner | None = None
-    is_item: bool = False  # of an `each` map
-    shared: SharedArguments | None = None  # what it has in common with the map's other items
 
     @property
-    def paused(self) -> bool:
+    def priority(self) -> int:
+        return self.message.priority
+
+    @property
+    def window_is_full(self) -> bool:
         return self.mark is not None and self.mark.cost - self.credit >= STREAM_WINDOW
 
     @property
     def has_started(self) -> bool:
-        """Whether its stage is known to have given it a place in the batch."""
-        return self.mark is not None or (self.supply is not None and self.supply.stream.started)
+        """Whether the stage is known to have given the request a batch slot."""
+        return self.mark is not None or (self.input is not None and self.input.taken)
 
     def submit(self) -> Submit:
-        resume = None if self.mark is None else Resume(self.mark, self.tokens, self.credit)
-        inputs, params = self.inputs, self.params
-        if self.shared:
-            inputs, params = inputs | self.shared.inputs, params | self.shared.params
-        return Submit(
-            self.id, inputs, params, self.stream, self.priority, self.keep_items, resume,
-            self.timed or self.span is not None, self.followed, self.piped, self.output_wanted,
-            self.supply.input if self.supply else None, self.tenant, self.cache_salt, self.crowd,
-        )  # fmt: skip
+        """Return the message that starts the next attempt."""
+        return structs.replace(
+            self.message,
+            id=self.id,
+            resume=self.mark and Resume(self.mark, self.tokens, self.credit),
+            timed=self.message.timed or self.span is not None,
+            crowd=self.crowd,
+        )
+
+    def grant_credit(self, cost: int) -> None:
+        """Note that the events up to `cost` have been read. The stage is told every half window."""
+        if cost - self.credit >= STREAM_WINDOW // 2:
+            self.credit = cost
+            if self.replica is not None:
+                self.replica.client.send(Credit(self.id, cost))
+
+    def end(self, outcome: str) -> None:
+        if self.timer:
+            self.timer.cancel()
+        if self.span:
+            self.span.end(outcome)

@@ -1,73 +1,95 @@
-"""Lets only so many requests into the graph, so that one stage's outputs cannot pile up in front
-of a slower one. A limit for each stage could deadlock two branches; one for the graph cannot."""
+"""Admission control: which requests the pipeline accepts, and when each one may start."""
 
-from collections import defaultdict
+import asyncio
+from collections import Counter
 
-from ...stages.queue import FairQueue, TenantShares
+from ...stages.queue import FairQueue, Tenant, TenantShares
 from .runner import RequestRunner
 
 
 class Admission:
-    def __init__(self, max_active: int | None) -> None:
+    """Holds up to `max_requests`, and lets up to `max_active` of them into the graph at once.
+
+    The second limit keeps one stage's outputs from piling up in front of a slower stage. It applies
+    to the whole graph, because a limit for each stage could deadlock two branches."""
+
+    def __init__(self, max_requests: int, max_active: int | None) -> None:
+        self.requests: dict[str, RequestRunner] = {}  # queued or active, by id
+        self.changed = asyncio.Event()  # set whenever a request ends
+        self._max_requests = max_requests
         self._max_active = max_active
         self._limit = 0
-        self._shares = TenantShares()  # of those inside
-        self._line: FairQueue[RequestRunner] = FairQueue(self._shares)
-        self._inside: set[RequestRunner] = set()
-        self._priorities: defaultdict[int, int] = defaultdict(int)  # of those inside
+        self._accepted_shares = TenantShares()
+        self._active_shares = TenantShares()
+        self._queue: FairQueue[RequestRunner] = FairQueue(self._active_shares)
+        self._active: set[RequestRunner] = set()
+        self._active_priorities: Counter[int] = Counter()
         self._admitting = False
 
     def __len__(self) -> int:
-        """The requests that wait."""
-        return len(self._line)
+        """Return the number of queued requests."""
+        return len(self._queue)
 
     def resize(self, capacity: int) -> None:
+        """Follow the stages' total number of batch slots, unless `max_active` is set."""
         self._limit = self._max_active or 2 * capacity
         self._admit()
 
-    def arrive(self, flight: RequestRunner) -> None:
-        if len(self._inside) < self._limit and not self._line.size:
-            self._let_in(flight)
+    def has_room(self, tenant: Tenant) -> bool:
+        limit = self._max_requests
+        return len(self.requests) < limit or self._accepted_shares.gets_spare(tenant, limit)
+
+    def add(self, runner: RequestRunner) -> None:
+        self.requests[runner.request.id] = runner
+        self._accepted_shares.take(runner.tenant)
+        if len(self._active) < self._limit and not self._queue.size:
+            self._start(runner)
         else:
-            self._line.add(flight.number, flight, flight.priority, flight.tenant)
+            self._queue.add(runner.number, runner, runner.priority, runner.tenant)
             self._admit()
 
-    def leave(self, flight: RequestRunner) -> None:
-        if flight in self._inside:
-            self._inside.remove(flight)
-            self._priorities[flight.priority] -= 1
-            self._shares.release(flight.tenant)
+    def remove(self, runner: RequestRunner) -> None:
+        """Forget a request that has ended, and start the next."""
+        del self.requests[runner.request.id]
+        self._accepted_shares.release(runner.tenant)
+        self.changed.set()
+        if runner in self._active:
+            self._active.remove(runner)
+            self._active_priorities[runner.priority] -= 1
+            self._active_shares.release(runner.tenant)
         else:
-            self._line.discard(flight.number, flight.priority, flight.tenant)
-        if self._line.size:
+            self._queue.discard(runner.number, runner.priority, runner.tenant)
+        if self._queue.size:
             self._admit()
 
     def close(self) -> None:
-        self._line = FairQueue()
+        """Start no more of the queued requests."""
+        self._queue = FairQueue()
 
     def _admit(self) -> None:
-        if self._admitting:  # a flight may end as it starts
+        if self._admitting:  # a request can end as it starts, which comes back here
             return
         self._admitting = True
         try:
-            while self._line.size and self._has_room():
-                self._let_in(self._line.pop())
+            while self._queue.size and self._may_start_next():
+                self._start(self._queue.pop())
         finally:
             self._admitting = False
 
-    def _let_in(self, flight: RequestRunner) -> None:
-        self._inside.add(flight)
-        self._priorities[flight.priority] += 1
-        self._shares.take(flight.tenant)
-        flight.start()
+    def _start(self, runner: RequestRunner) -> None:
+        self._active.add(runner)
+        self._active_priorities[runner.priority] += 1
+        self._active_shares.take(runner.tenant)
+        runner.start()
 
-    def _has_room(self) -> bool:
-        if len(self._inside) < self._limit:
+    def _may_start_next(self) -> bool:
+        """The default limit may be exceeded, up to twice, for a request that outranks an active
+        one or whose tenant is short of its share."""
+        if len(self._active) < self._limit:
             return True
-        if self._max_active is not None or len(self._inside) >= 2 * self._limit:
+        if self._max_active is not None or len(self._active) >= 2 * self._limit:
             return False
-        first = self._line.first()
-        if self._shares.gets_spare(first.tenant, self._limit):
+        first = self._queue.first()
+        if self._active_shares.gets_spare(first.tenant, self._limit):
             return True
-        lowest = min([priority for priority, count in self._priorities.items() if count])
-        return first.priority > lowest
+        return first.priority > min([p for p, count in self._active_priorities.items() if count])

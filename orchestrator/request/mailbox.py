@@ -1,4 +1,4 @@
-"""Hands what callbacks produce to one task that iterates."""
+"""A queue from callbacks to one task that iterates over it."""
 
 import asyncio
 from collections import deque
@@ -9,7 +9,8 @@ T = TypeVar("T")
 
 
 class Mailbox(Generic[T]):
-    """A cancelled receive loses nothing. After `close`, what is left still comes, then the end."""
+    """An async iterator over the items put into it. A cancelled `anext` loses no item, and after
+    `close` the remaining items still come."""
 
     def __init__(self) -> None:
         self._items: deque[tuple[T, Callable[[], None] | None]] = deque()
@@ -18,13 +19,19 @@ class Mailbox(Generic[T]):
         self._error: BaseException | None = None
 
     def put(self, item: T, on_take: Callable[[], None] | None = None) -> None:
-        """`on_take` is how a producer learns that there is room for more."""
+        """Add an item. `on_take` is called when the reader takes it, which makes room for more."""
         self._items.append((item, on_take))
         self._changed.set()
 
     def close(self, error: BaseException | None = None) -> None:
         self._closed, self._error = True, error
         self._changed.set()
+
+    def finish(self, last: T | BaseException) -> None:
+        """Close the mailbox with a last item, or with an error for the reader to raise."""
+        if not isinstance(last, BaseException):
+            self.put(last)
+        self.close(last if isinstance(last, BaseException) else None)
 
     def __aiter__(self) -> Self:
         return self

@@ -1,72 +1,89 @@
-"""Feeds an iterable of requests into a pipeline, a bounded number at a time."""
+"""`generate_many`: submits an iterable of requests, a bounded number at a time."""
 
 import asyncio
 import itertools
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
 from functools import partial
 
-from ..faults import reported
+import anyio
+from msgspec import structs
+
+from ..pool.faults import reported
 from ..results import Inputs, Outcome, Request
 from .mailbox import Mailbox
 from .runner import RequestRunner
 
-Item = Inputs | Request
-Requests = Iterable[Item] | AsyncIterable[Item]
+Requests = Iterable[Inputs | Request] | AsyncIterable[Inputs | Request]
 
 
-class Feed:
-    def __init__(
-        self,
-        launch: Callable[[Item, Callable[[Outcome], None]], RequestRunner],
-        wait_for_room: Callable[[Item], Awaitable[None]],
-        concurrency: int,
-    ) -> None:
-        self._launch = launch
-        self._wait_for_room = wait_for_room
-        self._places = asyncio.Semaphore(concurrency)  # one comes free when an outcome is taken
-        self._flights: dict[int, RequestRunner | None] = {}
-        self._idle = asyncio.Event()
-        self.outcomes: Mailbox[tuple[int, Outcome]] = Mailbox()
+@asynccontextmanager
+async def submit_many(
+    requests: Requests,
+    defaults: Request,
+    *,
+    concurrency: int,
+    submit: Callable[[Request, Callable[[Outcome], None]], RequestRunner],
+    wait_for_room: Callable[[str | None], Awaitable[None]],
+) -> AsyncIterator[Mailbox[tuple[int, Outcome]]]:
+    """Yield each request's index and outcome as it ends. Leaving the block aborts the rest.
 
-    async def run(self, requests: Requests) -> None:
-        failure = None
+    `defaults` has the settings for requests that lack their own."""
+    outcomes: Mailbox[tuple[int, Outcome]] = Mailbox()
+    slots = asyncio.Semaphore(concurrency)  # a slot is freed when the caller takes an outcome
+    running: dict[int, RequestRunner | None] = {}
+    idle = asyncio.Event()
+    settings = {
+        k: v for k, v in structs.asdict(defaults).items() if k != "inputs" and v is not None
+    }
+
+    def on_end(index: int, outcome: Outcome) -> None:
+        del running[index]
+        outcomes.put((index, outcome), slots.release)
+        if not running:
+            idle.set()
+
+    def start(index: int, request: Request) -> None:
+        running[index] = None  # the request may end before `submit` returns
+        idle.clear()
         try:
-            indices = itertools.count()
-            await self._places.acquire()
-            async for item in _each(requests):
-                await self._wait_for_room(item)
-                self._start(next(indices), item)
-                await self._places.acquire()
-        except Exception as error:  # raised to the caller after the outcomes before it
-            failure = error
-        if self._flights:
-            await self._idle.wait()
-        self.outcomes.close(failure)
-
-    def _start(self, index: int, item: Item) -> None:
-        self._flights[index] = None  # it may end before `launch` returns
-        self._idle.clear()
-        try:
-            flight = self._launch(item, partial(self._on_end, index))
+            runner = submit(request, partial(on_end, index))
         except Exception as error:
-            self._on_end(index, reported(error))
+            on_end(index, reported(error))
         else:
-            if index in self._flights:
-                self._flights[index] = flight
+            if index in running:
+                running[index] = runner
 
-    def _on_end(self, index: int, outcome: Outcome) -> None:
-        del self._flights[index]
-        self.outcomes.put((index, outcome), self._places.release)
-        if not self._flights:
-            self._idle.set()
+    async def feed() -> None:
+        failure, indices = None, itertools.count()
+        try:
+            await slots.acquire()
+            async for item in _iterate(requests):
+                own = item if isinstance(item, Request) else Request(item)
+                unset = {k: v for k, v in settings.items() if getattr(own, k) is None}
+                await wait_for_room(own.tenant if isinstance(own.tenant, str) else defaults.tenant)
+                start(next(indices), structs.replace(own, **unset))
+                await slots.acquire()
+        except Exception as error:  # the caller gets it after the outcomes of earlier requests
+            failure = error
+        if running:
+            await idle.wait()
+        outcomes.close(failure)
 
-    def abort(self) -> None:
-        for flight in filter(None, list(self._flights.values())):
-            flight.abort()
-        self.outcomes.close()
+    # A task group would wrap the caller's own errors in an ExceptionGroup.
+    feeder = asyncio.create_task(feed())
+    try:
+        yield outcomes
+    finally:
+        feeder.cancel()
+        for runner in filter(None, list(running.values())):
+            runner.abort()
+        outcomes.close()
+        with anyio.CancelScope(shield=True):
+            await asyncio.wait([feeder])
 
 
-async def _each(requests: Requests) -> AsyncIterator[Item]:
+async def _iterate(requests: Requests) -> AsyncIterator[Inputs | Request]:
     if isinstance(requests, AsyncIterable):
         async for item in requests:
             yield item

@@ -1,10 +1,9 @@
-"""A stage with `each`: one visit for each item, side by side, and gathered in order."""
+"""The node of a stage with `each`, which runs once for every item of a list or a stream."""
 
-import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import structs
 
@@ -12,208 +11,166 @@ from ...stages.options.common import MAX_SEED
 from ...transport.errors import OmniError, copy_of
 from ...transport.messages import STREAM_WINDOW, Chunk, Done, StageEvent, StageStats, TextDelta
 from ...transport.values.copying import size_of
-from ..pool.pool import StagePool
-from ..pool.shared_arguments import SharedArguments
-from ..pool.stage_request import StageRequest
 from ..results import ItemDone
-from .streams import OnRead, Pieces
+from .actions import Ack, BeginMap, Cancel, EndMap, Pause
+from .nodes import Node, Parent, StageView, Values
+from .streams import Stream
 
-if TYPE_CHECKING:
-    from .runner import RequestRunner
 
-
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True)
 class _Item:
-    spread: "MapNode"
-    index: int
-    visit: StageRequest | None = None
-    held: list[tuple[StageEvent, OnRead | None]] = field(default_factory=list)
+    """An item that has been submitted, and whose output has not been published yet."""
+
+    held: list[tuple[StageEvent, Ack | None]] = field(default_factory=list)
     done: Done | None = None
     output: Any = None
 
-    def on_event(self, name: str, event: StageEvent, on_read: OnRead | None) -> None:
-        self.spread.on_event(self, structs.replace(event, item=self.index), on_read)
 
-    def on_done(self, name: str, done: Done) -> None:
-        self.spread.on_done(self, done)
+class MapNode(Node):
+    """Sends each item to the stage as its own request, and publishes the outputs in order.
 
-    def on_error(self, name: str, error: OmniError) -> None:
-        self.spread.on_error(self, error)
-
-
-class MapNode:
-    """`pieces` are the items: each the value of the input `streamed`, or else a dict of inputs."""
+    At most twice the stage's capacity are under way or unused at once. That keeps the stage's
+    batches full, and a long list cannot starve other requests. The items are `items`, each a
+    mapping of inputs, or the chunks of a stream. Unless `keeps_outputs`, nothing reads the gathered
+    list, so an output is dropped once it is published."""
 
     def __init__(
         self,
-        flight: "RequestRunner",
-        stage: StagePool,
-        inputs: dict[str, Any],
-        params: dict[str, Any],
-        pieces: Pieces,
-        streamed: str | None,
-        keep: bool,
+        parent: Parent,
+        stage: StageView,
+        inputs: Values,
+        params: Values,
+        *,
+        items: list[Values] | Stream,
+        keeps_outputs: bool,
+        has_listener: bool,
     ) -> None:
-        self._flight = flight
-        self._stage = stage
-        self._inputs = inputs
-        self._params = params
-        self._pieces = pieces
-        self._streamed = streamed
-        self._outputs: list[Any] | None = [] if keep else None
-        self._open: deque[_Item] = deque()  # begun, and not yet handed on
-        self._begun = self._read = 0
-        self._unread_bytes = 0  # of outputs that only the caller's unread events keep in memory
-        self._shared: SharedArguments | None = None
-        self._stats: StageStats | None = None
-        self._settled: dict[str, Any] = {}
-        self._pumping = self._over = False
+        super().__init__(parent, stage.name, inputs, params)
+        self._view = stage
+        self._stream = items if isinstance(items, Stream) else None
+        self._waiting = items.chunks if isinstance(items, Stream) else deque(items)
+        self._outputs: list[Any] | None = [] if keeps_outputs else None
+        self._has_listener = has_listener
+        self._open: dict[int | None, _Item] = {}
+        self._submitted = self._published = self._used = 0
+        self._unread_bytes = 0  # of the outputs that only the caller's unread events keep alive
+        self._stats = StageStats(0, 0, 0, 0)
+        self._settled_params: Values = {}
+        self._advancing = self._ended = False
 
-    @property
-    def paused(self) -> bool:
-        """Whether it waits for the caller to read."""
-        requests = (item.visit for item in self._open if item.visit)
-        held_back = self._unread_bytes >= STREAM_WINDOW and bool(self._pieces.waiting)
-        return held_back or any(map(self._stage.is_paused, requests))
+    def start(self) -> None:
+        self.feed()
 
-    def pump(self) -> None:
-        """Hands on what is next in order, and begins what there is room for."""
-        if self._pumping:  # a reader, or a visit that fails at once, comes back here
+    def feed(self) -> None:
+        """Publish the items that are next in order, and submit those that there is room for."""
+        if self._advancing:  # publishing an item can acknowledge it at once, which comes back here
             return
-        self._pumping = True
-        try:
-            while not self._over and (self._hand_on() or self._begin()):
-                pass
-            if not (self._over or self._open or self._pieces.waiting) and self._pieces.ended:
-                self._end()
-                stats = self._stats or StageStats(0, 0, 0, 0)
-                self._flight.on_gathered(self._stage.name, self._outputs, stats, self._settled)
-        except Exception as error:
-            self._flight.crash(error)
-        finally:
-            self._pumping = False
+        self._advancing = True
+        while not self._ended and (self._publish_next() or self._submit_next()):
+            pass
+        self._advancing = False
+        more_may_come = self._stream is not None and not self._stream.ended
+        if not (self._ended or self._open or self._waiting or more_may_come):
+            self.cancel("done")
+            self.parent.complete(self.stage, self._outputs, self._stats, self._settled_params)
 
-    def _begin(self) -> bool:
-        # So many keep its batches full, and a long list does not go before all other requests.
-        if not self._pieces.waiting or self._begun - self._read >= 2 * self._stage.capacity:
+    def _submit_next(self) -> bool:
+        index = self._submitted
+        self.paused = bool(self._waiting) and self._unread_bytes >= STREAM_WINDOW
+        if not self._waiting or index - self._used >= 2 * self._view.capacity:
             return False
-        if self._unread_bytes >= STREAM_WINDOW:
-            self._flight.on_pause(self._stage.name)
+        if self.paused:
+            self.parent.act(Pause(self.stage))
             return False
-        piece = self._pieces.waiting.popleft()
-        own = {self._streamed: piece} if self._streamed else piece
-        inputs, params = self._inputs | own, dict(self._params)
-        if self._stage.options.seeded and own.get("seed") is None:
-            _shift_seed(inputs, params, self._begun)
-        if self._shared is None:
-            common = {name: value for name, value in self._inputs.items() if name not in own}
-            self._shared = SharedArguments(common, self._params)
-        self._open.append(item := _Item(self, self._begun))
-        self._begun += 1
-        item.visit = self._flight.visit_for(self._stage.name, item, inputs, params)
-        item.visit.is_item = True
-        if self._shared.inputs or self._shared.params:
-            item.visit.shared = self._shared
-        self._stage.submit(item.visit)
+        item = self._waiting.popleft()
+        own = {self._stream.input: item} if self._stream else item
+        if not index:
+            common = {name: value for name, value in self.inputs.items() if name not in own}
+            self.parent.act(BeginMap(self.stage, common, self.params))
+        inputs, params = self.inputs | own, dict(self.params)
+        if self._view.options.seeded and own.get("seed") is None:
+            _shift_seed(inputs, params, index)
+        self._open[index] = _Item()
+        self._submitted += 1
+        self.parent.submit(self.stage, index, inputs, params)
         return True
 
-    def _hand_on(self) -> bool:
-        if not self._open:
+    def _publish_next(self) -> bool:
+        index = self._published
+        if (item := self._open.get(index)) is None:
             return False
-        item, name = self._open[0], self._stage.name
         held, item.held = item.held, []
-        for event, on_read in held:
-            self._flight.tell(name, event, on_read)
-        if item.done is None or self._over:
+        for event, ack in held:
+            self.parent.show(self.stage, event, ack)
+        if item.done is None or self._ended:
             return False
-        self._open.popleft()
+        del self._open[index]
+        self._published += 1
         on_shown = None
         if self._outputs is not None:
             self._outputs.append(item.output)
-        elif self._flight.has_listener:
-            self._unread_bytes += (size := size_of(item.output))
+        elif self._has_listener:
+            size = size_of(item.output)
+            self._unread_bytes += size
             on_shown = partial(self._on_shown, size)
         self._stats = _summed(self._stats, item.done.stats)
-        self._settled = self._settled or item.done.params
-        done = ItemDone(name, item.index, item.output)
-        self._flight.on_item(done, item.done.warnings, self._on_read, on_shown)
+        self._settled_params = self._settled_params or item.done.params
+        done = ItemDone(self.stage, index, item.output)
+        self.parent.publish_item(done, item.done.warnings, self._on_used, on_shown)
         return True
 
     def _on_shown(self, size: int) -> None:
         self._unread_bytes -= size
-        self._flight.read_at = time.monotonic()
-        self.pump()
+        self.feed()
 
-    def _on_read(self) -> None:
-        self._read += 1
-        self._pieces.used(self._read)
-        self.pump()
+    def _on_used(self) -> None:
+        self._used += 1
+        if self._stream:
+            self._stream.on_used(self._used)
+        self.feed()
 
-    def on_event(self, item: _Item, event: StageEvent, on_read: OnRead | None) -> None:
-        """Text and chunks wait until the items before theirs are through."""
-        if item is self._open[0] or not (isinstance(event, TextDelta | Chunk) or item.held):
-            self._flight.tell(self._stage.name, event, on_read)
+    def on_event(self, item: int | None, event: StageEvent, ack: Ack | None) -> None:
+        """Hold an item's text and chunks back until the items before it are published."""
+        event, held = structs.replace(event, item=item), self._open[item].held
+        if item != self._published and (held or isinstance(event, TextDelta | Chunk)):
+            held.append((event, ack))
         else:
-            item.held.append((event, on_read))
+            self.parent.show(self.stage, event, ack)
 
-    def on_done(self, item: _Item, done: Done) -> None:
-        try:
-            item.output = self._stage.output(done)
-        except OmniError as error:
-            self.on_error(item, error)
-            return
-        self._leave(item, "done")
-        item.done = done
-        self.pump()
+    def on_done(self, item: int | None, output: Any, done: Done) -> None:
+        self._open[item].output, self._open[item].done = output, done
+        self.feed()
 
-    def on_error(self, item: _Item, error: OmniError) -> None:
-        self._leave(item, type(error).__name__)
-        self.cancel()
-        self._flight.on_error(self._stage.name, copy_of(error, f"item {item.index}: {error}"))
+    def on_error(self, item: int | None, error: OmniError) -> None:
+        self.parent.fail_stage(self.stage, copy_of(error, f"item {item}: {error}"))
 
-    def _leave(self, item: _Item, outcome: str) -> None:
-        if item.visit and item.visit.span:
-            item.visit.span.end(outcome)
-        item.visit = None
-
-    def _end(self) -> None:
-        self._over = True
-        self._stage.end_map(self._flight)
-        if self._shared:
-            self._shared.close()
-
-    def cancel(self) -> None:
-        self._end()
+    def cancel(self, outcome: str) -> None:
+        self._ended = True
         while self._open:
-            item = self._open.pop()
-            if item.visit:
-                self._stage.cancel(item.visit)
-                self._leave(item, "Aborted")
+            self.parent.act(Cancel(self.stage, self._open.popitem()[0], outcome))
+        self.parent.act(EndMap(self.stage))
 
 
-def _shift_seed(inputs: dict[str, Any], params: dict[str, Any], index: int) -> None:
-    """Items differ as the outputs of `n` do, and no two outputs share a seed."""
-    home = inputs if "seed" in inputs else params
-    count = (params | inputs).get("n")
-    if type(home["seed"]) is int and 0 <= home["seed"] <= MAX_SEED:  # or the stage refuses it
+def _shift_seed(inputs: Values, params: Values, index: int) -> None:
+    """Give an item its own seed, such that no two of the `n` outputs of any items share one."""
+    holder = inputs if "seed" in inputs else params
+    seed, count = holder["seed"], (params | inputs).get("n")
+    if type(seed) is int and 0 <= seed <= MAX_SEED:  # the stage refuses any other seed
         stride = count if type(count) is int else 1
-        home["seed"] = (home["seed"] + index * stride) % (MAX_SEED + 1)
+        holder["seed"] = (seed + index * stride) % (MAX_SEED + 1)
 
 
-def _summed(total: StageStats | None, more: StageStats) -> StageStats:
-    if total is None:
-        return more
-
-    def added(a: dict[str, Any] | None, b: dict[str, Any] | None) -> dict[str, Any] | None:
+def _summed(total: StageStats, more: StageStats) -> StageStats:
+    def added(a: Values | None, b: Values | None) -> Values | None:
         counter = Counter(a)
         counter.update(b)
         return dict(counter) or None
 
     return StageStats(
-        total.queue_s + more.queue_s,
-        total.run_s + more.run_s,
-        max(total.largest_batch, more.largest_batch),
-        max(total.peak_memory_mb, more.peak_memory_mb),
-        added(total.seconds, more.seconds),
-        added(total.counts, more.counts),
+        queue_s=total.queue_s + more.queue_s,
+        run_s=total.run_s + more.run_s,
+        largest_batch=max(total.largest_batch, more.largest_batch),
+        peak_memory_mb=max(total.peak_memory_mb, more.peak_memory_mb),
+        seconds=added(total.seconds, more.seconds),
+        counts=added(total.counts, more.counts),
     )

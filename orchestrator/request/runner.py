@@ -1,528 +1,306 @@
-"""One request's way through the graph. All callbacks: a hand-off costs no task switch."""
+"""Performs the actions of one request's state machine, and feeds the outcomes back to it."""
 
 import asyncio
-import itertools
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sized
 from functools import partial
 from typing import Any, Protocol
 
-from msgspec import structs
-
 from ...stages.options.lora import AT_START, scales
-from ...transport.errors import Aborted, DeadlineExceeded, InvalidRequest, OmniError, StageError
-from ...transport.messages import Chunk, Done, StageEvent, StageStats
-from ...transport.values.copying import size_of, snapshot
+from ...transport.errors import Aborted, DeadlineExceeded, OmniError, StageError
+from ...transport.messages import Chunk, Done, StageEvent
+from ...transport.values.copying import snapshot
 from ...transport.values.references import opened
-from ..config.references import REQUEST
-from ..config.schema import Config
-from ..faults import reported
-from ..observe.timeline import Span, Timeline
-from ..pool.backlog import LEAST_COUNTED
-from ..pool.backpressure import StallTimers
+from ..config.arguments import CheckedRequest
+from ..pool.backpressure import StallTimers, is_blocked_by
+from ..pool.faults import reported
+from ..pool.hooks import hook_request
 from ..pool.pool import StagePool
-from ..pool.stage_request import StageRequest, Supply, Visitor
-from ..results import Event, ItemDone, Outcome, Result, StageDone
-from .conditions import Decider, Decision
-from .flow import Flow, after_all
-from .map import MapNode
-from .streams import OnRead, Pieces, Stream
+from ..pool.stage_request import StageRequest
+from ..results import ItemDone, Outcome, Result, StageDone
+from ..timeline import RequestTrace, Timeline
+from . import actions
+from .state import RequestState, Subscription
 
-OnEvent = Callable[[Event, OnRead | None], None]
-numbers = itertools.count()
+OnEvent = Callable[[Any, Callable[[], None] | None], None]
+"""Takes an event, and perhaps a function to call once the caller has read the event."""
 
 
-class Watch(Protocol):
-    """A caller that opens values itself, and hears when each stage begins and ends."""
+class Stages(Protocol):
+    """The parts of the running pipeline that a request uses."""
 
-    flight: "RequestRunner"
-    streamed: Collection[str]  # the stages whose events it wants
+    pools: dict[str, StagePool]
+    hooks: dict[str, StagePool]
+    timeline: Timeline | None
 
-    def on_begin(self, stage: str) -> None: ...
-    def on_leave(self, stage: str, error: OmniError | None) -> None: ...
+    @property
+    def admission(self) -> Sized: ...
 
 
 class RequestRunner:
-    """Runs the stages that have `params`. Ends exactly once: `on_end` gets its Result or error."""
+    """One request, from its submission until `on_end` gets its Result or its error, exactly once.
 
-    # Beyond 30 attributes, CPython would give each request a dict, which slows every access.
-    __slots__ = (
-        "_arrived", "_cache_salt", "_deciders", "_ended", "_flow", "_graph", "_keep_items",
-        "_moved", "_on_end", "_on_event", "_on_exit", "_outputs", "_params", "_running",
-        "_skipped", "_spans", "_stages", "_stalls", "_started", "_stats", "_timeline", "_timer",
-        "_values", "_waiting", "_warnings", "_watch", "id", "number", "priority", "read_at",
-        "seed", "tenant",
-    )  # fmt: skip
+    Everything happens in callbacks, so a hand-off between stages costs no task switch. Every event
+    passes through `_apply`, which turns any exception into this request's error."""
 
     def __init__(
         self,
-        id: str,
-        seed: int,
-        config: Config,
-        stages: Mapping[str, StagePool],
-        deciders: Mapping[str, Decider],
-        inputs: dict[str, Any],
-        params: dict[str, dict[str, Any]],
+        request: CheckedRequest,
+        stages: Stages,
+        *,
+        subscription: Subscription | None,
         on_event: OnEvent | None,
-        on_end: Callable[[Outcome], None],
-        outputs: Sequence[str],
-        timeout: float | None,
-        priority: int,
-        keep_items: bool,
-        timeline: Timeline | None = None,
-        watch: Watch | None = None,
-        tenant: str | None = None,
-        cache_salt: str | None = None,
+        on_end: Callable[["RequestRunner", Outcome], None],
     ) -> None:
-        self.id = id
-        self.number = next(numbers)
-        self.priority = priority
-        self.tenant = tenant
-        self._cache_salt = cache_salt
-        self._keep_items = keep_items
-        self._arrived = time.perf_counter()
-        self.seed = seed
-        self._graph = config.graph
-        self._stages = stages
-        self._deciders = deciders
-        self._params = params
-        self._outputs = outputs
-        self._on_event = on_event
-        self._watch = watch
-        if watch:
-            watch.flight = self
-        self._on_end: Callable[[Outcome], None] | None = on_end
-        self._values: dict[str, Any] = {REQUEST: inputs}
-        self._started = False
-        self._on_exit: tuple[Callable[[], None], ...] = ()  # called when the request ends
-        self._flow: Flow | None = None
-        self._stalls: StallTimers | None = None
+        self.request = request
+        self.number = request.number
+        self.priority = request.priority
+        self.tenant = request.tenant
         self.read_at = 0.0
-        self._moved: asyncio.Event | None = None  # for whoever waits until it has passed a stage
-        self._timeline = timeline if timeline and timeline.recording else None
-        self._spans: dict[str, Span] = {}
-        if self._timeline:
-            self._spans[REQUEST] = self._timeline.request(id, self._arrived)
-        self._timer: asyncio.TimerHandle | None = None
-        if timeout is not None:
-            late = DeadlineExceeded(f"request {self.id!r} did not finish within {timeout:g} s")
-            self._timer = asyncio.get_running_loop().call_later(timeout, self.fail, late)
-
-    # Into a stage.
+        self._stages = stages
+        self._subscription = subscription
+        self._resolves = not (subscription and subscription.observing)
+        self._on_event = on_event
+        self._on_end: Callable[[RequestRunner, Outcome], None] | None = on_end
+        self._arrived = time.perf_counter()
+        self._started = self._performing = False
+        self._crash: OmniError | None = None
+        self._stalls: StallTimers | None = None
+        self._progressed: asyncio.Event | None = None
+        self._trace: RequestTrace | None = None
+        self._deadline: asyncio.TimerHandle | None = None
+        if stages.timeline and stages.timeline.recording:
+            self._trace = RequestTrace(stages.timeline, request.id, self._arrived)
+        if (timeout := request.timeout) is not None:
+            late = DeadlineExceeded(f"request {request.id!r} did not finish within {timeout:g} s")
+            self._deadline = asyncio.get_running_loop().call_later(timeout, self.fail, late)
 
     def start(self) -> None:
-        """Until now it holds little: the garbage collector goes through all that wait."""
-        self._started, stages, params = True, self._stages, self._params
-        self._stats: dict[str, StageStats] = {}
-        self._warnings: list[str] = []
-        self._waiting = {*params}  # the stages that have not begun
-        self._running: dict[str, StageRequest | MapNode] = {}
-        self._ended = stages.keys() - params.keys() if len(params) < len(stages) else set()
-        self._skipped: list[str] = []
-        if self._graph.inflows:
-            self._flow = Flow(self._graph, self._on_more, self._break)
-        try:
-            for name in self._graph.roots:
-                self._begin(name)
-        except Exception as error:  # it may be another request's end that let this one in
-            self.crash(error)
-
-    def _begin(self, name: str) -> None:
-        """If its turn has come. A stream's reader waits for the first piece, so that it never
-        holds a place while its producer waits for one."""
-        graph = self._graph
-        if name not in self._waiting or not graph.waits[name] <= self._ended:
-            return
-        if name in graph.inflows and graph.inflows[name].reference.origin not in self._ended:
-            stream = self._stream_into(name)
-            if stream is None or not stream.waiting:
-                return
-        self._waiting.remove(name)
-        if self._skipped and graph.is_cut_off(name, self._skipped):
-            self._skip(name)
-            return
-        try:
-            inputs = graph.inputs(name, self._values)
-        except OmniError as error:
-            self.on_error(name, error)
-            return
-        if name in self._deciders:
-            decided = partial(self._on_decision, name, inputs)
-            if withdraw := self._deciders[name].decide(self._values, inputs, decided):
-                self._on_exit += (withdraw,)
-        else:
-            self._run(name, inputs, None)
-
-    def _on_decision(self, name: str, inputs: dict[str, Any], made: Decision | OmniError) -> None:
-        if self._on_end is None or name in self._ended:
-            return
-        try:
-            if isinstance(made, OmniError):
-                self.on_error(name, made)
-            elif made.runs:
-                self._run(name, inputs, made.items)
-            else:
-                self._skip(name)
-        except Exception as error:
-            self.crash(error)
-
-    def _skip(self, name: str) -> None:
-        self._skipped.append(name)
-        self._move_on(name)
-
-    def _run(self, name: str, inputs: dict[str, Any], items: list[dict[str, Any]] | None) -> None:
-        stage, params = self._stages[name], self._params[name]
-        if stage.options.seeded and inputs.get("seed") is None:
-            inputs.pop("seed", None)
-        given: Collection[str] = inputs
-        if self._flow and name in self._flow.streams:
-            given = [*inputs, self._graph.inflows[name].input]
-        if params:
-            for key in given:  # an input wins over a default
-                params.pop(key, None)
-            given = [*given, *params]
-        try:
-            stage.options.check_present(given, stage.signature)
-            if items is None and name in self._graph.mapped and not self._stream_into(name):
-                raise InvalidRequest(f"there is no {self._graph.inflows[name].edge.source}")
-        except InvalidRequest as error:
-            causes = "".join(f" ({warning})" for warning in self._warnings)
-            self.on_error(name, InvalidRequest(f"stage {name!r}: {error}{causes}", stage=name))
-            return
-        try:
-            stage.check_open(self.number, params)
-        except InvalidRequest as error:
-            self.on_error(name, error)
-            return
-        if self._watch:
-            self._watch.on_begin(name)
-        if self._flow or name in self._graph.mapped:
-            self._run_in_pieces(name, inputs, items)
-        else:
-            visit = self._running[name] = self.visit_for(name, self, inputs, params)
-            stage.submit(visit)
-
-    def _run_in_pieces(
-        self, name: str, inputs: dict[str, Any], items: list[dict[str, Any]] | None
-    ) -> None:
-        """It may read a stream, feed some, or run on each of many items."""
-        graph, stage, params = self._graph, self._stages[name], self._params[name]
-        stream = self._stream_into(name)
-        streamed = graph.inflows[name].input if stream else None
-        piped = False
-        for reader in graph.readers[name]:
-            if self._flow and reader in self._waiting:
-                self._flow.open(reader, partial(self._on_buffer, name))
-                piped = True
-        if name in graph.mapped:
-            keep = not (piped or stream) or name in self._outputs or self._is_awaited(name)
-            pieces = stream or Pieces(items or ())
-            spread = MapNode(self, stage, inputs, params, pieces, streamed, keep)
-            self._running[name] = spread
-            spread.pump()
-            return
-        visit = self._running[name] = self.visit_for(name, self, inputs, params)
-        if piped:
-            visit.stream = visit.piped = True
-            visit.output_wanted = name in self._outputs or self._is_awaited(name)
-        if stream and streamed:
-            visit.supply = Supply(streamed, stream, replays=stage.options.retries > 0)
-        stage.submit(visit)
-        if stream:  # from now on, no backlog holds this request back
-            for other in list(self._running):
-                self._stages[other].dispatch()
-
-    def visit_for(
-        self, name: str, visitor: Visitor, inputs: dict[str, Any], params: dict[str, Any]
-    ) -> StageRequest:
-        graph = self._graph
-        whole, stream = visitor is self, self._on_event is not None
-        if self._watch:
-            stream = name in self._watch.streamed
-        arrived = self._arrived if whole and not graph.before[name] else time.perf_counter()
-        keep_items = self._keep_items or not whole or self._is_awaited(name)
-        timed, followed = self._watch is not None, not self._ended.issuperset(graph.after[name])
-        visit = StageRequest(
-            visitor, inputs, params, stream, self.priority, keep_items, arrived, timed, followed
-        )
-        visit.owner, visit.tenant, visit.cache_salt = self, self.tenant, self._cache_salt
-        if self._timeline:
-            before = [self._spans[s] for s in graph.before[name] if s in self._spans]
-            after = before or [self._spans[REQUEST]]
-            visit.span = self._spans[name] = self._timeline.visit(name, visit.id, arrived, after)
-        return visit
-
-    def _is_awaited(self, name: str) -> bool:
-        """Whether a later stage reads its finished output, and not just its stream."""
-        graph = self._graph
-        return any(name in graph.waits[s] for s in graph.after[name] if s not in self._ended)
-
-    def _stream_into(self, name: str) -> Stream | None:
-        return self._flow.streams.get(name) if self._flow else None
-
-    # While it runs.
-
-    def on_event(self, name: str, event: StageEvent, on_read: OnRead | None) -> None:
-        if not (flow := self._flow) or not self._graph.readers[name]:
-            self.tell(name, event, on_read)
-            return
-        options = self._stages[name].options
-        shares = flow.shares_of_event(name, options, event)
-        waits = self._on_event is not None and options.waits_for_caller
-        on_read = after_all(len(shares) + waits, on_read)
-        self.tell(name, event, on_read if waits else None)
-        flow.put(shares, on_read)
-
-    def on_item(
-        self, done: ItemDone, warnings: list[str], on_read: OnRead, on_shown: OnRead | None
-    ) -> None:
-        """`on_read` is called once later stages have used the item, and `on_shown` once the caller
-        has taken its event."""
-        self._warnings += [f"item {done.item}: stage {done.stage!r}: {each}" for each in warnings]
-        if self._on_event:
-            self._show(done, on_shown)
-        if flow := self._flow:
-            shares = flow.shares_of_output(done.stage, done.output)
-            flow.put(shares, after_all(len(shares), on_read))
-        else:
-            on_read()
-
-    def tell(self, name: str, event: StageEvent, on_read: OnRead | None) -> None:
-        if self._on_event:
-            self._show(structs.replace(event, stage=name), on_read)
-
-    @property
-    def has_listener(self) -> bool:
-        return self._on_event is not None
-
-    def _show(
-        self, event: StageEvent | ItemDone | StageDone, on_read: OnRead | None = None
-    ) -> None:
-        followed = self._graph.after[event.stage] and not self._watch
-        if followed and isinstance(event, Chunk | ItemDone | StageDone):
-            event = snapshot(event)  # the caller may change it before a later stage has read it
-        shown = self._opened(event)
-        if self._on_event:
-            self._on_event(shown, on_read)
-
-    def _opened(self, value: Any) -> Any:
-        """For the caller. If that cannot be done, the request ends."""
-        if self._watch:
-            return value
-        try:
-            return opened(value)
-        except Exception as error:  # such as no descriptors or memory left
-            self._end(StageError(f"an output cannot be read: {type(error).__name__}: {error}"))
-            return {}
-
-    def _on_more(self, reader: str) -> None:
-        match self._running.get(reader):
-            case MapNode() as spread:
-                spread.pump()
-            case StageRequest() as visit:
-                self._stages[reader].supply(visit)
-            case None:
-                self._begin(reader)
-
-    # While it waits.
-
-    def on_pause(self, name: str) -> None:
-        if self._on_end is not None:
-            self._stalls = self._stalls or StallTimers(
-                self, self._is_paused, self._blocks_others, self._break
-            )
-            self._stalls.watch(name, self._stages[name].options.stall_timeout)
-
-    def _is_paused(self, name: str) -> bool:
-        match self._running.get(name):
-            case MapNode() as spread:
-                return spread.paused or self._overflows(name)
-            case StageRequest() as visit:
-                return self._stages[name].is_paused(visit)
-        return False
-
-    def _overflows(self, producer: str) -> bool:
-        streams = map(self._stream_into, self._graph.readers[producer])
-        return any(stream and stream.overflows for stream in streams)
-
-    def _blocks_others(self) -> bool:
-        return any(stage.is_blocked_by(self) for stage in self._stages.values())
-
-    def _on_buffer(self, producer: str, size: int) -> None:
-        if self._on_end is not None:
-            self._hold(producer, size)
-            if self._overflows(producer):
-                self.on_pause(producer)
-
-    def _hold(self, name: str, size: int) -> None:
-        """Count bytes of a stage's output in its backlog, at most until the request ends."""
-        stage = self._stages[name]
-        if self not in stage.backlog.holders:
-            self._on_exit += (partial(self._let_go, name),)
-        stage.backlog.add(self, size, sum(len(each.replicas) for each in self._stages.values()))
-        if size < 0:
-            stage.dispatch()
-
-    def _let_go(self, name: str) -> None:
-        if held := self._stages[name].backlog.holders.get(self):
-            self._hold(name, -held)
-
-    def waits_for_backlog(self) -> bool:
-        """False at the last stage, whose output leaves at once. False also with a stream under way,
-        whose ends hold capacity that the backlog's holders may need."""
-        streaming = self._flow and any(stream.live for stream in self._flow.streams.values())
-        return len(self._ended) + 1 < len(self._stages) and not streaming
-
-    # Out of a stage.
-
-    def on_done(self, name: str, done: Done) -> None:
-        for warning in done.warnings:
-            self._warnings.append(f"stage {name!r}: {warning}")
-        try:
-            output = self._stages[name].output(done)
-        except OmniError as error:
-            self.on_error(name, error)
-        else:
-            self.on_gathered(name, output, done.stats, done.params)
-
-    def on_gathered(
-        self, name: str, output: Any, stats: StageStats, params: dict[str, Any]
-    ) -> None:
-        self._values[name], self._stats[name] = output, stats
-        self._params[name] |= params
-        goes_on = len(self._ended) + 1 < len(self._stages) and self._on_end is not None
-        if goes_on and (size := size_of(output)) >= LEAST_COUNTED:
-            self._hold(name, size)
-        if self._on_event:
-            self._show(StageDone(name, output, stats, self._params[name]))
-        self._move_on(name)
-
-    def on_error(self, name: str, error: OmniError) -> None:
-        self._running.pop(name, None)
-        if name in self._spans:
-            self._spans[name].end(type(error).__name__)
-        if self._on_end is None:
-            return
-        try:
-            if self._stages[name].options.optional:
-                self._warnings.append(str(error))
-                self._move_on(name, error)
-                return
-            if self._watch:
-                self._watch.on_leave(name, error)
-            self.fail(error)
-        except Exception as unexpected:
-            self.crash(unexpected)
-
-    def _move_on(self, name: str, error: OmniError | None = None) -> None:
-        graph = self._graph
-        self._running.pop(name, None)
-        self._waiting.discard(name)
-        self._ended.add(name)
-        if self._watch and self._on_end:
-            self._watch.on_leave(name, error)
-        if name in self._spans:
-            self._spans[name].end("done")
-        if self._moved:
-            self._moved.set()
-        if self._flow:
-            self._end_streams(self._flow, name, error)
-        if len(self._ended) < len(self._stages):
-            for follower in graph.after[name]:
-                self._begin(follower)
-        elif self._on_end is not None:
-            outputs = {s: self._values[s] for s in self._outputs if s in self._values}
-            result = Result(
-                self.id, self.seed, outputs, self._stats, self._params, self._warnings,
-                self._skipped,
-            )  # fmt: skip
-            self._end(self._opened(result))
-
-    def _end_streams(self, flow: Flow, name: str, error: OmniError | None) -> None:
-        """Tells its readers, and stops a producer that was working for this stage alone."""
-        graph = self._graph
-        if error:
-            flow.fail(name, error)
-        else:
-            flow.end(name, None if name in graph.mapped else self._values.get(name))
-        if stream := flow.streams.pop(name, None):
-            producer = graph.inflows[name].reference.origin
-            unread = producer not in self._outputs and self._ended.issuperset(graph.after[producer])
-            if unread and producer in self._running:
-                self._cancel(producer)
-                self._move_on(producer)
-            stream.close()
-
-    def _break(self, name: str, error: OmniError) -> None:
-        self._cancel(name)
-        self.on_error(name, error)
-
-    def _cancel(self, name: str) -> None:
-        match self._running.pop(name, None):
-            case MapNode() as spread:
-                spread.cancel()
-            case StageRequest() as visit:
-                self._stages[name].cancel(visit)
-
-    # From outside.
-
-    async def passed(self, stage: str) -> None:
-        """Returns once it needs that stage no more."""
-        self._moved = self._moved or asyncio.Event()
-        while self._needs(stage):
-            self._moved.clear()
-            await self._moved.wait()
-
-    def _needs(self, stage: str) -> bool:
-        done = stage in self._ended if self._started else stage not in self._params
-        return self._on_end is not None and not done
-
-    def uses(self, stage: str, adapter: str) -> bool:
-        """As far as can be told before it gets there."""
-        if not self._needs(stage):
-            return False
-        known, _ = self._graph.foreseen(stage, self._values[REQUEST])
-        chosen = (self._params[stage] | known).get("lora")
-        return adapter == AT_START if chosen is None else adapter in scales(chosen)
+        """Start the root stages."""
+        # Created here, not in __init__, to keep queued requests cheap for the garbage collector.
+        self._state = RequestState(self.request, self._stages.pools, self._subscription)
+        self._running: dict[tuple[str, int | None], StageRequest] = {}
+        self._backlogs: set[StagePool] = set()
+        self._started = True
+        self._apply(self._state.start)
 
     def abort(self) -> None:
-        if self._on_end is not None:
-            self.fail(Aborted(f"request {self.id!r} was aborted"))
-
-    def crash(self, error: Exception) -> None:
-        """End the request for an exception in the orchestrator's own handling of it."""
-        self.fail(reported(error))
+        if self._on_end:
+            self.fail(Aborted(f"request {self.request.id!r} was aborted"))
 
     def fail(self, error: OmniError) -> None:
-        """Does nothing if the request has ended."""
-        error.outputs = self._opened({k: v for k, v in self._values.items() if k != REQUEST})
-        self._end(error)
+        """End the request with `error`, unless it has ended."""
+        if self._started:
+            self._apply(self._state.fail, error)
+        else:
+            self._finish(error)
 
-    def _end(self, outcome: Outcome) -> None:
-        on_end, self._on_end = self._on_end, None
+    # Events from the stage pools. `Owner` in pool/stage_request.py describes them.
+
+    def on_event(self, source: StageRequest, event: StageEvent, cost: int) -> None:
+        self._apply(self._state.on_event, source.stage, source.item, event, cost)
+
+    def on_done(self, source: StageRequest, output: Any, done: Done) -> None:
+        self._forget(source.stage, source.item, "done")
+        self._apply(self._state.on_done, source.stage, source.item, output, done)
+
+    def on_error(self, source: StageRequest, error: OmniError) -> None:
+        self._forget(source.stage, source.item, type(error).__name__)
+        self._apply(self._state.on_error, source.stage, source.item, error)
+
+    def on_taken(self, source: StageRequest, count: int) -> None:
+        self.read_at = time.monotonic()
+        self._apply(self._state.on_taken, source.stage, count)
+
+    def on_requeued(self, source: StageRequest) -> None:
+        self._apply(self._state.on_requeued, source.stage)
+
+    def on_pause(self, stage: str) -> None:
+        self._apply(self._state.act, actions.Pause(stage))
+
+    def waits_for_backlog(self) -> bool:
+        return self._state.waits_for_backlog()
+
+    # Actions.
+
+    def _apply(self, event: Callable[..., None], *args: Any) -> None:
+        """Give the state one event, and perform the actions that follow from it.
+
+        An action can cause another event at once, as when a stage is down. The state takes that
+        event, and the outer call performs its actions, so that actions keep their order."""
+        pending, outermost = self._state.actions, not self._performing
+        self._performing = True
+        try:
+            event(*args)
+        except Exception as error:
+            self._on_crash(error)
+        while outermost and pending:
+            try:
+                self._perform(pending.popleft())
+            except Exception as error:
+                self._on_crash(error)
+        self._performing = not outermost
+        if self._progressed:
+            self._progressed.set()
+
+    def _on_crash(self, error: Exception) -> None:
+        self._crash = reported(error)
+        self._state.fail(self._crash)
+
+    def _perform(self, action: actions.Action) -> None:
+        pools = self._stages.pools
+        match action:
+            case actions.Submit():
+                self._submit(action)
+            case actions.Finish():
+                self._finish(action.outcome)
+            case actions.Emit():
+                self._emit(action)
+            case actions.Credit(stage, item, cost):
+                self.read_at = time.monotonic()
+                if running := self._running.get((stage, item)):
+                    running.grant_credit(cost)
+            case actions.Feed(stage, chunks, ended) if (stage, None) in self._running:
+                pools[stage].feed(self._running[stage, None], chunks, ended)
+            case actions.Cancel(stage, item, outcome):
+                if running := self._forget(stage, item, outcome):
+                    (self._stages.hooks if running.is_hook else pools)[stage].cancel(running)
+            case actions.CallHook(stage, option, value) if stage in self._state.nodes:
+                hooks = self._stages.hooks[stage]
+                call = hook_request(self, pools[stage], hooks, {"option": option, "value": value})
+                self._running[stage, None] = call
+                hooks.submit(call)
+            case actions.BeginMap(stage, inputs, params):
+                pools[stage].maps.begin(self, inputs, params)
+            case actions.EndMap(stage):
+                pools[stage].maps.end(self)
+            case actions.Hold(stage, size):
+                self._hold(pools[stage], size)
+            case actions.Pause(stage):
+                self._stalls = self._stalls or StallTimers(self._apply, self._check_stall)
+                self.read_at = time.monotonic()
+                self._stalls.start(stage, pools[stage].options.stall_timeout)
+
+    def _submit(self, action: actions.Submit) -> None:
+        stage, item, pools = action.stage, action.item, self._stages.pools
+        if stage not in self._state.nodes:  # an earlier action has led to the stage's end
+            return
+        before = self.request.config.graph.before[stage]
+        arrived = self._arrived if item is None and not before else time.perf_counter()
+        running = self._running[stage, item] = StageRequest(
+            owner=self, stage=stage, item=item, message=action.message, arrived=arrived
+        )
+        if self._trace:
+            running.span = self._trace.add(stage, running.id, arrived, before)
+        pools[stage].submit(running)
+        if action.message.inlet:  # a stream is under way, so no backlog holds this request back now
+            for other in list(self._state.nodes):
+                pools[other].dispatch()
+
+    def _forget(self, stage: str, item: int | None, outcome: str) -> StageRequest | None:
+        if running := self._running.pop((stage, item), None):
+            running.end(outcome)
+        return running
+
+    def _emit(self, action: actions.Emit) -> None:
+        assert self._on_event is not None
+        event = action.event
+        if self._resolves:
+            after = self.request.config.graph.after
+            if isinstance(event, Chunk | ItemDone | StageDone) and after[event.stage]:
+                event = snapshot(event)  # the caller may change it before a later stage reads it
+            event = _resolved(event)
+        self._on_event(event, partial(self._on_read, action.ack) if action.ack else None)
+
+    def _on_read(self, ack: actions.Ack) -> None:
+        self.read_at = time.monotonic()
+        self._apply(self._state.on_read, ack)
+
+    def _hold(self, pool: StagePool, size: int) -> None:
+        self._backlogs.add(pool)
+        replicas = sum(len(each.replicas) for each in self._stages.pools.values())
+        pool.backlog.add(self, size, replicas)
+        if size < 0:
+            pool.dispatch()
+
+    def _check_stall(self, stage: str) -> float | None:
+        """Fail a stage that nobody has read for its `stall_timeout`, if other requests wait.
+
+        A paused request keeps its batch slots, since it may hold state that cannot be rebuilt.
+        Return the seconds until the next check, or None if the stage is no longer paused."""
+        pools = self._stages.pools
+        own = (each for each in self._running.values() if each.stage == stage)
+        if not (self._state.is_paused(stage) or any(map(pools[stage].is_paused, own))):
+            return None
+        limit = pools[stage].options.stall_timeout
+        if (left := self.read_at + limit - time.monotonic()) > 0:
+            return left
+        if not (self._stages.admission or any(is_blocked_by(p, self) for p in pools.values())):
+            return limit
+        message = (
+            f"stage {stage!r}: its stream was not read for the stall_timeout of {limit:g} s, "
+            "while other requests waited"
+        )
+        self._state.fail_stage(stage, DeadlineExceeded(message, stage=stage))
+        return None
+
+    def _finish(self, outcome: Outcome) -> None:
+        on_end, self._on_end, self._on_event = self._on_end, None, None
         if on_end is None:
             return
+        if self._crash and isinstance(outcome, Result):  # one of the last actions has failed
+            outcome = self._crash
+        try:
+            if self._resolves and isinstance(outcome, OmniError):
+                outcome.outputs = _resolved(outcome.outputs)
+            elif self._resolves:
+                outcome = _resolved(outcome)
+        except StageError as error:
+            outcome = error
         try:
             self._release("done" if isinstance(outcome, Result) else type(outcome).__name__)
         finally:
-            self._values, self._flow, self._on_event, self._watch = {}, None, None, None
-            self._stalls, self._on_exit = None, ()
-            on_end(outcome)
+            on_end(self, outcome)
 
     def _release(self, outcome: str) -> None:
-        if self._timer:
-            self._timer.cancel()
+        self.request.inputs = {}
+        if self._deadline:
+            self._deadline.cancel()
         if self._stalls:
             self._stalls.close()
-        if self._moved:
-            self._moved.set()
-        for span in self._spans.values():
-            span.end(outcome)
-        if self._started:
-            self._waiting.clear()
-            while self._running:
-                self._cancel(next(iter(self._running)))
-        for release in self._on_exit:
-            release()
-        if self._flow:
-            self._flow.streams.clear()
+            self._stalls = None
+        if self._trace:
+            self._trace.span.end(outcome)
+        if self._progressed:
+            self._progressed.set()
+        for pool in self._backlogs if self._started else ():
+            self._hold(pool, -pool.backlog.holders.get(self, 0))
+
+    # Questions from control calls, which wait for the requests that were made before them.
+
+    def _needs(self, stage: str) -> bool:
+        stages = self._state.unfinished if self._started else self.request.params
+        return self._on_end is not None and stage in stages
+
+    async def passed(self, stage: str) -> None:
+        """Return once the request no longer needs `stage`."""
+        self._progressed = self._progressed or asyncio.Event()
+        while self._needs(stage):
+            self._progressed.clear()
+            await self._progressed.wait()
+
+    def uses(self, stage: str, adapter: str) -> bool:
+        """Return whether the request will use an adapter, as far as is known before it runs."""
+        if not self._needs(stage):
+            return False
+        known, _ = self.request.config.graph.foreseen(stage, self.request.inputs)
+        chosen = (self.request.params[stage] | known).get("lora")
+        return adapter == AT_START if chosen is None else adapter in scales(chosen)
+
+
+def _resolved(value: Any) -> Any:
+    """Return `value` with its references to shared memory replaced by the values themselves."""
+    try:
+        return opened(value)
+    except Exception as error:  # such as no descriptors or memory left
+        raise StageError(f"an output cannot be read: {type(error).__name__}: {error}") from error

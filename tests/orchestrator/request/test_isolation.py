@@ -12,6 +12,7 @@ from PIL import Image
 from omnistage import Audio, InvalidRequest, Orchestrator, Result, StageDone, StageError
 from omnistage.orchestrator.config.spelling import is_misspelling
 from omnistage.orchestrator.request.runner import RequestRunner
+from omnistage.orchestrator.request.state import RequestState
 from omnistage.stages.types.function import FunctionOptions
 from omnistage.transport.values.copying import snapshot
 from tests.support import soon
@@ -132,8 +133,8 @@ async def test_a_misspelt_key_is_refused_and_an_absent_one_is_not():
     [
         (FunctionOptions, "output"),
         (FunctionOptions, "batch_hint"),
-        (RequestRunner, "visit_for"),
-        (RequestRunner, "on_gathered"),
+        (RequestRunner, "_submit"),
+        (RequestState, "complete"),
     ],
 )
 async def test_an_exception_in_the_orchestrator_fails_only_its_request(

@@ -1,28 +1,28 @@
-"""Records requests' ways through the stages, and writes them in Chrome's trace format.
+"""Records requests' paths through the stages, and writes them in Chrome's trace format.
 
-Stages' clocks need no matching: `perf_counter` is the same in all of a machine's processes."""
+The stages' clocks need no adjusting: `perf_counter` is the same in all of a machine's processes."""
 
 import copy
 import heapq
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import msgspec
 
-from ...transport.messages import Stepped
+from ..transport.messages import Stepped
 
 log = logging.getLogger("omnistage")
-MAX_ENTRIES = 1_000_000  # requests, their stage requests, and their shares in steps
+MAX_ENTRIES = 1_000_000  # requests, their stage requests, and each of those in each step
 Event = dict[str, Any]
 
 
 @dataclass(slots=True)
 class Span:
-    """A request, or its visit to one stage."""
+    """The time that a request, or one of its stage requests, took."""
 
     request: str
     began: float
@@ -39,10 +39,12 @@ class Span:
 
 
 class Timeline:
+    """The spans and steps of the requests made while it records, up to MAX_ENTRIES."""
+
     def __init__(self, stages: list[str]) -> None:
         self._began = self._now = time.perf_counter()
         self._requests: list[Span] = []
-        self._visits: dict[str, dict[int, Span]] = {stage: {} for stage in stages}
+        self._stage_spans: dict[str, dict[int, Span]] = {stage: {} for stage in stages}
         self._steps: list[tuple[str, int, Stepped]] = []
         self._room = MAX_ENTRIES
 
@@ -58,31 +60,29 @@ class Timeline:
             log.warning("the timeline is full at %d entries, and records no more", MAX_ENTRIES)
         self._room -= entries
 
-    def request(self, id: str, began: float) -> Span:
+    def add_request(self, span: Span) -> None:
         self._spend(1)
-        self._requests.append(span := Span(id, began))
-        return span
+        self._requests.append(span)
 
-    def visit(self, stage: str, id: int, began: float, after: list[Span]) -> Span:
+    def add_stage_request(self, stage: str, id: int, span: Span) -> None:
         self._spend(1)
-        span = self._visits[stage][id] = Span(after[0].request, began, after=after)
-        return span
+        self._stage_spans[stage][id] = span
 
-    def step(self, stage: str, replica: int, step: Stepped) -> None:
+    def on_step(self, stage: str, replica: int, step: Stepped) -> None:
         if self.recording:
             self._spend(len(step.ids))
             self._steps.append((stage, replica, step))
         for id in step.ids:
-            if (span := self._visits[stage].get(id)) and span.ended is None:
+            if (span := self._stage_spans[stage].get(id)) and span.ended is None:
                 span.first_step, span.last_step = span.first_step or step.began, step.ended
                 span.steps += 1
 
     def snapshot(self) -> Self:
-        """For another thread to write, while this one goes on."""
+        """Return a copy for another thread to write, while this one goes on recording."""
         frozen = copy.copy(self)
         frozen._now = time.perf_counter()
         frozen._requests, frozen._steps = list(self._requests), list(self._steps)
-        frozen._visits = {stage: dict(spans) for stage, spans in self._visits.items()}
+        frozen._stage_spans = {stage: dict(spans) for stage, spans in self._stage_spans.items()}
         return frozen
 
     def write(self, path: Path) -> None:
@@ -94,10 +94,12 @@ class Timeline:
             file.write(b"\n]}\n")
 
     def _events(self) -> Iterator[Event]:
-        """A process for the requests, and one for each stage: its replicas' steps, then lanes."""
+        """Yield a process for the requests, and one for each stage with its steps and spans."""
         groups = {"requests": self._requests}
-        groups |= {f"stage {name}": list(spans.values()) for name, spans in self._visits.items()}
-        pids = {stage: pid for pid, stage in enumerate(self._visits, 2)}
+        groups |= {
+            f"stage {name}": list(spans.values()) for name, spans in self._stage_spans.items()
+        }
+        pids = {stage: pid for pid, stage in enumerate(self._stage_spans, 2)}
         tracks: dict[int, tuple[int, int]] = {}  # by the id of a span
         for pid, (name, spans) in enumerate(groups.items(), 1):
             yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}
@@ -112,7 +114,7 @@ class Timeline:
         for stage, replica in {each[:2] for each in self._steps}:
             yield _track(pids[stage], replica, f"replica {replica}")
         for stage, replica, step in self._steps:
-            by_id, track = self._visits[stage], (pids[stage], _tid(pids[stage], replica))
+            by_id, track = self._stage_spans[stage], (pids[stage], _tid(pids[stage], replica))
             requests = [by_id[id].request for id in step.ids if id in by_id]
             name = f"batch of {len(step.ids)}"
             yield self._slice(name, "step", step.began, step.ended, track, requests=requests)
@@ -129,7 +131,7 @@ class Timeline:
                 yield arrow | {"ph": phase, "ts": ts, "pid": pid, "tid": tid}
 
     def _in_lanes(self, spans: list[Span]) -> Iterator[tuple[int, Span]]:
-        """In as few as there were spans at once."""
+        """Assign the spans to as few lanes as there were spans at once."""
         busy: list[tuple[float, int]] = []
         free: list[int] = []
         for span in sorted(spans, key=lambda span: span.began):
@@ -162,15 +164,32 @@ class Timeline:
         return min(span.ended or self._now, self._now)
 
     def _microseconds(self, moment: float) -> int:
-        """Whole ones, so that slices which meet do not overlap by a rounding error."""
+        """Round to whole microseconds, so that adjacent slices cannot overlap by rounding."""
         return round((moment - self._began) * 1e6)
+
+
+class RequestTrace:
+    """One request's spans in a timeline."""
+
+    def __init__(self, timeline: Timeline, id: str, began: float) -> None:
+        self.span = Span(id, began)
+        self._timeline = timeline
+        self._latest: dict[str, Span] = {}  # by stage
+        timeline.add_request(self.span)
+
+    def add(self, stage: str, id: int, began: float, before: Iterable[str]) -> Span:
+        """Begin the span of a stage request that follows the stages `before`."""
+        after = [self._latest[name] for name in before if name in self._latest] or [self.span]
+        span = self._latest[stage] = Span(self.span.request, began, after=after)
+        self._timeline.add_stage_request(stage, id, span)
+        return span
 
 
 _FIRST_LANE = 1000  # above any replica's index
 
 
 def _tid(pid: int, track: int) -> int:
-    """Perfetto takes a thread's id to be unique across processes."""
+    """Return a thread id that is unique across processes, as Perfetto assumes."""
     return pid * 10_000_000 + track
 
 

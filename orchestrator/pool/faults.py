@@ -2,7 +2,7 @@
 
 import logging
 
-from ..transport.errors import OmniError, StageError
+from ...transport.errors import OmniError, StageError
 
 log = logging.getLogger("omnistage")
 

@@ -1,0 +1,270 @@
+"""A running pipeline: its stages from start to close, and the entry point of its requests."""
+
+import asyncio
+import inspect
+import logging
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import anyio
+from msgspec import structs
+
+from ..stages.launch.start import prepare
+from ..transport.errors import Aborted, ConfigError, InvalidRequest, OmniError, Overloaded, unknown
+from .config.arguments import RequestChecker
+from .config.schema import Config
+from .pool.faults import reported
+from .pool.hooks import hook_options
+from .pool.pool import StagePool
+from .replicas.threads import ThreadShares
+from .request.admission import Admission
+from .request.runner import OnEvent, RequestRunner
+from .request.state import Subscription
+from .results import Failure, Outcome, ReplicaHealth, Request
+from .signals import Signals
+from .timeline import Timeline
+
+log = logging.getLogger("omnistage")
+
+
+class Pipeline:
+    """Owns a pool for each stage, and the admission control in front of them.
+
+    `state` is new, starting, running or closed. `hooks` has the hidden pools that run the
+    functions of `when`, `unless` and `each`, under the name of the stage that they guard."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.state = "new"
+        self.admission = Admission(config.max_requests, config.max_active)
+        self.timeline: Timeline | None = None
+        self.signals = Signals()
+        self.failure_callbacks: list[Callable[[Failure], object]] = []
+        self.pools: dict[str, StagePool] = {}
+        self.hooks: dict[str, StagePool] = {}
+        threads = ThreadShares(config.stages.values())
+        for name, options in config.stages.items():
+            followed = bool(config.graph.after[name])
+            self.pools[name] = StagePool(
+                name, options, threads, followed=followed, on_change=self._on_change
+            )
+            if hooks := hook_options(options):
+                on_change = partial(self._on_hooks_change, name)
+                self.hooks[name] = StagePool(
+                    f"{name}.hooks", hooks, threads, followed=True, on_change=on_change
+                )
+        self._all_pools = [*self.pools.values(), *self.hooks.values()]
+        self._checker = RequestChecker()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    # Requests.
+
+    def submit(
+        self,
+        request: Request,
+        on_end: Callable[[Outcome], None],
+        *,
+        subscription: Subscription | None = None,
+        on_event: OnEvent | None = None,
+        subgraph: Config | None = None,
+    ) -> RequestRunner:
+        """Check a request and queue it. `on_end` gets its outcome, perhaps before this returns."""
+        if self.state != "running":
+            self.check_running()
+        config, admission = subgraph or self.config, self.admission
+        # An observer's requests come from the server, which never changes their values.
+        copies = not (subscription and subscription.observing)
+        checked = self._checker.check(request, config, admission.requests, copies=copies)
+        if not admission.has_room(checked.tenant):
+            raise Overloaded(f"{config.max_requests} requests are running, which is max_requests")
+        for name, params in checked.params.items():
+            # Whether the request can do without the other stages is known only later.
+            if not self.pools[name].options.optional and name not in config.graph.skippable:
+                self.pools[name].check_accepts(sys.maxsize, params)
+        on_finish = partial(self._on_finish, on_end)
+        runner = RequestRunner(
+            checked, self, subscription=subscription, on_event=on_event, on_end=on_finish
+        )
+        admission.add(runner)
+        return runner
+
+    def _on_finish(
+        self, on_end: Callable[[Outcome], None], runner: RequestRunner, outcome: Outcome
+    ) -> None:
+        try:
+            on_end(outcome)
+        except Exception as error:  # whatever ended this request may be serving others
+            reported(error)
+        self.admission.remove(runner)
+
+    async def wait_for_room(self, tenant: str | None) -> None:
+        while not self.admission.has_room(tenant) and self.state != "closed":
+            await self._next_change()
+        self.check_running()
+
+    async def _next_change(self) -> None:
+        self.admission.changed.clear()
+        await self.admission.changed.wait()
+
+    def check_running(self) -> None:
+        if self.state == "closed":
+            raise self._closed()
+        if self.state != "running":
+            raise RuntimeError("the orchestrator has not started: enter it with `async with`")
+
+    def pool(self, stage: str) -> StagePool:
+        """Return the pool of the stage that a caller has named."""
+        self.check_running()
+        if not isinstance(stage, str) or stage not in self.pools:
+            raise InvalidRequest(unknown("stage", stage, self.pools))
+        return self.pools[stage]
+
+    @property
+    def capacity(self) -> int:
+        return sum(pool.capacity for pool in self.pools.values())
+
+    # Starting.
+
+    async def start(self, *, handle_signals: bool) -> None:
+        if self.state != "new" and self.signals.received:
+            raise self._closed()
+        if self.state != "new":
+            raise RuntimeError("an orchestrator starts only once")
+        loop = asyncio.get_running_loop()
+        if handle_signals:
+            self.catch_signals(loop)
+        self.state = "starting"
+        self._loaded: asyncio.Future[None] = loop.create_future()
+        try:
+            await prepare(self.config.stages.values())
+            if self.state == "starting":
+                for pool in self._all_pools:
+                    pool.replica_set.start()
+            await self._loaded
+            if self.state != "starting":
+                raise self._closed()
+        except BaseException:
+            await self.close(self.config.drain_timeout)
+            raise
+        self.state = "running"
+
+    def _on_change(self, pool: StagePool, failure: Failure | None) -> None:
+        """Follow a replica that is ready, was removed, or has died."""
+        if failure is not None:
+            for callback in self.failure_callbacks:
+                self._spawn(_notify(callback, failure))
+            if failure.restart_in is None:
+                self._on_loaded(failure.error)
+            return
+        self._checker.set_signature(pool.name, pool.signature)
+        self.admission.resize(self.capacity)
+        try:
+            if not self._loaded.done():
+                self.config.check_signature(pool.name, pool.signature)
+                self._on_loaded(None)
+        except OmniError as error:
+            self._on_loaded(error)
+
+    def _on_hooks_change(self, stage: str, pool: StagePool, failure: Failure | None) -> None:
+        error = failure.error if failure and failure.restart_in is None else None
+        if isinstance(error, ConfigError):  # name the option in the config, not the hidden stage
+            problem = str(error).partition("failed to load: ")[2] or str(error)
+            error = ConfigError(f"{self.config.origin}: stages.{stage}.{problem}", stage=stage)
+        self._on_loaded(error)
+
+    def _on_loaded(self, error: OmniError | None) -> None:
+        """End the wait in `start` once all replicas have loaded, or one has failed to."""
+        if self._loaded.done():
+            return
+        if error is not None:
+            self._loaded.set_exception(error)
+        elif all(replica.ready for pool in self._all_pools for replica in pool.replicas):
+            self._loaded.set_result(None)
+
+    def health(self) -> dict[str, list[ReplicaHealth]]:
+        health = {}
+        for name, pool in self.pools.items():
+            health[name] = pool.replica_set.health()
+            if reason := self.hook_failure(name):  # no request can reach the stage
+                health[name] = [
+                    structs.replace(each, state="failed", reason=reason) for each in health[name]
+                ]
+        return health
+
+    def hook_failure(self, stage: str) -> str:
+        """Return why a stage's hooks cannot run, or an empty string if they can."""
+        replicas = self.hooks[stage].replicas if stage in self.hooks else ()
+        failed = (replica for replica in replicas if replica.state == "failed")
+        return "".join(f"its hooks cannot run: {replica.last_error}" for replica in failed)
+
+    # Closing.
+
+    async def close(self, drain_s: float) -> None:
+        self._refuse_requests()
+        try:
+            with anyio.move_on_after(drain_s):
+                while self.admission.requests:
+                    await self._next_change()
+            self._stop()
+            await self._exited()
+        except asyncio.CancelledError:
+            self.kill()
+            await self._exited()
+            raise
+        finally:
+            self.signals.restore()
+
+    def kill(self) -> None:
+        self._refuse_requests()
+        self._stop()
+        for pool in self._all_pools:
+            for replica in pool.replicas:
+                replica.client.kill("was killed")
+
+    def _refuse_requests(self) -> None:
+        if self.state == "starting" and not self._loaded.done():
+            self._loaded.set_result(None)
+        self.state = "closed"
+        self.admission.changed.set()
+
+    def _stop(self) -> None:
+        self.admission.close()
+        for pool in self._all_pools:
+            pool.replica_set.close()
+        for runner in list(self.admission.requests.values()):
+            runner.fail(self._closed())
+
+    async def _exited(self) -> None:
+        with anyio.CancelScope(shield=True):
+            for pool in self._all_pools:
+                await pool.replica_set.exited()
+
+    def catch_signals(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.signals.install(lambda: loop.call_soon_threadsafe(self._on_signal))
+
+    def _on_signal(self) -> None:
+        if self.admission.requests:
+            message = "closing: running requests have %g s to end, or until a second signal"
+            log.warning(message, self.config.drain_timeout)
+        self._spawn(self.close(self.config.drain_timeout))
+
+    def _closed(self) -> Aborted:
+        number = self.signals.received
+        cause = f" by {signal.Signals(number).name}" if number else ""
+        return Aborted(f"the orchestrator was closed{cause}")
+
+    def _spawn(self, work: Awaitable[None]) -> None:
+        """Run a background task. Closing does not cancel it, as it may be the one that closes."""
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+async def _notify(callback: Callable[[Failure], object], failure: Failure) -> None:
+    try:
+        if inspect.isawaitable(answer := callback(failure)):
+            await answer
+    except Exception:
+        log.exception("a failure callback raised")
