@@ -1,4 +1,4 @@
-"""`--set STAGE.OPTION=VALUE`."""
+"""Applies `--set STAGE.OPTION=VALUE` to a config, before the config is validated."""
 
 import os
 from collections.abc import Mapping
@@ -11,11 +11,13 @@ from ..orchestrator.config.loading import Source, parse_yaml
 from ..stages.options.common import WEIGHT_FILES
 from ..transport.errors import ConfigError, unknown
 
+# The values of these options stay text, even if they look like a number or a YAML list.
 _NAMES = ("model", "call", "revision", "lora_path", "key_file")
 _ALWAYS_TEXT = ("system", "template", "prompt", "negative_prompt", *_NAMES)
 
 
 def overridden(source: Source, settings: list[str]) -> Source:
+    """Return a copy of `source` with each of the `--set` flags applied in turn."""
     for setting in settings:
         key, equals, text = setting.partition("=")
         stage, *path = key.split(".")
@@ -24,18 +26,19 @@ def overridden(source: Source, settings: list[str]) -> Source:
         stages = source.data.get("stages") if isinstance(source.data, Mapping) else None
         if not isinstance(stages, Mapping):
             break  # load_config says what is wrong with the file
-        home = ["stages", stage] if stage in stages else [stage]
+        prefix = ["stages", stage] if stage in stages else [stage]
         if stage not in stages and stage != "serve":
             raise ConfigError(f"--set {setting}: {unknown('stage', stage, map(str, stages))}")
         try:
-            value = _from_here(path, _value(path, text))
+            value = _with_absolute_paths(path, _parse(path, text))
         except (YAMLError, ValueError) as error:
             raise ConfigError(f"--set {setting}: {getattr(error, 'problem', error)}") from None
-        source = replace(source, data=_with(source.data, [*home, *path], value))
+        source = replace(source, data=_replaced(source.data, [*prefix, *path], value))
     return source
 
 
-def _value(path: list[str], text: str) -> Any:
+def _parse(path: list[str], text: str) -> Any:
+    """Read numbers, booleans, null, quoted text, lists and mappings as YAML. The rest is text."""
     if path[-1] in _ALWAYS_TEXT and text != "null":
         return text
     if text.startswith(("[", "{", '"', "'")):
@@ -47,10 +50,14 @@ def _value(path: list[str], text: str) -> Any:
     return text
 
 
-def _from_here(path: list[str], value: Any) -> Any:
-    """A path on the command line starts from the working folder, not from the config's."""
+def _with_absolute_paths(path: list[str], value: Any) -> Any:
+    """Make the file names in the value of the option at `path` absolute.
+
+    A file name on the command line starts from the working folder, while the config loader would
+    start from the config's folder.
+    """
     if isinstance(value, Mapping):
-        return {key: _from_here([*path, key], part) for key, part in value.items()}
+        return {key: _with_absolute_paths([*path, key], item) for key, item in value.items()}
     if not isinstance(value, str):
         return value
     match path[2:] if path[0] in ("components", "inputs") else path:
@@ -70,9 +77,12 @@ def _from_here(path: list[str], value: Any) -> Any:
     return os.path.abspath(value) if local else value
 
 
-def _with(data: Any, path: list[str], value: Any) -> Any:
-    """Copies along the path, since YAML anchors let stages share a mapping."""
+def _replaced(data: Any, path: list[str], value: Any) -> Any:
+    """Return `data` with `value` at `path`.
+
+    The mappings along the path are copied, because YAML anchors let stages share a mapping.
+    """
     if not path:
         return value
     data = data if isinstance(data, Mapping) else {}
-    return {**data, path[0]: _with(data.get(path[0]), path[1:], value)}
+    return {**data, path[0]: _replaced(data.get(path[0]), path[1:], value)}

@@ -3,15 +3,14 @@
 import ast
 import re
 import subprocess
-import tempfile
 import tomllib
 from pathlib import Path
 
 import pytest
 
-from omnistage.cli.main import _parsers
+from omnistage.cli.arguments import parsers
 from omnistage.cli.overrides import overridden
-from omnistage.cli.run.rows import Prompts
+from omnistage.cli.run.rows import read_rows
 from omnistage.orchestrator.config.loading import Source, parse_yaml, read_source
 from omnistage.orchestrator.config.schema import load_config
 from tests.docs.exempt import EXEMPT
@@ -38,7 +37,7 @@ def untreated(examples):
 
 def parsed(example):
     _, command, *rest = example.words
-    return _parsers()[1][command].parse_intermixed_args(rest)
+    return parsers()[1][command].parse_intermixed_args(rest)
 
 
 def test_every_example_is_run_checked_or_exempt():
@@ -85,7 +84,7 @@ def test_the_command_line_takes_a_command_and_its_config(example, enter):
 
 
 def test_the_synopsis_has_only_flags_that_exist():
-    commands = _parsers()[1]
+    commands = parsers()[1]
     usages = dict(re.findall(r"omnistage (\w+)(.*(?:\n .*)*)", SYNOPSIS.text))
     assert usages.keys() == commands.keys()
     flags = re.compile(r"(?<![\w-])--?\w[\w-]*").findall
@@ -97,8 +96,7 @@ def test_the_synopsis_has_only_flags_that_exist():
 def test_json_is_a_prompt_file(example, enter):
     enter(example.page)
     (file := Path("rows.jsonl")).write_text(example.text)
-    with tempfile.TemporaryFile() as spool:
-        assert len(Prompts([], file, spool)) == len(example.text.splitlines())
+    assert len(list(read_rows([], file, []))) == len(example.text.splitlines())
 
 
 @each(of("$ make"))

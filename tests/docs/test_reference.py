@@ -11,7 +11,7 @@ from msgspec import inspect as types
 
 import omnistage
 from docs import reference
-from omnistage.cli.main import _parsers
+from omnistage.cli.arguments import parsers
 from omnistage.orchestrator.config.schema import _Document, load_config
 from omnistage.server.routes import admin, chat, completions, images, native, speech, status, videos
 from omnistage.stages.options.common import Size
@@ -108,7 +108,7 @@ def test_the_methods_that_it_maps_to_exist():
 
 
 def test_the_commands_that_it_maps_to_parse():
-    parser, _ = _parsers()
+    parser, _ = parsers()
     for command in ours("Command line"):
         assert parser.parse_args(command.split()[1:]).config == "CONFIG"
 

@@ -1,8 +1,11 @@
-"""Files that the first release wrote still open. The samples beside this file must never change.
+"""Files that earlier versions wrote still open. The samples beside this file must never change.
 
-config_1/opened.json holds the values that the release read from config_1/pipeline.yaml. In
+config_1/opened.json holds the values that the first release read from config_1/pipeline.yaml. In
 manifest_1 it finished three of five rows and failed one. The last line was then cut short as by
 a kill, and the folders in the manifest's paths were renamed.
+
+manifest_2 holds the results of the same job with digests of version 2: four rows finished, and one
+failed. Its folders were renamed too.
 """
 
 import json
@@ -73,3 +76,12 @@ def test_a_job_of_format_1_refuses_a_change_of_its_results(cli, job):
     edit(job / "pipeline.yaml", "temperature: 0", "temperature: 1")
     assert "in stages.writer." in cli(*RESUME, status=2)
     assert not (job / "calls.txt").exists()
+
+
+def test_a_job_with_digests_of_version_2_resumes_and_refuses_a_change(cli, job):
+    shutil.rmtree(job / "out")
+    shutil.copytree(HERE / "manifest_2/out", job / "out")
+    assert "in stages.writer." in cli(*RESUME, "--set", "writer.defaults.max_tokens=4", status=2)
+    resumed = cli(*RESUME, "--set", "stamp.max_batch_size=1")
+    assert "1 finished, 4 finished earlier" in resumed and "new code" not in resumed
+    assert lines(job / "calls.txt") == ["w4"]

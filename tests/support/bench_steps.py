@@ -23,7 +23,7 @@ async def wait(prompt, seconds):
     return prompt
 
 
-class Crowd:
+class Barrier:
     """Answers nobody until as many requests are in it as the prompt says."""
 
     def __init__(self):
@@ -40,8 +40,8 @@ def write(prompt, count=5, seconds=0.0):
     return prompt
 
 
-def read(pieces, seconds=0.0):
-    for _ in pieces:
+def read(chunks, seconds=0.0):
+    for _ in chunks:
         time.sleep(seconds)
 
 

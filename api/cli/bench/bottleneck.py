@@ -1,4 +1,4 @@
-"""Names what limited a run, from its figures."""
+"""Names what limited a load test, from its figures. docs/cli.md lists the rules."""
 
 from typing import Literal
 
@@ -6,13 +6,15 @@ from msgspec import Struct
 
 from .figures import Figures, StageFigures
 
-BUSY = 0.85
-BACKLOG = 0.7  # random arrivals queue for so much of the time at about 85% of capacity
-LATE_S = 0.02
-STALLED = 0.5
+BUSY = 0.85  # a stage or the load generator is saturated from this utilisation on
+BACKLOG = 0.7  # random arrivals queue for this much of the time at about 85% of capacity
+LATE_S = 0.02  # a request that leaves this late counts as delayed by the load generator
+STALLED = 0.5  # the share of the run for which the load generator may be behind
 
 
 class Bottleneck(Struct, frozen=True):
+    """What limited the run, with the evidence in one or more sentences."""
+
     kind: Literal["stage", "generator", "max_active", "max_requests", "none", "unknown"]
     stage: str | None
     reason: str
@@ -25,14 +27,15 @@ def bottleneck(figures: Figures) -> Bottleneck:
     if any(stage.utilisation is None for stage in stages.values()):
         return Bottleneck("unknown", None, "The server did not report its load after the run.")
     busy = [name for name, stage in stages.items() if (stage.utilisation or 0) >= BUSY]
-    # A stage also keeps its places while it is paused for a slow reader: a later stage, or us.
+    # A stage's batch also fills up while it is paused for a slow consumer, which may be a later
+    # stage or the load generator. Such a stage is not blamed.
     full = [
         name
         for name, stage in stages.items()
         if stage.backlog >= BACKLOG and not strain and not {name, *stage.readers} & {*busy}
     ]
     if saturated := busy + full:
-        # A stage that batches is busy at almost any load. Requests gather at the real limit.
+        # A stage that batches is busy at almost any load. Requests spend most time at the limit.
         name = max(saturated, key=lambda name: stages[name].share)
         reason = _busy(stages[name], figures) if name in busy else _full(stages[name])
         if others := [other for other in saturated if other != name]:
@@ -53,13 +56,13 @@ def bottleneck(figures: Figures) -> Bottleneck:
 
 
 def _strain(figures: Figures) -> str | None:
-    """The sign that the load generator was at its own limit."""
+    """Return the evidence that the load generator was at its own limit, if there is any."""
     late, latency = figures.lateness, figures.latency
     if late and latency and late.p90 > max(LATE_S, latency.p90 / 10):
         return f"a tenth of the requests left {late.p90 * 1000:.0f} ms late or more"
     if figures.generator_cpu >= BUSY:
         return f"its thread used {figures.generator_cpu:.0%} of a core"
-    if figures.generator_stalled >= STALLED:  # on a crowded machine it gets no whole core
+    if figures.generator_stalled >= STALLED:  # on a busy machine it gets no whole core
         return f"its thread was behind for {figures.generator_stalled:.0%} of the run"
     return None
 
@@ -76,8 +79,8 @@ def _busy(stage: StageFigures, figures: Figures) -> str:
 def _full(stage: StageFigures) -> str:
     return (
         f"Requests were queued there for {stage.backlog:.0%} of the run, though it was in a step "
-        f"for only {stage.utilisation:.0%}: its places (max_batch_size for each replica) are held "
-        f"by requests that wait, as on an async call.{_caveat(stage)}"
+        f"for only {stage.utilisation:.0%}: its batch slots (max_batch_size for each replica) are "
+        f"held by requests that wait, as on an async call.{_caveat(stage)}"
     )
 
 

@@ -1,15 +1,11 @@
-"""From the flags to a report: prepares the requests, warms up, and measures."""
+"""Checks the flags, prepares the requests, warms up, measures, and reports."""
 
 import asyncio
 import itertools
 import os
-import sys
-import tempfile
-import time
 from argparse import Namespace
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
+from functools import cache
 
 import msgspec
 import uvloop
@@ -19,14 +15,13 @@ from ...orchestrator.config.arguments import checked_integer, checked_seconds, c
 from ...orchestrator.config.loading import read_source
 from ...orchestrator.signals import Signals
 from ...transport.errors import InvalidRequest, OmniError
-from ..logs import show_warnings
+from ..logs import note, show_warnings
 from ..overrides import overridden
-from ..run import input_files
-from ..run.display import printable
-from ..run.rows import Prompts, Row
+from ..run.input_files import map_files
+from ..run.rows import Row, read_rows
 from .bottleneck import bottleneck
 from .figures import Run, figures
-from .load import Load, Plan, Target
+from .load import LoadGenerator, Plan, Target
 from .local import Local
 from .remote import Remote
 from .report import show
@@ -37,21 +32,22 @@ MAX_REQUESTS = 10**9
 
 
 def bench(args: Namespace) -> int:
-    """Returns the exit status."""
+    """Run the command and return its exit status."""
     plan, target = _plan(args), _target(args)
     warmup = checked_integer("--warmup", args.warmup, 0, MAX_REQUESTS)
     rows = _rows(args, target, plan.requests and max(plan.requests, warmup))
-    if args.json:
-        _check_writable(args.json)
+    path = args.json
+    if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
+        raise InvalidRequest(f"--json: {path} cannot be written")
     show_warnings(args.verbose)
     signals = Signals()
 
     async def main() -> int:
-        task = asyncio.create_task(_bench(target, rows, plan, warmup, args.json))
+        task = asyncio.create_task(_measure(target, rows, plan, args))
         signals.install(lambda: task.get_loop().call_soon_threadsafe(task.cancel))
         try:
-            with suppress(asyncio.CancelledError):
-                return await task
+            return await task
+        except asyncio.CancelledError:  # a signal came before the measurement began
             return 1
         finally:
             await target.close()
@@ -61,20 +57,21 @@ def bench(args: Namespace) -> int:
 
 
 def _plan(args: Namespace) -> Plan:
-    concurrency = requests = duration = None
+    plan = Plan(seed=checked_seed(args.seed), timeout=_positive("--timeout", args.timeout))
     if args.rate is None:
         given = CONCURRENCY if args.concurrency is None else args.concurrency
-        concurrency = checked_integer("--concurrency", given, 1, MAX_CONCURRENCY)
-    elif not 1e-6 <= args.rate <= 1e6:
+        plan.concurrency = checked_integer("--concurrency", given, 1, MAX_CONCURRENCY)
+    elif 1e-6 <= args.rate <= 1e6:
+        plan.rate = args.rate
+    else:
         raise InvalidRequest("--rate: expected requests a second, from 0.000001 to 1000000")
     if args.duration is None:
-        given = max(100, 4 * (concurrency or 0)) if args.requests is None else args.requests
-        requests = checked_integer("--requests", given, 1, MAX_REQUESTS)
-        concurrency = concurrency and min(concurrency, requests)
+        given = max(100, 4 * (plan.concurrency or 0)) if args.requests is None else args.requests
+        plan.requests = checked_integer("--requests", given, 1, MAX_REQUESTS)
+        plan.concurrency = plan.concurrency and min(plan.concurrency, plan.requests)
     else:
-        duration = _positive("--duration", args.duration)
-    timeout = _positive("--timeout", args.timeout)
-    return Plan(args.rate, concurrency, requests, duration, checked_seed(args.seed), timeout)
+        plan.duration = _positive("--duration", args.duration)
+    return plan
 
 
 def _positive(flag: str, seconds: float) -> float:
@@ -97,67 +94,51 @@ def _target(args: Namespace) -> Target:
 
 
 def _rows(args: Namespace, target: Target, most: int | None) -> list[Row]:
-    """With their files among their inputs. Each is read once, and before any clock runs."""
-    with tempfile.TemporaryFile() as spool:
-        prompts = Prompts(args.prompt, args.prompts, spool, input_files.from_flags(args.file))
-        rows = list(itertools.islice(prompts, most))
-    read: dict[str, dict[str, Any]] = {}
+    """Return the first `most` rows, with each file read once and before any clock runs."""
+    all_rows, read = read_rows(args.prompt, args.prompts, args.file), cache(target.read)
+    rows = list(itertools.islice(all_rows, most))
+    for _ in all_rows:  # the rest are checked, but not kept in memory
+        pass
     for row in rows:
-        for name, file in row.pictures.items():
-            if (key := repr((name, file))) not in read:
-                read[key] = target.read({name: file})
-            row.inputs |= read[key]
+        row.inputs |= map_files(read, row.files)
     return rows
 
 
-def _check_writable(path: Path) -> None:
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise InvalidRequest(f"--json: {path} cannot be written")
-
-
-async def _bench(
-    target: Target, rows: list[Row], plan: Plan, warmup: int, json: Path | None
-) -> int:
+async def _measure(target: Target, rows: list[Row], plan: Plan, args: Namespace) -> int:
+    """Run the load test and report on it, even after a signal or the loss of the server."""
     if target.nodes:
-        _note(f"loading {', '.join(node.name for node in target.nodes)}")
+        note(f"loading {', '.join(node.name for node in target.nodes)}")
     await target.open()
-    if warmup:
-        clients = min(warmup, plan.concurrency or CONCURRENCY)
-        warming = Load(target, rows, Plan(None, clients, warmup, None, plan.seed, plan.timeout))
-        await warming.run()
-        if failures := [each.failure for each in warming.samples if each.failure]:
-            _note(f"{len(failures)} of {warmup} warm-up requests failed: {failures[0].message}")
+    if count := args.warmup:
+        clients = min(count, plan.concurrency or CONCURRENCY)
+        brief = Plan(concurrency=clients, requests=count, seed=plan.seed, timeout=plan.timeout)
+        warmup = LoadGenerator(target, rows, brief)
+        await warmup.send_all()
+        if failures := [each.failure for each in warmup.run.samples if each.failure]:
+            note(f"{len(failures)} of {count} warm-up requests failed: {failures[0].message}")
 
     how = f"{plan.rate:g} a second" if plan.rate else f"{plan.concurrency} at a time"
     how_many = f"{plan.requests} requests" if plan.requests else f"requests for {plan.duration:g} s"
-    load, before, stopped = Load(target, rows, plan), await target.steps(), None
-    _note(f"sending {how_many}, {how}; Ctrl-C reports early")
-    began, cpu_began = time.perf_counter(), time.thread_time()
+    run, stopped = Run(before=(await target.load()).stages), None
+    note(f"sending {how_many}, {how}; Ctrl-C reports early")
     try:
-        await load.run()
+        await LoadGenerator(target, rows, plan, run).send_all()
     except asyncio.CancelledError:
         stopped = "a signal"
     except InvalidRequest:
         raise
     except OmniError as error:
         stopped = str(error)
-    seconds, cpu_s = time.perf_counter() - began, time.thread_time() - cpu_began
     if stopped:
-        _note(f"stopped by {stopped}; {load.sent - len(load.samples)} requests were cancelled")
-    after = {}
+        note(f"stopped by {stopped}; {run.sent - len(run.samples)} requests were cancelled")
     with suppress(OmniError, asyncio.CancelledError):
-        after = await target.steps()
+        run.after = (await target.load()).stages
 
-    run = Run(load.samples, seconds, cpu_s, load.stalled_s, before, after)
     measured = figures(run, target.nodes)
     limit = bottleneck(measured)
     show(f"at {how}" if plan.rate else how, measured, limit)
-    if json:
-        whole = {"format": 1, "plan": plan, "sent": load.sent, "stopped": stopped}
-        whole |= asdict(measured) | {"bottleneck": limit}
-        json.write_bytes(msgspec.json.format(msgspec.json.encode(whole)) + b"\n")
-    return int(measured.finished < load.sent)
-
-
-def _note(message: str) -> None:
-    print(printable(message), file=sys.stderr)
+    if args.json:
+        report = {"format": 1, "plan": plan, "sent": run.sent, "stopped": stopped}
+        report |= asdict(measured) | {"bottleneck": limit}
+        args.json.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+    return int(measured.finished < run.sent)

@@ -1,14 +1,15 @@
-"""A running server, as the target of a load."""
+"""A running `omnistage serve`, as the target of a load test.
+
+The structs declare only the parts of the server's answers that the test reads, so the decoder skips
+the pictures and the other large values.
+"""
 
 import asyncio
 import base64
 import mimetypes
 import resource
-import time
-from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from functools import partial
+from contextlib import aclosing, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,54 +17,62 @@ import httpx2
 import msgspec
 from msgspec import Struct
 
+from ...orchestrator.observe.observer import Load
 from ...transport.errors import InvalidRequest, OmniError, unknown
-from ..run import input_files
+from ..run.input_files import InputFile
 from ..run.rows import Row
-from .figures import INVALID, OVERLOADED, UNREACHABLE, Failure, Node, Sample, Steps, Times
+from .figures import INVALID, OVERLOADED, UNREACHABLE, Failure, Node, Sample, Times
 
 T = TypeVar("T")
-ANSWER_S = 10  # for the routes that run no stage
-MAX_EVENT = 2**31
+ANSWER_S = 10  # the timeout for the routes that run no stage
+KEEP_ALIVE = httpx2.Limits(keepalive_expiry=3)  # servers drop an idle connection after 5 s
+MAX_EVENT = 2**31  # bytes
 
 
 class _Pipeline(Struct):
+    """The answer of /v1/pipeline."""
+
     stages: list[Node]
 
 
-class _Load(Struct):
-    stages: dict[str, Steps]
-
-
 class _Error(Struct):
+    """An error in OpenAI's form."""
+
     message: str
     code: str | None = None
 
 
 class _Refusal(Struct):
+    """The body of an error response, or the data of an `error` event."""
+
     error: _Error
 
 
 class _Usage(Struct):
+    """An output's token counts."""
+
     completion_tokens: int
 
 
 class _Output(Struct):
+    """A stage's output."""
+
     usage: _Usage | None = None
 
 
-class _Text(Struct):
-    stage: str
+class _StageEvent(Struct):
+    """The data of a `text` event, which has only a stage, or of a `stage_ended` event."""
 
-
-class _Ended(Struct):
     stage: str
-    outcome: str
+    outcome: str = ""
     output: _Output | list[_Output] | None = None
     stats: Times | None = None
 
 
 class Remote:
-    def __init__(self, url: str, api_key: str | None, want: list[str] | None) -> None:
+    """Sends each request to /v1/generate, and reads its stream of events."""
+
+    def __init__(self, url: str, api_key: str | None, want: list[str]) -> None:
         self._url = url.rstrip("/").removesuffix("/v1")
         try:
             self._generate = httpx2.URL(f"{self._url}/v1/generate")
@@ -77,27 +86,20 @@ class Remote:
         self._headers |= {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
         self._want = want
         self.nodes: list[Node] = []
-        # One pool walks all its connections at each request's start and end, so each connection
-        # has its own. Servers drop an idle one after 5 s.
+        # A pool walks all its connections at each request's start and end, so each connection gets
+        # a pool of its own.
         self._idle: list[httpx2.AsyncHTTPTransport] = []
-        self._connection = partial(
-            httpx2.AsyncHTTPTransport,
-            httpx2.create_ssl_context(),
-            limits=httpx2.Limits(keepalive_expiry=3),
-        )
+        self._ssl = httpx2.create_ssl_context()
 
-    def read(self, files: input_files.Pictures) -> dict[str, Any]:
-        """Each file as it is, so that the server has a real client's upload to decode."""
-
-        def upload(file: input_files.Picture) -> msgspec.Raw:
-            kind = mimetypes.guess_type(file.path)[0] or "application/octet-stream"
-            data = base64.b64encode(Path(file.path).read_bytes()).decode()
-            tagged = {"$audio" if file.is_sound else "$image": f"data:{kind};base64,{data}"}
-            return msgspec.Raw(msgspec.json.encode(tagged))
-
-        return input_files.each(files, upload)
+    def read(self, name: str, file: InputFile) -> Any:
+        """Encode the file as it is, so that the server has a real client's upload to decode."""
+        kind = mimetypes.guess_type(file.path)[0] or "application/octet-stream"
+        data = base64.b64encode(Path(file.path).read_bytes()).decode()
+        tagged = {"$audio" if file.is_sound else "$image": f"data:{kind};base64,{data}"}
+        return msgspec.Raw(msgspec.json.encode(tagged))
 
     async def open(self) -> None:
+        """Raise the limit on open files, and ask the server for its stages."""
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError, OSError):  # macOS refuses its own hard limit
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -114,8 +116,8 @@ class Remote:
         while self._idle:
             await self._idle.pop().aclose()
 
-    async def steps(self) -> dict[str, Steps]:
-        return (await self._get("/v1/pipeline/load", _Load)).stages
+    async def load(self) -> Load:
+        return await self._get("/v1/pipeline/load", Load)
 
     async def _get(self, path: str, kind: type[T]) -> T:
         url = self._url + path
@@ -154,20 +156,20 @@ class Remote:
         self, method: str, url: httpx2.URL | str, body: bytes | None = None
     ) -> AsyncIterator[httpx2.Response]:
         request = httpx2.Request(method, url, headers=self._headers, content=body)
-        connection = self._idle.pop() if self._idle else self._connection()
+        if not self._idle:
+            self._idle.append(httpx2.AsyncHTTPTransport(self._ssl, limits=KEEP_ALIVE))
+        connection = self._idle.pop()
         try:
-            response = await connection.handle_async_request(request)
-            response.request = request
-            try:
+            async with aclosing(await connection.handle_async_request(request)) as response:
+                response.request = request
                 yield response
-            finally:
-                await response.aclose()
         finally:
             self._idle.append(connection)
 
     def _lost(self, error: Exception) -> Failure:
+        """Describe a failure of the connection."""
         cause: BaseException = error
-        while deeper := cause.__cause__:  # the first says only that all attempts failed
+        while deeper := cause.__cause__:  # the outermost error says only that all attempts failed
             cause = deeper
         said = str(cause) or type(error).__name__
         if isinstance(error, httpx2.ConnectError):
@@ -176,28 +178,24 @@ class Remote:
 
 
 async def _follow(response: httpx2.Response, sample: Sample) -> None:
-    deltas, counted = Counter[str](), {}
+    """Read a request's events into its sample."""
     sample.failure = Failure("dropped", "the stream ended without a result")
     # Reading on to the end lets the connection be used again.
     async for event in httpx2.EventSource(response, MAX_EVENT):
         match event.event:
             case "text":
-                sample.first = sample.first or time.perf_counter()
-                deltas[msgspec.json.decode(event.data, type=_Text).stage] += 1
+                sample.on_text(msgspec.json.decode(event.data, type=_StageEvent).stage)
             case "chunk" | "item":
-                sample.first = sample.first or time.perf_counter()
+                sample.on_output()
             case "stage_ended":
-                end = msgspec.json.decode(event.data, type=_Ended)
+                end = msgspec.json.decode(event.data, type=_StageEvent)
                 if end.outcome == "done" and end.stats:
                     sample.stages[end.stage] = end.stats
-                    made = end.output if isinstance(end.output, list) else [end.output]
-                    if usages := [each.usage for each in made if each and each.usage]:
-                        counted[end.stage] = sum(usage.completion_tokens for usage in usages)
+                    sample.on_stage_done(end.stage, end.output)
             case "result":
                 sample.failure = None
             case "error":
                 sample.failure = _refusal(response.status_code, event.data.encode())
-    sample.tokens = {**deltas, **counted}
 
 
 def _refusal(status: int, body: bytes) -> Failure:

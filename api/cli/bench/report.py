@@ -1,15 +1,16 @@
-"""A run's figures, as text."""
+"""Prints a load test's figures as tables."""
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..run.display import printable
+from ..logs import printable
 from .bottleneck import Bottleneck
 from .figures import Figures, Seconds
 
 
 def show(load: str, figures: Figures, limit: Bottleneck) -> None:
+    """Print the report. `load` describes the rate or the concurrency."""
     console = Console(highlight=False, markup=False, emoji=False)
     console.width = max(console.width, 120)  # or a long name would cut the figures short
 
@@ -30,7 +31,7 @@ def show(load: str, figures: Figures, limit: Bottleneck) -> None:
 
 
 def _times(figures: Figures) -> Table:
-    parts: dict[str, dict[str, Seconds | None]] = {
+    groups: dict[str, dict[str, Seconds | None]] = {
         "request": {
             "latency": figures.latency,
             "first token": figures.first_token,
@@ -38,9 +39,9 @@ def _times(figures: Figures) -> Table:
         }
     }
     for name, stage in figures.stages.items():
-        parts[name] = {"queue": stage.queue, "run": stage.run, "first token": stage.first_token}
+        groups[name] = {"queue": stage.queue, "run": stage.run, "first token": stage.first_token}
     table = _table(("ms", ""), ("p50", "p90", "p99"))
-    for name, rows in parts.items():
+    for name, rows in groups.items():
         for what, each in rows.items():
             if each:
                 times = (f"{seconds * 1000:,.1f}" for seconds in (each.p50, each.p90, each.p99))

@@ -1,4 +1,4 @@
-"""Names the version of the user's code that each stage runs, without importing that code."""
+"""Identifies the version of the user's code that each stage runs, without importing that code."""
 
 import ast
 import hashlib
@@ -9,11 +9,10 @@ from pathlib import Path
 
 from ...orchestrator.results import ReplicaHealth
 from ...stages.options.common import StageOptions
-from ...stages.types.function import FunctionOptions
 
 
 class CodeRevisions:
-    """For each stage that runs the user's code, a hash of that code's files."""
+    """Keeps, in `current`, a hash of the source files of each stage that runs the user's code."""
 
     def __init__(self, stages: Mapping[str, StageOptions]) -> None:
         self._calls = {name: calls for name, own in stages.items() if (calls := _calls(own))}
@@ -21,8 +20,11 @@ class CodeRevisions:
         self.current = {name: _revision(calls) for name, calls in self._calls.items()}
 
     def follow_restarts(self, health: Mapping[str, list[ReplicaHealth]]) -> None:
-        """A replica that restarts imports its files again. If they were edited meanwhile, either
-        version may have served a row, so both are named."""
+        """Hash the files of each stage that has restarted since the last call.
+
+        A replica that restarts imports its files again. After an edit, either version may have
+        served a row, so both are named.
+        """
         for name, calls in self._calls.items():
             restarted = [(each.restarts, each.state) for each in health[name] if each.restarts]
             if restarted != self._restarted[name]:
@@ -32,12 +34,12 @@ class CodeRevisions:
 
 
 def _calls(options: StageOptions) -> list[str]:
+    """Return the stage's references to code, each as `./file.py:name` or `package.module:name`."""
     named: list[object] = [condition.call for condition in options.conditions.values()]
     for edge in options.edges.values():
         named += [edge.transform, edge.each]
     if not options.run_site.address:  # otherwise the rest is on another machine
-        named += [options.call] if isinstance(options, FunctionOptions) else []
-        named += [options.worker_extension, getattr(options, "pipeline_class", None)]
+        named += [getattr(options, name) for name in ("worker_extension", *options.code_options)]
     return [call for call in named if isinstance(call, str) and ":" in call]
 
 
@@ -46,15 +48,15 @@ def _revision(calls: list[str]) -> str:
     for call in calls:
         source = call.rpartition(":")[0]
         if source.endswith(".py"):
-            _read_with_neighbours(Path(source), Path(source).parent, sources)
+            _read_with_imports(Path(source), Path(source).parent, sources)
         elif path := _module_file(source):
             sources[path] = path.read_bytes()
     hashes = sorted(hashlib.sha256(source).digest() for source in sources.values())
     return hashlib.sha256(b"".join(hashes)).hexdigest()[:16]
 
 
-def _read_with_neighbours(script: Path, folder: Path, sources: dict[Path, bytes]) -> None:
-    """Reads a script, and every module under `folder` that it imports at any depth."""
+def _read_with_imports(script: Path, folder: Path, sources: dict[Path, bytes]) -> None:
+    """Add a script to `sources`, with every module under `folder` that it imports at any depth."""
     waiting = [script]
     while waiting:
         if (path := waiting.pop()) not in sources and path.is_file():
@@ -63,7 +65,7 @@ def _read_with_neighbours(script: Path, folder: Path, sources: dict[Path, bytes]
 
 
 def _imported(path: Path, source: bytes, folder: Path) -> Iterator[Path]:
-    """The files that a module's import statements may mean."""
+    """Yield the files that a module's import statements may mean."""
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError, RecursionError):  # the stage reports it when it loads
@@ -72,13 +74,14 @@ def _imported(path: Path, source: bytes, folder: Path) -> Iterator[Path]:
         if isinstance(node, ast.Import | ast.ImportFrom):
             level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
             for alias in node.names:
-                place = path.parents[min(level, len(path.parents)) - 1] if level else folder
+                parent = path.parents[min(level, len(path.parents)) - 1] if level else folder
                 for part in filter(None, f"{package}.{alias.name}".split(".")):
-                    yield place / f"{part}.py"
-                    yield (place := place / part) / "__init__.py"
+                    yield parent / f"{part}.py"
+                    yield (parent := parent / part) / "__init__.py"
 
 
 def _module_file(name: str) -> Path | None:
+    """Return the source file of an installed module, if it has one."""
     top, *inner = name.split(".")
     try:
         spec = importlib.util.find_spec(top)

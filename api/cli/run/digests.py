@@ -1,4 +1,4 @@
-"""Digests of the settings that shaped a row's results, for `--resume` to compare."""
+"""Computes digests of the settings that shaped a row's results, for `--resume` to compare."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -12,30 +12,24 @@ from .rows import digest
 VERSION = 2
 
 # The options that decide where, when and how fast a request runs, but not what it returns. An
-# option that is not listed counts as one that changes results.
-SCHEDULING = frozenset(
-    {
-        *("replicas", "devices", "device", "threads", "inline", "parallel", "launcher"),
-        *("resources", "address", "key_file", "api_key_env", "max_payload"),
-        *("init_timeout", "step_timeout", "stall_timeout", "heartbeat_timeout", "connect_timeout"),
-        *("read_timeout", "start_wait"),
-        *("retries", "max_restarts", "restart_backoff", "http_retries", "http_backoff"),
-        *("max_batch_size", "batch_key", "rows_per_step", "step_execution", "prefill_chunk"),
-        *("prefix_reuse", "prompt_cache_memory", "cuda_graphs", "compile", "max_cpu_loras"),
-        *("offload", "pin_memory", "vae_slicing", "parallel_loading", "partial_loras"),
-        "revision",  # the commit that it leads to is compared once the model has loaded
-    }
-)
-# These shape only a row that has a warning, because its answer was cut or a stage failed.
-LIMITS = frozenset({"max_model_len", "kv_cache_memory", "optional"})
-# Another package's stage type may give any other name a meaning of its own.
-_OF_EVERY_TYPE = frozenset(
-    {
-        *("replicas", "devices", "threads", "inline", "max_batch_size", "max_payload", "optional"),
-        *("init_timeout", "step_timeout", "stall_timeout", "heartbeat_timeout"),
-        *("retries", "max_restarts", "restart_backoff"),
-    }
-)
+# option that is not listed counts as one that changes results. Only the first group is ignored for
+# another package's stage type, which may give any other name a meaning of its own.
+_SCHEDULING_OF_EVERY_TYPE = {
+    *("replicas", "devices", "threads", "inline", "max_batch_size", "max_payload"),
+    *("init_timeout", "step_timeout", "stall_timeout", "heartbeat_timeout"),
+    *("retries", "max_restarts", "restart_backoff"),
+}
+SCHEDULING = _SCHEDULING_OF_EVERY_TYPE | {
+    *("device", "parallel", "launcher", "resources", "address", "key_file", "api_key_env"),
+    *("connect_timeout", "read_timeout", "start_wait", "http_retries", "http_backoff"),
+    *("batch_key", "rows_per_step", "step_execution", "prefill_chunk"),
+    *("prefix_reuse", "prompt_cache_memory", "cuda_graphs", "compile", "max_cpu_loras"),
+    *("offload", "pin_memory", "vae_slicing", "parallel_loading", "partial_loras"),
+    "revision",  # the commit that it leads to is compared once the model has loaded
+}
+# These options change only a row that has a warning, because its answer was cut or a stage failed.
+LIMITS = {"max_model_len", "kv_cache_memory", "optional"}
+# Only these options matter for a stage that the row skipped.
 _ROUTING = ("inputs", "when", "unless")
 _SCHEDULING_VARIABLES = frozenset(
     {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS"}
@@ -46,36 +40,36 @@ Options = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Settings:
-    """A run's settings as they were written, so that a moved folder or a later release's
-    defaults are no change."""
+    """A run's settings as the user wrote them.
+
+    The options are not resolved, so a moved folder or a later release's defaults are no change.
+    """
 
     stages: Mapping[str, Options]  # only those that the run needs
     outputs: list[str]
     wanted: list[str] | None
 
-    def digests(
-        self, *, params: Mapping[str, Options], ran: Collection[str], warned: bool
-    ) -> dict[str, str]:
-        """For a row that has these `params`, and an output from each stage in `ran`."""
+    def digests(self, params: Options, ran: Collection[str], warned: bool) -> dict[str, str]:
+        """Return the digests of a row that has these `params`, and outputs from `ran` stages."""
         ignored = SCHEDULING if warned else SCHEDULING | LIMITS
-        parts: dict[str, Any] = {}
+        sections: dict[str, Any] = {}
         for name, options in self.stages.items():
             if name in ran:
-                parts[f"stages.{name}"] = _shaping(options, params.get(name, {}), ignored)
+                sections[f"stages.{name}"] = _shaping(options, params.get(name, {}), ignored)
             else:
-                parts[f"stages.{name}"] = {key: options.get(key) for key in _ROUTING}
-        parts["--want" if self.wanted else "outputs"] = sorted(self.wanted or self.outputs)
-        return {key: digest(_spelt_out(part)) for key, part in parts.items()}
+                sections[f"stages.{name}"] = {key: options.get(key) for key in _ROUTING}
+        sections["--want" if self.wanted else "outputs"] = sorted(self.wanted or self.outputs)
+        return {key: digest(_spelt_out(section)) for key, section in sections.items()}
 
 
-def _shaping(options: Options, params: Options, ignored: frozenset[str]) -> dict[str, Any]:
-    """The options that shape the output of a request that has these `params`."""
+def _shaping(options: Options, params: Options, ignored: set[str]) -> dict[str, Any]:
+    """Return the options that shape the output of a request that has these `params`."""
     kept = {key: value for key, value in options.items() if value is not None}
     kept["defaults"] = {k: v for k, v in kept.get("defaults", {}).items() if k not in params}
-    if kept["type"] not in STAGE_TYPES:
-        ignored &= _OF_EVERY_TYPE
+    if kept["type"] not in STAGE_TYPES:  # stored digests depend on this test, so it must stay
+        ignored = ignored & {*_SCHEDULING_OF_EVERY_TYPE, "optional"}
     elif kept.get("parallel", {}).get("vae", 1) > 1:
-        kept["vae_tiling"] = kept.get("vae_tiling") or True
+        kept["vae_tiling"] = kept.get("vae_tiling") or True  # a parallel VAE decodes in tiles
     placements = []
     shared = kept.pop("env", {})
     for own in kept.pop("per_replica", None) or [{}]:
@@ -87,13 +81,13 @@ def _shaping(options: Options, params: Options, ignored: frozenset[str]) -> dict
                 "dtype": kept.get("dtype", "float32" if on_cpu else None),
             }
         )
-    kept["dtype"] = None  # it is in `placements`
+    kept["dtype"] = None  # `placements` holds the dtype
     kept["placements"] = {digest(placement) for placement in placements}
     return {key: value for key, value in kept.items() if key not in ignored}
 
 
 def _spelt_out(value: Any) -> Any:
-    """`value` in a form that JSON holds exactly: JSON has no infinity, and only text as keys."""
+    """Return `value` in a form that JSON holds exactly. JSON lacks infinity and non-text keys."""
     if isinstance(value, Mapping):
         return {repr(key): _spelt_out(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,40 +1,38 @@
-"""What a run shows: a live table on a terminal, plain lines elsewhere."""
+"""Shows a run's progress: a live table on a terminal, and plain lines elsewhere."""
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from ...orchestrator.results import Event, StageDone
 from ...transport.messages import Progress, TextDelta
+from ..logs import log, printable
 from .manifest import Record
-from .rows import title
 
 
-def printable(text: str) -> str:
-    """Prompts and models' text must not be able to steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
-
-
-def _one_line(text: object, width: int = 100) -> str:
-    line = " ".join(printable(str(text)[: 4 * width]).split())
+def _one_line(text: str, width: int = 100) -> str:
+    line = " ".join(printable(text[: 4 * width]).split())
     return line if len(line) <= width else f"{line[: width - 3]}..."
 
 
-def _made(stage: dict[str, Any]) -> Any:
+def _headline(stage: dict[str, Any]) -> Any:
+    """Pick what to print from a stage's manifest entry: its text, label, files or value."""
     if "items" in stage:
-        return " | ".join(str(_made(item)) for item in stage["items"])
-    picked = stage.get("label") or _media(stage) or stage.get("value", "")
+        return " | ".join(str(_headline(item)) for item in stage["items"])
+    picked = stage.get("label") or _file_names(stage) or stage.get("value", "")
     return picked if stage.get("text") is None else stage["text"]
 
 
-def _media(stage: dict[str, Any]) -> str:
+def _file_names(stage: dict[str, Any]) -> str:
     kinds = (stage.get(kind) or [] for kind in ("images", "video", "audio"))
     saved = [item for kind in kinds for item in (kind if isinstance(kind, list) else [kind])]
     return ", ".join(item if isinstance(item, str) else f"{len(item)} frames" for item in saved)
@@ -42,20 +40,24 @@ def _media(stage: dict[str, Any]) -> str:
 
 @dataclass
 class _StageView:
+    """One stage's line in the live table."""
+
     done: int = 0
-    shown: str | Progress = "loading"  # of the oldest request under way, or of the last one
-    under_way: dict[str, str | Progress] = field(default_factory=dict)
+    shown: str | Progress = "loading"  # from the oldest running row, or else from the last one
+    running: dict[str, str | Progress] = field(default_factory=dict)  # by row id
 
     def update(self, id: str, event: TextDelta | Progress) -> None:
         if isinstance(event, Progress):
-            self.under_way[id] = event
+            self.running[id] = event
         else:
-            text = self.under_way.get(id)
-            self.under_way[id] = ((text if isinstance(text, str) else "") + event.text)[-200:]
-        self.shown = next(iter(self.under_way.values()))
+            text = self.running.get(id)
+            self.running[id] = ((text if isinstance(text, str) else "") + event.text)[-200:]
+        self.shown = next(iter(self.running.values()))
 
 
 class Display(logging.Handler):
+    """Shows the rows' events and results. As a log handler, it prints warnings above the table."""
+
     def __init__(self, stages: list[str], total: int, verbose: bool) -> None:
         super().__init__()
         self._console = Console(highlight=False, soft_wrap=True)
@@ -64,33 +66,31 @@ class Display(logging.Handler):
         self._total = total
         self._verbose = verbose
         self._loading = True
-        self._writing: str | None = None  # the stage whose plain line is not ended yet
-        self._last: Event | None = None  # of a stage with `each`
+        self._open_line: str | None = None  # the stage whose plain line has no newline yet
+        self._last_item_event: Event | None = None  # from a stage with `each`
         self.ended = self.failed = 0
-        self._live = None
-        if self._console.is_interactive:
-            self._live = Live(console=self._console, get_renderable=self._table, transient=True)
-            self._live.refresh_per_second = 10
+        self._live = self._console.is_interactive
 
-    def __enter__(self) -> Self:
-        logging.getLogger("omnistage").addHandler(self)
-        if self._live:
-            self._live.start()
-        else:
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        """Show the log and, on a terminal, the live table until the block ends."""
+        table = Live(console=self._console, get_renderable=self._table, transient=True)
+        table.refresh_per_second = 10
+        if not self._live:
             self.say(f"loading {', '.join(self._stages)}")
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        logging.getLogger("omnistage").removeHandler(self)
-        if self._live:
-            self._live.stop()
+        log.addHandler(self)
+        try:
+            with table if self._live else nullcontext():
+                yield
+        finally:
+            log.removeHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
         message = record.getMessage()
         if self._verbose or record.levelno >= logging.WARNING:
             self.say(message)
         elif self._loading and (source := re.match(r"\[([\w-]+):\d+\] ", message)):
-            view = self._stages.get(source[1], _StageView())  # one that is not wanted is not shown
+            view = self._stages.get(source[1], _StageView())  # a stage may not be wanted
             view.shown = f"loading: {_one_line(message[source.end() :])}"
 
     def say(self, message: str, style: str = "") -> None:
@@ -102,57 +102,56 @@ class Display(logging.Handler):
             view.shown = ""
 
     def event(self, id: str, event: Event) -> None:
-        if not isinstance(event, TextDelta | Progress | StageDone):
-            return
-        view = self._stages[event.stage]
         if isinstance(event, StageDone):
-            view.done += 1
-            view.under_way.pop(id, None)
-            return
-        view.update(id, event)
-        if not self._live and self._total == 1:  # several streams at once would be unreadable
-            piece = event.text if isinstance(event, TextDelta) else f"{event.step}/{event.total} "
-            if event.item is not None:  # items take their steps together, and write in turn
-                last, self._last = self._last, event
-                if isinstance(event, Progress) and event.item:
-                    return
-                if isinstance(last, TextDelta) and last.item != event.item:
-                    piece = f" | {piece}" if self._writing == event.stage else piece
-            if self._writing != event.stage:
-                self._end_line()
-                self._writing, piece = event.stage, f"{event.stage}: {piece}"
-            print(printable(piece), end="", flush=True)
+            self._stages[event.stage].done += 1
+            self._stages[event.stage].running.pop(id, None)
+        elif isinstance(event, TextDelta | Progress):
+            self._stages[event.stage].update(id, event)
+            if not self._live and self._total == 1:  # several streams at once would be unreadable
+                self._print_plain(event)
+
+    def _print_plain(self, event: TextDelta | Progress) -> None:
+        """Add the event to its stage's line of plain output."""
+        text = event.text if isinstance(event, TextDelta) else f"{event.step}/{event.total} "
+        if event.item is not None:
+            last, self._last_item_event = self._last_item_event, event
+            if isinstance(event, Progress) and event.item:
+                return  # the items take their steps together, so the first one stands for all
+            if isinstance(last, TextDelta) and last.item != event.item:  # their texts come in turn
+                text = f" | {text}" if self._open_line == event.stage else text
+        if self._open_line != event.stage:
+            self._end_line()
+            self._open_line, text = event.stage, f"{event.stage}: {text}"
+        print(printable(text), end="", flush=True)
 
     def _end_line(self) -> None:
-        if self._writing is not None:
-            self._writing = None
+        if self._open_line is not None:
+            self._open_line = None
             print(flush=True)
 
-    def finished(self, record: Record) -> None:
+    def finished(self, record: Record, title: str) -> None:
+        """Count a row that has ended, and print its results or its error."""
         self._end_line()
         self.ended += 1
         self.failed += record.error is not None
         for view in self._stages.values():
-            view.under_way.pop(record.id, None)
-        known_as = _one_line(title(record.inputs, record.input_files) or record.id)
-        heading = f"[{self.ended}/{self._total}] {known_as} (seed {record.seed})"
+            view.running.pop(record.id, None)
+        heading = (
+            f"[{self.ended}/{self._total}] {_one_line(title or record.id)} (seed {record.seed})"
+        )
         if record.error:
             self.say(f"{heading}\n  failed: {record.error['message']}", "red")
             return
         text = Text(heading, "bold")
         for name, stage in record.stages.items():
-            made = _made(stage)
-            whole = self._total == 1 or "images" in stage
-            shown = printable(str(made)) if whole else _one_line(made)
-            text.append(f"\n  {name}: {shown}", "not bold")
+            clean = printable if self._total == 1 or "images" in stage else _one_line
+            text.append(f"\n  {name}: {clean(str(_headline(stage)))}", "not bold")
         for warning in record.warnings:
             text.append(f"\n  warning: {_one_line(warning, 300)}", "not bold yellow")
         self._console.print(text)
 
     def _table(self) -> RenderableType:
-        table = Table.grid(padding=(0, 2))
-        for _ in range(3):
-            table.add_column(no_wrap=True)
+        table = Table.grid(*(Column(no_wrap=True) for _ in range(3)), padding=(0, 2))
         room = max(10, self._console.width - max(map(len, self._stages)) - 22)
         for name, view in self._stages.items():
             now: RenderableType

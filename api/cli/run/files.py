@@ -1,92 +1,101 @@
-"""Writes a prompt's images, clips, arrays and bytes to files, leaving what JSON can hold."""
+"""Writes a row's images, clips, arrays and bytes to files, leaving only what JSON can hold.
+
+An output struct can say how it is saved, with two class variables:
+
+- `omits_unset`: leave out the optional fields that are None.
+- `summary_fields`: the fields to save if the stage is not one of the pipeline's outputs.
+"""
 
 import hashlib
-import math
 import re
-import sys
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import IO, Any
 
-import msgspec
 import numpy as np
+from msgspec import Struct, structs
 from PIL import Image
 
-from ...stages.types.diffusion import DiffusionOutput
-from ...stages.types.openai import OpenAIOutput
-from ...stages.types.task import TaskOutput
-from ...stages.types.text import TextOutput
+from ...stages.options.outputs import MediaOutput, storable
 from ...transport.values.audio import Audio, floats
-from ...transport.values.media import as_png_holds, mp4, wav
-from .input_files import paths
-from .rows import Row, title
+from ...transport.values.media import mp4, wav
+from .rows import Row
 
 SAVED_FILE = re.compile(r".*-[0-9a-f]{10}-[\w-]+-\d+\.(png|mp4|wav|npy|bin)")
-_ALWAYS_LISTED = ("images", "seeds", "audio", "video", "fps", "sample_rate")  # in format 1
-_OF_EVERY_TEXT = TextOutput.__struct_fields__[: TextOutput.__struct_fields__.index("json")]
+
+
+@contextmanager
+def written_atomically(path: Path) -> Iterator[IO[bytes]]:
+    """Open a file that appears at `path` only once it is whole, so that a kill leaves no half."""
+    unfinished = path.with_name(f".{path.name}.partial")
+    try:
+        with unfinished.open("wb") as file:
+            yield file
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
 
 
 class Saver:
+    """Saves the outputs of one row, and collects the names and warnings for its manifest line."""
+
     def __init__(self, folder: Path, row: Row) -> None:
         self._folder = folder
-        # The hash keeps names apart; the words are only there to be recognised.
-        words = row.id if row.named else title(row.inputs, paths(row.pictures))[:200]
+        # The hash keeps the rows' file names apart. The words only help a person to recognise them.
+        words = row.id if row.named else row.title[:200]
         slug = "-".join(re.findall(r"[a-z0-9]+", words.lower()))[:40].strip("-") or "row"
         self._stem = f"{slug}-{hashlib.sha256(row.id.encode()).hexdigest()[:10]}"
-        self._counts: dict[str, int] = {}
+        self._file_counts = Counter[str]()  # by stage
         self.files: list[str] = []
         self.warnings: list[str] = []
-        self.joined: dict[str, list[int]] = {}  # for a file of several clips, their lengths
+        self.joined: dict[str, list[int]] = {}  # the clips' lengths in each file that joins several
 
     def store(self, value: Any, stage: str) -> Any:
-        """`value` as plain data, with a file's name in place of each thing that was saved."""
-        torch = sys.modules.get("torch")
-        if torch is not None and isinstance(value, torch.Tensor):
-            value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
-        if isinstance(value, Image.Image):
-            value = as_png_holds(value)
-        if isinstance(value, list) and _is_one_recording(value):
-            name = self.store(Audio.join(value), stage)
-            self.joined[name] = [clip.samples.shape[-1] for clip in value]
-            return name
-        if isinstance(value, Audio):
-            name = self._wav(stage, value.samples, value.wav)
-            return name or self.store(value.samples, stage)
-        if isinstance(value, Image.Image):
-            return self._write(stage, "png", lambda file: value.save(file, "PNG"))
-        if isinstance(value, np.ndarray):
-            return self._write(stage, "npy", lambda file: np.save(file, value))
-        if isinstance(value, bytes):
-            return self._write(stage, "bin", lambda file: file.write(value))
-        if isinstance(value, DiffusionOutput):
-            value = self._with_clips(value, stage)
-        if isinstance(value, TextOutput):
-            value = text_fields(value, tensors=True)
-        if isinstance(value, TaskOutput):
-            value = {k: v for k, v in msgspec.structs.asdict(value).items() if v is not None}
-        if isinstance(value, msgspec.Struct):
-            value = msgspec.structs.asdict(value)
-        if isinstance(value, dict):
-            if len(set(map(str, value))) == len(value):
+        """Return `value` as plain data, with a file's name in place of each item that was saved."""
+        match value := storable(value):
+            case Image.Image():
+                return self._write(stage, "png", lambda file: value.save(file, "PNG"))
+            case np.ndarray():
+                return self._write(stage, "npy", lambda file: np.save(file, value))
+            case bytes():
+                return self._write(stage, "bin", lambda file: file.write(value))
+            case Audio():
+                return self._wav(stage, value.samples, value.wav) or self.store(
+                    value.samples, stage
+                )
+            case list() if _is_one_recording(value):
+                name = self.store(Audio.join(value), stage)
+                self.joined[name] = [clip.samples.shape[-1] for clip in value]
+                return name
+            case list() | tuple() | set() | frozenset():
+                return [self.store(item, stage) for item in value]
+            case MediaOutput():
+                return self.store(self._save_clips(value, stage), stage)
+            case Struct():
+                to_dict = _set_fields if getattr(value, "omits_unset", False) else structs.asdict
+                return self.store(to_dict(value), stage)
+            case dict() if len(set(map(str, value))) == len(value):
                 return {str(key): self.store(item, stage) for key, item in value.items()}
-            warning = f"stage {stage!r}: a mapping's keys are equal as text; it is saved as pairs"
-            self.warnings += [warning] * (warning not in self.warnings)
-            value = list(value.items())
-        if isinstance(value, list | tuple | set | frozenset):
-            return [self.store(item, stage) for item in value]
-        if isinstance(value, float) and not math.isfinite(value):
-            return {"$float": str(value)}  # as the HTTP API writes it
-        return bytes(value).decode(errors="replace") if isinstance(value, PurePath) else value
+            case dict():
+                warning = f"stage {stage!r}: a mapping's keys are equal as text; saved as pairs"
+                self.warnings += [warning] * (warning not in self.warnings)
+                return self.store(list(value.items()), stage)
+        return value
 
-    def _with_clips(self, output: DiffusionOutput, stage: str) -> dict[str, Any]:
-        """Its fields that are set. Videos and audio whose rate is known are saved here."""
+    def _save_clips(self, output: MediaOutput, stage: str) -> dict[str, Any]:
+        """Save the audio and video whose rate is known, and return the output's fields.
+
+        A clip that is not saved here stays in the fields, to be saved as an array or as frames.
+        """
         fields = {
             name: value
-            for name, value in msgspec.structs.asdict(output).items()
-            if name in _ALWAYS_LISTED or _is_set(value)
+            for name, value in structs.asdict(output).items()
+            if name in MediaOutput.__struct_fields__ or not _is_empty(value)
         }
-        sounds: dict[int, dict[str, Any]] = {}
+        sounds: dict[int, dict[str, Any]] = {}  # the sound track of each video that has one
         if output.audio and (rate := output.sample_rate):
             fields["audio"] = []
             for index, clip in enumerate(output.audio):
@@ -102,7 +111,7 @@ class Saver:
         return fields
 
     def _wav(self, stage: str, samples: Any, encode: Callable[[], bytes]) -> str | None:
-        """16 bits clip what lies beyond ±1, so such samples are saved as an array too."""
+        """Save a WAV file. 16 bits clip samples beyond ±1, so those are saved as an array too."""
         name = self._encode(stage, "wav", encode)
         if name and np.abs(values := floats(samples, "audio")).max(initial=0) > 1:
             exact = self.store(values, stage)
@@ -110,6 +119,7 @@ class Saver:
         return name
 
     def _encode(self, stage: str, suffix: str, encode: Callable[[], bytes]) -> str | None:
+        """Save what `encode` returns. After a refusal by the encoder, warn and return None."""
         try:
             data = encode()
         except ValueError as refusal:
@@ -118,33 +128,32 @@ class Saver:
         return self._write(stage, suffix, lambda file: file.write(data))
 
     def _write(self, stage: str, suffix: str, write: Callable[[IO[bytes]], object]) -> str:
-        number = self._counts[stage] = self._counts.get(stage, -1) + 1
-        name = f"{self._stem}-{stage}-{number}.{suffix}"
-        unfinished = self._folder / f".{name}.partial"  # a kill never leaves half a picture
-        try:
-            with unfinished.open("wb") as file:
-                write(file)
-            unfinished.replace(self._folder / name)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        name = f"{self._stem}-{stage}-{self._file_counts[stage]}.{suffix}"
+        self._file_counts[stage] += 1
+        with written_atomically(self._folder / name) as file:
+            write(file)
         self.files.append(name)
         return name
 
 
+def summary_of(output: Any) -> dict[str, Any]:
+    """Return the text of an output, which is saved even for a stage that is not an output stage."""
+    summary = {"value": output.value} if isinstance(getattr(output, "value", None), str) else {}
+    if names := getattr(output, "summary_fields", ()):
+        summary |= {name: value for name, value in _set_fields(output).items() if name in names}
+    return summary
+
+
+def _set_fields(output: Struct) -> dict[str, Any]:
+    required = {field.name for field in structs.fields(output) if field.required}
+    return {k: v for k, v in structs.asdict(output).items() if v is not None or k in required}
+
+
+def _is_empty(value: Any) -> bool:
+    return not value if isinstance(value, list | dict) else value is None
+
+
 def _is_one_recording(items: list[Any]) -> bool:
-    """As from a stage that spoke sentence by sentence."""
+    """Whether these are clips of one format, as from a stage that spoke sentence by sentence."""
     only_clips = all(isinstance(item, Audio) for item in items)
     return only_clips and len({(clip.sample_rate, clip.channels) for clip in items}) == 1
-
-
-def text_fields(output: TextOutput | OpenAIOutput, *, tensors: bool) -> dict[str, Any]:
-    """Without the outputs that were not asked for."""
-    return {
-        name: value
-        for name, value in msgspec.structs.asdict(output).items()
-        if name in _OF_EVERY_TEXT or (value is not None and (tensors or name == "json"))
-    }
-
-
-def _is_set(value: Any) -> bool:
-    return bool(value) if isinstance(value, list | dict) else value is not None

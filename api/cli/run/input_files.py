@@ -1,12 +1,11 @@
-"""A request's input files: checked before any model loads, and decoded when their row runs."""
+"""A row's input files, which are checked before any model loads and decoded when the row runs."""
 
 import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from msgspec import Struct
 from PIL import Image, UnidentifiedImageError
@@ -16,92 +15,81 @@ from ...transport.values.audio import Audio
 from ...transport.values.media import as_seen, background_for
 from ...transport.values.recordings import frames
 
-T = TypeVar("T")
+
+class InputFile(Struct, frozen=True):
+    """A picture or a sound on disk, with a hash of the content that it had when it was checked."""
+
+    path: str
+    digest: str
+    is_sound: bool
+
+
+# Both map an input's name to one file, or to a list of files.
+InputFiles = dict[str, InputFile | list[InputFile]]
 Paths = dict[str, str | list[str]]
 
 
-class Picture(Struct, frozen=True):
-    """An input file: a picture, or else a sound."""
-
-    path: str
-    digest: str  # of the file's content
-    is_sound: bool = False
-
-    def load(self, background: str) -> Image.Image | Audio:
-        """A picture is as a viewer shows it: upright, in 8-bit RGB."""
-        if checked(self.path) != self:
-            raise InvalidRequest(f"{self.path}: it has changed since the run began")
-        if self.is_sound:
-            with _refusing(self.path):
-                return Audio.read(self.path)
-        with _refusing(self.path), Image.open(self.path) as saved:
-            return as_seen(saved, background)
-
-
-Pictures = dict[str, Picture | list[Picture]]
-
-
-def checked(path: str) -> Picture:
-    if not os.path.isfile(path):  # a pipe could be read only once
-        raise InvalidRequest(f"{path}: {'not a' if os.path.exists(path) else 'no such'} file")
-    with _refusing(path), open(path, "rb") as file:
-        return Picture(path, hashlib.file_digest(file, "sha256").hexdigest(), _is_sound(path))
-
-
-def _is_sound(path: str) -> bool:
-    """By the start of its content, whatever its name. Refuses a file that is neither kind."""
-    with suppress(UnidentifiedImageError), Image.open(path):
-        return False
-    with suppress(ValueError):
-        return next(frames(path)) is not None
-    raise ValueError("not an image that Pillow reads, or audio; save it as PNG or WAV")
-
-
-def find(given: Paths, folder: Path, place: str) -> Pictures:
-    def one(path: str) -> Picture:
-        return checked(str((folder / os.path.expanduser(path)).absolute()))
-
+@contextmanager
+def refused_at(location: object) -> Iterator[None]:
+    """Turn any error in the block into an InvalidRequest whose message starts with `location`."""
     try:
-        if empty := [name for name, path in given.items() if not path]:
-            raise InvalidRequest(f"{empty[0]!r} has no path")
-        return each(given, one)
-    except InvalidRequest as error:
-        raise InvalidRequest(f"{place}: {error}") from None
+        yield
+    except Exception as error:  # Pillow's decoders raise many kinds
+        raise InvalidRequest(f"{location}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def from_flags(flags: list[str]) -> Pictures:
-    """`--file NAME=PATH`. A name that is given again makes a list."""
+def map_files(change: Callable[[str, Any], Any], files: Mapping[str, Any]) -> dict[str, Any]:
+    """Replace each file by `change(input's name, file)`, keeping lists as lists."""
+    return {
+        name: [change(name, f) for f in value] if isinstance(value, list) else change(name, value)
+        for name, value in files.items()
+    }
+
+
+def from_flags(flags: list[str]) -> InputFiles:
+    """Check the files of `--file NAME=PATH` flags. A name that is given again makes a list."""
     lists: dict[str, list[str]] = {}
     for flag in flags:
         name, _, path = flag.partition("=")
         if not name or not path:
             raise InvalidRequest(f"--file {flag}: expected NAME=PATH, as in image=photo.png")
         lists.setdefault(name, []).append(path)
-    given: Paths = {name: some if len(some) > 1 else some[0] for name, some in lists.items()}
-    return find(given, Path(), "--file")
+    with refused_at("--file"):
+        return find({name: some if some[1:] else some[0] for name, some in lists.items()}, Path())
 
 
-def load(pictures: Pictures) -> dict[str, Any]:
-    loaded: dict[str, Any] = {}
-    for name, value in pictures.items():
-        loaded |= each({name: value}, partial(Picture.load, background=background_for(name)))
-    return loaded
+def find(given: Paths, folder: Path) -> InputFiles:
+    """Check the files at the `given` paths, which start from `folder` or from `~`."""
+    if empty := [name for name, path in given.items() if not path]:
+        raise InvalidRequest(f"{empty[0]!r} has no path")
+    return map_files(lambda _, path: _check((folder / os.path.expanduser(path)).absolute()), given)
 
 
-def paths(pictures: Pictures) -> Paths:
-    return each(pictures, lambda picture: picture.path)
+def _check(path: Path) -> InputFile:
+    with refused_at(path):
+        if not os.path.isfile(path):  # a pipe could be read only once
+            raise ValueError("not a file" if os.path.exists(path) else "no such file")
+        with path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        # The start of the content tells the kind, whatever the file's name.
+        with suppress(UnidentifiedImageError), Image.open(path):
+            return InputFile(str(path), digest, is_sound=False)
+        with suppress(ValueError):
+            next(frames(str(path)))
+            return InputFile(str(path), digest, is_sound=True)
+        raise ValueError("not an image that Pillow reads, or audio; save it as PNG or WAV")
 
 
-def each(files: Mapping[str, Any], change: Callable[[Any], T]) -> dict[str, T | list[T]]:
-    return {
-        name: [*map(change, value)] if isinstance(value, list) else change(value)
-        for name, value in files.items()
-    }
+def decode(name: str, file: InputFile) -> Image.Image | Audio:
+    """Decode a file for the input `name`. A picture comes upright and in 8-bit RGB."""
+    if _check(Path(file.path)) != file:
+        raise InvalidRequest(f"{file.path}: the file has changed since the run began")
+    with refused_at(file.path):
+        if file.is_sound:
+            return Audio.read(file.path)
+        with Image.open(file.path) as saved:
+            return as_seen(saved, background_for(name))
 
 
-@contextmanager
-def _refusing(path: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Pillow's decoders raise many kinds
-        raise InvalidRequest(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+def load(files: InputFiles) -> dict[str, Any]:
+    return map_files(decode, files)

@@ -1,24 +1,35 @@
-"""manifest.jsonl: one line for each prompt that has ended, written after its files."""
+"""Reads and writes manifest.jsonl, which gets one line for each row, after the row's files."""
 
 import fcntl
 import os
 from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
 from ...transport.errors import InvalidRequest
 from .digests import VERSION
-from .files import SAVED_FILE
+from .files import SAVED_FILE, written_atomically
 from .input_files import Paths
 
 FORMAT = 1
 
 
+class _Versions(Struct, kw_only=True):
+    """The keys that are read first, because they say whether this release can read the rest."""
+
+    format: int
+    digest_version: int = 1
+
+
 class Record(Struct, kw_only=True):
-    """A line. docs/cli.md describes the format; any change but a new key needs a new FORMAT."""
+    """One line of the manifest, as docs/cli.md describes it.
+
+    Any change other than a new key with a default needs a new FORMAT.
+    """
 
     format: int = FORMAT
     id: str
@@ -39,79 +50,71 @@ class Record(Struct, kw_only=True):
     joined_clips: dict[str, list[int]] = {}
 
 
-class _Versioned(Struct):
-    format: int
-    digest_version: int = 1
-
-
 class Manifest:
-    """Holds the output folder against other runs while it is open."""
+    """The manifest of an output folder. Use it only inside `locked`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._path = folder / "manifest.jsonl"
 
-    def __enter__(self) -> Self:
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Create the folder, and keep other runs out of it until the block ends."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._lock = os.open(self.folder, os.O_RDONLY)
+        descriptor = os.open(self.folder, os.O_RDONLY)
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(self._lock)
-            raise InvalidRequest(f"{self.folder}: another run is writing there") from None
-        except OSError:  # some network file systems have no locks
-            pass
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        os.close(self._lock)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InvalidRequest(f"{self.folder}: another run is writing there") from None
+            except OSError:  # some network file systems have no locks
+                pass
+            yield
+        finally:
+            os.close(descriptor)
 
     def check_unused(self) -> None:
         if self._path.exists() or any(map(SAVED_FILE.fullmatch, os.listdir(self.folder))):
-            raise InvalidRequest(
-                f"{self.folder} holds earlier results: add --resume, or choose another --out"
-            )
+            advice = "add --resume, or choose another --out"
+            raise InvalidRequest(f"{self.folder} holds earlier results: {advice}")
 
-    def __iter__(self) -> Iterator[Record]:
-        return (record for _, record in self._records())
-
-    def drop_unfinished(self, prompts: Container[str], finished: Container[str]) -> None:
-        """Removes the lines that are about to be written again, and a torn last one."""
-        if not self._path.exists():
-            return
-        partial = self._path.with_suffix(".partial")
-        with partial.open("wb") as file:
-            for line, record in self._records():
-                if record.id in finished or record.id not in prompts:
-                    file.write(line.rstrip() + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self._path)
+    def drop_unfinished(self, ids: Container[str], finished: Container[str]) -> None:
+        """Remove the lines of the rows in `ids` that will run again, and a torn last line."""
+        if self._path.exists():
+            with written_atomically(self._path) as file:
+                for line, record in self.lines():
+                    if record.id in finished or record.id not in ids:
+                        file.write(line.rstrip() + b"\n")
+                file.flush()
+                os.fsync(file.fileno())
 
     def append(self, record: Record) -> None:
         with self._path.open("ab") as file:
             file.write(msgspec.json.encode(record) + b"\n")
 
     def has_files(self, record: Record) -> bool:
-        """A power cut can leave a file empty, and of all the kinds only bytes may be."""
+        """Whether all of the row's files are there.
+
+        A power cut can leave a file empty, so an empty file counts only if it holds raw bytes.
+        """
         paths = (self.folder / name for name in record.files)
         return all(os.path.isfile(p) and (p.suffix == ".bin" or p.stat().st_size) for p in paths)
 
-    def _records(self) -> Iterator[tuple[bytes, Record]]:
+    def lines(self) -> Iterator[tuple[bytes, Record]]:
+        """Yield each line with its record, skipping a last line that a kill has cut short."""
         if not self._path.exists():
             return
-        # Text mode also splits at CR, and Latin-1 gives back the same bytes.
+        # Text mode also splits at the CR that an editor may write. Latin-1 keeps the bytes intact.
         with self._path.open(encoding="latin-1") as file:
             for number, text in enumerate(file, 1):
-                place = f"{self._path}, line {number}"
+                location = f"{self._path}, line {number}"
                 line = text.encode("latin-1").removeprefix(b"\xef\xbb\xbf")
                 try:
                     if line.strip():
-                        found = msgspec.json.decode(line, type=_Versioned)
+                        found = msgspec.json.decode(line, type=_Versions)
                         if found.format != FORMAT or found.digest_version > VERSION:
-                            raise InvalidRequest(f"{place}: its format needs a later omnistage")
+                            raise InvalidRequest(f"{location}: its format needs a later omnistage")
                         yield line, msgspec.json.decode(line, type=Record)
                 except (msgspec.DecodeError, UnicodeError) as error:
-                    is_json = isinstance(error, msgspec.ValidationError)
-                    if is_json or line.endswith(b"\n"):  # else a kill cut it short
-                        raise InvalidRequest(f"{place}: {error}; mend or delete it") from None
+                    if isinstance(error, msgspec.ValidationError) or line.endswith(b"\n"):
+                        raise InvalidRequest(f"{location}: {error}; mend or delete it") from None

@@ -1,7 +1,8 @@
 """Verifies the rows that the first release wrote, whose digests have version 1.
 
 Such a row has one digest of all of a stage's options, and a local model's revision covers only
-the ends of its files. Nothing here may change, or those jobs would no longer resume.
+the ends of its files. The hashes here must never change, or those jobs
+would no longer resume.
 """
 
 import hashlib
@@ -16,20 +17,22 @@ from ...stages.options.common import ModelOptions
 from .digests import LIMITS, SCHEDULING, Options, Settings
 from .rows import digest
 
-_MAX_CANDIDATES = 2**18
+_MAX_TRIES = 2**18
 _ABSENT: Any = object()
 
 
 def earlier_settings(
-    stored: Mapping[str, str], now: Settings, in_file: Mapping[str, Options]
+    now: Settings, in_file: Mapping[str, Options], digests: tuple[tuple[str, str], ...]
 ) -> tuple[Settings, list[str]]:
-    """The settings that have the `stored` digests, and the keys for which none were found.
+    """Search for the settings that have these `digests`.
 
-    `in_file` holds the stages' options before `--set` changed them.
+    Return them, and the keys for which the search found nothing. `in_file` holds the stages'
+    options before `--set` is applied.
     """
-    stages, unknown = {}, []
+    stored, stages, unknown = dict(digests), {}, []
     for name, options in now.stages.items():
-        found = _earlier_options(stored.get(key := f"stages.{name}"), options, in_file[name])
+        key, candidates = f"stages.{name}", islice(_candidates(options, in_file[name]), _MAX_TRIES)
+        found = next((each for each in candidates if digest(each) == stored.get(key)), None)
         stages[name] = found or options
         unknown += [key] * (found is None)
     if now.wanted:
@@ -42,28 +45,26 @@ def earlier_settings(
     return replace(now, stages=stages), unknown
 
 
-def _earlier_options(stored: str | None, now: Options, in_file: Options) -> Options | None:
-    candidates = islice(_candidates(now, in_file), _MAX_CANDIDATES)
-    return next((options for options in candidates if digest(options) == stored), None)
-
-
 def _candidates(now: Options, in_file: Options) -> Iterator[Options]:
-    """Undoes each combination of the `--set` flags and the options that a rescue may have added.
-    Then it also tries other values for one number at a time, such as a batch size."""
-    rescuing = SCHEDULING | LIMITS | {"per_replica", "env"}
+    """Yield the options that a stage may have had before the user changed them to resume.
+
+    First undo each combination of the `--set` flags and of the options that change no result.
+    Then also try other values for one number at a time, such as a batch size.
+    """
+    harmless = SCHEDULING | LIMITS | {"per_replica", "env"}
     choices: dict[str, list[Any]] = {}
     for key, value in now.items():
         choices[key] = [value]
         choices[key] += [in_file[key]] if in_file.get(key, value) != value else []
-        choices[key] += [_ABSENT] if key in rescuing or key not in in_file else []
-    numbers = [key for key, value in now.items() if key in rescuing and type(value) is int]
+        choices[key] += [_ABSENT] if key in harmless or key not in in_file else []
+    numbers = [key for key, value in now.items() if key in harmless and type(value) is int]
     for tried in (choices, *(choices | {key: [*range(4097)]} for key in numbers)):
         for chosen in product(*tried.values()):
             yield {k: v for k, v in zip(tried, chosen, strict=True) if v is not _ABSENT}
 
 
 def earlier_revision(options: ModelOptions, revision: str) -> str:
-    """What the first release would report for the model that now reports `revision`."""
+    """Return what the first release would report for the model that now reports `revision`."""
     is_local = os.path.isabs(options.model)
     parts = [_fingerprint(Path(options.model)) if is_local else revision.partition("+")[0]]
     if options.lora_path and os.path.isabs(options.lora_path):
@@ -72,7 +73,7 @@ def earlier_revision(options: ModelOptions, revision: str) -> str:
 
 
 def _fingerprint(model: Path) -> str:
-    """A hash of each model file's name, size, and first and last megabyte."""
+    """Hash each model file's name, size, and first and last megabyte."""
     hashed = hashlib.sha256()
     kinds = (".json", ".safetensors", ".bin", ".model", ".jinja")
     for path in sorted([model, *model.glob("*"), *model.glob("[!.]*/*")]):

@@ -1,37 +1,41 @@
-"""`--resume`: finds the rows that an earlier run finished, and what has changed under them."""
+"""`--resume`: finds the rows that an earlier run finished, and what has changed since."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import cache, partial
 
 from ...stages.options.common import ModelOptions, StageOptions
 from ...transport.errors import ConfigError, InvalidRequest
-from . import migration
 from .digests import VERSION, Options, Settings
 from .manifest import Manifest, Record
-from .rows import Prompts, derived_seed
+from .migration import earlier_revision, earlier_settings
+from .rows import Row, derived_seed
 
 
 class EarlierRun:
-    """Refuses a change only if it would have altered a row that is finished."""
+    """What the manifest says about the finished rows.
 
-    def __init__(
-        self, settings: Settings, in_file: Mapping[str, Options], *, allow_changes: bool
-    ) -> None:
-        self._settings = settings
-        self._in_file = in_file
+    A change is refused only if it would have altered a finished row, so that a user can fix what
+    made the other rows fail. `in_file` holds the stages' options before `--set` is applied.
+    """
+
+    def __init__(self, now: Settings, in_file: Mapping[str, Options], allow_changes: bool) -> None:
+        self._now = now
         self._allow_changes = allow_changes
-        self._recovered: dict[frozenset[tuple[str, str]], tuple[Settings, list[str]]] = {}
-        self._revisions: set[tuple[str, str | None, int]] = set()  # stage, revision, version
-        self._code: set[tuple[str, str]] = set()
-        self.finished: dict[str, str] = {}  # each id's row digest
+        # The search is slow, and most rows of a manifest have the same digests.
+        self._recover_settings = cache(partial(earlier_settings, now, in_file))
+        self._revisions: set[tuple[str, str | None, int]] = set()  # stage, revision, digest version
+        self._code: set[tuple[str, str]] = set()  # stage, code revision
+        self.finished: dict[str, str] = {}  # the row digest of each id
         self.run_seed: int | None = None
 
-    def read(self, manifest: Manifest, seed: int | None, prompts: Prompts) -> None:
-        for record in manifest:
+    def read(self, manifest: Manifest, seed: int | None, rows: Iterable[Row]) -> None:
+        """Collect the finished rows, and refuse a changed config, `--seed` or row."""
+        for _, record in manifest.lines():
             self.run_seed = record.run_seed
             if record.error is not None or not manifest.has_files(record):
                 continue
-            if changed := self._changed(record):
-                self._refuse(f"the config has changed since row {record.id!r} ran", changed)
+            changes = self._changes(record)
+            self._refuse(f"the config has changed since row {record.id!r} ran", changes)
             from_run = (record.run_seed, derived_seed(record.run_seed, record.id))
             if seed not in (None, record.run_seed) and record.seed in from_run:
                 raise InvalidRequest(f"--resume: that run's seed was {record.run_seed}, not {seed}")
@@ -40,48 +44,41 @@ class EarlierRun:
             for name, stage in record.stages.items():
                 if "revision" in stage:
                     self._revisions.add((name, stage["revision"], record.digest_version))
-        for row in prompts:
+        for row in rows:
             if self.finished.get(row.id, row.digest) != row.digest:
-                files = " or one of its files" if row.pictures else ""
+                files = " or one of its files" if row.files else ""
                 raise InvalidRequest(f"--resume: row {row.id!r}{files} has changed since it ran")
 
     def check_models(
         self, stages: Mapping[str, StageOptions], revisions: Mapping[str, str | None]
     ) -> None:
+        """Refuse a changed model. The `revisions` are known only once the stages have loaded."""
         changed = set()
         for name, stored, version in self._revisions:
             now, options = revisions.get(name), stages.get(name)
             if stored != now and version == 1 and now and isinstance(options, ModelOptions):
-                now = migration.earlier_revision(options, now)
+                now = earlier_revision(options, now)
             if stored != now:
                 changed.add(f"{name} (it was {stored})")
-        if changed:
-            self._refuse("the model has changed since that run", sorted(changed))
+        self._refuse("the model has changed since that run", sorted(changed))
 
     def changed_code(self, revisions: Mapping[str, str]) -> list[str]:
-        """The stages whose code differs from that which made a finished row."""
+        """Return the stages whose code differs from the code that made a finished row."""
         return sorted({name for name, stored in self._code if revisions.get(name) != stored})
 
-    def _changed(self, record: Record) -> list[str]:
-        def digests(settings: Settings) -> dict[str, str]:
-            warned = bool(record.warnings)
-            return settings.digests(params=record.params, ran=record.stages, warned=warned)
+    def _changes(self, record: Record) -> list[str]:
+        """Return the keys of the config whose change would have altered this row."""
+        row = record.params, record.stages, bool(record.warnings)
+        then, now, unverified = record.config_digests, self._now.digests(*row), list[str]()
+        if record.digest_version != VERSION:
+            settings, unverified = self._recover_settings(tuple(then.items()))
+            then = settings.digests(*row)
+        return unverified + [key for key in then | now if then.get(key) != now.get(key)]
 
-        stored = record.config_digests
-        if record.digest_version == VERSION:
-            return _differing(stored, digests(self._settings))
-        if (key := frozenset(stored.items())) not in self._recovered:
-            self._recovered[key] = migration.earlier_settings(stored, self._settings, self._in_file)
-        earlier, unknown = self._recovered[key]
-        return unknown + _differing(digests(earlier), digests(self._settings))
-
-    def _refuse(self, problem: str, places: list[str]) -> None:
-        if not self._allow_changes:
+    def _refuse(self, problem: str, changes: list[str]) -> None:
+        """Raise if there are `changes`, unless the user has allowed them."""
+        if changes and not self._allow_changes:
             raise ConfigError(
-                f"--resume: {problem}, in {', '.join(places)}. Undo the change, choose another "
+                f"--resume: {problem}, in {', '.join(changes)}. Undo the change, choose another "
                 "--out, or add --allow-changes to keep the finished rows as they are"
             )
-
-
-def _differing(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    return [key for key in {**then, **now} if then.get(key) != now.get(key)]

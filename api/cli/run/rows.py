@@ -1,11 +1,12 @@
-"""Reads a run's prompts: arguments, a text file with one a line, or JSONL rows."""
+"""Reads a run's rows from the arguments, from a text file with one prompt a line, or from JSONL."""
 
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -13,12 +14,14 @@ from msgspec import Struct
 from ...stages.options.common import Seed
 from ...stages.options.convert import convert
 from ...transport.errors import InvalidRequest
-from .input_files import Paths, Pictures, each, find
+from .input_files import InputFiles, Paths, find, from_flags, map_files, refused_at
 
 MAX_LINE_CHARACTERS = 2**24
 
 
-class _Line(Struct):
+class _Entry(Struct):
+    """A row as the user wrote it. The fields are the keys of a JSONL line."""
+
     id: str | int | None = None
     prompt: str | None = None
     inputs: dict[str, Any] | str | None = None
@@ -28,142 +31,113 @@ class _Line(Struct):
 
 
 class Row(Struct):
-    """`id` is the user's or comes from the content, never from the row's place in the file."""
+    """One checked request of a run."""
 
-    id: str
-    named: bool
+    id: str  # the user's, or derived from `digest`; never from the row's position in the file
+    named: bool  # whether the user gave the id
     inputs: dict[str, Any]
     params: dict[str, dict[str, Any]]
     seed: int | None
-    digest: str
-    pictures: Pictures = {}
+    digest: str  # of the inputs, the parameters, the seed and the files' content
+    files: InputFiles = {}
+
+    @property
+    def title(self) -> str:
+        """The words by which a person knows the row: its prompt, or else its last file's name."""
+        if "prompt" in self.inputs or not self.files:
+            return str(self.inputs.get("prompt", ""))
+        *_, last = self.files.values()
+        return Path((last[-1] if isinstance(last, list) else last).path).stem
 
 
 def digest(value: Any) -> str:
-    """Stored in manifests: it must give the same answer in every release."""
-    plain = msgspec.json.decode(msgspec.json.encode(value))  # every key is a string now
+    """Hash plain data. Manifests store these hashes, so the result must never change."""
+    plain = msgspec.json.decode(msgspec.json.encode(value))  # turns every key into a string
     return hashlib.sha256(msgspec.json.encode(plain, order="sorted")).hexdigest()[:16]
 
 
 def derived_seed(run_seed: int, row: str | int) -> int:
-    """For one of a run's rows, by its id or its number."""
+    """Return the seed of the row that has this id or number."""
     return int(digest([run_seed, row])[:12], 16)
 
 
-def title(inputs: Mapping[str, Any], files: Paths) -> str:
-    """What a person knows a row by: its prompt, or else its last file's name."""
-    last = [*files.values()][-1] if files else ""
-    return str(inputs.get("prompt", Path(last if isinstance(last, str) else last[-1]).stem))
+def read_rows(prompts: list[str], file: Path | None, file_flags: list[str]) -> Iterator[Row]:
+    """Check and yield the rows of PROMPT arguments and `--prompts`, each with the `--file` inputs.
+
+    With no prompt at all there is one empty row, because some models take no prompt.
+    """
+    shared_files, folder = from_flags(file_flags), file.parent if file else Path()
+    entries = [(f"prompt {n}", _Entry(prompt=prompt)) for n, prompt in enumerate(prompts, 1)]
+    if not entries and not file:
+        entries = [("--file", _Entry())]
+    ids, repeats = set[str](), Counter[str]()
+    for location, entry in chain(entries, _read_entries(file) if file else ()):
+        with refused_at(location):
+            row = _build_row(entry, shared_files, folder)
+        if row.id in ids and not row.named:
+            repeats[row.digest] += 1
+            row.id = f"{row.digest}-{repeats[row.digest] + 1}"
+        if row.id in ids:
+            raise InvalidRequest(f"{location}: an earlier row has the id {row.id!r}")
+        ids.add(row.id)
+        yield row
+    if file and len(ids) == len(prompts):
+        raise InvalidRequest(f"{file}: the file has no prompts")
 
 
-def check_distinct(inputs: Mapping[str, Any], pictures: Pictures, place: str) -> None:
-    if twice := inputs.keys() & pictures.keys():
-        raise InvalidRequest(f"{place}: `{min(twice)}` is given twice")
+def _build_row(entry: _Entry, shared_files: InputFiles, folder: Path) -> Row:
+    inputs = {"prompt": entry.inputs} if isinstance(entry.inputs, str) else entry.inputs or {}
+    prompt = {} if entry.prompt is None else {"prompt": entry.prompt}
+    own_files = find(entry.files or {}, folder)
+    for name, count in Counter(chain(inputs, prompt, shared_files, own_files)).items():
+        if count > 1:
+            raise ValueError(f"`{name}` is given twice")
+    inputs, params, files = inputs | prompt, entry.params or {}, shared_files | own_files
+    # A file counts by its content, so that moving it is no change and editing it is one.
+    contents = [map_files(lambda _, file: file.digest, files)] if files else []
+    try:
+        content = digest([inputs, params, entry.seed, *contents])
+        msgspec.json.encode(files)  # the manifest will hold their paths
+    except UnicodeError:
+        raise ValueError("not valid UTF-8") from None
+    named = entry.id not in (None, "")
+    id = str(entry.id) if named else content
+    return Row(id, named, inputs, params, seed=entry.seed, digest=content, files=files)
 
 
-class Prompts:
-    """All are checked before any runs. They wait in `spool`, not in memory, so an edit to the
-    file during the run changes nothing either."""
-
-    def __init__(
-        self,
-        arguments: list[str],
-        file: Path | None,
-        spool: IO[bytes],
-        pictures: Pictures | None = None,
-    ) -> None:
-        self._spool = spool
-        self._common = pictures or {}
-        self._folder = file.parent if file else Path()
-        self._ids: set[str] = set()
-        self._repeats: Counter[str] = Counter()
-        for number, prompt in enumerate(arguments, 1):
-            self._add(_Line(prompt=prompt), f"prompt {number}")
-        if file is not None:
-            for line, place in _read(file):
-                self._add(line, place)
-            if len(self) == len(arguments):
-                raise InvalidRequest(f"{file}: it has no prompts")
-        if not self._ids:
-            self._add(_Line(), "--file")  # some models take no prompt
-
-    def _add(self, line: _Line, place: str) -> None:
-        inputs = {"prompt": line.inputs} if isinstance(line.inputs, str) else line.inputs or {}
-        if line.prompt is not None:
-            if "prompt" in inputs:
-                raise InvalidRequest(f"{place}: `prompt` is given twice")
-            inputs["prompt"] = line.prompt
-        params = line.params or {}
-        own = find(line.files or {}, self._folder, place)
-        check_distinct(self._common, own, place)
-        check_distinct(inputs, pictures := self._common | own, place)
-        # A file counts by its content, so that moving it is no change and editing it is one.
-        contents = [each(pictures, lambda picture: picture.digest)] if pictures else []
-        try:
-            content = digest([inputs, params, line.seed, *contents])
-            msgspec.json.encode(pictures)  # the manifest will hold their paths
-        except UnicodeError:
-            raise InvalidRequest(f"{place}: not valid UTF-8") from None
-        if named := line.id not in (None, ""):
-            id = str(line.id)
-        elif content in self._ids:
-            self._repeats[content] += 1
-            id = f"{content}-{self._repeats[content] + 1}"
-        else:
-            id = content
-        if id in self._ids:
-            raise InvalidRequest(f"{place}: an earlier row has the id {id!r}")
-        self._ids.add(id)
-        row = Row(id, named, inputs, params, line.seed, content, pictures)
-        self._spool.write(msgspec.json.encode(row) + b"\n")
-
-    def __len__(self) -> int:
-        return len(self._ids)
-
-    def __contains__(self, id: object) -> bool:
-        return id in self._ids
-
-    def __iter__(self) -> Iterator[Row]:
-        self._spool.seek(0)
-        return (msgspec.json.decode(line, type=Row) for line in self._spool)
-
-
-def _read(path: Path) -> Iterator[tuple[_Line, str]]:
+def _read_entries(path: Path) -> Iterator[tuple[str, _Entry]]:
+    """Yield each line that is not blank, with its location for error messages."""
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv", ".xlsx", ".yaml", ".yml", ".rtf", ".docx"):
-        raise InvalidRequest(f"{path}: expected a text file with a prompt a line, or JSONL")
-    rows: bool | None = (
-        suffix in (".jsonl", ".ndjson", ".json") or None
-    )  # None: the first line will tell
+        raise InvalidRequest(f"{path}: expected a text file with one prompt a line, or JSONL")
+    # With any other suffix, the first line tells.
+    is_jsonl = True if suffix in (".jsonl", ".ndjson", ".json") else None
     try:
         with path.open(encoding="utf-8-sig") as file:
             for number, text in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
-                place = f"{path}, line {number}"
-                if len(text) == MAX_LINE_CHARACTERS:
-                    raise InvalidRequest(f"{place}: over {MAX_LINE_CHARACTERS} characters")
-                if "\0" in text:
-                    raise InvalidRequest(f"{place}: it has a NUL byte; save the file as UTF-8")
-                if text := text.removeprefix("\ufeff").strip():  # joined files keep their BOMs
-                    rows = text.startswith('{"') if rows is None else rows
-                    yield _row(text, place) if rows else _Line(prompt=text), place
+                with refused_at(location := f"{path}, line {number}"):
+                    if len(text) == MAX_LINE_CHARACTERS:
+                        raise ValueError(f"over the limit of {MAX_LINE_CHARACTERS} characters")
+                    if "\0" in text:
+                        raise ValueError("the line has a NUL byte; save the file as UTF-8")
+                    if text := text.removeprefix("\ufeff").strip():  # joined files keep their BOMs
+                        is_jsonl = text.startswith('{"') if is_jsonl is None else is_jsonl
+                        yield location, _parse_json(text) if is_jsonl else _Entry(prompt=text)
     except UnicodeDecodeError:
         raise InvalidRequest(f"{path}: not UTF-8 text; save the file as UTF-8") from None
     except OSError as error:
         raise InvalidRequest(f"{path}: {error.strerror}") from None
 
 
-def _row(text: str, place: str) -> _Line:
+def _parse_json(text: str) -> _Entry:
     try:
         data = msgspec.json.decode(text, type=dict[str, Any] | str)
         json.loads(text, object_pairs_hook=_check_keys)  # msgspec would keep a key's last value
     except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"{place}: expected one JSON object a line: {error}") from None
-    try:
-        # Not strict, since spreadsheets and data frames write the seed 7 as "7" or 7.0.
-        fields = {"prompt": data} if isinstance(data, str) else data
-        return convert(fields, _Line, InvalidRequest, strict=False)
-    except InvalidRequest as error:
-        raise InvalidRequest(f"{place}: {error}") from None
+        raise ValueError(f"expected one JSON object a line: {error}") from None
+    fields = {"prompt": data} if isinstance(data, str) else data
+    # Not strict, because spreadsheets and data frames write the seed 7 as "7" or 7.0.
+    return convert(fields, _Entry, InvalidRequest, strict=False)
 
 
 def _check_keys(pairs: list[tuple[str, Any]]) -> None:

@@ -7,13 +7,20 @@ import pytest
 import torch
 from msgspec import Struct
 
-from omnistage import Audio, DiffusionOutput
+from omnistage import (
+    Audio,
+    DiffusionOutput,
+    FunctionOutput,
+    OpenAIOutput,
+    TaskOutput,
+    TextOutput,
+    Usage,
+)
 from omnistage.cli.run.command import _rounded
 from omnistage.cli.run.display import Display
-from omnistage.cli.run.files import SAVED_FILE, Saver
+from omnistage.cli.run.files import SAVED_FILE, Saver, summary_of
 from omnistage.cli.run.manifest import Record
 from omnistage.cli.run.rows import Row
-from omnistage.stages.types.task import TaskOutput
 from tests.support.media import FORMS, clip, listen, tones, watch
 
 
@@ -25,7 +32,7 @@ def saver(tmp_path):
 def shown(entry, capsys):
     blank = dict.fromkeys(Record.__struct_fields__, "")
     Display(["p"], 1, False).finished(
-        Record(**blank | {"inputs": {}, "stages": {"p": entry}, "error": None})
+        Record(**blank | {"stages": {"p": entry}, "error": None}), "waves"
     )
     return capsys.readouterr().out
 
@@ -103,6 +110,18 @@ def test_values_that_json_lacks_are_kept(saver):
 def test_a_task_lists_only_the_outputs_that_it_has(saver):
     entry = saver.store(TaskOutput({"text": " "}, text=""), "p")
     assert entry == {"value": {"text": " "}, "text": ""}
+
+
+def test_a_stage_that_is_no_output_keeps_only_its_text():
+    usage = Usage(1, 0, 1, 0)
+    text = TextOutput("a", [], "stop", usage, seed=7, json=[], logprobs=torch.ones(1))
+    common = {"text": "a", "finish_reason": "stop", "seed": 7, "reasoning": ""}
+    more = {"token_ids": [], "usage": usage, "weight_version": 0, "json": []}
+    assert summary_of(text) == common | more
+    assert summary_of(OpenAIOutput("a", "stop", None, 7)) == common | {"usage": None}
+    assert summary_of(TaskOutput({"text": "a"}, text="a", label="b")) == {"text": "a"}
+    assert summary_of(FunctionOutput("a")) == {"value": "a"}
+    assert summary_of(FunctionOutput(1)) == summary_of(DiffusionOutput([], [1])) == {}
 
 
 def test_further_outputs_are_listed_only_when_set(saver, tmp_path):

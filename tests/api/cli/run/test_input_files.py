@@ -1,8 +1,6 @@
 """Input files, from the disk to the image or audio that a stage gets."""
 
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -10,7 +8,7 @@ from PIL import ExifTags, Image
 
 from omnistage import Audio, InvalidRequest
 from omnistage.cli.run import input_files
-from omnistage.cli.run.rows import Prompts
+from omnistage.cli.run.rows import read_rows
 from tests.support import distance, one
 from tests.support.audio import FORMATS, encoded
 from tests.support.media import listen, tones
@@ -71,8 +69,7 @@ def load(name, path):
 
 def rows(folder, *lines, flags=()):
     (folder / "p.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    with (folder / "spool").open("w+b") as spool:
-        return list(Prompts([], folder / "p.jsonl", spool, input_files.from_flags(flags)))
+    return list(read_rows([], folder / "p.jsonl", flags))
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -92,17 +89,17 @@ def test_a_sound_file_is_known_by_its_content_and_loads_as_audio(tmp_path, forma
     assert np.abs(clip.samples[:48_000] - tones(48_000, 440)).mean() < 0.03
 
 
-def test_a_sound_goes_through_a_run_to_a_wav_and_is_not_run_again(tmp_path):
+def test_a_sound_goes_through_a_run_to_a_wav_and_is_not_run_again(tmp_path, cli):
     (tmp_path / "question.flac").write_bytes(encoded(tones(8000, 440, 880), 8000, "flac", "flac"))
     (tmp_path / "p.jsonl").write_text('{"files": {"prompt": "question.flac"}}')
-    (tmp_path / "c.yaml").write_text(json.dumps(one("echo")))
-    command = [sys.executable, "-m", "omnistage", "run", "c.yaml", "--prompts=p.jsonl", "--out=o"]
-    subprocess.run(command, cwd=tmp_path, check=True)
+    (tmp_path / "c.yaml").write_text(json.dumps(one("echo", inline=True)))
+    command = ["run", "c.yaml", "--prompts=p.jsonl", "--out=o"]
+    cli(*command)
     record = json.loads((tmp_path / "o/manifest.jsonl").read_text())
     assert record["format"] == 1 and record["files"] == [record["stages"]["f"]["value"]]
     heard, rate = listen((tmp_path / "o" / record["files"][0]).read_bytes())
     assert rate == 8000 and np.abs(heard - tones(8000, 440, 880)).max() < 1e-3
-    assert b"1 finished earlier" in subprocess.check_output([*command, "--resume"], cwd=tmp_path)
+    assert "1 finished earlier" in cli(*command, "--resume")
 
 
 def test_a_mask_painted_on_a_transparent_layer_is_only_its_strokes(tmp_path):
@@ -120,7 +117,8 @@ def test_paths_start_from_the_prompt_file_or_home_and_strings_stay_strings(tmp_p
     line = {"inputs": {"text": "a.png"}, "files": {"one": ["a.png"], "two": "~/b=.png"}}
     (row,) = rows(tmp_path, line, flags=["both=~/b=.png", f"both={tmp_path}/a.png"])
     a, b = str(tmp_path / "a.png"), str(tmp_path / "home/b=.png")
-    assert input_files.paths(row.pictures) == {"both": [b, a], "one": [a], "two": b}
+    paths = input_files.map_files(lambda _, file: file.path, row.files)
+    assert paths == {"both": [b, a], "one": [a], "two": b}
     assert row.inputs == {"text": "a.png"}
 
 

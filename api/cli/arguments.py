@@ -1,0 +1,103 @@
+"""Declares the subcommands and their arguments."""
+
+from argparse import ArgumentParser
+from pathlib import Path
+
+from ..orchestrator.config.loading import shipped_names
+
+
+def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
+    """Return the top-level parser, and each subcommand's parser by name."""
+    parser = ArgumentParser(prog="omnistage", description="Runs multi-stage pipelines.")
+    parser.add_argument("--version", action="store_true", help="print the version and exit")
+    commands = parser.add_subparsers(required=True)
+    shipped = ", ".join(shipped_names())
+    for name, declare in _SUBCOMMANDS.items():
+        command = commands.add_parser(name, help=declare.__doc__, description=declare.__doc__)
+        add = command.add_argument
+        add("config", metavar="CONFIG", help=f"a YAML file, model folder or hub id, or: {shipped}")
+        _repeated(command, "--set", "STAGE.OPTION=VALUE", "change an option; may be repeated")
+        add("-v", "--verbose", action="store_true", help="show what the stages print")
+        declare(command)
+    return parser, commands.choices
+
+
+def _repeated(parser: ArgumentParser, flag: str, metavar: str, help: str) -> None:
+    """Declare a flag that may be repeated. Its values are collected in a list."""
+    parser.add_argument(flag, action="append", default=[], metavar=metavar, help=help)
+
+
+def _files(parser: ArgumentParser) -> None:
+    _repeated(parser, "--file", "NAME=PATH", "a picture or sound; repeat a name to make a list")
+
+
+def _requests(parser: ArgumentParser) -> None:
+    """Declare the arguments from which `run` and `bench` build their requests."""
+    add = parser.add_argument
+    add("prompt", nargs="*", metavar="PROMPT")
+    add("--prompts", type=Path, metavar="FILE", help="a file with one prompt a line, or JSONL")
+    _files(parser)
+    _repeated(parser, "--want", "STAGE", "run only this stage and those it needs; may be repeated")
+
+
+def _check(parser: ArgumentParser) -> None:
+    """validate a config and draw its graph"""
+    add = parser.add_argument
+    add("prompt", nargs="?", metavar="PROMPT", help="an example request, for --run")
+    add("--run", action="store_true", help="start the stages, and say which mode each got and why")
+    _files(parser)
+
+
+def _run(parser: ArgumentParser) -> None:
+    """run prompts and save the results"""
+    _requests(parser)
+    add = parser.add_argument
+    add("--out", type=Path, metavar="DIR", help="default: a new folder under out/")
+    add("--seed", type=int, metavar="N", help="one prompt's seed; several derive theirs from it")
+    add("--resume", action="store_true", help="redo only what is missing or failed in --out")
+    add("--allow-changes", action="store_true", help="resume although the config or model changed")
+
+
+def _bench(parser: ArgumentParser) -> None:
+    """load-test a pipeline, or the server at a URL given as CONFIG, and name its bottleneck"""
+    _requests(parser)
+    load = parser.add_mutually_exclusive_group().add_argument
+    load("--rate", type=float, metavar="R", help="requests a second, at random times")
+    load("--concurrency", type=int, metavar="N", help="requests at a time (default: 16)")
+    length = parser.add_mutually_exclusive_group().add_argument
+    length("--requests", type=int, metavar="N", help="default: 100, or 4 x concurrency if more")
+    length("--duration", type=float, metavar="S", help="seconds for which requests are sent")
+    add = parser.add_argument
+    add("--warmup", type=int, default=1, metavar="N", help="untimed requests first (default: 1)")
+    add("--timeout", type=float, default=600, metavar="S", help="for a request (default: 600)")
+    add("--seed", type=int, default=0, metavar="N", help="fixes arrival times and request seeds")
+    add("--api-key", metavar="KEY", help="the server's key (default: $OMNISTAGE_API_KEY)")
+    add("--json", type=Path, metavar="FILE", help="also write the figures to this file")
+
+
+def _serve(parser: ArgumentParser) -> None:
+    """serve a pipeline over HTTP"""
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="default: loopback, 127.0.0.1")
+    add("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
+    _repeated(parser, "--api-key", "KEY", "default: $OMNISTAGE_API_KEY and $OMNISTAGE_API_KEYS")
+    add("--admin-key", metavar="KEY", help="turns on /admin; default: $OMNISTAGE_ADMIN_KEY")
+    add("--otel", action="store_true", help="export OpenTelemetry spans")
+
+
+def _stage(parser: ArgumentParser) -> None:
+    """run one stage by itself, for a config to attach to by `address`"""
+    add = parser.add_argument
+    add("name", metavar="NAME", help="the stage's name in the config")
+    add("--listen", metavar="tcp://HOST:PORT", help="default: the stage's `address`")
+    add(
+        "--key-file",
+        type=Path,
+        metavar="FILE",
+        help="default: `key_file`, $OMNISTAGE_STAGE_KEY, or on loopback this user's own key",
+    )
+    add("--replica", type=int, default=0, metavar="N", help="index in `per_replica` and `address`")
+
+
+# A function's docstring is its subcommand's help text.
+_SUBCOMMANDS = {"check": _check, "run": _run, "bench": _bench, "serve": _serve, "stage": _stage}
