@@ -1,1 +1,9 @@
-"""The diffusion engine: step batching for stock diffusers pipelines."""
+"""The diffusion engine: step batching for stock diffusers pipelines.
+
+Each output is one unmodified pipeline call, a `Run`, which parks at every denoiser forward. The
+engine merges parked forwards that have equal batch keys into one. Read engine.py first, then run.py
+and merge.py. verify.py checks merged forwards, and pipeline.py inspects the stock pipeline.
+
+Around that core, load/ builds the pipeline, warmup/ finds out how far its requests can merge, and
+output/ collects results. accelerate/, cache/ and parallel/ apply the options for speed and memory.
+"""

@@ -1,4 +1,4 @@
-"""Turns a request's values, as they cross the wire, into those that a pipeline's call takes."""
+"""Converts a request's values, as they arrive over the wire, to those that a pipeline takes."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -9,12 +9,13 @@ from PIL import Image
 
 from ...transport.errors import InvalidRequest
 from ...transport.values.media import as_input
+from ..nested import map_leaves
 
 SIDES = ("width", "height")
 
 
 def as_annotated(name: str, value: Any, annotation: Any) -> Any:
-    """Tuples cross the wire as lists, and dataclasses as dicts."""
+    """Rebuild the tuples and dataclasses that crossed the wire as lists and dicts."""
     if isinstance(value, list) and kinds_of(annotation) == {tuple}:
         return tuple(value)
     kind = next(_dataclasses_in(annotation), None)
@@ -29,7 +30,7 @@ def as_annotated(name: str, value: Any, annotation: Any) -> Any:
 
 
 def as_pictures(name: str, value: Any, *, keeps_alpha: bool) -> Any:
-    """Reads pictures as uploads are read, unless the model's VAE takes transparency."""
+    """Normalise pictures as uploads are. `keeps_alpha` is for a VAE that takes transparency."""
     if isinstance(value, list):
         return [as_pictures(name, each, keeps_alpha=keeps_alpha) for each in value]
     if isinstance(value, dict):
@@ -42,8 +43,8 @@ def as_pictures(name: str, value: Any, *, keeps_alpha: bool) -> Any:
         raise InvalidRequest(f"{name}: {error}") from error
 
 
-def resized(arguments: dict[str, Any], width: int | None, height: int | None) -> dict[str, Any]:
-    """Scales `image` and the pictures of its size, for a pipeline whose output follows that size.
+def resized(arguments: dict[str, Any], width: int | None, height: int | None) -> Any:
+    """Scale `image` and the pictures of its size, for a pipeline whose output follows that size.
 
     A side that is not given keeps the picture's proportions."""
     image = arguments.get("image")
@@ -57,16 +58,14 @@ def resized(arguments: dict[str, Any], width: int | None, height: int | None) ->
     scale = width / old[0] if width else (height or old[1]) / old[1]
     new = width or max(1, round(old[0] * scale)), height or max(1, round(old[1] * scale))
 
-    def resize(value: Any) -> Any:
-        if isinstance(value, list):
-            return [resize(each) for each in value]
-        fits = isinstance(value, Image.Image) and value.size == old
-        return value.resize(new, Image.Resampling.LANCZOS) if fits else value
+    def resize(picture: Image.Image) -> Image.Image:
+        return picture.resize(new, Image.Resampling.LANCZOS) if picture.size == old else picture
 
-    return {name: resize(value) for name, value in arguments.items()}
+    return map_leaves(arguments, resize, Image.Image)
 
 
 def kinds_of(annotation: Any) -> set[Any]:
+    """Return the classes that an annotation allows, apart from None: `{list}` for `list[int]`."""
     union = get_origin(annotation) in (Union, UnionType)
     options = get_args(annotation) if union else [annotation]
     return {get_origin(option) or option for option in options} - {NoneType}
@@ -75,5 +74,5 @@ def kinds_of(annotation: Any) -> set[Any]:
 def _dataclasses_in(annotation: Any) -> Iterator[type]:
     if isinstance(annotation, type) and dataclasses.is_dataclass(annotation):
         yield annotation
-    for part in get_args(annotation):
-        yield from _dataclasses_in(part)
+    for argument in get_args(annotation):
+        yield from _dataclasses_in(argument)

@@ -1,4 +1,8 @@
-"""A step is one denoiser forward, shared by the requests whose parked calls can merge."""
+"""The diffusion stage's engine. A step is one forward, shared by requests whose calls can merge.
+
+The warm-up gives the stage one of three modes. In `merged`, requests share forwards. In
+`interleaved`, they take turns forward by forward. In `exclusive`, one whole call runs at a time.
+"""
 
 import logging
 from collections import deque
@@ -12,10 +16,8 @@ from msgspec import structs
 from transformers import PreTrainedTokenizerBase
 
 from ...stages.options.common import check_names
-from ...stages.queue import spare_slots
 from ...stages.types.diffusion import DiffusionOptions
 from ...transport.errors import ConfigError, InvalidRequest
-from ...transport.messages import Ready
 from ..model.control.engine import ControlledEngine
 from ..model.control.lora import Loras
 from ..model.control.parameters import Modules
@@ -37,24 +39,26 @@ from .request import DiffusionRequest, report_progress
 from .run import Run, advance_together
 from .timings import Timings
 from .warmup.example import WarmUp
-from .warmup.guidance import Effects
+from .warmup.guidance import GuidanceCheck
 from .warmup.trial import Verdict
 
-__all__ = ["DiffusionEngine", "DiffusionRequest"]
-
 log = logging.getLogger(__name__)
-# How a pipeline trips over an argument that it does not check.
+# What a pipeline raises when it trips over an argument that it does not check.
 _MISUSES = (TypeError, LookupError, AttributeError, ArithmeticError)
 
 
 class DiffusionEngine(ControlledEngine[DiffusionRequest]):
+    """Loads a diffusers pipeline, warms it up, and advances its requests one forward at a time."""
+
     def __init__(self, options: DiffusionOptions, threads: int) -> None:
         super().__init__(options, threads)
         self._options = options
         if options.offload and self.device.type == "cpu":
             raise ConfigError("offload: needs an accelerator, and this stage runs on the CPU")
         plan = Plan(options.parallel, self.device) if options.rank_count > 1 else None
-        self._loads_on_cpu = bool(options.offload or (plan and plan.shards))
+        loads_on_cpu = options.offload or (plan and plan.shards)
+        home = torch.device("cpu") if loads_on_cpu else self.device
+        self._load = partial(load_pipe, options, self.dtype, home, self.load_kwargs)
         with LOADING:
             pipe = self._first_pipe = self.model = self._load()
         if plan:
@@ -71,7 +75,7 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
             loras.rewiring = self._speedups.offload.pause
         for component in pipe.components.values():
             if isinstance(component, PreTrainedTokenizerBase):
-                truncation.watch(component)
+                truncation.detect_in(component)
         self.limits = Limits(1)
         self._take_control(pipeline.components)
         self.controls = {**self.controls, "swap_pipeline": self._swap}
@@ -79,35 +83,153 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
         self._recent_sizes: deque[Hashable] = deque(maxlen=16)
         self._serve(pipe, options)
 
-    def _load(self) -> Any:
-        home = torch.device("cpu") if self._loads_on_cpu else self.device
-        return load_pipe(self._options, self.dtype, home, self.load_kwargs)
+    def open(self, job: Job[DiffusionRequest]) -> None:
+        pipeline, given = self._pipeline, job.params | job.inputs
+        check_names(given, pipeline.signature)  # The pipeline may have been swapped meanwhile.
+        self._options.check_values(given, pipeline.signature)
+        arguments, params = pipeline.arguments(given), pipeline.own_params(given)
+        if job.outlet is None:
+            params = structs.replace(params, preview_every=None)
+        traced = needs_tracing(pipeline, params)
+        chosen = self._loras.select(params.lora)
+        if self._warm_up.wanted and not self._open_jobs:
+            try:
+                with self._default_adapter():
+                    self._warm_up.run(arguments)
+            except ConfigError:
+                raise
+            except Exception:  # The request's own run reports the error.
+                log.info("this request cannot be the warm-up example", exc_info=True)
+        timings = Timings()
+        runs = [
+            TracedRun(pipeline, arguments, seed, timings, params)
+            if traced
+            else Run(pipeline, arguments, seed, timings)
+            for seed in range(given["seed"], given["seed"] + params.n)
+        ]
+        for run in runs:
+            run.lora, run.cache_salt = chosen, job.cache_salt
+        job.state, job.adapters = DiffusionRequest(runs, params, chosen), frozenset(dict(chosen))
+        job.settled_params = {k: v for k, v in pipeline.defaults.items() if k not in given}
+        self._open_jobs += 1
+
+    def step(self, jobs: list[Job[DiffusionRequest]]) -> None:
+        runs = [run for job in jobs for run in job.state.next_runs]
+        if not runs:
+            self._start(jobs[0])
+        elif len(jobs) > 1:
+            advance_together(runs)
+        else:
+            jobs[0].state.step_alone()
+        for job in jobs:
+            try:
+                self._after_step(job)
+            except Exception as error:
+                job.error = error
+
+    def close(self, job: Job[DiffusionRequest]) -> None:
+        self._open_jobs -= 1
+        for run in job.state.runs:
+            run.cancel()
+        if job.state.lora_acquired:
+            self._loras.release(job.state.lora)
+        # Each new size leaves freed memory on the heap that later sizes do not reuse.
+        if (size := self._options.batch_hint(job.inputs, job.params)) not in self._recent_sizes:
+            self._recent_sizes.append(size)
+            trim_heap()
+
+    def mark(self, job: Job[DiffusionRequest]) -> int:
+        return sum(run.forwards for run in job.state.runs)
+
+    def _start(self, job: Job[DiffusionRequest]) -> None:
+        """Start the next runs of a request that has none parked, or has room for more."""
+        request = job.state
+        if not request.lora_acquired:
+            self._loras.acquire(request.lora)
+            request.lora_acquired = True
+            self._check_guidance(job)
+        on_progress = partial(report_progress, job) if job.outlet else None
+        request.start(self.ready.mode, self.limits.rows_per_step, on_progress)
+
+    def _check_guidance(self, job: Job[DiffusionRequest]) -> None:
+        """Refuse guidance that would be ignored. Only warn if the stage's own config gives it."""
+        warmup = self._options.warmup
+        configured = {*self._options.defaults, *(warmup if isinstance(warmup, dict) else ())}
+        for name in self._guidance.ignored(job.state.runs[0].arguments):
+            problem = (
+                f"{name}: has no effect, because {type(self.model).__name__} does not use it with "
+                "this model and these arguments"
+            )
+            if name not in configured:
+                raise InvalidRequest(f"{problem}. Leave it out, or turn guidance on")
+            job.warnings.append(problem)
+
+    def _after_step(self, job: Job[DiffusionRequest]) -> None:
+        """Give the job its next need or its output, or raise its error."""
+        request, runs = job.state, job.state.runs
+        for run in runs:
+            if run.failure:
+                raise run.failure if run.forwards else self._failure_to_start(job, run.failure)
+        if (need := request.plan_step(self.ready.mode, self.limits.rows_per_step)) is not None:
+            job.need = need
+        else:
+            job.output = gather(runs, request.params, job.params | job.inputs, job.warnings)
+            job.output["weight_version"] = self._weights.version
+            job.seconds, job.counts = runs[0].ledger.seconds(), dict(runs[0].ledger.counts)
+
+    def _failure_to_start(self, job: Job[DiffusionRequest], failure: Exception) -> Exception:
+        """Return a failure before the first forward, as `InvalidRequest` if the request's fault."""
+        settled: dict[str, Any] = self._pipeline.defaults | job.params | job.inputs
+        strength, steps = settled.get("strength"), settled.get("num_inference_steps")
+        if isinstance(strength, int | float) and steps and 0 <= strength * steps < 1:
+            return InvalidRequest(
+                f"strength: {strength} of {steps} steps leaves no step to take; raise `strength` "
+                "or `num_inference_steps`"
+            )
+        if isinstance(failure, ValueError):  # This is what a pipeline's own input checks raise.
+            return InvalidRequest(str(failure))
+        usual = {"prompt", "seed", *self._options.defaults}
+        own = ", ".join(sorted({*job.params, *job.inputs} - usual))
+        if own and isinstance(failure, _MISUSES) and not isinstance(failure, NonFiniteOutput):
+            problem = f"{type(failure).__name__}: {failure}"
+            return InvalidRequest(f"the pipeline could not start with {own}: {problem}")
+        return failure
 
     def _serve(self, pipe: Any, options: DiffusionOptions) -> None:
+        """Start serving `pipe`: report what it takes, and warm it up if there is an example."""
         pipeline = self._pipeline
         pipeline.adopt(pipe)
         self._speedups.forget_pipeline()
-        self._effects = Effects(pipeline)
+        self._guidance = GuidanceCheck(pipeline)
         self._verdict: Verdict | None = None
-        self.limits.max_batch_size, self.limits.spare = 1, 0
-        self.ready = Ready(
+        self._set_batch_size(1)
+        self._set_ready(
             pipeline.signature,
             "exclusive",
             "until a first request has served as the example",
-            self.revision,
-            weight_bytes(pipeline.modules),
-            shares_threads=self.device.type == "cpu",
+            weight_bytes=weight_bytes(pipeline.modules),
             takes_lora=pipeline.takes_lora,
             schemas=pipeline.schemas,
             makes=pipeline.makes,
         )
         with self._default_adapter():
-            self._warm_up = WarmUp(options, pipeline, self._speedups, self._adopt)
+            self._warm_up = WarmUp(options, pipeline, self._speedups, self._set_mode)
         self.model, self._options = pipe, options
+
+    def _set_mode(self, verdict: Verdict) -> None:
+        """Apply the warm-up's verdict to the scheduler's limits, and report it."""
+        self._verdict = verdict
+        if self._pipeline.has_stateful_hooks:  # An extension may add them after the warm-up.
+            verdict = Verdict("exclusive", "its model has hooks that keep state between forwards")
+        self.limits.rows_per_step = verdict.rows
+        self._set_batch_size(1 if verdict.mode == "exclusive" else self._options.max_batch_size)
+        if verdict.reason != self.ready.reason:
+            self.ready = structs.replace(self.ready, mode=verdict.mode, reason=verdict.reason)
+            log.info("mode %s: %s", verdict.mode, verdict.reason)
 
     @contextmanager
     def _default_adapter(self) -> Iterator[None]:
-        """For the warm-up's runs."""
+        """Keep the stage's default adapter loaded for the warm-up's runs."""
         chosen = self._pipeline.default_lora = self._loras.select(None)
         self._loras.acquire(chosen)
         try:
@@ -116,6 +238,7 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
             self._loras.release(chosen)
 
     def _swap(self, name: str, warmup: Any) -> dict[str, str]:
+        """Serve the pipeline class `name` on the same models, or else go on with the old one."""
         options = structs.replace(self._options, warmup=warmup)
         try:
             pipe = rebuilt(self._first_pipe, name)
@@ -146,129 +269,4 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
             self._speedups.offload.resume()
         self._pipeline.settle()
         if self._verdict:
-            self._adopt(self._verdict)
-
-    def _adopt(self, verdict: Verdict) -> None:
-        self._verdict = verdict
-        if self._pipeline.has_stateful_hooks:  # an extension may add them after the trial
-            verdict = Verdict("exclusive", "its model has hooks that keep state between forwards")
-        self.limits.rows_per_step = verdict.rows
-        self.limits.max_batch_size = (
-            1 if verdict.mode == "exclusive" else self._options.max_batch_size
-        )
-        self.limits.spare = spare_slots(self.limits.max_batch_size)
-        if verdict.reason != self.ready.reason:
-            self.ready = structs.replace(self.ready, mode=verdict.mode, reason=verdict.reason)
-            log.info("mode %s: %s", verdict.mode, verdict.reason)
-
-    def open(self, job: Job[DiffusionRequest]) -> None:
-        given = job.params | job.inputs
-        check_names(given, self._pipeline.signature)  # it may have waited through a swap
-        self._options.check_values(given, self._pipeline.signature)
-        arguments = self._pipeline.arguments(given)
-        wishes = self._pipeline.wishes(given)
-        if job.outlet is None:
-            wishes = structs.replace(wishes, preview_every=None)
-        traced = needs_tracing(self._pipeline, wishes)
-        chosen = self._loras.select(wishes.lora)
-        if self._warm_up.wanted and not self._open_jobs:
-            try:
-                with self._default_adapter():
-                    self._warm_up.run(arguments)
-            except ConfigError:
-                raise
-            except Exception:  # the request's own run reports it
-                log.info("this request cannot be the warm-up example", exc_info=True)
-        ledger = Timings()
-        runs = [
-            TracedRun(self._pipeline, arguments, seed, ledger, wishes)
-            if traced
-            else Run(self._pipeline, arguments, seed, ledger)
-            for seed in range(given["seed"], given["seed"] + wishes.n)
-        ]
-        for run in runs:
-            run.lora, run.cache_salt = chosen, job.cache_salt
-        job.state, job.adapters = DiffusionRequest(runs, wishes, chosen), frozenset(dict(chosen))
-        job.settled_params = {k: v for k, v in self._pipeline.defaults.items() if k not in given}
-        self._open_jobs += 1
-
-    def step(self, jobs: list[Job[DiffusionRequest]]) -> None:
-        runs = [run for job in jobs for run in job.state.next_runs]
-        if not runs:
-            self._start(jobs[0])
-        elif len(jobs) > 1:
-            advance_together(runs)
-        else:
-            jobs[0].state.step_alone()
-        for job in jobs:
-            try:
-                self._settle(job)
-            except Exception as error:
-                job.error = error
-
-    def mark(self, job: Job[DiffusionRequest]) -> int:
-        return sum(run.forwards for run in job.state.runs)
-
-    def _start(self, job: Job[DiffusionRequest]) -> None:
-        painting = job.state
-        if not painting.acquired:
-            self._loras.acquire(painting.lora)
-            painting.acquired = True
-            self._check_effects(job)
-        on_progress = partial(report_progress, job) if job.outlet else None
-        painting.start(self.ready.mode, self.limits.rows_per_step, on_progress)
-
-    def _check_effects(self, job: Job[DiffusionRequest]) -> None:
-        """Refuses guidance that would be ignored, unless the stage's own config gives it."""
-        warmup = self._options.warmup
-        configured = {*self._options.defaults, *(warmup if isinstance(warmup, dict) else ())}
-        for name in self._effects.ignored(job.state.runs[0].arguments):
-            problem = (
-                f"{name}: has no effect, because {type(self.model).__name__} does not use it with "
-                "this model and these arguments"
-            )
-            if name not in configured:
-                raise InvalidRequest(f"{problem}. Leave it out, or turn guidance on")
-            job.warnings.append(problem)
-
-    def _settle(self, job: Job[DiffusionRequest]) -> None:
-        """Gives the job its error, its output or its next need."""
-        painting, runs = job.state, job.state.runs
-        for run in runs:
-            if run.failure and not run.forwards:
-                self._check_start(job, run.failure)
-            if run.failure:
-                raise run.failure
-        if (need := painting.plan_step(self.ready.mode, self.limits.rows_per_step)) is not None:
-            job.need = need
-        else:
-            job.output = gather(runs, painting.wishes, job.params | job.inputs, job.warnings)
-            job.output["weight_version"] = self._weights.version
-            job.seconds, job.counts = runs[0].ledger.seconds(), dict(runs[0].ledger.counts)
-
-    def _check_start(self, job: Job[DiffusionRequest], failure: Exception) -> None:
-        """A failure before the first forward may be the request's fault."""
-        settled: dict[str, Any] = self._pipeline.defaults | job.params | job.inputs
-        strength, steps = settled.get("strength"), settled.get("num_inference_steps")
-        if isinstance(strength, int | float) and steps and 0 <= strength * steps < 1:
-            raise InvalidRequest(
-                f"strength: {strength} of {steps} steps leaves no step to take; raise `strength` "
-                "or `num_inference_steps`"
-            )
-        if isinstance(failure, ValueError):
-            raise InvalidRequest(str(failure))  # from the pipeline's own input checks
-        usual = {"prompt", "seed", *self._options.defaults}
-        own = ", ".join(sorted({*job.params, *job.inputs} - usual))
-        if own and isinstance(failure, _MISUSES) and not isinstance(failure, NonFiniteOutput):
-            problem = f"{type(failure).__name__}: {failure}"
-            raise InvalidRequest(f"the pipeline could not start with {own}: {problem}")
-
-    def close(self, job: Job[DiffusionRequest]) -> None:
-        self._open_jobs -= 1
-        for run in job.state.runs:
-            run.cancel()
-        if job.state.acquired:
-            self._loras.release(job.state.lora)
-        if (size := self._options.batch_hint(job.inputs, job.params)) not in self._recent_sizes:
-            self._recent_sizes.append(size)
-            trim_heap()
+            self._set_mode(self._verdict)

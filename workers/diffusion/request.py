@@ -1,4 +1,4 @@
-"""One request's runs: which of them start, which take the next step, and how far they have got."""
+"""Schedules one request's runs: which start, which take the next step, and how far they are."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +10,6 @@ from ...stages.types.diffusion import Wishes
 from ...transport.messages import Preview, Progress
 from ..model.control.lora import Selection
 from ..runtime.engine import ALONE, Job
-from ..runtime.outlet import Outlet
 from ..runtime.scheduler import Need
 from .output.tracing import TracedRun
 from .run import Run, advance_together
@@ -18,17 +17,20 @@ from .run import Run, advance_together
 
 @dataclass
 class DiffusionRequest:
-    """Each of a request's `n` outputs is a call of its own, so that its seed alone recreates it."""
+    """The engine's state for one request.
+
+    Each of the request's `n` outputs is a run of its own, so that its seed alone recreates it."""
 
     runs: list[Run]
-    wishes: Wishes
+    params: Wishes
     lora: Selection
-    acquired: bool = False
-    next_runs: list[Run] = field(default_factory=list)  # parked, and in the job's next step
-    reported: int = 0
+    lora_acquired: bool = False
+    # The parked runs that take the request's next step. Empty if that step starts runs instead.
+    next_runs: list[Run] = field(default_factory=list)
+    reported_step: int = 0
 
     def start(self, mode: str, most_rows: float, on_progress: Callable[[], None] | None) -> None:
-        """Starts as many of its runs as one forward has rows for."""
+        """Start as many runs as one forward has rows for."""
         rows = 0.0
         for run in self.runs:
             if run.over or run.call:
@@ -42,7 +44,7 @@ class DiffusionRequest:
                 return
 
     def step_alone(self) -> None:
-        """If its runs fail together, they may still fit one at a time."""
+        """Take a step with no other request. Runs that fail together may still fit one by one."""
         with suppress(Exception):
             advance_together(self.next_runs)
             return
@@ -50,47 +52,41 @@ class DiffusionRequest:
             run.advance()
 
     def plan_step(self, mode: str, most_rows: float) -> Need | None:
-        """Picks `next_runs`, which is empty for a step that starts runs. None once all are over."""
-        runs = self.runs
-        parked = [(run, run.call) for run in runs if run.call]
+        """Pick `next_runs` and return what their step needs, or None once all runs are over."""
+        self.next_runs = []
+        live = [run for run in self.runs if not run.over]
+        parked = [(run, run.call) for run in live if run.call]
         if not parked:
-            self.next_runs = []
-            return None if all(run.over for run in runs) else ALONE
-        # Those at an encoder catch up, and those at the decoder leave, before the next step.
+            return ALONE if live else None
+        # Runs at an encoder catch up, and runs at the decoder leave, before the next denoiser step.
         lead, call = min(parked, key=lambda each: each[1].denoiser.part == "denoiser")
         key = call.key if mode == "merged" else None
         minor, fit = call.denoiser.part != "denoiser", most_rows / call.weight
-        unstarted = any(not run.over and not run.call for run in runs)
-        first_step = key is not None and not minor and lead.forwards == 1
-        if unstarted and first_step and len(parked) + 1 <= fit:  # an encoder took fewer
-            self.next_runs = []
-            return ALONE
+        at_first_step = key is not None and not minor and lead.forwards == 1
+        if at_first_step and len(parked) < len(live) and len(parked) + 1 <= fit:
+            return ALONE  # The denoiser has room for more runs than the encoder had, so start more.
         alike = [run for run, other in parked if key is not None and other.key == key]
         self.next_runs = [run for i, run in enumerate(alike, 1) if i <= fit] or [lead]
         count = len(self.next_runs)
-        later = sum(not run.over for run in runs) - count
-        steps_left = 0 if minor else lead.total - lead.step + lead.total * later // count
-        return Need(key, call.weight * count, steps_left, minor)
+        steps_left = lead.total - lead.step + lead.total * (len(live) - count) // count
+        return Need(key, call.weight * count, 0 if minor else steps_left, minor)
 
 
 def report_progress(job: Job[DiffusionRequest]) -> None:
-    runs = job.state.runs
+    """Stream the mean step of the request's runs when it changes, and a preview when one is due."""
+    request, runs = job.state, job.state.runs
     step = sum(run.step for run in runs) // len(runs)
-    if job.outlet and step != job.state.reported:
-        job.state.reported = step
-        # What follows may be long: a whole call, or the decoder.
-        job.outlet.emit(Progress(step, runs[0].total), at_once=True)
-        every = job.state.wishes.preview_every
-        if every and step % every == 0 and step < runs[0].total and not job.outlet.full:
-            _preview(job, job.outlet, step)
-
-
-def _preview(job: Job[DiffusionRequest], outlet: Outlet, step: int) -> None:
-    traced = (run for run in job.state.runs if isinstance(run, TracedRun))
-    try:
-        images = [image for run in traced for image in run.previews()]
-    except Exception as error:  # the picture itself may still come
-        job.state.wishes = structs.replace(job.state.wishes, preview_every=None)
-        job.warnings.append(f"previews stopped: {type(error).__name__}: {error}")
-    else:
-        outlet.emit(Preview(images, step=step), paced=True, at_once=True)
+    if not job.outlet or step == request.reported_step:
+        return
+    request.reported_step = step
+    # The event is sent at once because what follows may be long: a whole call, or the decoder.
+    job.outlet.emit(Progress(step, runs[0].total), at_once=True)
+    every = request.params.preview_every
+    if every and step % every == 0 and step < runs[0].total and not job.outlet.full:
+        try:
+            images = [im for run in runs if isinstance(run, TracedRun) for im in run.previews()]
+        except Exception as error:  # The final picture may still succeed.
+            request.params = structs.replace(request.params, preview_every=None)
+            job.warnings.append(f"previews stopped: {type(error).__name__}: {error}")
+        else:
+            job.outlet.emit(Preview(images, step=step), paced=True, at_once=True)

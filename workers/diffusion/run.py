@@ -1,82 +1,88 @@
-"""One unmodified pipeline call, in a greenlet that parks at every denoiser forward."""
+"""Runs one unmodified pipeline call, parked at each denoiser forward so that forwards can merge.
+
+`intercept` routes the calls to the shared models through the `Run` that makes them. The engine then
+moves each run on by itself with `Run.advance`, or several at once with `advance_together`.
+"""
 
 import copy
-import functools
-import inspect
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, Self
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial, wraps
+from typing import Any
 
 import numpy as np
 import torch
 
-from ..model.engine import tensors_of
-from ..model.parking import Resumable
+from ..model.parking import ParkedCall, park
+from ..nested import leaves
 from ..runtime.finite import NonFiniteOutput, require_finite
 from .calls import Function, wrap_calls
-from .merge import Call, Denoiser, Digests
+from .merge import Call, Denoiser
 from .pipeline import Pipeline, media
 from .timings import Timings, timing
 from .verify import may_merge
 
-_RUN_IT_YOURSELF = object()
 
+class Run(ParkedCall):
+    """One call of a stock pipeline, which makes one output from one seed.
 
-class Run(Resumable):
-    """After each `advance`, either `call` is its parked forward or the run is `over`."""
+    After each `advance`, either `call` is the forward at which the run is parked, or the run is
+    `over` and has a `result` or a `failure`. A subclass can watch or replace what the pipeline does
+    through `prepare`, `forward`, `component` and `clean_up`.
+    """
 
     def __init__(
         self,
         pipeline: Pipeline,
         arguments: dict[str, Any],
         seed: int,
-        ledger: Timings | None = None,
+        timings: Timings | None = None,
     ) -> None:
-        super().__init__(pipeline.global_generators)
+        super().__init__(generators=pipeline.global_generators, seed=seed)
         self.pipeline = pipeline
         self.arguments = arguments
-        self.seed = seed
         self.generator = torch.Generator("cpu").manual_seed(seed)
-        self.ledger = ledger or Timings()
+        self.ledger = timings or Timings()
+
+        # The run's owner may set these before the first `advance`.
         self.parks = pipeline.parks
         self.lora = pipeline.default_lora
         self.cache_salt: str | None = None
         self.caches_prompts = True
-        self.exclusive = False  # no other run is under way
+        self.exclusive = False  # True if no other run is under way.
         self.on_progress: Callable[[], None] | None = None
+
         self.call: Call | None = None
         self.result: Any = None
         self.failure: Exception | None = None
         self.over = False
-        self.forwards = 0
+        self.forwards = 0  # The denoiser forwards so far. A step may take several.
         self.step = self.total = 0
-        self.branch: str | None = None  # of guidance, where the pipeline names it
-        self.memory: dict[Hashable, Any] = {}  # what a step cache keeps for it
+        self.branch: str | None = None  # The current branch of guidance, if the pipeline names it.
+        self.cache_state: dict[Hashable, Any] = {}  # What a step cache keeps for this run.
         self.warnings: list[str] = []
-        self.cuts: list[str] = []
+        self.truncations: list[str] = []
         self.changed_the_model = False
-        self._digests = Digests()
-        # The sum of its denoiser outputs. It stays on the device, so no step waits to check it.
+        # The sum of the denoiser's outputs. It stays on the device, so no step waits to check it.
         self._checksum: torch.Tensor | float = 0.0
 
-    def advance(self, output: Any = _RUN_IT_YOURSELF) -> None:
-        """Runs to the next forward. Without `output`, it first runs the parked one by itself."""
+    def advance(self, output: Any = None) -> None:
+        """Run to the next forward. `output` answers the parked one, which otherwise runs alone."""
         self.pipeline.activate(self.lora)
         self.resume(output)
 
     def finish(self) -> None:
-        """Runs to its end with no other run under way, and raises what the call raises."""
+        """Run to the end with no other run under way, and raise what the pipeline raises."""
         self.exclusive = True
         while not self.over:
             self.advance()
         if self.failure:
             raise self.failure
 
-    def run(self, _: object) -> None:
-        for generator in self.pipeline.global_generators:  # some schedulers ignore `generator`
-            generator.manual_seed(self.seed)
+    def run(self) -> None:
+        """Make the whole pipeline call. The first `advance` starts this."""
         try:
-            arguments = copy.deepcopy(self.arguments)  # pipelines change theirs in place
+            arguments = copy.deepcopy(self.arguments)  # Pipelines change theirs in place.
             if self.pipeline.takes_generator:
                 arguments["generator"] = self.generator
             with np.errstate(invalid="log", call=_CastGuard()):
@@ -88,78 +94,123 @@ class Run(Resumable):
             self.failure = error
         finally:
             self.over, self.call, self.on_progress = True, None, None
-            self.memory.clear()
+            self.cache_state.clear()
             self.clean_up()
 
     def prepare(self) -> Any:
-        return self.pipeline.private_copy(functools.partial(_ProgressBar, self))
+        """Return the stock pipeline object that this run calls."""
+        return self.pipeline.private_copy(partial(_ProgressBar, self))
 
     def clean_up(self) -> None:
+        """Undo what the call left on the shared models, if it ended early or changed them."""
         if self.result is None or self.changed_the_model:
             self.pipeline.restore()
 
     def component(self, coder: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A call to an encoder or a decoder."""
+        """Answer the pipeline's call to an encoder or a decoder."""
         if coder.part == "decoder":
             require_finite([self._checksum, args], "the latents")
         if coder.parks and self._may_park() and not self.pipeline.is_borrowed():
-            self.call = coder.describe(args, kwargs, Digests())
-            output = self._park(self.call, args, kwargs)
+            output = self._answer(coder.describe(args, kwargs), args, kwargs)
         else:
-            with timing(coder.part, self.pipeline.device, [self.ledger]):
+            with _scopes([self], coder.part):
                 output = coder.forward(*args, **kwargs)
-        if coder.part == "decoder":  # the pipeline would clamp an infinity to white
+        if coder.part == "decoder":  # The pipeline would clamp an infinity to white.
             require_finite(output, "the decoder's output")
         return output
 
     def forward(self, denoiser: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Answer the pipeline's call to a denoiser."""
         self.forwards += 1
         if self.forwards == 1 and self.pipeline.is_changed():
             self.changed_the_model = True
-        call = self.call = denoiser.describe(args, kwargs, self._digests)
+        call = denoiser.describe(args, kwargs)
         if call.key is not None:
             call.key = call.key, self.pipeline.step_key(self.step), self.lora
-        output = self._park(call, args, kwargs)
-        for sample in tensors_of(output)[:1]:
+        output = self._answer(call, args, kwargs)
+        for sample in leaves(output, torch.Tensor)[:1]:
             self._checksum = self._checksum + sample.detach().sum(dtype=torch.float32)
         return output
 
     def _may_park(self) -> bool:
-        whole = self.changed_the_model and not self.exclusive  # others must not see the change
+        # Other runs must not see a model that this call has changed.
+        hides_change = self.changed_the_model and not self.exclusive
         # Autocast and grad mode belong to the thread, so they would leak into other runs.
         scoped = torch.is_grad_enabled() or torch.is_autocast_enabled(self.pipeline.device.type)
-        return self.parks and not whole and not scoped
+        return self.parks and not hides_change and not scoped
 
-    def _park(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._may_park():
-            assert self.parent is not None
-            if (output := self.parent.switch()) is not _RUN_IT_YOURSELF:
-                return output[0]
+    def _answer(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Park at `call`. Return its rows of a merged forward, or else run it alone."""
+        self.call = call
+        if self._may_park() and (output := park()) is not None:
+            return output
         with _scopes([self], call.denoiser.part):
             return call.denoiser.alone(call, args, kwargs)
 
 
+def intercept(pipeline: Pipeline) -> list[Denoiser]:
+    """Route the calls to the pipeline's models through the current `Run`, if there is one.
+
+    Returns an object for each model. Runs park only at the denoisers until the warm-up finds that
+    an encoder or a decoder is worth merging too."""
+    found = []
+
+    def routed(part: str, like: Function, stock: Function) -> Function:
+        found.append(own := Denoiser(stock, part, like))
+
+        @wraps(like)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not (run := Run.current()):
+                return stock(*args, **kwargs)
+            return (run.forward if part == "denoiser" else run.component)(own, args, kwargs)
+
+        return call
+
+    for name, module in pipeline.components.items():
+        if name in pipeline.denoisers:
+            wrap_calls(module, partial(routed, "denoiser", module.forward))
+        elif name in pipeline.text_encoders or name == "vocoder":
+            part = "decoder" if name == "vocoder" else "text_encoder"
+            module.forward = routed(part, module.forward, module.forward)
+        elif hasattr(module, "encode") and hasattr(module, "decode"):
+            module.encode = routed("encoder", module.encode, module.encode)
+            module.decode = routed("decoder", module.decode, module.decode)
+    return found
+
+
 def advance_together(runs: list[Run]) -> None:
-    """One forward for runs whose calls have equal keys. If it raises, none has moved."""
+    """Advance runs whose calls have equal keys by one forward. An error leaves all unmoved."""
     calls = [run.call for run in runs if run.call]
     runs[0].pipeline.activate(runs[0].lora)
-    if len(calls) == 1 or not may_merge(calls, functools.partial(_rehearsal, runs)):
-        for run in runs:
-            run.advance()
-        return
-    with _scopes(runs, calls[0].denoiser.part):
-        outputs = calls[0].denoiser.merged(calls)
+    outputs: list[Any] = [None] * len(runs)
+    if len(calls) > 1 and may_merge(calls, partial(_rolled_back, runs)):
+        with _scopes(runs, calls[0].denoiser.part):
+            outputs = calls[0].denoiser.merged(calls)
     for run, output in zip(runs, outputs, strict=True):
-        run.advance([output])
+        run.advance(output)
 
 
-def _scopes(runs: list[Run], part: str) -> ExitStack:
+def first_calls(pipeline: Pipeline, example: dict[str, Any]) -> list[Call]:
+    """Run the example just far enough to return its first call to each denoiser that it uses."""
+    calls: dict[Denoiser, Call] = {}
+    run = Run(pipeline, example, 0)
+    run.exclusive = run.parks = True
+    while not run.over and len(calls) < len(pipeline.denoisers):
+        run.advance()
+        if run.call:
+            calls.setdefault(run.call.denoiser, run.call)
+    run.cancel()
+    return list(calls.values())
+
+
+@contextmanager
+def _scopes(runs: list[Run], part: str) -> Iterator[None]:
+    """Time one forward of these runs, and set up the step cache and attention for a denoiser's."""
     pipeline = runs[0].pipeline
-    with ExitStack() as stack:
-        stack.enter_context(timing(part, pipeline.device, {run.ledger for run in runs}))
+    with timing(part, pipeline.device, {run.ledger for run in runs}), ExitStack() as stack:
         for scope in pipeline.scopes if part == "denoiser" else ():
             stack.enter_context(scope(runs))
-        return stack.pop_all()
+        yield
 
 
 class _RollBack(Exception):
@@ -167,7 +218,8 @@ class _RollBack(Exception):
 
 
 @contextmanager
-def _rehearsal(runs: list[Run], calls: list[Call]) -> Iterator[None]:
+def _rolled_back(runs: list[Run], calls: list[Call]) -> Iterator[None]:
+    """Set up a forward of `calls` that is only a check, and leaves no trace on their runs."""
     with suppress(_RollBack), _scopes([r for r in runs if r.call in calls], calls[0].denoiser.part):
         yield
         raise _RollBack
@@ -181,8 +233,11 @@ class _CastGuard:
             raise NonFiniteOutput("the picture")
 
 
-class _ProgressBar:
-    """In place of the pipeline's tqdm: not every pipeline has a callback; a forward is no step."""
+class _ProgressBar(AbstractContextManager["_ProgressBar"]):
+    """Counts a run's steps by standing in for the pipeline's tqdm.
+
+    Nothing else can count them: not every pipeline has a callback, and a step may take several
+    forwards."""
 
     def __init__(self, run: Run, iterable: Any = None, total: int | None = None, **_: Any) -> None:
         self._run = run
@@ -194,11 +249,8 @@ class _ProgressBar:
             yield item
             self.update()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
-        pass
+        """There is no bar to close."""
 
     def update(self, n: int = 1) -> None:
         self._run.step += n
@@ -206,44 +258,4 @@ class _ProgressBar:
             self._run.on_progress()
 
     def __getattr__(self, name: str) -> Callable[..., None]:
-        return lambda *args, **kwargs: None  # the rest of tqdm is about drawing
-
-
-def intercept(pipeline: Pipeline) -> list[Denoiser]:
-    """Returns what stands for each component. So far, runs park only at the denoisers."""
-    found = []
-
-    def through_run(part: str, like: Function, stock: Function) -> Function:
-        found.append(own := Denoiser(stock, list(inspect.signature(like).parameters), part))
-
-        @functools.wraps(like)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if not (run := Run.current()):
-                return stock(*args, **kwargs)
-            return (run.forward if part == "denoiser" else run.component)(own, args, kwargs)
-
-        return call
-
-    for name, module in pipeline.components.items():
-        if name in pipeline.denoisers:
-            wrap_calls(module, functools.partial(through_run, "denoiser", module.forward))
-        elif name in pipeline.text_encoders or name == "vocoder":
-            part = "decoder" if name == "vocoder" else "text_encoder"
-            module.forward = through_run(part, module.forward, module.forward)
-        elif hasattr(module, "encode") and hasattr(module, "decode"):
-            module.encode = through_run("encoder", module.encode, module.encode)
-            module.decode = through_run("decoder", module.decode, module.decode)
-    return found
-
-
-def first_calls(pipeline: Pipeline, example: dict[str, Any]) -> list[Call]:
-    """Of each denoiser that the example uses."""
-    calls: dict[Denoiser, Call] = {}
-    run = Run(pipeline, example, 0)
-    run.exclusive = run.parks = True
-    while not run.over and len(calls) < len(pipeline.denoisers):
-        run.advance()
-        if run.call:
-            calls.setdefault(run.call.denoiser, run.call)
-    run.cancel()
-    return list(calls.values())
+        return lambda *args, **kwargs: None  # The rest of tqdm only draws.

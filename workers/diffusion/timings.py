@@ -1,7 +1,7 @@
-"""Where one request's time went, and what work it was spared."""
+"""Measures the time that a request spends in each of the pipeline's models."""
 
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -9,42 +9,37 @@ import torch
 
 
 class Timings:
+    """One request's seconds in each kind of model, and its counts of cache hits and misses."""
+
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        self._seconds = dict.fromkeys(("text_encoder", "denoiser", "decoder"), 0.0)
-        self._queued: deque[tuple[str, torch.Event, torch.Event]] = deque()
+        self.measured = defaultdict(float, text_encoder=0.0, denoiser=0.0, decoder=0.0)
+        # The start and end events of forwards that the device may not have finished yet.
+        self.queued: deque[tuple[str, torch.Event, torch.Event]] = deque()
 
-    def add(self, part: str, seconds: float) -> None:
-        self._seconds[part] = self._seconds.get(part, 0) + seconds
-
-    def add_later(self, part: str, start: torch.Event, end: torch.Event) -> None:
-        self._queued.append((part, start, end))
-        self._collect(wait=False)
-
-    def seconds(self) -> dict[str, float]:
-        self._collect(wait=True)
-        return self._seconds
-
-    def _collect(self, *, wait: bool) -> None:
-        while self._queued and (wait or self._queued[0][2].query()):
-            part, start, end = self._queued.popleft()
+    def seconds(self, *, wait: bool = True) -> dict[str, float]:
+        """Return the totals. Without `wait`, leave out what the device has not finished."""
+        while self.queued and (wait or self.queued[0][2].query()):
+            part, start, end = self.queued.popleft()
             end.synchronize()
-            self.add(part, start.elapsed_time(end) / 1000)
+            self.measured[part] += start.elapsed_time(end) / 1000
+        return dict(self.measured)
 
 
 @contextmanager
-def timing(part: str, device: torch.device, ledgers: Iterable[Timings]) -> Iterator[None]:
-    """A GPU is timed by events in its queue, so that nothing waits for it."""
+def timing(part: str, device: torch.device, requests: Iterable[Timings]) -> Iterator[None]:
+    """Add the block's time to each request. A GPU is timed by events, so nothing waits for it."""
     if device.type in ("cuda", "xpu"):
         start, end = (torch.Event(device, enable_timing=True) for _ in range(2))
         start.record()
         yield
         end.record()
-        for ledger in ledgers:
-            ledger.add_later(part, start, end)
+        for timings in requests:
+            timings.queued.append((part, start, end))
+            timings.seconds(wait=False)  # Keeps the queue short.
     else:
         began = time.perf_counter()
         yield
         seconds = time.perf_counter() - began
-        for ledger in ledgers:
-            ledger.add(part, seconds)
+        for timings in requests:
+            timings.measured[part] += seconds

@@ -1,46 +1,48 @@
-"""Tells a request that its text was cut: many pipelines do not."""
+"""Warns a request that its prompt was truncated, which many pipelines do silently.
+
+Importing this module also passes each of diffusers' own warnings to the run that caused it.
+"""
 
 import logging
 from typing import Any
-
-from greenlet import getcurrent
 
 from .calls import subclass
 from .run import Run
 
 
-class RunWarnings(logging.Handler):
-    """Hands what diffusers warns of to the run that caused it."""
+class _RunWarnings(logging.Handler):
+    """Adds diffusers' warnings to the current run."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if isinstance(run := getcurrent(), Run):
+        if run := Run.current():
             message = record.getMessage()
-            # After the colon comes the text that was cut, which may be another stage's secret.
+            # After the colon comes the dropped text, which may be another stage's secret.
             run.warnings.append(message.partition(":")[0] if "truncated" in message else message)
 
 
-logging.getLogger("diffusers").addHandler(RunWarnings(logging.WARNING))
+logging.getLogger("diffusers").addHandler(_RunWarnings(logging.WARNING))
 
 
-def watch(tokenizer: Any) -> None:
+def detect_in(tokenizer: Any) -> None:
+    """Make the tokenizer note, on the current run, each text that it truncates."""
     stock = type(tokenizer)
 
     def call(self: Any, text: Any = None, *args: Any, **kwargs: Any) -> Any:
         texts = [text] if isinstance(text, str) else text
         plain = isinstance(texts, list) and all(isinstance(each, str) for each in texts)
-        if plain and kwargs.get("truncation") and isinstance(run := getcurrent(), Run):
+        if plain and kwargs.get("truncation") and (run := Run.current()):
             limit = kwargs.get("max_length") or self.model_max_length
             special = kwargs.get("add_special_tokens", True)
             for each in filter(None, texts):
                 whole = stock.__call__(self, each, add_special_tokens=special, verbose=False)
                 if (count := len(whole["input_ids"])) > limit:
-                    run.cuts.append(f"a text of {count} tokens was truncated to {limit}")
+                    run.truncations.append(f"a text of {count} tokens was truncated to {limit}")
         return stock.__call__(self, text, *args, **kwargs)
 
     tokenizer.__class__ = subclass(stock, __call__=call)
 
 
 def warnings_of(run: Run) -> list[str]:
-    """Ours are left out where diffusers has told of as many cuts."""
-    told = sum("truncated" in warning for warning in run.warnings)
-    return run.warnings if told >= len(run.cuts) else run.warnings + run.cuts
+    """Return a run's warnings, adding our truncations unless diffusers has reported as many."""
+    reported = sum("truncated" in warning for warning in run.warnings)
+    return run.warnings if reported >= len(run.truncations) else run.warnings + run.truncations

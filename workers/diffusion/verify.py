@@ -9,15 +9,16 @@ import logging
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import reduce
+from operator import getitem
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..model.tolerance import agrees
-from ..runtime.device.memory import is_out_of_memory
+from ..model.tolerance import Mismatch, verified
+from ..nested import leaves, map_leaves
 from ..runtime.finite import NonFiniteOutput, require_finite
-from .merge import Call, Path, map_tensors
+from .merge import Call
 
 log = logging.getLogger(__name__)
 
@@ -26,84 +27,54 @@ Scope = Callable[[list[Call]], AbstractContextManager[object]]
 
 
 def may_merge(calls: list[Call], scope: Scope) -> bool:
-    """Whether a merged forward gives each of these calls its own output."""
-    denoiser, layout = calls[0].denoiser, calls[0].layout
-    if layout in denoiser.refused:
+    """Return whether a merged forward gives each of these calls its own output."""
+    component, kind = calls[0].denoiser, calls[0].kind
+    if kind in component.refused:
         return False
-    checked = denoiser.checked.get(layout)
-    differences = set(_differences(calls, checked or set()))
-    if checked is not None and not differences:
+    known = component.checked.get(kind, set())
+    differences = set(_differences(calls, known))
+    if kind in component.checked and differences <= known:
         return True
     try:
-        same = matches_lone_forwards(calls, scope)
-    except NonFiniteOutput:  # one request's overflow says nothing about the model
+        verify_merge(calls, scope)
+    except NonFiniteOutput:  # One request's overflow says nothing about the model.
         return False
-    if same:
-        denoiser.checked.setdefault(layout, set()).update(differences)
-    else:
-        denoiser.refused.add(layout)
-        log.warning(
-            "a merged forward of the %s differs from lone forwards, so such calls now run alone",
-            denoiser.part,
-        )
-    return same
+    except Mismatch as how:
+        component.refused.add(kind)
+        log.warning("a merged forward of the %s %s, so such calls run alone", component.part, how)
+        return False
+    component.checked[kind] = known | differences
+    return True
 
 
-def matches_lone_forwards(calls: list[Call], scope: Scope = lambda _: nullcontext()) -> bool:
-    denoiser = calls[0].denoiser
+def verify_merge(calls: list[Call], scope: Scope = nullcontext) -> None:
+    """Run the calls one by one and then merged, and raise `Mismatch` if the outputs differ."""
 
     def forward(batch: list[Call]) -> list[Any]:
-        # A forward may change its arguments in place.
-        copies = [replace(c, arguments=map_tensors(c.arguments, Tensor.clone)) for c in batch]
+        # The arguments are cloned because a forward may change them in place.
+        own = [replace(c, arguments=map_leaves(c.arguments, Tensor.clone, Tensor)) for c in batch]
         with scope(batch):
-            outputs = denoiser.merged(copies)
-        return outputs
+            return batch[0].denoiser.merged(own)
 
-    def lone() -> list[Any]:
+    def one_by_one() -> list[Any]:
         return [forward([call])[0] for call in calls]
 
-    expected = lone()
+    expected = one_by_one()
     require_finite(expected, "a forward's output")
-    try:
-        merged = forward(calls)
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        log.debug("the merged forward raised", exc_info=True)
-        return False
-    if same := agrees(merged, expected, lone):
-        denoiser.confirm(calls[0], expected[0])
-    return same
+    verified(lambda: forward(calls), expected, one_by_one)
+    calls[0].denoiser.confirm(calls[0], expected[0])
 
 
 def _differences(calls: list[Call], known: set[Hashable]) -> Iterator[Hashable]:
-    """Yields each per-row argument whose shapes or values differ between the calls."""
+    """Yield each per-row argument whose shapes or values differ between the calls.
+
+    Comparing values waits for the device, so a difference in `known` is not looked for again. The
+    batch key has already compared everything that is not a tensor."""
     for path in calls[0].per_row:
-        by_shape, by_value = (path, "shape"), (path, "value")
-        if by_shape in known and by_value in known:
-            continue
-        first, *others = (_rows_at(call.arguments, path) for call in calls)
+        arguments: list[Any] = [call.arguments for call in calls]
+        first, *others = (leaves(reduce(getitem, path, each), Tensor) for each in arguments)
         for other in others:
-            if [*map(_shape, first)] != [*map(_shape, other)]:
-                difference = by_shape
-            elif by_value not in known and not all(map(_equal, first, other)):
-                difference = by_value
-            else:
-                continue
-            if difference not in known:
-                yield difference
-
-
-def _rows_at(value: Any, path: Path) -> list[Any]:
-    for name in path:
-        value = value[name]
-    return value if isinstance(value, list) else [value]
-
-
-def _shape(value: Any) -> Any:
-    return getattr(value, "shape", None)
-
-
-def _equal(one: Any, other: Any) -> bool:
-    """The batch key has already compared everything that is not a tensor."""
-    return not isinstance(one, Tensor) or torch.equal(one, other)
+            if [each.shape for each in first] != [each.shape for each in other]:
+                yield path, "shape"
+            elif (path, "value") not in known and not all(map(Tensor.equal, first, other)):
+                yield path, "value"

@@ -1,4 +1,4 @@
-"""One unmodified pipeline call, in a greenlet that parks wherever it calls the model."""
+"""Runs one unmodified pipeline call, parked wherever it calls the model."""
 
 import functools
 import inspect
@@ -7,66 +7,56 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from greenlet import getcurrent
 
-from ..model.parking import Resumable
+from ..model.parking import ParkedCall, park
 
 
 class Call(NamedTuple):
-    part: str  # forward, generate or encoder
+    """A call to the model that a run is parked at."""
+
+    method: str  # "forward", "generate", or "encoder" for the forward of Whisper's encoder.
     stock: Callable[..., Any]
     arguments: dict[str, Any]
 
 
-class Run(Resumable):
-    """After each `advance`, it is parked at `call`, or has its `result` or its `failure`."""
+class Run(ParkedCall):
+    """One request's call of the pipeline, with its own state of torch's and NumPy's generators."""
 
-    def __init__(self, work: Callable[[], Any], seed: int, generators: list[Any]) -> None:
-        super().__init__(generators, [each.manual_seed(seed).get_state() for each in generators])
-        self.call: Call | None = None
-        self.result: Any = None
-        self.failure: Exception | None = None
-        self.inside: str | None = None  # the part that it is running by itself
-        self.windowed = False  # its `generate` goes through a long clip, so it is no single step
-        self.attention: str | None = None  # the model's implementation, as its call has left it
-        self._work = work
+    call: Call  # Where the run is parked.
+
+    def __init__(self, function: Callable[[], Any], generators: list[Any], seed: int) -> None:
+        super().__init__(function, generators, seed)
+        self.inside: str | None = None  # The `Call.method` that the run is executing by itself.
+        self.windowed = False  # True if `generate` goes through a long clip, a window at a step.
+        self.attention: str | None = None  # The model's implementation, as this call has left it.
         self._numpy_state: Any = np.random.RandomState(seed % 2**32).get_state()
 
-    def advance(self, output: Any = None) -> None:
-        """Without `output`, it makes the parked call by itself."""
-        np.random.set_state(self._numpy_state)  # a feature extractor may crop at random
-        self.call = None
-        self.resume(output)
+    def resume(self, value: Any = None) -> Any:
+        """Run to the next `call`, or to the end, and then return the pipeline's result.
+
+        `value` is the output for the parked call. Without it, the run makes that call by itself."""
+        np.random.set_state(self._numpy_state)  # A feature extractor may crop at random.
+        answer = super().resume(value)
         self._numpy_state = np.random.get_state()
-
-    def run(self, _: object) -> None:
-        try:
-            self.result = self._work()
-        except Exception as error:
-            self.failure = error
-
-    def park(self, call: Call) -> Any:
-        self.call = call
-        assert self.parent is not None
-        return self.parent.switch()
+        return answer
 
 
-def intercept(module: torch.nn.Module, method: str, part: str, inside: str | None = None) -> None:
-    """Makes a run park at this method, when it calls it from within the part `inside`."""
-    stock = getattr(module, method)
+def intercept(module: torch.nn.Module, name: str, method: str, inside: str | None = None) -> None:
+    """Make runs park at the module's attribute `name`, when they call it from within `inside`."""
+    stock = getattr(module, name)
     names = list(inspect.signature(stock).parameters)
 
     @functools.wraps(stock)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not isinstance(run := getcurrent(), Run) or run.inside != inside:
+        if not (run := Run.current()) or run.inside != inside:
             return stock(*args, **kwargs)
-        arguments = dict(zip(names, args, strict=False)) | kwargs
-        if (output := run.park(Call(part, stock, arguments))) is not None:
+        run.call = Call(method, stock, dict(zip(names, args, strict=False)) | kwargs)
+        if (output := park()) is not None:
             return output
-        run.inside = part
+        run.inside = method
         try:
             return stock(*args, **kwargs)
         finally:
             run.inside = inside
 
-    setattr(module, method, call)
+    setattr(module, name, call)

@@ -11,17 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-NO_SPEECH = 0.6  # the threshold of OpenAI's own decoder
-# Of the window that is being decoded. Each request's greenlet has a context of its own.
+NO_SPEECH = 0.6  # The threshold of OpenAI's own decoder.
+# The decoder's hidden states at the start token of the current window. Each parked call has a
+# context of its own, so requests do not see each other's.
 _starts: ContextVar[list[Tensor] | None] = ContextVar("starts", default=None)
 
 
 def skip_silence(model: Any) -> None:
-    """A request that sets `no_speech_threshold` gets transformers' rule instead."""
+    """Make `generate` blank each window that Whisper judges to hold no speech.
+
+    A request that sets `no_speech_threshold` gets transformers' rule instead."""
     stock, config = model.generate_with_fallback, model.generation_config
     if getattr(config, "no_timestamps_token_id", None) is None:
         return
-    no_speech = config.no_timestamps_token_id - 1  # as transformers finds it
+    no_speech = config.no_timestamps_token_id - 1  # transformers finds this token in the same way.
     end = model.config.eos_token_id
 
     def note_start(_: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
@@ -37,11 +40,11 @@ def skip_silence(model: Any) -> None:
         finally:
             _starts.reset(token)
         if arguments["generation_config"].no_speech_threshold is None:
-            states = starts[0][:: len(starts[0]) // len(sequences)]  # one row for each beam
+            states = starts[0][:: len(starts[0]) // len(sequences)]  # Each beam has a row.
             chances = model.get_output_embeddings()(states).float().softmax(-1)[:, no_speech]
             # The timestamps stay, since the pipeline counts later windows' times from them.
             for tokens in compress(sequences, (chances > NO_SPEECH).tolist()):
-                tokens.clamp_(min=end)  # the ids of words are below it, and it decodes to nothing
+                tokens.clamp_(min=end)  # Words have lower ids, and `end` decodes to nothing.
         return sequences, *rest
 
     model.get_decoder().register_forward_hook(note_start, with_kwargs=True)

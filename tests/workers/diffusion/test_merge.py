@@ -5,10 +5,9 @@ import pytest
 import torch
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
-from omnistage.workers.diffusion.intercept import intercept
-from omnistage.workers.diffusion.merge import Denoiser, Digests
+from omnistage.workers.diffusion.merge import Denoiser
 from omnistage.workers.diffusion.pipeline import Pipeline
-from omnistage.workers.diffusion.run import Run, advance_together
+from omnistage.workers.diffusion.run import Run, advance_together, intercept
 from omnistage.workers.diffusion.warmup.trial import choose_mode, shortened, solo
 from tests.families import FAMILIES, TOLERANCE, gap
 
@@ -20,13 +19,13 @@ def forward(sample, timestep, ids, extra):
 def describe(denoiser, rows, time, ids=(1.0, 2.0), scale=1.0):
     extra = {"rows": torch.rand(rows, 3), "scale": scale}
     arguments = {"ids": torch.tensor(ids), "extra": extra}
-    return denoiser.describe((torch.rand(rows, 4), torch.tensor(time)), arguments, Digests())
+    return denoiser.describe((torch.rand(rows, 4), torch.tensor(time)), arguments)
 
 
 def test_lengths_that_match_the_batch_by_coincidence_are_not_split():
     denoiser = Denoiser(forward)
     lone = describe(denoiser, 1, 5)
-    denoiser.observe(forward(**lone.arguments), 1)
+    denoiser.layout.observe(forward(**lone.arguments), 1)
     pairs = [describe(denoiser, 2, 7), describe(denoiser, 2, 9)]  # as many rows as ids
     for calls in (pairs, [lone, describe(denoiser, 1, 3)]):  # as many rows as outputs
         assert calls[0].key == calls[1].key
@@ -179,5 +178,5 @@ def test_one_odd_call_does_not_make_a_proven_argument_shared():
     denoiser = Denoiser(forward)
     call = describe(denoiser, 1, 5)
     denoiser.confirm(call, forward(**call.arguments))
-    denoiser.describe((), call.arguments | {"sample": torch.rand(3, 4)}, Digests())
+    denoiser.describe((), call.arguments | {"sample": torch.rand(3, 4)})
     assert describe(denoiser, 1, 5).key == describe(denoiser, 1, 7).key

@@ -8,9 +8,9 @@ from safetensors.torch import save_file
 
 from omnistage import ConfigError, InvalidRequest, StageError
 from omnistage.orchestrator.config.schema import load_config
-from omnistage.workers.diffusion.intercept import intercept
 from omnistage.workers.diffusion.load.pipeline import load_pipe
 from omnistage.workers.diffusion.pipeline import Pipeline
+from omnistage.workers.diffusion.run import intercept
 from omnistage.workers.diffusion.warmup.trial import solo
 from omnistage.workers.runtime.finite import NonFiniteOutput
 from tests.families import FAMILIES, TOLERANCE, gap, picture

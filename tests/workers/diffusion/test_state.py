@@ -10,8 +10,8 @@ from diffusers.hooks import HookRegistry, ModelHook
 
 from omnistage import InvalidRequest, WorkerExtension, rpc_method
 from omnistage.workers.diffusion.arguments import as_annotated
-from omnistage.workers.diffusion.intercept import intercept
 from omnistage.workers.diffusion.pipeline import Pipeline
+from omnistage.workers.diffusion.run import intercept
 from omnistage.workers.diffusion.warmup.trial import choose_mode, shortened, solo
 from omnistage.workers.model.copies import private_copies
 from tests.families import gap, parts

@@ -7,8 +7,9 @@ import transformers as hf
 from PIL import Image
 
 from omnistage import Audio, ConfigError, InvalidRequest, StageError
+from omnistage.workers.model.tolerance import Mismatch
 from omnistage.workers.task import merge
-from omnistage.workers.task.merge import Merger, Unshared
+from omnistage.workers.task.merge import Merger
 from omnistage.workers.task.run import Call
 from tests.support import together
 from tests.support.task import TEXTS, asking, assert_stock, inline
@@ -107,10 +108,10 @@ def test_the_trial_catches_mixed_rows_and_unmasked_padding(dtype, device, monkey
 
     uneven = [5, 6, 7], [8, 9, 10, 11]
     assert len(merger().merged(calls(*uneven))) == 2
-    with pytest.raises(Unshared):
+    with pytest.raises(Mismatch):
         merger().merged(calls(*uneven, forward=lambda input_ids, **_: model(input_ids)))
-    row, fooled = merge._row, merger()
-    monkeypatch.setattr(merge, "_row", lambda value, index, *rest: row(value, 0, *rest))
+    row, fooled = merge.padded_row, merger()
+    monkeypatch.setattr(merge, "padded_row", lambda value, index, *rest: row(value, 0, *rest))
     fooled.merged(calls([5, 6], [5, 6]))  # equal rows prove nothing
-    with pytest.raises(Unshared):
+    with pytest.raises(Mismatch):
         fooled.merged(calls([5, 6], [7, 8]))

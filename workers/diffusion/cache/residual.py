@@ -1,8 +1,11 @@
-"""TeaCache and DBCache. Front blocks always run; if little has changed, the middle ones are
-replaced by what they added last time; back blocks always run."""
+"""Implements TeaCache and DBCache, which diffusers lacks.
 
-import functools
+The front and back blocks always run. While little changes from step to step, the middle blocks are
+skipped, and what they added last time (their residual) is added again.
+"""
+
 from dataclasses import dataclass, field
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -11,18 +14,20 @@ from torch import Tensor
 
 from ....stages.types.diffusion_acceleration import DBCache, TeaCache, selection
 from ....transport.errors import ConfigError
-from .shares import Shares
+from .per_run import HookRunner
 from .stock import Streams, block_lists
 
 
 @dataclass
 class _State:
-    signal: Tensor | None = None  # what the next step's is compared with
+    """What one branch of one run keeps between steps."""
+
+    signal: Tensor | None = None  # The next step's signal is compared with this.
     drift: float = 0
     skipping: bool = False
     skipped: int = 0
     skipped_in_a_row: int = 0
-    entered: list[Any] = field(default_factory=list)  # the streams before these blocks
+    entered: list[Any] = field(default_factory=list)  # The streams before these blocks.
     residuals: dict[int, list[Any]] = field(default_factory=dict)
 
 
@@ -30,9 +35,11 @@ _FRESH = _State()
 
 
 class _ResidualCache:
-    def __init__(self, model: Any, shares: Shares, front: int, back: int) -> None:
-        self._shares = shares
-        # Between two lists a model may join its streams, so each has a residual of its own.
+    """Hooks a model's blocks. A subclass decides, after the front blocks, whether to skip."""
+
+    def __init__(self, model: Any, runner: HookRunner, front: int, back: int) -> None:
+        self._runner = runner
+        # A model may join its streams between two lists of blocks, so each list has a residual.
         blocks = [(n, block) for n, each in enumerate(block_lists(model)) for block in each]
         if front + back >= len(blocks):
             raise ConfigError(
@@ -40,28 +47,27 @@ class _ResidualCache:
             )
         middle = blocks[front : len(blocks) - back]
         for index, (_, block) in enumerate(blocks[:front]):
-            hook = functools.partial(self._front, Streams(block), index == 0, index == front - 1)
-            shares.attach(block, hook)
+            hook = partial(self._front, Streams(block), index == 0, index == front - 1)
+            runner.attach(block, hook)
         for number, block in middle:
             same = [other for n, other in middle if n == number]
             ends = block is same[0], block is same[-1]
-            shares.attach(block, functools.partial(self._middle, Streams(block), number, *ends))
+            runner.attach(block, partial(self._middle, Streams(block), number, *ends))
         for _, block in blocks[len(blocks) - back :]:
-            shares.attach(block, shares.compute)  # only to be counted
+            runner.attach(block, runner.compute)  # These are hooked only to be counted.
 
     def _may_skip(self, state: _State, added: Tensor, step: int, total: int) -> bool:
-        """`added` is what the front blocks added to the image tokens."""
+        """Decide for this step. `added` is what the front blocks added to the image tokens."""
         raise NotImplementedError
 
     def _front(self, streams: Streams, first: bool, last: bool, /, *args: Any, **kw: Any) -> Any:
-        share = self._shares.current
-        state = share.state(self, _FRESH)
+        state, run = self._runner.current.state(self, _FRESH), self._runner.current.run
         if first:
             state.entered = streams.given(args, kw)
-        output = self._shares.compute()
+        output = self._runner.compute()
         if last:
             added = streams.returned(output)[0] - state.entered[0]
-            state.skipping = self._may_skip(state, added, share.run.step, share.run.total)
+            state.skipping = self._may_skip(state, added, run.step, run.total)
             state.skipped += state.skipping
             state.skipped_in_a_row = state.skipped_in_a_row + 1 if state.skipping else 0
         return output
@@ -69,44 +75,44 @@ class _ResidualCache:
     def _middle(
         self, streams: Streams, number: int, first: bool, last: bool, /, *args: Any, **kw: Any
     ) -> Any:
-        state = self._shares.current.state(self, _FRESH)
+        state = self._runner.current.state(self, _FRESH)
         if first:
             state.entered = streams.given(args, kw)
-        if state.skipping and not last:
-            return streams.output(streams.given(args, kw))
+        if not last:
+            skips = state.skipping  # A skipped block passes its input on.
+            return streams.output(streams.given(args, kw)) if skips else self._runner.compute()
+        entered, state.entered = state.entered, []
         if state.skipping:
-            pairs = zip(state.entered, state.residuals[number], strict=True)
-            output = streams.output([None if add is None else own + add for own, add in pairs])
-        else:
-            output = self._shares.compute()
-            if last:  # a model's last block may return no text tokens
-                pairs = zip(state.entered, streams.returned(output), strict=True)
-                state.residuals[number] = [None if new is None else new - old for old, new in pairs]
-        if last:
-            state.entered = []
+            pairs = zip(entered, state.residuals[number], strict=True)
+            return streams.output([None if add is None else own + add for own, add in pairs])
+        output = self._runner.compute()
+        # A model's last block may return None for the text tokens.
+        pairs = zip(entered, streams.returned(output), strict=True)
+        state.residuals[number] = [None if new is None else new - old for old, new in pairs]
         return output
 
 
 def _change(new: Tensor, old: Tensor) -> float:
+    """Return the relative L1 distance."""
     return float((new - old).abs().mean(dtype=torch.float32) / old.abs().mean(dtype=torch.float32))
 
 
 class Tea(_ResidualCache):
-    """Adds up, through a polynomial, how much the timestep-modulated input has changed from step to
-    step. Whatever the model, that is what its first attention layer is given."""
+    """TeaCache: skips until the changes of the timestep-modulated input add up to a threshold.
 
-    def __init__(self, options: TeaCache, model: Any, shares: Shares) -> None:
-        super().__init__(model, shares, 1, 0)
+    Each change is first rescaled by a polynomial. In any model, the modulated input is what the
+    first attention layer is given."""
+
+    def __init__(self, options: TeaCache, model: Any, runner: HookRunner) -> None:
+        super().__init__(model, runner, 1, 0)
         self._options = options
         block = block_lists(model)[0][0]
         layer = next((each for each in block.modules() if hasattr(each, "processor")), None)
         if layer is None:
             raise ConfigError(f"cache: tea finds no attention layer in {type(block).__name__}")
-        stock = layer.forward
+        stock, note = layer.forward, torch.compiler.disable(self._note)
 
-        note = torch.compiler.disable(self._note)
-
-        @functools.wraps(stock)
+        @wraps(stock)
         def forward(*args: Any, **kwargs: Any) -> Any:
             note(args[0] if args else kwargs["hidden_states"])
             return stock(*args, **kwargs)
@@ -117,7 +123,7 @@ class Tea(_ResidualCache):
         self._modulated = modulated
 
     def _may_skip(self, state: _State, added: Tensor, step: int, total: int) -> bool:
-        signal = self._shares.own_rows(self._modulated)
+        signal = self._runner.own_rows(self._modulated)
         before, state.signal = state.signal, signal
         if before is not None and step != total - 1:
             change = np.polyval(self._options.coefficients, _change(signal, before))
@@ -129,10 +135,10 @@ class Tea(_ResidualCache):
 
 
 class DualBlock(_ResidualCache):
-    """Compares what the front blocks add with what they added at the last full step."""
+    """DBCache: skips while the front blocks add about what they added at the last full step."""
 
-    def __init__(self, options: DBCache, model: Any, shares: Shares) -> None:
-        super().__init__(model, shares, options.front_blocks, options.back_blocks)
+    def __init__(self, options: DBCache, model: Any, runner: HookRunner) -> None:
+        super().__init__(model, runner, options.front_blocks, options.back_blocks)
         self._options = options
         self._computed = selection("cache.compute_steps", options.compute_steps)
 

@@ -1,13 +1,14 @@
-"""diffusers' own caches, as hooks that keep their state with each request.
+"""Adapts diffusers' own step caches, so that their hooks keep their state with each run.
 
-All that this package knows of diffusers' hook internals is here. The tests compare each cache with
-the stock one, so they fail when those change."""
+All knowledge of diffusers' hook internals is in this module. The tests compare each cache with the
+stock one, so they fail when those internals change.
+"""
 
 import copy
-import functools
 import inspect
 import re
 from collections.abc import Callable
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,20 +21,22 @@ from msgspec import structs
 
 from ....stages.types.diffusion_acceleration import FirstBlockCache, MagCache, TaylorSeerCache
 from ....transport.errors import ConfigError
+from ..calls import Function
 from ..run import Run
-from .shares import Shares
+from .per_run import HookRunner
 
-_ATTENTION = r".*\.(attn\d?|attention)"  # diffusers' own patterns miss attn1, attn2 and UNets
-_NO_END = 2**31  # steps: MagCache prints and forgets its calibration at its last one
+_ATTENTION = r".*\.(attn\d?|attention)"  # diffusers' own patterns miss attn1, attn2 and UNets.
+# A step count that no run reaches. MagCache prints and forgets its calibration at its last step.
+_NO_END = 2**31
 
 
 def skippable(denoisers: dict[str, Any]) -> dict[str, Any]:
-    """A ControlNet's output is that of every block, so none of its blocks can be skipped."""
+    """Leave out ControlNets: each of their blocks gives an output, so none can be skipped."""
     return {name: model for name, model in denoisers.items() if "controlnet" not in name}
 
 
 def block_lists(model: Any) -> list[list[Any]]:
-    """A transformer's blocks in the order in which they run. A UNet has no such line of them."""
+    """Return a transformer's lists of blocks in the order in which they run. A UNet has none."""
     return [
         list(child)
         for name, child in model.named_children()
@@ -46,14 +49,16 @@ def blocks_of(model: Any) -> list[Any]:
 
 
 class Streams:
-    """Where a kind of block takes and returns its image tokens and, perhaps, its text tokens."""
+    """Knows where a kind of block takes and returns its streams: image tokens, and perhaps text.
+
+    Raises `ConfigError` in the name of `option` if diffusers does not describe the block."""
 
     def __init__(self, block: Any, option: str = "cache") -> None:
         signature = inspect.signature(type(block).forward)
         self._names = list(signature.parameters)[1:]
         try:
             known = TransformerBlockRegistry.get(type(block))
-        except ValueError:  # one that returns a single tensor needs no introduction
+        except ValueError:  # A block that returns a single tensor needs no description.
             if signature.return_annotation not in (torch.Tensor, "torch.Tensor"):
                 raise ConfigError(
                     f"{option}: diffusers does not know what a {type(block).__name__} returns"
@@ -63,27 +68,32 @@ class Streams:
         image = known.hidden_states_argument_name
         # diffusers' hooks look for `hidden_states` even in blocks that call it `x`.
         known._cached_parameter_indices = {image: 0} | {n: i for i, n in enumerate(self._names)}
-        self._places = {image if image in self._names else self._names[0]: 0}
+        # Maps each stream's argument to its index in the block's output.
+        self._indices = {image if image in self._names else self._names[0]: 0}
         if (text := known.return_encoder_hidden_states_index) is not None:
-            self._places = {
+            self._indices = {
                 image: known.return_hidden_states_index,
                 known.encoder_hidden_states_argument_name: text,
             }
 
     def given(self, args: Any, kwargs: Any) -> list[Any]:
+        """Return the streams among a call's arguments."""
         arguments = dict(zip(self._names, args, strict=False)) | kwargs
-        return [arguments[name] for name in self._places]
+        return [arguments[name] for name in self._indices]
 
     def replaced(self, args: Any, kwargs: Any, streams: list[Any]) -> dict[str, Any]:
-        """The call's arguments by name, with these in place of what it was `given`."""
-        others = dict(zip(self._places, streams, strict=True))
+        """Return a call's arguments by name, with `streams` instead of those it was `given`."""
+        others = dict(zip(self._indices, streams, strict=True))
         return dict(zip(self._names, args, strict=False)) | dict(kwargs) | others
 
     def returned(self, output: Any) -> list[Any]:
-        return [output[i] for i in self._places.values()] if len(self._places) > 1 else [output]
+        """Return the streams in a block's output, in the order of `given`."""
+        return [output[i] for i in self._indices.values()] if len(self._indices) > 1 else [output]
 
     def filled(self, compute: Callable[[], Any], /, *args: Any, **kwargs: Any) -> Any:
-        """For a last block that returns None for its text, which diffusers' hooks subtract."""
+        """Call `compute`, and put the input in place of any stream that it returns as None.
+
+        A last block may drop its text tokens, and diffusers' hooks would subtract from None."""
         output = compute()
         if isinstance(output, tuple) and any(part is None for part in output):
             pairs = zip(self.returned(output), self.given(args, kwargs), strict=True)
@@ -91,16 +101,16 @@ class Streams:
         return output
 
     def output(self, streams: list[Any]) -> Any:
+        """Arrange streams as the block returns them."""
         return tuple(self.returned(streams)) if len(streams) > 1 else streams[0]
 
 
-def first_block(options: FirstBlockCache, model: Any, shares: Shares) -> None:
+def first_block(options: FirstBlockCache, model: Any, runner: HookRunner) -> None:
     config = hooks.FirstBlockCacheConfig(options.threshold)
-    apply = functools.partial(hooks.apply_first_block_cache, model, config)
-    _adopt(model, shares, apply)
+    _adopt(model, runner, partial(hooks.apply_first_block_cache, model, config))
 
 
-def taylorseer(options: TaylorSeerCache, model: Any, shares: Shares) -> None:
+def taylorseer(options: TaylorSeerCache, model: Any, runner: HookRunner) -> None:
     settings = structs.asdict(options)
     dtype = options.taylor_factors_dtype
     settings["taylor_factors_dtype"] = getattr(torch, dtype) if dtype else model.dtype
@@ -111,7 +121,7 @@ def taylorseer(options: TaylorSeerCache, model: Any, shares: Shares) -> None:
     for pattern in [*(options.cache_identifiers or ()), *(options.skip_predict_identifiers or ())]:
         if not any(re.fullmatch(pattern, name) for name in names):
             raise ConfigError(f"cache: {pattern!r} matches no module of {type(model).__name__}")
-    if not _adopt(model, shares, functools.partial(hooks.apply_taylorseer_cache, model, config)):
+    if not _adopt(model, runner, partial(hooks.apply_taylorseer_cache, model, config)):
         raise ConfigError(
             f"cache: taylorseer's patterns match no module of {type(model).__name__}; name some "
             "in `cache_identifiers`"
@@ -119,16 +129,17 @@ def taylorseer(options: TaylorSeerCache, model: Any, shares: Shares) -> None:
 
 
 class Magnitudes:
-    """MagCache's config, which in diffusers is for one number of steps, fitted to each request."""
+    """MagCache, with its config fitted to each run. diffusers' config is for one step count."""
 
-    def __init__(self, options: MagCache, shares: Shares) -> None:
+    def __init__(self, options: MagCache, runner: HookRunner) -> None:
         self.ratios = options.mag_ratios
         self._options = options
-        self._shares = shares
-        self._fitted = functools.lru_cache(64)(self._config)
+        self._runner = runner
+        self._fitted = lru_cache(64)(self._config)
 
     def _current(self) -> Any:
-        steps = self._shares.current.run.total or len(self.ratios or ())
+        """Return the config for the run whose hook is running."""
+        steps = self._runner.current.run.total or len(self.ratios or ())
         return self._fitted(steps if self.ratios else _NO_END)
 
     def _config(self, steps: int) -> Any:
@@ -136,19 +147,21 @@ class Magnitudes:
         return hooks.MagCacheConfig(**given, num_inference_steps=steps, calibrate=not self.ratios)
 
     def apply(self, model: Any) -> None:
-        apply = functools.partial(hooks.apply_mag_cache, model, self._config(2))
-        for hook in _adopt(model, self._shares, apply, self._align):
+        apply = partial(hooks.apply_mag_cache, model, self._config(2))
+        for hook in _adopt(model, self._runner, apply, self._align):
             hook.config = _Forwarding(self._current)
 
     def _align(self, state: Any) -> None:
-        """A second transformer takes over in mid-run, and some samplers call twice a step."""
-        if (run := self._shares.current.run).total:
+        """Set the hook's step from the run, because the hook counts its own forwards.
+
+        A second transformer takes over in mid-run, and some samplers make two forwards a step."""
+        if (run := self._runner.current.run).total:
             state.step_index = run.step
 
     def calibrate(self, run: Run) -> None:
-        """Takes the ratios from a whole run's first branch of guidance."""
+        """Finish `run`, and take the ratios that its first branch of guidance measured."""
         states: dict[Any, Any] = {}
-        run.on_progress = lambda: states.update(run.memory)
+        run.on_progress = lambda: states.update(run.cache_state)
         run.finish()
         firsts: dict[Any, list[float]] = {}
         for key, state in states.items():
@@ -161,6 +174,8 @@ class Magnitudes:
 
 
 class _Forwarding:
+    """Reads each attribute from the object that `target` returns at that moment."""
+
     def __init__(self, target: Callable[[], Any]) -> None:
         self._target = target
 
@@ -168,51 +183,50 @@ class _Forwarding:
         return getattr(self._target(), name)
 
 
-class _PerRequest:
-    """In place of a hook's StateManager."""
+class _PerRun:
+    """Replaces a hook's `StateManager`, and gives it the state of the current run."""
 
-    _context = True  # MagCache sets one where it finds none
+    _context = True  # MagCache would set a context if it found none.
 
-    def __init__(self, manager: Any, shares: Shares, align: Callable[[Any], None] | None) -> None:
+    def __init__(self, manager: Any, runner: HookRunner, align: Function | None) -> None:
         manager.set_context(CacheContext("fresh"))
         self._fresh = copy.deepcopy(manager.get_state())
-        self._shares = shares
+        self._runner = runner
         self._align = align
 
     def get_state(self) -> Any:
-        state = self._shares.current.state(self, self._fresh)
+        state = self._runner.current.state(self, self._fresh)
         if self._align:
             self._align(state)
         return state
 
 
 def _adopt(
-    model: Any,
-    shares: Shares,
-    apply: Callable[[], None],
-    align: Callable[[Any], None] | None = None,
+    model: Any, runner: HookRunner, apply: Function, align: Function | None = None
 ) -> list[Any]:
-    """Lets diffusers place its hooks, then moves them from the modules to `shares`."""
+    """Let `apply` register diffusers' hooks, move them to `runner`, and return them.
 
-    def placed() -> list[tuple[Any, str]]:
+    `align` may adjust a run's state each time that a hook reads it."""
+
+    def registered() -> list[tuple[Any, str]]:
         hooked = (each for each in model.modules() if hasattr(each, "_diffusers_hook"))
         return [(module, name) for module in hooked for name in module._diffusers_hook.hooks]
 
-    before = set(placed())
+    before = set(registered())
     apply()
-    managers: dict[Any, _PerRequest] = {}
+    managers: dict[Any, _PerRun] = {}
     adopted = []
-    for module, name in placed():
+    for module, name in registered():
         if (module, name) not in before:
             hook = module._diffusers_hook.get_hook(name)
             module._diffusers_hook.remove_hook(name, recurse=False)
             if (manager := hook.state_manager) not in managers:
-                managers[manager] = _PerRequest(manager, shares, align)
+                managers[manager] = _PerRun(manager, runner, align)
             hook.state_manager = managers[manager]
-            compute: Callable[..., Any] = shares.compute
-            if hasattr(hook, "_metadata"):  # it is a hook for blocks
-                compute = functools.partial(Streams(module).filled, compute)
+            compute: Function = runner.compute
+            if hasattr(hook, "_metadata"):  # Only the hooks for transformer blocks have this.
+                compute = partial(Streams(module).filled, compute)
             hook.fn_ref = SimpleNamespace(original_forward=compute)
-            shares.attach(module, functools.partial(hook.new_forward, module))
+            runner.attach(module, partial(hook.new_forward, module))
             adopted.append(hook)
     return adopted

@@ -12,21 +12,21 @@ from ..merge import Call
 
 log = logging.getLogger(__name__)
 
-SLOWEST_STEP_S = 0.5  # beyond this, more rows only delay joins and aborts
+SLOWEST_STEP_S = 0.5  # Beyond this, more rows only delay new requests and aborts.
 _ROUNDS = 4
 
 
 def measure_rows(
     call: Call, device: torch.device, most_requests: int, least_gain: float = 1
 ) -> int:
-    """The fewest rows of this call's size that come close to the lowest cost a row. One request's,
-    unless that cost is `least_gain` times lower than a lone request's."""
-    costs: dict[int, float] = {}
-    close = 1.05 if device.type == "cpu" else 1.01  # about what its timings can tell apart
+    """Return the fewest rows of this call's size whose cost per row is close to the lowest.
+
+    Returns one request's rows unless that cost is `least_gain` times below a lone request's."""
+    costs: dict[int, float] = {}  # Seconds per request, by the number of requests in the batch.
+    close = 1.05 if device.type == "cpu" else 1.01  # About what the timings can tell apart.
 
     def measure(requests: int) -> None:
-        """Twice: a new shape's first forward also picks kernels and grows pools."""
-        for _ in range(2):
+        for _ in range(2):  # A new shape's first forward also picks kernels and grows pools.
             seconds = _seconds(call, requests, device)
             costs[requests] = min(costs.get(requests, math.inf), seconds / requests)
             if seconds > 4 * SLOWEST_STEP_S:
@@ -39,13 +39,12 @@ def measure_rows(
             flat = costs[requests] * close > costs.get(requests // 4, math.inf)
             if flat or 2 * requests * costs[requests] > SLOWEST_STEP_S:
                 break
-        # In turns, so that a burst of other work, as another stage loads, spoils no one size.
+        # The sizes take turns, so that a burst of other work, such as another stage loading, does
+        # not spoil every measurement of one size.
         began = time.perf_counter()
         for _ in range(_ROUNDS):
-            if (
-                agreed(time.perf_counter() - began) + sum(n * cost for n, cost in costs.items())
-                < 2 * SLOWEST_STEP_S
-            ):
+            one_round = sum(requests * cost for requests, cost in costs.items())
+            if agreed(time.perf_counter() - began) + one_round < 2 * SLOWEST_STEP_S:
                 for requests in costs:
                     measure(requests)
     except Exception as error:

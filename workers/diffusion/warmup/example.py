@@ -1,8 +1,8 @@
-"""Runs an example before the first request: to compile and calibrate, to find the pipeline's mode,
-and to measure how much to merge."""
+"""Runs an example before the first request, to compile, calibrate, and choose the stage's mode."""
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from ....stages.options.common import check_names
@@ -17,45 +17,45 @@ from .trial import Verdict, choose_mode, shortened, solo, try_coders
 
 log = logging.getLogger(__name__)
 
-# An encoder or decoder that takes longer fills the device by itself, and merging would only add
-# to the peak memory; so would a smaller gain.
+# An encoder or decoder merges only if it is this quick and gains this much. A slower one fills the
+# device by itself, so merging it would only add to the peak memory.
 _QUICK_CODER_S = 0.1
 _CODER_GAIN = 1.2
 
 
+@dataclass
 class WarmUp:
-    """`wanted` stays true while no example has run: many pipelines need inputs nobody can guess."""
+    """Warms a pipeline up on the configured example, or on a guessed one, when it is created.
 
-    def __init__(
-        self,
-        options: DiffusionOptions,
-        pipeline: Pipeline,
-        speedups: Speedups,
-        adopt: Callable[[Verdict], None],
-    ) -> None:
-        self._options = options
-        self._pipeline = pipeline
-        self._speedups = speedups
-        self._adopt = adopt
+    Many pipelines need inputs that cannot be guessed. `wanted` then stays true, and the engine
+    passes a request to `run` as the example. The verdict goes to `set_mode`."""
+
+    options: DiffusionOptions
+    pipeline: Pipeline
+    speedups: Speedups
+    set_mode: Callable[[Verdict], None]
+
+    def __post_init__(self) -> None:
+        options = self.options
         obstacles = {
             "step_execution is off": not options.step_execution,
-            "none of its components takes a timestep": not pipeline.denoisers,
+            "none of its components takes a timestep": not self.pipeline.denoisers,
             "max_batch_size is 1": options.max_batch_size == 1,
         }
-        self._may_merge = not any(obstacles.values())
-        if not self._may_merge:
-            adopt(Verdict("exclusive", next(why for why, holds in obstacles.items() if holds)))
+        self._obstacle = next((why for why, holds in obstacles.items() if holds), None)
+        if self._obstacle:
+            self.set_mode(Verdict("exclusive", self._obstacle))
 
         given = options.warmup
         example = options.defaults | ({"prompt": given} if isinstance(given, str) else given or {})
-        if given is None and "prompt" in pipeline.signature.names:
+        if given is None and "prompt" in self.pipeline.signature.names:
             example.setdefault("prompt", "night sky")
         sped_up = options.cache or options.compile or options.attention or options.offload
-        self.wanted = bool(given is not None or self._may_merge or sped_up or speedups.plan)
+        self.wanted = bool(given is not None or not self._obstacle or sped_up or self.speedups.plan)
         try:
             if self.wanted:
-                check_names(example, pipeline.signature)
-                self.run(pipeline.arguments(example))
+                check_names(example, self.pipeline.signature)
+                self.run(self.pipeline.arguments(example))
         except ConfigError:
             raise
         except Exception as error:
@@ -69,39 +69,42 @@ class WarmUp:
             log.info("the first request will be the warm-up example: a guess gave %r", error)
 
     def run(self, example: dict[str, Any]) -> None:
-        short, first = shortened(self._pipeline, example)
-        self._speedups.calibrate(example, first)
-        verdict = choose_mode(self._pipeline, short, first) if self._may_merge else None
+        """Warm up on these arguments of the pipeline. Raises if the pipeline refuses them."""
+        short, first = shortened(self.pipeline, example)
+        self.speedups.calibrate(example, first)
+        verdict = None if self._obstacle else choose_mode(self.pipeline, short, first)
         merges = verdict is not None and verdict.mode == "merged"
-        calls = plan.check(first, merges) if (plan := self._speedups.plan) else []
+        calls = plan.check(first, merges) if (plan := self.speedups.plan) else []
+        if verdict and merges:
+            rows = self._rows_per_step([c for c in calls if c.denoiser.checked] or [*verdict.calls])
+            self._merge_coders(short, rows)
+            verdict = Verdict("merged", f"{verdict.reason}; up to {rows} rows a step", rows)
         if verdict:
-            if merges:
-                rows = self._rows([c for c in calls if c.denoiser.checked] or [*verdict.calls])
-                self._merge_coders(short, rows)
-                verdict = Verdict("merged", f"{verdict.reason}; up to {rows} rows a step", rows)
-            self._adopt(verdict)
-        self._speedups.forget_prompts()
+            self.set_mode(verdict)
+        self.speedups.forget_prompts()
         self.wanted = False
 
-    def _rows(self, calls: list[Call]) -> int:
-        options = self._options
-        for call in calls if options.compile else ():
-            for requests in (1, 2, 3):
+    def _rows_per_step(self, calls: list[Call]) -> int:
+        """Return the configured limit or else measure one, given a call to each denoiser."""
+        for call in calls if self.options.compile else ():
+            for requests in (1, 2, 3):  # After these, torch has compiled for any batch size.
                 call.denoiser.merged([call] * requests)
-        if options.rows_per_step:
-            return options.rows_per_step
-        for call in calls:  # a larger picture than the example's counts as more rows
+        if self.options.rows_per_step:
+            return self.options.rows_per_step
+        for call in calls:  # A larger picture than the example's counts as more rows.
             call.denoiser.unit = call.row_size
-        least = plan.least_rows if (plan := self._speedups.plan) else 1
-        return max(least, measure_rows(calls[-1], self._pipeline.device, options.max_batch_size))
+        least = plan.least_rows if (plan := self.speedups.plan) else 1
+        return max(
+            least, measure_rows(calls[-1], self.pipeline.device, self.options.max_batch_size)
+        )
 
     def _merge_coders(self, example: dict[str, Any], rows: int) -> None:
-        pipeline = self._pipeline
-        seconds = solo(pipeline, example).ledger.seconds()
+        """Let runs park at the encoders and decoders for which merging is correct and pays."""
+        seconds = solo(self.pipeline, example).ledger.seconds()
         quick = [
-            each for each in self._speedups.coders if agreed(seconds[each.part]) < _QUICK_CODER_S
+            each for each in self.speedups.coders if agreed(seconds[each.part]) < _QUICK_CODER_S
         ]
-        for call in try_coders(pipeline, example, quick) if quick else ():
-            own = measure_rows(call, pipeline.device, self._options.max_batch_size, _CODER_GAIN)
+        for call in try_coders(self.pipeline, example, quick) if quick else ():
+            own = measure_rows(call, self.pipeline.device, self.options.max_batch_size, _CODER_GAIN)
             call.denoiser.parks = own > call.rows
-            call.denoiser.unit = own * call.row_size / rows
+            call.denoiser.unit = own * call.row_size / rows  # So `own` rows fill a step.

@@ -12,27 +12,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...model.engine import tensors_of
+from ...nested import leaves, map_leaves
 from ...runtime.engine import by_value
-from ..merge import Denoiser, map_tensors
+from ..merge import Denoiser
 from ..pipeline import Pipeline, is_guidance, media
 from ..run import Run
 
 _MOST_ANSWERS = 1024
 
 
-class Effects:
-    """Remembers the answers, since a dry run costs the encoders and one forward."""
+class GuidanceCheck:
+    """Tests guidance arguments and caches the answers: a test costs the encoders and a forward."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        self._answers: set[Hashable] = set()  # the keys of `_matters`
+        self._answers: set[Hashable] = set()  # Holds the keys that `_matters` builds.
 
     def ignored(self, arguments: dict[str, Any]) -> list[str]:
-        """The names of those arguments that ask for guidance and change nothing."""
+        """Return the names of the arguments that ask for guidance and change nothing."""
         given = {name: value for name, value in arguments.items() if value is not None}
-        asking = [name for name, value in given.items() if _test_values(name, value)]
-        return [name for name in asking if not self._matters(name, given)]
+        return [
+            n for n, value in given.items() if _probes(n, value) and not self._matters(n, given)
+        ]
 
     def _matters(self, name: str, given: dict[str, Any]) -> bool:
         # An effect is assumed for all similar requests. Its absence refuses a request, so that
@@ -45,17 +46,14 @@ class Effects:
             if len(self._answers) >= _MOST_ANSWERS:
                 self._answers.clear()
             shapes: dict[Hashable, Any] = {}
-            one, other = (
-                _DryRun(self._pipeline, given | {name: value}, shapes).trace()
-                for value in _test_values(name, given[name])
-            )
-            matters = not one or one != other
-            self._answers.add(similar if matters else same)
+            variants = (given | {name: value} for value in _probes(name, given[name]))
+            one, other = (_DryRun(self._pipeline, each, shapes).trace() for each in variants)
+            self._answers.add(same if one and one == other else similar)
         return similar in self._answers
 
 
-def _test_values(name: str, value: Any) -> list[Any]:
-    """Two values that must give different results. A scale of 1 or less asks for no guidance."""
+def _probes(name: str, value: Any) -> list[Any]:
+    """Return two values that must give different results, or none if no guidance is asked for."""
     if is_guidance(name) and isinstance(value, int | float) and value > 1:
         return [value, value + 1]
     if re.fullmatch(r"negative_prompt(_\d)?", name) and isinstance(value, str) and value:
@@ -64,15 +62,15 @@ def _test_values(name: str, value: Any) -> list[Any]:
 
 
 class _ReachedDecoder(Exception):
-    pass
+    """Ends a dry run before it decodes."""
 
 
 class _DryRun(Run):
-    """Answers each forward with noise, and notes what the denoisers and the decoder are given."""
+    """Answers each forward with noise, and notes what the denoisers and the decoder are given.
 
-    def __init__(
-        self, pipeline: Pipeline, arguments: dict[str, Any], shapes: dict[Hashable, Any]
-    ) -> None:
+    `shapes` keeps one real output for each input shape, as the pattern for that noise."""
+
+    def __init__(self, pipeline: Pipeline, arguments: Any, shapes: dict[Hashable, Any]) -> None:
         super().__init__(pipeline, arguments, seed=0)
         self.parks = self.caches_prompts = False
         self._shapes = shapes
@@ -80,7 +78,7 @@ class _DryRun(Run):
         self._seen: list[Any] = []
 
     def trace(self) -> list[Any]:
-        """Empty if the call cannot run in this way."""
+        """Run, and return a summary of what was seen; empty if the call cannot run in this way."""
         self.advance()
         if not self.forwards or not isinstance(self.failure, _ReachedDecoder | None):
             return []
@@ -89,20 +87,17 @@ class _DryRun(Run):
     def component(self, coder: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if coder.part != "decoder":
             return super().component(coder, args, kwargs)
-        self._note(args, kwargs)
+        self._seen.append(by_value([args, kwargs], _summary))
         raise _ReachedDecoder
 
     def forward(self, denoiser: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.forwards += 1
         self.changed_the_model |= self.pipeline.is_changed()
-        self._note(args, kwargs)
-        key = denoiser, *(tensor.shape for tensor in tensors_of([args, kwargs])[:1])
+        self._seen.append(by_value([args, kwargs], _summary))
+        key = denoiser, *(tensor.shape for tensor in leaves([args, kwargs], Tensor)[:1])
         if key not in self._shapes:
             self._shapes[key] = denoiser.forward(*args, **kwargs)
-        return map_tensors(self._shapes[key], self._random_like)
-
-    def _note(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._seen.append(by_value([args, kwargs], _summary))
+        return map_leaves(self._shapes[key], self._random_like, Tensor)
 
     def _random_like(self, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
@@ -111,7 +106,7 @@ class _DryRun(Run):
 
 
 def _summary(value: Any) -> Hashable:
-    """Any other object might carry the argument, so it never compares equal."""
+    """Summarise a tensor. Any other object might carry the argument, so it never compares equal."""
     if isinstance(value, Tensor):
         return value.shape, value.detach().cpu().sum(dtype=torch.complex128).item()
     return None if isinstance(value, torch.Generator) else object()

@@ -1,4 +1,8 @@
-"""Finds out, by trying it, how far a pipeline's requests can share their steps."""
+"""Finds out whether a pipeline's requests can share steps, by trying it.
+
+Two short runs that differ as much as possible are made alone (solo), and then again side by side.
+The stage gets the fastest mode in which both give their solo results.
+"""
 
 import logging
 import math
@@ -6,63 +10,62 @@ from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from ...model.tolerance import agrees
-from ..merge import Call, Denoiser, Digests
+from ...model.tolerance import media_agrees
+from ...nested import map_leaves
+from ..merge import Call, Denoiser
 from ..pipeline import Pipeline, extras, is_guidance, media
 from ..run import Run, advance_together
 from ..run import first_calls as first_calls
-from ..verify import matches_lone_forwards
+from ..verify import verify_merge
 
 log = logging.getLogger(__name__)
 
-Mode = Literal["merged", "interleaved", "exclusive"]
 TRIAL_STEPS = 3
-# In float32 on a CPU, outputs must equal stock within 1/255. Rounding that has grown beyond this
-# fraction of the peak in a few steps can pass that limit in a whole run.
-_MOST_DRIFT = 1e-4
 _OTHER_PROMPT = "noon desert sky"
 
 
 class Verdict(NamedTuple):
-    mode: Mode
+    """The mode that a stage runs in, and the reason that `health()` shows for it."""
+
+    mode: Literal["merged", "interleaved", "exclusive"]
     reason: str
-    rows: float = math.inf  # in a step
-    calls: tuple[Call, ...] = ()  # one of each denoiser whose forwards merged
+    rows: float = math.inf  # The most rows in one step.
+    calls: tuple[Call, ...] = ()  # One call to each denoiser whose forwards merged.
 
 
 def solo(pipeline: Pipeline, arguments: dict[str, Any], seed: int = 0) -> Run:
+    """Make a whole run with no other under way, and return it."""
     run = Run(pipeline, arguments, seed)
     run.finish()
     return run
 
 
 def shortened(pipeline: Pipeline, example: dict[str, Any]) -> tuple[dict[str, Any], Run]:
-    """The example with few steps if it runs so, and that run. Raises if it does not run at all."""
+    """Return the example, cut to a few steps if it still runs then, and its solo run."""
     short = pipeline.with_few_steps(example, TRIAL_STEPS)
     if (pipeline.defaults | example).get("output_type") == "pil":
-        short = short | {"output_type": "np"}  # 8 bits would hide small differences
+        short = short | {"output_type": "np"}  # 8 bits would hide small differences.
     if short is not example:
-        with suppress(Exception):  # the example's own error is the one to report
+        with suppress(Exception):  # The example's own error is the one to report.
             return short, solo(pipeline, short)
     return example, solo(pipeline, example)
 
 
 def choose_mode(pipeline: Pipeline, example: dict[str, Any], first: Run) -> Verdict:
-    """Compares whole overlapping runs with solo runs. `first` is the example's, at seed 0."""
+    """Compare overlapping runs with solo runs. `first` is the example's solo run at seed 0."""
     if first.changed_the_model:
         return Verdict("exclusive", "its call swaps the shared model's attention processors")
-    if pipeline.count_argument:  # a second batch size tells per-row arguments from shared ones
-        with suppress(Exception):  # the comparison below still guards the result
+    if pipeline.count_argument:  # A second batch size tells per-row arguments from shared ones.
+        with suppress(Exception):  # The comparison below still guards the result.
             undecoded = {"output_type": "latent"} if "output_type" in example else {}
             solo(pipeline, example | undecoded | {pipeline.count_argument: 2})
     calls = first_calls(pipeline, example)
     for call in calls:
         _try_padding(call)
-    if pipeline.scopes:  # a cache pads a lone run too
+    if pipeline.scopes:  # A step cache now pads a solo run too, so the reference has changed.
         first = solo(pipeline, example)
     for second in _unlike_runs(pipeline, example):
         # The most unlike request is the best test, but its calls may never have the same key.
@@ -79,16 +82,47 @@ def choose_mode(pipeline: Pipeline, example: dict[str, Any], first: Run) -> Verd
     return Verdict("interleaved", "two runs' forwards never had the same batch key")
 
 
+def try_coders(pipeline: Pipeline, example: dict[str, Any], coders: list[Denoiser]) -> list[Call]:
+    """Return a call to each of these encoders and decoders that two runs can share unharmed."""
+    try:
+        second = solo(pipeline, example | _reworded(example), 1)
+    except Exception:
+        second = solo(pipeline, example, 1)
+    references = [solo(pipeline, example), second]
+    for coder in coders:
+        coder.parks = True
+    try:
+        solo(pipeline, example)  # This shows which of their arguments and outputs are per-row.
+        merges = _overlap(references, merge=True, head_start=False) or {}
+        return [call for coder, call in merges.items() if coder in coders]
+    finally:
+        for coder in coders:
+            coder.parks = False
+
+
+def _try_padding(call: Call) -> None:
+    """Let a denoiser merge texts of different lengths, if that changes neither text's output."""
+    denoiser, steady = call.denoiser, call.denoiser.steady
+    denoiser.ragged, denoiser.steady = True, False
+    try:
+        own = denoiser.describe((), call.arguments)
+        if other := denoiser.with_another_text(call):
+            verify_merge([own, other])
+        denoiser.ragged = other is not None
+    except Exception:  # A mismatch, or an attention backend that takes no mask, for example.
+        denoiser.ragged = False
+    denoiser.steady = steady
+
+
 def _unlike_runs(pipeline: Pipeline, example: dict[str, Any]) -> Iterator[Run]:
-    """Yields solo runs at another seed, from the least like the example to the example itself."""
+    """Yield solo runs at another seed, from the least like the example to the example itself."""
     numbers = {
         name: value + 1 if is_guidance(name) else math.ceil(value * 4 / 3)
         for name, value in (pipeline.defaults | example).items()
         if isinstance(value, int | float)
         and ((is_guidance(name) and value > 1) or name.endswith("num_inference_steps"))
     }
-    unlike = {name: _unlike(value) for name, value in example.items() if "mask" not in name}
-    unlike |= numbers
+    unlike = map_leaves({k: v for k, v in example.items() if "mask" not in k}, _mirrored) | numbers
     variants = [unlike, numbers]
     if isinstance(example.get("prompt"), str):
         variants = [unlike | {"prompt": _OTHER_PROMPT}, unlike | _reworded(example), numbers]
@@ -99,7 +133,7 @@ def _unlike_runs(pipeline: Pipeline, example: dict[str, Any]) -> Iterator[Run]:
             if keys is not None and not keys & _first_keys(pipeline, example | changes):
                 continue
             run = solo(pipeline, example | changes, 1)
-        except Exception:  # some pipelines take only one step count, or only a prompt in JSON
+        except Exception:  # Some pipelines take only one step count, or only a prompt in JSON.
             log.debug("the pipeline refuses a variant of the example", exc_info=True)
         else:
             yield run
@@ -111,47 +145,25 @@ def _first_keys(pipeline: Pipeline, arguments: dict[str, Any]) -> set[Hashable]:
     return {call.key for call in first_calls(pipeline, arguments)} - {None}
 
 
-def _unlike(value: Any) -> Any:
-    """Another picture or embedding of the same size."""
-    if isinstance(value, list):
-        return [_unlike(each) for each in value]
-    if isinstance(value, Image.Image):
-        return ImageOps.mirror(value)
+def _mirrored(value: Any) -> Any:
+    """Return another picture or embedding of the same size, and any other value as it is."""
     if isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim > 1:
         return value.flip(-1)
-    return value
+    return ImageOps.mirror(value) if isinstance(value, Image.Image) else value
 
 
 def _reworded(example: dict[str, Any]) -> dict[str, Any]:
-    """Another prompt of the same length."""
+    """Return another prompt of the same length, if the example has a prompt."""
     prompt = example.get("prompt")
     return {"prompt": " ".join(reversed(prompt.split()))} if isinstance(prompt, str) else {}
 
 
-def try_coders(pipeline: Pipeline, example: dict[str, Any], coders: list[Denoiser]) -> list[Call]:
-    """A call to each of these encoders and decoders that two runs can share unharmed."""
-    try:
-        second = solo(pipeline, example | _reworded(example), 1)
-    except Exception:
-        second = solo(pipeline, example, 1)
-    references = [solo(pipeline, example), second]
-    for coder in coders:
-        coder.parks = True
-    try:
-        solo(pipeline, example)  # shows which of their arguments and outputs are per row
-        merges = _overlap(references, merge=True, head_start=False) or {}
-        return [call for coder, call in merges.items() if coder in coders]
-    finally:
-        for coder in coders:
-            coder.parks = False
+def _overlap(solos: list[Run], *, merge: bool, head_start: bool) -> dict[Denoiser, Call] | None:
+    """Repeat two solo runs side by side; with `head_start`, at different steps.
 
-
-def _overlap(
-    references: list[Run], *, merge: bool, head_start: bool
-) -> dict[Denoiser, Call] | None:
-    """Repeats two solo runs side by side. Returns a call of each component whose forwards merged,
-    or None if either run failed or gave another result."""
-    runs = a, b = [Run(each.pipeline, each.arguments, each.seed) for each in references]
+    Returns a call to each model whose forwards merged, or None if either run failed or gave another
+    result."""
+    runs = a, b = [Run(each.pipeline, each.arguments, each.seed) for each in solos]
     merges: dict[Denoiser, Call] = {}
     try:
         a.advance()
@@ -170,72 +182,24 @@ def _overlap(
     finally:
         for run in runs:
             run.cancel()
-    if not all(map(_same, runs, references)):
+    if not all(map(_same, runs, solos)):
         return None
-    return {
-        denoiser: call
-        for denoiser, call in merges.items()
-        if call.layout in denoiser.checked and call.layout not in denoiser.refused
-    }
+    return {d: call for d, call in merges.items() if call.kind in d.checked.keys() - d.refused}
 
 
 def _position(run: Run) -> tuple[int, bool]:
-    """A run at an encoder is behind one at the denoiser, and one at the decoder is ahead."""
+    """Order runs by progress. At an encoder is before the denoiser, and at the decoder after it."""
     return run.forwards, bool(run.call and run.call.denoiser.part == "decoder")
 
 
 def _same(run: Run, reference: Run) -> bool:
-    if run.failure:
-        return False
-    got, expected = _tensors(run), _tensors(reference)
-    for index, (mine, theirs) in enumerate(zip(got, expected, strict=False)):
-        if mine.shape == theirs.shape and (level := _level(theirs)):
-            # The least noise can tip a pixel's value to the next level.
-            got[index] = torch.where((mine.float() - theirs).abs() < 1.5 * level, theirs, mine)
+    """Return whether `run` has succeeded, with the result of the solo run `reference`."""
     pipeline = run.pipeline
     dtypes = {getattr(module, "dtype", torch.float32) for module in pipeline.modules}
-    if dtypes == {torch.float32} and pipeline.device.type == "cpu":
-        return len(got) == len(expected) and all(map(_barely_differs, got, expected))
-    return agrees(
-        got, expected, lambda: _tensors(solo(pipeline, reference.arguments, reference.seed))
-    )
+    exact = dtypes == {torch.float32} and pipeline.device.type == "cpu"
+    repeat = None if exact else lambda: _made(solo(pipeline, run.arguments, run.seed))
+    return not run.failure and media_agrees(_made(run), _made(reference), repeat)
 
 
-def _level(values: torch.Tensor) -> float:
-    """The step between the values of a picture that has been rounded to 8 bits, and otherwise 0."""
-    if not values.is_floating_point():
-        return float(values.dtype == torch.uint8)
-    levels = values.float() * 255
-    return 1 / 255 if torch.allclose(levels, levels.round(), 0, 1e-3) else 0
-
-
-def _barely_differs(got: torch.Tensor, expected: torch.Tensor) -> bool:
-    if got.shape != expected.shape or not got.numel():
-        return got.shape == expected.shape
-    peak = float(expected.double().abs().max())
-    return torch.allclose(got.double(), expected.double(), 0, _MOST_DRIFT * peak, equal_nan=True)
-
-
-def _tensors(run: Run) -> list[torch.Tensor]:
-    def flatten(value: Any) -> list[torch.Tensor]:
-        if isinstance(value, list | tuple | dict):
-            parts = value.values() if isinstance(value, dict) else value
-            return [tensor for part in parts for tensor in flatten(part)]
-        if isinstance(value, Image.Image | np.ndarray):
-            return [torch.from_numpy(np.array(value))]
-        return [value] if isinstance(value, torch.Tensor) else []
-
-    return flatten(media(run.result) or extras(run.result))
-
-
-def _try_padding(call: Call) -> None:
-    """Lets a denoiser merge texts of different lengths, if that changes neither's output."""
-    denoiser, steady = call.denoiser, call.denoiser.steady
-    denoiser.ragged, denoiser.steady = True, False
-    try:
-        pair = [denoiser.describe((), call.arguments, Digests())]
-        pair += filter(None, [denoiser.with_another_text(call)])
-        denoiser.ragged = len(pair) == 2 and matches_lone_forwards(pair)
-    except Exception:  # an attention backend that takes no mask, say
-        denoiser.ragged = False
-    denoiser.steady = steady
+def _made(run: Run) -> dict[str, Any]:
+    return media(run.result) or extras(run.result)
