@@ -1,4 +1,4 @@
-"""Finds the user's code that a config names, and reads what it takes."""
+"""Finds the user's code that a config names, and reads which arguments it takes."""
 
 import importlib
 import importlib.util
@@ -14,23 +14,18 @@ from typing import Any
 from ..transport.errors import ConfigError, unknown
 from ..transport.messages import Signature
 
-_files: dict[str, Path] = {}  # by the name of the module that each became
+_files: dict[str, Path] = {}  # The imported files, by the name of the module that each became.
 _own_process = False
-
-
-class _Imported(threading.local):
-    """By the stage on this thread."""
-
-    def __init__(self) -> None:
-        self.modules: dict[str, Any] = {}
-
-
-_imported = _Imported()
+# The modules that each thread's stage has imported. Inline stages share a process, not modules.
+_imported = threading.local()
 
 
 def find(option: str, call: str, modules: dict[str, Any] | None = None) -> Any:
-    """`modules` holds those that were imported, by default the stage's: a file runs only once."""
-    modules = _imported.modules if modules is None else modules
+    """Return the object that `call` names as `package.module:name` or `file.py:name`.
+
+    `option` is the config key, for error messages. `modules` caches the imports so that a file
+    runs only once, and defaults to the cache of this thread's stage."""
+    modules = vars(_imported) if modules is None else modules
     source, _, name = call.rpartition(":")
     if source not in modules:
         is_file = source.endswith(".py")
@@ -44,30 +39,31 @@ def find(option: str, call: str, modules: dict[str, Any] | None = None) -> Any:
     return found
 
 
-def find_hook(option: str, call: str, modules: dict[str, Any] | None = None) -> Any:
-    """A plain function of one value."""
-    hook = find(option, call, modules)
+def find_hook(option: str, call: str) -> Any:
+    """Like `find`, for an option that must name a function that is not async."""
+    hook = find(option, call)
     if not callable(hook) or inspect.iscoroutinefunction(hook):
         raise ConfigError(f"{option}: {call} is not a plain function")
     return hook
 
 
 def name_of(kind: type) -> str:
-    """What `find` takes to get this class in another process."""
+    """Return the name by which `find` gets this class in another process."""
     return f"{_files.get(kind.__module__, kind.__module__)}:{kind.__qualname__}"
 
 
 def own_the_process() -> None:
-    """From now on, a file's neighbours come before installed modules, as a script's do."""
+    """Note that this process is a stage's, so a file's folder may shadow installed modules."""
     global _own_process
     _own_process = True
 
 
 def _import_file(path: Path) -> Any:
+    """Run a file as a module that can import its neighbours, under a name that is not taken."""
     folder = str(path.parent)
     if _own_process and sys.path[:1] != [folder]:
         sys.path.insert(0, folder)
-    elif folder not in sys.path:  # in the caller's process, the folder must shadow nothing
+    elif folder not in sys.path:  # In the caller's process, the folder must shadow nothing.
         sys.path.append(folder)
     other = PathFinder.find_spec(path.stem)
     taken = path.stem in sys.modules or (other is not None and other.origin != str(path))
@@ -81,9 +77,10 @@ def _import_file(path: Path) -> Any:
 
 
 def signature_of(function: Callable[..., Any]) -> Signature:
+    """Return the keyword arguments that a function takes."""
     try:
         parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # some built-ins do not say
+    except ValueError:  # Some built-in functions have no signature.
         return Signature(frozenset(), takes_any=True)
     for p in parameters:
         if p.kind is p.POSITIONAL_ONLY and p.default is p.empty:

@@ -1,4 +1,4 @@
-"""How many CPU threads a pipeline may use, and each busy stage's share of them."""
+"""Counts the CPU threads that a pipeline may use, and divides them among busy replicas."""
 
 import os
 from contextlib import suppress
@@ -8,7 +8,7 @@ import psutil
 
 
 def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """OMP_NUM_THREADS if set; else the least of physical cores, affinity and container quota."""
+    """Return OMP_NUM_THREADS, or else the least of physical cores, affinity and cgroup quota."""
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
         return int(asked)
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
@@ -23,5 +23,5 @@ def usable_cpus(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def shares(total: int, busy: int) -> list[int]:
-    """`total` threads dealt out evenly, at least one each."""
+    """Divide `total` threads evenly among `busy` replicas, giving each at least one."""
     return [max(1, (total + index) // busy) for index in reversed(range(busy))]

@@ -1,14 +1,16 @@
-"""What a `worker_extension` is written against."""
+"""The public base class and decorator with which users add their own methods to a stage."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 Method = TypeVar("Method", bound=Callable[..., Any])
-MARK = "_rpc_drains"
+MARK = "_rpc_drains"  # The attribute in which `rpc_method` leaves its `drain` argument.
 
 
 class WorkerExtension:
-    """A stage makes one of these in each rank of each replica, once its model has loaded."""
+    """The base class of a stage's `worker_extension`.
+
+    A stage makes one in each rank of each replica, once its model has loaded."""
 
     rank = 0
     rank_count = 1
@@ -24,7 +26,7 @@ class WorkerExtension:
         return self._engine.model
 
     def setup(self) -> None:
-        """Runs before the replica's first request, and may change the model."""
+        """Override this to run code before the replica's first request. It may change the model."""
 
 
 @overload
@@ -32,8 +34,10 @@ def rpc_method(method: Method, /) -> Method: ...
 @overload
 def rpc_method(*, drain: bool = True) -> Callable[[Method], Method]: ...
 def rpc_method(method: Any = None, /, *, drain: bool = True) -> Any:
-    """Lets `rpc` call a method. It runs while no request does, and the stage's caches are dropped
-    after it. One that leaves the model as it is can say `drain=False`, to run between two steps."""
+    """Let `rpc` call a method of a `WorkerExtension`.
+
+    The method runs while no request does, and the stage's caches are dropped after it. A method
+    that leaves the model unchanged can pass `drain=False`, to run between two steps instead."""
 
     def declare(method: Method) -> Method:
         setattr(method, MARK, drain)

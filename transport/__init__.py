@@ -1,1 +1,6 @@
-"""What crosses between processes, and how."""
+"""What crosses between processes, and how.
+
+Read `messages.py` first: it has every type on the wire. `codec.py` turns messages into bytes, and
+`channel.py` carries those over a ZMQ socket (`sockets.py`). `tcp/` is the channel between machines,
+`values/` handles tensors, arrays, images and audio, and `errors.py` has the exceptions.
+"""

@@ -1,140 +1,72 @@
-"""A two-way ZMQ channel. Messages sent together travel in one frame."""
+"""The two-way channel between an orchestrator and one stage process.
+
+`send` encodes a message, and `flush` writes everything that was sent as one ZMQ frame, so that a
+burst of requests reaches the stage together and shares a batch. A worker uses a `Channel` directly.
+The orchestrator wraps its end in a `LoopChannel`.
+"""
 
 import asyncio
-import itertools
-import select
-import struct
 from collections.abc import Callable
 
 import zmq
 from msgspec import Raw
 
 from .codec import Codec, DecodeError
-from .messages import Message, Release
+from .messages import Message
+from .sockets import MonitoredSocket, has_message
 
-# Plain ints: arithmetic on pyzmq's enums costs more than the calls that they are for.
-_POLLIN, _NOBLOCK = int(zmq.POLLIN), int(zmq.NOBLOCK)
-_MESSAGES_PER_TURN = 1024
-_monitors = itertools.count()
-Socket = zmq.Socket[bytes]
+_NOBLOCK = int(zmq.NOBLOCK)  # A plain int is cheaper to pass than pyzmq's enum.
+_MESSAGES_PER_TURN = 1024  # Then the event loop does other work, so that no stage can hog it.
 
 
-def readable(*fds: int) -> list[int]:
-    """Blocks until there is one. Not `select`: an inline stage's descriptors may pass 1,024."""
-    poll = select.poll()
-    for fd in fds:
-        poll.register(fd, select.POLLIN)
-    return [fd for fd, _ in poll.poll()]
+class Channel(MonitoredSocket):
+    """One end of a channel to a process or thread of this machine."""
 
-
-def new_socket(kind: int, heartbeat_s: float | None) -> Socket:
-    socket: Socket = zmq.Context.instance().socket(kind)
-    socket.set(zmq.LINGER, 0)
-    for limit in (zmq.SNDHWM, zmq.RCVHWM):  # never drop a message; senders bound their work
-        socket.set(limit, 0)
-    if heartbeat_s is not None:
-        socket.set(zmq.HEARTBEAT_IVL, int(250 * heartbeat_s))
-        socket.set(zmq.HEARTBEAT_TIMEOUT, int(1000 * heartbeat_s))
-    return socket
-
-
-def has_message(socket: Socket) -> object:
-    """Cheaper than `poll(0)`, which builds a poller, and than `get(EVENTS)`, which makes enums."""
-    return zmq.zmq_poll([(socket, _POLLIN)], 0)
-
-
-def monitor(socket: Socket) -> Socket:
-    """Gets a message when a connection is made or lost."""
-    wanted = zmq.EVENT_CONNECTED | zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
-    return socket.get_monitor_socket(wanted, f"inproc://omnistage-monitor-{next(_monitors)}")
-
-
-def events(breaks: Socket | None) -> list[tuple[int, int]]:
-    """Those that wait on a monitor, each with its connection's descriptor."""
-    found = []
-    while breaks is not None and has_message(breaks):
-        found.append(struct.unpack("=HI", breaks.recv_multipart()[0]))
-    return found
-
-
-def close_socket(socket: Socket, breaks: Socket | None) -> None:
-    if breaks is not None:
-        socket.disable_monitor()  # first: an event with no reader would block ZMQ
-        breaks.close(linger=0)
-    socket.close()
-
-
-class Channel:
-    """Blocks only if asked to. Once `receive` has returned None, wait for `fd` to be readable.
-
-    `fd` is edge-triggered and a send can swallow the edge: after `flush`, receive before waiting.
-
-    With `heartbeat_s`, a peer that is silent for so long is cut off. ZMQ's own threads send and
-    answer the pings, so they wait neither for a step nor for the GIL.
-    """
-
-    local = True  # the peer is a process of this machine
+    local = True  # The peer runs on this machine, so large values go through shared memory.
 
     def __init__(self, address: str, *, bind: bool, heartbeat_s: float | None = None) -> None:
-        self.codec = Codec(local=self.local, sets_aside=not self.local)
-        self._owed = self.codec.borrower.finished  # segments that the next flush gives back
+        self.codec = Codec(local=self.local, out_of_band=not self.local)
+        self.releases = self.codec.borrower.finished  # Segments that the next flush gives back.
         self._outbox: list[Raw] = []
-        self._socket = new_socket(zmq.DEALER, heartbeat_s)
-        self.breaks = None if heartbeat_s is None else monitor(self._socket)
-        try:
-            self._open(address, bind)
-        except BaseException:
-            self.close()
-            raise
-        self.fd: int = self._socket.fileno()
-
-    def _open(self, address: str, bind: bool) -> None:
-        (self._socket.bind if bind else self._socket.connect)(address)
-
-    def is_lost(self) -> bool:
-        """Reads what `breaks` has to say."""
-        return any(event == zmq.EVENT_DISCONNECTED for event, _ in events(self.breaks))
+        super().__init__(address, bind=bind, heartbeat_s=heartbeat_s)
 
     def send(self, message: Message) -> None:
-        """Encodes at once, so that an EncodeError reaches the sender of this message alone."""
+        """Queue a message. It is encoded now, so an EncodeError reaches only its own sender."""
         self._outbox.append(self.codec.encode(message))
 
-    @property
-    def owes_segments(self) -> bool:
-        return bool(self._owed)
-
     def flush(self) -> None:
-        if self._owed:
-            segments = [self._owed.popleft() for _ in range(len(self._owed))]
-            self._outbox.insert(0, self.codec.encode(Release(segments)))
-        if self._outbox:
+        """Write the queued messages as one frame, without blocking."""
+        if self._outbox or self.releases:
             frame, self._outbox = self.codec.frame(self._outbox), []
-            try:  # noqa: SIM105
-                self._write(frame)
-            except zmq.Again:
-                pass  # the peer is gone; whoever watches its process reports that
+            self._write(frame)
 
-    def _write(self, frame: bytearray) -> None:
-        self._socket.send(frame, _NOBLOCK)
+    def _write(self, data: bytearray) -> None:
+        try:  # noqa: SIM105
+            self._socket.send(data, _NOBLOCK)
+        except zmq.Again:
+            pass  # The peer is gone, which the watch on its process reports.
 
     def receive(self, block: bool = False) -> list[Message] | None:
-        """The messages of the next frame, or None if no frame waits. With `block`, it waits."""
-        if not (block or has_message(self._socket)):
-            return None
-        messages = self.codec.decode(self._socket.recv())
-        if messages and isinstance(messages[0], Release):
-            self.codec.pool.take_back(messages[0].segments)
-            del messages[0]
-        return messages
+        """Return the next frame's messages. Without `block`, return None if no frame waits."""
+        if block or has_message(self._socket):
+            return self.codec.decode(self._socket.recv())
+        return None
+
+    def is_lost(self) -> bool:
+        """Return whether the connection has ended. Call this when `monitor` is readable."""
+        return bool(self._disconnections())
 
     def close(self) -> None:
-        close_socket(self._socket, self.breaks)
+        super().close()
         self.codec.pool.close()
         self.codec.borrower.close()
 
 
 class LoopChannel:
-    """A channel driven by an asyncio loop, with callbacks and one outgoing frame per loop turn."""
+    """Drives a `Channel` from the running event loop, and flushes it once per turn of the loop.
+
+    `on_broken` is called for a frame that cannot be decoded, and `on_lost` when the connection
+    ends. After `close`, no callback is called and sending does nothing."""
 
     def __init__(
         self,
@@ -144,78 +76,78 @@ class LoopChannel:
         on_lost: Callable[[], None],
     ) -> None:
         self._channel = channel
-        self._on_message = on_message
-        self._on_broken = on_broken
+        self._on_message, self._on_broken, self._on_lost = on_message, on_broken, on_lost
         self._loop = asyncio.get_running_loop()
-        self._flush_due = self._behind = False
-        self._closed = False
-        self._loop.add_reader(channel.fd, self._receive)
-        self._loop.call_soon(self._receive)
-        if channel.breaks is not None:
-            self._loop.add_reader(channel.breaks.fileno(), self._check_link, on_lost)
-            self._loop.call_soon(self._check_link, on_lost)
-
-    def _check_link(self, on_lost: Callable[[], None]) -> None:
-        if not self._closed and self._channel.is_lost():
-            on_lost()
+        self._scheduled = self._closed = False
+        # A channel without a heartbeat has no monitor, and so only the first descriptor.
+        for fd, callback in zip(channel.fds, (self._on_readable, self._on_monitor), strict=False):
+            self._loop.add_reader(fd, callback)
+            self._loop.call_soon(callback)  # The descriptor's edge may have passed already.
 
     def send(self, message: Message) -> None:
-        if self._closed:
-            return
-        self._channel.send(message)
-        if not self._flush_due:
-            self._flush_soon()
+        """Queue a message, which leaves with all others of this turn of the loop."""
+        if not self._closed:
+            self._channel.send(message)
+            self._schedule()
 
     def flush(self) -> None:
-        """Right after `send`, whose own flush will look for what has arrived."""
+        """Write the queued messages now.
+
+        Call this only after `send`: writing can swallow the edge of an incoming frame, and the
+        callback that `send` scheduled is what looks for that frame."""
         if not self._closed:
             self._channel.flush()
 
-    def _flush_soon(self) -> None:
-        self._flush_due = True
-        self._loop.call_soon(self._flush)
+    def _schedule(self) -> None:
+        if not (self._scheduled or self._closed):
+            self._scheduled = True
+            self._loop.call_soon(self._flush_and_drain)
 
-    def _flush(self) -> None:
-        self._flush_due = False
-        if not self._closed:
-            self._channel.flush()
-            self._receive()
-
-    def _receive(self) -> None:
-        if not self._behind:  # or each wake-up would add a share of every later turn
-            self.drain()
-
-    def _catch_up(self) -> None:
-        self._behind = False
+    def _flush_and_drain(self) -> None:
+        self._scheduled = False
+        self.flush()
         self.drain()
 
-    def drain(self, most: int = _MESSAGES_PER_TURN) -> None:
-        while most > 0:
+    def _on_readable(self) -> None:
+        if not self._scheduled:  # Otherwise this stage would get two shares of one turn.
+            self.drain()
+
+    def drain(self, limit: int = _MESSAGES_PER_TURN) -> None:
+        """Deliver about `limit` of the waiting messages, and leave the rest for the next turn."""
+        while limit > 0:
             try:
                 messages = None if self._closed else self._channel.receive()
             except DecodeError as error:
                 self._on_broken(error)
                 return
             if messages is None:
-                if self._channel.owes_segments and not self._flush_due:
-                    self._flush_soon()
+                if self._channel.releases:
+                    self._schedule()
                 return
-            most -= len(messages) + 1
+            limit -= len(messages) + 1
             for message in messages:
                 try:
                     if not self._closed:
                         self._on_message(message)
-                except Exception as error:  # the rest of the frame belongs to other requests
+                except Exception as error:  # The rest of the frame belongs to other requests.
                     problem = f"handling a stage's {type(message).__name__} message failed"
                     self._loop.call_exception_handler({"message": problem, "exception": error})
-        self._behind = True
-        self._loop.call_soon(self._catch_up)  # a chatty stage must not hold the loop
+        self._schedule()
+
+    def _on_monitor(self) -> None:
+        if not self._closed and self._channel.is_lost():
+            self._on_lost()
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            self._loop.remove_reader(self._channel.fd)
-            if self._channel.breaks is not None:
-                self._loop.remove_reader(self._channel.breaks.fileno())
+            for fd in self._channel.fds:
+                self._loop.remove_reader(fd)
             self._channel.flush()
             self._channel.close()
+
+
+def readable(*fds: int) -> list[int]:
+    """Block until at least one of the descriptors is readable, and return those that are."""
+    # Not `select.select`, because an inline stage's descriptors may be above 1,024.
+    return [fd for fd, _ in zmq.zmq_poll([(fd, zmq.POLLIN) for fd in fds])]

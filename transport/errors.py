@@ -1,4 +1,4 @@
-"""Every error that omnistage raises, named for what happened."""
+"""The errors that omnistage raises, and phrases that many of their messages share."""
 
 import difflib
 from collections.abc import Iterable, Sequence
@@ -6,8 +6,10 @@ from typing import Any
 
 
 class OmniError(Exception):
-    """`stage` is where it happened; `outputs` holds what the request's finished stages made.
-    After an RPC, `answers` holds each replica's answer or error, by its index."""
+    """The base class of every error that omnistage raises.
+
+    `stage` names the stage where it happened, and `outputs` holds what the request's finished
+    stages made. After an RPC, `answers` holds each replica's answer or error, by its index."""
 
     def __init__(self, message: str, *, stage: str | None = None, traceback: str = "") -> None:
         super().__init__(message)
@@ -32,7 +34,7 @@ class StageAsleep(InvalidRequest):
 
 
 class StageError(OmniError):
-    """Code in a stage raised. `traceback` is the remote one."""
+    """Code in a stage raised. `traceback` is from the stage's process."""
 
 
 class StageDied(OmniError):
@@ -52,24 +54,25 @@ class DeadlineExceeded(OmniError):
 
 
 def copy_of(error: OmniError, message: str | None = None) -> OmniError:
-    """Each waiter gets an error of its own, since it will carry that waiter's outputs."""
+    """Copy an error for one of several waiters, since it will carry that waiter's outputs."""
     return type(error)(message or str(error), stage=error.stage, traceback=error.traceback)
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
-    """Words the refusal of a name, with the nearest valid one."""
+    """Return the message for an unknown name, with the nearest valid name or else all of them."""
     names = sorted(known)
-    name = name[:200] if isinstance(name, str) else name  # a client may send megabytes
+    name = name[:200] if isinstance(name, str) else name  # A client may send megabytes.
     if nearest := difflib.get_close_matches(str(name)[:200].lower(), names, n=1):
         return f"unknown {kind} {name!r}; did you mean {nearest[0]!r}?"
     return f"unknown {kind} {name!r}; valid: {', '.join(names) or 'none'}"
 
 
 def a_stage(type: str) -> str:
+    """Return a phrase such as "a text stage" or "an openai stage"."""
     return f"{'an' if type.startswith(tuple('aeiou')) else 'a'} {type} stage"
 
 
 def listed(items: Sequence[str], joint: str = ", ") -> str:
-    """The first few, and how many more there are."""
+    """Join the first eight items, and say how many more there are."""
     more = f"{joint}and {len(items) - 8} more" if len(items) > 8 else ""
     return joint.join(items[:8]) + more

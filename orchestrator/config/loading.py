@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,21 +23,23 @@ SHIPPED = Path(stage_configs.__file__).resolve().parent
 
 @dataclass(frozen=True)
 class Source:
-    """A description as it was written, not yet checked."""
+    """A pipeline's description as it was written, before any check."""
 
     data: Any
-    origin: str  # for error messages
-    folder: Path  # what its relative paths start from
+    origin: str  # Names the source in error messages.
+    folder: Path  # The folder that its relative paths start from.
 
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Source
 
 
 def shipped_names() -> list[str]:
+    """Return the names of the configs that come with omnistage."""
     return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
 
 
 def read_source(config: ConfigLike) -> Source:
+    """Read a description. A model's folder, file or hub id stands for a pipeline of one stage."""
     if isinstance(config, Source):
         return config
     if isinstance(config, Mapping):
@@ -48,7 +51,7 @@ def read_source(config: ConfigLike) -> Source:
     if os.path.isdir(path):
         return _one_stage(str(path.resolve()), path)
     if os.path.isfile(path) and path.suffix in WEIGHT_FILES:
-        return _of_model(str(path.absolute()), "diffusion")
+        return _one_stage(str(path.absolute()), path)
     if os.path.exists(path):
         return Source(_read_yaml(path), str(path), path.absolute().parent)
     if path.suffix in (".yaml", ".yml", ".json", ".safetensors") or not HUB_ID.fullmatch(name):
@@ -57,7 +60,7 @@ def read_source(config: ConfigLike) -> Source:
 
 
 def parse_yaml(text: str | bytes) -> Any:
-    """YAML 1.2, in which `1e-3` is a number, `no` is a word, and a duplicate key is an error."""
+    """Parse YAML 1.2, in which `1e-3` is a number, `no` a word, and a duplicate key an error."""
     return YAML(typ="safe", pure=True).load(text)
 
 
@@ -77,28 +80,26 @@ def _read_yaml(path: Path) -> Any:
         raise ConfigError(f"{path}: {error}") from None
 
 
-def _one_stage(model: str, folder: Path) -> Source:
-    if (folder / "model_index.json").exists():
-        return _of_model(model, "diffusion")
-    if not (folder / "config.json").exists():
+def _one_stage(model: str, path: Path) -> Source:
+    """Describe a pipeline that has only this model. The files at `path` tell the stage's type."""
+    kind = "text"
+    if path.is_file() or (path / "model_index.json").exists():
+        kind = "diffusion"
+    elif not (path / "config.json").exists():
         raise ConfigError(f"{model}: not a model, as it has no model_index.json or config.json")
-    try:
-        task = task_of(json.loads((folder / "config.json").read_bytes()))
-    except (OSError, ValueError, TypeError, AttributeError):
-        task = None  # the loader will say what is wrong with it
-    return _of_model(model, "task" if task else "text")
-
-
-def _of_model(model: str, kind: str) -> Source:
+    else:
+        with suppress(OSError, ValueError, TypeError, AttributeError):  # The loader reports these.
+            if task_of(json.loads((path / "config.json").read_bytes())):
+                kind = "task"
     return Source({"stages": {"model": {"type": kind, "model": model}}}, model, Path.cwd())
 
 
 def _hub_folder(model: str) -> Path:
+    """Download only the files that tell a hub model's type, and return their folder."""
     from huggingface_hub import snapshot_download
 
     try:
-        wanted = ["model_index.json", "config.json"]
-        return Path(snapshot_download(model, allow_patterns=wanted))
+        return Path(snapshot_download(model, allow_patterns=["model_index.json", "config.json"]))
     except (OSError, ValueError) as error:
         raise ConfigError(
             f"{model}: not a file, not a model that the hub gave ({type(error).__name__}), and an "

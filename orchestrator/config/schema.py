@@ -1,7 +1,11 @@
-"""Checks a pipeline's description, with no model loaded."""
+"""Checks a pipeline's description and turns it into a `Config`, without loading any model.
+
+Each error message starts with the file and the key at fault, as in
+`pipeline.yaml: stages.writer.dtype: ...`.
+"""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +13,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
-from ...stages.options.common import Count, Placement, StageOptions, check_names
+from ...stages.options.common import Count, StageOptions, check_names
 from ...stages.options.convert import convert
 from ...stages.options.serving import Route, ServeOptions
 from ...stages.options.sites import Site
@@ -23,6 +27,8 @@ from .references import REQUEST, parse
 
 
 class _Document(Struct):
+    """The top-level keys of a config. The docstrings of the fields make up docs/config.md."""
+
     stages: dict[str, Any]
     """The stages by name, in any acyclic graph. A name has up to 40 letters, digits, `_` and
     `-`."""
@@ -47,6 +53,8 @@ class _Document(Struct):
 
 @dataclass(frozen=True)
 class Config:
+    """A checked pipeline, with its paths resolved. `origin` names its source in error messages."""
+
     origin: str
     stages: dict[str, StageOptions]
     graph: Graph
@@ -57,7 +65,7 @@ class Config:
     serve: ServeOptions
 
     def check_signature(self, name: str, signature: Signature) -> None:
-        """Checks what the config passes to a stage against what the stage takes."""
+        """Check what the config passes to a stage against what the stage takes."""
         options = self.stages[name]
         for key, given in (("inputs", options.inputs or {}), ("defaults", options.defaults)):
             try:
@@ -70,157 +78,164 @@ class Config:
 
 
 def load_config(config: ConfigLike) -> Config:
+    """Read and check a pipeline's description. Raises ConfigError."""
     source = read_source(config)
-    try:
-        document = _document(source)
-        stages = {
-            name: _resolved(name, _stage(name, data, source.folder, document.launcher), source)
-            for name, data in document.stages.items()
-        }
+    with _prefixed(f"{source.origin}: "):
+        document, stages = _document(source), {}
+        for name, data in document.stages.items():
+            written = _stage(name, data, source.folder, document.launcher)
+            stages[name] = _resolved(name, written, source.folder)
         graph = Graph(stages)
-        outputs = list(stages) if document.outputs is None else document.outputs
-        for name in outputs:
-            if name not in stages:
-                raise ConfigError(f"outputs: {unknown('stage', name, stages)}")
-        serve = _serve(document.serve or ServeOptions(), stages, source.folder)
-    except ConfigError as error:
-        raise ConfigError(f"{source.origin}: {error}") from error.__cause__
-    limits = document.max_requests, document.max_active, document.drain_timeout
-    checked = Config(source.origin, stages, graph, outputs, *limits, serve)
+        for name in document.outputs or ():
+            _check_stage("outputs", name, stages)
+        checked = Config(
+            origin=source.origin,
+            stages=stages,
+            graph=graph,
+            outputs=list(stages) if document.outputs is None else document.outputs,
+            max_requests=document.max_requests,
+            max_active=document.max_active,
+            drain_timeout=document.drain_timeout,
+            serve=_serve(document.serve or ServeOptions(), stages, source.folder),
+        )
     for name, options in stages.items():
         checked.check_signature(name, options.signature() or Signature(frozenset(), takes_any=True))
     return checked
 
 
 def load_stage(config: ConfigLike, name: str) -> tuple[StageOptions, StageOptions]:
-    """One stage, to run on this machine: as it is written, and resolved. The others' files need
-    not be here."""
+    """Return one stage's options as they are written, and as resolved to run on this machine.
+
+    The other stages are not checked, so their files need not be on this machine."""
     source = read_source(config)
-    try:
+    with _prefixed(f"{source.origin}: "):
         stages = _document(source).stages
         if name not in stages:
             raise ConfigError(unknown("stage", name, stages))
-        written = _stage(name, stages[name], source.folder, None, here=True)
+        written = _stage(name, stages[name], source.folder, None, runs_here=True)
         if written.run_site.launcher == "ray" or written.inline:
             option = f"stages.{name}.{'inline' if written.inline else 'launcher'}"
             raise ConfigError(f"{option}: `omnistage stage` starts a process on this machine")
         unset = dict.fromkeys(filter(written.is_ours, Site.__struct_fields__))
-        return written, _resolved(name, structs.replace(written, **unset), source)
+        return written, _resolved(name, structs.replace(written, **unset), source.folder)
+
+
+@contextmanager
+def _prefixed(prefix: str, *, is_parent_key: bool = False) -> Iterator[None]:
+    """Put `prefix` before the message of a ConfigError.
+
+    A parent key is joined with a dot to a message that starts with a key of its own."""
+    try:
+        yield
     except ConfigError as error:
-        raise ConfigError(f"{source.origin}: {error}") from error.__cause__
+        if is_parent_key:
+            prefix += "." if re.match(r"[\w.\[\]-]+: ", str(error)) else ": "
+        raise ConfigError(f"{prefix}{error}") from error.__cause__
 
 
 def _document(source: Source) -> _Document:
     if not isinstance(source.data, Mapping):
         raise ConfigError("expected a mapping with the key `stages`")
     for key, value in source.data.items():
-        if key not in _Document.__struct_fields__ and (home := _home(key, value)):
-            raise ConfigError(f"{key}: {home}")
+        if key not in _Document.__struct_fields__ and (hint := _where_it_belongs(key, value)):
+            raise ConfigError(f"{key}: {hint}")
     document = convert(source.data, _Document, ConfigError)
     if not document.stages:
-        raise ConfigError("stages: there are none")
+        raise ConfigError("stages: there are none; a pipeline needs at least one")
     return document
 
 
 def _stage(
-    name: str, data: Any, folder: Path, launcher: str | None, *, here: bool = False
+    name: str, data: Any, folder: Path, launcher: str | None, *, runs_here: bool = False
 ) -> StageOptions:
+    """Convert a stage's mapping to its type's options. `launcher` is the top-level one."""
     if name == REQUEST or not re.fullmatch(r"\w[\w-]{0,39}", name):
         raise ConfigError(
             f"stages: {name!r} cannot name a stage: use up to 40 letters, digits, _ and -, "
             f"and not {REQUEST!r}"
         )
-    if not isinstance(data, Mapping):
-        hint = f"; `{name}` {_home(name, data)}" if _home(name, data) else ""
-        raise ConfigError(f"stages.{name}: expected a mapping of options{hint}")
-    if "type" not in data:
-        raise ConfigError(f"stages.{name}: missing `type`: one of {', '.join(STAGE_TYPES)}")
-    try:
-        kind = stage_type(str(data["type"]), folder)
-    except ConfigError as error:
-        problem = str(error).removeprefix("type: ")
-        raise ConfigError(f"stages.{name}.type: {problem}") from error.__cause__
-    # A key with nothing after it, as when its entries are commented out, is an absent key.
-    fields = kind.__struct_fields__
-    given = {k: v for k, v in data.items() if k != "type" and (v is not None or k not in fields)}
-    if isinstance(each := given.get("per_replica"), list) and each:
-        given.setdefault("replicas", len(each))
-    address = given.get("address") if kind.is_ours("address") else None
-    if isinstance(address, list) and address:
-        given.setdefault("replicas", len(address))
-    if address is not None and not here:  # what it runs is for its own config to say
-        given = {f.name: "" for f in structs.fields(kind) if f.required and f.type is str} | given
-    if launcher and kind.is_ours("launcher") and address is None and not given.get("inline"):
-        given.setdefault("launcher", launcher)
-    with _in_stage(name):
+    with _prefixed(f"stages.{name}", is_parent_key=True):
+        if not isinstance(data, Mapping):
+            hint = _where_it_belongs(name, data)
+            raise ConfigError(
+                "expected a mapping of options" + (f"; `{name}` {hint}" if hint else "")
+            )
+        if "type" not in data:
+            raise ConfigError(f"missing `type`: one of {', '.join(STAGE_TYPES)}")
+        try:
+            kind = stage_type(str(data["type"]), folder)
+        except ConfigError as error:
+            raise ConfigError(f"type: {str(error).removeprefix('type: ')}") from error.__cause__
+        # A key with nothing after it, as when its entries are commented out, counts as absent.
+        fields = kind.__struct_fields__
+        given = {
+            k: v for k, v in data.items() if k != "type" and (v is not None or k not in fields)
+        }
+        address = given.get("address") if kind.is_ours("address") else None
+        for one_per_replica in (given.get("per_replica"), address):
+            if isinstance(one_per_replica, list) and one_per_replica:
+                given.setdefault("replicas", len(one_per_replica))
+        if address is not None and not runs_here:  # The config on its machine says what it runs.
+            required = (f.name for f in structs.fields(kind) if f.required and f.type is str)
+            given = dict.fromkeys(required, "") | given
+        if launcher and kind.is_ours("launcher") and address is None and not given.get("inline"):
+            given.setdefault("launcher", launcher)
         for key in given:
-            if key not in fields and (home := _home(key, None)):
-                raise ConfigError(f"{key}: not an option of {a_stage(data['type'])}; it {home}")
+            if key not in fields and (hint := _where_it_belongs(key, None)):
+                raise ConfigError(f"{key}: not an option of {a_stage(data['type'])}; it {hint}")
         if isinstance(given.get("replicas"), list):
             raise ConfigError("replicas: is a number; a list of their options is `per_replica`")
-        for number, own in enumerate(each if isinstance(each, list) else ()):
-            for key in own if isinstance(own, Mapping) else ():
-                if key not in (valid := Placement.__struct_fields__):
-                    raise ConfigError(f"per_replica[{number}].{key}: {unknown('key', key, valid)}")
         return convert(given, kind, ConfigError)
 
 
-def _resolved(name: str, options: StageOptions, source: Source) -> StageOptions:
-    with _in_stage(name):
-        if options.run_site.address:  # its model is checked where it runs
-            return StageOptions.resolved(options, source.folder)
-        return options.resolved(source.folder)
+def _resolved(name: str, options: StageOptions, folder: Path) -> StageOptions:
+    with _prefixed(f"stages.{name}", is_parent_key=True):
+        if options.run_site.address:  # An attached stage's model is checked where it runs.
+            return StageOptions.resolved(options, folder)
+        return options.resolved(folder)
 
 
-@contextmanager
-def _in_stage(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        joint = "." if re.match(r"[\w.\[\]-]+: ", str(error)) else ": "
-        raise ConfigError(f"stages.{name}{joint}{error}") from None
-
-
+@_prefixed("serve.")
 def _serve(serve: ServeOptions, stages: Mapping[str, StageOptions], folder: Path) -> ServeOptions:
-    def check(place: str, target: str, others: tuple[str, ...] = ()) -> None:
-        stage, _, name = target.partition(".")
-        if stage not in (*stages, *others):
-            raise ConfigError(f"{place}: {unknown('stage', stage, (*stages, *others))}")
-        if not name.isidentifier():
-            raise ConfigError(f"{place}: {target!r} is not STAGE.NAME")
-
-    try:
-        for name, route in structs.asdict(serve.routes).items():
-            if not isinstance(route, Route):
-                continue
-            if route.stage is not None and route.stage not in stages:
-                raise ConfigError(f"routes.{name}.stage: {unknown('stage', route.stage, stages)}")
-            if route.revised_prompt is not None and name not in ("images", "videos"):
-                raise ConfigError(f"routes.{name}.revised_prompt: only images and videos have one")
-            for key in ("output", "revised_prompt"):
-                try:
-                    source = getattr(route, key)
-                    if source is not None and parse(source, stages).origin == REQUEST:
-                        raise ConfigError("expected a stage's output")
-                except ConfigError as error:
-                    raise ConfigError(f"routes.{name}.{key}: {error}") from None
-            for field, target in route.fields.items():
-                check(f"routes.{name}.fields.{field}", target, (REQUEST,))
-        for target in serve.allow_paths_in:
-            check("allow_paths_in", target)
-        return serve.resolved(folder)
-    except ConfigError as error:
-        raise ConfigError(f"serve.{error}") from None
+    """Check that the `serve` section names only stages and outputs that exist."""
+    for name, route in structs.asdict(serve.routes).items():
+        if not isinstance(route, Route):
+            continue
+        if route.stage is not None:
+            _check_stage(f"routes.{name}.stage", route.stage, stages)
+        if route.revised_prompt is not None and name not in ("images", "videos"):
+            raise ConfigError(f"routes.{name}.revised_prompt: only images and videos have one")
+        for key, source in (("output", route.output), ("revised_prompt", route.revised_prompt)):
+            with _prefixed(f"routes.{name}.{key}: "):
+                if source is not None and parse(source, stages).origin == REQUEST:
+                    raise ConfigError("expected a stage's output")
+        for field, target in route.fields.items():
+            _check_argument(f"routes.{name}.fields.{field}", target, [*stages, REQUEST])
+    for target in serve.allow_paths_in:
+        _check_argument("allow_paths_in", target, stages)
+    return serve.resolved(folder)
 
 
-def _home(key: Any, value: Any) -> str | None:
-    """Where a misplaced key belongs."""
-    painting = ("n", "num_inference_steps", "guidance_scale", "height", "width", "negative_prompt")
+def _check_stage(key: str, stage: str, stages: Collection[str]) -> None:
+    if stage not in stages:
+        raise ConfigError(f"{key}: {unknown('stage', stage, stages)}")
+
+
+def _check_argument(key: str, target: str, stages: Collection[str]) -> None:
+    stage, _, name = target.partition(".")
+    _check_stage(key, stage, stages)
+    if not name.isidentifier():
+        raise ConfigError(f"{key}: {target!r} is not STAGE.NAME")
+
+
+def _where_it_belongs(key: Any, value: Any) -> str | None:
+    """Return a hint for a key that is valid somewhere else in a config."""
+    diffusion = ("n", "num_inference_steps", "guidance_scale", "height", "width", "negative_prompt")
     if key in _Document.__struct_fields__:
         return "belongs at the top level"
     if key in ServeOptions.__struct_fields__ and key != "model":
         return "belongs under `serve`"
-    if key in TextRequest.__struct_fields__ or key in painting:
+    if key in TextRequest.__struct_fields__ or key in diffusion:
         return "belongs under a stage's `defaults`"
     if types := [name for name, kind in STAGE_TYPES.items() if key in kind.__struct_fields__]:
         return f"belongs in a stage of type {' or '.join(types)}"

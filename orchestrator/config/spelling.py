@@ -1,4 +1,4 @@
-"""Tells a misspelt key from a different one."""
+"""Decides whether one key is a misspelling of another, or a different key."""
 
 import re
 
@@ -25,10 +25,12 @@ def is_misspelling(first: str, second: str) -> bool:
 
 
 def _is_typo(short: str, long: str) -> bool:
-    """Short words need stronger evidence, since many of them are one letter apart."""
+    """Return whether two words differ by one typing error.
+
+    Short words need stronger evidence, since many of them are one letter apart."""
     at = next((at for at, letter in enumerate(short) if letter != long[at]), len(short))
-    if len(short) < len(long):  # a letter is missing
+    if len(short) < len(long):  # A letter is missing.
         return len(long) >= 5 and at > 0 and short[at:] == long[at + 1 :]
     if short[at : at + 2] == long[at : at + 2][::-1] and short[at + 2 :] == long[at + 2 :]:
-        return len(long) >= 4  # two letters are swapped
-    return len(long) >= 6 and at > 0 and short[at + 1 :] == long[at + 1 :]  # a letter is wrong
+        return len(long) >= 4  # Two letters are swapped.
+    return len(long) >= 6 and at > 0 and short[at + 1 :] == long[at + 1 :]  # One is wrong.

@@ -1,49 +1,38 @@
-"""Runs a stage on a thread of the caller's process, where a debugger can reach it."""
+"""Runs a worker on a thread of the caller's process, where a debugger can reach it."""
 
-import asyncio
-import itertools
 import os
-import threading
-from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
 
 from ...transport.channel import Channel
-from .launcher import Launcher
+from ...transport.sockets import inproc_address
+from ..daemon_call import DaemonCall
+from .launcher import Launcher, ReplicaSpec
 
-_numbers = itertools.count()
+
+@dataclass
+class InlineLauncher(Launcher):
+    """The launcher for `inline: true`.
+
+    A thread cannot be killed, so `kill` abandons it. It reads Shutdown if its step ever returns."""
+
+    label: str
+
+    @classmethod
+    def for_replica(cls, replica: ReplicaSpec) -> list[Self]:
+        return [cls(replica.labels[0])]
+
+    def open_channel(self, heartbeat_s: float) -> Channel:
+        return Channel(inproc_address(), bind=True)
+
+    def start(self, address: str) -> None:
+        channel = Channel(address, bind=False)  # Connect now, before the other end can close.
+        self.exited = DaemonCall(lambda: _serve(channel), f"omnistage {self.label}")
+        self.pid = os.getpid()
 
 
-class StageThread(Launcher):
-    def __init__(self, label: str) -> None:
-        self._label = label
-        self._on_exit: Callable[[int], None] | None = None
-        self.address = f"inproc://omnistage-stage-{next(_numbers)}"
+def _serve(channel: Channel) -> int:
+    from ...workers.serve import serve_inline  # The one import from stages/ to workers/.
 
-    def channel(self, heartbeat_s: float) -> Channel:
-        return Channel(self.address, bind=True)
-
-    def start(self, on_exit: Callable[[int], None]) -> int:
-        self._on_exit = on_exit
-        self._loop = asyncio.get_running_loop()
-        channel = Channel(self.address, bind=False)  # now, while there is something to connect to
-        name = f"omnistage {self._label}"
-        threading.Thread(target=self._run, args=(channel,), name=name, daemon=True).start()
-        return os.getpid()
-
-    def _run(self, channel: Channel) -> None:
-        try:
-            from ...workers.runtime.serve import serve_inline
-
-            serve_inline(channel)
-        finally:
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._end)
-
-    def _end(self) -> None:
-        on_exit, self._on_exit = self._on_exit, None
-        if on_exit:
-            on_exit(0)
-
-    def kill(self) -> None:
-        """A thread cannot be killed, only left behind. It reads Shutdown if its step returns."""
-        self._loop.call_soon(self._end)
+    serve_inline(channel)
+    return 0

@@ -1,129 +1,107 @@
-"""The parent's end of one stage process, from its start to its death."""
+"""The orchestrator's end of one worker: passes its messages on, and notices its death.
+
+The worker sends Hello, gets Load, and sends Ready when it has loaded. From then on, a request goes
+through `Link.send` and its answers through `Link._on_message`. The rest of this file turns every
+way in which a worker can fail into one call of `Watcher.on_death`.
+"""
 
 import asyncio
-import signal
 import sys
-import time
 from collections.abc import Callable
+from signal import SIGALRM, SIGTERM, Signals
 from typing import Protocol
-
-from msgspec import structs
 
 from ...transport import errors
 from ...transport.channel import LoopChannel
 from ...transport.codec import DecodeError, EncodeError
 from ...transport.errors import ConfigError, DeadlineExceeded, OmniError, StageDied
-from ...transport.messages import (
-    Call,
-    Died,
-    Downloading,
-    Fault,
-    Hello,
-    Load,
-    Message,
-    Ready,
-    Shutdown,
-    Stepped,
-)
-from ...transport.tcp.channel import Mismatch
+from ...transport.messages import Died, Downloading, Fault, Hello, Load, Message, Ready, Shutdown
+from ...transport.tcp.channel import VersionMismatch
 from ..options.common import StageOptions
-from .launcher import Ending, Launcher
-from .process import ending
+from .launcher import ExitStatus, Launcher
 
-LEAVE_S = 3.0  # from Shutdown to SIGTERM
-TERMINATE_S = 2.0  # from SIGTERM to SIGKILL
-_EXIT_S = 1.0  # from a lost link to the exit that would explain it
-_CONTROL = frozenset({Hello, Downloading, Ready, Died})
+LEAVE_S = 3.0  # From Shutdown to SIGTERM.
+TERMINATE_S = 2.0  # From SIGTERM to SIGKILL.
+_EXIT_S = 1.0  # How long a lost connection waits for the exit that would explain it.
+_LIFECYCLE_MESSAGES = frozenset({Hello, Downloading, Ready, Died})
 
 
 class Watcher(Protocol):
-    def on_message(self, message: Message) -> None: ...
+    """What a link reports to."""
+
+    def on_message(self, message: Message) -> None:
+        """Handle any message from the worker, except Hello, Downloading and Died."""
 
     def on_death(self, error: OmniError) -> None:
-        """Called once, whatever the cause, unless the link was closed first."""
+        """Handle the worker's failure. Called at most once, and never after the link is closed."""
 
-    def on_exit(self) -> None: ...
+    def on_exit(self) -> None:
+        """Note that the worker is gone, after its death or after the link was closed."""
 
 
 def error_of(fault: Fault, stage: str, context: str = "") -> OmniError:
+    """Return the exception for a fault that a worker reported."""
     kind: type[OmniError] = getattr(errors, fault.kind)
-    message = f"stage {stage!r}{context}: {fault.message}"
-    return kind(message, stage=stage, traceback=fault.traceback)
+    return kind(
+        f"stage {stage!r}{context}: {fault.message}", stage=stage, traceback=fault.traceback
+    )
 
 
 class Link:
+    """Starts one worker through its launcher, talks to it, and supervises it until it exits."""
+
     def __init__(self, load: Load, launcher: Launcher, watcher: Watcher) -> None:
         options: StageOptions = load.options
-        self._name, self._load, self._options = load.stage, load, options
-        ranked = options.rank_count > 1 and not options.run_site.address
-        self._rank = f", rank {load.rank}" * ranked
-        self._label = f"stage {load.stage!r} (replica {load.replica}{self._rank})"
-        self._launcher = launcher
-        self._watcher = watcher
+        self._load, self._options, self._launcher, self._watcher = load, options, launcher, watcher
+        self._is_rank = options.rank_count > 1 and not options.run_site.address
         self._loop = asyncio.get_running_loop()
-        self._early: list[Message] | None = []  # to follow Load
-        self._loaded = False
-        self._over = False
-        self._garbled = ""
-        self._ahead = (0.0, 0.0)  # its machine's `time` and `perf_counter`, less ours
-        self.serving = False  # it has loaded, and there is no sign of its death
+        self._pending: list[Message] | None = []  # Sent before Hello. These must follow Load.
+        self._loaded = self._ended = False
+        self._decode_error = ""
+        self.serving = False  # The worker has loaded, and there is no sign of its death.
 
-        channel = launcher.channel(options.heartbeat_timeout)
-        self._local = channel.local
-        self.codec = channel.codec
+        channel = launcher.open_channel(options.heartbeat_timeout)
+        self._local, self.codec = channel.local, channel.codec
         self.codec.max_bytes = int(options.max_payload)
         self._channel = LoopChannel(channel, self._on_message, self._on_broken, self._on_lost)
         try:
-            self.pids = [launcher.start(self._on_exit)]
+            launcher.start(channel.address)
         except BaseException:
             self._channel.close()
             raise
+        launcher.exited.add_done_callback(self._on_exit)
+        self.pids = [launcher.pid]
         self._timer = self._loop.call_later(options.init_timeout, self._on_init_timeout)
         self._hello_timer = self._loop.call_later(options.heartbeat_timeout, self._on_no_hello)
 
+    # The request path.
+
     def send(self, message: Message) -> None:
-        if self._early is not None:
-            self._early.append(message)
-        elif self._local or not isinstance(message, Call):
+        """Queue a message, which leaves at the end of the event loop's turn."""
+        if self._pending is None:
             self._channel.send(message)
         else:
-            self._channel.send(structs.replace(message, deadline=message.deadline + self._ahead[0]))
+            self._pending.append(message)
 
     def flush(self) -> None:
-        """Sends now what would have left at the end of the loop's turn."""
+        """Write the queued messages now."""
         self._channel.flush()
 
-    def close(self) -> None:
-        """Asks the process to leave; then terminates it; then kills it."""
-        if not self._over:
-            self._end()
-            if self._loaded and not self._options.run_site.address:
-                self._set_timer(LEAVE_S, self._terminate)
-            else:
-                self._launcher.kill()
-
-    def _terminate(self) -> None:
-        self._launcher.terminate()
-        self._set_timer(TERMINATE_S, self._launcher.kill)
-
-    def kill(self, why: str) -> None:
-        """Unless the link was closed, this counts as a death."""
-        self._die(self._death(why))
-        self._launcher.kill()
-
     def _on_message(self, message: Message) -> None:
-        if self._over:
+        if self._ended:
             return
-        if type(message) not in _CONTROL:
-            if not self._local and isinstance(message, Stepped):
-                ahead = self._ahead[1]
-                message = Stepped(message.ids, message.began - ahead, message.ended - ahead)
+        if type(message) in _LIFECYCLE_MESSAGES:
+            self._on_lifecycle(message)
+        else:
             self._watcher.on_message(message)
-            return
+
+    # Starting and stopping.
+
+    def _on_lifecycle(self, message: Message) -> None:
         match message:
             case Hello():
-                self._greet(message)
-            case Downloading(True):
+                self._on_hello(message)
+            case Downloading(True):  # A download does not count against init_timeout.
                 self._timer.cancel()
             case Downloading(False):
                 self._set_timer(self._options.init_timeout, self._on_init_timeout)
@@ -134,40 +112,60 @@ class Link:
                 self.pids = [pid for pid, _ in message.ranks]
                 self._watcher.on_message(message)
             case Died(fault) if not self._loaded:
-                rank = f" (rank {self._load.rank})" * bool(self._rank)
-                self._die(error_of(fault, self._name, f"{rank} failed to load"))
+                rank = f" (rank {self._load.rank})" if self._is_rank else ""
+                self._die(error_of(fault, self._load.stage, f"{rank} failed to load"))
             case Died(fault):
                 # An exception's text may quote any request, so only its type is in the message.
                 raised = fault.kind != "StageDied" and fault.traceback
                 cause = fault.message.partition(":")[0] if raised else fault.message
-                text = f"{self._label} died: {cause}"
-                self._die(StageDied(text, stage=self._name, traceback=fault.traceback))
+                self._fail(StageDied, f" died: {cause}", fault.traceback)
 
-    def _greet(self, hello: Hello) -> None:
+    def _on_hello(self, hello: Hello) -> None:
         self._hello_timer.cancel()
         self.pids = [hello.pid]
-        self._ahead = hello.time - time.time(), hello.clock - time.perf_counter()
-        early, self._early = self._early or [], None
+        pending, self._pending = self._pending or [], None
         try:
-            self._channel.send(self._load)
+            self.send(self._load)
         except EncodeError as error:
-            self._die(ConfigError(f"stage {self._name!r}: {error}", stage=self._name))
-        self._channel.flush()  # a stage reads Load alone
-        for message in early:
+            self._die(error_of(Fault("ConfigError", str(error)), self._load.stage))
+        self.flush()  # A worker expects Load in a frame of its own.
+        for message in pending:
             self.send(message)
+
+    def close(self) -> None:
+        """Ask the worker to exit. Terminate it if it does not, and then kill it."""
+        if not self._ended:
+            self._end()
+            if self._loaded and not self._options.run_site.address:
+                self._set_timer(LEAVE_S, self._terminate)
+            else:
+                self._launcher.kill()
+
+    def _terminate(self) -> None:
+        self._launcher.kill(SIGTERM)
+        self._set_timer(TERMINATE_S, self._launcher.kill)
 
     def _set_timer(self, seconds: float, callback: Callable[[], None]) -> None:
         self._timer.cancel()
         self._timer = self._loop.call_later(seconds, callback)
 
+    # Failures.
+
+    def kill(self, why: str) -> None:
+        """Kill the worker. This counts as a death, unless the link was closed."""
+        # The output may quote any request, so it stays out of the message, which clients see.
+        output = self._launcher.last_output()
+        self._fail(StageDied, f" {why}", output and f"Its last output:\n{output}")
+        self._launcher.kill()
+
     def _on_init_timeout(self) -> None:
         limit = self._options.init_timeout
-        message = f"{self._label} was not ready within its init_timeout of {limit:g} s"
-        self._die(DeadlineExceeded(message, stage=self._name))
+        self._fail(DeadlineExceeded, f" was not ready within its init_timeout of {limit:g} s")
 
     def _on_no_hello(self) -> None:
-        """The heartbeat starts with the link. Until then, only the system can tell a stopped
-        process from an interpreter that is slow to start."""
+        """Check on a worker that has not connected yet, and so has no heartbeat.
+
+        Only the system can tell a stopped process from an interpreter that is slow to start."""
         if self._launcher.is_stopped():
             self._on_silence()
         else:
@@ -176,57 +174,70 @@ class Link:
 
     def _on_silence(self) -> None:
         how = "was ended: it was" if self._local else "lost its link: that was closed, or"
-        self.kill(
-            f"{how} silent for its heartbeat_timeout of {self._options.heartbeat_timeout:g} s"
-        )
+        limit = self._options.heartbeat_timeout
+        self.kill(f"{how} silent for its heartbeat_timeout of {limit:g} s")
 
     def _on_broken(self, error: DecodeError) -> None:
-        """Most often the stage has just died and its shared memory with it, so its exit reports."""
+        """Handle an unreadable frame.
+
+        Most often a local worker has just died, and its shared memory with it. So the report is
+        left to `_on_exit`, which knows how the process ended."""
         self.serving = False
-        self._garbled = f" after an {error}"
+        self._decode_error = f" after an {error}"
         self._channel.close()
-        if isinstance(error, Mismatch):
-            self._die(ConfigError(f"{self._label}: {error}", stage=self._name))
+        if isinstance(error, VersionMismatch):
+            self._fail(ConfigError, f": {error}")
         elif not self._local:
-            self._die(self._death(f"lost its link{self._garbled}"))
+            self.kill(f"lost its link{self._decode_error}")
         self._launcher.kill()
 
     def _on_lost(self) -> None:
-        """The heartbeat cut the link, or the process is on its way out and will soon say how."""
+        """Handle a lost connection: the heartbeat cut it, or the worker is about to exit."""
         self.serving = False
         self._channel.drain(sys.maxsize)
-        if not self._over:
+        if not self._ended:
             self._set_timer(_EXIT_S, self._on_silence)
             self._launcher.on_lost()
 
-    def _on_exit(self, code: Ending) -> None:
+    def _on_exit(self, exited: asyncio.Future[ExitStatus]) -> None:
+        if exited.cancelled():  # The event loop is shutting down.
+            return
         self.serving = False
-        self._channel.drain(sys.maxsize)  # what it finished before it died still counts
-        if isinstance(code, OmniError):
-            self._die(type(code)(f"{self._label} {code}", stage=self._name))
-        elif code == -signal.SIGALRM and (limit := self._options.step_timeout):
-            self._die(self._death(f"was ended: a step outran its step_timeout of {limit:g} s"))
+        self._channel.drain(sys.maxsize)  # What the worker finished before it died still counts.
+        status = exited.exception() or exited.result()
+        if isinstance(status, BaseException):
+            self._fail(type(status) if isinstance(status, OmniError) else StageDied, f" {status}")
+        elif status == -SIGALRM and (limit := self._options.step_timeout):
+            self.kill(f"was ended: a step outran its step_timeout of {limit:g} s")
         else:
-            self._die(self._death(ending(code) + self._garbled))
+            self.kill(_describe_exit(status) + self._decode_error)
         self._timer.cancel()
         self._channel.close()
         self._watcher.on_exit()
 
-    def _death(self, how: str) -> StageDied:
-        """The output may quote any request, so it stays out of the message, which clients see."""
-        output = self._launcher.last_output()
-        trace = output and f"Its last output:\n{output}"
-        return StageDied(f"{self._label} {how}", stage=self._name, traceback=trace)
+    def _fail(self, kind: type[OmniError], problem: str, traceback: str = "") -> None:
+        """Die with an error whose message is the worker's name, followed by `problem`."""
+        load = self._load
+        rank = f", rank {load.rank}" if self._is_rank else ""
+        message = f"stage {load.stage!r} (replica {load.replica}{rank}){problem}"
+        self._die(kind(message, stage=load.stage, traceback=traceback))
 
     def _die(self, error: OmniError) -> None:
-        """Where the sentinel, the process watch, the heartbeat and the init timeout all end."""
-        if not self._over:
+        """Kill the worker and tell the watcher, once. Every failure ends here."""
+        if not self._ended:
             self._end()
             self._launcher.kill()
             self._watcher.on_death(error)
 
     def _end(self) -> None:
-        self._over, self.serving = True, False
+        self._ended, self.serving = True, False
         self._timer.cancel()
         self._hello_timer.cancel()
         self._channel.send(Shutdown())
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    name = Signals(-code).name if -code in set(Signals) else f"signal {-code}"
+    return f"was killed by {name}"

@@ -1,20 +1,22 @@
-"""Has Ray place a replica: a placement group with a bundle for each rank, and in each an actor that
-starts an ordinary stage process. That connects back, so no request passes through Ray.
+"""Has Ray place a replica's workers.
 
-Ray's calls wait for its head node, so they are made on threads."""
+A replica is a placement group with one bundle for each rank. In each bundle, an actor starts an
+ordinary stage process, which connects back to the orchestrator, so no request passes through Ray.
+Ray's calls wait for its head node, so they are made on threads.
+"""
 
 import asyncio
 import logging
 import math
 import os
 import secrets
-from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from signal import SIGKILL
+from typing import Any, Self
 
 import anyio
-import anyio.to_thread
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -24,170 +26,173 @@ from ...transport.tcp.channel import TcpChannel
 from ..options.common import ModelOptions, StageOptions
 from ..options.sites import KEY_VARIABLE, Resources
 from .environment import NODE, VISIBLE, environment
-from .launcher import Ending, Launcher
-from .process import StageProcess, log
+from .launcher import ExitStatus, Launcher, ReplicaSpec
+from .process import ProcessLauncher, log
 
-_KILL_S = 1.0  # for an actor to report a kill; one on a lost node never does
-_cluster: dict[str, float] = {}  # its resources, when the last pipeline started
+_KILL_S = 1.0  # How long an actor gets to report a kill. One on a lost node never does.
+_cluster: dict[str, float] = {}  # The cluster's resources when the last pipeline started.
 _on_thread = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)
 
 
-async def connect(patience_s: float) -> None:
-    """To the cluster that the caller has joined, or RAY_ADDRESS, or the one on this machine."""
+class RayLauncher(Launcher):
+    """The launcher for `launcher: ray`."""
 
-    def join() -> dict[str, float]:
-        if not ray.is_initialized():  # off the main thread, it leaves SIGTERM's handler alone
-            ray.init(address, ignore_reinit_error=True, logging_level=logging.WARNING)
-        return dict(ray.cluster_resources())
-
-    address = os.environ.get("RAY_ADDRESS") or "auto"
-    if address.startswith("ray://") or ray.util.client.ray.is_connected():
-        raise ConfigError("launcher: stages connect back, so run this on a node, not by Ray Client")
-    try:
-        with anyio.fail_after(patience_s):
-            found = await _on_thread(join)
-    except (OSError, ValueError, RuntimeError) as error:
-        why = str(error) or f"no answer within the connect_timeout of {patience_s:g} s"
-        raise ConfigError(
-            f"launcher: no Ray cluster was found; run `ray start`, or set RAY_ADDRESS ({why})"
-        ) from error
-    _cluster.clear()
-    _cluster.update(found)
-
-
-def place(titles: list[str], options: StageOptions) -> tuple[list["RayRank"], int]:
-    """The ranks' launchers, and the threads of each."""
-    wanted, gpus = options.run_site.resources or Resources(), 0.0
-    if isinstance(options, ModelOptions):
-        gpus = options.device == "cuda" or (options.device is None and "GPU" in _cluster)
-        if not gpus and options.device is None and wanted.gpus is None:
-            log.warning(
-                "[%s] runs on the CPU, as Ray had no GPU at the start. Set `device: cuda` to wait "
-                "for one, with a `connect_timeout` in which the cluster can scale up",
-                titles[0],
-            )
-    bundle = wanted.custom | {
-        "CPU": (options.threads or 1) if wanted.cpus is None else wanted.cpus,
-        "GPU": float(gpus) if wanted.gpus is None else wanted.gpus,
-        "memory": float(wanted.memory or 0),
-    }
-    bundle = {name: amount for name, amount in bundle.items() if amount}
-    if not bundle:
-        raise ConfigError("resources: Ray places nothing that reserves nothing")
-    if len(titles) > 1 and 0 < bundle.get("GPU", 0) < 1:
-        raise ConfigError("resources.gpus: ranks cannot share a GPU")
-    threads = options.threads or max(1, math.floor(bundle.get("CPU", 1)))
-    env = environment(options) | ({} if "GPU" in bundle else {VISIBLE: ""})
-    env["OMP_NUM_THREADS"] = str(options.env.get("OMP_NUM_THREADS", threads))
-    group = _Group(bundle, len(titles), options.run_site.patience_s)
-    return [RayRank(title, env, group, rank) for rank, title in enumerate(titles)], threads
-
-
-class _Group:
-    def __init__(self, bundle: dict[str, float], size: int, patience_s: float) -> None:
-        self.bundle = bundle
-        self._size, self._patience_s = size, patience_s
-        self._users = 0
-        self._made: asyncio.Future[Any] | None = None
-
-    async def enter(self) -> Any:
-        self._users += 1
-        if self._made is None:
-            make = partial(ray.util.placement_group, [self.bundle] * self._size, "PACK")
-            self._made = asyncio.ensure_future(_on_thread(make))
-        with anyio.move_on_after(self._patience_s):
-            group = await asyncio.shield(self._made)
-            await (await _on_thread(group.ready))
-            return group
-        wanted = ", ".join(f"{amount:g} {name}" for name, amount in self.bundle.items())
-        had = ", ".join(f"{_cluster.get(name, 0):g} {name}" for name in self.bundle)
-        raise StageDied(
-            f"found no room on Ray for {self._size} x ({wanted}) within its connect_timeout of "
-            f"{self._patience_s:g} s; at the start, the cluster had {had} in all"
-        )
-
-    async def leave(self) -> None:
-        """Removing the group ends its actors, and their processes with them."""
-        self._users -= 1
-        if not self._users and self._made is not None:
-            with anyio.move_on_after(2 * _KILL_S), suppress(Exception):  # Ray may have shut down
-                await _on_thread(ray.util.remove_placement_group, await self._made)
-
-
-class RayRank(Launcher):
-    def __init__(self, label: str, env: dict[str, str], group: _Group, rank: int) -> None:
-        self._label, self._group, self._rank = label, group, rank
-        self._env = env | {KEY_VARIABLE: secrets.token_hex(32)}
+    def __init__(self, replica: ReplicaSpec, rank: int, group: "_PlacementGroup") -> None:
+        options = replica.options
+        self._label, self._rank, self._group = replica.labels[rank], rank, group
+        self.threads = options.threads or max(1, math.floor(group.bundle.get("CPU", 1)))
+        self._env = environment(options) | ({} if "GPU" in group.bundle else {VISIBLE: ""})
+        self._env["OMP_NUM_THREADS"] = str(options.env.get("OMP_NUM_THREADS", self.threads))
+        self._env[KEY_VARIABLE] = secrets.token_hex(32)
         self._actor: Any = None
         self._output = ""
         self._scope = anyio.CancelScope()
 
-    def channel(self, heartbeat_s: float) -> TcpChannel:
-        address, key = str(Endpoint(ray.util.get_node_ip_address(), 0)), self._env[KEY_VARIABLE]
-        channel = TcpChannel(address, key, bind=True, heartbeat_s=heartbeat_s)
-        self._address = channel.address
-        return channel
+    @classmethod
+    async def prepare(cls, stages: list[StageOptions]) -> None:
+        """Join the caller's cluster, or else RAY_ADDRESS, or else the one on this machine."""
 
-    def start(self, on_exit: Callable[[Ending], None]) -> int:
-        self._task = asyncio.create_task(self._keep(on_exit))
-        return 0
+        def join() -> dict[str, float]:
+            if not ray.is_initialized():  # Off the main thread, `init` leaves SIGTERM alone.
+                ray.init(address, ignore_reinit_error=True, logging_level=logging.WARNING)
+            return dict(ray.cluster_resources())
 
-    async def _keep(self, on_exit: Callable[[Ending], None]) -> None:
-        ending: Ending = 0
+        address = os.environ.get("RAY_ADDRESS") or "auto"
+        if address.startswith("ray://") or ray.util.client.ray.is_connected():
+            raise ConfigError(
+                "launcher: stages connect back, so run this on a node, not by Ray Client"
+            )
+        timeout_s = max(options.run_site.patience_s for options in stages)
+        try:
+            with anyio.fail_after(timeout_s):
+                resources = await _on_thread(join)
+        except (OSError, ValueError, RuntimeError) as error:
+            why = str(error) or f"no answer within the connect_timeout of {timeout_s:g} s"
+            raise ConfigError(
+                f"launcher: no Ray cluster was found; run `ray start`, or set RAY_ADDRESS ({why})"
+            ) from error
+        _cluster.clear()
+        _cluster.update(resources)
+
+    @classmethod
+    def for_replica(cls, replica: ReplicaSpec) -> list[Self]:
+        size, timeout_s = len(replica.labels), replica.options.run_site.patience_s
+        group = _PlacementGroup(_bundle(replica), size, timeout_s)
+        return [cls(replica, rank, group) for rank in range(size)]
+
+    def open_channel(self, heartbeat_s: float) -> TcpChannel:
+        address = str(Endpoint(ray.util.get_node_ip_address(), 0))
+        return TcpChannel(address, self._env[KEY_VARIABLE], bind=True, heartbeat_s=heartbeat_s)
+
+    def start(self, address: str) -> None:
+        self.exited = asyncio.create_task(self._run(address))
+
+    async def _run(self, address: str) -> ExitStatus:
+        status: ExitStatus = 0
         try:
             with self._scope:
-                self._actor, exit = await _on_thread(self._begin, await self._group.enter())
-                ending, self._output = await exit
-        except OmniError as error:
-            ending = error
+                group = await self._group.acquire()
+                self._actor, running = await _on_thread(self._start_actor, group, address)
+                status, self._output = await running
         except Exception as error:
-            ending = StageDied(f"was lost to Ray: {error}")
-        await self._group.leave()
-        on_exit(ending)
+            status = (
+                error if isinstance(error, OmniError) else StageDied(f"was lost to Ray: {error}")
+            )
+        await self._group.release()
+        return status
 
-    def _begin(self, group: Any) -> tuple[Any, Any]:
+    def _start_actor(self, group: Any, address: str) -> tuple[Any, Any]:
         bundle = dict(self._group.bundle)
-        actor = _Keeper.options(  # type: ignore[attr-defined]
+        actor = _ProcessActor.options(  # type: ignore[attr-defined]
             num_cpus=bundle.pop("CPU", 0),
             num_gpus=bundle.pop("GPU", 0),
             memory=bundle.pop("memory", None),
             resources=bundle,
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, self._rank),
         ).remote()
-        return actor, actor.run.remote(
-            self._label, self._address, self._env, log.getEffectiveLevel()
-        )
+        return actor, actor.run.remote(self._label, address, self._env, log.getEffectiveLevel())
 
-    def terminate(self) -> None:
-        self._signal("terminate")
-
-    def kill(self) -> None:
-        self._signal("kill")
-        wait_s = 0 if self._actor is None else _KILL_S
-        asyncio.get_running_loop().call_later(wait_s, self._scope.cancel)
-
-    def _signal(self, how: str) -> None:
-        if self._actor is not None and not self._task.done() and ray.is_initialized():
-            self._actor.signal.remote(how)
+    def kill(self, signal: int = SIGKILL) -> None:
+        if self._actor is not None and not self.exited.done() and ray.is_initialized():
+            self._actor.kill_process.remote(signal)
+        if signal == SIGKILL:
+            wait_s = 0 if self._actor is None else _KILL_S
+            asyncio.get_running_loop().call_later(wait_s, self._scope.cancel)
 
     def last_output(self) -> str:
         return self._output
 
 
+def _bundle(replica: ReplicaSpec) -> dict[str, float]:
+    """Return the resources that Ray is to reserve for each rank."""
+    options = replica.options
+    wanted, uses_gpu = options.run_site.resources or Resources(), False
+    if isinstance(options, ModelOptions):
+        uses_gpu = options.device == "cuda" or (options.device is None and "GPU" in _cluster)
+        if not uses_gpu and options.device is None and wanted.gpus is None:
+            log.warning(
+                "[%s] runs on the CPU, as Ray had no GPU at the start. Set `device: cuda` to wait "
+                "for one, with a `connect_timeout` in which the cluster can scale up",
+                replica.labels[0],
+            )
+    amounts = wanted.custom | {
+        "CPU": (options.threads or 1) if wanted.cpus is None else wanted.cpus,
+        "GPU": float(uses_gpu) if wanted.gpus is None else wanted.gpus,
+        "memory": float(wanted.memory or 0),
+    }
+    if not any(amounts.values()):
+        raise ConfigError("resources: Ray cannot place a stage that reserves nothing; set `cpus`")
+    if len(replica.labels) > 1 and 0 < amounts["GPU"] < 1:
+        raise ConfigError("resources.gpus: ranks cannot share a GPU; give each a whole number")
+    return {name: amount for name, amount in amounts.items() if amount}
+
+
+@dataclass
+class _PlacementGroup:
+    """A replica's placement group, which lasts from its first rank's start to its last's exit."""
+
+    bundle: dict[str, float]
+    size: int
+    timeout_s: float
+    _users: int = 0
+    _created: asyncio.Future[Any] | None = None
+
+    async def acquire(self) -> Any:
+        """Return Ray's group once the cluster has room for it."""
+        self._users += 1
+        if self._created is None:
+            create = partial(ray.util.placement_group, [self.bundle] * self.size, "PACK")
+            self._created = asyncio.ensure_future(_on_thread(create))
+        with anyio.move_on_after(self.timeout_s):
+            group = await asyncio.shield(self._created)
+            await (await _on_thread(group.ready))
+            return group
+        wanted = ", ".join(f"{amount:g} {name}" for name, amount in self.bundle.items())
+        had = ", ".join(f"{_cluster.get(name, 0):g} {name}" for name in self.bundle)
+        raise StageDied(
+            f"found no room on Ray for {self.size} x ({wanted}) within its connect_timeout of "
+            f"{self.timeout_s:g} s; at the start, the cluster had {had} in all"
+        )
+
+    async def release(self) -> None:
+        """Remove the group after its last user, which ends its actors and their processes."""
+        self._users -= 1
+        if not self._users and self._created is not None:
+            with anyio.move_on_after(2 * _KILL_S), suppress(Exception):  # Ray may have shut down.
+                await _on_thread(ray.util.remove_placement_group, await self._created)
+
+
 @ray.remote
-class _Keeper:
-    _process: StageProcess
+class _ProcessActor:
+    """Runs one stage process on the node that Ray picked."""
 
-    async def run(
-        self, label: str, address: str, env: dict[str, str], level: int
-    ) -> tuple[int, str]:
-        log.addHandler(logging.StreamHandler())  # Ray shows it where the orchestrator runs
+    async def run(self, label: str, address: str, env: dict[str, str], level: int) -> Any:
+        """Return the process's return code and last output, once it has exited."""
+        log.addHandler(logging.StreamHandler())  # Ray shows this where the orchestrator runs.
         log.setLevel(level)
-        process = self._process = StageProcess(label, env | {NODE: ray.util.get_node_ip_address()})
-        process.address = address
-        exited: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-        process.start(exited.set_result)
-        return await exited, process.last_output()
+        self._process = ProcessLauncher(label, env | {NODE: ray.util.get_node_ip_address()})
+        self._process.start(address)
+        return await self._process.exited, self._process.last_output()
 
-    async def signal(self, how: str) -> None:
-        getattr(self._process, how)()
+    async def kill_process(self, signal: int) -> None:
+        self._process.kill(signal)

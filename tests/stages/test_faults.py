@@ -12,13 +12,14 @@ import torch
 
 from omnistage import DeadlineExceeded, OmniError, Orchestrator, StageDied, StageError
 from omnistage.stages.options.common import ModelOptions
+from omnistage.stages.types.text import TextOptions
 from omnistage.workers.model.engine import ModelEngine, global_generators
 from omnistage.workers.runtime.device.errors import FatalDeviceError, check_device
 from omnistage.workers.runtime.watchdog import Watchdog
 from tests.support import ROOT, soon
 
 pytestmark = pytest.mark.anyio
-STEPS = ROOT / "tests" / "fragile_steps.py"
+STEPS = ROOT / "tests" / "support" / "fragile_steps.py"
 
 
 def stage(name, **options):
@@ -165,6 +166,7 @@ async def test_on_ray_with_no_gpu_yet_a_model_waits_for_one_or_says_that_it_will
     caplog, device, gpus
 ):
     on_ray = pytest.importorskip("omnistage.stages.launch.ray")  # placing does not start Ray
-    [rank], _ = on_ray.place(["f:0"], ModelOptions(model="ours/model", device=device))
+    options = TextOptions(model="ours/model", device=device)
+    [rank] = on_ray.RayLauncher.for_replica(on_ray.ReplicaSpec(options, 0, ["f:0"], False))
     assert rank._group.bundle.get("GPU") == gpus
     assert ("runs on the CPU" in caplog.text) == (device is None)

@@ -1,4 +1,4 @@
-"""Reads tcp://HOST:PORT."""
+"""Parses and formats addresses of the form tcp://HOST:PORT."""
 
 import ipaddress
 import re
@@ -10,6 +10,8 @@ _ADDRESS = re.compile(r"tcp://(?:([A-Za-z0-9][\w.-]*|\*)|\[([0-9A-Fa-f:.]+)\]):(
 
 
 class Endpoint(NamedTuple):
+    """A host and a port. An IPv6 host is kept without its brackets."""
+
     host: str
     port: int
 
@@ -18,7 +20,7 @@ class Endpoint(NamedTuple):
 
     @property
     def is_loopback(self) -> bool:
-        """No other name is looked up: what it stands for can change."""
+        """Whether the host is this machine. Names are not looked up, as DNS can change."""
         try:
             return self.host == "localhost" or ipaddress.ip_address(self.host).is_loopback
         except ValueError:
@@ -26,6 +28,7 @@ class Endpoint(NamedTuple):
 
 
 def endpoint(option: str, address: str) -> Endpoint:
+    """Parse an address. `option` names its config key or flag in the error."""
     if (match := _ADDRESS.fullmatch(address)) is None or int(match[3]) > 65535:
         raise ConfigError(f"{option}: {address!r} is not tcp://HOST:PORT")
     return Endpoint(match[1] or match[2], int(match[3]))

@@ -1,4 +1,4 @@
-"""Sound as a value that stages exchange. What cannot be read or written is a ValueError."""
+"""`Audio`, the value in which stages exchange sound. Invalid audio raises ValueError."""
 
 import io
 import math
@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from .recordings import Source, frames
 
-MAX_SAMPLES = 10**9  # of all channels together: 2.9 hours of 48 kHz stereo, and just under 4 GiB
+MAX_SAMPLES = 10**9  # In all channels together: 2.9 hours of 48 kHz stereo, and just under 4 GiB.
 _RESAMPLED_AT_ONCE = 2**20
 
 
 class Audio:
-    """Floats from -1 to 1: one row of samples, or channels x samples."""
+    """A sound clip. `samples` has floats from -1 to 1, as one row or as channels x samples."""
 
     # Not a Struct or a dataclass, which the codec would send as a mapping.
     __slots__ = ("sample_rate", "samples")
@@ -32,7 +32,7 @@ class Audio:
     def read(
         cls, source: Source, max_seconds: float = math.inf, max_samples: float = math.inf
     ) -> Self:
-        """The first sound track of a file, or of a file's bytes, in any format that FFmpeg has."""
+        """Decode the first sound track of a file or of its bytes, in any format of FFmpeg's."""
         data, rate, channels = bytearray(), 0, 0
         for frame in frames(source):
             rate, channels = frame.sample_rate, frame.layout.nb_channels
@@ -45,7 +45,7 @@ class Audio:
 
     @classmethod
     def join(cls, clips: Iterable["Audio"]) -> Self:
-        """One after the other."""
+        """Concatenate clips that have the same sample rate and channel count."""
         clips = list(clips)
         if len(kinds := {(clip.sample_rate, clip.channels) for clip in clips}) != 1:
             found = ", ".join(f"{count} x {rate} Hz" for rate, count in sorted(kinds)) or "none"
@@ -62,7 +62,7 @@ class Audio:
         return int(self.samples.shape[-1]) / self.sample_rate
 
     def mono(self, sample_rate: int) -> NDArray[np.float32]:
-        """The mean of the channels, at that rate."""
+        """Return the mean of the channels, resampled to `sample_rate`."""
         row: NDArray[np.float32] = np.atleast_2d(finite(self.samples, "audio")).mean(0)
         if _rate(sample_rate) == self.sample_rate:
             return row
@@ -70,7 +70,7 @@ class Audio:
 
         length = round(self.seconds * sample_rate)
         _check_length(length)
-        # The filter holds back the end of a clip, and all of a very short one.
+        # Pad, because the resampler holds back the end of a clip, and all of a very short one.
         row = np.pad(row, (0, 64 * (1 + self.sample_rate // sample_rate)))
         resampler, data = av.AudioResampler("flt", "mono", sample_rate), bytearray()
         try:
@@ -85,12 +85,12 @@ class Audio:
         return np.frombuffer(data, np.float32)[:length]
 
     def pcm(self) -> NDArray[np.int16]:
-        """Samples x channels, clipped to ±1."""
+        """Return 16-bit integers as samples x channels. Values beyond ±1 are clipped."""
         rows = np.atleast_2d(finite(self.samples, "audio"))
         return np.ascontiguousarray((rows.T.clip(-1, 1) * 32767).round(), np.int16)
 
     def wav(self) -> bytes:
-        """A file of 16-bit PCM."""
+        """Return the bytes of a WAV file of 16-bit PCM."""
         pcm, file = self.pcm(), io.BytesIO()
         with wave.open(file, "wb") as writer:
             writer.setnchannels(self.channels)
@@ -110,10 +110,10 @@ class Audio:
 
 
 def floats(values: Any, kind: str) -> NDArray[np.float32]:
-    """From an array, a tensor or lists. Integers are refused, as their full scale is unknown."""
+    """Convert an array, a tensor or lists. Integers are refused, as their scale is unknown."""
     if is_tensor(values):
         values = values.detach().cpu()
-        values = values.float() if values.is_floating_point() else values  # numpy has no bfloat16
+        values = values.float() if values.is_floating_point() else values  # numpy has no bfloat16.
     array = np.asarray(values)
     if array.dtype.kind != "f":
         raise ValueError(f"expected the {kind} as floats, got {array.dtype}")
@@ -121,12 +121,14 @@ def floats(values: Any, kind: str) -> NDArray[np.float32]:
 
 
 def finite(array: NDArray[np.float32], kind: str) -> NDArray[np.float32]:
+    """Return `array`, or refuse it if it has NaN or infinity. `kind` names it in the error."""
     if not np.isfinite(array).all():
         raise ValueError(f"the {kind} has NaN or infinite values")
     return array
 
 
 def is_tensor(value: Any) -> bool:
+    """Return whether `value` is a torch tensor, without importing torch."""
     return hasattr(value, "is_floating_point")
 
 

@@ -1,4 +1,4 @@
-"""Tensors, arrays, images and audio as their raw bytes, and back."""
+"""Splits a tensor, array, image or audio clip into a description and raw bytes, and joins them."""
 
 import math
 import re
@@ -15,10 +15,10 @@ from .audio import Audio
 from .pictures import upright
 from .shared_memory import Loan
 
-TENSOR, ARRAY, IMAGE = range(3)
-AUDIO = 4  # 3 is the codec's PATH
+TENSOR, ARRAY, IMAGE, AUDIO = 0, 1, 2, 4  # msgpack extension codes. The codec uses 3 and 5.
 Bytes = NDArray[np.uint8]
 
+# The element size of each torch dtype, so that a block can be checked without importing torch.
 _ITEM_BYTES = {
     name: size
     for size, names in {
@@ -32,20 +32,24 @@ _ITEM_BYTES = {
     for name in names.split()
 }
 _ARRAY_FORMAT = re.compile(r"[<>|]([biufcSU]\d+|[Mm]8(\[[1-9]\d{0,8}[a-zA-Z]+\]|\[[a-zA-Z]+\])?)")
-_LONGEST_EMPTY_SIDE = 2**16  # an image with no pixels still takes memory for each row
+_LONGEST_EMPTY_SIDE = 2**16  # An image with no pixels still takes memory for each row.
 
 
 class Block(Struct, array_like=True):
-    format: str  # a dtype, or an image mode
+    """The description of a value on the wire, with its bytes or the segment that holds them."""
+
+    format: str  # A dtype, or an image mode.
     shape: list[Annotated[int, Meta(ge=0)]]
-    data: bytearray | Loan | None = None
+    data: bytearray | Loan | None = None  # None if the bytes travel ahead of the frame.
     palette: tuple[str, list[int]] | None = None
     transparency: int | bytes | tuple[int, ...] | None = None
     sample_rate: int = 0
 
 
 def split(value: Any, reserve: Callable[[int], None]) -> tuple[int, Block, Bytes] | None:
-    """None for a value of another type. `reserve` may refuse a size before anything is copied."""
+    """Return a value's extension code, description and bytes, or None if it has another type.
+
+    `reserve` is called with the size, and may refuse it before anything large is copied."""
     torch: Any = sys.modules.get("torch")
     # An inline stage's thread may be half-way through importing it.
     if hasattr(torch, "Tensor") and isinstance(value, torch.Tensor):
@@ -60,10 +64,10 @@ def split(value: Any, reserve: Callable[[int], None]) -> tuple[int, Block, Bytes
         if not _ARRAY_FORMAT.fullmatch(value.dtype.str) or isinstance(value, np.ma.MaskedArray):
             raise TypeError("arrays of objects, records or masked values do not cross")
         reserve(value.nbytes)
-        data = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+        data = np.asarray(value).ravel().view(np.uint8)
         return ARRAY, Block(value.dtype.str, list(value.shape)), data
     if isinstance(value, Image.Image):
-        value = upright(value)  # its EXIF data does not cross
+        value = upright(value)  # The EXIF data is not sent.
         data = np.frombuffer(value.tobytes(), np.uint8)
         reserve(data.size)
         block = Block(value.mode, list(value.size), transparency=value.info.get("transparency"))
@@ -71,16 +75,15 @@ def split(value: Any, reserve: Callable[[int], None]) -> tuple[int, Block, Bytes
             block.palette = value.palette.mode, value.getpalette(value.palette.mode) or []
         return IMAGE, block, data
     if isinstance(value, Audio):
-        clip = Audio(value.samples, value.sample_rate)  # its fields may have been set since
+        clip = Audio(value.samples, value.sample_rate)  # Checks fields that were assigned later.
         reserve(clip.samples.nbytes)
-        block = Block(clip.samples.dtype.str, list(clip.samples.shape))
-        block.sample_rate = clip.sample_rate
-        return AUDIO, block, np.ascontiguousarray(clip.samples).reshape(-1).view(np.uint8)
+        block = Block(clip.samples.dtype.str, [*clip.samples.shape], sample_rate=clip.sample_rate)
+        return AUDIO, block, clip.samples.ravel().view(np.uint8)
     return None
 
 
 def join(code: int, block: Block, data: Bytes) -> Any:
-    """A library sees a block only once its format and size have been checked."""
+    """Undo `split`. The block may be corrupt, so it is checked before any library sees it."""
     count = math.prod(block.shape)
     if code == ARRAY and _ARRAY_FORMAT.fullmatch(block.format):
         return data.view(block.format).reshape(block.shape)

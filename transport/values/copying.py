@@ -1,9 +1,9 @@
-"""Copies and measures the values that stages exchange."""
+"""Walks, copies and measures the values that stages exchange."""
 
 import copy
 import dataclasses
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,22 @@ from .shared_memory import Loan
 
 MAX_VALUE_BYTES = 4 * 2**30
 IMMUTABLE = frozenset({str, int, float, bool, bytes, type(None)})
-_SAMPLES = 1024  # a longer list's size is estimated from about this many of its items
-_OBJECT_BYTES = 64  # about what Python needs for a small object
+_SAMPLES = 1024  # A longer list's size is estimated from about this many of its items.
+_OBJECT_BYTES = 64  # About what Python needs for a small object.
+
+
+def parts_of(value: Any) -> Collection[Any] | None:
+    """Return what a container holds, or None if the codec does not send `value` as a container.
+
+    The parts of a mapping, a Struct or a dataclass come as a dict, by name."""
+    if isinstance(value, (dict, list, tuple, set, frozenset)):
+        return value
+    if isinstance(value, Struct):
+        return structs.asdict(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = (field.name for field in dataclasses.fields(value))
+        return {name: getattr(value, name) for name in names if hasattr(value, name)}
+    return dict(value) if isinstance(value, Mapping) else None
 
 
 def snapshot(value: Any) -> Any:
@@ -44,7 +58,7 @@ def copier(value: Any) -> Callable[[], Any]:
 def _copy(value: Any) -> Any:
     if type(value) in IMMUTABLE:
         return value
-    if isinstance(value, (dict, Mapping)):
+    if isinstance(value, (dict, Mapping)):  # `dict` first, because it is quicker to test for.
         copied = {**value}
         for key, part in copied.items():
             if type(part) not in IMMUTABLE:
@@ -53,40 +67,32 @@ def _copy(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
         parts = value if IMMUTABLE.issuperset(map(type, value)) else map(_copy, value)
         return list(parts) if isinstance(value, list) else tuple(parts)
-    if isinstance(value, (set, bytearray)):
+    if isinstance(value, (set, bytearray, Image.Image)):
         return value.copy()
     if isinstance(value, memoryview):
         return value.tobytes()
-    if isinstance(value, np.ndarray):
-        return value.copy() if value.nbytes <= MAX_VALUE_BYTES else value
-    if isinstance(value, Image.Image):
+    if isinstance(value, np.ndarray) and value.nbytes <= MAX_VALUE_BYTES:
         return value.copy()
-    if isinstance(value, Audio):
-        clip = copy.copy(value)
-        clip.samples = _copy(value.samples)
-        return clip
-    if _is_dense_tensor(value):
-        return value.detach().to("cpu", copy=True) if value.nbytes <= MAX_VALUE_BYTES else value
-    if isinstance(value, Struct):
-        record = copy.copy(value)
-        for name, part in structs.asdict(value).items():
-            structs.force_setattr(record, name, _copy(part))
-        return record
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        instance = copy.copy(value)
-        for field in dataclasses.fields(value):
-            if hasattr(value, field.name):
-                object.__setattr__(instance, field.name, _copy(getattr(value, field.name)))
-        return instance
-    return value
+    if _is_dense_tensor(value) and value.nbytes <= MAX_VALUE_BYTES:
+        return value.detach().to("cpu", copy=True)
+    fields = {"samples": value.samples} if isinstance(value, Audio) else parts_of(value)
+    if not isinstance(fields, dict):
+        return value
+    # A Struct or a dataclass may be frozen, and calling its class would run its checks again.
+    force_set = structs.force_setattr if isinstance(value, Struct) else object.__setattr__
+    instance = copy.copy(value)
+    for name, part in fields.items():
+        force_set(instance, name, _copy(part))
+    return instance
 
 
 def size_of(value: Any, *, on_loan: bool = True) -> int:
-    """Estimate the bytes that `value` keeps in memory. With `on_loan=False`, leave out shared
-    memory that can be passed on without a copy."""
+    """Estimate the bytes that `value` keeps in memory.
+
+    With `on_loan=False`, leave out shared memory that can be passed on without a copy."""
     try:
         return _size(value, on_loan)
-    except RecursionError:  # the codec will refuse it
+    except RecursionError:  # The codec will refuse the value.
         return 0
 
 
@@ -102,8 +108,8 @@ def _size(value: Any, on_loan: bool) -> int:
             return sum(map(sys.getsizeof, parts), _OBJECT_BYTES)
         return sum([_size(part, on_loan) for part in parts], _OBJECT_BYTES)
     if isinstance(value, ValueReference):
-        data = value.block.data or b""
-        return _OBJECT_BYTES + (data.size * on_loan if isinstance(data, Loan) else len(data))
+        counted = on_loan or not isinstance(value.block.data, Loan)
+        return _OBJECT_BYTES + (value.nbytes if counted else 0)
     if isinstance(value, Image.Image):
         return value.width * value.height * len(value.getbands())
     if isinstance(value, Audio):

@@ -1,4 +1,4 @@
-"""Pictures as files hold them, video as mp4 and audio as wav. What cannot be is a ValueError."""
+"""Converts pictures for models and files, and encodes MP4 and WAV. Bad input raises ValueError."""
 
 import io
 from fractions import Fraction
@@ -15,8 +15,10 @@ if TYPE_CHECKING:
     from av import AudioFrame
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
-_BT601 = 6  # what the conversion from RGB uses; untold, a player guesses from the size
-_AAC_RATE = 48_000  # AAC has only a few rates
+_BT601 = (
+    6  # The colour space of FFmpeg's conversion from RGB. A player would guess it from the size.
+)
+_AAC_RATE = 48_000  # AAC supports only a few sample rates.
 
 
 def as_seen(image: Image.Image, background: str = "white") -> Image.Image:
@@ -44,7 +46,7 @@ def as_input(name: str, value: Any) -> Any:
 
 
 def background_for(name: str) -> str:
-    """Transparent parts turn white; in a mask black, so that only its strokes are repainted."""
+    """Return the colour for transparent parts. In a mask, black repaints only the strokes."""
     return "black" if "mask" in name else "white"
 
 
@@ -60,14 +62,14 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
 
 
 def as_png_holds(image: Image.Image) -> Image.Image | NDArray[Any]:
-    """An array, where PNG would lose its values."""
+    """Return the picture in a mode that PNG stores, or as an array if PNG would lose its values."""
     if image.mode in _PNG_MODES:
         return image
     return np.asarray(image) if image.mode in ("I", "F") else image.convert("RGB")
 
 
 def as_image(picture: Any) -> Image.Image:
-    """From an image, or a frame as `mp4` takes them."""
+    """Convert an image, or a frame as `mp4` takes them, to an image that PNG can store."""
     if isinstance(picture, Image.Image) and picture.mode in _PNG_MODES:
         return picture
     return Image.fromarray(_rgb(picture))
@@ -110,11 +112,12 @@ def mp4(frames: Any, fps: float, *, audio: Any = None, sample_rate: int | None =
 
 
 def wav(samples: Any, sample_rate: int) -> bytes:
-    """16-bit PCM. `samples` is an array or tensor, 1-D or channels x samples, clipped to ±1."""
+    """Encode 16-bit PCM from an array or tensor, 1-D or channels x samples, clipped to ±1."""
     return _clip(samples, sample_rate).wav()
 
 
 def audio_frame(clip: Audio) -> "AudioFrame":
+    """Return a whole clip as one frame for FFmpeg's encoders."""
     import av
 
     pcm = clip.pcm()
@@ -131,6 +134,7 @@ def _clip(samples: Any, sample_rate: int) -> Audio:
 
 
 def _rgb(frame: Any) -> NDArray[np.uint8]:
+    """Return a frame as height x width x 3 bytes."""
     if isinstance(frame, Image.Image):
         frame = np.asarray(as_seen(frame))
     shape = tuple(np.shape(frame))

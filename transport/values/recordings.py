@@ -1,7 +1,8 @@
 """Decodes a sound file with FFmpeg, and refuses one from which sound is missing.
 
-FFmpeg skips what it cannot read, as a player should. Here that would pass off a part of a
-recording as the whole."""
+FFmpeg skips what it cannot read, as a player should. A transcript of what is left would pass for
+that of the whole recording, so the decoder here looks for signs that something was skipped.
+"""
 
 import io
 import os
@@ -15,13 +16,13 @@ if TYPE_CHECKING:
 
 Content = bytes | bytearray | memoryview
 Source = str | os.PathLike[str] | Content
-_SLACK_S = 0.25  # headers and decoders count an encoder's padding differently
-_GAP_S = 0.05  # more than the jitter in a browser's timestamps
-_FRAMING_BYTES = 512  # more than the header of an Ogg page or a Matroska cluster
+_SLACK_S = 0.25  # Headers and decoders count an encoder's padding differently.
+_GAP_S = 0.05  # More than the jitter in a browser's timestamps.
+_FRAMING_BYTES = 512  # More than the header of an Ogg page or a Matroska cluster.
 _TAG = re.compile(rb"\0*(ID3|TAG|APETAGEX|LYRICSBEGIN)")
-_FRAMES_AFTER_TAG = 8  # a cover picture in a tag can hold bytes that pass for a frame
+_FRAMES_AFTER_TAG = 8  # A cover picture in a tag can hold bytes that pass for a frame.
 _XING = re.compile(rb"(?:Xing|Info)\0\0\0[\x01\x03\x07\x0f](.{4})", re.DOTALL)
-_UNKNOWN_WAV_BYTES = 10**9  # a writer that cannot seek states some huge size
+_UNKNOWN_WAV_BYTES = 10**9  # A writer that cannot seek states some huge size.
 
 
 def frames(source: Source) -> Iterator["AudioFrame"]:
@@ -53,17 +54,18 @@ class _Track:
         self._container = container
         self._stream = container.streams.audio[0]
         self._format = container.format.name.partition(",")[0]
-        self._kind: tuple[int, int] | None = None  # the rate and the channel count
-        self._start = 0  # where the first packet lies in the file
-        self._seconds = 0.0  # decoded so far
-        self._end = 0.0  # of the last frame, by its timestamp
-        self._end_of_any = 0.0  # the same, of all tracks
+        self._kind: tuple[int, int] | None = None  # The sample rate and the channel count.
+        self._start = 0  # The first packet's offset in the file.
+        self._seconds = 0.0  # The length of the sound decoded so far.
+        self._end = 0.0  # When the last frame ends, by its timestamp.
+        self._end_of_any = 0.0  # When the last packet of any track ends.
         self._packet_bytes = self._other_bytes = 0
-        self._skipped = False  # there were unread bytes between two packets
-        self._broken = False  # a packet that is no tag could not be decoded
-        self._tag_frames = 0  # until these have been decoded, bad packets are part of a tag
+        self._skipped = False  # There were unread bytes between two packets.
+        self._broken = False  # A packet that is not a tag could not be decoded.
+        self._tag_frames = 0  # Until this many more frames decode, bad packets count as a tag.
 
     def decode(self, packet: Any) -> list["AudioFrame"]:
+        """Return the frames in a packet, or none if it is another track's or is unreadable."""
         import av
 
         self._count(packet)
@@ -74,8 +76,10 @@ class _Track:
         except av.InvalidDataError:
             if self._tag_frames or _TAG.match(bytes(packet)):
                 self._tag_frames = _FRAMES_AFTER_TAG
-            elif self._seconds or self._format in ("mov", "matroska"):  # others may start mid-frame
-                self._broken = True  # unless nothing follows: padding, or a torn last frame
+            elif self._seconds or self._format in ("mov", "matroska"):
+                # Other formats may start mid-frame. This counts only if more sound follows, since
+                # a file may end in padding or a torn frame.
+                self._broken = True
             return []
         for frame in decoded:
             self._check(frame)
@@ -108,6 +112,7 @@ class _Track:
         self._tag_frames = max(0, self._tag_frames - 1)
 
     def check_end(self, file: BinaryIO) -> None:
+        """Refuse a file that has no sound, or less than its header states."""
         if self._kind is None:
             raise ValueError("it has no sound")
         reached = {"mov": self._end, "matroska": self._end_of_any}.get(self._format, 0)
@@ -115,7 +120,9 @@ class _Track:
             _refuse(f"it has {self._seconds:.1f} s of the {stated:.1f} s that its header states")
 
     def _stated_seconds(self, file: BinaryIO) -> float:
-        """0 if the file states none. For WAV and MP3, FFmpeg guesses from the file's size."""
+        """Return the length that the file's header states, or 0 if it states none.
+
+        WAV and MP3 headers are read here, because FFmpeg guesses from the file's size."""
         stream = self._stream
         if self._format in ("mov", "flac", "aiff"):
             return float((stream.duration or 0) * (stream.time_base or 0))

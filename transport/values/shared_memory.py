@@ -1,8 +1,9 @@
 """Pooled shared memory for large values.
 
-A segment is an anonymous file (memfd) that the peer opens through /proc, so it has no name to
-leak, vanishes with the processes that map it, and is not bound by the size of /dev/shm. Where
-there is no memfd, or the pool is used up, values go through the socket.
+A segment is an anonymous file (memfd) that the peer opens through /proc. So it has no name to
+leak, vanishes with the processes that map it, and is not bound by the size of /dev/shm. The sender
+lends a segment from its `Pool`, and the receiver's `Borrower` gives it back when the value is gone.
+Where there is no memfd, or the pool is used up, values go through the socket.
 """
 
 import mmap
@@ -11,7 +12,6 @@ import resource
 import weakref
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass
 from io import FileIO
 from typing import Annotated
 
@@ -20,30 +20,24 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 MIN_BYTES = 256 * 1024
-# Each takes descriptors at both ends, and a pipeline has many channels.
+# Each segment takes descriptors at both ends, and a pipeline has many channels.
 MAX_SEGMENTS = max(32, min(256, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 64))
 MAX_POOL_BYTES = 2 * 1024**3
 
 
 class Loan(Struct, frozen=True, array_like=True):
-    """Where a value's bytes lie. The segment is the receiver's until it sends Release."""
+    """The segment that holds a value's bytes. It is the receiver's until that sends Release."""
 
     pid: int
     fd: int
     inode: int
     size: Annotated[int, Meta(ge=0)]
-    passed_on: bool = False  # by a process that had it on loan, and others may be reading it too
-    maker: int = 0  # the pid of its first lender, once it has been passed on
-
-
-@dataclass
-class _Segment:
-    fd: int
-    memory: mmap.mmap
+    passed_on: bool = False  # The sender had borrowed it, so others may be reading it too.
+    maker: int = 0  # The pid of the first lender, once the segment has been passed on.
 
 
 class Pool:
-    """The sending side: makes segments, lends them, and takes them back."""
+    """The sending side, which makes segments, lends them and takes them back."""
 
     def __init__(self) -> None:
         # A process that is not dumpable has its /proc entries handed to root.
@@ -52,140 +46,135 @@ class Pool:
             and os.path.isdir("/proc/self/fd")
             and os.stat("/proc/self/fd").st_uid == os.getuid()
         )
-        self._free: list[_Segment] = []
-        self._lent: dict[int, _Segment] = {}
-        self._passed_on: dict[int, list[object]] = {}  # what holds it, once for each loan
+        self._segments: dict[int, mmap.mmap] = {}  # By descriptor.
+        # For each descriptor that is on loan, what keeps it open: one entry for each loan.
+        self._lent: dict[int, list[object]] = {}
 
     def lend(self, size: int) -> tuple[Loan, NDArray[np.uint8]] | None:
-        """A segment for the caller to fill, or None if the bytes should take the socket."""
+        """Return a segment for the caller to fill, or None if the bytes should take the socket."""
         if size < MIN_BYTES or not self.usable:
             return None
-        self._free.sort(key=lambda segment: len(segment.memory))
-        segment = next((s for s in self._free if len(s.memory) >= size), None) or self._grow(size)
-        if segment is None:
+        free = sorted((len(self._segments[fd]), fd) for fd in self._segments.keys() - self._lent)
+        fd = next((fd for length, fd in free if length >= size), None)
+        if fd is None and (fd := self._grow(free[-1][1] if free else None, size)) is None:
             return None
-        self._free.remove(segment)
-        self._lent[segment.fd] = segment
-        loan = Loan(os.getpid(), segment.fd, os.fstat(segment.fd).st_ino, size)
-        return loan, np.frombuffer(segment.memory, np.uint8, size)
+        self._lent[fd] = [self._segments[fd]]
+        loan = Loan(os.getpid(), fd, os.fstat(fd).st_ino, size)
+        return loan, np.frombuffer(self._segments[fd], np.uint8, size)
 
-    def _grow(self, size: int) -> _Segment | None:
-        """Enlarges the largest free segment, or makes a new one."""
-        others = [*self._free[:-1], *self._lent.values()]
-        if (
-            len(others) >= MAX_SEGMENTS
-            or size + sum(len(s.memory) for s in others) > MAX_POOL_BYTES
-        ):
+    def _grow(self, fd: int | None, size: int) -> int | None:
+        """Enlarge the segment `fd`, or make a new one. Return None if there is no room."""
+        others = [len(memory) for other, memory in self._segments.items() if other != fd]
+        if len(others) >= MAX_SEGMENTS or size + sum(others) > MAX_POOL_BYTES:
             return None
-        fd = self._free[-1].fd if self._free else None
         try:
             fd = os.memfd_create("omnistage") if fd is None else fd
-            os.posix_fallocate(fd, 0, size)  # a shortage is an error here, not SIGBUS later
-            segment = _Segment(fd, mmap.mmap(fd, size))
+            os.posix_fallocate(fd, 0, size)  # A shortage is an error here, not SIGBUS later.
+            self._segments[fd] = mmap.mmap(fd, size)
         except OSError:
-            if fd is not None and not self._free:
+            if fd is not None and fd not in self._segments:
                 os.close(fd)
             return None
-        self._free[-1:] = [segment]
-        return segment
+        return fd
 
     def pass_on(self, loan: Loan, holder: object) -> None:
-        """Lends another's segment, by keeping its holder until the segment comes back."""
-        self._passed_on.setdefault(loan.fd, []).append(holder)
+        """Lend a borrowed segment, by keeping its `holder` alive until the segment comes back."""
+        self._lent.setdefault(loan.fd, []).append(holder)
 
     def take_back(self, fds: list[int]) -> None:
+        """End one loan of each of these segments."""
         for fd in fds:
-            if fd in self._lent:
-                self._free.append(self._lent.pop(fd))
-            elif holders := self._passed_on.get(fd):
-                if len(holders) == 1:
-                    del self._passed_on[fd]
-                holders.pop()
+            # The entry goes first, because dropping a holder closes `fd` for anyone to reuse.
+            if len(holders := self._lent.pop(fd, [])) > 1:
+                self._lent[fd] = holders[1:]
 
     def close(self) -> None:
-        for segment in (*self._free, *self._lent.values()):
-            os.close(segment.fd)
-        self._free, self._lent, self._passed_on, self.usable = [], {}, {}, False
+        for fd in self._segments:
+            os.close(fd)
+        self._segments, self._lent, self.usable = {}, {}, False
 
 
 class Borrower:
-    """The receiving side: reads a segment in place, and keeps it while any view of it lives."""
+    """The receiving side, which reads a segment in place and keeps it while any view of it lives.
+
+    `finished` has the lender's descriptors of the segments to give back. The garbage collector
+    appends to it, from any thread."""
 
     def __init__(self) -> None:
-        self._mapped: dict[int, mmap.mmap] = {}
-        self._private: dict[int, tuple[int, mmap.mmap]] = {}  # not in use; each with its maker
-        self.finished: deque[int] = deque()  # the collector appends here, from any thread
+        self.finished: deque[int] = deque()
+        self._mapped: dict[int, mmap.mmap] = {}  # By inode.
+        self._idle: dict[int, tuple[int, mmap.mmap]] = {}  # Private mappings, with their makers.
 
     def view(self, loan: Loan) -> NDArray[np.uint8]:
-        if loan.passed_on:
-            view = self._private_view(loan)
-        else:
-            memory = self._mapped.get(loan.inode)
-            if memory is None or len(memory) < loan.size:
-                with _file(loan) as file:
-                    memory = self._mapped[loan.inode] = mmap.mmap(file.fileno(), 0)
-            view = np.frombuffer(memory, np.uint8, loan.size)
+        """Return a loan's bytes. Writing to them affects no other reader."""
+        view = self._private_view(loan) if loan.passed_on else self._shared_view(loan)
         weakref.finalize(view, self.finished.append, loan.fd)
         return view
 
+    def _shared_view(self, loan: Loan) -> NDArray[np.uint8]:
+        if loan.inode not in self._mapped or len(self._mapped[loan.inode]) < loan.size:
+            with _open_segment(loan) as file:
+                self._mapped[loan.inode] = mmap.mmap(file.fileno(), 0)
+        return np.frombuffer(self._mapped[loan.inode], np.uint8, loan.size)
+
     def _private_view(self, loan: Loan) -> NDArray[np.uint8]:
-        """As `private_view`. Mapping a page costs more than copying it, so a mapping is kept for
-        the segment's next value, which it shows as long as nothing was written through it."""
-        _, memory = self._private.pop(loan.inode, (0, None))
+        """Like `private_view`, but reuse the mapping that showed the segment's previous value.
+
+        Mapping a page costs more than copying it. A private mapping goes on showing the segment's
+        current content as long as nothing was written through it."""
+        _, memory = self._idle.pop(loan.inode, (0, None))
         if memory is None or len(memory) < loan.size:
-            for inode, (maker, _) in list(self._private.items()):
+            for inode, (maker, _) in list(self._idle.items()):
                 if not os.path.exists(f"/proc/{maker}"):
-                    del self._private[inode]
+                    del self._idle[inode]
             memory = _private_mapping(loan)
         view = np.frombuffer(memory, np.uint8, loan.size)
-        weakref.finalize(view, _keep, self._private, loan, memory, view.ctypes.data).atexit = False
+        weakref.finalize(view, self._keep_unwritten, loan, memory, view.ctypes.data).atexit = False
         return view
 
+    def _keep_unwritten(self, loan: Loan, memory: mmap.mmap, address: int) -> None:
+        """Keep a private mapping for reuse, if the kernel says that no page of it was copied."""
+        pages = -(-len(memory) // mmap.PAGESIZE)
+        with suppress(OSError), FileIO("/proc/self/pagemap") as file:
+            entries = os.pread(file.fileno(), 8 * pages, 8 * (address // mmap.PAGESIZE))
+            states = np.frombuffer(entries, np.uint64) >> 61  # Bits: present, swapped, file-backed.
+            known = len(states) == pages and states.any()
+            copied = ((states & 1) == 0) & (states != 0)
+            if known and not copied.any() and len(self._idle) < MAX_SEGMENTS:
+                self._idle[loan.inode] = loan.maker, memory
+
     def hold(self, loan: Loan, holder: object) -> Loan:
-        """Keeps a segment unmapped while `holder` lives. The loan that is returned is on a
-        descriptor of this process, so it can be passed on even after the lender has died."""
-        file = _file(loan)
-        weakref.finalize(holder, _let_go, file, self.finished, loan.fd)
-        return Loan(os.getpid(), file.fileno(), loan.inode, loan.size, True, loan.maker or loan.pid)
+        """Keep a segment, without mapping it, for as long as `holder` lives.
+
+        The returned loan names a descriptor of this process, so it can be passed on even after
+        the lender has died."""
+        file = _open_segment(loan)
+        weakref.finalize(holder, file.close)
+        weakref.finalize(holder, self.finished.append, loan.fd)
+        maker = loan.maker or loan.pid
+        return Loan(os.getpid(), file.fileno(), loan.inode, loan.size, passed_on=True, maker=maker)
 
     def close(self) -> None:
-        self._mapped.clear()  # values that users hold keep their own mapping alive
-        self._private.clear()
+        """Drop the cached mappings. A value that is still in use keeps its own mapping alive."""
+        self._mapped.clear()
+        self._idle.clear()
 
 
 def private_view(loan: Loan) -> NDArray[np.uint8]:
-    """Reads in place, and copies a page only when it is written to."""
+    """Return a loan's bytes, mapped copy-on-write."""
     return np.frombuffer(_private_mapping(loan), np.uint8, loan.size)
 
 
 def _private_mapping(loan: Loan) -> mmap.mmap:
-    with _file(loan) as file:
+    with _open_segment(loan) as file:
         return mmap.mmap(file.fileno(), loan.size, access=mmap.ACCESS_COPY)
 
 
-def _keep(
-    kept: dict[int, tuple[int, mmap.mmap]], loan: Loan, memory: mmap.mmap, address: int
-) -> None:
-    """Unless a page has become this process's own copy, or the kernel does not say."""
-    pages = -(-len(memory) // mmap.PAGESIZE)
-    with suppress(OSError), FileIO("/proc/self/pagemap") as file:
-        entries = os.pread(file.fileno(), 8 * pages, 8 * (address // mmap.PAGESIZE))
-        states = np.frombuffer(entries, np.uint64) >> 61  # present, swapped, of a file
-        copied = ((states & 1) == 0) & (states != 0)
-        if len(states) == pages and states.any() and not copied.any() and len(kept) < MAX_SEGMENTS:
-            kept[loan.inode] = loan.maker, memory
-
-
-def _file(loan: Loan) -> FileIO:
+def _open_segment(loan: Loan) -> FileIO:
     path = f"/proc/{loan.pid}/fd/{loan.fd}"
-    if os.readlink(path).startswith("/memfd:omnistage "):  # a pipe could block
+    if os.readlink(path).startswith("/memfd:omnistage "):  # Opening a pipe instead could block.
         file = FileIO(path, "r+")
         if os.fstat(file.fileno()).st_ino == loan.inode:
             return file
         file.close()
     raise ValueError("its shared memory is gone")
-
-
-def _let_go(file: FileIO, finished: deque[int], fd: int) -> None:
-    file.close()
-    finished.append(fd)

@@ -1,4 +1,4 @@
-"""Tells the parent while a hub download runs, so that `init_timeout` does not count it."""
+"""Tells the orchestrator while a hub download runs, so that `init_timeout` does not count it."""
 
 import threading
 from collections.abc import Iterator
@@ -13,12 +13,14 @@ from ...transport.messages import Downloading
 
 @contextmanager
 def reporting_downloads(channel: Channel) -> Iterator[None]:
-    """huggingface_hub takes a file lock for each download, or waits on it while another process
+    """Send Downloading when the first download begins, and when the last one ends.
+
+    huggingface_hub takes a file lock for each download, or waits on it while another process
     downloads. Watching those locks covers any loader, without importing the hub client before
     a user's module has had the chance to configure it."""
     acquire, release = BaseFileLock.acquire, BaseFileLock.release
     held: set[str] = set()
-    guard = threading.RLock()  # downloads run on several threads, and a socket is not thread-safe
+    guard = threading.RLock()  # Downloads run on many threads, and a socket is not thread-safe.
     loading = True
 
     def note(lock: BaseFileLock, wanted: bool) -> None:

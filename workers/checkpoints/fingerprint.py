@@ -1,38 +1,31 @@
-"""A hash of a local model's files, which stands in for a hub commit."""
+"""Hashes a local model's files. The hash does for them what a commit does for a hub model."""
 
 import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 from ...stages.cpus import usable_cpus
 from ...stages.options.common import WEIGHT_FILES
 from ...stages.options.lora import PEFT_CONFIG
 
-PREFIX = "local2-"  # the number is the version of the algorithm
+PREFIX = "local2-"  # The number is the version of the algorithm.
 _ENDINGS = (
     *WEIGHT_FILES,
     *(".flashpack", ".json", ".jinja", ".model", ".spm", ".tiktoken", "merges.txt", "vocab.txt"),
 )
-_PIECE_BYTES = 16 * 2**20  # hashed apart, so that one large file keeps every core busy
-
-
-class _File(NamedTuple):
-    path: Path
-    size: int
-    stamp: tuple[int, ...]  # changes whenever the file is written or replaced
+_PIECE_BYTES = 16 * 2**20  # A file is hashed in pieces, so that a large one keeps every core busy.
 
 
 def fingerprint(model: Path) -> str:
-    """Covers the name and whole content of a file, or of a folder's weights, configs and
-    tokenizers. A process reads them again only after they have been written."""
-    files = []
-    for path in sorted(_model_files(model)):
-        stat = path.stat()
-        files.append(_File(path, stat.st_size, (stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns)))
-    return f"{PREFIX}{_digest(model, tuple(files))[:16]}"
+    """Hash the name and whole content of a file, or of a folder's weights, configs and tokenizers.
+
+    A process reads the files again only after one has been written or replaced."""
+    stats = [(path, path.stat()) for path in sorted(_model_files(model))]
+    sizes = tuple((path, stat.st_size) for path, stat in stats)
+    stamps = tuple((stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns) for _, stat in stats)
+    return f"{PREFIX}{_digest(model, sizes, stamps)[:16]}"
 
 
 def _model_files(model: Path) -> list[Path]:
@@ -47,14 +40,14 @@ def _model_files(model: Path) -> list[Path]:
 
 
 @lru_cache(maxsize=32)
-def _digest(model: Path, files: tuple[_File, ...]) -> str:
+def _digest(model: Path, sizes: tuple[tuple[Path, int], ...], stamps: object) -> str:
+    """Hash the files. `stamps` only makes the cache miss after a file has changed."""
     digest = hashlib.sha256()
-    for file in files:
-        digest.update(os.fsencode(f"{file.path.relative_to(model)}\0{file.size}\0"))
-    pieces = [(file.path, start) for file in files for start in range(0, file.size, _PIECE_BYTES)]
+    for path, size in sizes:
+        digest.update(os.fsencode(f"{path.relative_to(model)}\0{size}\0"))
+    pieces = [(path, start) for path, size in sizes for start in range(0, size, _PIECE_BYTES)]
     with ThreadPoolExecutor(min(16, usable_cpus())) as pool:
-        for piece in pool.map(_hash_piece, pieces):
-            digest.update(piece)
+        digest.update(b"".join(pool.map(_hash_piece, pieces)))
     return digest.hexdigest()
 
 

@@ -18,31 +18,24 @@ from ...transport.errors import ConfigError
 from .fingerprint import fingerprint
 
 log = logging.getLogger(__name__)
-_REFUSALS = (401, 403, 408, 429)  # the hub's answers that say nothing against a cached copy
-
-
-class _Stage(threading.local):
-    """Each thread has its own, because inline stages share a process."""
-
-    def __init__(self) -> None:
-        self.pins: dict[str, str] | None = None  # None outside a stage
-        self.refused: dict[str, bool] = {}  # whether the hub refused each pin that was checked
-
-
-_stage = _Stage()
+_REFUSALS = (401, 403, 408, 429)  # Answers of the hub that do not rule out a cached copy.
+# On a stage's thread, this has its `pins`, and in `refused`, whether the hub refused each pin that
+# was checked. Each thread has its own, because inline stages share a process.
+_stage = threading.local()
 
 
 def adopt(pins: Mapping[str, str]) -> None:
-    """Starts this thread's stage from the pins of an earlier process, if there was one."""
+    """Start this thread's stage from the pins of an earlier process, if there was one."""
     _stage.pins, _stage.refused = dict(pins), {}
 
 
 def current() -> dict[str, str]:
-    return {} if _stage.pins is None else _stage.pins
+    """Return the pins of this thread's stage. Outside a stage, nothing is pinned."""
+    return getattr(_stage, "pins", {})
 
 
 def pinned(source: str, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """A loader's `kwargs`, with the `revision` of a hub id fixed to the stage's commit."""
+    """Return a loader's `kwargs`, with the `revision` of a hub id fixed to the stage's commit."""
     if _is_local(source):
         return dict(kwargs)
     from huggingface_hub import ResolvedRevision
@@ -50,16 +43,16 @@ def pinned(source: str, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     revision = kwargs.get("revision") or "main"
     if isinstance(revision, ResolvedRevision):
         return dict(kwargs)
-    pins, refused, key = current(), _stage.refused, hub_key(source, revision)
+    pins, refused, key = current(), getattr(_stage, "refused", {}), hub_key(source, revision)
     if key not in pins or key not in refused:
         pins[key], refused[key] = resolve(source, kwargs, pins.get(key))
-    # Each of a loader's own calls would wait out its retries, or fail.
+    # While the hub refuses, each of a loader's own calls would wait out its retries, or fail.
     offline = {"local_files_only": True} if refused[key] else {}
     return {**kwargs, **offline, "revision": ResolvedRevision(pins[key], revision, source)}
 
 
 def resolve(repository: str, kwargs: Mapping[str, Any], pin: str | None = None) -> tuple[str, bool]:
-    """The commit to load, and whether the hub refuses, so that only the cache can serve it."""
+    """Return the commit to load, and whether the hub refuses so that only the cache has it."""
     from httpx2 import TransportError
     from huggingface_hub import errors, model_info, resolve_revision
 
@@ -86,14 +79,14 @@ def resolve(repository: str, kwargs: Mapping[str, Any], pin: str | None = None) 
 
 
 def check_local_files(options: StageOptions) -> None:
-    """Pins the stage's local weights. Raises if they differ from their pins."""
+    """Pin the stage's local weights. Raise ConfigError if they differ from their earlier pins."""
     for option, source, kwargs in _sources(options):
         if _is_local(source):
             _local_pin(option, source, kwargs)
 
 
 def revision_of(options: ModelOptions) -> str:
-    """The pins of the model, of `lora_path` and of components from elsewhere, joined by `+`."""
+    """Return the pins of the model, `lora_path` and components from elsewhere, joined by `+`."""
     return "+".join(
         _local_pin(option, source, kwargs)
         if _is_local(source)
@@ -103,6 +96,7 @@ def revision_of(options: ModelOptions) -> str:
 
 
 def model_kwargs(options: ModelOptions) -> dict[str, Any]:
+    """Return the arguments for the model's `from_pretrained`, before pinning."""
     return options.load_kwargs | ({"revision": options.revision} if options.revision else {})
 
 
@@ -118,7 +112,7 @@ def _local_pin(option: str, source: str, kwargs: Mapping[str, Any]) -> str:
 
 
 def _sources(options: StageOptions) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """Each option that names weights, with their path or hub id and the loader's arguments."""
+    """Yield each option that names weights, its path or hub id, and its loader's arguments."""
     if not isinstance(options, ModelOptions):
         return
     yield "model", options.model, model_kwargs(options)

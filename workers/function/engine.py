@@ -1,4 +1,8 @@
-"""The function engine. A step is one call, one item of a generator, or one piece of a stream."""
+"""The engine that runs a user's function, generator or class.
+
+A step is one call, one item of a generator, or one chunk of a streamed input. Async functions and
+generators take one step to start, and then run on the engine's event loop.
+"""
 
 import inspect
 import re
@@ -23,17 +27,21 @@ from ..runtime.scheduler import Limits, Need
 from .coroutines import AsyncEngine
 from .reader import Reader
 
-MAX_KEPT_BYTES = 64 * 2**20  # of items that were streamed, unless their list is wanted
+MAX_KEPT_BYTES = 64 * 2**20  # Of streamed items, unless the request asks to keep them all.
 
 
-class Running(Struct):
-    items: list[Any] | None
+class FunctionState(Struct):
+    """One request's progress through the function."""
+
+    items: list[Any] | None  # What it has yielded, or None if that is unwanted or too large.
     generator: Generator[Any, Any, Any] | None = None
     item_bytes: int = 0
-    reader: Reader | None = None  # of its streamed input
+    reader: Reader | None = None  # Set if the request has a streamed input.
 
 
-class FunctionEngine(AsyncEngine[Running]):
+class FunctionEngine(AsyncEngine[FunctionState]):
+    """Calls the function once for each request, or with `batched`, once for each batch."""
+
     def __init__(self, options: FunctionOptions, threads: int) -> None:
         super().__init__()
         target = find("call", options.call)
@@ -48,82 +56,79 @@ class FunctionEngine(AsyncEngine[Running]):
             raise ConfigError(f"init_kwargs: {options.call} is not a class")
         if not callable(target):
             raise ConfigError(f"call: {options.call} is not a function, or a class with __call__")
-        self.model = self._function = target
+        self.model = target
         self._batched = options.batched
-        self._last_need = ALONE  # neighbours that share it are quick to compare
         self._batch_key = options.batch_key and find("batch_key", options.batch_key)
 
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(threads)
         self.limits = Limits(options.max_batch_size)
-        mode = "batched" if options.batched else "calls"
-        # A batched function's annotations are of whole columns.
-        schemas = {} if options.batched else arguments_of(target)
-        makes = "audio" * bool(re.search(r"\bAudio\b", str(signature(target).return_annotation)))
+        returns = str(signature(target).return_annotation)
         self.ready = Ready(
-            signature_of(target), mode, shares_threads=torch is not None, schemas=schemas,
-            makes=makes,
-        )  # fmt: skip
+            signature_of(target),
+            mode="batched" if options.batched else "calls",
+            shares_threads=torch is not None,
+            # A batched function's annotations describe whole columns, not one request's values.
+            schemas={} if options.batched else arguments_of(target),
+            makes="audio" if re.search(r"\bAudio\b", returns) else "",
+        )
 
     def rpc_state(self) -> Any:
-        return self._function
+        return self.model
 
-    def open(self, job: Job[Running]) -> None:
-        job.state = Running([] if job.submit.output_wanted else None)
+    def open(self, job: Job[FunctionState]) -> None:
+        job.state = FunctionState([] if job.submit.output_wanted else None)
         if job.inlet and job.submit.inlet:
             job.state.reader = job.inputs[job.submit.inlet] = Reader(self, job, job.inlet)
         if self._batched:
             own = None
             if self._batch_key:
                 own = by_value(self._batch_key(**job.params, **job.inputs), lambda value: value)
-                hash(own)  # an error here is this request's; in the scheduler, the stage's
-            key = frozenset(job.inputs), by_value(job.params) if job.params else None, own
-            if key != self._last_need.key:
-                self._last_need = Need(key)
-            job.need = self._last_need
+                hash(own)  # An error here fails this request. In the scheduler, it ends the stage.
+            params = by_value(job.params) if job.params else None
+            job.need = Need((frozenset(job.inputs), params, own))
 
-    def step(self, jobs: list[Job[Running]]) -> None:
+    def step(self, jobs: list[Job[FunctionState]]) -> None:
         if self._batched:
             self._call_batch(jobs)
-            return
-        (job,) = jobs
-        if job.state.reader:
-            job.state.reader.step(lambda: self._advance(job))
+        elif reader := jobs[0].state.reader:  # Without a batch key, each job is stepped alone.
+            reader.step(lambda: self._advance(jobs[0]))
         else:
-            self._advance(job)
+            self._advance(jobs[0])
 
-    def _advance(self, job: Job[Running]) -> None:
+    def _advance(self, job: Job[FunctionState]) -> None:
+        """Call the function, or take the next item from the generator that it returned."""
         if job.state.generator is None:
-            value = self._function(**job.params, **job.inputs)
+            value = self.model(**job.params, **job.inputs)
             if not isinstance(value, (GeneratorType, AsyncGeneratorType, Awaitable)):
                 job.output = {"value": value}
                 return
             if inspect.isawaitable(value) or not isinstance(value, GeneratorType):
-                self.spawn(job, self._follow(job, value))
+                self.spawn(job, self._run_async(job, value))
                 return
             job.state.generator = value
         try:
-            _yielded(job, next(job.state.generator))
+            _on_yield(job, next(job.state.generator))
         except StopIteration as end:
             job.output = {"value": _items(job) if end.value is None else end.value}
         job.need = None if job.paused else ALONE
 
-    def unpause(self, job: Job[Running]) -> None:
+    def unpause(self, job: Job[FunctionState]) -> None:
         super().unpause(job)
         if job.state.generator:
             job.need = ALONE
 
-    def on_input(self, job: Job[Running]) -> None:
+    def on_input(self, job: Job[FunctionState]) -> None:
         super().on_input(job)
-        if job.state.reader and job.state.reader.parked:
+        if job.state.reader and job.state.reader.call:
             job.need = ALONE
 
-    def _call_batch(self, jobs: list[Job[Running]]) -> None:
+    def _call_batch(self, jobs: list[Job[FunctionState]]) -> None:
         columns = {name: [job.inputs[name] for job in jobs] for name in jobs[0].inputs}
         arguments = jobs[0].params | columns
-        if len(jobs) > 1:  # if it raises, each request is tried alone, on values that it left alone
+        if len(jobs) > 1:  # After an error, each request is tried alone on its original values.
             arguments = snapshot(arguments)
-        rows = self.blocking(self._function)(**arguments)
+        rows = self.blocking(self.model)(**arguments)
         listed = isinstance(rows, Sized) and not isinstance(rows, str | bytes | Mapping | set)
         if listed and len(rows) == len(jobs):
             for job, row in zip(jobs, rows, strict=True):
@@ -133,30 +138,30 @@ class FunctionEngine(AsyncEngine[Running]):
         for job in jobs:
             job.error = StageError(f"the batched function returned {got} for {len(jobs)} requests")
 
-    async def _follow(
-        self, job: Job[Running], work: Awaitable[Any] | AsyncGenerator[Any, Any]
+    async def _run_async(
+        self, job: Job[FunctionState], work: Awaitable[Any] | AsyncGenerator[Any, Any]
     ) -> None:
         if not isinstance(work, AsyncGenerator):
             job.output = {"value": await work}
             return
         async with aclosing(work):
             async for item in work:
-                _yielded(job, item)
+                _on_yield(job, item)
                 await self.sent(job)
         job.output = {"value": _items(job)}
 
-    def close(self, job: Job[Running]) -> None:
+    def close(self, job: Job[FunctionState]) -> None:
         super().close(job)
         for running in (job.state.reader, job.state.generator):
             try:
                 if running:
                     running.close()
-            except Exception:  # the request is over, so there is only the log to tell
+            except Exception:  # The request is over, so only the log can show the error.
                 traceback.print_exc()
 
 
-def _yielded(job: Job[Running], item: Any) -> None:
-    """An event passes as it is; anything else is a Chunk, and part of the value."""
+def _on_yield(job: Job[FunctionState], item: Any) -> None:
+    """Stream an item, as a Chunk unless it is an event, and keep it for the function's value."""
     event = item if isinstance(item, StageEvent) else Chunk(item)
     state, size = job.state, 0
     if job.outlet:
@@ -165,13 +170,13 @@ def _yielded(job: Job[Running], item: Any) -> None:
         size = job.outlet.emit(event, paced=True)
     if isinstance(event, Chunk | TextDelta) and state.items is not None:
         state.items.append(event.value if isinstance(event, Chunk) else event.text)
-        state.item_bytes += size + 64  # about what an object costs
+        state.item_bytes += size + 64  # About what Python needs for a small object.
         if state.item_bytes > MAX_KEPT_BYTES and not job.submit.keep_items:
             state.items = None
 
 
 def _check_event(event: StageEvent) -> None:
-    """A struct takes any values, and the parent could not read a frame with the wrong ones."""
+    """Refuse wrong field types, which a Struct accepts but the orchestrator could not decode."""
     match event:
         case TextDelta(str(), str(), None) | Chunk(_, str(), None):
             return
@@ -182,7 +187,8 @@ def _check_event(event: StageEvent) -> None:
     raise StageError(f"it yielded a {type(event).__name__} with a field of the wrong type")
 
 
-def _items(job: Job[Running]) -> list[Any] | None:
+def _items(job: Job[FunctionState]) -> list[Any] | None:
+    """Return the value of a generator that returned none: the list of its items."""
     if job.state.items is None and job.submit.output_wanted:
         job.warnings.append(
             f"its items were streamed and came to over {MAX_KEPT_BYTES >> 20} MiB, so its value is "

@@ -1,63 +1,54 @@
-"""What a function gets for a streamed input: an iterator, for `for` and for `async for`."""
+"""The iterator that a function gets for a streamed input."""
 
-from collections.abc import Callable
-from typing import Any, Self
-
-from greenlet import getcurrent, greenlet
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 from ...transport.errors import StageError
+from ..model.parking import ParkedCall, park
 from ..runtime.engine import ALONE, Job
 from ..runtime.inlet import Inlet
 from .coroutines import AsyncEngine
 
 
-class Reader:
-    def __init__(self, engine: AsyncEngine[Any], job: Job[Any], inlet: Inlet) -> None:
-        self._engine = engine
-        self._job = job
-        self._inlet = inlet
-        self._call: greenlet | None = None
+@dataclass(eq=False, repr=False)
+class Reader(Iterator[Any], AsyncIterator[Any]):
+    """Yields the chunks of a job's `Inlet`, to `for` and to `async for`.
 
-    @property
-    def parked(self) -> bool:
-        return bool(self._call)
+    A plain function is parked before each chunk, so that other calls get their turns and a wait
+    for the producer blocks nobody. An async function simply awaits the chunk."""
+
+    engine: AsyncEngine[Any]
+    job: Job[Any]
+    inlet: Inlet
+    call: ParkedCall | None = None  # True while the function is parked.
 
     def step(self, advance: Callable[[], None]) -> None:
-        """A plain function runs in a greenlet that parks before each piece, so that other calls
-        get their turns and a wait for the producer blocks nobody."""
-        self._call = self._call or greenlet(advance)
-        self._call.switch()
-        if self.parked:
-            self._job.need = None if self._inlet.starved else ALONE
+        """Resume the parked function, or else start `advance` so that it can be parked."""
+        self.call = self.call or ParkedCall(advance)
+        self.call.resume()
+        if self.call:
+            self.job.need = None if self.inlet.starved else ALONE
 
     def close(self) -> None:
-        self._job.inputs = {}  # a cycle would keep their shared memory until it is collected
-        if self._call:
-            self._call.throw()
-
-    def __iter__(self) -> Self:
-        return self
+        self.job.inputs = {}  # A cycle would keep the inputs' shared memory until it is collected.
+        if self.call:
+            self.call.cancel()
 
     def __next__(self) -> Any:
-        call = getcurrent()
-        if call is not self._call or call.parent is None:
+        if self.call is None or ParkedCall.current() is not self.call:
             raise StageError(
                 "a streamed input is read with `async for` in an async function, and with `for` "
                 "on a plain one's own thread"
             )
-        call.parent.switch()
-        while self._inlet.starved:
-            call.parent.switch()
-        for piece in self._inlet.take(1):
-            return piece
-        raise StopIteration
-
-    def __aiter__(self) -> Self:
-        return self
+        park()
+        while self.inlet.starved:
+            park()
+        return next(iter(self.inlet.take(1)))  # Raises StopIteration at the end of the stream.
 
     async def __anext__(self) -> Any:
-        await self._engine.until(self._job, lambda: not self._inlet.starved)
-        for piece in self._inlet.take(1):
-            await self._engine.sent(self._job)
-            return piece
-        raise StopAsyncIteration
+        await self.engine.until(self.job, lambda: not self.inlet.starved)
+        if not (chunks := self.inlet.take(1)):
+            raise StopAsyncIteration
+        await self.engine.sent(self.job)
+        return chunks[0]

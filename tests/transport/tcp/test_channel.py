@@ -12,7 +12,7 @@ from omnistage.transport.channel import readable
 from omnistage.transport.codec import Codec, DecodeError, EncodeError
 from omnistage.transport.messages import Hello, Reply
 from omnistage.transport.tcp import channel as tcp
-from omnistage.transport.tcp.channel import PIECE_BYTES, TcpChannel
+from omnistage.transport.tcp.channel import CHUNK_BYTES, TcpChannel
 from omnistage.transport.values.shared_memory import MIN_BYTES
 
 KEY = "k" * 32
@@ -36,7 +36,7 @@ def ends():
         yield near, far
 
 
-EDGES = [0, 1, MIN_BYTES - 1, MIN_BYTES, PIECE_BYTES - 1, PIECE_BYTES, 2 * PIECE_BYTES + 1]
+EDGES = [0, 1, MIN_BYTES - 1, MIN_BYTES, CHUNK_BYTES - 1, CHUNK_BYTES, 2 * CHUNK_BYTES + 1]
 
 
 @settings(max_examples=25)
@@ -58,7 +58,7 @@ def test_values_of_any_size_arrive_as_they_were_when_sent(ends, messages):
 
 
 def test_max_payload_counts_what_is_set_aside():
-    codec = Codec(local=False, sets_aside=True)
+    codec = Codec(local=False, out_of_band=True)
     codec.max_bytes = 2 * MIN_BYTES
     with pytest.raises(EncodeError, match="max_payload"):
         codec.encode(Reply(0, [np.zeros(MIN_BYTES, np.uint8), bytes(MIN_BYTES + 1)]))
@@ -84,4 +84,4 @@ def test_a_curve_client_that_lacks_the_secret_is_never_heard():
             stranger.send(tcp.greeting())
             assert hang_ups.poll(30_000)
             stranger.disable_monitor()
-        assert near.receive() is None and not near.greeted and not near.is_lost()
+        assert near.receive() is None and not near.peer and not near.is_lost()
