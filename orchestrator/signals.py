@@ -1,4 +1,4 @@
-"""`handle_signals`: the first SIGINT or SIGTERM winds down, and a second ends the process."""
+"""`handle_signals`: the first SIGINT or SIGTERM starts a shutdown, and a second exits."""
 
 import os
 import signal
@@ -8,21 +8,23 @@ from typing import Any
 
 
 class Signals:
+    """Installs the handlers, remembers the signal that came, and restores the old handlers."""
+
     def __init__(self) -> None:
         self.received: int | None = None
         self._previous: dict[int, Any] = {}
 
-    def install(self, wind_down: Callable[[], object]) -> None:
-        """`wind_down` interrupts the main thread anywhere, so it must not take a lock."""
+    def install(self, shut_down: Callable[[], object]) -> None:
+        """`shut_down` interrupts the main thread anywhere, so it must not take a lock."""
         if threading.current_thread() is not threading.main_thread():
             raise RuntimeError("handle_signals: only the main thread can handle signals")
         pid = os.getpid()
 
         def handle(number: int, _: object) -> None:
-            if self.received is not None or os.getpid() != pid:  # a fork has nothing to wind down
-                os._exit(128 + number)  # the stages follow, by their lifelines
+            if self.received is not None or os.getpid() != pid:  # a fork has no stages to stop
+                os._exit(128 + number)  # each stage exits when its lifeline pipe closes
             self.received = number
-            wind_down()
+            shut_down()
 
         self._previous = {n: signal.signal(n, handle) for n in (signal.SIGINT, signal.SIGTERM)}
 

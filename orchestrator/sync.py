@@ -1,4 +1,4 @@
-"""The same API without `await`. The loop runs on a thread of its own, so a notebook's is free."""
+"""The blocking API. Its event loop has a thread of its own, so it also works in a notebook."""
 
 import asyncio
 import atexit
@@ -26,6 +26,8 @@ _END: Any = object()
 def _blocking(
     method: Callable[Concatenate[Orchestrator, P], Awaitable[T]],
 ) -> Callable[Concatenate["SyncOrchestrator", P], T]:
+    """Return the blocking form of one of Orchestrator's methods."""
+
     @wraps(method)
     def call(self: "SyncOrchestrator", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._call(partial(method, self._omni, *args, **kwargs))
@@ -34,7 +36,7 @@ def _blocking(
 
 
 class SyncOrchestrator:
-    """Each call takes the arguments of its namesake on Orchestrator, and any thread may make it."""
+    """Has the methods of Orchestrator, without `await`. Any thread may call them."""
 
     def __init__(self, config: ConfigLike, *, handle_signals: bool = False) -> None:
         self._handle_signals = handle_signals
@@ -56,11 +58,11 @@ class SyncOrchestrator:
             raise RuntimeError("an orchestrator starts only once")
         portal = start_blocking_portal(backend_options={"use_uvloop": True})
         self._portal = self._stack.enter_context(portal)
-        # Left to the collector, the portal would wait for a thread that the interpreter has frozen.
+        # If the garbage collector closed the portal at exit, it would wait for a frozen thread.
         abandon = atexit.register(partial(self.close, 0))
         self._stack.callback(atexit.unregister, abandon)
         try:
-            if self._handle_signals:  # from here, as the loop's thread is not the main one
+            if self._handle_signals:  # only the main thread can, and the loop runs on another
                 self._omni._pipeline.catch_signals(self._portal.call(asyncio.get_running_loop))
                 self._stack.callback(self._omni._pipeline.signals.restore)
             self._call(self._omni.start)
@@ -89,7 +91,7 @@ class SyncOrchestrator:
         return self._omni.signal
 
     def on_failure(self, callback: OnFailure) -> OnFailure:
-        """Each call gets a thread of its own, so that it can use this orchestrator."""
+        """Like Orchestrator's. A plain callback runs on a new thread, so it may call this object."""
 
         def on_a_thread(failure: Failure) -> None:
             threading.Thread(target=callback, args=[failure], daemon=True).start()
@@ -97,15 +99,6 @@ class SyncOrchestrator:
         plain = callable(callback) and not inspect.iscoroutinefunction(callback)
         self._omni.on_failure(on_a_thread if plain else callback)
         return callback
-
-    def scale(self, stage: str, replicas: int, **options: Any) -> None:
-        self._call(partial(self._omni.scale, stage, replicas, **options))
-
-    def restart(self, stage: str, **options: Any) -> None:
-        self._call(partial(self._omni.restart, stage, **options))
-
-    def generate(self, request: Inputs, **options: Any) -> Result:
-        return self._call(partial(self._omni.generate, request, **options))
 
     @contextmanager
     def stream(self, request: Inputs, **options: Any) -> Iterator[Iterator[Event]]:
@@ -120,12 +113,11 @@ class SyncOrchestrator:
         with self._iterating(self._omni.generate_many(items, **options)) as outcomes:
             yield outcomes
 
-    def abort(self, request_id: str) -> bool:
-        return self._call(partial(self._omni.abort, request_id))
-
-    def rpc(self, stage: str, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        return self._call(partial(self._omni.rpc, stage, method, *args, **kwargs))
-
+    generate = _blocking(Orchestrator.generate)
+    abort = _blocking(Orchestrator.abort)
+    scale = _blocking(Orchestrator.scale)
+    restart = _blocking(Orchestrator.restart)
+    rpc = _blocking(Orchestrator.rpc)
     collective_rpc = _blocking(Orchestrator.collective_rpc)
     add_lora = _blocking(Orchestrator.add_lora)
     remove_lora = _blocking(Orchestrator.remove_lora)
@@ -175,7 +167,7 @@ class SyncOrchestrator:
 
 
 async def _off_loop(items: Iterator[T]) -> AsyncIterator[T]:
-    """A user's generator may block, waiting for an outcome that the loop has yet to deliver."""
+    """Iterate on a thread: a user's generator may wait for an outcome that the loop delivers."""
     take = partial(anyio.to_thread.run_sync, next, items, _END, abandon_on_cancel=True)
     while (item := await take()) is not _END:
         yield item

@@ -1,5 +1,4 @@
-"""The queue at the pipeline's entrance, at a stage and in a replica, and how tenants share the
-places behind it."""
+"""The fair queue that admission, each stage pool and each replica's scheduler use."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
@@ -7,16 +6,16 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 Tenant = str | None
-PATIENCE = 16  # turns that a request lets others take before it goes first
+PATIENCE = 16  # pops after which the oldest item goes first, whatever its priority
 
 
 def spare_slots(limit: int) -> int:
-    """Return how many places beyond `limit` are kept for tenants that would be shut out."""
+    """Return how many slots beyond `limit` are kept for tenants that would be shut out."""
     return max(1, limit // 4) if limit > 1 else 0
 
 
 class TenantShares:
-    """Counts the places that each tenant holds."""
+    """Counts the slots that each tenant holds."""
 
     def __init__(self) -> None:
         self.held: dict[Tenant, int] = {}
@@ -34,12 +33,12 @@ class TenantShares:
             del self.held[tenant]
 
     def gets_spare(self, tenant: Tenant, limit: int, spare: int | None = None) -> bool:
-        """Return whether a tenant may take one of `spare` places once `limit` are taken.
+        """Return whether a tenant may take one of `spare` slots once `limit` are taken.
 
-        The tenant must stay within an equal share of `limit`. It must also hold fewer places than
+        The tenant must stay within an equal share of `limit`. It must also hold fewer slots than
         are still spare, so that a second large tenant leaves some for a third."""
         if (held := self.held.get(tenant, 0)) == self.total:
-            return False  # it has no rival
+            return False  # no other tenant holds a slot
         spare = spare_slots(limit) if spare is None else spare
         tenants = len(self.held) + (held == 0)
         within_share = (held + 1) * tenants <= limit
@@ -47,82 +46,84 @@ class TenantShares:
 
 
 class FairQueue(Generic[T]):
-    """A queue. The highest priority goes first. Within a priority, the tenant that holds the
-    fewest of `shares` goes first, and a tenant's own items keep their order. So that no priority
-    starves, the oldest item goes after every PATIENCE turns. Ids rise with arrival."""
+    """A priority queue that is fair to tenants. The highest priority goes first.
+
+    Within a priority, the tenant that holds the fewest of `shares` goes first, and a tenant's own
+    items keep their order. So that no priority starves, the oldest item goes after every PATIENCE
+    pops. An item's id must rise with its arrival."""
 
     def __init__(self, shares: TenantShares | None = None) -> None:
         self._held = (shares or TenantShares()).held
-        self._ranks: dict[int, OrderedDict[Tenant, OrderedDict[int, T]]] = {}
+        self._by_priority: dict[int, OrderedDict[Tenant, OrderedDict[int, T]]] = {}
         self._passed = 0
-        self.size = 0  # to read on a request's path, where `len` costs a call
+        self.size = 0  # the same as `len`, but cheaper to read on a request's path
 
     def __len__(self) -> int:
         return self.size
 
     def __iter__(self) -> Iterator[T]:
         """Yield the items, those of a higher priority first."""
-        for priority in sorted(self._ranks, reverse=True):
-            for queue in self._ranks[priority].values():
+        for priority in sorted(self._by_priority, reverse=True):
+            for queue in self._by_priority[priority].values():
                 yield from queue.values()
 
     def add(
         self, id: int, item: T, priority: int, tenant: Tenant = None, *, front: bool = False
     ) -> None:
-        if (rank := self._ranks.get(priority)) is None:
-            rank = self._ranks[priority] = OrderedDict()
-        if (queue := rank.get(tenant)) is None:
-            queue = rank[tenant] = OrderedDict()
+        if (tenants := self._by_priority.get(priority)) is None:
+            tenants = self._by_priority[priority] = OrderedDict()
+        if (queue := tenants.get(tenant)) is None:
+            queue = tenants[tenant] = OrderedDict()
         self.size += id not in queue
         queue[id] = item
         if front:
             queue.move_to_end(id, last=False)
-            rank.move_to_end(tenant, last=False)
+            tenants.move_to_end(tenant, last=False)
 
     def discard(self, id: int, priority: int, tenant: Tenant = None) -> None:
-        rank = self._ranks.get(priority)
-        if rank and (queue := rank.get(tenant)) and id in queue:
+        tenants = self._by_priority.get(priority)
+        if tenants and (queue := tenants.get(tenant)) and id in queue:
             del queue[id]
             self.size -= 1
             if not queue:
                 self._drop(priority, tenant)
 
     def first(self) -> T:
-        priority, tenant = self._turn()
-        return next(iter(self._ranks[priority][tenant].values()))
+        priority, tenant = self._next_source()
+        return next(iter(self._by_priority[priority][tenant].values()))
 
     def pop(self) -> T:
-        priority, tenant = self._turn()
-        self._passed = (self._passed + 1) % (PATIENCE + 1) if len(self._ranks) > 1 else 0
-        rank = self._ranks[priority]
-        _, item = rank[tenant].popitem(False)
+        priority, tenant = self._next_source()
+        self._passed = (self._passed + 1) % (PATIENCE + 1) if len(self._by_priority) > 1 else 0
+        tenants = self._by_priority[priority]
+        _, item = tenants[tenant].popitem(False)
         self.size -= 1
-        if rank[tenant]:
-            rank.move_to_end(tenant)  # tenants that hold equally many take turns
+        if tenants[tenant]:
+            tenants.move_to_end(tenant)  # tenants that hold equally many take turns
         else:
             self._drop(priority, tenant)
         return item
 
     def pop_all(self) -> Iterable[T]:
         """Remove all items, and return them in the order of `pop`."""
-        if len(self._ranks) != 1 or len(next(iter(self._ranks.values()))) != 1:
+        if len(self._by_priority) != 1 or len(next(iter(self._by_priority.values()))) != 1:
             return [self.pop() for _ in range(self.size)]
         self.size = self._passed = 0
-        return self._ranks.popitem()[1].popitem()[1].values()
+        return self._by_priority.popitem()[1].popitem()[1].values()
 
     def _drop(self, priority: int, tenant: Tenant) -> None:
-        del self._ranks[priority][tenant]
-        if not self._ranks[priority]:
-            del self._ranks[priority]
+        del self._by_priority[priority][tenant]
+        if not self._by_priority[priority]:
+            del self._by_priority[priority]
 
-    def _turn(self) -> tuple[int, Tenant]:
-        ranks = self._ranks
-        priority = max(ranks) if self._passed < PATIENCE else min(ranks, key=self._first_id)
-        for tenant in (rank := ranks[priority]):
-            # This ends the search early: few tenants hold a place, however many wait.
-            if tenant not in self._held or len(rank) == 1:
+    def _next_source(self) -> tuple[int, Tenant]:
+        levels = self._by_priority
+        priority = max(levels) if self._passed < PATIENCE else min(levels, key=self._first_id)
+        for tenant in (tenants := levels[priority]):
+            # This ends the search early: few tenants hold a slot, however many wait.
+            if tenant not in self._held or len(tenants) == 1:
                 return priority, tenant
-        return priority, min(rank, key=self._held.__getitem__)
+        return priority, min(tenants, key=self._held.__getitem__)
 
     def _first_id(self, priority: int) -> int:
-        return next(iter(next(iter(self._ranks[priority].values()))))
+        return next(iter(next(iter(self._by_priority[priority].values()))))

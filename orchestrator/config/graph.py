@@ -1,4 +1,4 @@
-"""Which stage feeds which, and what a stage's inputs are once those before it have ended."""
+"""The pipeline's graph: which stage reads from which, and how a stage's inputs are gathered."""
 
 from collections.abc import Collection, Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
@@ -11,12 +11,14 @@ from .references import ABSENT, REQUEST, Reference, follow, is_empty, parse
 
 
 class Wire(NamedTuple):
+    """One input of a stage: its parsed sources, in order of preference, and its edge."""
+
     references: list[Reference]
     edge: Edge
 
 
 class StreamedInput(NamedTuple):
-    """A stage's streamed input."""
+    """The one input of a stage that arrives as a stream."""
 
     input: str
     reference: Reference
@@ -24,10 +26,15 @@ class StreamedInput(NamedTuple):
 
 
 class Graph:
+    """The edges and conditions of a pipeline, checked and indexed by stage.
+
+    `before` and `after` are a stage's direct neighbours. `awaited` are the stages that must end
+    before it starts, which the producer of its stream need not. `consumers` read its stream."""
+
     def __init__(self, stages: Mapping[str, StageOptions], keys: Iterable[str] = ()) -> None:
-        """For a part of a pipeline, `keys` are those of the whole."""
-        self.keys = frozenset(keys) | _keys(stages)  # that its sources name, at any depth
-        # None for a stage that gets all the request's inputs.
+        """For a subgraph, `keys` are those of the whole pipeline."""
+        self.keys = frozenset(keys) | _keys(stages)  # those that any source names, at any depth
+        # A stage's wiring is None if it gets all the request's inputs.
         self.wiring = {name: _wiring(name, stages, self.keys) for name in stages}
         self.conditions = {name: _conditions(name, stages, self.keys) for name in stages}
         self.streamed = {
@@ -36,7 +43,6 @@ class Graph:
         self.mapped = {s for s in stages if any(edge.each for edge in stages[s].edges.values())}
         self.before = {name: _origins(self._references(name)) for name in stages}
         self.after = {name: [s for s in stages if name in self.before[s]] for name in stages}
-        # Those that must have ended, which the producer of its stream need not.
         self.awaited = {name: _origins(self._references(name, streams=False)) for name in stages}
         self.consumers = {
             name: [s for s, each in self.streamed.items() if each.reference.origin == name]
@@ -48,11 +54,11 @@ class Graph:
         except CycleError as error:
             raise ConfigError(f"stages: they form a cycle: {' -> '.join(error.args[1])}") from None
         self._check_streams_can_end()
-        self._later = {
+        self._from_stages = {
             stage: [k for k, wire in (wiring or {}).items() if _origins(wire.references)]
             for stage, wiring in self.wiring.items()
         }
-        self._remade = {
+        self._transformed = {
             stage: [k for k, edge in stages[stage].edges.items() if edge.each or edge.transform]
             for stage in stages
         }
@@ -65,10 +71,9 @@ class Graph:
         sources = (reference for wire in seeds for reference in wire.references)
         self.seed_inputs = {"seed", *(r.path[0] for r in sources if r.origin == REQUEST)}
         paths = [r.path for name in stages for r in self._references(name) if r.origin == REQUEST]
-        # The request's inputs that an edge or a condition reads, and whether any reads into one.
+        # The request's inputs that an edge or a condition reads.
         self.named_inputs = {path[0] for path in paths}
-        self.reads_parts = any(len(path) > 1 for path in paths)
-        # All that it may have; None if a stage takes them all.
+        # The only inputs that a request may have, or None if a stage takes them all.
         self.request_inputs = None if None in self.wiring.values() else self.named_inputs
 
     def _references(self, stage: str, streams: bool = True) -> list[Reference]:
@@ -99,7 +104,8 @@ class Graph:
         return StreamedInput(name, reference, edge)
 
     def _check_streams_can_end(self) -> None:
-        """Stages that streams join run side by side, and one that waits holds the others back."""
+        """Refuse a deadlock. Stages that streams join run as one group, so no group may wait,
+        directly or through others, for one of its own stages to end."""
         head: dict[str, str] = {}
         waits: dict[str, dict[str, tuple[str, str]]] = {}
         for name in self.order:
@@ -119,6 +125,7 @@ class Graph:
             ) from None
 
     def needed_for(self, outputs: Iterable[str]) -> set[str]:
+        """Return `outputs`, and all the stages that they depend on."""
         needed = set(outputs)
         for name in reversed(self.order):
             if name in needed:
@@ -126,15 +133,15 @@ class Graph:
         return needed
 
     def is_cut_off(self, stage: str, skipped: Collection[str]) -> bool:
-        """Whether it has an input whose every source was skipped."""
+        """Return whether a stage needs an input whose every source was skipped."""
         return any(
             not wire.edge.optional and all(r.origin in skipped for r in wire.references)
             for wire in (self.wiring[stage] or {}).values()
         )
 
     def inputs(self, stage: str, values: Mapping[str, Any]) -> dict[str, Any]:
-        """All but a streamed one. Each is the first of its sources that exists and is not empty;
-        failing that, the first that exists."""
+        """Return a stage's inputs, except a streamed one. Each is the first of its sources that
+        exists and is not empty, or else the first that exists."""
         if (wiring := self.wiring[stage]) is None:
             return {**values[REQUEST]}
         inputs: dict[str, Any] = {}
@@ -148,11 +155,11 @@ class Graph:
         return inputs
 
     def foreseen(self, stage: str, request: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        """Before any stage has run: the inputs known already, and the names of those to come."""
+        """Return the inputs that are known before any stage runs, and the names of the others."""
         known = self.inputs(stage, {REQUEST: request})
-        later = self._later[stage]
-        if self._remade[stage]:
-            later = later + [name for name in self._remade[stage] if name in known]
+        later = self._from_stages[stage]
+        if self._transformed[stage]:
+            later = later + [name for name in self._transformed[stage] if name in known]
         for name in later:
             known.pop(name, None)
         return known, later
@@ -182,7 +189,7 @@ def _wiring(
                 raise ConfigError("there is no source")
             references = []
             for source in edge.sources:
-                # The stage's signature vouches for an input that has its parameter's name.
+                # An input named as its parameter is no misspelling: the signature has that name.
                 known = None if source == f"{REQUEST}.{name}" else keys
                 references.append(parse(source, stages)._replace(reader=stage, known=known))
             wiring[name] = Wire(references, edge)

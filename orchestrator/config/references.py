@@ -1,4 +1,4 @@
-"""A source, as a config names it, and the value that it stands for."""
+"""Parses the sources that a config names, such as `writer.text`, and looks up their values."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -14,13 +14,13 @@ ABSENT = object()
 
 
 class Reference(NamedTuple):
-    """`writer.text`, `request.prompt`, or deeper: `painter.images.0`, `split.value.title`."""
+    """A parsed source: a stage or the request, and a path into its value."""
 
     origin: str
     path: tuple[str, ...]
     gathers: bool = False  # its stage has `each`, so the path is followed in each item's output
     reader: str = ""  # the stage whose input or condition it is
-    # The keys that the config reads, which are no misspellings of this one. None: check nothing.
+    # The keys that the config reads, none of which counts as a misspelling. None skips the check.
     known: frozenset[str] | None = None
 
 
@@ -38,7 +38,7 @@ def parse(text: str, stages: Mapping[str, StageOptions]) -> Reference:
 
 
 def follow(reference: Reference, values: Mapping[str, Any]) -> Any:
-    """`values` has the request's inputs and the finished stages' outputs."""
+    """Return a source's value, or ABSENT. `values` has the request's inputs and the outputs."""
     value = values.get(reference.origin, ABSENT)
     if reference.gathers and isinstance(value, list):
         return [part_of(output, reference.path, None, reference) for output in value]

@@ -1,8 +1,8 @@
-"""Cuts text into sentences as it arrives. How it was divided on arrival makes no difference."""
+"""Cuts streamed text into sentences. The result does not depend on how the text was chunked."""
 
 import re
 
-MAX_CHARACTERS = 1000  # text with no end in sight is cut at a space
+MAX_CHARACTERS = 1000  # a longer sentence is cut at a space
 _CLOSERS = "\"')\\]*_\u201d\u2019\u00bb\u300d\u300f\uff09"
 _STOPS = ".!?\u2026\u061f\u0964"
 _WIDE_STOPS = "\u3002\uff01\uff1f"  # no space follows these
@@ -17,6 +17,8 @@ _NO_END = re.compile(
 
 
 class Sentences:
+    """Takes text with `add`, which returns the sentences that are complete so far."""
+
     def __init__(self) -> None:
         self._text = ""
 
@@ -35,7 +37,7 @@ class Sentences:
 
 def _first_end(text: str) -> int | None:
     for match in _END.finditer(text):
-        # A stop is known for one only once the next word has begun: `"Stop!" she said`.
+        # Only the next word shows whether a stop ends the sentence: `"Stop!" she said`.
         goes_on = match["next"] and (match["next"].islower() or _NO_END.search(text[: match.end()]))
         if not goes_on:
             return match.end()
