@@ -20,7 +20,7 @@ ON_GPU := PYTHONPATH="$(CURDIR)/$(dir $(GPU_PACKAGE))$${PYTHONPATH:+:$$PYTHONPAT
 # The most important first. Of the files outside tests/gpu, only the tests that take `device` run.
 GPU_TESTS := $(addprefix tests/gpu/test_,equal_stock.py control.py speedups.py) \
 	$(addprefix tests/workers/diffusion/load/test_,loading.py quantize.py) \
-	$(addprefix tests/gpu/test_,quantize.py ranks.py) tests/workers/diffusion/test_speedups.py
+	$(addprefix tests/gpu/test_,quantize.py ranks.py) tests/workers/diffusion/accelerate/test_speedups.py
 
 .PHONY: run test docs lint bytecode test-system test-gpu bench bench-gpu bench-peers chaos gpu-package
 

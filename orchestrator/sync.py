@@ -16,7 +16,7 @@ from ..transport.errors import Aborted
 from .config.arguments import optional_seconds
 from .config.loading import ConfigLike
 from .orchestrator import OnFailure, Orchestrator
-from .results import Event, Failure, Inputs, Outcome, ReplicaHealth, Request, Result
+from .results import Event, Failure, Inputs, Outcome, ReplicaHealth, Request
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -91,7 +91,7 @@ class SyncOrchestrator:
         return self._omni.signal
 
     def on_failure(self, callback: OnFailure) -> OnFailure:
-        """Like Orchestrator's. A plain callback runs on a new thread, so it may call this object."""
+        """A plain callback runs on a new thread, so that it can call this orchestrator."""
 
         def on_a_thread(failure: Failure) -> None:
             threading.Thread(target=callback, args=[failure], daemon=True).start()

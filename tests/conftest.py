@@ -1,3 +1,5 @@
+"""Settings and fixtures that all tests share."""
+
 import logging
 import os
 import sys

@@ -1,3 +1,5 @@
+"""What the installed package offers, and that its manual covers all of it."""
+
 import re
 import shutil
 import subprocess
@@ -9,8 +11,31 @@ import pytest
 from PIL import Image
 
 import omnistage
+from omnistage import plugin
 from tests.support import ROOT
 from training.pixel_check import read
+
+# Programs are written against these names. To remove one, put an upgrade step in CHANGELOG.md.
+PUBLIC = {
+    omnistage: """
+        Orchestrator SyncOrchestrator Request Result Audio WorkerExtension rpc_method
+        DiffusionOutput FunctionOutput OpenAIOutput TaskOutput TextOutput Trajectory Usage
+        Chunk ItemDone Preview Progress StageDone StageStats TextDelta
+        Failure Lora PipelineSwap Rank ReplicaHealth SleepAck WeightUpdate
+        OmniError Aborted ConfigError DeadlineExceeded InvalidRequest Overloaded
+        StageAsleep StageDied StageError
+    """,
+    plugin: """
+        StageOptions ModelOptions Count Seed MediaOutput Ready Signature convert as_seen
+        Engine Job Inlet Limits Need require_finite
+        ModelEngine LOADING weight_bytes Decoder Context Reading Detokenizer Turns
+    """,
+}
+METHODS = """
+    start close kill signal generate stream generate_many abort health on_failure scale restart
+    rpc collective_rpc add_lora remove_lora pin_lora list_loras sleep wake_up update_weights
+    swap_pipeline start_profile stop_profile start_timeline stop_timeline
+"""
 
 
 def test_importing_and_checking_a_config_loads_no_model_library():
@@ -21,9 +46,26 @@ def test_importing_and_checking_a_config_loads_no_model_library():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
-def test_every_public_name_is_documented():
-    manual = (ROOT / "docs/python-api.md").read_text()
-    assert [name for name in omnistage.__all__ if not re.search(rf"\b{name}\b", manual)] == []
+@pytest.mark.parametrize("module", PUBLIC)
+def test_these_names_are_public_and_each_is_documented(module):
+    names = PUBLIC[module].split()
+    assert sorted(module.__all__) == sorted(names) and all(hasattr(module, n) for n in names)
+    pages = ["python-api"] if module is omnistage else ["stages", "omni"]
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
+    assert [name for name in names if not re.search(rf"\b{name}\b", manual)] == []
+
+
+@pytest.mark.parametrize("kind", [omnistage.Orchestrator, omnistage.SyncOrchestrator])
+def test_an_orchestrator_is_one_class_with_these_methods(kind):
+    assert kind.__bases__ == (object,)
+    assert {name for name in vars(kind) if name[0] != "_"} - {"concurrency"} == {*METHODS.split()}
+
+
+def test_the_manual_and_the_shipped_code_import_only_public_modules():
+    files = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.py")]
+    text = "".join(file.read_text() for file in [*files, *ROOT.glob("stage_configs/**/*.py")])
+    imported = set(re.findall(r"^\s*(?:from|import) (omnistage(?:\.\w+)?)", text, re.MULTILINE))
+    assert {"omnistage"} < imported <= {"omnistage", "omnistage.plugin", "omnistage.stage_configs"}
 
 
 def test_every_option_is_documented():

@@ -1,3 +1,5 @@
+"""The API for requests: generate, stream, generate_many and abort."""
+
 import asyncio
 import itertools
 from concurrent.futures import ThreadPoolExecutor
@@ -174,7 +176,7 @@ async def test_stages_load_side_by_side_and_overlap_across_requests(tmp_path):
         assert (await held)["y"].value == 2
 
 
-async def test_generate_many_reads_lazily_and_yields_errors_in_their_place(diamond):
+async def test_generate_many_reads_lazily_and_yields_errors_as_outcomes(diamond):
     read = itertools.count()
 
     def requests():
@@ -246,7 +248,7 @@ def test_any_asyncio_loop_works(run):
         assert pool.submit(run, main()).result() == "hi"
 
 
-async def test_an_accepted_request_vouches_only_for_its_like():
+async def test_every_request_is_checked_and_gets_its_own_copy_of_the_defaults():
     async with Orchestrator(one("join", defaults={"right": "r"})) as omni:
         for _ in range(2):
             result = await omni.generate({"left": "l"})

@@ -1,3 +1,5 @@
+"""Closing drains and aborts requests, and leaves no process behind."""
+
 import asyncio
 import os
 import signal
@@ -113,10 +115,10 @@ def streaming(tmp_path_factory):
 @pytest.mark.parametrize("script", [ASYNC, SYNC], ids=["async", "sync"])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_during_a_stream_drains_and_then_ends_it_with_an_error(streaming, script, number):
-    process = streaming(script, drain_timeout=0.3)
+    process = streaming(script, drain_timeout=0.1)
     process.send_signal(number)
     notice, error = process.communicate(timeout=60)[0].splitlines()
-    assert "have 0.3 s to end" in notice and process.returncode == 0
+    assert "have 0.1 s to end" in notice and process.returncode == 0
     assert error == f"the orchestrator was closed by {number.name} {number.value}"
 
 

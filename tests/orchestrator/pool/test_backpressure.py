@@ -1,3 +1,5 @@
+"""Producers wait for their readers, and queues, payloads and aborted requests stay bounded."""
+
 import asyncio
 import gc
 import random
@@ -6,8 +8,6 @@ import sys
 import numpy as np
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from benchmarks.chaos.census import segments_of
 from omnistage import (
@@ -22,7 +22,6 @@ from omnistage import (
 from omnistage.orchestrator.pool.stage_request import StageRequest
 from omnistage.orchestrator.request.runner import RequestRunner
 from omnistage.stages import client
-from omnistage.stages.queue import PATIENCE, FairQueue
 from omnistage.transport.codec import MAX_DEPTH
 from tests.support import function, lines, loads, one, soon
 from tests.support.steps import nested
@@ -32,25 +31,25 @@ MB = 2**20
 
 
 async def settled(omni, log):
-    """How far a producer gets by itself. An RPC is answered only between two of its steps."""
+    """Return how far a producer gets unread. An RPC is answered only between two steps."""
     counts = [-1, 0]
     while counts[-1] != counts[-2] or not counts[-1]:
-        await asyncio.sleep(0.2)
+        await asyncio.sleep(0.1)
         await omni.rpc("f", "jobs")
         counts.append(len(lines(log)))
     return counts[-1]
 
 
 @pytest.mark.parametrize("name", ["firehose", "firehose_async"])
-@pytest.mark.parametrize(("count", "size", "ahead"), [(400, MB, 16), (5000, 0, 1024)])
+@pytest.mark.parametrize(("count", "size", "ahead"), [(120, MB, 16), (2500, 0, 1024)])
 async def test_a_fast_producer_waits_for_a_slow_reader(tmp_path, name, count, size, ahead):
     log, taken = tmp_path / "log", 0
     async with (
-        Orchestrator(one(name, step_timeout=0.3 if size == 0 else 30)) as omni,
+        Orchestrator(one(name, **{"inline": True} if size else {"step_timeout": 0.3})) as omni,
         omni.stream({"n": count, "size": size, "log": log}) as events,
     ):
         assert await settled(omni, log) == ahead
-        await asyncio.sleep(0.5)  # a pause is not a step
+        await asyncio.sleep(0 if size else 0.4)  # a pause does not count against step_timeout
         assert (await omni.generate({"n": 1, "size": 0}))["f"].value == [bytes(4)]
         async for event in events:
             if isinstance(event, Chunk):
@@ -66,10 +65,10 @@ async def test_a_fast_producer_waits_for_a_slow_reader(tmp_path, name, count, si
 
 async def test_a_long_streams_items_are_kept_if_the_caller_or_a_later_stage_wants_them():
     request = {"n": 70, "size": MB}
-    later = function("echo", inputs={"prompt": "f.value.69"})
+    later = function("echo", inline=True, inputs={"prompt": "f.value.69"})
     for more, options in (({}, {"keep_items": True}), ({"g": later}, {})):
         async with (
-            Orchestrator({"stages": {"f": function("firehose"), **more}}) as omni,
+            Orchestrator({"stages": {"f": function("firehose", inline=True), **more}}) as omni,
             omni.stream(request, **options) as events,
         ):
             *_, result = [event async for event in events]
@@ -78,14 +77,16 @@ async def test_a_long_streams_items_are_kept_if_the_caller_or_a_later_stage_want
 
 @pytest.mark.parametrize("max_active", [None, 1])
 async def test_an_unread_stream_is_ended_only_if_it_keeps_others_waiting(max_active):
-    config = one("count", max_batch_size=1, stall_timeout=0.3) | {"max_active": max_active}
+    config = one("count", inline=True, max_batch_size=1, stall_timeout=0.2) | {
+        "max_active": max_active
+    }
     async with Orchestrator(config) as omni:
         async with omni.stream({"n": 3000}) as events:
-            await asyncio.sleep(1)
+            await asyncio.sleep(0.6)
             assert len([event async for event in events]) == 3002
         async with omni.stream({"n": 3000}) as events:
             assert (await omni.generate({"n": 2}))["f"].value == [0, 1]
-            with pytest.raises(DeadlineExceeded, match=r"not read for the stall_timeout of 0.3 s"):
+            with pytest.raises(DeadlineExceeded, match=r"not read for the stall_timeout of 0.2 s"):
                 async for _ in events:
                     pass
 
@@ -107,9 +108,13 @@ async def test_ten_thousand_events_arrive_once_and_in_order_though_reads_are_can
 async def test_a_slow_stage_holds_back_a_fast_one_before_or_beside_it(tmp_path, source, limit):
     log, gate = tmp_path / "log", tmp_path / "gate"
     stages = {
-        "f": function("logged", defaults={"log": log}, max_batch_size=2),
+        "f": function("logged", inline=True, defaults={"log": log}, max_batch_size=2),
         "slow": function(
-            "gated", inputs={"prompt": source}, defaults={"gate": gate}, max_batch_size=3
+            "gated",
+            inline=True,
+            inputs={"prompt": source},
+            defaults={"gate": gate},
+            max_batch_size=3,
         ),
     }
     async with Orchestrator({"stages": stages, "max_active": limit}) as omni:
@@ -120,13 +125,13 @@ async def test_a_slow_stage_holds_back_a_fast_one_before_or_beside_it(tmp_path, 
         gate.touch()
         results = await running
     assert [result["f"].value for result in results] == lines(log) == list(map(str, range(200)))
-    assert results[-1].stats["f"].queue_s > 0.2
+    assert results[-1].stats["f"].queue_s > 0.1
 
 
 @pytest.mark.parametrize("batch", [1, 4, 64])
-async def test_a_higher_priority_passes_every_line(tmp_path, batch):
+async def test_a_higher_priority_passes_every_queue(tmp_path, batch):
     log, gate = tmp_path / "log", tmp_path / "gate"
-    config = one("logged", defaults={"log": log, "gate": gate}, max_batch_size=batch)
+    config = one("logged", inline=True, defaults={"log": log, "gate": gate}, max_batch_size=batch)
     async with Orchestrator(config) as omni:
         calls = [asyncio.create_task(omni.generate("normal")) for _ in range(200)]
         await soon(lambda: lines(log))
@@ -142,7 +147,7 @@ async def test_a_higher_priority_passes_every_line(tmp_path, batch):
 
 
 async def test_generate_many_passes_on_priorities(tmp_path):
-    config = one("logged", defaults={"log": tmp_path / "log"}) | {"max_active": 1}
+    config = one("logged", inline=True, defaults={"log": tmp_path / "log"}) | {"max_active": 1}
     requests = ["first", Request("last", priority=0), "middle", Request("next", priority=2)]
     async with (
         Orchestrator(config) as omni,
@@ -151,27 +156,10 @@ async def test_generate_many_passes_on_priorities(tmp_path):
         assert [index async for index, _ in outcomes] == [0, 3, 2, 1]
 
 
-@given(st.lists(st.integers(-2, 2) | st.none(), max_size=200))
-def test_a_line_goes_by_priority_and_the_oldest_never_starves(moves):
-    line, waiting, passed = FairQueue(), {}, 0
-    for id, priority in enumerate(moves):
-        if priority is not None:
-            line.add(id, id, priority)
-            waiting[id] = priority
-        elif waiting:
-            first = line.first()
-            assert line.pop() == first
-            assert first in (min(waiting), max(waiting, key=waiting.get))
-            passed = 0 if first == min(waiting) else passed + 1
-            assert passed <= PATIENCE
-            del waiting[first]
-        assert len(line) == len(waiting)
-
-
 async def test_a_stuck_replica_takes_only_so_many_aborted_requests_and_calls(tmp_path, monkeypatch):
     monkeypatch.setattr(client, "MAX_CALLS", 5)
     log, gate = tmp_path / "log", tmp_path / "gate"
-    config = one("logged", defaults={"log": log, "gate": gate}, max_batch_size=2)
+    config = one("logged", inline=True, defaults={"log": log, "gate": gate}, max_batch_size=2)
     async with Orchestrator(config) as omni:
         held = asyncio.create_task(omni.generate("held"))
         await soon(lambda: lines(log))

@@ -7,8 +7,8 @@ import pytest
 from omnistage import DeadlineExceeded, ItemDone, Orchestrator, Result
 from omnistage.orchestrator.control.change import Change
 from omnistage.orchestrator.pool import backlog
-from omnistage.orchestrator.request import map as spread
-from omnistage.orchestrator.request import streams as stream
+from omnistage.orchestrator.request import map as map_node
+from omnistage.orchestrator.request import streams
 from omnistage.transport.codec import Codec
 from tests.support import lines, loads, soon
 from tests.support.inline import chunks, each, step
@@ -22,7 +22,7 @@ async def at_rest(omni, stage):
 
 
 async def crossed_readers(tmp_path, **source):
-    """Run two requests such that each holds one reader's only place and waits for the other's."""
+    """Run two requests such that each holds one reader's only slot and waits for the other's."""
     stages = {
         "source": step("numbers", **source),
         "singles": step("length", inputs=chunks("source"), max_batch_size=1),
@@ -43,13 +43,13 @@ async def test_two_requests_that_each_hold_one_reader_both_finish(tmp_path):
 
 
 async def test_beyond_the_buffer_one_of_them_gives_way(tmp_path, monkeypatch):
-    monkeypatch.setattr(stream, "MAX_BUFFERED_BYTES", 2**14)
+    monkeypatch.setattr(streams, "MAX_BUFFERED_BYTES", 2**14)
     outcomes = await crossed_readers(tmp_path, stall_timeout=0.5)
     (error,) = (outcome for outcome in outcomes if not isinstance(outcome, Result))
     assert "stall_timeout" in str(error)
 
 
-async def test_an_unread_stream_gives_up_its_place_beside_one_that_is_read():
+async def test_an_unread_stream_gives_up_its_slot_beside_one_that_is_read():
     async def read(events):
         async for _ in events:
             pass
@@ -110,7 +110,7 @@ def items_for_a_reader(log, **options):
 
 
 async def test_items_wait_for_a_caller_that_does_not_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(spread, "STREAM_WINDOW", 10 * 2**10)
+    monkeypatch.setattr(map_node, "STREAM_WINDOW", 10 * 2**10)
     async with (
         Orchestrator(items_for_a_reader(tmp_path / "log")) as omni,
         omni.stream({"sizes": [1] * 100}) as events,
@@ -121,8 +121,8 @@ async def test_items_wait_for_a_caller_that_does_not_read(tmp_path, monkeypatch)
     assert sum(isinstance(event, ItemDone) for event in seen) == seen[-1]["count"].value == 100
 
 
-async def test_unread_items_give_up_their_readers_place(tmp_path, monkeypatch):
-    monkeypatch.setattr(spread, "STREAM_WINDOW", 10 * 2**10)
+async def test_unread_items_give_up_their_readers_slot(tmp_path, monkeypatch):
+    monkeypatch.setattr(map_node, "STREAM_WINDOW", 10 * 2**10)
     async with (
         Orchestrator(items_for_a_reader(tmp_path / "log", stall_timeout=0.2)) as omni,
         omni.stream({"sizes": [1] * 100}) as events,

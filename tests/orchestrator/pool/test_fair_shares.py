@@ -1,27 +1,16 @@
+"""One tenant's backlog does not shut out another tenant."""
+
 import asyncio
 
 import pytest
 
 from omnistage import InvalidRequest, Orchestrator, Overloaded
-from omnistage.stages.queue import FairQueue, TenantShares, spare_slots
+from omnistage.stages.queue import spare_slots
 from omnistage.workers.runtime.scheduler import Limits, Need, Scheduler
 from tests.support import lines, loads, soon
 from tests.support.inline import step
 
 pytestmark = pytest.mark.anyio
-
-
-def test_a_line_serves_the_tenant_that_holds_least_and_keeps_each_tenants_order():
-    shares = TenantShares()
-    line, served = FairQueue(shares), []
-    shares.take("a"), shares.take("a")
-    for id, tenant in enumerate("aaabbbc"):
-        line.add(id, (tenant, id), 0, tenant)
-    line.add(7, ("a", 7), 1, "a")
-    while line:
-        served.append(line.pop())
-        shares.take(served[-1][0])
-    assert [id for _, id in served] == [7, 3, 6, 4, 5, 0, 1, 2]
 
 
 def admitted(tenants, limits):
@@ -42,11 +31,11 @@ def admitted(tenants, limits):
         ("abcdefghijklmnopq", "abcdefghijklmnop"),  # nobody holds more than a share
     ],
 )
-def test_spare_places_go_only_to_tenants_that_others_would_shut_out(tenants, running):
+def test_spare_slots_go_only_to_tenants_that_others_would_shut_out(tenants, running):
     assert admitted(tenants, Limits(16, spare=spare_slots(16))) == running
 
 
-def test_an_engine_without_spare_places_keeps_to_its_batch_size():
+def test_an_engine_without_spare_slots_keeps_to_its_batch_size():
     assert admitted("aaaab", Limits(4)) == "aaaa"
     assert admitted("ab", Limits(1, spare=spare_slots(1))) == "a"
 

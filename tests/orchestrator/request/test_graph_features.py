@@ -1,7 +1,7 @@
+"""Transforms, conditions, maps and wanted outputs."""
+
 import json
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -206,20 +206,16 @@ def test_a_wrong_edge_or_condition_is_refused_at_the_start(options, message):
     assert message in str(caught.value)
 
 
-def test_the_command_line_draws_edges_saves_items_and_runs_only_what_is_wanted(tmp_path):
-    def cli(*arguments):
-        command = [sys.executable, "-m", "omnistage", *arguments]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-
+def test_the_command_line_draws_edges_saves_items_and_runs_only_what_is_wanted(tmp_path, cli):
     edge = {"from": "request.prompt", "each": f"{os.path.relpath(EDGE_STEPS, tmp_path)}:words"}
     stages = {
-        "loud": step("upper", inputs={"text": edge}, when="request.prompt"),
-        "other": step("echo", inputs={"value": "request.prompt"}),
+        "loud": step("upper", inline=True, inputs={"text": edge}, when="request.prompt"),
+        "other": step("echo", inline=True, inputs={"value": "request.prompt"}),
     }
     (tmp_path / "p.yaml").write_text(json.dumps({"stages": stages}))
-    drawn = cli("check", "p.yaml").stdout
+    drawn = cli("check", "p.yaml")
     assert "each of" in drawn and "when request.prompt" in drawn
-    assert "loud: A | B" in cli("run", "p.yaml", "a b", "--want", "loud", "--out", "o").stdout
+    assert "loud: A | B" in cli("run", "p.yaml", "a b", "--want", "loud", "--out", "o")
     saved = json.loads((tmp_path / "o/manifest.jsonl").read_text())["stages"]
     assert [*saved] == ["loud"] and saved["loud"]["items"] == [{"value": "A"}, {"value": "B"}]
-    assert "--want" in cli("run", "p.yaml", "a b", "--out", "o", "--resume").stderr
+    assert "--want" in cli("run", "p.yaml", "a b", "--out", "o", "--resume", status=2)

@@ -1,14 +1,15 @@
 """Streams and maps at model stages."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
 from diffusers import FluxPipeline
 
 from omnistage import InvalidRequest, Progress, SyncOrchestrator
+from omnistage.orchestrator.request import streams
+from omnistage.transport.messages import STREAM_WINDOW
+from omnistage.workers.runtime import outlet
 from tests.support import PAINTER, distance, eventually, lines
 from tests.support import edge_step as step
 from tests.support.text import Stock, save_tiny
@@ -24,26 +25,28 @@ def writer(model, **options):
     return {"type": "text", "model": model, "inline": True, "defaults": defaults, **options}
 
 
-def test_a_model_waits_for_a_slow_reader_and_serves_others_meanwhile(tiny, tmp_path):
+def test_a_model_waits_for_a_slow_reader_and_serves_others_meanwhile(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(outlet, "LEAST_COST", STREAM_WINDOW // 64)  # a window of 64 events
+    monkeypatch.setattr(streams, "MAX_BUFFERED_BYTES", 0)
     log, gate = tmp_path / "log", tmp_path / "gate"
-    reader = step("watch", inputs={"pieces": {"from": "w.text", "stream": "token"}})
+    reader = step("watch", inline=True, inputs={"pieces": {"from": "w.text", "stream": "token"}})
     stages = {"w": writer(tiny), "r": reader}
-    params = {"w": {"max_tokens": 1100}, "r": {"log": str(log), "wait": str(gate)}}
+    params = {"w": {"max_tokens": 100}, "r": {"log": str(log), "wait": str(gate)}}
     omni = SyncOrchestrator({"stages": stages})
     with omni, omni.generate_many(["Hi"], params=params) as outcomes:
         eventually(lambda: lines(log))
         # These take their steps together, so the first would have ended before the second.
-        other = omni.generate("Ho", params={"w": {"max_tokens": 1200}}, outputs=["w"])
+        other = omni.generate("Ho", params={"w": {"max_tokens": 150}}, outputs=["w"])
         assert omni.rpc("w", "jobs") == [1]
         gate.touch()
         ((_, result),) = outcomes
-    assert len(other["w"].token_ids) == 1200 and result["r"].value > 1024
+    assert len(other["w"].token_ids) == 150 and result["r"].value > 64
     assert result["w"].token_ids[:50] == Stock(tiny).greedy("Hi", 50, eos_token_id=None)
 
 
 def test_a_model_runs_on_each_sentence_of_a_stream(tiny):
     edge = {"from": "say.value", "stream": "sentence", "each": True}
-    stages = {"say": step("say"), "w": writer(tiny, inputs={"prompt": edge})}
+    stages = {"say": step("say", inline=True), "w": writer(tiny, inputs={"prompt": edge})}
     with SyncOrchestrator({"stages": stages}) as omni:
         outputs = omni.generate({"parts": ["One fi", "sh. Two", " fish."]}, seed=5)["w"]
     stock = Stock(tiny)
@@ -74,12 +77,11 @@ def test_several_prompts_under_one_id_share_steps_and_no_seed(tmp_path):
     assert distance(result["p"][1].images[1], stock.images[0]) <= 1
 
 
-def test_a_manifest_has_the_tensors_of_outputs_alone(tiny, tmp_path):
+def test_a_manifest_has_the_tensors_of_outputs_alone(tiny, tmp_path, cli):
     asked = {"raw": True, "max_tokens": 2, "logprobs": True}
     stages = {name: writer(tiny, defaults=asked) for name in ("inner", "outer")}
     (tmp_path / "p.yaml").write_text(json.dumps({"stages": stages, "outputs": ["outer"]}))
-    command = [sys.executable, "-m", "omnistage", "run", "p.yaml", "Hi", "--out", "o"]
-    subprocess.run(command, cwd=tmp_path, check=True)
+    cli("run", "p.yaml", "Hi", "--out", "o")
     record = json.loads((tmp_path / "o/manifest.jsonl").read_text())
     inner, outer = record["stages"]["inner"], record["stages"]["outer"]
     assert record["files"] == [outer["logprobs"]] and inner["text"] == outer["text"]

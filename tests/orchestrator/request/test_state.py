@@ -51,7 +51,11 @@ def configs(draw):
         reject()
 
 
-SUBSCRIPTIONS = [None, Subscription([f"s{i}" for i in range(5)]), Subscription(["s0"], observing=True)]
+SUBSCRIPTIONS = [
+    None,
+    Subscription([f"s{i}" for i in range(5)]),
+    Subscription(["s0"], observing=True),
+]
 
 
 @dataclass

@@ -1,8 +1,8 @@
+"""Streams between stages: how they are cut, paced, ended and retried."""
+
 import time
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from omnistage import (
     Aborted,
@@ -16,65 +16,38 @@ from omnistage import (
     StageError,
     SyncOrchestrator,
 )
-from omnistage.orchestrator.request import streams as stream
-from omnistage.orchestrator.request.sentences import MAX_CHARACTERS, Sentences
-from tests.support import EDGE_STEPS, eventually, lines, together
-from tests.support import edge_step as step
+from omnistage.orchestrator.request import streams
+from tests.support import EDGE_STEPS, edge_step, eventually, lines, together
 
 WINDOW = 1024
 PARTS = ["Dr. Hale ", "paid 3", ".50. It ", "rained! Then", " the end"]
 SENTENCES = ["Dr. Hale paid 3.50.", "It rained!", "Then the end"]
 
 
-def pair(producer, consumer, edge, input="pieces", a=None, b=None, outputs=None):
-    inputs = {input: {"from": "a.value", **edge}}
+IN_A_PROCESS = {"inline": False, "restart_backoff": 0.01}
+
+
+def step(name, **options):
+    return edge_step(name, **{"inline": True} | options)
+
+
+def pair(producer, consumer, edge, a=None, b=None, outputs=None):
+    inputs = {"pieces": {"from": "a.value", **edge}}
     stages = {"a": step(producer, **a or {}), "b": step(consumer, inputs=inputs, **b or {})}
     return SyncOrchestrator({"stages": stages, "outputs": outputs})
 
 
 def settled(log):
-    """How many lines it has, once no more are added."""
+    """Return how many lines a log has, once no more are added."""
     before = None
     while before != (before := len(lines(log))):
         time.sleep(0.3)
     return before
 
 
-def cut(*parts):
-    sentences = Sentences()
-    return [each for part in parts for each in sentences.add(part)] + sentences.finish()
-
-
-@pytest.mark.parametrize(
-    "marked",
-    [
-        "It is 3.50 at example.com.|Really?!|Yes...|Fine",
-        'Mr. J. Hale left, e.g. by bus.|"Stop!" she said.|"Why?"|So am I.|It\'s.|Done.',
-        "Steps:\n|1. Mix it.\n|**2. Bake** for 20.|Serve.",
-        "It is 20\u00b0C.|Nice.",
-        "\u4f60\u597d\u3002|\u300c\u597d\uff01\u300d|\u518d\u89c1",
-    ],
-)
-def test_sentences_end_where_a_reader_would_end_them(marked):
-    joint = " " if marked[0].isascii() else ""
-    assert cut(*marked.replace("|", joint)) == [each.strip() for each in marked.split("|")]
-
-
-WORDS = st.sampled_from([*'.!" \n\u3002aA1', "Dr", ". ", " word" * 150, "x" * 700])
-
-
-@given(st.lists(WORDS, max_size=30), st.integers(1, 40))
-def test_sentences_lose_no_word_however_the_text_arrives(parts, size):
-    text = "".join(parts)
-    whole = cut(text)
-    assert cut(*(text[at : at + size] for at in range(0, len(text), size))) == whole
-    assert "".join("".join(whole).split()) == "".join(text.split())
-    assert all(0 < len(each) <= MAX_CHARACTERS for each in whole)
-
-
 @pytest.mark.parametrize("consumer", ["collect", "relay", "collect_async", "relay_async"])
 def test_any_function_reads_a_stream_before_its_producer_has_ended(consumer, tmp_path):
-    gate = str(tmp_path / "gate")  # the producer ends only once the consumer has had a piece
+    gate = str(tmp_path / "gate")  # the producer ends only once the consumer has had a chunk
     with pair("say", consumer, {"stream": "sentence"}) as omni:
         result = omni.generate({"parts": PARTS, "gate": gate}, params={"b": {"gate": gate}})
         assert result["b"].value == SENTENCES and result["a"].value == PARTS
@@ -96,7 +69,7 @@ def test_any_function_reads_a_stream_before_its_producer_has_ended(consumer, tmp
     ],
 )
 def test_an_edge_says_how_its_stream_is_cut(edge, parts, pieces):
-    with pair("say", "collect", edge, a={"inline": True}, b={"inline": True}) as omni:
+    with pair("say", "collect", edge) as omni:
         assert omni.generate({"parts": parts})["b"].value == pieces
 
 
@@ -108,7 +81,7 @@ def test_an_output_that_was_not_streamed_is_cut_at_the_end():
             omni.generate({"value": 7})
 
 
-def test_a_stage_with_each_runs_on_every_piece_and_streams_on(tmp_path):
+def test_a_stage_with_each_runs_on_every_chunk_and_streams_on(tmp_path):
     gate = str(tmp_path / "gate")
     stages = {
         "a": step("say"),
@@ -129,7 +102,7 @@ def test_a_stage_with_each_runs_on_every_piece_and_streams_on(tmp_path):
 
 @pytest.mark.parametrize("each", [False, True])
 def test_a_slow_consumer_holds_back_a_chain_of_producers(each, tmp_path, monkeypatch):
-    monkeypatch.setattr(stream, "MAX_BUFFERED_BYTES", 0)  # for the moment before a reader starts
+    monkeypatch.setattr(streams, "MAX_BUFFERED_BYTES", 0)  # for the moment before a reader starts
     log, gate = tmp_path / "log", tmp_path / "gate"
     source = {"from": "a.value", "stream": "chunk", "each": each}
     stages = {
@@ -157,7 +130,7 @@ def test_text_with_no_sentence_end_does_not_fill_the_window():
 
 
 def test_a_stalled_stream_ends_before_it_blocks_others_for_ever(tmp_path):
-    a = {"max_batch_size": 1, "stall_timeout": 0.5}
+    a = {"max_batch_size": 1, "stall_timeout": 0.2}
     omni = pair("count", "relay", {"stream": "chunk"}, a=a)
     with omni, omni.stream({"log": str(tmp_path / "log")}) as unread:
         assert omni.generate({"n": 2}, timeout=60)["b"].value == [0, 1]
@@ -206,36 +179,37 @@ def test_a_consumer_that_has_had_enough_stops_a_producer_that_nobody_else_wants(
         assert result["a"].value == list(range(3 * WINDOW))
 
 
-@pytest.mark.parametrize("victim", ["a", "b"])
-def test_a_stream_outlives_a_death_at_either_end(victim, tmp_path):
+@pytest.mark.parametrize("dying", ["a", "b"])
+def test_a_stream_outlives_a_death_at_either_end(dying, tmp_path):
     gate, crash = str(tmp_path / "gate"), tmp_path / "crash"
     params = {"a": {"gate": gate}, "b": {"gate": gate}}
-    params[victim]["crash"] = str(crash)
-    with pair("say", "collect", {"stream": "sentence"}) as omni:
+    params[dying]["crash"] = str(crash)
+    with pair("say", "collect", {"stream": "sentence"}, **{dying: IN_A_PROCESS}) as omni:
         assert omni.generate({"parts": PARTS}, params=params)["b"].value == SENTENCES
-        assert omni.health()[victim][0].restarts == 1
+        assert omni.health()[dying][0].restarts == 1
 
 
-def test_large_pieces_are_sent_again_up_to_a_limit(tmp_path):
+def test_large_chunks_are_sent_again_up_to_a_limit(tmp_path):
     def run(crash_at):
         params = {"b": {"crash": str(tmp_path / str(crash_at)), "crash_at": crash_at}}
         return omni.generate({"n": 100, "kib": 1024}, params=params)
 
-    with pair("count", "collect", {"stream": "chunk"}, outputs=["b"]) as omni:
+    with pair("count", "collect", {"stream": "chunk"}, b=IN_A_PROCESS, outputs=["b"]) as omni:
         assert run(5)["b"].value == list(range(100))
         with pytest.raises(StageDied, match="over 64 MiB of its streamed input"):
             run(90)
 
 
 @pytest.mark.parametrize("consumer", ["collect", "collect_async"])
-def test_waiting_for_a_piece_is_no_slow_step_and_blocks_no_other_call(consumer, tmp_path):
+def test_waiting_for_a_chunk_is_no_slow_step_and_blocks_no_other_call(consumer, tmp_path):
     gate, begun = tmp_path / "gate", tmp_path / "begun"
     slow = Request({"parts": [1, 2], "gate": str(gate)}, params={"b": {"gate": str(begun)}})
-    omni = pair("say", consumer, {"stream": "chunk"}, b={"step_timeout": 1, "retries": 0})
+    timed = IN_A_PROCESS | {"step_timeout": 0.4, "retries": 0}
+    omni = pair("say", consumer, {"stream": "chunk"}, b=timed)
     with omni, omni.generate_many([slow]) as outcomes:
         eventually(begun.exists)
         assert omni.generate({"parts": [3]})["b"].value == [3]
-        time.sleep(2)
+        time.sleep(0.8)
         gate.touch()
         assert next(outcomes)[1]["b"].value == [1, 2]
 

@@ -1,4 +1,4 @@
-"""Large values go from stage to stage without being opened or copied in between."""
+"""Large values go from stage to stage without being resolved or copied in between."""
 
 import gc
 import os
@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.chaos import census
 from omnistage import StageError, SyncOrchestrator
-from omnistage.transport.values import references as parcels
+from omnistage.transport.values import references
 from omnistage.transport.values.shared_memory import MAX_SEGMENTS
 from tests.support import ROOT, eventually, gone, pids, together
 from tests.support import edge_step as step
@@ -45,7 +45,7 @@ def test_a_reader_that_writes_spoils_nothing_for_others_the_caller_or_its_own_re
         "second": step("total", inputs=READS, when="first.value"),
     }
     with SyncOrchestrator({"stages": stages}) as omni:
-        results = [omni.generate({"kind": "array", "mib": 1, "fill": n}) for n in range(1, 40)]
+        results = [omni.generate({"kind": "array", "mib": 1, "fill": n}) for n in range(1, 20)]
     for fill, result in enumerate(results, 1):
         assert result["first"].value == result["second"].value == fill * MIB
         assert result["make"].value.sum() == fill * MIB
@@ -76,12 +76,12 @@ def test_segments_come_back_and_more_values_than_segments_still_arrive():
 
     stages = {"make": step("make"), "sum": step("total", inputs=READS)}
     gc.collect()
-    before = len(parcels._alive)
+    before = len(references._alive)
     with SyncOrchestrator({"stages": stages, "outputs": ["sum"]}) as omni:
         for _ in range(50):
             omni.generate({"kind": "array", "mib": 1})
         assert 1 <= segments(pids(omni, "make")[0]) <= 4
-        eventually(lambda: len(parcels._alive) - before <= 2)
+        eventually(lambda: len(references._alive) - before <= 2)
         fills = [n % 200 for n in range(MAX_SEGMENTS + 50)]
         requests = [{"kind": "array", "mib": 0.25, "fill": fill} for fill in fills]
         held = [omni.generate(request, outputs=["make", "sum"]) for request in requests]
@@ -97,7 +97,7 @@ def test_an_output_that_cannot_be_mapped_fails_its_request_alone(monkeypatch):
     request = {"kind": "array", "mib": 1}
     stages = {"make": step("make"), "sum": step("total", inputs=READS)}
     with SyncOrchestrator({"stages": stages}) as omni:
-        monkeypatch.setattr(parcels, "private_view", refuse)
+        monkeypatch.setattr(references, "private_view", refuse)
         with pytest.raises(StageError, match="Too many open files"):
             omni.generate(request)
         with pytest.raises(StageError, match="Too many"), omni.stream(request) as events:

@@ -1,0 +1,39 @@
+"""Streamed text is cut into sentences."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from omnistage.orchestrator.request.sentences import MAX_CHARACTERS, Sentences
+
+
+def cut(*parts):
+    sentences = Sentences()
+    return [each for part in parts for each in sentences.add(part)] + sentences.finish()
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "It is 3.50 at example.com.|Really?!|Yes...|Fine",
+        'Mr. J. Hale left, e.g. by bus.|"Stop!" she said.|"Why?"|So am I.|It\'s.|Done.',
+        "Steps:\n|1. Mix it.\n|**2. Bake** for 20.|Serve.",
+        "It is 20\u00b0C.|Nice.",
+        "\u4f60\u597d\u3002|\u300c\u597d\uff01\u300d|\u518d\u89c1",
+    ],
+)
+def test_sentences_end_where_a_reader_would_end_them(marked):
+    joint = " " if marked[0].isascii() else ""
+    assert cut(*marked.replace("|", joint)) == [each.strip() for each in marked.split("|")]
+
+
+WORDS = st.sampled_from([*'.!" \n\u3002aA1', "Dr", ". ", " word" * 150, "x" * 700])
+
+
+@given(st.lists(WORDS, max_size=30), st.integers(1, 40))
+def test_sentences_lose_no_word_however_the_text_arrives(parts, size):
+    text = "".join(parts)
+    whole = cut(text)
+    assert cut(*(text[at : at + size] for at in range(0, len(text), size))) == whole
+    assert "".join("".join(whole).split()) == "".join(text.split())
+    assert all(0 < len(each) <= MAX_CHARACTERS for each in whole)
