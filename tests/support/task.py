@@ -1,3 +1,5 @@
+"""Starts task stages, and compares their results with the stock pipeline's."""
+
 from contextlib import contextmanager
 
 import numpy as np
@@ -50,7 +52,7 @@ def assert_stock(results, task, model, values, **params):
 
 @contextmanager
 def rows_through(kind):
-    """The batch size of each forward of an inline stage's module of this class."""
+    """Collect the batch size of each forward of an inline stage's module of this class."""
     rows = []
 
     def note(module, _, output):

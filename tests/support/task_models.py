@@ -134,6 +134,7 @@ MODELS = {
 
 
 def saved(name, parent):
+    """Return the folder of this model under `parent`, saving it there on first use."""
     if not (folder := parent / name).exists():
         folder.mkdir()
         torch.manual_seed(0)

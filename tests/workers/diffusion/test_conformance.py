@@ -6,10 +6,10 @@ import pytest
 from diffusers import DiffusionPipeline
 from msgspec.structs import replace
 
-from omnistage import Progress, SyncOrchestrator
+from omnistage import Progress
 from tests.families import FAMILIES, TOLERANCE, gap, masked_image, one_image, support_table
 from tests.support import ROOT, together
-from tests.support.diffusion import serve
+from tests.support.diffusion import saved_family, serve
 
 # A process takes seconds to start, so only one family for each kind of output gets one.
 IN_A_PROCESS = {"sd-inpaint", "wan-two", "stable-audio"}
@@ -38,7 +38,7 @@ def batched(omni, family, stretch):
 
 
 def joining_late(omni, family, stretch):
-    long, late = stretched(family, 0, 4 * stretch), family.request(1)
+    long, late = stretched(family, 0, 2 * stretch), family.request(1)
     with omni.stream(long.inputs, seed=long.seed, params=long.params) as events:
         next(event for event in events if isinstance(event, Progress))
         (joined,) = together(omni, [late])
@@ -65,26 +65,18 @@ def play(scene, omni, family, batch):
 
 @pytest.mark.system
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_family_equals_stock_alone_batched_and_joining_late(name, tmp_path):
-    family = FAMILIES[name]
-    family.build().save_pretrained(tmp_path)
-    stage = {
-        "type": "diffusion",
-        "model": str(tmp_path),
-        "device": "cpu",
-        "defaults": family.defaults,
-        "rows_per_step": 8,
-        "inline": name not in IN_A_PROCESS,
-    }
+def test_a_family_equals_stock_alone_batched_and_joining_late(name):
+    family, folder = FAMILIES[name], saved_family(name)
+    inline = name not in IN_A_PROCESS
     served, sizes, expected = {}, {}, {}
-    with SyncOrchestrator({"stages": {"p": stage}}) as omni:
+    with serve(folder, defaults=family.defaults, rows_per_step=8, inline=inline) as omni:
         for scene, count in ((alone, 1), (batched, 4), (joining_late, 2)):
             title, batch = scene.__name__, count if family.mode == "merged" else 1
             served[title], sizes[title] = play(scene, omni, family, batch)
             expected[title] = [batch] * count
         (replica,) = omni.health()["p"]  # last: one that needs an image decides at a request
 
-    stock = DiffusionPipeline.from_pretrained(tmp_path)
+    stock = DiffusionPipeline.from_pretrained(folder)
     stock.set_progress_bar_config(disable=True)
     for title, pairs in served.items():
         for request, result in pairs:
@@ -124,12 +116,13 @@ def test_a_mix_up_between_requests_would_show(name):
 )
 def test_a_pipeline_outside_the_table_merges_too(like, changes, tmp_path):
     family = dataclasses.replace(FAMILIES[like], **changes)
-    family.build().save_pretrained(tmp_path)
+    stock = family.build()
+    stock.save_pretrained(tmp_path)
     with serve(tmp_path, defaults=family.defaults, rows_per_step=8, inline=True) as omni:
         served, sizes = play(batched, omni, family, 2)
     assert min(sizes) >= 2
     for request, result in served:
-        assert gap(result["p"].images[0], family.stock(family.build(), request)) <= TOLERANCE
+        assert gap(result["p"].images[0], family.stock(stock, request)) <= TOLERANCE
 
 
 def test_the_documented_table_is_the_tested_one():

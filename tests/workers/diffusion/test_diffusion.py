@@ -1,4 +1,4 @@
-"""Expected pictures come from the stock pipeline."""
+"""The diffusion engine gives each request the stock pipeline's picture, however they batch."""
 
 import diffusers
 import pytest
@@ -11,6 +11,7 @@ from omnistage.workers.diffusion.load.pipeline import checkpoint_dtype
 from tests.support import PAINTER, together
 from tests.support.diffusion import SMALL, Stock, ask, save_unet_pipeline, serve, tiny_unet
 
+pytestmark = pytest.mark.usefixtures("no_coder_trial")
 DDPM = "google/ddpm-cifar10-32"
 
 
@@ -21,7 +22,7 @@ def stock():
 
 @pytest.fixture(scope="module")
 def painter():
-    with serve(PAINTER, defaults=SMALL, rows_per_step=4) as omni:
+    with serve(PAINTER, defaults=SMALL, rows_per_step=4, inline=True) as omni:
         yield omni
 
 
@@ -34,15 +35,18 @@ def test_the_painter_equals_stock_alone_batched_and_joining_late(painter, stock)
     ]
     assert stock.check_together(painter, requests[:1]) == [1]
     assert stock.check_together(painter, requests) == [3, 3, 3, 1]
-    stock.check_joining(painter, ask("noon sky over sea", 5, num_inference_steps=150), requests[0])
+    stock.check_joining(painter, ask("noon sky over sea", 5, num_inference_steps=30), requests[0])
 
 
 def test_each_of_n_images_has_a_seed_that_recreates_it(painter, stock):
-    stock.check_together(painter, [ask("dawn sky over sea", 10, n=6), ask("noon sky", 3, n=2)])
+    brief = {"num_inference_steps": 2}
+    stock.check_together(
+        painter, [ask("dawn sky over sea", 10, n=6, **brief), ask("noon sky", 3, n=2, **brief)]
+    )
 
 
 def test_rows_per_step_caps_a_batch(painter):
-    results = together(painter, [ask("dawn sky over sea", seed) for seed in range(10)])
+    results = together(painter, [ask("dawn sky over sea", seed) for seed in range(6)])
     assert max(result.stats["p"].largest_batch for result in results) == 4
 
 
@@ -73,7 +77,8 @@ def test_a_short_job_passes_a_long_one_and_an_abort_stops_that(painter, stock):
     ],
 )
 def test_a_bad_request_fails_alone_and_says_why(painter, stock, params, told):
-    bad, good = together(painter, [ask("dawn", 0, **params), fine := ask("noon sky over sea", 1)])
+    fine = ask("noon sky over sea", 1, num_inference_steps=1)
+    bad, good = together(painter, [ask("dawn", 0, **params), fine])
     assert isinstance(bad, InvalidRequest) and told in str(bad)
     stock.check(fine, good)
 
@@ -97,7 +102,7 @@ def test_a_cut_prompt_and_a_rounded_size_are_warnings_for_that_request(painter):
 
 @pytest.mark.system
 def test_step_execution_off_runs_whole_calls(stock):
-    with serve(PAINTER, defaults=SMALL, step_execution=False) as omni:
+    with serve(PAINTER, defaults=SMALL, step_execution=False, inline=True) as omni:
         assert omni.health()["p"][0].mode == "exclusive"
         requests = [ask("dawn sky over sea", 1, n=2), ask("night sky over sea", 2)]
         assert stock.check_together(omni, requests) == [1, 1]
@@ -108,13 +113,13 @@ def test_step_execution_off_runs_whole_calls(stock):
 @pytest.mark.system
 def test_ddpm_equals_stock_alone_batched_and_joining_late():
     stock = Stock(DDPM, {}, revision="main")
-    requests = [ask({}, seed, num_inference_steps=steps) for seed, steps in enumerate([4, 9, 6])]
-    with serve(DDPM, rows_per_step=4) as omni:
+    requests = [ask({}, seed, num_inference_steps=steps) for seed, steps in enumerate([3, 5, 4])]
+    with serve(DDPM, rows_per_step=4, inline=True) as omni:
         (replica,) = omni.health()["p"]
         assert replica.mode == "merged" and len(replica.revision) == 40
         assert stock.check_together(omni, requests[:1]) == [1]
         assert stock.check_together(omni, requests) == [3, 3, 3]
-        stock.check_joining(omni, ask({}, 7, num_inference_steps=25), requests[0])
+        stock.check_joining(omni, ask({}, 7, num_inference_steps=8), requests[0])
 
 
 @pytest.mark.system
@@ -122,7 +127,7 @@ def test_a_scheduler_that_draws_from_the_global_generator_is_reproducible(tmp_pa
     pipe = DiffusionPipeline.from_pretrained(PAINTER)
     pipe.scheduler.register_to_config(stochastic_sampling=True)
     pipe.save_pretrained(tmp_path)
-    with serve(tmp_path, defaults=SMALL) as omni:
+    with serve(tmp_path, defaults=SMALL, rows_per_step=4, inline=True) as omni:
         requests = [ask("dawn sky over sea", seed) for seed in range(2)]
         assert Stock(tmp_path, SMALL).check_together(omni, requests) == [2, 2]
 
@@ -146,7 +151,7 @@ def test_sdxl_merges_and_gets_its_tuples_back(tmp_path):
         ask("sea sky", 2, num_inference_steps=9, n=2, guidance_scale=2),
         ask("night", 3, num_inference_steps=3, guidance_scale=0),
     ]
-    with serve(tmp_path, rows_per_step=8) as omni:
+    with serve(tmp_path, rows_per_step=8, inline=True) as omni:
         assert Stock(tmp_path, {}).check_together(omni, requests) == [3, 3, 3]
 
 
@@ -158,12 +163,12 @@ def test_a_pipeline_that_needs_an_image_learns_from_its_first_request(tmp_path, 
         ask({"prompt": "noon", "image": image}, 1, num_inference_steps=5, guidance_scale=2),
         ask({"prompt": "night sky", "image": image}, 2, num_inference_steps=11),
     ]
-    with serve(model, rows_per_step=8) as omni:
+    with serve(model, rows_per_step=8, inline=True) as omni:
         assert "first request" in omni.health()["p"][0].reason
         assert Stock(model, {}).check_together(omni, requests) == [2, 2]
         assert omni.health()["p"][0].mode == "merged"
     with pytest.raises(ConfigError, match="warmup: "):
-        serve(model, warmup="no image").start()
+        serve(model, warmup="no image", inline=True).start()
 
 
 @pytest.mark.parametrize(("warm_scale", "mode"), [(3, "exclusive"), (0, "merged")])
@@ -171,7 +176,8 @@ def test_a_pipeline_that_needs_an_image_learns_from_its_first_request(tmp_path, 
 def test_a_call_that_changes_the_shared_model_disturbs_nobody(tmp_path, warm_scale, mode):
     model = save_unet_pipeline(diffusers.StableDiffusionPAGPipeline, tmp_path)
     defaults = {"num_inference_steps": 4}
-    with serve(model, defaults=defaults, warmup={"prompt": "sky", "pag_scale": warm_scale}) as omni:
+    warmup = {"prompt": "sky", "pag_scale": warm_scale}
+    with serve(model, defaults=defaults, warmup=warmup, rows_per_step=8, inline=True) as omni:
         assert omni.health()["p"][0].mode == mode
         with omni.stream("dawn", params={"p": {"num_inference_steps": 200}}) as events:
             next(events)  # aborted with its processors swapped in

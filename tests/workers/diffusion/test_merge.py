@@ -84,8 +84,9 @@ def test_the_trial_finds_the_fastest_mode_that_is_right(fault, mode):
 
 
 def flux(dtype, fault):
-    """The tiny Flux, whose transformer gets its arguments through `fault` in a merged forward."""
+    """Return a Flux of two blocks, whose merged forwards get their arguments through `fault`."""
     pipe = FAMILIES["flux"].build().to(dtype=dtype)
+    del pipe.transformer.transformer_blocks[1:], pipe.transformer.single_transformer_blocks[1:]
     pipe.transformer.register_forward_pre_hook(
         lambda _, args, kwargs: (args, fault(kwargs) if len(kwargs["timestep"]) > 1 else kwargs),
         with_kwargs=True,

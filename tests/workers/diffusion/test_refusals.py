@@ -15,8 +15,9 @@ from omnistage.workers.diffusion.warmup.trial import solo
 from omnistage.workers.runtime.finite import NonFiniteOutput
 from tests.families import FAMILIES, TOLERANCE, gap, picture
 from tests.support import PAINTER
-from tests.support.diffusion import SMALL, serve
+from tests.support.diffusion import SMALL, saved_family, serve
 
+BRIEF = SMALL | {"num_inference_steps": 2}
 EDITOR = FAMILIES["sd-img2img"]
 
 
@@ -27,13 +28,13 @@ def paint(omni, inputs="sea", **params):
 @pytest.fixture(scope="module")
 def painter():
     options = {"inline": True, "max_batch_size": 1, "prompt_cache_memory": "1MB"}
-    with serve(PAINTER, defaults=SMALL, **options) as omni:
+    with serve(PAINTER, defaults=BRIEF, **options) as omni:
         yield omni
 
 
 @pytest.fixture(scope="module")
-def editor(tmp_path_factory):
-    EDITOR.build().save_pretrained(folder := tmp_path_factory.mktemp("editor"))
+def editor():
+    folder = saved_family("sd-img2img")
     with serve(folder, defaults={"num_inference_steps": 3}, inline=True, max_batch_size=1) as omni:
         yield omni
 
@@ -59,7 +60,7 @@ def test_guidance_that_works_or_is_turned_off_is_accepted(painter, editor):
 
 
 def test_guidance_from_the_config_that_changes_nothing_is_reported():
-    defaults = SMALL | {"guidance_scale": 3.5}
+    defaults = BRIEF | {"guidance_scale": 3.5}
     with serve(PAINTER, defaults=defaults, inline=True, max_batch_size=1) as omni:
         (warning,) = paint(omni).warnings
     assert "guidance_scale: has no effect" in warning

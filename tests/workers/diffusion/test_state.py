@@ -15,8 +15,7 @@ from omnistage.workers.diffusion.run import intercept
 from omnistage.workers.diffusion.warmup.trial import choose_mode, shortened, solo
 from omnistage.workers.model.copies import private_copies
 from tests.families import gap, parts
-from tests.support import PAINTER
-from tests.support.diffusion import SMALL, serve
+from tests.support.diffusion import saved_family, serve
 
 
 class Outer(DiffusionPipeline):
@@ -85,16 +84,19 @@ class Remembering(ModelHook):
 class Hooking(WorkerExtension):
     @rpc_method
     def hook(self):
-        registry = HookRegistry.check_if_exists_or_initialize(self.model.transformer)
+        registry = HookRegistry.check_if_exists_or_initialize(self.model.unet)
         registry.register_hook(Remembering(), "remembering")
 
 
 def test_requests_stop_overlapping_once_an_extension_adds_a_stateful_hook():
     extension = f"{__name__}:Hooking"
     with serve(
-        PAINTER, defaults=SMALL, inline=True, rows_per_step=4, worker_extension=extension
+        saved_family("ddpm"), inline=True, rows_per_step=4, worker_extension=extension
     ) as omni:
         assert omni.health()["p"][0].mode == "merged"
         omni.rpc("p", "hook")
         assert omni.health()["p"][0].mode == "exclusive"
-        assert omni.generate("sea")["p"].images[0].size == (64, 64)
+        assert omni.generate({}, params={"p": {"num_inference_steps": 2}})["p"].images[0].size == (
+            8,
+            8,
+        )

@@ -16,20 +16,20 @@ from tests.support.task import TEXTS, asking, assert_stock, inline
 from tests.support.task_models import TEXT, saved
 
 
-def test_weights_that_would_be_random_are_refused(tmp_path):
+def test_weights_that_would_be_random_are_refused(model):
     with pytest.raises(
         ConfigError, match=r"for fill-mask, the checkpoint lacks .* cls.predictions"
     ):
-        inline(saved("embedder", tmp_path), task="fill-mask").start()
+        inline(model("embedder"), task="fill-mask").start()
     with pytest.raises(ConfigError, match=r"encoder\.layer\.1"):
-        inline(saved("classifier", tmp_path), load_kwargs={"num_hidden_layers": 2}).start()
+        inline(model("classifier"), load_kwargs={"num_hidden_layers": 2}).start()
 
 
-def test_a_missing_pooler_matters_only_to_a_request_for_it(tmp_path):
-    with inline(saved("viewer", tmp_path), task="image-feature-extraction") as omni:
+def test_a_missing_pooler_matters_only_to_a_request_for_it(model):
+    with inline(model("viewer"), task="image-feature-extraction") as omni:
         image = Image.new("RGB", (32, 32))
         plain, pooled = together(omni, [{"image": image}, {"image": image, "pool": True}])
-    assert_stock([plain], "image-feature-extraction", saved("viewer", tmp_path), [image])
+    assert_stock([plain], "image-feature-extraction", model("viewer"), [image])
     assert isinstance(pooled, InvalidRequest) and "pooler" in str(pooled)
 
 
@@ -50,29 +50,29 @@ def test_a_nan_or_a_token_that_the_model_lacks_fails_only_its_own_request(tmp_pa
     ("name", "inputs"),
     [("transcriber", {"audio": Audio(np.ones(4000), 16_000)}), ("speaker", {"text": "a"})],
 )
-def test_a_nan_becomes_no_transcript_and_no_sound(name, inputs, tmp_path):
+def test_a_nan_becomes_no_transcript_and_no_sound(name, inputs, model):
     def overflow(module, args, output):
         last = type(module).__name__ == "VitsHifiGan" or getattr(module, "out_features", 0) == 31
         return output * torch.nan if last else None
 
     hook = torch.nn.modules.module.register_module_forward_hook(overflow)
-    with hook, inline(saved(name, tmp_path)) as omni, pytest.raises(StageError, match="NonFinite"):
+    with hook, inline(model(name)) as omni, pytest.raises(StageError, match="NonFinite"):
         omni.generate(inputs)
 
 
-def test_a_picture_is_read_upright_and_on_white(tmp_path):
+def test_a_picture_is_read_upright_and_on_white(model, tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (32, 32, 4), np.uint8)
     pixels[..., 3] = 255 * (np.arange(32) < 16)
     given = Image.fromarray(pixels).rotate(90)
     given.getexif()[0x0112] = 6
     seen = Image.fromarray(np.where(pixels[..., 3:], pixels[..., :3], 255).astype(np.uint8))
     given.save(tmp_path / "turned.png", exif=given.getexif())
-    with inline(folder := saved("viewer", tmp_path)) as omni:
+    with inline(folder := model("viewer")) as omni:
         result = omni.generate({"image": Image.open(tmp_path / "turned.png")})
     assert_stock([result], "image-classification", folder, [seen])
 
 
-def test_what_a_pipeline_keeps_on_itself_is_each_requests_own(tmp_path, monkeypatch):
+def test_what_a_pipeline_keeps_on_itself_is_each_requests_own(model, monkeypatch):
     kind = hf.TextClassificationPipeline
     stock = kind.preprocess
 
@@ -86,7 +86,7 @@ def test_what_a_pipeline_keeps_on_itself_is_each_requests_own(tmp_path, monkeypa
 
     monkeypatch.setattr(kind, "preprocess", preprocess)
     monkeypatch.setattr(kind, "postprocess", postprocess)
-    with inline(saved("classifier", tmp_path)) as omni:
+    with inline(model("classifier")) as omni:
         results = together(omni, asking("text", TEXTS))
     assert [list(result["t"].value[0]) for result in results] == [[t, t] for t in TEXTS]
 

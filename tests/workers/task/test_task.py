@@ -1,6 +1,8 @@
-"""Every expected value is the stock pipeline's, called on one request at a time."""
+"""A task stage gives each request what the stock pipeline gives it alone, however they batch."""
 
+import functools
 import inspect
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -23,7 +25,6 @@ from tests.support.task import (
     inline,
     rows_through,
 )
-from tests.support.task_models import saved
 
 RANDOM = np.random.default_rng(0)
 IMAGES = [Image.fromarray(RANDOM.integers(0, 256, (n, 40, 3), np.uint8)) for n in (33, 40, 56)]
@@ -33,15 +34,15 @@ LABELS = {"candidate_labels": ["cat", "red dog", "sea"]}
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tasks")
-    return lambda name: saved(name, folder)
+def served(model):
+    """Return a function that starts a model's stage once, for tests that need no fresh one."""
+    with ExitStack() as stages:
+        yield functools.cache(lambda name: stages.enter_context(inline(model(name))))
 
 
 @pytest.fixture(scope="module")
-def classifier(model):
-    with inline(model("classifier")) as omni:
-        yield omni
+def classifier(served):
+    return served("classifier")
 
 
 @pytest.mark.parametrize(
@@ -129,7 +130,7 @@ def test_a_long_clip_reaches_a_ctc_model_in_chunks(model):
 
 def test_the_best_label_and_its_score_feed_the_next_stage(model):
     stages = {
-        "t": {"type": "task", "model": model("entailer"), "defaults": LABELS},
+        "t": {"type": "task", "model": model("entailer"), "defaults": LABELS, "inline": True},
         "echo": function("echo", inputs={"prompt": "t.label"}, inline=True),
     }
     with SyncOrchestrator({"stages": stages}) as omni:
@@ -139,9 +140,8 @@ def test_the_best_label_and_its_score_feed_the_next_stage(model):
     assert result["t"].score == pytest.approx(wanted["scores"][0], abs=1e-5)
 
 
-def test_segments_without_scores_have_no_best_label(model):
-    with inline(model("segmenter")) as omni:
-        output = omni.generate({"image": IMAGES[0]})["t"]
+def test_segments_without_scores_have_no_best_label(served):
+    output = served("segmenter").generate({"image": IMAGES[0]})["t"]
     assert output.value[0]["label"] and (output.label, output.score) == (None, None)
 
 
@@ -233,17 +233,17 @@ def test_a_pipeline_cuts_a_text_only_if_it_may(model, name, task, params):
         ("speaker", {"text": "a", "forward_params": {"custom_generate": "./a"}}, "unknown key"),
     ],
 )
-def test_what_a_pipeline_would_ignore_or_misread_is_refused(model, name, inputs, told):
-    with inline(model(name)) as omni, pytest.raises(InvalidRequest, match=told):
-        omni.generate(inputs)
+def test_what_a_pipeline_would_ignore_or_misread_is_refused(served, name, inputs, told):
+    with pytest.raises(InvalidRequest, match=told):
+        served(name).generate(inputs)
 
 
-def test_a_string_is_never_opened_as_a_path(model, tmp_path):
+def test_a_string_is_never_opened_as_a_path(served, tmp_path):
     IMAGES[0].save(tmp_path / "image", "png")
     (tmp_path / "audio").write_bytes(CLIPS[0].wav())
     for name, input in (("viewer", "image"), ("transcriber", "audio")):
-        with inline(model(name)) as omni, pytest.raises(InvalidRequest, match="got str"):
-            omni.generate({input: str(tmp_path / input)})
+        with pytest.raises(InvalidRequest, match="got str"):
+            served(name).generate({input: str(tmp_path / input)})
 
 
 @pytest.mark.parametrize(

@@ -12,14 +12,15 @@ from diffusers.models.transformers.transformer_flux import FluxSingleTransformer
 from omnistage import ConfigError, Orchestrator
 from tests.families import FAMILIES, TOLERANCE, gap
 from tests.support import PAINTER, distance, together
-from tests.support.diffusion import SMALL, Stock, ask, serve
+from tests.support.diffusion import SMALL, Stock, ask, saved_family, serve
 
+pytestmark = pytest.mark.usefixtures("no_coder_trial")
 BLOCKS = 6
 RATIOS = [1.0, 1.2, 1.05, 1.02, 1.01, 1.0, 0.99, 0.98, 0.95, 0.8]
 REQUESTS = [
-    ask("dawn sky over sea", 1, num_inference_steps=20),
-    ask("night sky over forest", 2, num_inference_steps=13),
-    ask("noon sky over desert", 3, num_inference_steps=16, negative_prompt="", true_cfg_scale=2.0),
+    ask("dawn sky over sea", 1, num_inference_steps=12),
+    ask("night sky over forest", 2, num_inference_steps=9),
+    ask("noon sky over desert", 3, num_inference_steps=10, negative_prompt="", true_cfg_scale=2.0),
 ]
 
 
@@ -213,12 +214,12 @@ UNET = EAGER[2] | {"cache_identifiers": [r"mid_block", r"mid_block\.resnets\.0"]
     ],
     ids=lambda value: value if isinstance(value, str) else value["type"],
 )
-def test_in_other_families_a_cached_request_is_the_same_alone_and_batched(name, cache, tmp_path):
+def test_in_other_families_a_cached_request_is_the_same_alone_and_batched(name, cache):
     family = FAMILIES[name]
-    family.build().save_pretrained(tmp_path)
-    requests = [family.request(i, num_inference_steps=8 + i) for i in (0, 1, 4)]
+    requests = [family.request(i, num_inference_steps=n) for i, n in ((0, 4), (1, 5), (4, 6))]
+    defaults = family.defaults | {"num_inference_steps": 6}  # MagCache calibrates on as many.
     with serve(
-        tmp_path, defaults=family.defaults, rows_per_step=8, inline=True, cache=cache
+        saved_family(name), defaults=defaults, rows_per_step=8, inline=True, cache=cache
     ) as omni:
         alone = [together(omni, [request])[0] for request in requests]
         batched = together(omni, requests)
@@ -239,10 +240,9 @@ def test_in_other_families_a_cached_request_is_the_same_alone_and_batched(name, 
         ("flux", {"type": "db", "front_blocks": 2, "back_blocks": 9}, "leave none of"),
     ],
 )
-def test_a_cache_that_would_do_nothing_is_refused_at_start(name, cache, told, tmp_path):
-    FAMILIES[name].build().save_pretrained(tmp_path)
+def test_a_cache_that_would_do_nothing_is_refused_at_start(name, cache, told):
     with pytest.raises(ConfigError, match=told):
-        serve(tmp_path, inline=True, cache=cache).start()
+        serve(saved_family(name), inline=True, cache=cache).start()
 
 
 @pytest.mark.parametrize(

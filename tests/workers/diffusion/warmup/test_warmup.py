@@ -12,8 +12,20 @@ from omnistage.workers.diffusion.merge import Call, Denoiser
 from omnistage.workers.diffusion.warmup import batch_size as rows
 from omnistage.workers.diffusion.warmup import example as warm_up
 from tests.families import FAMILIES, TOLERANCE, gap
-from tests.support import PAINTER, together
-from tests.support.diffusion import SMALL, Stock, ask, serve
+from tests.support import together
+from tests.support.diffusion import Stock, ask, saved_family, serve, without_coder_trial
+
+FLUX = {"height": 16, "width": 16, "max_sequence_length": 8, "num_inference_steps": 2}
+
+
+@pytest.fixture(scope="module")
+def two_block_flux(tmp_path_factory):
+    """A warm-up makes about 100 forwards, whose time goes with the number of blocks."""
+    pipe = FAMILIES["flux"].build()
+    del pipe.transformer.transformer_blocks[1:], pipe.transformer.single_transformer_blocks[1:]
+    pipe.transformer.register_to_config(num_layers=1, num_single_layers=1)
+    pipe.save_pretrained(folder := tmp_path_factory.mktemp("flux"))
+    return folder
 
 
 def timed_as(monkeypatch, seconds):
@@ -57,24 +69,20 @@ def test_rows_are_capped_where_batching_stops_paying(monkeypatch, seconds, reque
     assert rows.measure_rows(call, torch.device("cpu"), 12) == 2 * requests
 
 
-def test_a_measured_cap_counts_a_larger_picture_as_more_rows(monkeypatch, caplog):
+def test_a_measured_cap_counts_a_larger_picture_as_more_rows(monkeypatch, caplog, two_block_flux):
     timed_as(monkeypatch, lambda _, count: 0.01 * max(count, 4))
     seen = spy(monkeypatch, FluxTransformer2DModel, "forward")
-    with caplog.at_level(logging.INFO), serve(PAINTER, defaults=SMALL, inline=True) as omni:
+    flux = serve(two_block_flux, defaults=FLUX | {"output_type": "latent"}, inline=True)
+    with caplog.at_level(logging.INFO), without_coder_trial(), flux as omni:
         assert omni.health()["p"][0].reason.endswith("up to 4 rows a step")
-        for width, most in ((64, 4), (128, 2), (32, 8)):
+        for width, most in ((16, 4), (32, 2), (8, 8)):
+            count = most + 2
             for requests in (
-                [ask("sea", s, width=width) for s in range(10)],
-                [ask("sea", 0, width=width, n=10)],
+                [ask("sea", seed, width=width, num_inference_steps=6) for seed in range(count)],
+                [ask("sea", 0, width=width, n=count)],
             ):
                 seen.clear()
-                together(
-                    omni,
-                    [
-                        ask(r.inputs, r.seed, **r.params["p"], num_inference_steps=6)
-                        for r in requests
-                    ],
-                )
+                together(omni, requests)
                 assert max(seen) == most
     assert "mode merged: merged runs equal solo runs" in caplog.text
 
@@ -92,25 +100,25 @@ def mixing(output, latents):
     ],
 )
 def test_encoders_and_decoders_merge_only_where_that_is_right_and_pays(
-    monkeypatch, decoder_seconds, change, encoded, decoded
+    monkeypatch, two_block_flux, decoder_seconds, change, encoded, decoded
 ):
     timed_as(monkeypatch, lambda part, count: decoder_seconds(count) if part == "decoder" else 0.01)
     encodings = spy(monkeypatch, T5EncoderModel, "forward")
     decodings = spy(monkeypatch, AutoencoderKL, "decode", *filter(None, [change]))
     request = ask("noon sky over sea", 7, n=4)
-    with serve(PAINTER, defaults=SMALL, inline=True) as omni:
+    with serve(two_block_flux, defaults=FLUX, inline=True) as omni:
         encodings.clear(), decodings.clear()
         (result,) = together(omni, [request])
         assert (max(encodings), max(decodings)) == (encoded, decoded)
-        sizes = [ask("dawn sky over sea", 1, width=32), ask("night sky over forest", 2)]
-        stock = Stock(PAINTER, SMALL)
+        sizes = [ask("dawn sky over sea", 1, width=8), ask("night sky over forest", 2)]
+        stock = Stock(two_block_flux, FLUX)
         apart = together(omni, sizes)
     for each, outcome in zip([request, *sizes], [result, *apart], strict=True):
         stock.check(each, outcome)
     assert [each.stats["p"].largest_batch for each in apart] == [1, 1]  # only steps count
 
 
-def test_texts_are_not_padded_for_a_model_that_ignores_its_mask(monkeypatch, tmp_path):
+def test_texts_are_not_padded_for_a_model_that_ignores_its_mask(monkeypatch):
     stock = QwenImageTransformer2DModel.forward
 
     @functools.wraps(stock)
@@ -119,9 +127,9 @@ def test_texts_are_not_padded_for_a_model_that_ignores_its_mask(monkeypatch, tmp
 
     monkeypatch.setattr(QwenImageTransformer2DModel, "forward", careless)
     family = FAMILIES["qwen-image"]
-    family.build().save_pretrained(tmp_path)
-    requests = [family.request(i, num_inference_steps=12) for i in (0, 2, 4)]
-    with serve(tmp_path, defaults=family.defaults, rows_per_step=8, inline=True) as omni:
+    requests = [family.request(i, num_inference_steps=6) for i in (0, 2, 4)]
+    qwen = serve(saved_family("qwen-image"), defaults=family.defaults, rows_per_step=8, inline=True)
+    with without_coder_trial(), qwen as omni:
         results = together(omni, requests)
     for request, result in zip(requests, results, strict=True):
         assert gap(result["p"].images[0], family.stock(family.build(), request)) <= TOLERANCE
