@@ -1,8 +1,8 @@
-"""Ranks that take part in the same collectives, and what they do when one of them raises."""
+"""Collectives over a group of ranks, and the rules for an error that only some of them raise."""
 
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -15,37 +15,50 @@ from torch import Tensor
 from ...transport.errors import StageError
 from ..runtime.device.memory import is_out_of_memory
 
-GRACE_S = 5.0  # for the others to raise too, on top of the time that this rank took to
-PATIENCE = timedelta(minutes=30)  # of a collective; deaths and errors end the wait much sooner
-_BLAME_S = 5.0
+# A rank that raised waits this long for the others to raise too, plus the time that it took itself.
+GRACE_S = 5.0
+# A death or an error ends the wait for a collective much sooner than this.
+TIMEOUT = timedelta(minutes=30)
+_PEER_LOST_DELAY_S = 5.0
+_HEAD_BYTES = 256  # Most messages fit, and then take a single collective.
+
+Operation = Callable[[Tensor, int, Any], Any]  # `dist.broadcast`, `dist.send` or `dist.recv`
 
 
 class Diverged(BaseException):
-    """This rank is no longer in step with the others. Nothing may catch it: they could be waiting
-    in a collective, and would take its next one for that."""
+    """This rank is no longer in step with the others.
+
+    Nothing may catch it. The others could be waiting in a collective, and would mistake this rank's
+    next collective for that one."""
 
 
 def peer_lost(error: Exception) -> NoReturn:
-    """The parent is about to end all ranks, and should name the one that went first."""
-    time.sleep(_BLAME_S)
+    """Raise `Diverged` after a delay, so that the parent blames the rank that died first."""
+    time.sleep(_PEER_LOST_DELAY_S)
     raise Diverged(f"it lost the other ranks: {error}") from error
 
 
 class ProcessGroup:
-    """Every rank of the replica must make each team, with the same partition of all ranks."""
+    """The ranks that take part in the same collectives as this one.
 
-    sections = 0  # that this rank has entered since its last command, in any team
+    `partition` divides all of the replica's ranks into such groups. Creating a group is itself a
+    collective, so every rank must create it, with the same partition. A `member` argument is an
+    index into `members`, as `rank` is."""
+
+    # How many `together` blocks this rank has entered since rank 0's last broadcast, in any group.
+    sections = 0
 
     def __init__(self, partition: list[list[int]]) -> None:
-        (self.members,) = (each for each in partition if dist.get_rank() in each)
+        (self.members,) = (ranks for ranks in partition if dist.get_rank() in ranks)
         self.size, self.rank = len(self.members), self.members.index(dist.get_rank())
         if self.size > 1:
-            self.group, _ = dist.new_subgroups_by_enumeration(partition, PATIENCE)
-            self._failures, _ = dist.new_subgroups_by_enumeration(partition, PATIENCE, "gloo")
+            self.group, _ = dist.new_subgroups_by_enumeration(partition, TIMEOUT)
+            # Errors are compared on a second group, as the others may be waiting on the first.
+            self._errors, _ = dist.new_subgroups_by_enumeration(partition, TIMEOUT, "gloo")
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """An error gets out only if all members raise here. Success costs no message."""
+        """Let an error out of the block only if all members raise in it. Success sends nothing."""
         ProcessGroup.sections += 1
         section, began = ProcessGroup.sections, time.monotonic()
         try:
@@ -54,105 +67,94 @@ class ProcessGroup:
             self.confirm(error, section, began)
             raise
 
-    def confirm(self, error: BaseException, what: int, began: float) -> None:
+    def confirm(self, error: BaseException, section: int, began: float) -> None:
+        """Raise `Diverged` unless all members failed in `section`, all or none out of memory."""
         if self.size == 1:
             return
-        own = torch.tensor([what, is_out_of_memory(error)])
-        each = [torch.empty_like(own) for _ in self.members]
-        wait_s = GRACE_S + (now := time.monotonic()) - began
+        report = torch.tensor([section, is_out_of_memory(error)])
+        reports = [torch.empty_like(report) for _ in self.members]
+        now = time.monotonic()
+        timeout = timedelta(seconds=GRACE_S + now - began)
         try:
-            dist.all_gather(each, own, self._failures, async_op=True).wait(
-                timedelta(seconds=wait_s)
-            )
-        except RuntimeError as trouble:
-            if time.monotonic() - now < wait_s:
-                peer_lost(trouble)
-        else:
-            if all(other.equal(own) for other in each):
+            dist.all_gather(reports, report, self._errors, async_op=True).wait(timeout)
+            if all(other.equal(report) for other in reports):
                 return
+        except RuntimeError as cause:
+            if time.monotonic() - now < timeout.total_seconds():  # A connection broke.
+                peer_lost(cause)
         raise Diverged(f"it alone raised {type(error).__name__}: {error}") from error
 
     def raise_any(self, error: Exception | None) -> None:
-        """After work that needed no collective: if any member has an error, all raise the same."""
-        if not self.most(error is not None):
+        """Raise the first failed member's error on all members, after work with no collective."""
+        if not self.all_reduce_max(error is not None):
             return
-        own = error and (is_out_of_memory(error), f"{type(error).__name__}: {error}")
-        said = [self.share_data(own, member) for member in range(self.size)]
-        member, (short, text) = next((n, each) for n, each in enumerate(said) if each)
-        raise (MemoryError if short else StageError)(
-            f"rank {self.members[member]}: {text}"
-        ) from error
+        report = error and (is_out_of_memory(error), f"{type(error).__name__}: {error}")
+        for member, rank in enumerate(self.members):
+            data = msgpack.encode(report) if member == self.rank else b""
+            if failure := msgpack.decode(broadcast_bytes(data, rank, self.group)):
+                out_of_memory, text = failure
+                kind = MemoryError if out_of_memory else StageError
+                raise kind(f"rank {rank}: {text}") from error
 
-    def most(self, value: float) -> float:
-        own = torch.tensor(value, dtype=torch.float64)
-        dist.all_reduce(own, dist.ReduceOp.MAX, self.group)
-        return own.item()
+    def all_reduce_max(self, value: float) -> float:
+        tensor = torch.tensor(value, dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.group)
+        return tensor.item()
 
-    def gather(self, own: Tensor) -> list[Tensor]:
-        """Every member's, all of one shape."""
-        own = own.contiguous()
-        each = [torch.empty_like(own) for _ in self.members]
-        dist.all_gather(each, own, self.group)
-        return each
+    def all_gather(self, tensor: Tensor) -> list[Tensor]:
+        """Return every member's tensor. All must have the same shape."""
+        tensor = tensor.contiguous()
+        tensors = [torch.empty_like(tensor) for _ in self.members]
+        dist.all_gather(tensors, tensor, self.group)
+        return tensors
 
-    def share(self, tensor: Tensor, member: int) -> Tensor:
-        """That member's, in place of the others' own of the same shape."""
+    def broadcast(self, tensor: Tensor, member: int) -> Tensor:
+        """Return `member`'s tensor. The others pass one of the same shape, to be overwritten."""
         tensor = tensor.contiguous()
         dist.broadcast(tensor, self.members[member], self.group)
         return tensor
 
-    def share_data(self, value: Any, member: int) -> Any:
-        data = msgpack.encode(value) if member == self.rank else b""
-        return msgpack.decode(broadcast_bytes(data, self.members[member], self.group))
+    def transfer(
+        self, operation: Operation, member: int, tensors: list[Tensor], device: torch.device
+    ) -> list[Tensor]:
+        """Broadcast, send or receive tensors whose shapes only the sender knows.
 
-    def share_tensors(self, own: list[Tensor], member: int, device: torch.device) -> list[Tensor]:
-        """That member's, of shapes that the others do not know."""
-        forms = self.share_data(_forms(own), member)
-        return [
-            self.share(x, member) for x in (own if member == self.rank else _empty(forms, device))
-        ]
-
-    def send(self, tensors: list[Tensor], member: int) -> None:
-        head = torch.frombuffer(bytearray(msgpack.encode(_forms(tensors))), dtype=torch.uint8)
-        for each in (torch.tensor(len(head)), head, *tensors):
-            dist.send(each.contiguous(), self.members[member], self.group)
-
-    def receive(self, member: int, device: torch.device) -> list[Tensor]:
-        def filled(empty: Tensor) -> Tensor:
-            dist.recv(empty, self.members[member], self.group)
-            return empty
-
-        head = filled(torch.empty(int(filled(torch.tensor(0))), dtype=torch.uint8))
-        return [filled(each) for each in _empty(msgpack.decode(head.numpy().data), device)]
+        `member` is the source of a broadcast, and otherwise the peer. A receiver's `tensors` are
+        ignored, and it gets the sender's on `device`."""
+        peer = self.members[member]
+        if operation is dist.send or member == self.rank:
+            tensors = [tensor.contiguous() for tensor in tensors]
+            specs = [(list(x.shape), str(x.dtype).removeprefix("torch.")) for x in tensors]
+            broadcast_bytes(msgpack.encode(specs), peer, self.group, operation)
+        else:
+            specs = msgpack.decode(broadcast_bytes(b"", peer, self.group, operation))
+            tensors = [torch.empty(s, dtype=getattr(torch, d), device=device) for s, d in specs]
+        for tensor in tensors:
+            operation(tensor, peer, self.group)
+        return tensors
 
 
 @functools.cache
 def world() -> ProcessGroup:
+    """Return the group of all of the replica's ranks."""
     return ProcessGroup([list(range(dist.get_world_size()))])
 
 
 def agreed(value: float) -> float:
-    """A measurement that a decision rests on: the largest of all ranks', if there are several."""
-    return world().most(value) if world.cache_info().currsize else value
+    """Return the largest of all ranks' measurements, so that all ranks decide the same from it."""
+    return world().all_reduce_max(value) if world.cache_info().currsize else value
 
 
-_HEAD = 256  # most messages fit, and then take one collective
+def broadcast_bytes(
+    data: bytes | bytearray, peer: int, group: Any, operation: Operation = dist.broadcast
+) -> bytearray:
+    """Return the sender's `data`, of any length. A receiver passes no bytes.
 
-
-def broadcast_bytes(data: bytes | bytearray, source: int, group: Any) -> bytearray:
-    """`data` is read on `source` only."""
-    whole = bytearray(len(data).to_bytes(8) + data).ljust(_HEAD)
-    dist.broadcast(torch.frombuffer(whole, dtype=torch.uint8, count=_HEAD), source, group)
-    end = 8 + int.from_bytes(whole[:8])
-    if end > _HEAD:
-        whole = whole.ljust(end)
-        dist.broadcast(torch.frombuffer(whole, dtype=torch.uint8, offset=_HEAD), source, group)
-    return whole[8:end]
-
-
-def _forms(tensors: list[Tensor]) -> list[tuple[list[int], str]]:
-    return [(list(each.shape), str(each.dtype).removeprefix("torch.")) for each in tensors]
-
-
-def _empty(forms: list[Any], device: torch.device) -> list[Tensor]:
-    return [torch.empty(shape, dtype=getattr(torch, kind), device=device) for shape, kind in forms]
+    `peer` is a global rank: the source of a broadcast, or the other end of a send or a receive."""
+    buffer = bytearray(len(data).to_bytes(8) + data).ljust(_HEAD_BYTES)
+    operation(torch.frombuffer(buffer, dtype=torch.uint8, count=_HEAD_BYTES), peer, group)
+    end = 8 + int.from_bytes(buffer[:8])
+    if end > _HEAD_BYTES:
+        buffer = buffer.ljust(end)
+        operation(torch.frombuffer(buffer, dtype=torch.uint8, offset=_HEAD_BYTES), peer, group)
+    return buffer[8:end]

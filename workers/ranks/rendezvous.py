@@ -1,4 +1,4 @@
-"""A rank picks its device and joins the others."""
+"""Picks a rank's device, and connects it to the replica's other ranks."""
 
 import os
 import socket
@@ -15,10 +15,11 @@ from ...stages.options.common import ModelOptions
 from ...transport.channel import Channel
 from ...transport.errors import ConfigError
 from ...transport.messages import Message, Rendezvous
-from .process_group import PATIENCE, world
+from .process_group import TIMEOUT, world
 
 
 def own_device(options: ModelOptions) -> torch.device:
+    """Select and return this rank's device. Under Ray, other ranks may be on other machines."""
     present = torch.accelerator.current_accelerator(check_available=True)
     if options.device == "cpu" or (options.device is None and present is None):
         return torch.device("cpu")
@@ -28,7 +29,7 @@ def own_device(options: ModelOptions) -> torch.device:
     if count < needed:
         raise ConfigError(
             f"parallel: makes {options.rank_count} ranks, each with a {kind} device of its own, "
-            f"and {count} are visible"
+            f"and {count} are visible; lower the degrees, or give the stage more devices"
         )
     torch.accelerator.set_device_index(index := int(os.environ["LOCAL_RANK"]))
     return torch.device(kind, index)
@@ -41,8 +42,10 @@ def join(
     device: torch.device,
     next_message: Callable[[], Message | None],
 ) -> None:
-    """Rank 0 listens on a free port, and the parent tells the others which. On one machine, all
-    of it stays on loopback: torch's own default is every interface."""
+    """Create torch's default process group.
+
+    Rank 0 listens on a free port, and the parent passes that on to the other ranks. On one machine
+    all traffic stays on loopback, whereas torch by default listens on every interface."""
     host, size = os.environ.get(NODE, "127.0.0.1"), options.rank_count
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == host for each in addresses):
@@ -55,12 +58,12 @@ def join(
         channel.send(Rendezvous(host, port))
         channel.flush()
         store = TCPStore(host, port, size, True, timeout, master_listen_fd=listener.detach())
-    elif isinstance(place := next_message(), Rendezvous):
-        store = TCPStore(place.host, place.port, size, False, timeout)
+    elif isinstance(address := next_message(), Rendezvous):
+        store = TCPStore(address.host, address.port, size, False, timeout)
     else:
-        raise SystemExit
+        raise SystemExit  # The parent gave up before rank 0 was listening.
     backend = "gloo"
-    if device.type != "cpu":  # what the host decides on stays off the device's queue
+    if device.type != "cpu":  # Control messages use gloo, to stay off the device's queue.
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-    dist.init_process_group(backend, timeout=PATIENCE, world_size=size, rank=rank, store=store)
-    world()
+    dist.init_process_group(backend, timeout=TIMEOUT, world_size=size, rank=rank, store=store)
+    world()  # Created now, while all ranks are at the same point.

@@ -1,64 +1,79 @@
-"""Weights of which a rank holds a part: torch's DTensors, and plain ones that we have cut."""
+"""Tracks weights of which a rank holds only a shard: DTensors, and plain tensors that we sliced."""
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-_CUTS = "_omnistage_cuts"
+# The attribute in which a layer keeps the full shape and the slicer of each weight that we sliced.
+_SLICED = "_omnistage_sliced"
 
 
-def cut(layer: nn.Module, attribute: str, part: Callable[[Tensor], Tensor]) -> None:
-    """Keeps a copy of that part alone, and how to take it from a later value."""
-    whole = getattr(layer, attribute)
-    vars(layer).setdefault(_CUTS, {})[attribute] = whole.shape, part
-    own = share_of(whole, layer, attribute)
-    layer._parameters[attribute] = nn.Parameter(own, requires_grad=False)
+class WeightRef(NamedTuple):
+    """Refers to a parameter or buffer by its layer and attribute.
 
+    The reference stays valid when the tensor is replaced, or an adapter wraps the layer."""
 
-def whole_shape(layer: nn.Module, attribute: str) -> torch.Size:
-    cuts = vars(layer).get(_CUTS, {})
-    shape: torch.Size = cuts[attribute][0] if attribute in cuts else getattr(layer, attribute).shape
-    return shape
+    layer: nn.Module
+    attribute: str
 
+    @property
+    def tensor(self) -> Any:
+        return getattr(self.layer, self.attribute)
 
-def share_of(whole: Tensor, layer: nn.Module, attribute: str) -> Tensor:
-    """What this rank would hold of it, in memory of its own if that is a part."""
-    own = getattr(layer, attribute)
-    if attribute in vars(layer).get(_CUTS, ()):
-        part: Tensor = vars(layer)[_CUTS][attribute][1](whole.data)
-        return part.clone(memory_format=torch.contiguous_format)
-    if is_distributed(own) and not is_distributed(whole):
-        from torch.distributed.tensor import distribute_tensor
+    @property
+    def full_shape(self) -> torch.Size:
+        """The shape of the weight before it was sharded."""
+        sliced = vars(self.layer).get(_SLICED, {}).get(self.attribute)
+        return torch.Size(sliced[0] if sliced else self.tensor.shape)
 
-        return distribute_tensor(
-            whole.data, own.device_mesh, own.placements, src_data_rank=None
-        ).clone()
-    return whole
+    def put(self, tensor: Tensor) -> None:
+        """Replace the parameter. A `Parameter` is used as it is, so tied weights stay tied."""
+        if not isinstance(tensor, nn.Parameter):
+            tensor = nn.Parameter(tensor, requires_grad=False)
+        self.layer._parameters[self.attribute] = tensor
 
+    def shard(self, slicer: Callable[[Tensor], Tensor]) -> None:
+        """Keep only `slicer(weight)`, and remember `slicer` for later values of the weight."""
+        vars(self.layer).setdefault(_SLICED, {})[self.attribute] = self.tensor.shape, slicer
+        self.put(self.shard_of(self.tensor))
 
-def laid_out_like(like: Any, own: Tensor) -> Tensor:
-    """The reverse of `local`."""
-    if is_distributed(like):
-        layout = {"shape": like.shape, "stride": like.stride()}
-        own = type(like).from_local(own, like.device_mesh, like.placements, **layout)
-    return own
+    def shard_of(self, full: Tensor) -> Any:
+        """Return a copy of this rank's shard of `full`, or `full` itself if it is not sharded."""
+        if sliced := vars(self.layer).get(_SLICED, {}).get(self.attribute):
+            return sliced[1](full.data).clone(memory_format=torch.contiguous_format)
+        if is_distributed(self.tensor) and not is_distributed(full):
+            from torch.distributed.tensor import distribute_tensor
+
+            mesh, placements = self.tensor.device_mesh, self.tensor.placements
+            return distribute_tensor(full.data, mesh, placements, src_data_rank=None).clone()
+        return full
 
 
 def is_distributed(tensor: Any) -> bool:
-    return type(tensor).__name__ == "DTensor"  # importing the class takes a second
+    """Whether `tensor` is a DTensor. The name is compared, as the import takes a second."""
+    return type(tensor).__name__ == "DTensor"
 
 
 def local(tensor: Any) -> Tensor:
-    own: Tensor = tensor._local_tensor if is_distributed(tensor) else tensor
-    return own
+    """Return the plain tensor that this rank holds: a DTensor's shard, or `tensor` itself."""
+    shard: Tensor = tensor._local_tensor if is_distributed(tensor) else tensor
+    return shard
 
 
-def note_replacements(modules: Iterable[nn.Module]) -> None:
-    """FSDP keeps references of its own to the weights, and looks again after an `_apply`."""
-    if fsdp := sys.modules.get("torch.distributed.fsdp"):
-        for layer in (layer for module in modules for layer in module.modules()):
-            if isinstance(layer, fsdp.FSDPModule):
-                layer._apply(lambda tensor: tensor, recurse=False)
+def from_local(shard: Tensor, like: Any) -> Tensor:
+    """Reverse `local`: wrap `shard` in a DTensor with the layout of `like`, if that is one."""
+    if is_distributed(like):
+        layout = {"shape": like.shape, "stride": like.stride()}
+        shard = type(like).from_local(shard, like.device_mesh, like.placements, **layout)
+    return shard
+
+
+def refresh_fsdp(layers: Iterable[nn.Module]) -> None:
+    """Tell FSDP that weights were replaced. It renews its own references after an `_apply`."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    for layer in layers:
+        if fsdp and isinstance(layer, fsdp.FSDPModule):
+            layer._apply(lambda tensor: tensor, recurse=False)

@@ -298,7 +298,7 @@ async def test_streamed_text_never_goes_on_under_other_weights(models):
 
 def test_the_spool_of_a_killed_orchestrator_goes_with_the_next_one_and_a_live_one_stays(spool):
     script = (
-        "import os; from omnistage.orchestrator.spool import Spool; own = Spool()\n"
+        "import os; from omnistage.orchestrator.control.spool import Spool; own = Spool()\n"
         "with own.folder() as folder: (folder / 'orphan').touch()\n"
         "os.kill(os.getpid(), 9)"
     )

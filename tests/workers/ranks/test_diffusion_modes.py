@@ -152,7 +152,7 @@ def test_sharded_ranks_hold_less_and_still_take_new_weights_and_sleep(parallel, 
         ("sd-pag", {"cfg": 2}, {}, "parallel.cfg: .* swaps the model's attention processors"),
         ("flux", {"ulysses": 3}, {}, "has 2 attention heads, which cannot be split 3 ways"),
         ("sd", {"tensor": 2}, {}, "diffusers has no `_tp_plan` for UNet2DConditionModel"),
-        ("sd", {"pipeline": 2}, {}, "has a line of 0 transformer blocks, and there are 2 ranks"),
+        ("sd", {"pipeline": 2}, {}, "sequence of 0 transformer blocks, and there are 2 ranks"),
     ],
     ids=["cfg", "data", "pag", "heads", "plan", "blocks"],
 )

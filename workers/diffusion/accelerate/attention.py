@@ -1,10 +1,10 @@
-"""Gives self- and cross-attention each a backend of diffusers', except at some steps and layers."""
+"""Applies the `attention` option: a diffusers backend each for self- and cross-attention."""
 
 import copy
 import functools
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -17,56 +17,88 @@ from torch.overrides import TorchFunctionMode
 
 from ....stages.types.diffusion_acceleration import AttentionOptions, selection
 from ....transport.errors import ConfigError, unknown
+from ..pipeline import Pipeline
 from ..run import Run
 
 _SDPA = torch.nn.functional.scaled_dot_product_attention
+_ACTIVATION_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class Attention:
-    def __init__(
-        self, options: AttentionOptions, denoisers: dict[str, Any], device: torch.device
-    ) -> None:
-        self._skipped_steps = selection("attention.skip_steps", options.skip_steps)
-        self._layers: list[_Layer] = []
-        skipped = selection("attention.skip_layers", options.skip_layers)
-        most = 0
+    """Puts the chosen backends on the denoisers' layers, and switches them off at exempt steps."""
+
+    def __init__(self, options: AttentionOptions, pipeline: Pipeline) -> None:
+        self._skip_steps = selection("attention.skip_steps", options.skip_steps)
+        self._processors: list[tuple[Any, AttentionBackendName]] = []
+        skip_layers, count = selection("attention.skip_layers", options.skip_layers), 0
         for role, name in (("self", options.self_backend), ("cross", options.cross_backend)):
             if name is None:
                 continue
-            each = [list(_layers(model, role)) for model in denoisers.values()]
-            most = max([most, *map(len, each)])
-            chosen = [layer for own in each for i, layer in enumerate(own) if i not in skipped]
+            models = [list(_layers(model, role)) for model in pipeline.denoisers.values()]
+            count = max([count, *map(len, models)])
+            chosen = [x for layers in models for i, x in enumerate(layers) if i not in skip_layers]
             if not chosen:
-                why = "skip_layers exempts all" if any(each) else "this model has none"
+                why = "skip_layers exempts all" if any(models) else "this model has none"
                 raise ConfigError(
                     f"attention.{role}: no softmax {role}-attention layer would use it: {why}"
                 )
-            backend = _usable(role, name, chosen, device)
-            self._layers += [_Layer(layer, backend) for layer in chosen]
-        if beyond := [each.start for each in skipped.ranges if each.start >= most]:
-            raise ConfigError(f"attention.skip_layers: {beyond[0]} is beyond the last, {most - 1}")
-        self._use(True)
+            backend = _working_backend(role, name, chosen, pipeline.device)
+            for layer in chosen:
+                self._attach(layer, backend)
+        if beyond := [each.start for each in skip_layers.ranges if each.start >= count]:
+            raise ConfigError(f"attention.skip_layers: {beyond[0]} is beyond the last, {count - 1}")
+        self._switch(True)
 
     def is_exempt(self, step: int) -> bool:
-        return step in self._skipped_steps
+        return step in self._skip_steps
 
     @contextmanager
     def scope(self, runs: list[Run]) -> Iterator[None]:
-        if exempt := self.is_exempt(runs[0].step):  # for all of them: it is in the batch key
-            self._use(False)
+        """Wrap one forward. Its runs are all exempt or none is, as that is in the batch key."""
+        if exempt := self.is_exempt(runs[0].step):
+            self._switch(False)
         try:
             yield
         finally:
             if exempt:
-                self._use(True)
+                self._switch(True)
 
-    def _use(self, on: bool) -> None:
-        for layer in self._layers:
-            layer.use(on)
+    def _switch(self, enabled: bool) -> None:
+        self._enabled = enabled
+        for processor, backend in self._processors:
+            processor._attention_backend = backend if enabled else None
+
+    def _attach(self, layer: Any, backend: AttentionBackendName) -> None:
+        if hasattr(layer.processor, "_attention_backend"):
+            layer.processor = copy.copy(layer.processor)  # Layers may share one processor.
+            self._processors.append((layer.processor, backend))
+            return
+        stock = layer.forward
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            with _RedirectSdpa(backend) if self._enabled else nullcontext():
+                return stock(*args, **kwargs)
+
+        layer.forward = functools.wraps(stock)(forward)
+
+
+class _RedirectSdpa(TorchFunctionMode):
+    """Sends torch's attention to a backend, for older processors (as in UNets) that call it."""
+
+    def __init__(self, backend: AttentionBackendName) -> None:
+        self._backend = backend
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not _SDPA:
+            return func(*args, **kwargs)
+        heads_last = (each.transpose(1, 2) for each in args[:3])
+        output = dispatch_attention_fn(*heads_last, *args[3:], **kwargs, backend=self._backend)
+        return output.transpose(1, 2)
 
 
 def _layers(model: Any, role: str) -> Iterator[Any]:
-    """Attention over text and image together counts as self-attention."""
+    """Yield a role's softmax attention layers. Joint text and image attention counts as `self`."""
     for name, layer in model.named_modules():
         if (processor := getattr(layer, "processor", None)) is None:
             continue
@@ -77,73 +109,25 @@ def _layers(model: Any, role: str) -> Iterator[Any]:
             yield layer
 
 
-def _usable(role: str, name: str, layers: list[Any], device: torch.device) -> Any:
-    """Tries the backend on this device, with these layers' dtypes and head sizes."""
+def _working_backend(role: str, name: str, layers: list[Any], device: torch.device) -> Any:
+    """Look a backend up, and try it on this device with these layers' head sizes and dtypes."""
     names = {each.value.lstrip("_"): each for each in AttentionBackendName}
     if (backend := names.get(name.lower().lstrip("_"))) is None:
         raise ConfigError(f"attention.{role}: {unknown('backend', name, names)}")
-    for size, dtype in {(_head_size(layer), _dtype(layer)) for layer in layers}:
+    for size, dtype in set(map(_head_size_and_dtype, layers)):
         probe = torch.ones(1, 128, 2, size, dtype=dtype, device=device)
         try:
-            with attention_backend(backend):  # checks for its package, and fetches a hub kernel
+            with attention_backend(backend):  # This checks for its package, or fetches its kernel.
                 dispatch_attention_fn(probe, probe, probe)
         except Exception as error:
-            raise ConfigError(
-                f"attention.{role}: {name} does not run on {device} in {dtype} with heads of "
-                f"{size}: {error}"
-            ) from error
+            problem = f"{name} does not run on {device} in {dtype} with heads of {size}"
+            raise ConfigError(f"attention.{role}: {problem}: {error}") from error
     return backend
 
 
-def _head_size(layer: Any) -> int:
+def _head_size_and_dtype(layer: Any) -> tuple[int, torch.dtype]:
+    """Describe a layer's activations. A quantized weight's dtype says nothing about them."""
     heads = getattr(layer, "heads", None)
-    return int(layer.inner_dim // heads) if heads and hasattr(layer, "inner_dim") else 64
-
-
-def _dtype(layer: Any) -> torch.dtype:
-    """That of its activations, which a quantized weight does not tell."""
-    plain = (torch.float16, torch.bfloat16, torch.float32)
-    found = {weight.dtype for weight in layer.parameters()}
-    return next((dtype for dtype in plain if dtype in found), torch.bfloat16)
-
-
-class _Layer:
-    def __init__(self, layer: Any, backend: Any) -> None:
-        self._backend = backend
-        self._rerouted = False
-        self._processor = None
-        if hasattr(layer.processor, "_attention_backend"):
-            self._processor = layer.processor = copy.copy(layer.processor)  # layers may share one
-            return
-        stock = layer.forward
-
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            if not self._rerouted:
-                return stock(*args, **kwargs)
-            with _Rerouting(backend):
-                return stock(*args, **kwargs)
-
-        layer.forward = functools.wraps(stock)(forward)
-
-    def use(self, on: bool) -> None:
-        if self._processor is None:
-            self._rerouted = on
-        else:
-            self._processor._attention_backend = self._backend if on else None
-
-
-class _Rerouting(TorchFunctionMode):
-    """For older processors, the UNets' among them, which call torch's attention themselves."""
-
-    def __init__(self, backend: Any) -> None:
-        super().__init__()
-        self._backend = backend
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not _SDPA:
-            return func(*args, **kwargs or {})
-        heads_last = (each.transpose(1, 2) for each in args[:3])
-        output = dispatch_attention_fn(
-            *heads_last, *args[3:], **kwargs or {}, backend=self._backend
-        )
-        return output.transpose(1, 2)
+    size = layer.inner_dim // heads if heads and hasattr(layer, "inner_dim") else 64
+    dtypes = {weight.dtype for weight in layer.parameters()}
+    return size, next((dtype for dtype in _ACTIVATION_DTYPES if dtype in dtypes), torch.bfloat16)

@@ -1,25 +1,21 @@
-"""torch.compile for denoisers, underneath everything that parks or caches."""
+"""Applies the `compile` option, underneath every wrapper that parks or caches a forward."""
 
 from typing import Any
 
 import torch
 
-from ....transport.errors import ConfigError
 from ..cache.stock import blocks_of
 
 
-def compile_denoisers(denoisers: dict[str, Any], whole: bool) -> None:
-    """Blocks of one kind share their code, so compiling them takes a fraction of the whole's time.
+def compile_denoiser(model: Any, whole: bool) -> None:
+    """Compile the model's repeated blocks, or the model itself if it has none or `whole` is set.
 
-    torch compiles for a fixed batch size first, and for any size once it has seen a second. The
-    warm-up shows it 1, 2 and 3 requests, so that no request waits for that."""
-    if not denoisers:
-        raise ConfigError("compile: none of this pipeline's components takes a timestep")
+    Blocks of one class share their code, so they compile in a fraction of the whole model's time.
+    torch compiles for a fixed batch size first, and for any size once it has seen a second one. The
+    warm-up runs batches of 1, 2 and 3 requests, so that no request waits for that."""
     # A UNet's blocks have several widths, and beyond this limit torch silently stops compiling.
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    for model in denoisers.values():
-        kinds = getattr(model, "_repeated_blocks", None) or ()
-        blocks = [module for module in model.modules() if type(module).__name__ in kinds]
-        blocks = blocks or blocks_of(model)
-        for module in [model] if whole or not blocks else blocks:
-            module.forward = torch.compile(module.forward)
+    kinds = getattr(model, "_repeated_blocks", None) or ()
+    blocks = [each for each in model.modules() if type(each).__name__ in kinds] or blocks_of(model)
+    for module in [model] if whole or not blocks else blocks:
+        module.forward = torch.compile(module.forward)

@@ -1,10 +1,11 @@
-"""Keeps weights in CPU memory until they are needed.
+"""Applies the `offload` option, which keeps weights in CPU memory until they are needed.
 
 diffusers' own model offload assumes that calls never overlap: it moves components in one fixed
-order, and hooks them anew after each call. Here, whichever is called displaces the others."""
+order, and hooks them again after each call. Here, the component that is called evicts the others.
+"""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,119 +16,104 @@ from accelerate.utils import send_to_device
 from diffusers.hooks import apply_group_offloading
 from torch import Tensor
 
+from ..pipeline import Pipeline
+
 _GROUP_HOOKS = ("group_offloading", "layer_execution_tracker", "lazy_prefetch_group_offloading")
 
 
-def offload(
-    components: dict[str, Any], layered: dict[str, Any], device: torch.device, pin: bool
-) -> "Offload":
-    """The `layered` ones come to the device a block at a time, and the others whole."""
-    hooks: dict[str, _Visitor] = {}
-
-    def make_room(name: str) -> None:
-        for other, hook in hooks.items():
-            if other != name and not _work_together(name, other):
-                hook.leave()
-
-    for name, module in components.items():
-        if name in layered:
-            module.register_forward_pre_hook(lambda *_, name=name: make_room(name))
-        else:
-            hooks[name] = _Visitor(module, device, pin, partial(make_room, name))
-            add_hook_to_module(module, hooks[name])
-    applied = Offload(list(hooks.values()), list(layered.values()), device, pin)
-    applied.resume()
-    return applied
-
-
-@dataclass
 class Offload:
-    """Its hooks hold on to the layers and the weights that they found, so those can only change
+    """Brings each component to the device whole, or with `layerwise` a denoiser block by block.
+
+    The hooks keep references to the layers and weights that they found, so those may change only
     between `suspend` and `resume`."""
 
-    visitors: list["_Visitor"]
-    layered: list[Any]
-    device: torch.device
-    pin: bool
-    suspended: bool = True
+    def __init__(self, pipeline: Pipeline, *, layerwise: bool, pin: bool) -> None:
+        self.device, self.pin = pipeline.device, pin
+        self._layerwise = pipeline.denoisers if layerwise else {}
+        self._hooks: dict[str, _ComponentHook] = {}
+        for name, module in pipeline.components.items():
+            make_room = partial(self._make_room, name)
+            if name in self._layerwise:
+                module.register_forward_pre_hook(make_room)
+            else:
+                self._hooks[name] = _ComponentHook(module, self.device, pin, make_room)
+                add_hook_to_module(module, self._hooks[name])
+        self.resume()
 
     def suspend(self) -> None:
-        for visitor in self.visitors:
-            visitor.leave()
-        for module in self.layered:
+        """Move everything to the CPU, and remove the layer-wise hooks."""
+        for hook in self._hooks.values():
+            hook.offload()
+        for module in self._layerwise.values():
             for name in _GROUP_HOOKS:
                 module._diffusers_hook.remove_hook(name, recurse=True)
             torch.nn.Module.to(module, "cpu")
-        self.suspended = True
+        self._suspended = True
 
     def resume(self) -> None:
-        for module in self.layered:
+        for model in self._layerwise.values():
             # With a stream, diffusers pins the weights and fetches a block during the one before.
-            apply_group_offloading(module, self.device, num_blocks_per_group=1, use_stream=self.pin)
-        self.suspended = False
+            apply_group_offloading(model, self.device, num_blocks_per_group=1, use_stream=self.pin)
+        self._suspended = False
 
     @contextmanager
     def pause(self) -> Iterator[None]:
-        if self.suspended:
+        """Suspend for the duration of the block, unless the stage has done so already."""
+        with ExitStack() as stack:
+            if not self._suspended:
+                self.suspend()
+                stack.callback(self.resume)
             yield
-            return
-        self.suspend()
-        try:
-            yield
-        finally:
-            self.resume()
+
+    def _make_room(self, name: str, *_: Any) -> None:
+        """Evict the other components. A ControlNet and its denoiser alternate, so both stay."""
+        for other, hook in self._hooks.items():
+            kinds = {name.split("_")[0], other.split("_")[0]}
+            alternate = "controlnet" in kinds and kinds <= {"controlnet", "unet", "transformer"}
+            if other != name and not alternate:
+                hook.offload()
 
 
-def _work_together(*names: str) -> bool:
-    """A ControlNet and its denoiser take turns at every step."""
-    kinds = {name.split("_")[0] for name in names}
-    return "controlnet" in kinds and kinds <= {"controlnet", "unet", "transformer"}
+@dataclass(eq=False)
+class _ComponentHook(ModelHook):  # type: ignore[misc]
+    """Moves a component to the device when it is called. Its CPU copy stays, for eviction."""
 
-
-class _Visitor(ModelHook):  # type: ignore[misc]
-    """The CPU copy stays, so leaving the device copies nothing."""
-
-    def __init__(
-        self, module: Any, device: torch.device, pin: bool, make_room: Callable[[], None]
-    ) -> None:
-        self.execution_device = device  # where diffusers sends its inputs
-        self._module = module
-        self._pin = pin
-        self._make_room = make_room
-        self._homes: list[Tensor | None] | None = None  # while it is on the device
+    module: Any
+    execution_device: torch.device  # diffusers reads this, to know where to send the inputs.
+    pin: bool
+    make_room: Callable[[], None]
+    _cpu_copies: list[Tensor | None] | None = None  # Set while the component is on the device.
 
     def pre_forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
-        self._make_room()
-        if self._homes is None:
-            self._arrive()
-        device = self.execution_device
-        return send_to_device(args, device), send_to_device(kwargs, device)
+        self.make_room()
+        if self._cpu_copies is None:
+            self.onload()
+        return send_to_device((args, kwargs), self.execution_device)
 
-    def _arrive(self) -> None:
-        homes: list[Tensor | None] = []
+    def onload(self) -> None:
+        copies = self._cpu_copies = []
 
-        def fetch(weight: Tensor) -> Tensor:
-            if weight.device.type != "cpu":  # tied to one that has come already
-                homes.append(None)
+        def to_device(weight: Tensor) -> Tensor:
+            if weight.device.type != "cpu":  # It is tied to a weight that has moved already.
+                copies.append(None)
                 return weight
-            home = weight.detach().pin_memory() if self._pin else weight.detach()
-            homes.append(home)
-            return home.to(self.execution_device, non_blocking=self._pin)
+            copy = weight.detach().pin_memory() if self.pin else weight.detach()
+            copies.append(copy)
+            return copy.to(self.execution_device, non_blocking=self.pin)
 
-        self._homes = homes
         try:
-            self._module._apply(fetch)
-        except BaseException:  # out of memory, with only some of it there
-            self.leave()
+            self.module._apply(to_device)
+        except BaseException:  # Memory ran out with only some of the weights on the device.
+            self.offload()
             raise
 
-    def leave(self) -> None:
-        if self._homes is not None:
-            homes, self._homes = iter(self._homes), None
+    def offload(self) -> None:
+        if self._cpu_copies is not None:
+            copies, self._cpu_copies = iter(self._cpu_copies), None
 
-            def send_back(weight: Tensor) -> Tensor:
-                home = next(homes, None)
-                # SDXL changes its VAE's dtype for a decode.
-                return weight.cpu() if home is None or home.dtype != weight.dtype else home
+            def to_cpu(weight: Tensor) -> Tensor:
+                copy = next(copies, None)
+                # SDXL changes its VAE's dtype for a decode, which makes the copy stale.
+                return weight.cpu() if copy is None or copy.dtype != weight.dtype else copy
 
-            self._module._apply(send_back)
+            self.module._apply(to_cpu)

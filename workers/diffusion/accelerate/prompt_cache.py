@@ -1,24 +1,25 @@
-"""Remembers text encoders' outputs. An encoder is a function of its arguments alone, which a
-pipeline's `encode_prompt` is not; and a shared negative prompt is found under any prompt."""
+"""Applies the `prompt_cache_memory` option, which caches text encoders' outputs.
+
+The cache wraps each encoder, and not the pipeline's `encode_prompt`. Only the encoder depends on
+its arguments alone, and this way a shared negative prompt is found beside any prompt."""
 
 import copy
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
-from greenlet import getcurrent
 
 from ...runtime.engine import by_value
 from ..merge import digest
 from ..run import Run
 
-_ENTRY_BYTES = 2048  # its key, and the objects around its tensors
+_ENTRY_BYTES = 2048  # An allowance for an entry's key, and the objects around its tensors.
 
 
 class PromptCache:
-    """The least recently used go first."""
+    """An LRU cache of encoder outputs, of at most `limit` bytes."""
 
     def __init__(self, limit: int) -> None:
         self.bytes = 0
@@ -29,32 +30,33 @@ class PromptCache:
         self._entries.clear()
         self.bytes = 0
 
-    def attach(self, encoder: Any, adapts: Callable[[Any], bool]) -> None:
+    def attach(self, encoder: Any) -> None:
+        """Make the encoder's `forward` use the cache, when a run calls it."""
         forward = encoder.forward
 
         @functools.wraps(forward)
         def cached(*args: Any, **kwargs: Any) -> Any:
-            run = getcurrent()
-            # Neither an adapter nor its scale is an argument.
-            if adapts(encoder) or not isinstance(run, Run) or not run.caches_prompts:
+            run = Run.current()
+            # An adapter changes the output, and neither it nor its scale is an argument.
+            if not run or not run.caches_prompts or run.pipeline.adapts(encoder):
                 return forward(*args, **kwargs)
             try:
                 key = forward, run.cache_salt, by_value([args, kwargs], _tensor_key)
-            except TypeError:  # a KV cache, say: the encoder is generating
+            except TypeError:  # An argument such as a KV cache: the encoder is generating.
                 return forward(*args, **kwargs)
             hit = key in self._entries
             run.ledger.counts.update(prompt_cache_hits=int(hit), prompt_cache_misses=1 - hit)
             if hit:
                 self._entries.move_to_end(key)
-                return copy.deepcopy(self._entries[key][0])  # pipelines change them in place
+                return copy.deepcopy(self._entries[key][0])  # Pipelines change outputs in place.
             output = forward(*args, **kwargs)
-            self._keep(key, output)
+            self._store(key, output)
             return output
 
         encoder.forward = cached
 
-    def _keep(self, key: Hashable, output: Any) -> None:
-        copies: dict[int, Any] = {}
+    def _store(self, key: Hashable, output: Any) -> None:
+        copies: dict[int, Any] = {}  # deepcopy's memo, which finds tensors inside any object.
         kept = copy.deepcopy(output, copies)
         storages = (c.untyped_storage() for c in copies.values() if isinstance(c, torch.Tensor))
         size = _ENTRY_BYTES + sum({each.data_ptr(): each.nbytes() for each in storages}.values())

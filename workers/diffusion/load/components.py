@@ -1,125 +1,167 @@
-"""Finds the classes and configs of a pipeline's components, and loads one from elsewhere."""
+"""Finds the class, config and source of each of a pipeline's components, without its weights."""
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import diffusers
-import torch
 import transformers
+from diffusers import pipelines
 from diffusers.pipelines.pipeline_loading_utils import get_class_obj_and_candidates
 from huggingface_hub import snapshot_download
 
 from ....stages.callables import find
-from ....stages.types.diffusion_loading import Component
+from ....stages.types.diffusion_loading import Component, LoadingOptions
 from ....transport.errors import ConfigError, unknown
 from ...checkpoints.pins import pinned
 
-HUB_KEYS = ("cache_dir", "local_files_only", "token", "revision")
-_NOT_WEIGHTS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py")
+_HUB_KEYS = ("cache_dir", "local_files_only", "token", "revision")
+_NOT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 
 
 @dataclass
-class Part:
-    """A component that is not loaded yet."""
+class ComponentSpec:
+    """A component that is not loaded yet. `model` is empty if the pipeline loads it by itself."""
 
     kind: Any
-    folder: Path | None  # that of its config. None leaves it to diffusers to infer from a file
-    source: Component | None = None  # None for one that the pipeline loads itself
+    folder: Path | None  # Where its config is. With None, diffusers infers it from a single file.
+    model: str = ""
+    subfolder: str = ""
+    load_kwargs: dict[str, Any] = field(default_factory=dict)
 
     @property
     def is_model(self) -> bool:
         return issubclass(self.kind, diffusers.ModelMixin | transformers.PreTrainedModel)
 
     @property
-    def file(self) -> str | None:
-        model = self.source and self.source.model
-        return model if model and os.path.isfile(model) else None
+    def is_file(self) -> bool:
+        return os.path.isfile(self.model)
+
+    def load(self, **defaults: Any) -> Any:
+        """Load it from `model`. The user's `load_kwargs` take precedence over `defaults`."""
+        kwargs = defaults | self.load_kwargs
+        if self.is_file:
+            kwargs["config"] = self.folder and str(self.folder)
+            return self.kind.from_single_file(self.model, **kwargs)
+        kwargs = pinned(self.model, kwargs)
+        return self.kind.from_pretrained(self.model, subfolder=self.subfolder, **kwargs)
 
 
-def configs_of(model: str, kwargs: dict[str, Any]) -> Path:
-    """A folder with at least the model's configs and tokenizers."""
+@dataclass
+class Checkpoint:
+    """The folder or hub repository that has a pipeline's own components, or their configs."""
+
+    model: str
+    folder: Path  # The local folder with its model_index.json.
+    load_kwargs: dict[str, Any]
+    modules: dict[str, Any]  # The user's files that were imported, so that each runs only once.
+
+    def components(self, kind: Any, options: LoadingOptions) -> dict[str, ComponentSpec]:
+        """Return the components of a `kind` pipeline, with `options.components` applied."""
+        names, _ = kind._get_signature_keys(kind)
+        specs = {}
+        for name in options.components:
+            if name not in names:
+                raise ConfigError(
+                    f"components.{name}: for {kind.__name__}, {unknown('component', name, names)} "
+                    "(another `pipeline_class` may take it)"
+                )
+        for name in names:
+            if given := options.components.get(name):
+                specs[name] = self._given(name, given)
+            elif name in options.components or name in self.load_kwargs:  # Dropped or passed in.
+                continue
+            elif listed := self._listed(name, self.folder):
+                specs[name] = listed
+            elif options.pipeline_class and name not in kind._optional_components:
+                raise ConfigError(
+                    f"components: {kind.__name__} needs {name!r}, which {self.model} lacks"
+                )
+        return specs
+
+    def _listed(self, name: str, root: Path) -> ComponentSpec | None:
+        """Return the component that the model_index.json in `root` has under this name."""
+        library, class_name = read_config(root, "model_index.json").get(name) or (None, None)
+        if library is None:
+            return None
+        trusted = self.load_kwargs.get("trust_remote_code", False)
+        kind, _ = get_class_obj_and_candidates(
+            library,
+            class_name,
+            {},
+            pipelines,
+            hasattr(pipelines, library),
+            name,
+            str(root),
+            trusted,
+        )
+        return ComponentSpec(kind, root / name if (root / name).is_dir() else root)
+
+    def _given(self, name: str, given: Component) -> ComponentSpec:
+        """Resolve an entry of the stage's `components`."""
+        model = given.model or self.model
+        kwargs = {key: self.load_kwargs[key] for key in _HUB_KEYS if key in self.load_kwargs}
+        own_root = config_folder(self.model, kwargs)
+        if given.model is not None:  # The stage's revision is of another repository.
+            kwargs.pop("revision", None)
+        kwargs |= given.load_kwargs
+        is_file = os.path.isfile(model)
+        config_source = kwargs.get("config") if is_file else model
+        root = config_folder(config_source, kwargs) if config_source else own_root
+        subfolder = given.subfolder or (name if (root / name).is_dir() else "")
+        if not (root / subfolder).is_dir():
+            raise ConfigError(f"components.{name}.subfolder: there is no {subfolder!r} in {root}")
+        folder = root / subfolder if config_source or subfolder else None
+
+        config = read_config(folder) or read_config(folder, "scheduler_config.json")
+        option = f"components.{name}.class"
+        if given.kind or hasattr(diffusers, config.get("_class_name", "")):
+            kind = find_class(option, given.kind or config["_class_name"], self.modules)
+        # A pipeline often takes only the encoder of the architecture in a text model's config.
+        elif listed := self._listed(name, root) or self._listed(name, own_root):
+            kind = listed.kind
+        elif config.get("architectures"):
+            kind = find_class(option, config["architectures"][0], self.modules)
+        else:
+            raise ConfigError(f"{option}: is needed, as no config names the class of {model}")
+        method = "from_single_file" if is_file else "from_pretrained"
+        if not hasattr(kind, method):
+            raise ConfigError(f"{option}: {kind.__name__} has no {method} to load {model} with")
+
+        spec = ComponentSpec(kind, folder, model, subfolder, load_kwargs=kwargs)
+        if given.dtype and not spec.is_model:
+            raise ConfigError(f"components.{name}.dtype: {kind.__name__} has no weights")
+        if spec.is_model and given.model is None and self.load_kwargs.get("variant"):
+            spec.load_kwargs.setdefault("variant", self.load_kwargs["variant"])
+        return spec
+
+
+def config_folder(model: str, kwargs: dict[str, Any]) -> Path:
+    """Return a local folder with the model's configs and tokenizers. No weights are downloaded."""
     if os.path.isdir(model):
         return Path(model)
-    hub = {key: value for key, value in pinned(model, kwargs).items() if key in HUB_KEYS}
-    return Path(snapshot_download(model, allow_patterns=list(_NOT_WEIGHTS), **hub))
+    hub = {key: value for key, value in pinned(model, kwargs).items() if key in _HUB_KEYS}
+    return Path(snapshot_download(model, allow_patterns=_NOT_WEIGHTS, **hub))
 
 
 def read_config(folder: Path | None, name: str = "config.json") -> dict[str, Any]:
+    """Return a JSON file's content, or an empty dict if there is no such file."""
     return json.loads((folder / name).read_bytes()) if folder and (folder / name).exists() else {}
 
 
 def find_class(option: str, name: str, modules: dict[str, Any], parent: type = object) -> Any:
-    """A class of diffusers or transformers, or the user's own."""
+    """Return a class of diffusers or transformers, or the user's own `source:Class`."""
     if ":" in name:
         found = find(option, name, modules)
     elif (found := getattr(diffusers, name, None) or getattr(transformers, name, None)) is None:
         known = {each.lower(): each for each in (*dir(diffusers), *dir(transformers))}
-        nearest = unknown("class", name, known).partition("did you mean ")[2].strip("'?")
-        hint = f"; did you mean {known[nearest]!r}?" if nearest else ""
+        nearest = get_close_matches(name[:200].lower(), known, n=1)
+        hint = f"; did you mean {known[nearest[0]]!r}?" if nearest else ""
         raise ConfigError(f"{option}: unknown class {name!r}{hint}")
     if not (isinstance(found, type) and issubclass(found, parent)):
         wanted = "a class" if parent is object else f"a {parent.__name__}"
         raise ConfigError(f"{option}: {name} is not {wanted}")
     return found
-
-
-def listed_part(name: str, folder: Path, trusted: bool) -> Part | None:
-    """The component that the folder's model_index.json has under this name."""
-    library, class_name = read_config(folder, "model_index.json").get(name) or (None, None)
-    if library is None:
-        return None
-    pipelines = diffusers.pipelines
-    kind, _ = get_class_obj_and_candidates(
-        library, class_name, {}, pipelines, hasattr(pipelines, library), name, str(folder), trusted
-    )
-    return Part(kind, folder / name if (folder / name).is_dir() else folder)
-
-
-def given_part(
-    name: str, given: Component, home: Component, trusted: bool, modules: dict[str, Any]
-) -> Part:
-    """`home` is where the pipeline's own components are."""
-    assert home.model is not None
-    shared = {key: value for key, value in home.load_kwargs.items() if key != "revision"}
-    kwargs = (home.load_kwargs if given.model is None else shared) | given.load_kwargs
-    model, own = given.model or home.model, configs_of(home.model, home.load_kwargs)
-    if not os.path.isfile(model):
-        root = configs_of(model, kwargs)
-    else:
-        root = configs_of(kwargs["config"], kwargs) if "config" in kwargs else own
-    subfolder = given.subfolder or (name if (root / name).is_dir() else "")
-    folder: Path | None = root / subfolder
-    if not (root / subfolder).is_dir():
-        raise ConfigError(f"components.{name}.subfolder: there is no {subfolder!r} in {root}")
-    if os.path.isfile(model) and "config" not in kwargs and not subfolder:
-        folder = None
-
-    config = read_config(folder) or read_config(folder, "scheduler_config.json")
-    option = f"components.{name}.class"
-    if given.kind or hasattr(diffusers, config.get("_class_name", "")):
-        kind = find_class(option, given.kind or config["_class_name"], modules)
-    # A pipeline often takes only the encoder of the architecture that a text model's config names.
-    elif listed := listed_part(name, root, trusted) or listed_part(name, own, trusted):
-        kind = listed.kind
-    elif config.get("architectures"):
-        kind = find_class(option, config["architectures"][0], modules)
-    else:
-        raise ConfigError(f"{option}: is needed, as no config names the class of {model}")
-    method = "from_single_file" if os.path.isfile(model) else "from_pretrained"
-    if not hasattr(kind, method):
-        raise ConfigError(f"{option}: {kind.__name__} has no {method}, so it cannot load {model}")
-    return Part(kind, folder, Component(model, subfolder, load_kwargs=kwargs))
-
-
-def load_part(part: Part, dtype: torch.dtype, **more: Any) -> Any:
-    assert part.source is not None
-    kwargs = ({"dtype": dtype} if part.is_model else {}) | more | part.source.load_kwargs
-    if part.file:
-        config = part.folder and str(part.folder)
-        return part.kind.from_single_file(part.file, **kwargs | {"config": config})
-    model, subfolder = part.source.model, part.source.subfolder
-    assert model is not None
-    return part.kind.from_pretrained(model, subfolder=subfolder, **pinned(model, kwargs))

@@ -1,56 +1,49 @@
-"""Builds a model from its config alone, with random weights."""
+"""Builds a model from its config alone, with random weights, for `load_format: dummy`."""
 
 import zlib
-from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from transformers import PreTrainedModel
+from transformers.modeling_utils import local_torch_dtype
+
+from .components import ComponentSpec
 
 
-def random_model(
-    name: str, kind: Any, folder: Path, dtype: torch.dtype, device: torch.device
-) -> Any:
-    """The weights depend only on the component's name, its config and the kind of device."""
-    model = _without_weights(kind, folder, dtype)
-    in_float32 = set(model._keep_in_fp32_modules or ())
-    if isinstance(model, PreTrainedModel):  # the two libraries' own rules
-        in_float32 = in_float32 if dtype == torch.float16 else set()
-        in_float32.update(model._keep_in_fp32_modules_strict or ())
+def random_model(name: str, spec: ComponentSpec, dtype: torch.dtype, device: torch.device) -> Any:
+    """Build a model whose weights depend only on its name, its config and the kind of device."""
+    kind, own_rng = spec.kind, torch.random.fork_rng(devices=[])
+    with local_torch_dtype(dtype), init_empty_weights(include_buffers=False), own_rng:
+        torch.default_generator.manual_seed(0)  # Some buffers are random too.
+        # Each library has its own rule for the layers that stay in float32.
+        if issubclass(kind, PreTrainedModel):
+            model = kind._from_config(kind.config_class.from_pretrained(spec.folder), dtype=dtype)
+            in_float32 = set(model._keep_in_fp32_modules_strict or ())
+            if dtype == torch.float16:
+                in_float32.update(model._keep_in_fp32_modules or ())
+        else:
+            model = kind.from_config(kind.load_config(spec.folder))
+            in_float32 = set(model._keep_in_fp32_modules or ())
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     weights = {}
     for key, tensor in model.state_dict().items():
-        own = torch.float32 if in_float32.intersection(key.split(".")) else dtype
-        own = own if tensor.is_floating_point() else tensor.dtype
-        if tensor.is_meta:
-            weights[key] = _fill(key, torch.empty_like(tensor, dtype=own, device=device), generator)
-        else:  # a buffer, which the constructor has computed
-            weights[key] = tensor.to(device, own)
+        if tensor.is_floating_point():
+            tensor = tensor.to(torch.float32 if in_float32.intersection(key.split(".")) else dtype)
+        if tensor.is_meta:  # Anything else is a buffer, which the constructor has computed.
+            tensor = _fill(key, torch.empty_like(tensor, device=device), generator)
+        weights[key] = tensor.to(device)
     model.load_state_dict(weights, assign=True)
     if isinstance(model, PreTrainedModel):
         model.tie_weights()
     return model.to(device).eval()
 
 
-def _without_weights(kind: Any, folder: Path, dtype: torch.dtype) -> Any:
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)  # some buffers are random too
-            if issubclass(kind, PreTrainedModel):
-                return kind._from_config(kind.config_class.from_pretrained(folder), dtype=dtype)
-            return kind.from_config(kind.load_config(folder))
-    finally:
-        torch.set_default_dtype(default)
-
-
 def _fill(key: str, weight: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """torch's default scale, at which no layer amplifies its input: float16 stays finite."""
+    """Use torch's default scale, at which no layer amplifies its input, so float16 stays finite."""
     if key.endswith("bias"):
         return weight.zero_()
-    if not weight.is_floating_point() or weight.squeeze().ndim < 2:  # a norm's gain
+    if not weight.is_floating_point() or weight.squeeze().ndim < 2:  # A norm's gain.
         return weight.fill_(1)
     bound = weight[0].numel() ** -0.5
     return weight.uniform_(-bound, bound, generator=generator)

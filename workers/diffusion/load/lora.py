@@ -1,4 +1,7 @@
-"""Reads an adapter through the pipeline's own loader, which knows its family's file formats."""
+"""Loads an adapter through the pipeline's own loader, which knows its family's file formats.
+
+The stock loaders skip keys silently, and fail with errors that name none. So this file looks at the
+tensors on their way in, to report the keys that were not used and to explain a failure."""
 
 import os
 import re
@@ -7,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -15,129 +19,128 @@ from ....stages.options.lora import adapter_file
 from ....transport.errors import InvalidRequest, listed
 from ...model.control.adapters import AdapterLayers, ChangesTheModel
 from ...model.control.lora import Adapter, refuse_unmatched
-from ...model.control.parameters import places
+from ...model.control.parameters import weight_refs
 from ...runtime.device.memory import is_out_of_memory
 
 Tensors = dict[str, Tensor]
-_HALF = re.compile(r"lora.*?(?<=[._])(A|B|down|up)\.weight$")
+Shapes = dict[str, torch.Size]
+_MATRIX = re.compile(r"lora.*?(?<=[._])(A|B|down|up)\.weight$")
 _FLUX_INPUT = "transformer.x_embedder.lora_A.weight"
 
 
-class DiffusionLoader:
-    def __init__(self, pipe: Any) -> None:
-        self._pipe = pipe
-        # Flux's loader writes these over the model's own, and widens layers to fit an adapter.
-        self._norms: list[str] = getattr(pipe, "_control_lora_supported_norm_keys", [])
+def load_adapter(pipe: Any, adapter: Adapter, layers: AdapterLayers) -> list[str]:
+    """Insert an adapter into `pipe`'s models, and return its keys that match no layer."""
+    if not hasattr(pipe, "load_lora_weights"):
+        raise InvalidRequest(f"diffusers has no LoRA loader for {type(pipe).__name__}")
+    shapes = _model_shapes(layers)
+    # Flux's loader writes these norms over the model's own, and widens layers to fit an adapter.
+    norm_names = getattr(pipe, "_control_lora_supported_norm_keys", [])
+    stored: Tensors | None = None  # The file's tensors, once the loader has read and renamed them.
 
-    def load(self, adapter: Adapter, layers: AdapterLayers) -> list[str]:
-        pipe = self._pipe
-        if not hasattr(pipe, "load_lora_weights"):
-            raise InvalidRequest(f"diffusers has no LoRA loader for {type(pipe).__name__}")
-        modules = {n: c for n, c in pipe.components.items() if isinstance(c, torch.nn.Module)}
-        before = {name: place.tensor for name, place in places(modules).items()}
-        stored: Tensors | None = None
-        own: Tensors = {}
+    def on_read(converted: dict[str, Any]) -> None:
+        nonlocal stored
+        stored = {k: v for k, v in converted.items() if isinstance(v, Tensor) and v.ndim}
+        _check_pairs(stored)
+        norms = [key for key in stored if key in shapes and any(n in key for n in norm_names)]
+        if norms and not adapter.at_start:  # They are written in place, which nothing can undo.
+            raise ChangesTheModel(norms)
+        adapter.changes_model = bool(norms)
+        stored = {key: tensor for key, tensor in stored.items() if key not in norms}
 
-        def on_read(converted: dict[str, Any]) -> None:
-            nonlocal stored
-            stored = {k: v for k, v in converted.items() if isinstance(v, Tensor) and v.ndim}
-            _check_pairs(stored)
-            norms = [key for key in stored if key in before and any(n in key for n in self._norms)]
-            if norms and not adapter.at_start:  # they are written in place, which nothing undoes
-                raise ChangesTheModel(norms)
-            adapter.changes_model = bool(norms)
-            stored = {key: tensor for key, tensor in stored.items() if key not in norms}
+    def load() -> None:
+        load_with_stock_loader(pipe, adapter, on_read)
+        inserted = layers.tensors(adapter.id)
+        if not inserted and not adapter.changes_model:
+            raise refuse_unmatched(list(stored or ()))
+        if any(tensor.is_meta for tensor in inserted.values()):
+            raise InvalidRequest("it lacks some of the weights that its layers need")
 
-        def load() -> None:
-            read(pipe, adapter, on_read)
-            own.update(layers.tensors(adapter.id))
-            if not own and not adapter.changes_model:
-                raise refuse_unmatched(list(stored or ()))
-            if any(tensor.is_meta for tensor in own.values()):
-                raise InvalidRequest("it lacks some of the weights that its layers need")
-
-        try:
-            layers.insert(adapter.id, load, may_change=adapter.at_start)
-        except Exception as error:
-            if is_out_of_memory(error) or type(error) is InvalidRequest:
-                raise
-            reason = self._explain(error, adapter, stored, before)
-            if isinstance(reason, ChangesTheModel):
-                reason = InvalidRequest(f"{reason}. Give it as the stage's `lora_path` instead")
-            raise reason from error
-        now = places(modules).items()
-        adapter.changes_model |= any(
-            name not in before or place.tensor.shape != before[name].shape for name, place in now
-        )
-        return _unmatched(stored or {}, own)
-
-    def _explain(
-        self, error: Exception, adapter: Adapter, stored: Tensors | None, weights: Tensors
-    ) -> InvalidRequest:
-        """The stock errors often name no key, or come from deep inside a converter."""
-        told = f"{type(error).__name__}: {error}".replace(f".{adapter.id}", "")
-        told = textwrap.shorten(told, 600)
-        if stored is None:
-            if not isinstance(error, OSError):
-                kind = type(self._pipe).__name__
-                return InvalidRequest(f"it is in no format that {kind} reads: {told}")
-            damaged = "Unable to load weights" in told
-            return InvalidRequest("it is damaged, or not a file of weights" if damaged else told)
-        shapes = {_layer(n): w.shape for n, w in weights.items() if n.endswith(".weight")}
-        misfits = {
-            key: f"{key} is {list(tensor.shape)}, and its layer {list(shape)}"
-            for key, tensor in stored.items()
-            if (shape := shapes.get(_layer(key))) and not _fits(key, tensor, shape)
-        }
-        if self._norms and _FLUX_INPUT in misfits:
-            del misfits[_FLUX_INPUT]
-            wider = stored[_FLUX_INPUT].shape[-1] > shapes[_layer(_FLUX_INPUT)][-1]
-            if wider and not misfits and not adapter.at_start:
-                return ChangesTheModel(["transformer.x_embedder.weight"])
-        if misfits:
-            return InvalidRequest(f"its shapes do not fit: {listed([*misfits.values()], '; ')}")
-        if isinstance(error, ChangesTheModel):
-            return error
-        # One component's keys that all miss are enough to stop the loader.
-        adapting = (key for key in stored if _layer(key) in shapes and re.search("lora|lokr", key))
-        hit = {key.partition(".")[0] for key in adapting}
-        strays = [key for key in stored if key.partition(".")[0] not in hit]
-        return refuse_unmatched(strays) if strays or not stored else InvalidRequest(told)
+    try:
+        layers.insert(adapter.id, load, may_change=adapter.at_start)
+    except Exception as error:
+        if is_out_of_memory(error) or type(error) is InvalidRequest:
+            raise
+        text = f"{type(error).__name__}: {error}".replace(f".{adapter.id}", "")
+        text = textwrap.shorten(text, 600)
+        if stored is None and isinstance(error, OSError):
+            damaged = "Unable to load weights" in text
+            reason = InvalidRequest("it is damaged, or not a file of weights" if damaged else text)
+        elif stored is None:
+            reason = InvalidRequest(f"it is in no format that {type(pipe).__name__} reads: {text}")
+        else:
+            found = _explain(error, adapter, stored, shapes, widens=bool(norm_names))
+            reason = found or InvalidRequest(text)
+        if isinstance(reason, ChangesTheModel):
+            reason = InvalidRequest(f"{reason}. Give it as the stage's `lora_path` instead")
+        raise reason from error
+    adapter.changes_model |= not _model_shapes(layers).items() <= shapes.items()
+    return _unmatched(stored or {}, layers.tensors(adapter.id))
 
 
-def read(pipe: Any, adapter: Adapter, on_read: Callable[[dict[str, Any]], None]) -> None:
-    """`on_read` sees the file's tensors under diffusers' names, before the model changes."""
+def load_with_stock_loader(
+    pipe: Any, adapter: Adapter, on_read: Callable[[dict[str, Any]], None] = lambda _: None
+) -> None:
+    """Call `load_lora_weights`. `on_read` gets the renamed tensors before the model changes."""
     source, kwargs = adapter.source, dict(adapter.load_kwargs)
     if os.path.isabs(source):
         file = adapter_file(Path(source))
         source, kwargs["weight_name"] = str(file.parent), file.name
     stock = pipe.lora_state_dict
 
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        answer = stock(*args, **kwargs)
-        if isinstance(answer, tuple) and len(answer) > 1 and isinstance(answer[1], dict):
-            _equalize_alphas(answer[0], answer[1])
-        on_read(answer[0] if isinstance(answer, tuple) else answer)
-        return answer
+    def lora_state_dict(*args: Any, **kwargs: Any) -> Any:
+        result = stock(*args, **kwargs)
+        tensors, *others = result if isinstance(result, tuple) else [result]
+        if others and isinstance(others[0], dict):
+            _equalize_alphas(tensors, others[0])
+        on_read(tensors)
+        return result
 
-    vars(pipe)["lora_state_dict"] = watched
-    try:
+    with patch.object(pipe, "lora_state_dict", lora_state_dict):
         pipe.load_lora_weights(source, adapter_name=adapter.id, **kwargs)
-    finally:
-        del vars(pipe)["lora_state_dict"]
+
+
+def _model_shapes(layers: AdapterLayers) -> Shapes:
+    return {name: ref.tensor.shape for name, ref in weight_refs(layers.modules).items()}
+
+
+def _explain(
+    error: Exception, adapter: Adapter, stored: Tensors, shapes: Shapes, *, widens: bool
+) -> InvalidRequest | None:
+    """Name the keys that made the loader fail on a file that it had read, if any can be found.
+
+    `widens` says that the loader fits the input layer to the adapter, as Flux's does."""
+    layers = {_layer(name): shape for name, shape in shapes.items() if name.endswith(".weight")}
+    misfits = {
+        key: f"{key} is {list(tensor.shape)}, and its layer {list(shape)}"
+        for key, tensor in stored.items()
+        if (shape := layers.get(_layer(key))) and not _fits(key, tensor, shape)
+    }
+    if widens and misfits.pop(_FLUX_INPUT, ""):
+        wider = stored[_FLUX_INPUT].shape[-1] > layers[_layer(_FLUX_INPUT)][-1]
+        if wider and not misfits and not adapter.at_start:
+            return ChangesTheModel(["transformer.x_embedder.weight"])
+    if misfits:
+        return InvalidRequest(f"its shapes do not fit: {listed([*misfits.values()], '; ')}")
+    if isinstance(error, ChangesTheModel):
+        return error
+    # The loader also stops if none of the keys for one component matches a layer.
+    matching = (key for key in stored if _layer(key) in layers and re.search("lora|lokr", key))
+    components = {key.partition(".")[0] for key in matching}
+    unmatched = [key for key in stored if key.partition(".")[0] not in components]
+    return refuse_unmatched(unmatched) if unmatched or not stored else None
 
 
 def _equalize_alphas(tensors: Tensors, alphas: dict[str, Any]) -> None:
-    """Gives all layers one alpha, and scales their weights to make up for it.
+    """Give all layers the same alpha, and scale their weights to make up for it.
 
     The stock loader fails to match most alphas to their layers, and uses the commonest instead."""
-    own = {_layer(k.removesuffix(".alpha")): float(v) for k, v in alphas.items() if ".alpha" in k}
-    ups = {key: _layer(key) for key in tensors if _is_first(key) is False}
-    if not own or not own.keys() <= {*ups.values()}:
+    given = {_layer(k.removesuffix(".alpha")): float(v) for k, v in alphas.items() if ".alpha" in k}
+    ups = {key: _layer(key) for key in tensors if _is_down(key) is False}
+    if not given or not given.keys() <= {*ups.values()}:
         return
-    common = Counter(own.values()).most_common(1)[0][0] or 1
+    common = Counter(given.values()).most_common(1)[0][0] or 1
     for key, layer in ups.items():
-        alpha = own.get(layer, tensors[key].shape[1])  # the default is the layer's rank
+        alpha = given.get(layer, tensors[key].shape[1])  # The default is the layer's rank.
         if alpha != common:
             tensors[key] = tensors[key].float() * (alpha / common)
         alphas[f"{layer}.alpha"] = common
@@ -145,42 +148,53 @@ def _equalize_alphas(tensors: Tensors, alphas: dict[str, Any]) -> None:
 
 
 def _layer(key: str) -> str:
-    """The same for a layer's own weight and for its adapters', in old and new spellings."""
+    """Return a name shared by a layer's weight and its adapters', in old and new spellings."""
     path = re.split(r"[._]lora|\.lokr_|\.weight$", key)[0]
     return re.sub(r"\b(processor\.|text_model\.|to_)|_proj$|(?<=to_out)\.0$", "", path)
 
 
-def _is_first(key: str) -> bool | None:
-    """Whether it is the half of a pair that takes the layer's input. None if it is no half."""
-    half = _HALF.search(key)
-    return half[1] in ("A", "down") if half else None
+def _is_down(key: str) -> bool | None:
+    """Whether a key is LoRA's down matrix (A) and not its up matrix (B). None if it is neither."""
+    matrix = _MATRIX.search(key)
+    return matrix[1] in ("A", "down") if matrix else None
 
 
 def _fits(key: str, tensor: Tensor, layer: torch.Size) -> bool:
-    if (first := _is_first(key)) is None:
+    if (down := _is_down(key)) is None:
         return True
-    return tensor.shape[1:] == layer[1:] if first else tensor.shape[0] == layer[0]
+    return tensor.shape[1:] == layer[1:] if down else tensor.shape[0] == layer[0]
 
 
 def _check_pairs(stored: Tensors) -> None:
-    """In a text encoder, the stock loader would make up the other half."""
-    halves = {(_layer(key), first): key for key in stored if (first := _is_first(key)) is not None}
-    if alone := [key for (layer, first), key in halves.items() if (layer, not first) not in halves]:
+    """Refuse a matrix without its partner, which the loader would make up in a text encoder."""
+    halves = {(_layer(key), down): key for key in stored if (down := _is_down(key)) is not None}
+    if alone := [key for (layer, down), key in halves.items() if (layer, not down) not in halves]:
         raise InvalidRequest(f"it has only half of a layer's pair of weights: {listed(alone)}")
 
 
-def _unmatched(stored: Tensors, own: Tensors) -> list[str]:
-    """Loaders rename and route keys by rules of their own, and report none of that. So values tell
-    which tensors were taken, and names decide only among equal ones, such as untrained zeros."""
-    dtypes, left = {tensor.dtype for tensor in own.values()}, Counter(map(_start, own.values()))
-    adapted, taken = set(map(_layer, own)), set()
+def _unmatched(stored: Tensors, inserted: Tensors) -> list[str]:
+    """Return the keys of the file's tensors that did not reach the model.
+
+    Loaders rename and route keys by rules of their own, and report none of that. So tensors are
+    matched by value. Names decide only among equal values, such as untrained zeros."""
+    dtypes = {tensor.dtype for tensor in inserted.values()}
+    left = Counter(_first_values(tensor, tensor.dtype) for tensor in inserted.values())
+    adapted, matched = set(map(_layer, inserted)), set()
     for key in sorted(stored, key=lambda key: _layer(key) not in adapted):
-        starts = (_start(stored[key], dtype) for dtype in dtypes)
-        if start := next((each for each in starts if left[each]), None):
-            left[start] -= 1
-            taken.add(key)
-    return [key for key in stored if key not in taken]
+        candidates = (_first_values(stored[key], dtype) for dtype in dtypes)
+        if values := next((each for each in candidates if left[each]), None):
+            left[values] -= 1
+            matched.add(key)
+    return [key for key in stored if key not in matched]
 
 
-def _start(tensor: Tensor, dtype: torch.dtype | None = None) -> Hashable:
-    return tuple(tensor.flatten()[:8].to(dtype or tensor.dtype).float().nan_to_num().tolist())
+def _first_values(tensor: Tensor, dtype: torch.dtype) -> Hashable:
+    return tuple(tensor.flatten()[:8].to(dtype).float().nan_to_num().tolist())
+
+
+class DiffusionLoader:
+    def __init__(self, pipe: Any) -> None:
+        self.load = lambda adapter, layers: load_adapter(pipe, adapter, layers)
+
+
+read = load_with_stock_loader

@@ -1,11 +1,11 @@
-"""Loads a stock pipeline."""
+"""Builds a stock pipeline: from a folder, a hub id or a file, or around loaded components."""
 
 import os
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from diffusers import DiffusionPipeline
@@ -24,18 +24,10 @@ from diffusers.pipelines.pipeline_loading_utils import (
 from diffusers.quantizers import PipelineQuantizationConfig
 from safetensors import safe_open
 
-from ....stages.types.diffusion_loading import Component, LoadingOptions
-from ....transport.errors import ConfigError, unknown
+from ....stages.types.diffusion_loading import LoadingOptions
+from ....transport.errors import ConfigError, InvalidRequest
 from . import quantize
-from .components import (
-    HUB_KEYS,
-    Part,
-    configs_of,
-    find_class,
-    given_part,
-    listed_part,
-    load_part,
-)
+from .components import Checkpoint, ComponentSpec, config_folder, find_class
 from .dummy import random_model
 from .settings import apply_settings
 
@@ -45,12 +37,11 @@ _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 def load_pipe(
     options: LoadingOptions, dtype: torch.dtype | None, device: torch.device, kwargs: Any
 ) -> Any:
-    """With its weights on `device`, which is the CPU for a stage that offloads them."""
-    own = {"variant": options.variant, "trust_remote_code": options.trust_remote_code}
-    kwargs = kwargs | {key: value for key, value in own.items() if value is not None}
-    modules: dict[str, Any] = {}
+    """Load the pipeline onto `device`. A `dtype` of None stands for the checkpoint's."""
+    given = {"variant": options.variant, "trust_remote_code": options.trust_remote_code}
+    kwargs = kwargs | {key: value for key, value in given.items() if value is not None}
     try:
-        pipe = _load(options, dtype, device, kwargs, modules)
+        pipe = _load(options, dtype, device, kwargs)
     except SingleFileComponentError as error:
         missing = error.message.splitlines()[0]
         raise ConfigError(f"model: {missing} Say where they are in `components`") from error
@@ -61,64 +52,74 @@ def load_pipe(
             f"trust_remote_code: {options.model} comes with Python code of its own. "
             "Read it, then set `trust_remote_code: true` to run it"
         ) from error
-    apply_settings(pipe, options, modules)
     quantize.after_loading(pipe, options, device)
     return pipe if "device_map" in kwargs else pipe.to(device)
 
 
 def _load(
-    options: LoadingOptions,
-    dtype: torch.dtype | None,
-    device: torch.device,
-    kwargs: dict[str, Any],
-    modules: dict[str, Any],
+    options: LoadingOptions, dtype: torch.dtype | None, device: torch.device, kwargs: Any
 ) -> Any:
+    modules: dict[str, Any] = {}
     kind = DiffusionPipeline
     if options.pipeline_class:
         kind = find_class("pipeline_class", options.pipeline_class, modules, DiffusionPipeline)
     from_file, dummy = os.path.isfile(options.model), options.load_format == "dummy"
-    home = (kwargs.get("config") or _inferred_config(options.model)) if from_file else options.model
-    if from_file or dummy or os.path.isdir(home):
-        folder = configs_of(home, kwargs)
-    else:  # without the weights of what is dropped or replaced
-        folder = Path(kind.download(home, **kwargs, **dict.fromkeys(options.components)))
+    model = (kwargs.get("config") or _infer_config(options.model)) if from_file else options.model
+    # diffusers neither downloads nor loads a component that is passed to it, even as None.
+    passed: dict[str, Any] = dict.fromkeys(options.components)
+    if from_file or dummy or os.path.isdir(model):
+        folder = config_folder(model, kwargs)
+    else:
+        folder = Path(kind.download(model, **kwargs, **passed))
     kind = _pipeline_class(kind, folder, kwargs)
-    parts = _parts(options, kind, home, folder, kwargs, modules)
-    if dummy:
-        dtype = dtype or torch.bfloat16
-    elif dtype is None:
-        dtype = checkpoint_dtype(
-            Path(options.model) if from_file else folder, kwargs.get("variant")
-        )
-    quantized = quantize.while_loading(parts, options, dtype)
+    specs = Checkpoint(model, folder, kwargs, modules).components(kind, options)
+    if dtype is None:
+        weights = Path(options.model) if from_file else folder
+        dtype = torch.bfloat16 if dummy else checkpoint_dtype(weights, kwargs.get("variant"))
+    quantized = quantize.before_loading(specs, options, dtype)
 
-    with _shards_in_parallel(options.parallel_loading, parts):
-        passed: dict[str, Any] = dict.fromkeys(options.components)
-        for name, part in parts.items():
+    with _parallel_loading(options.parallel_loading, specs):
+        for name, spec in specs.items():
             given = options.components.get(name)
-            if given and given.dtype and not part.is_model:
-                raise ConfigError(f"components.{name}.dtype: {part.kind.__name__} has no weights")
             own_dtype = getattr(torch, given.dtype) if given and given.dtype else dtype
-            if dummy and part.is_model:
-                assert part.folder is not None
-                passed[name] = random_model(name, part.kind, part.folder, own_dtype, device)
+            if dummy and spec.is_model:
+                passed[name] = random_model(name, spec, own_dtype, device)
+            elif name in quantized and given:
+                passed[name] = spec.load(dtype=own_dtype, quantization_config=quantized.pop(name))
             elif given:
-                more = {"quantization_config": quantized.pop(name)} if name in quantized else {}
-                if part.is_model and given.model is None and kwargs.get("variant"):
-                    more["variant"] = kwargs["variant"]
-                passed[name] = load_part(part, own_dtype, **more)
+                passed[name] = spec.load(dtype=own_dtype) if spec.is_model else spec.load()
         if from_file:
             if not hasattr(kind, "from_single_file"):
                 raise ConfigError(f"model: {kind.__name__} cannot be loaded from a single file")
             passed["config"] = str(folder)
-            return kind.from_single_file(options.model, dtype=dtype, **kwargs | passed)
-        if quantized:
-            passed["quantization_config"] = PipelineQuantizationConfig(quant_mapping=quantized)
-        return kind.from_pretrained(str(folder), dtype=dtype, **kwargs | passed)
+            pipe = kind.from_single_file(options.model, dtype=dtype, **kwargs | passed)
+        else:
+            if quantized:
+                passed["quantization_config"] = PipelineQuantizationConfig(quant_mapping=quantized)
+            pipe = kind.from_pretrained(str(folder), dtype=dtype, **kwargs | passed)
+    apply_settings(pipe, options, modules)
+    return pipe
 
 
-def _inferred_config(file: str) -> str:
-    """The hub repository whose configs fit this file, by the names and shapes of its weights."""
+def with_pipeline_class(pipe: Any, name: str) -> Any:
+    """Build a pipeline of another class around `pipe`'s components, for `swap_pipeline`.
+
+    diffusers' own `from_pipe` would cast the shared weights, and drop subclassed components."""
+    kind = find_class("pipeline_class", name, {}, DiffusionPipeline)
+    if not any("__call__" in vars(each) for each in kind.__mro__):
+        raise InvalidRequest(f"{kind.__name__} has no __call__")
+    needed, settings = kind._get_signature_keys(kind)
+    loaded = pipe.components
+    if missing := [n for n in needed if n not in loaded and n not in kind._optional_components]:
+        raise InvalidRequest(
+            f"{kind.__name__} needs {', '.join(missing)}, and the stage has {', '.join(loaded)}"
+        )
+    config = {name: pipe.config[name] for name in settings if name in pipe.config}
+    return kind(**{name: loaded.get(name) for name in needed}, **config)
+
+
+def _infer_config(file: str) -> str:
+    """Return the hub repository whose configs fit the names and shapes of a file's weights."""
     weights = load_single_file_checkpoint(file)
     # diffusers takes every file that it does not know for Stable Diffusion 1.5.
     if infer_diffusers_model_type(weights) == "v1" and CHECKPOINT_KEY_NAMES["v1"] not in weights:
@@ -130,76 +131,36 @@ def _inferred_config(file: str) -> str:
 
 
 def _pipeline_class(asked: Any, folder: Path, kwargs: dict[str, Any]) -> Any:
-    """The class that `from_pretrained` would pick."""
+    """Return the class that `asked.from_pretrained` would instantiate."""
     index = DiffusionPipeline.load_config(folder)
     code, name = _resolve_custom_pipeline_and_cls(folder, index, kwargs.get("custom_pipeline"))
     if code and asked is not DiffusionPipeline:
         raise ConfigError(f"pipeline_class: has no effect, as diffusers runs the class in {code}")
+    keys = ("load_connected_pipeline", "cache_dir", "trust_remote_code")
+    given = {key: kwargs[key] for key in keys if key in kwargs}
+    revision = kwargs.get("custom_revision")
     return _get_pipeline_class(
-        asked,
-        index,
-        load_connected_pipeline=kwargs.get("load_connected_pipeline", False),
-        custom_pipeline=code,
-        class_name=name,
-        cache_dir=kwargs.get("cache_dir"),
-        revision=kwargs.get("custom_revision"),
-        trust_remote_code=kwargs.get("trust_remote_code", False),
+        asked, index, custom_pipeline=code, class_name=name, revision=revision, **given
     )
 
 
-def _parts(
-    options: LoadingOptions,
-    kind: Any,
-    home: str,
-    folder: Path,
-    kwargs: dict[str, Any],
-    modules: dict[str, Any],
-) -> dict[str, Part]:
-    """Every component that the pipeline will have."""
-    names, _ = kind._get_signature_keys(kind)
-    for name in options.components:
-        if name not in names:
-            problem = unknown("component", name, names)
-            raise ConfigError(
-                f"components.{name}: for {kind.__name__}, {problem} "
-                "(another `pipeline_class` may take it)"
-            )
-    trusted = kwargs.get("trust_remote_code", False)
-    own = Component(home, load_kwargs={key: kwargs[key] for key in HUB_KEYS if key in kwargs})
-    parts = {}
-    for name in names:
-        if given := options.components.get(name):
-            parts[name] = given_part(name, given, own, trusted, modules)
-        elif name in options.components or name in kwargs:
-            continue
-        elif listed := listed_part(name, folder, trusted):
-            parts[name] = listed
-        elif options.pipeline_class and name not in kind._optional_components:
-            raise ConfigError(f"components: {kind.__name__} needs {name!r}, which {home} lacks")
-    return parts
-
-
-@contextmanager
-def _shards_in_parallel(wanted: bool, parts: dict[str, Part]) -> Iterator[None]:
-    """diffusers reads its environment variable once, on import. transformers needs no asking."""
-    shards = "diffusion_pytorch_model*.index*.json"
-    folders = (part.folder for part in parts.values() if part.folder and not part.file)
-    if wanted and not any(any(folder.glob(shards)) for folder in folders):
+def _parallel_loading(wanted: bool, specs: dict[str, ComponentSpec]) -> AbstractContextManager[Any]:
+    """Set diffusers' flag for a while: it reads the environment variable only once, on import."""
+    shard_index = "diffusion_pytorch_model*.index*.json"
+    folders = (spec.folder for spec in specs.values() if spec.folder and not spec.is_file)
+    if wanted and not any(any(folder.glob(shard_index)) for folder in folders):
         raise ConfigError(
             "parallel_loading: has no effect, as none of the model's diffusers components is "
             "in shards; transformers components load in parallel without it"
         )
-    before = modeling_utils.HF_ENABLE_PARALLEL_LOADING
-    modeling_utils.HF_ENABLE_PARALLEL_LOADING = wanted or before
-    try:
-        yield
-    finally:
-        modeling_utils.HF_ENABLE_PARALLEL_LOADING = before
+    enabled = wanted or modeling_utils.HF_ENABLE_PARALLEL_LOADING
+    return patch.object(modeling_utils, "HF_ENABLE_PARALLEL_LOADING", enabled)
 
 
 def checkpoint_dtype(model: Path, variant: str | None) -> torch.dtype:
-    """The commonest dtype in the largest weight file; diffusers itself has no "auto". Quantized
-    weights and their scales say nothing of the dtype to compute in."""
+    """Return the commonest dtype in the largest weight file, since diffusers has no "auto".
+
+    Quantized weights and their scales are skipped: they do not tell the dtype to compute in."""
     files = [*model.glob("*.safetensors"), *model.glob("*/*.safetensors")]
     files = [f for f in files if (f".{variant}" in f.name if variant else len(f.suffixes) == 1)]
     if model.is_file() and model.suffix == ".safetensors":

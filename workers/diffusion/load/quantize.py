@@ -1,6 +1,5 @@
-"""Quantizes components: with torchao once they are loaded, with the others as they load."""
+"""Quantizes components: with torchao after they are loaded, with other back ends as they load."""
 
-import importlib
 import importlib.util
 from typing import Any
 
@@ -10,118 +9,121 @@ import transformers
 from diffusers.utils import is_nvidia_modelopt_version
 from transformers.quantizers.base import get_keys_to_not_convert
 
-from ....stages.types.diffusion_loading import LoadingOptions
+from ....stages.types.diffusion_loading import BACKENDS, LoadingOptions
 from ....transport.errors import ConfigError, unknown
 from ...model.engine import weight_bytes
-from .components import Part, read_config
+from .components import ComponentSpec, read_config
 from .settings import check_keys
 
-_PACKAGES = {
-    "torchao": "torchao",
-    "bitsandbytes": "bitsandbytes",
-    "gguf": "gguf",
-    "modelopt": "'nvidia-modelopt<0.38'",
-}
+_MODELOPT = "'nvidia-modelopt<0.38'"  # Every other back end's package has the back end's name.
+_GRANULARITIES = ("PerRow", "PerTensor")
 
 
-def while_loading(
-    parts: dict[str, Part], options: LoadingOptions, dtype: torch.dtype
+def before_loading(
+    specs: dict[str, ComponentSpec], options: LoadingOptions, dtype: torch.dtype
 ) -> dict[str, Any]:
-    """Checks every choice before a weight is read. Returns the configs that loaders take."""
-    models = {name: part for name, part in parts.items() if part.is_model}
+    """Check every choice before a weight is read, and return the configs that loaders take."""
+    models = {name: spec for name, spec in specs.items() if spec.is_model}
     for name in options.quantization:
         if name not in models:
             raise ConfigError(f"quantization.{name}: {unknown('model component', name, models)}")
     configs = {}
-    for name, part in models.items():
+    for name, spec in models.items():
         option = f"quantization.{name}"
         backend, settings = options.quantization_of(name)
-        if saved := not part.file and read_config(part.folder).get("quantization_config"):
+        if saved := not spec.is_file and read_config(spec.folder).get("quantization_config"):
             if backend:
-                raise ConfigError(f"{option}: its checkpoint is already quantized")
+                raise ConfigError(f"{option}: its checkpoint is already quantized; leave this out")
             if options.load_format == "dummy":
                 raise ConfigError(
                     f"load_format: {name} is pre-quantized, and random weights are not; "
                     "use the original model with `quantization`"
                 )
             _require(f"model: {name} is pre-quantized, and", saved.get("quant_method"))
-        if backend:
-            _require(f"{option}:", backend)
-            if backend == "torchao":
-                _torchao(option, settings)
-            else:
-                configs[name] = _CONFIGS[backend](option, settings, part.kind, dtype)
+        _require(f"{option}:", backend)
+        match backend:
+            case "torchao":
+                _torchao_config(option, settings)
+            case "gguf":
+                settings = {"compute_dtype": dtype} | settings
+                configs[name] = _build_config(option, diffusers.GGUFQuantizationConfig, settings)
+            case "bitsandbytes":
+                configs[name] = _bitsandbytes_config(option, settings, spec.kind)
+            case "modelopt":
+                configs[name] = _modelopt_config(option, settings, spec.kind)
     return configs
 
 
 def after_loading(pipe: Any, options: LoadingOptions, device: torch.device) -> None:
+    """Quantize the components for which torchao was chosen."""
     for name in options.quantization:
         backend, settings = options.quantization_of(name)
         if backend == "torchao":
             _quantize(f"quantization.{name}", getattr(pipe, name), settings, device)
 
 
-def _require(who: str, backend: str) -> None:
-    if backend in _PACKAGES and importlib.util.find_spec(backend) is None:
-        raise ConfigError(f"{who} needs {backend}: pip install {_PACKAGES[backend]}")
-    if backend == "modelopt":  # diffusers asks for this before it loads a checkpoint
+def _require(subject: str, backend: str | None) -> None:
+    """Raise unless the back end's package is installed. `subject` starts the message."""
+    if backend in BACKENDS and importlib.util.find_spec(backend) is None:
+        package = _MODELOPT if backend == "modelopt" else backend
+        raise ConfigError(f"{subject} needs {backend}: pip install {package}")
+    if backend == "modelopt":  # diffusers needs this before it loads a checkpoint.
         importlib.import_module("modelopt.torch.opt").enable_huggingface_checkpointing()
 
 
 def _quantize(option: str, model: Any, settings: dict[str, Any], device: torch.device) -> None:
-    """Layer by layer on `device`, which need not have room for the unquantized checkpoint. By
-    default it spares the layers that diffusers' and transformers' own torchao loaders spare."""
+    """Quantize layer by layer on `device`, which need not have room for the unquantized model.
+
+    By default this skips the layers that diffusers' and transformers' own torchao loaders skip."""
     from torchao.quantization import quantize_
 
-    config, spared = _torchao(option, settings)
+    config, skipped = _torchao_config(option, settings)
     layers = {n: layer for n, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)}
-    for part in spared:
-        if not any(f"{part}." in f"{name}." for name in layers):
-            raise ConfigError(f"{option}.modules_to_not_convert: no linear layer is in {part!r}")
+    for module in skipped:
+        if not any(f"{module}." in f"{name}." for name in layers):
+            raise ConfigError(f"{option}.modules_to_not_convert: no linear layer is in {module!r}")
     if isinstance(model, transformers.PreTrainedModel):
-        spared = spared or get_keys_to_not_convert(model)
+        skipped = skipped or get_keys_to_not_convert(model)
     else:
-        spared = [*spared, *(model._keep_in_fp32_modules or ())]
+        skipped = [*skipped, *(model._keep_in_fp32_modules or ())]
     before = weight_bytes([model])
     for name, layer in layers.items():
-        if not any(f"{part}." in f"{name}." for part in spared):
+        if not any(f"{module}." in f"{name}." for module in skipped):
             try:
                 quantize_(layer.to(device), config)
             except (AssertionError, ImportError, RuntimeError, ValueError) as error:
                 what = f"{type(config).__name__} to {name} on {device}"
                 raise ConfigError(f"{option}: torchao cannot apply {what}: {error}") from error
     if weight_bytes([model]) == before:
-        raise ConfigError(f"{option}: has no effect, as no linear layer of it suits this config")
+        raise ConfigError(f"{option}: has no effect, as this config suits no linear layer in it")
 
 
-def _torchao(option: str, settings: dict[str, Any]) -> tuple[Any, list[str]]:
-    """The config, and the modules to leave as they are."""
+def _torchao_config(option: str, settings: dict[str, Any]) -> tuple[Any, list[str]]:
+    """Return torchao's config, and the modules to leave unquantized."""
     from torchao import quantization
     from torchao.core.config import AOBaseConfig
-    from torchao.quantization.granularity import Granularity
 
-    def named(parent: type) -> dict[str, Any]:
-        found = vars(quantization).items()
-        return {n: kind for n, kind in found if isinstance(kind, type) and issubclass(kind, parent)}
-
-    settings, kinds = dict(settings), named(AOBaseConfig)
-    name, spared = settings.pop("quant_type"), settings.pop("modules_to_not_convert", [])
+    exported = vars(quantization).items()
+    kinds = {n: x for n, x in exported if isinstance(x, type) and issubclass(x, AOBaseConfig)}
+    settings = dict(settings)
+    name, skipped = settings.pop("quant_type"), settings.pop("modules_to_not_convert", [])
     if name not in kinds:
         raise ConfigError(f"{option}.quant_type: {unknown('config', name, kinds)}")
-    if (grain := settings.get("granularity")) is not None:
-        if grain not in ("PerRow", "PerTensor"):
-            problem = unknown("granularity", grain, ("PerRow", "PerTensor"))
+    if (granularity := settings.get("granularity")) is not None:
+        if granularity not in _GRANULARITIES:
+            problem = unknown("granularity", granularity, _GRANULARITIES)
             raise ConfigError(f"{option}.granularity: {problem}")
-        settings["granularity"] = named(Granularity)[grain]()
-    # Left on, it changes torch's float32 matmul precision for the whole process.
+        settings["granularity"] = getattr(quantization, granularity)()
+    # Left on, this changes torch's float32 matmul precision for the whole process.
     if hasattr(kinds[name], "set_inductor_config"):
         settings.setdefault("set_inductor_config", False)
-    return _built(option, kinds[name], settings), [spared] if isinstance(spared, str) else spared
+    config = _build_config(option, kinds[name], settings)
+    return config, [skipped] if isinstance(skipped, str) else skipped
 
 
-def _bitsandbytes(option: str, settings: dict[str, Any], kind: Any, dtype: torch.dtype) -> Any:
+def _bitsandbytes_config(option: str, settings: dict[str, Any], kind: Any) -> Any:
     library = diffusers if issubclass(kind, diffusers.ModelMixin) else transformers
-    config = _built(option, library.BitsAndBytesConfig, settings)
+    config = _build_config(option, library.BitsAndBytesConfig, settings)
     if not (config.load_in_4bit or config.load_in_8bit):
         raise ConfigError(f"{option}: set `load_in_4bit` or `load_in_8bit`")
     if library is diffusers and not torch.accelerator.is_available():
@@ -129,34 +131,23 @@ def _bitsandbytes(option: str, settings: dict[str, Any], kind: Any, dtype: torch
     return config
 
 
-def _gguf(option: str, settings: dict[str, Any], kind: Any, dtype: torch.dtype) -> Any:
-    return _built(option, diffusers.GGUFQuantizationConfig, {"compute_dtype": dtype} | settings)
-
-
-def _modelopt(option: str, settings: dict[str, Any], kind: Any, dtype: torch.dtype) -> Any:
+def _modelopt_config(option: str, settings: dict[str, Any], kind: Any) -> Any:
     if not issubclass(kind, diffusers.ModelMixin):
         raise ConfigError(f"{option}: ModelOpt is for diffusers components, not {kind.__name__}")
-    if is_nvidia_modelopt_version(">=", "0.38"):  # it would load, and then fail every forward
-        install = f"pip install {_PACKAGES['modelopt']}"
-        raise ConfigError(f"{option}: diffusers cannot quantize with this ModelOpt: {install}")
-    config = _built(option, diffusers.NVIDIAModelOptConfig, settings)
-    if config.quant_type != settings["quant_type"]:  # diffusers would go on with FP8
+    if is_nvidia_modelopt_version(">=", "0.38"):  # It would load, and then fail every forward.
+        raise ConfigError(f"{option}: diffusers cannot use this ModelOpt: pip install {_MODELOPT}")
+    config = _build_config(option, diffusers.NVIDIAModelOptConfig, settings)
+    if config.quant_type != settings["quant_type"]:  # diffusers would fall back to FP8.
         problem = unknown("type", settings["quant_type"], config.quanttype_to_numbits)
         raise ConfigError(f"{option}.quant_type: {problem}")
     return config
 
 
-_CONFIGS = {"bitsandbytes": _bitsandbytes, "gguf": _gguf, "modelopt": _modelopt}
-
-
-def _built(option: str, kind: Any, settings: dict[str, Any]) -> Any:
+def _build_config(option: str, kind: Any, settings: dict[str, Any]) -> Any:
+    """Instantiate a back end's config class, with dtype names turned into torch's dtypes."""
     check_keys(option, settings, kind)
+    named = [key for key in settings if key.endswith("dtype") and isinstance(settings[key], str)]
     try:
-        dtypes = {
-            key: getattr(torch, value)
-            for key, value in settings.items()
-            if key.endswith("dtype") and isinstance(value, str)
-        }
-        return kind(**settings | dtypes)
+        return kind(**settings | {key: getattr(torch, settings[key]) for key in named})
     except (AssertionError, AttributeError, TypeError, ValueError) as error:
         raise ConfigError(f"{option}: {error}") from error

@@ -1,4 +1,4 @@
-"""Sets a loaded pipeline's scheduler, expert boundary and VAE switches."""
+"""Sets a loaded pipeline's scheduler, expert boundary, and VAE slicing and tiling."""
 
 import inspect
 from typing import Any
@@ -9,32 +9,29 @@ from ....stages.types.diffusion_loading import LoadingOptions
 from ....transport.errors import ConfigError, unknown
 from .components import find_class
 
-# A multistep scheduler tries these spacings before its flow sigmas.
+# A multistep scheduler prefers each of these spacings to its flow sigmas, and so ignores its shift.
 _SPACINGS = ("use_karras_sigmas", "use_lu_lambdas", "use_exponential_sigmas", "use_beta_sigmas")
+_FLOW_CONFIG = "`scheduler_config: {use_flow_sigmas: true, prediction_type: flow_prediction}`"
 
 
 def apply_settings(pipe: Any, options: LoadingOptions, modules: dict[str, Any]) -> None:
-    for option in ("scheduler", "scheduler_config", "flow_shift"):
-        if getattr(options, option):
-            if getattr(pipe, "scheduler", None) is None:
-                raise ConfigError(f"{option}: {type(pipe).__name__} has no scheduler")
-            pipe.scheduler = _scheduler(pipe.scheduler, options, modules)
-            break
+    """Apply each option, and refuse one that would have no effect on this pipeline."""
+    if given := [n for n in ("scheduler", "scheduler_config", "flow_shift") if getattr(options, n)]:
+        if getattr(pipe, "scheduler", None) is None:
+            raise ConfigError(f"{given[0]}: {type(pipe).__name__} has no scheduler")
+        pipe.scheduler = _new_scheduler(pipe.scheduler, options, modules)
     if options.boundary_ratio is not None:
         if getattr(pipe, "transformer_2", None) is None or "boundary_ratio" not in pipe.config:
             raise ConfigError("boundary_ratio: this model has no second transformer to switch to")
         pipe.register_to_config(boundary_ratio=options.boundary_ratio)
     if options.vae_slicing:
-        _vae(pipe, "slicing").enable_slicing()
-    if options.vae_tiling is not False:
-        enable = _vae(pipe, "tiling").enable_tiling
-        sizes = {} if options.vae_tiling is True else options.vae_tiling
-        check_keys("vae_tiling", sizes, enable)
-        enable(**sizes)
+        _enable_vae_feature(pipe, "slicing", {})
+    if (tiling := options.vae_tiling) is not False:
+        _enable_vae_feature(pipe, "tiling", {} if tiling is True else tiling)
 
 
 def check_keys(option: str, given: dict[str, Any], function: Any) -> None:
-    """Named parameters only: **kwargs would swallow any misspelling."""
+    """Refuse a key that is no named parameter of `function`, whose **kwargs would hide a typo."""
     parameters = inspect.signature(function).parameters.values()
     names = [p.name for p in parameters if p.kind is not p.VAR_KEYWORD]
     for key in given:
@@ -42,45 +39,53 @@ def check_keys(option: str, given: dict[str, Any], function: Any) -> None:
             raise ConfigError(f"{option}.{key}: {unknown('key', key, names)}")
 
 
-def _vae(pipe: Any, feature: str) -> Any:
+def _enable_vae_feature(pipe: Any, feature: str, arguments: dict[str, Any]) -> None:
     vae = getattr(pipe, "vae", None)
-    has_switch = hasattr(vae, f"use_{feature}") and hasattr(vae, f"enable_{feature}")
-    # Some, as Cosmos's, have the switch for tiling and no method that makes tiles.
-    if not has_switch or (feature == "tiling" and not any("tile" in n for n in dir(type(vae)))):
+    enable: Any = getattr(vae, f"enable_{feature}", None)
+    # Some VAEs, such as Cosmos's, have the switch for tiling and no method that makes tiles.
+    implemented = feature != "tiling" or any("tile" in name for name in dir(type(vae)))
+    if not (enable and hasattr(vae, f"use_{feature}") and implemented):
         lacking = f"{type(vae).__name__} has no {feature}" if vae else "this model has no VAE"
         raise ConfigError(f"vae_{feature}: {lacking}")
-    return vae
+    check_keys(f"vae_{feature}", arguments, enable)
+    enable(**arguments)
 
 
-def _scheduler(own: Any, options: LoadingOptions, modules: dict[str, Any]) -> Any:
-    kind = type(own)
+def _new_scheduler(old: Any, options: LoadingOptions, modules: dict[str, Any]) -> Any:
+    """Build the chosen scheduler from the config of the model's own."""
+    kind = type(old)
     if options.scheduler:
         kind = find_class("scheduler", options.scheduler, modules, SchedulerMixin)
     check_keys("scheduler_config", options.scheduler_config, kind)
-    changes = dict(options.scheduler_config)
-    if options.flow_shift:
-        names = inspect.signature(kind).parameters
-        changes |= {key: options.flow_shift for key in ("shift", "flow_shift") if key in names}
+    shifts = inspect.signature(kind).parameters.keys() & {"shift", "flow_shift"}
+    changes = dict.fromkeys(shifts, options.flow_shift) if options.flow_shift else {}
     try:
-        scheduler = kind.from_config(own.config, **changes)
+        new = kind.from_config(old.config, **options.scheduler_config | changes)
     except (ValueError, TypeError, NotImplementedError, ImportError) as error:
         option = "scheduler_config" if options.scheduler_config else "scheduler"
         raise ConfigError(f"{option}: {error}") from error
-    if options.scheduler and {_family(own), _family(scheduler)} == {"flow-matching", "diffusion"}:
-        flows = "{use_flow_sigmas: true, prediction_type: flow_prediction}"
-        can_flow = _settings(scheduler).get("use_flow_sigmas") is False
+    settings = _settings(new)
+    if options.scheduler and {_family(old), _family(new)} == {"flow-matching", "diffusion"}:
+        advice = f" without {_FLOW_CONFIG}" if settings.get("use_flow_sigmas") is False else ""
         raise ConfigError(
-            f"scheduler: this is a {_family(own)} model, and {kind.__name__} a "
-            f"{_family(scheduler)} scheduler"
-            + (f" without `scheduler_config: {flows}`" if can_flow else "")
+            f"scheduler: this is a {_family(old)} model, and {kind.__name__} a "
+            f"{_family(new)} scheduler{advice}"
         )
     if options.flow_shift:
-        _check_shift_applies(scheduler)
-    return scheduler
+        prefix = f"flow_shift: has no effect, as {kind.__name__}"
+        if _family(new) != "flow-matching" or not shifts:
+            raise ConfigError(
+                f"{prefix} is not set up for flow matching. It needs a flow-matching model, "
+                "whose `scheduler` has `shift`, or `use_flow_sigmas: true`"
+            )
+        for key in ("use_dynamic_shifting", *(_SPACINGS if "flow_shift" in shifts else ())):
+            if settings.get(key):
+                raise ConfigError(f"{prefix} has `{key}`; add `scheduler_config: {{{key}: false}}`")
+    return new
 
 
 def _settings(scheduler: Any) -> dict[str, Any]:
-    """A config also keeps the keys of the scheduler that it was made from."""
+    """Return a scheduler's config without the keys left over from the one that it was made from."""
     names = inspect.signature(type(scheduler)).parameters
     return {key: value for key, value in scheduler.config.items() if key in names}
 
@@ -90,18 +95,3 @@ def _family(scheduler: Any) -> str | None:
     if "shift" in settings or settings.get("use_flow_sigmas"):
         return "flow-matching"
     return "diffusion" if "beta_schedule" in settings else None
-
-
-def _check_shift_applies(scheduler: Any) -> None:
-    settings, name = _settings(scheduler), type(scheduler).__name__
-    if _family(scheduler) != "flow-matching" or not settings.keys() & {"shift", "flow_shift"}:
-        raise ConfigError(
-            f"flow_shift: has no effect, as {name} is not set up for flow matching. It needs a "
-            "flow-matching model, whose `scheduler` has `shift`, or `use_flow_sigmas: true`"
-        )
-    for key in ("use_dynamic_shifting", *(_SPACINGS if "flow_shift" in settings else ())):
-        if settings.get(key):
-            raise ConfigError(
-                f"flow_shift: has no effect, as {name} has `{key}`; "
-                f"add `scheduler_config: {{{key}: false}}`"
-            )

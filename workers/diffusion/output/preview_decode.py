@@ -1,7 +1,9 @@
-"""Decodes any latents as the pipeline would, with no knowledge of how it packs or scales them:
-the call runs again, with its encoders and denoisers answered from a tape and a scheduler that
-returns those latents."""
+"""Decodes any latents as the pipeline would, without knowing how it packs or scales them.
 
+The pipeline's call runs again. Its encoders and denoisers are answered from a tape of the original
+run's outputs, and its scheduler returns the given latents at every step."""
+
+import itertools
 import math
 from collections.abc import Hashable
 from typing import Any
@@ -10,42 +12,61 @@ from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
 from ..merge import Denoiser
+from ..pipeline import media
 from ..run import Run
 from .sampling import after_each_step, with_sample
 
 _SMALL_LATENT_SIDE = 32
 
 
-class Replay(Run):
-    @classmethod
-    def of(
-        cls, run: Run, tape: dict[Hashable, Any], latents: Tensor, small: bool, changes: Any
-    ) -> Any:
-        """The call's result. `small` decodes a fraction of the pixels, and one frame."""
-        generators = run.pipeline.global_generators
-        states = [generator.get_state() for generator in generators]
-        given = run.arguments | changes
-        for arguments in (run.pipeline.with_few_steps(given, 2), given):
-            replay = cls(run, arguments, tape, latents, small)
+class RecordedRun(Run):
+    """A run that keeps its encoders' and denoisers' outputs, so that it can `decode` cheaply."""
+
+    def prepare(self) -> Any:
+        # Encoders' outputs are keyed by the number of the call, and denoisers' by their rows.
+        self.tape: dict[Hashable, Any] = {}
+        self._encoder_calls = itertools.count()
+        return super().prepare()
+
+    def component(self, coder: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        output = super().component(coder, args, kwargs)
+        if coder.part != "decoder":
+            self.tape[coder, next(self._encoder_calls)] = output
+        return output
+
+    def forward(self, denoiser: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        output = super().forward(denoiser, args, kwargs)
+        self.tape[denoiser, denoiser.rows(args, kwargs)] = output
+        return output
+
+    def decode(self, latents: Tensor, *, small: bool = False, **changes: Any) -> list[Any]:
+        """Return what the call would have made, had it ended with these latents.
+
+        `small` decodes a fraction of the pixels, and only a video's first frame. `changes` replace
+        arguments of the call."""
+        states = {each: each.get_state() for each in self.pipeline.global_generators}
+        given = self.arguments | changes
+        for arguments in (self.pipeline.with_few_steps(given, 2), given):
+            replay = _Replay(self, arguments, latents, small)
             replay.advance()
-            if replay.failure is None:  # few steps may not suit, say, a given list of sigmas
+            if replay.failure is None:  # Two steps may not suit, say, a given list of sigmas.
                 break
-        for generator, state in zip(generators, states, strict=True):
+        for generator, state in states.items():
             generator.set_state(state)
         if replay.failure:
             raise replay.failure
-        return replay.result
+        return next(iter(media(replay.result).values()), [])
 
-    def __init__(
-        self, run: Run, arguments: Any, tape: dict[Hashable, Any], latents: Tensor, small: bool
-    ) -> None:
+
+class _Replay(Run):
+    """Runs a recorded call again, straight through, to decode `latents`."""
+
+    def __init__(self, run: RecordedRun, arguments: Any, latents: Tensor, small: bool) -> None:
         super().__init__(run.pipeline, arguments, run.seed, run.ledger)
         self.parks = False
         self.lora, self.cache_salt = run.lora, run.cache_salt
-        self._tape = tape
-        self._latents = latents
-        self._small = small
-        self._encodings = 0
+        self._tape, self._latents, self._small = run.tape, latents, small
+        self._encoder_calls = itertools.count()
 
     def prepare(self) -> Any:
         pipe = super().prepare()
@@ -53,14 +74,12 @@ class Replay(Run):
         return pipe
 
     def clean_up(self) -> None:
-        if self.result is None:  # attention processors stay: the run itself may have swapped them
+        if self.result is None:  # Processors stay, as the recorded run may have swapped them.
             self.pipeline.restore_dtypes()
 
     def component(self, coder: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if coder.part != "decoder":
-            key = coder, self._encodings
-            self._encodings += 1
-            if key in self._tape:
+            if (key := (coder, next(self._encoder_calls))) in self._tape:
                 return self._tape[key]
         elif self._small and args and args[0].ndim in (4, 5):
             args = _shrunk(args[0]), *args[1:]
@@ -68,11 +87,12 @@ class Replay(Run):
 
     def forward(self, denoiser: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (key := (denoiser, denoiser.rows(args, kwargs))) not in self._tape:
-            self._tape[key] = denoiser.forward(*args, **kwargs)  # only its shape matters
+            self._tape[key] = denoiser.forward(*args, **kwargs)  # Only its shape matters.
         return self._tape[key]
 
 
 def _shrunk(latents: Tensor) -> Tensor:
+    """Scale a picture's latents down at least twofold, or those of a video's first frame."""
     if latents.ndim == 5:
         return _shrunk(latents[:, :, 0]).unsqueeze(2)
     factor = max(2, max(latents.shape[-2:]) / _SMALL_LATENT_SIDE)

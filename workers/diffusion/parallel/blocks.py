@@ -1,85 +1,92 @@
-"""`pipeline`: each rank holds a stretch of a transformer's blocks, and passes their tokens on.
+"""Pipeline parallelism: each rank holds a range of a transformer's blocks, and passes tokens on.
 
-Every rank runs the stock forward. Another's block returns NaN, so a model whose blocks are more
-than a line cannot give a plausible output."""
+Every rank runs the stock forward, in which the other ranks' blocks return NaN. So a model whose
+blocks are not a plain sequence cannot give a plausible output, and the warm-up refuses it."""
 
-import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ....transport.errors import ConfigError, StageError
-from ...model.engine import tensors_of
+from ...nested import leaves
 from ...ranks.process_group import ProcessGroup
-from ...ranks.shards import cut
+from ...ranks.shards import WeightRef
 from ..cache.stock import Streams, blocks_of
 from ..calls import Function, wrap_calls
 
 
-class Relay:
-    def __init__(self, model: Any, team: ProcessGroup, device: torch.device) -> None:
-        self.team, self._device, self._kind = team, device, type(model).__name__
+class BlockRange:
+    """Keeps this rank's blocks of one model, and connects them to the neighbouring ranks'."""
+
+    def __init__(self, model: Any, group: ProcessGroup, device: torch.device) -> None:
+        self.group, self._device, self._kind = group, device, type(model).__name__
         self._incoming: list[Tensor] = []
         self._outgoing: list[Tensor] = []
         blocks = blocks_of(model)
-        if len(blocks) < team.size:
+        if len(blocks) < group.size:
             raise ConfigError(
-                f"parallel.pipeline: {self._kind} has a line of {len(blocks)} transformer blocks, "
-                f"and there are {team.size} ranks"
+                f"parallel.pipeline: {self._kind} has a sequence of {len(blocks)} transformer "
+                f"blocks, and there are {group.size} ranks; each needs at least one block"
             )
-        start, end = _stretches(blocks, team.size)[team.rank : team.rank + 2]
+        start, end = _boundaries(blocks, group.size)[group.rank : group.rank + 2]
         for index, block in enumerate(blocks):
             streams = Streams(block, "parallel.pipeline")
             if not start <= index < end:
                 for layer in block.modules():
                     for name, _ in list(layer.named_parameters(recurse=False)):
-                        cut(layer, name, lambda whole: whole.new_empty(0))
-                wrap_calls(block, functools.partial(self._skipping, streams, index == end))
-            elif index == start and team.rank:
-                wrap_calls(block, functools.partial(self._taking_over, streams))
+                        WeightRef(layer, name).shard(lambda full: full.new_empty(0))
+                wrap_calls(block, partial(self._skipped, streams, index == end))
+            elif index == start and group.rank:
+                wrap_calls(block, partial(self._first, streams))
 
-    def _skipping(self, streams: Streams, hands_over: bool, _: Function) -> Function:
+    def _skipped(self, streams: Streams, follows_ours: bool, _: Function) -> Function:
+        """Stand in for another rank's block."""
+
         def call(*args: Any, **kwargs: Any) -> Any:
             given = streams.given(args, kwargs)
-            if hands_over:  # with whatever the model has done to them between the two blocks
+            if follows_ours:  # Its inputs include whatever the model does between two blocks.
                 self._outgoing = given
             return streams.output([torch.full_like(x, torch.nan) for x in given])
 
         return call
 
-    def _taking_over(self, streams: Streams, block: Function) -> Function:
+    def _first(self, streams: Streams, block: Function) -> Function:
+        """Give this rank's first block the tokens that the previous rank sent."""
         return lambda *args, **kwargs: block(**streams.replaced(args, kwargs, self._incoming))
 
     @contextmanager
     def passing(self) -> Iterator[None]:
-        """Around one forward, so that its failure leaves no rank waiting: nothing is sent on."""
-        team = self.team
+        """Wrap one forward. A failed one sends an empty list, so that no rank is left waiting."""
+        group = self.group
         try:
-            if team.rank:
-                self._incoming = team.receive(team.rank - 1, self._device)
+            if group.rank:
+                self._incoming = group.transfer(dist.recv, group.rank - 1, [], self._device)
                 if not self._incoming:
                     raise StageError("the rank before it passed nothing on")
             yield
         finally:
             outgoing, self._incoming, self._outgoing = self._outgoing, [], []
-            if team.rank + 1 < team.size:
-                team.send(outgoing, team.rank + 1)
+            if group.rank + 1 < group.size:
+                group.transfer(dist.send, group.rank + 1, outgoing, self._device)
 
-    def from_last(self, tensor: Tensor) -> Tensor:
-        return self.team.share(tensor, self.team.size - 1)
+    def from_last_rank(self, tensor: Tensor) -> Tensor:
+        return self.group.broadcast(tensor, self.group.size - 1)
 
     def check(self, output: Any) -> None:
-        if not all(tensor.isfinite().all() for tensor in tensors_of(output)):
+        """Refuse a model in whose output a skipped block's NaN shows."""
+        if not all(tensor.isfinite().all() for tensor in leaves(output, Tensor)):
             raise ConfigError(
                 f"parallel.pipeline: {self._kind} needs more of a block than what it hands the next"
             )
 
 
-def _stretches(blocks: list[Any], count: int) -> list[int]:
-    """Where each starts, and the last one ends: about equal in bytes, and none empty."""
+def _boundaries(blocks: list[Any], count: int) -> list[int]:
+    """Divide the blocks into `count` non-empty ranges of about equal bytes."""
     sizes = torch.tensor([0] + [sum(w.nbytes for w in b.parameters()) for b in blocks]).cumsum(0)
     edges = [0]
     for rank in range(1, count):

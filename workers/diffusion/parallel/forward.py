@@ -1,134 +1,133 @@
-"""One denoiser's forward over the ranks: all have the same arguments, and get the same output."""
+"""Runs one denoiser forward over the ranks, which all have its arguments and get its output."""
 
-import functools
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from ....transport.errors import ConfigError
-from ...model.engine import tensors_of
-from ...model.tolerance import agrees
+from ...model.rows import OUTPUT, join, select_rows
+from ...model.tolerance import agrees, verified
+from ...nested import Path, leaves, map_leaves
 from ...ranks.process_group import ProcessGroup, world
 from ...runtime.device.memory import give_back, is_out_of_memory
-from ..merge import Call, Denoiser, Path, map_tensors, select_rows
-from .blocks import Relay
+from ..merge import Call, Denoiser
+from .blocks import BlockRange
 from .sequence import SequenceSplit, TooShort
 
 log = logging.getLogger(__name__)
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class Spread:
-    """`close` are the ranks whose collectives are inside the model's forward. The others only
-    exchange rows and blocks' outputs around it, so one of those can raise by itself, and tell."""
+@dataclass(kw_only=True)
+class ParallelForward:
+    """Replaces a denoiser's forward with one that combines the parallel modes."""
 
-    def __init__(
-        self,
-        denoiser: Denoiser,
-        close: ProcessGroup,
-        rows: ProcessGroup,
-        sequence: SequenceSplit | None,
-        relay: Relay | None,
-        is_changed: Callable[[], bool],
-    ) -> None:
-        self._denoiser, self._stock = denoiser, denoiser.forward
-        self._close, self._rows, self._sequence, self._relay = close, rows, sequence, relay
-        # Processors that a call has swapped in, as PAG's, tie rows together and know of no ranks.
-        self._is_changed = is_changed
-        self._whole_because: Exception | None = None
-        denoiser.forward = lambda *args, **kwargs: self._run([(args, kwargs)])[0]
+    denoiser: Denoiser
+    # The ranks whose collectives are inside the forward, so that they must all fail or none. The
+    # others only exchange data around it, so one of those can fail alone and then tell the rest.
+    inner: ProcessGroup
+    data: ProcessGroup  # The ranks that divide the rows.
+    sequence: SequenceSplit | None
+    blocks: BlockRange | None
+    # Whether a call has swapped attention processors in, as PAG does. Those tie rows together and
+    # know nothing of ranks, so the forward is then not split by rows or by tokens.
+    is_changed: Callable[[], bool]
+    _split_error: Exception | None = None  # The first reason why a split sequence ran unsplit.
+
+    def __post_init__(self) -> None:
+        self._stock = self.denoiser.forward
+        self.denoiser.forward = lambda *args, **kwargs: self._run([(args, kwargs)])[0]
 
     def _by_rows(self, arguments: dict[str, Any], per_row: set[Path], rows: int) -> Any:
-        """Each rank takes as many rows, the last one again if there are too few. Along a line of
-        blocks they go in several batches, so that its ranks work at once."""
-        team, denoiser = self._rows, self._denoiser
-        if self._is_changed():
-            return denoiser.forward(**arguments)
-        each = -(-rows // team.size)
-        own = [min(row, rows - 1) for row in range(team.rank * each, (team.rank + 1) * each)]
-        size = -(-each // self._relay.team.size) if self._relay else each
-        batches = [own[start : start + size] for start in range(0, each, size)]
+        """Give each rank an equal number of rows, repeating the last row if there are too few.
+
+        With `pipeline`, a rank's rows go in micro-batches, so that all blocks work at once."""
+        if self.is_changed():
+            return self.denoiser.forward(**arguments)
+        rank, per_rank = self.data.rank, -(-rows // self.data.size)
+        own = [min(row, rows - 1) for row in range(rank * per_rank, (rank + 1) * per_rank)]
+        size = -(-per_rank // self.blocks.group.size) if self.blocks else per_rank
+        batches = [own[start : start + size] for start in range(0, per_rank, size)]
         outputs = self._run([((), select_rows(arguments, per_row, batch)) for batch in batches])
-        paths = denoiser.observe(outputs[0], size)
-        output = denoiser.joined(outputs, paths)
-        if team.size == 1:
+        paths = self.denoiser.observe(outputs[0], size)
+        output = join(outputs, paths, OUTPUT) if len(outputs) > 1 else outputs[0]
+        if self.data.size == 1:
             return output
-        gathered = [team.gather(tensor) for tensor in tensors_of(output)]
-        members = [iter(tensors) for tensors in zip(*gathered, strict=True)]
-        outputs = [map_tensors(output, lambda _, own=own: next(own)) for own in members]
-        return select_rows(denoiser.joined(outputs, paths), paths, list(range(rows)), output=True)
+        gathered = [self.data.all_gather(tensor) for tensor in leaves(output, Tensor)]
+        by_rank = [iter(tensors) for tensors in zip(*gathered, strict=True)]
+        outputs = [map_leaves(output, partial(next, tensors), Tensor) for tensors in by_rank]
+        return select_rows(join(outputs, paths, OUTPUT), paths, list(range(rows)), OUTPUT)
 
     def _run(self, batches: list[Arguments]) -> list[Any]:
-        outputs, failure, relay = [], None, self._relay
-        for args, kwargs in batches:  # all of them: the next rank expects as many
+        outputs, failure = [], None
+        for args, kwargs in batches:  # This goes on after a failure: the next rank expects all.
             try:
-                with relay.passing() if relay else nullcontext():
+                with self.blocks.passing() if self.blocks else nullcontext():
                     outputs.append(self._forward(args, kwargs))
             except Exception as error:
                 failure = failure or error
-        if self._close.size < world().size:
+        if self.inner.size < world().size:
             world().raise_any(failure)
         elif failure:
             raise failure
-        return map_tensors(outputs, relay.from_last) if relay else outputs
+        return map_leaves(outputs, self.blocks.from_last_rank, Tensor) if self.blocks else outputs
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._sequence and self._sequence.usable and not self._is_changed():
+        if self.sequence and self.sequence.usable and not self.is_changed():
             try:
-                with self._close.together(), self._sequence.splitting():
+                with self.inner.together(), self.sequence.splitting():
                     return self._stock(*args, **kwargs)
-            except Exception as error:  # the weights are whole, so the forward can be too
+            except Exception as error:  # This mode shards no weights, so it can run unsplit.
                 if is_out_of_memory(error):
                     raise
-                if not isinstance(error, TooShort) and self._whole_because is None:
+                if not isinstance(error, TooShort) and self._split_error is None:
                     log.warning("a forward runs whole on each rank; split, it raised %r", error)
-                    self._whole_because = error.with_traceback(None)
-        with self._close.together():
+                    self._split_error = error.with_traceback(None)
+        with self.inner.together():
             return self._stock(*args, **kwargs)
 
     def check(self, call: Call) -> None:
-        """Refuses a mode that changes this call's output, and starts to split rows."""
-        denoiser = call.denoiser
-        denoiser.by_rows = None
-        self._whole_because = None
+        """Refuse a mode that changes this call's output, and then start to split rows."""
+        denoiser = self.denoiser
+        denoiser.by_rows = self._split_error = None
         expected = denoiser.merged([call])
-        if self._relay:
-            self._relay.check(expected)
-        if self._sequence:
-            self._check_sequence(self._sequence, call, expected)
-        if self._rows.size > 1 or self._relay:
-            denoiser.by_rows = self._by_rows
-            calls = [call] * -(-2 // call.rows)
-            try:
-                same = agrees(
-                    denoiser.merged(calls),
-                    expected * len(calls),
-                    lambda: [denoiser.forward(**call.arguments)] * len(calls),
-                )
-                why = "" if same else "gives another output"
-            except Exception as error:
-                why = f"raises {error!r}"
-            if why:
-                denoiser.by_rows = None
-                if self._rows.size > 1:
-                    raise ConfigError(f"parallel: split by rows, this model's forward {why}")
+        if self.blocks:
+            self.blocks.check(expected)
+        if self.sequence:
+            self._check_sequence(self.sequence, call, expected)
+        if self.data.size == 1 and not self.blocks:
+            return
+        denoiser.by_rows = self._by_rows
+        copies = 2 if call.rows == 1 else 1  # A single row would not be split.
+        try:
+            verified(
+                lambda: denoiser.merged([call] * copies),
+                expected * copies,
+                lambda: [denoiser.forward(**call.arguments)] * copies,
+            )
+        except Exception as error:
+            denoiser.by_rows = None  # `pipeline` still works, without micro-batches.
+            if self.data.size > 1:
+                raise ConfigError(f"parallel: splitting the rows failed: {error}") from error
 
     def _check_sequence(self, split: SequenceSplit, call: Call, got: Any) -> None:
         refusal = f"parallel.{split.mode}: split as diffusers plans it, this pipeline's forward"
-        if self._whole_because:
-            raise ConfigError(f"{refusal} raises {self._whole_because!r}")
-        whole = functools.partial(call.denoiser.merged, [call])
+        if self._split_error:
+            raise ConfigError(f"{refusal} raises {self._split_error!r}")
+        unsplit = partial(self.denoiser.merged, [call])
         split.usable = False
         try:
-            same = agrees(got, whole(), whole)
+            if not agrees(got, unsplit(), unsplit):
+                raise ConfigError(f"{refusal} gives another output")
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             log.warning("the split forward is unchecked: a whole one does not fit in memory")
             give_back()
-            return
         finally:
             split.usable = True
-        if not same:
-            raise ConfigError(f"{refusal} gives another output")

@@ -1,7 +1,7 @@
-"""`tensor` and `hsdp`: each rank holds a part of every block's weights."""
+"""Shards the weights of every block over the ranks, for `tensor` and `hsdp`."""
 
-import functools
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,41 +11,44 @@ from torch import Tensor, nn
 
 from ....transport.errors import ConfigError
 from ...ranks.process_group import ProcessGroup
-from ...ranks.shards import cut
+from ...ranks.shards import WeightRef
 
 
-def by_tensor(model: Any, team: ProcessGroup) -> None:
-    """Cuts linear layers as diffusers plans it. Its own way to apply that refuses CPUs, and its
-    DTensors do not say how a fused layer was cut, which new weights need."""
+def apply_tensor_parallel(model: Any, group: ProcessGroup) -> None:
+    """Slice the linear layers as diffusers' `_tp_plan` says.
+
+    diffusers' own way to apply the plan refuses CPUs. Its DTensors also do not record how a fused
+    layer was sliced, which weight updates need."""
     try:
-        specs = resolve_tp_shard_specs(model, model._tp_plan, team.size)
+        specs = resolve_tp_shard_specs(model, model._tp_plan, group.size)
     except ValueError as error:
         raise ConfigError(f"parallel.tensor: {error}") from error
-    for name, (dim, blocks) in specs.items():
+    for name, (dim, fused) in specs.items():
         path, _, attribute = name.rpartition(".")
-        layer = model.get_submodule(path)
-        if dim is None:  # the bias of a layer whose outputs are summed counts once
-            cut(layer, attribute, torch.zeros_like if team.rank else torch.clone)
-            continue
-        cut(layer, attribute, functools.partial(_own_part, team, blocks, dim))
+        weight = WeightRef(model.get_submodule(path), attribute)
+        if dim is None:  # The ranks' outputs are summed, so only rank 0 adds this bias.
+            weight.shard(torch.zeros_like if group.rank else torch.clone)
+        else:
+            weight.shard(partial(_slice, group, fused, dim))
         if dim == 1:
-            layer.forward = functools.partial(_summed, layer, team, blocks)
+            weight.layer.forward = partial(_row_parallel_linear, weight.layer, group, fused)
 
 
-def _own_part(team: ProcessGroup, blocks: list[int], dim: int, whole: Tensor) -> Tensor:
-    return torch.cat([x.chunk(team.size, dim)[team.rank] for x in whole.split(blocks, dim)], dim)
+def _slice(group: ProcessGroup, fused: list[int], dim: int, full: Tensor) -> Tensor:
+    """Take this rank's slice of each of the projections, of these sizes, that are fused in one."""
+    return torch.cat([x.chunk(group.size, dim)[group.rank] for x in full.split(fused, dim)], dim)
 
 
-def _summed(layer: nn.Linear, team: ProcessGroup, blocks: list[int], rows: Tensor) -> Tensor:
-    if rows.shape[-1] == layer.in_features:  # no layer before it has split them
-        rows = _own_part(team, blocks, -1, rows)
-    output = nn.functional.linear(rows, layer.weight, layer.bias)
-    dist.all_reduce(output, group=team.group)
+def _row_parallel_linear(layer: Any, group: ProcessGroup, fused: list[int], x: Tensor) -> Tensor:
+    if x.shape[-1] == layer.in_features:  # No column-parallel layer has sliced the input.
+        x = _slice(group, fused, -1, x)
+    output = nn.functional.linear(x, layer.weight, layer.bias)
+    dist.all_reduce(output, group=group.group)
     return output
 
 
-def fully(models: Iterable[Any], shard: int, device: torch.device) -> None:
-    """FSDP2 gathers each block's weights for its forward, and drops them after."""
+def apply_fsdp(models: Iterable[Any], shard: int, device: torch.device) -> None:
+    """Shard with FSDP2, which gathers each block's weights for its forward and then drops them."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -53,6 +56,7 @@ def fully(models: Iterable[Any], shard: int, device: torch.device) -> None:
     mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard"))
     for model in models:
         model.requires_grad_(False)
+        # FSDP takes neither scalars nor mixed dtypes, so every rank keeps those whole.
         whole = {w for w in model.parameters() if w.dtype != model.dtype or not w.ndim}
         lists = (child for child in model.children() if isinstance(child, nn.ModuleList))
         for module in (*(block for each in lists for block in each), model):
@@ -60,9 +64,10 @@ def fully(models: Iterable[Any], shard: int, device: torch.device) -> None:
                 fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
 
 
-def resetting(model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def resetting_fsdp(model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run `forward`, and reset FSDP if it fails. Otherwise blocks would stay gathered."""
     try:
         return forward(*args, **kwargs)
     except BaseException:
-        model.reset_iter_state()  # or blocks would stay gathered
+        model.reset_iter_state()
         raise

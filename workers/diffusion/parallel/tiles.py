@@ -1,104 +1,91 @@
-"""`vae`: the ranks share out the tiles of a stock `tiled_decode`.
+"""VAE parallelism (`vae`): the ranks divide the tiles of a stock `tiled_decode`.
 
-It runs twice. The first time, a rank decodes its own tiles, and stops where blending would start.
-The second time, the decoder's calls are answered with what all ranks made."""
+The stock method runs twice. In the first pass a rank decodes its own tiles, and stops where the
+blending would start. In the second pass the decoder's calls are answered with all ranks' tiles."""
 
-import functools
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
+from unittest.mock import patch
 
+import torch.distributed as dist
 from torch import Tensor
 
 from ....transport.errors import ConfigError, StageError
-from ...ranks.process_group import ProcessGroup
+from ...ranks.process_group import world
 
 log = logging.getLogger(__name__)
 
 
-class _Blending(Exception):
-    pass
+class _BlendingReached(Exception):
+    """Ends the first pass."""
 
 
-def spread_tiles(vae: Any, team: ProcessGroup, ranks: int) -> None:
-    blends = [name for name in dir(type(vae)) if name.lstrip("_").startswith("blend")]
-    if not (blends and hasattr(vae, "tiled_decode") and hasattr(vae, "decoder")):
-        lacking = f"{type(vae).__name__} has no tiled decoder" if vae else "this model has no VAE"
-        raise ConfigError(f"parallel.vae: {lacking}")
-    if not vae.use_tiling:
-        vae.enable_tiling()
-    vae.tiled_decode = functools.partial(_Tiles(vae, blends, team, ranks).decode, vae.tiled_decode)
+class TileSplit:
+    """Replaces a VAE's `tiled_decode` with one that deals the tiles to the first `ranks` ranks."""
 
+    def __init__(self, vae: Any, ranks: int) -> None:
+        blends = [name for name in dir(type(vae)) if name.lstrip("_").startswith("blend")]
+        if not (blends and hasattr(vae, "tiled_decode") and hasattr(vae, "decoder")):
+            lack = f"{type(vae).__name__} has no tiled decoder" if vae else "this model has no VAE"
+            raise ConfigError(f"parallel.vae: {lack}")
+        if not vae.use_tiling:
+            vae.enable_tiling()
+        self._vae, self._ranks = vae, ranks
+        self._stops: dict[str, Any] = dict.fromkeys(blends, _stop)
+        self._extras: int | None = None  # How many caches the decoder returns after its tile.
+        self._stock, vae.tiled_decode = vae.tiled_decode, self._decode
 
-class _Tiles:
-    def __init__(self, vae: Any, blends: list[str], team: ProcessGroup, ranks: int) -> None:
-        self._vae, self._blends, self._team, self._ranks = vae, blends, team, ranks
-        self._more: int | None = None  # what the decoder returns after its tile, once that is known
+    def _decode(self, z: Tensor, *args: Any, **kwargs: Any) -> Any:
+        group, decoder, forward = world(), self._vae.decoder, self._vae.decoder.forward
+        owners: list[int] = []  # The rank that owns each of the decoder's calls.
+        own_tiles: list[Tensor] = []
+        last_caches: list[Any] = []
+        tile, failure = -1, None
 
-    def decode(self, stock: Callable[..., Any], z: Tensor, *args: Any, **kwargs: Any) -> Any:
-        team, decoder = self._team, self._vae.decoder
-        forward = decoder.forward
-        owners: list[int] = []  # of each call
-        own: list[Tensor] = []
-        held: list[Any] = []
-        tile = -1
-
-        def first_time(given: Tensor, *args: Any, **kwargs: Any) -> Any:
-            nonlocal held, tile
-            # A video's tile takes several calls, which hand on a cache of its last frames.
+        def first_pass(latents: Tensor, *args: Any, **kwargs: Any) -> Any:
+            nonlocal last_caches, tile
+            # A video's tile takes several calls, which pass on a cache of its last frames.
             caches = [x for x in (*args, *kwargs.values()) if isinstance(x, list | dict)]
-            tile += not any(cache is other for cache in caches for other in held)
+            tile += not any(cache is last for cache in caches for last in last_caches)
             owners.append(tile % self._ranks)
-            if owners[-1] == team.rank or self._more is None:
-                output = forward(given, *args, **kwargs)
-                made, *more = output if isinstance(output, tuple) else [output]
-                self._more = len(more)
-                own.extend([made] * (owners[-1] == team.rank))
-            if owners[-1] != team.rank:
-                output = self._output(given)
-            held = caches + list(output[1:] if isinstance(output, tuple) else ())
+            if owners[-1] == group.rank or self._extras is None:
+                output = forward(latents, *args, **kwargs)
+                decoded, *extras = output if isinstance(output, tuple) else [output]
+                self._extras = len(extras)
+            if owners[-1] == group.rank:
+                own_tiles.append(decoded)
+            else:
+                output = self._as_output(latents)
+            last_caches = caches + list(output[1:] if isinstance(output, tuple) else ())
             return output
 
-        def stop(*_: Any, **__: Any) -> None:
-            raise _Blending
-
-        failure = None
         try:
-            with (
-                _set(decoder, forward=first_time),
-                _set(self._vae, **dict.fromkeys(self._blends, stop)),
-                suppress(_Blending),
-            ):
-                stock(z, *args, **kwargs)
+            stopping = patch.multiple(self._vae, **self._stops)
+            with patch.object(decoder, "forward", first_pass), stopping, suppress(_BlendingReached):
+                self._stock(z, *args, **kwargs)
         except Exception as error:
             failure = error
         try:
-            team.raise_any(failure)
-        except StageError as error:  # it may do more with a tile than keep it for blending
+            group.raise_any(failure)
+        except StageError as error:  # This VAE may do more with a tile than keep it for blending.
             log.warning("each rank decodes all tiles; sharing them raised %s", error)
-            return stock(z, *args, **kwargs)
-        made = [deque(team.share_tensors(own, rank, z.device)) for rank in range(self._ranks)]
-        answers = deque(made[owner].popleft() for owner in owners)
+            return self._stock(z, *args, **kwargs)
+        sources = range(self._ranks)
+        tiles = [iter(group.transfer(dist.broadcast, n, own_tiles, z.device)) for n in sources]
+        answers = deque(next(tiles[owner]) for owner in owners)
 
-        def second_time(*args: Any, **kwargs: Any) -> Any:
-            return self._output(answers.popleft()) if answers else forward(*args, **kwargs)
+        def second_pass(*args: Any, **kwargs: Any) -> Any:
+            return self._as_output(answers.popleft()) if answers else forward(*args, **kwargs)
 
-        with _set(decoder, forward=second_time):
-            return stock(z, *args, **kwargs)
+        with patch.object(decoder, "forward", second_pass):
+            return self._stock(z, *args, **kwargs)
 
-    def _output(self, tile: Tensor) -> Any:
-        return (tile, *({} for _ in range(self._more))) if self._more else tile
+    def _as_output(self, tile: Tensor) -> Any:
+        """Give a tile the form of the decoder's output, with empty caches."""
+        return (tile, *({} for _ in range(self._extras))) if self._extras else tile
 
 
-@contextmanager
-def _set(module: Any, **attributes: Any) -> Iterator[None]:
-    before = {name: vars(module)[name] for name in attributes if name in vars(module)}
-    vars(module).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(module)[name]
-        vars(module).update(before)
+def _stop(*_: Any, **__: Any) -> None:
+    raise _BlendingReached

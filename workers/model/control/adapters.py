@@ -1,6 +1,6 @@
-"""Adapters in a model's layers: putting one in or leaving no trace, switching, and taking one out.
+"""Inserts, switches and removes adapters in a model's layers.
 
-This is the only file that knows the insides of peft's layers."""
+This is the only file that knows the internals of peft's layers."""
 
 import copy
 import warnings
@@ -12,57 +12,66 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
 from ....transport.errors import InvalidRequest, listed
-from .parameters import ADAPTER_PREFIX, Modules, places
+from .parameters import ADAPTER_PREFIX, Modules, weight_refs
 
 
 class ChangesTheModel(InvalidRequest):
+    """An adapter would overwrite the model's own weights, so it could not be switched off."""
+
     def __init__(self, names: list[str]) -> None:
-        super().__init__(
-            f"it changes the model's own weights, and so every request: {listed(names)}"
-        )
+        problem = "it changes the model's own weights, and so every request"
+        super().__init__(f"{problem}: {listed(names)}")
 
 
 class AdapterLayers:
+    """The peft layers of a stage's models. Adapters are known here by their `Adapter.id`."""
+
     def __init__(self, modules: Modules) -> None:
-        self._modules = modules
-        # peft's own switch visits every adapter of every layer, which can take longer than a step.
-        # So all layers share this list of the active ones.
+        self.modules = modules
+        # peft's own switch walks every adapter of every layer, which can take longer than a step.
+        # So all layers share this one list of the active adapters.
         self._active: list[str] = []
+        # For each adapter: each of its layers' `scaling` dict, and the value that peft put there.
         self._scalings: dict[str, list[tuple[dict[str, float], float]]] = {}
-        self._replacers: list[Any] = []  # layers that adapters replace whole
-        self._foreign: list[str] = []  # adapters that came with the model
+        self._replaced_layers: list[Any] = []  # peft's `modules_to_save`
+        self._built_in: list[str] = []  # Adapters that came with the model. They are always on.
 
     def insert(self, id: str, load: Callable[[], None], *, may_change: bool) -> None:
-        """`load` is a stock loader, which may have got half-way when it raises."""
+        """Run `load`, a stock loader, and undo whatever it had done if it raises.
+
+        Unless `may_change` is set, a loader that replaces the model's own weights is undone too."""
         self.activate(())
-        self._foreign = [name for name in self._active_anywhere() if ADAPTER_PREFIX not in name]
-        known, own = set(self._layers()), self._own_weights()
-        undo = _undo_for([*known, *(getattr(m, "config", m) for m in self._modules.values())])
-        flags = [(x, x.requires_grad) for m in self._modules.values() for x in m.parameters()]
+        active = {name for layer in self._layers(BaseTunerLayer) for name in layer.active_adapters}
+        self._built_in = [name for name in active if ADAPTER_PREFIX not in name]
+        old_layers, old_weights = set(self._layers()), self._model_weights()
+        configs = [getattr(module, "config", module) for module in self.modules.values()]
+        snapshot = _snapshot([*old_layers, *configs])
+        flags = [(x, x.requires_grad) for m in self.modules.values() for x in m.parameters()]
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Already found a `peft_config`")
                 warnings.filterwarnings("ignore", "Adapter .* was active which is now deleted")
                 load()
-            now = self._own_weights()
-            if not may_change and (new := [n for n in now if now[n] is not own.get(n)]):
-                raise ChangesTheModel(new)
+            changed = [n for n, w in self._model_weights().items() if w is not old_weights.get(n)]
+            if changed and not may_change:
+                raise ChangesTheModel(changed)
         except BaseException:
-            undo()
+            for container, content in snapshot:
+                container.clear()
+                container.update(content)
             raise
         finally:
-            for weight, flag in flags:  # peft changes them, which outdates every compiled graph
+            for weight, flag in flags:  # peft changes them, which invalidates every compiled graph.
                 weight.requires_grad_(flag)
-        for layer in self._layers():
-            if layer not in known:
-                layer.training = False
-                vars(layer).pop("forward", None)  # in a copy of a layer, it runs the original
+        for layer in set(self._layers()) - old_layers:
+            layer.training = False
+            vars(layer).pop("forward", None)  # In a copied layer, it would run the original.
         scalings = (getattr(layer, "scaling", {}) for layer in self._layers(BaseTunerLayer))
-        self._scalings[id] = [(each, each[id]) for each in scalings if id in each]
-        self._link()
+        self._scalings[id] = [(scaling, scaling[id]) for scaling in scalings if id in scaling]
+        self._share_active_list()
 
     def remove(self, id: str) -> None:
-        """A layer that is left with no adapter is unwrapped, and as fast as it was."""
+        """Delete an adapter. A layer left with none is unwrapped, and is as fast as before."""
         self.activate(())
         for parent in reversed(self._layers()):
             for name, layer in list(parent.named_children()):
@@ -75,61 +84,54 @@ class AdapterLayers:
                     if not layer.modules_to_save:
                         setattr(parent, name, layer.original_module)
         module: Any
-        for module in self._modules.values():
+        for module in self.modules.values():
             if getattr(module, "peft_config", {}).pop(id, None) and not module.peft_config:
                 del module.peft_config
                 module._hf_peft_config_loaded = False
         del self._scalings[id]
-        self._link()
+        self._share_active_list()
 
     def activate(self, scales: Iterable[tuple[str, float]]) -> None:
-        """Every time, and not only on a change: a pipeline's own `scale` multiplies these."""
-        self._active[:] = self._foreign
+        """Switch on exactly these adapters, each at its scale.
+
+        The scales are written even if unchanged, as a pipeline's own `scale` multiplies them."""
+        self._active[:] = self._built_in
         for id, scale in scales:
             self._active.append(id)
             for scaling, stock in self._scalings[id]:
                 scaling[id] = stock * scale
-        for layer in self._replacers:
-            own = [id for id in self._active if id in layer.modules_to_save]
-            if len(own) > 1:
+        for layer in self._replaced_layers:
+            replacing = [id for id in self._active if id in layer.modules_to_save]
+            if len(replacing) > 1:
                 raise InvalidRequest("lora: two of these adapters each replace the same layer")
-            vars(layer)["_active_adapter"] = own
+            vars(layer)["_active_adapter"] = replacing
 
     def adapts(self, module: Any) -> bool:
-        """Whether an adapter acts on this model just now."""
+        """Whether an active or built-in adapter acts on this model."""
         names = getattr(module, "peft_config", ())
         return any(name in self._active or name not in self._scalings for name in names)
 
     def tensors(self, id: str) -> dict[str, Tensor]:
-        named = (x for name, m in self._modules.items() for x in m.named_parameters(prefix=name))
+        """Return an adapter's weights by name."""
+        named = (x for name, m in self.modules.items() for x in m.named_parameters(prefix=name))
         return {name: weight for name, weight in named if id in name}
 
-    def _link(self) -> None:
+    def _share_active_list(self) -> None:
         for layer in self._layers(BaseTunerLayer):
             layer._active_adapter = self._active
-        self._replacers = self._layers(ModulesToSaveWrapper)
+        self._replaced_layers = self._layers(ModulesToSaveWrapper)
         self.activate(())
 
-    def _active_anywhere(self) -> set[str]:
-        return {name for layer in self._layers(BaseTunerLayer) for name in layer.active_adapters}
-
-    def _own_weights(self) -> dict[str, Tensor]:
-        found = places(self._modules).items()
-        return {name: own for name, place in found if isinstance(own := place.tensor, nn.Parameter)}
+    def _model_weights(self) -> dict[str, Tensor]:
+        refs = weight_refs(self.modules).items()
+        return {name: ref.tensor for name, ref in refs if isinstance(ref.tensor, nn.Parameter)}
 
     def _layers(self, kind: type = nn.Module) -> list[Any]:
-        return [x for m in self._modules.values() for x in m.modules() if isinstance(x, kind)]
+        return [x for m in self.modules.values() for x in m.modules() if isinstance(x, kind)]
 
 
-def _undo_for(objects: list[Any]) -> Callable[[], None]:
-    """Puts their attributes back as they are now, and the dicts and sets among those."""
+def _snapshot(objects: list[Any]) -> list[tuple[Any, Any]]:
+    """Pair each object's `__dict__`, and each dict or set in that, with a shallow copy."""
     attributes = [vars(each) for each in objects]
     inner = [v for each in attributes for v in each.values() if type(v) in (dict, set)]
-    saved: list[tuple[Any, Any]] = [(each, copy.copy(each)) for each in (*attributes, *inner)]
-
-    def undo() -> None:
-        for container, content in saved:
-            container.clear()
-            container.update(content)
-
-    return undo
+    return [(container, copy.copy(container)) for container in (*attributes, *inner)]

@@ -1,4 +1,4 @@
-"""A replica's adapters by name, of which only so many are loaded at once."""
+"""Keeps a replica's LoRA adapters by name, with at most `max_cpu_loras` of them loaded."""
 
 import itertools
 import logging
@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from ....stages.options.common import ModelOptions
 from ....stages.options.lora import AT_START, scales
@@ -23,24 +23,24 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class Adapter:
+    """An adapter that was added to the stage. It may or may not be loaded."""
+
     name: str
-    id: str  # peft's name for it. Never used again, so no cache can take one for another
-    source: str  # a file or a hub id
-    path: str  # as the user gave it
+    id: str  # peft's name for it. Ids are never reused, so no cache can confuse two adapters.
+    source: str  # The file or hub id to load.
+    path: str  # What the user gave, for messages.
     load_kwargs: dict[str, Any]
-    at_start: bool = False
+    at_start: bool = False  # Only the stage's `lora_path` may change the model's own weights.
     changes_model: bool = False
     pinned: bool = False
-    requests: int = 0
-    unmatched: list[str] = field(default_factory=list)
+    requests: int = 0  # How many running requests use it.
+    unmatched: list[str] = field(default_factory=list)  # Its keys that match no layer.
 
 
+# A request's adapters with their scales, sorted by name, so that equal choices can share a batch.
 Selection = tuple[tuple[Adapter, float], ...]
-
-
-class Loader(Protocol):
-    def load(self, adapter: Adapter, layers: AdapterLayers) -> list[str]:
-        """Returns its keys that match no layer. Raises if there are no others."""
+# Inserts an adapter and returns its keys that match no layer. Raises if no key matches.
+Loader = Callable[[Adapter, AdapterLayers], list[str]]
 
 
 def refuse_unmatched(keys: list[str]) -> InvalidRequest:
@@ -48,55 +48,62 @@ def refuse_unmatched(keys: list[str]) -> InvalidRequest:
 
 
 class Loras:
-    def __init__(self, options: ModelOptions, modules: Modules, loader: Loader) -> None:
+    """An LRU cache of adapters. One that is pinned or in use is never evicted.
+
+    A request calls `select`, then `acquire`, then `activate` before each step, and then `release`.
+    """
+
+    def __init__(self, options: ModelOptions, modules: Modules, loader: Any) -> None:
         self.layers = AdapterLayers(modules)
-        self.limits = Limits(1)  # the engine puts its own here
+        # Entered around every change to the layers. Offload takes its hooks off meanwhile.
         self.rewiring: Callable[[], AbstractContextManager[None]] = nullcontext
-        self._loader = loader
-        self._refusal = options.lora_refusal
-        self._most = options.max_cpu_loras
-        self._allows_partial = options.partial_loras
-        self._scale = 1.0 if options.lora_scale is None else options.lora_scale
+        self.first: Adapter | None = None  # The adapter of the stage's `lora_path`.
+        self._options = options
+        self._loader: Loader = getattr(loader, "load", loader)
+        self._limits = Limits(1)  # `bound` replaces them.
         self._ids = (f"{ADAPTER_PREFIX}{number:09}" for number in itertools.count())
         self._named: dict[str, Adapter] = {}
-        self._loaded: dict[Adapter, None] = {}  # the least recently used first
-        self.first: Adapter | None = None
+        self._loaded: dict[Adapter, None] = {}  # The least recently used comes first.
+        self._has_default = bool(options.lora_path)
         if path := options.lora_path:
-            where = pins.pinned(path, {})
-            self.first = Adapter(AT_START, next(self._ids), path, path, where, True, pinned=True)
+            kwargs = pins.pinned(path, {})
+            adapter = Adapter(AT_START, next(self._ids), path, path, kwargs)
+            adapter.at_start = adapter.pinned = True
             try:
-                self._load(self.first)
+                self._load(adapter)
             except InvalidRequest as error:
                 raise ConfigError(f"lora_path: {error}") from error
-            self._named[AT_START] = self.first
-        self._has_default = self.first is not None
+            self.first = self._named[AT_START] = adapter
 
     def bound(self, limits: Limits) -> None:
-        """Has the scheduler admit only requests whose adapters fit side by side."""
-        self.limits, limits.adapters = limits, self._most
-        self._settle()
+        """Make the scheduler admit only requests whose adapters can be loaded side by side."""
+        self._limits, limits.adapters = limits, self._options.max_cpu_loras
+        self._after_change()
 
-    # A request's way: select, then acquire, activate for each step, and release.
+    # Requests.
 
     def select(self, choice: Any) -> Selection:
+        """Resolve a request's `lora` parameter. None selects the stage's `lora_path`, if any."""
         if choice is None:
-            return ((self._named[AT_START], self._scale),) if self._has_default else ()
+            scale = 1.0 if self._options.lora_scale is None else self._options.lora_scale
+            return ((self._named[AT_START], scale),) if self._has_default else ()
         chosen = tuple((self._find(name), scale) for name, scale in sorted(scales(choice).items()))
-        if len(self.limits.pinned.union(dict(chosen))) > self._most:
+        if len(self._limits.pinned.union(dict(chosen))) > (limit := self._options.max_cpu_loras):
             raise InvalidRequest(
-                f"lora: these and the pinned adapters are more than max_cpu_loras ({self._most})"
+                f"lora: these and the pinned adapters are more than max_cpu_loras ({limit})"
             )
         return chosen
 
     def acquire(self, selection: Selection) -> None:
+        """Load the adapters, and keep them loaded until `release`."""
         for adapter, _ in selection:
             adapter.requests += 1
         try:
             for adapter, _ in selection:
                 if adapter not in self._loaded:
-                    if self._named.get(adapter.name) is not adapter:
+                    if self._is_removed(adapter):
                         raise InvalidRequest(f"lora: {adapter.name!r} has been removed")
-                    self._trim(room=1)
+                    self._evict(room=1)
                     self._load(adapter)
         except BaseException:
             self.release(selection)
@@ -109,36 +116,38 @@ class Loras:
     def release(self, selection: Selection) -> None:
         for adapter, _ in selection:
             adapter.requests -= 1
-            if adapter in self._loaded:
+            if adapter in self._loaded:  # Now it is the most recently used.
                 self._loaded[adapter] = self._loaded.pop(adapter)
         if selection:
-            self._trim()
+            self._evict()
 
-    # Controls.
+    # Control calls.
 
     def add(
         self, name: str, source: str, path: str, load_kwargs: Any, pin: bool, proven: bool
     ) -> dict[str, Any]:
-        """In place of any with that name. One that is `proven` to load can wait for its use."""
-        if self._refusal:
-            raise InvalidRequest(self._refusal)
-        adapter = Adapter(name, next(self._ids), source, path, load_kwargs)
+        """Add an adapter, in place of any with that name.
+
+        An adapter that is `proven` to load, by an earlier replica, is loaded on its first use."""
+        if refusal := self._options.lora_refusal:
+            raise InvalidRequest(refusal)
+        adapter = Adapter(name, next(self._ids), source, path, load_kwargs, pinned=pin)
         if name in self._named:
             self._check_removable(self._named[name])
         if pin:
             self._check_room_to_pin(name)
         if pin or not proven:
-            self._load(adapter)  # before any is evicted for it: it may be refused
-        adapter.pinned, self._named[name] = pin, adapter
-        self._settle()
+            self._load(adapter)  # Nothing is evicted for it yet, because it may be refused.
+        self._named[name] = adapter
+        self._after_change()
         return self._describe(adapter)
 
     def remove(self, name: str) -> None:
-        """It is unloaded once its running requests have ended."""
+        """Remove an adapter's name. It is unloaded once its running requests have ended."""
         self._check_removable(self._find(name))
         del self._named[name]
         self._has_default &= name != AT_START
-        self._settle()
+        self._after_change()
 
     def pin(self, name: str, pinned: bool) -> dict[str, Any]:
         adapter = self._find(name)
@@ -149,26 +158,23 @@ class Loras:
         else:
             self._check_removable(adapter)
         adapter.pinned = pinned
-        self._settle()
+        self._after_change()
         return self._describe(adapter)
 
     def describe(self) -> dict[str, dict[str, Any]]:
         return {name: self._describe(adapter) for name, adapter in self._named.items()}
 
     def _describe(self, adapter: Adapter) -> dict[str, Any]:
-        return {
-            "name": adapter.name,
-            "path": adapter.path,
-            "pinned": adapter.pinned,
-            "loaded": adapter in self._loaded,
-            "requests": adapter.requests,
-            "unmatched_keys": adapter.unmatched,
-        }
+        fields = {name: getattr(adapter, name) for name in ("name", "path", "pinned", "requests")}
+        return fields | {"loaded": adapter in self._loaded, "unmatched_keys": adapter.unmatched}
 
     def _find(self, name: str) -> Adapter:
         if name not in self._named:
             raise InvalidRequest(f"lora: {unknown('adapter', name, self._named)}")
         return self._named[name]
+
+    def _is_removed(self, adapter: Adapter) -> bool:
+        return self._named.get(adapter.name) is not adapter
 
     def _check_removable(self, adapter: Adapter) -> None:
         if adapter.changes_model:
@@ -176,28 +182,31 @@ class Loras:
 
     def _check_room_to_pin(self, name: str) -> None:
         others = [each.name for each in self._named.values() if each.pinned and each.name != name]
-        if len(others) >= self._most:
-            raise InvalidRequest(f"max_cpu_loras is {self._most}, and {listed(others)} are pinned")
+        if len(others) >= (limit := self._options.max_cpu_loras):
+            raise InvalidRequest(f"max_cpu_loras is {limit}, and {listed(others)} are pinned")
 
-    def _settle(self) -> None:
-        self.limits.pinned = frozenset(each for each in self._named.values() if each.pinned)
-        self._trim()
+    def _after_change(self) -> None:
+        """Tell the scheduler which adapters are pinned, and evict what is no longer wanted."""
+        self._limits.pinned = frozenset(each for each in self._named.values() if each.pinned)
+        self._evict()
 
-    def _trim(self, room: int = 0) -> None:
+    def _evict(self, room: int = 0) -> None:
+        """Unload idle adapters: the removed ones, and then the oldest until `room` more fit."""
         idle = [each for each in self._loaded if not each.requests]
-        removed = [each for each in idle if self._named.get(each.name) is not each]
-        spare = [each for each in idle if not each.pinned and each not in removed]
-        excess = len(self._loaded) - len(removed) + room - self._most
-        for adapter in removed + spare[: max(0, excess)]:
+        removed = [each for each in idle if self._is_removed(each)]
+        evictable = [each for each in idle if not each.pinned and each not in removed]
+        excess = len(self._loaded) - len(removed) + room - self._options.max_cpu_loras
+        for adapter in removed + evictable[: max(0, excess)]:
             with self.rewiring():
                 self.layers.remove(adapter.id)
             del self._loaded[adapter]
 
     def _load(self, adapter: Adapter) -> None:
+        """Load an adapter. Any failure but out of memory becomes an `InvalidRequest`."""
         try:
             with LOADING, self.rewiring():
-                adapter.unmatched = self._loader.load(adapter, self.layers)
-                if adapter.unmatched and not self._allows_partial:
+                adapter.unmatched = self._loader(adapter, self.layers)
+                if adapter.unmatched and not self._options.partial_loras:
                     self.layers.remove(adapter.id)
                     raise InvalidRequest(
                         f"no layer of the model matches {listed(adapter.unmatched)}. It may be "
@@ -207,7 +216,7 @@ class Loras:
             if is_out_of_memory(error):
                 raise
             cause = str(error).replace(f".{adapter.id}", "")
-            if not isinstance(error, InvalidRequest):  # torch lists every layer that does not fit
+            if not isinstance(error, InvalidRequest):  # torch lists every layer that does not fit.
                 cause = textwrap.shorten(f"{type(error).__name__}: {cause}", 800)
             raise InvalidRequest(f"{adapter.path} cannot be loaded: {cause}") from error
         self._loaded[adapter] = None

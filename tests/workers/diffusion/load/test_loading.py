@@ -33,7 +33,7 @@ from tests.support.diffusion_loading import (
 )
 from tests.support.own_classes import MirrorPipeline
 
-OWN = ROOT / "tests" / "own_classes.py"
+OWN = ROOT / "tests" / "support" / "own_classes.py"
 FLOW = {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}
 DDPM = "google/ddpm-cifar10-32"
 

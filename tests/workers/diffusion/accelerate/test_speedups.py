@@ -10,8 +10,8 @@ from transformers import T5EncoderModel
 from omnistage import ConfigError
 from omnistage.stages.types.diffusion_acceleration import selection
 from omnistage.workers.diffusion.accelerate import offload
-from omnistage.workers.diffusion.intercept import intercept
 from omnistage.workers.diffusion.pipeline import Pipeline
+from omnistage.workers.diffusion.run import intercept
 from omnistage.workers.diffusion.warmup.trial import choose_mode, shortened
 from tests.families import FAMILIES, TOLERANCE, gap
 from tests.support import PAINTER, together
@@ -190,21 +190,20 @@ def test_offloaded_components_displace_one_another_while_runs_overlap(layered, m
     family = FAMILIES["sd-controlnet"]
     pipeline = Pipeline(family.build(), torch.device("cpu"))
     names = {module: name for name, module in pipeline.components.items()}
-    arrive, leave = offload._Visitor._arrive, offload._Visitor.leave
+    arrive, leave = offload._ComponentHook.onload, offload._ComponentHook.offload
 
     def arriving(self):
         arrive(self)
-        present.add(names[self._module])
+        present.add(names[self.module])
         company.add(tuple(sorted(present)))
 
     def leaving(self):
         leave(self)
-        present.discard(names[self._module])
+        present.discard(names[self.module])
 
-    monkeypatch.setattr(offload._Visitor, "_arrive", arriving)
-    monkeypatch.setattr(offload._Visitor, "leave", leaving)
-    blocks = pipeline.denoisers if layered else {}
-    offload.offload(pipeline.components, blocks, pipeline.device, pin=False)
+    monkeypatch.setattr(offload._ComponentHook, "onload", arriving)
+    monkeypatch.setattr(offload._ComponentHook, "offload", leaving)
+    offload.Offload(pipeline, layerwise=layered, pin=False)
     pipeline.components["unet"].conv_in.register_forward_pre_hook(
         lambda *_: company.add((*sorted(present), "step"))
     )
