@@ -20,7 +20,7 @@ from omnistage import (
     StageDied,
     TextDelta,
 )
-from omnistage.orchestrator.control.spool import Spool
+from omnistage.stages.spool import Spool
 from omnistage.transport.values.shared_memory import Pool
 from omnistage.workers.model.control.weights import Weights
 from tests.support import PAINTER, SMOL, distance, eventually, pids, soon, states
@@ -264,7 +264,7 @@ async def test_killed_and_added_replicas_come_with_the_current_weights_and_adapt
         async with omni.stream(PROMPTS[1], params={"w": {"max_tokens": 30_000}}) as events:
             assert isinstance(await anext(events), TextDelta)
             update = asyncio.create_task(omni.update_weights("w", file))
-            await soon(lambda: omni._stages["w"].desired.holding)
+            await soon(lambda: omni._pipeline.pools["w"].desired.holding)
             os.kill(pids(omni, "w")[0], signal.SIGKILL)
             await soon(lambda: omni.health()["w"][0].restarts == 1)
             await omni.abort("request-0")
@@ -284,7 +284,7 @@ async def test_killed_and_added_replicas_come_with_the_current_weights_and_adapt
 @pytest.mark.anyio
 async def test_streamed_text_never_goes_on_under_other_weights(models):
     async with writing(models[0], replicas=2) as omni:
-        stage = omni._stages["w"]
+        stage = omni._pipeline.pools["w"]
         async with omni.stream(PROMPTS[1], params={"w": {"max_tokens": 30_000}}) as events:
             await anext(events)
             update = asyncio.create_task(omni.update_weights("w", models[1]))
@@ -298,7 +298,7 @@ async def test_streamed_text_never_goes_on_under_other_weights(models):
 
 def test_the_spool_of_a_killed_orchestrator_goes_with_the_next_one_and_a_live_one_stays(spool):
     script = (
-        "import os; from omnistage.orchestrator.control.spool import Spool; own = Spool()\n"
+        "import os; from omnistage.stages.spool import Spool; own = Spool()\n"
         "with own.folder() as folder: (folder / 'orphan').touch()\n"
         "os.kill(os.getpid(), 9)"
     )

@@ -54,7 +54,7 @@ class ParallelForward:
         size = -(-per_rank // self.blocks.group.size) if self.blocks else per_rank
         batches = [own[start : start + size] for start in range(0, per_rank, size)]
         outputs = self._run([((), select_rows(arguments, per_row, batch)) for batch in batches])
-        paths = self.denoiser.observe(outputs[0], size)
+        paths = self.denoiser.layout.observe(outputs[0], size)
         output = join(outputs, paths, OUTPUT) if len(outputs) > 1 else outputs[0]
         if self.data.size == 1:
             return output

@@ -57,7 +57,7 @@ class Loras:
         self.layers = AdapterLayers(modules)
         # Entered around every change to the layers. Offload takes its hooks off meanwhile.
         self.rewiring: Callable[[], AbstractContextManager[None]] = nullcontext
-        self.first: Adapter | None = None  # The adapter of the stage's `lora_path`.
+        self.startup_adapter: Adapter | None = None  # That of the stage's `lora_path`.
         self._options = options
         self._loader: Loader = getattr(loader, "load", loader)
         self._limits = Limits(1)  # `bound` replaces them.
@@ -73,7 +73,8 @@ class Loras:
                 self._load(adapter)
             except InvalidRequest as error:
                 raise ConfigError(f"lora_path: {error}") from error
-            self.first = self._named[AT_START] = adapter
+            self.startup_adapter = self._named[AT_START] = adapter
+        self.first = self.startup_adapter
 
     def bound(self, limits: Limits) -> None:
         """Make the scheduler admit only requests whose adapters can be loaded side by side."""
