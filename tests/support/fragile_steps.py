@@ -63,6 +63,16 @@ def note(prompt):
     return signal.getitimer(signal.ITIMER_REAL)[0]
 
 
+def nap(seconds):
+    ctypes.PyDLL(None).usleep(round(seconds * 1e6))  # In native code, holding the GIL.
+    return seconds
+
+
+def flood(variable):
+    os.write(1, (b"\xff noise" * 200 + b"\n") * 2000)
+    return os.environ[variable]
+
+
 def mark(words):
     for row in words:
         row.append("end")
@@ -83,7 +93,7 @@ def allowed(prompt):
     if prompt == "stuck":
         threading.Event().wait()
     if prompt == "busy":
-        ctypes.PyDLL(None).sleep(600)  # holds the GIL
+        ctypes.PyDLL(None).sleep(600)  # Holds the GIL.
     if prompt == "crash":
         os._exit(3)
     return True

@@ -1,3 +1,5 @@
+"""The channel on an event loop."""
+
 import asyncio
 
 import pytest
@@ -27,3 +29,13 @@ async def test_a_flood_arrives_in_order_and_leaves_the_loop_its_turns():
         theirs.close()
     assert [message.id for message in got] == list(range(20_000))
     assert max(turns) < 2500
+
+
+@pytest.mark.anyio
+async def test_a_closed_channel_schedules_nothing_for_segments_that_it_cannot_give_back():
+    ours = Channel("inproc://closed", bind=True)
+    channel = LoopChannel(ours, pytest.fail, pytest.fail, pytest.fail)
+    channel.close()
+    ours.releases.append(3)  # As when the caller drops a tensor later.
+    channel.drain()
+    assert not channel._scheduled

@@ -1,3 +1,5 @@
+"""Values cross a codec exactly, or are refused by name, and shared memory is never leaked."""
+
 import errno
 import gc
 import os

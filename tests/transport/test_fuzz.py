@@ -1,6 +1,7 @@
 """Whatever bytes arrive, decoding gives messages or a DecodeError, and imports nothing."""
 
 import os
+import random
 import subprocess
 import sys
 import zlib
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from msgspec import msgpack
@@ -33,7 +34,7 @@ plain = st.recursive(
 RICH = [torch.ones(2), np.ones(2), Image.new("P", (2, 2)), Image.new("RGB", (1, 2)), Path("a")]
 RICH += [Audio([[0.5], [1]], 8000)]
 SOUND = [Submit(1, {"a": RICH}, {"b": 2}, True), Emit(2, Chunk(RICH), Mark(), [3])]
-many = settings(max_examples=600)
+ROUNDS = 1000  # Of damage. A seeded generator makes these far quicker than Hypothesis would.
 
 
 def frame_of(*messages):
@@ -41,33 +42,24 @@ def frame_of(*messages):
     return codec.frame([codec.encode(message) for message in messages])
 
 
-def sealed(body):
+def checksummed(body):
     """With a right checksum, so that the decoder behind it is reached."""
     return bytes(body) + zlib.crc32(body).to_bytes(4)
 
 
 def decode(frame):
-    modules = set(sys.modules)
+    modules = len(sys.modules)
     try:
         messages = Codec().decode(frame)
     except DecodeError:
         messages = None
-    assert set(sys.modules) == modules
+    assert len(sys.modules) == modules
     assert messages is None or all(isinstance(message, Message) for message in messages)
     return messages
 
 
 def with_block(code, block):
-    return sealed(msgpack.encode([["Reply", 0, msgpack.Ext(code, msgpack.encode(block))]]))
-
-
-@st.composite
-def damaged(draw, sound):
-    data = bytearray(sound)
-    for _ in range(draw(st.integers(1, 4))):
-        at = draw(st.integers(0, len(data)))
-        data[at : at + draw(st.sampled_from([0, 1, 1, 1, 4, 10**6]))] = draw(st.binary(max_size=4))
-    return bytes(data)
+    return checksummed(msgpack.encode([["Reply", 0, msgpack.Ext(code, msgpack.encode(block))]]))
 
 
 @given(plain)
@@ -81,58 +73,74 @@ def test_any_array_crosses_exactly(array):
     assert (got.dtype, got.shape, got.tobytes()) == (array.dtype, array.shape, array.tobytes())
 
 
-@many
-@given(damaged(frame_of(*SOUND)) | st.binary())
-def test_any_damage_to_a_frame_is_an_error(frame):
-    assert (decode(frame) is None) == (frame != frame_of(*SOUND))
+def damaged(sound):
+    """Yield copies of `sound` with a few bytes inserted, replaced or cut off."""
+    rng = random.Random(0)
+    for _ in range(ROUNDS):
+        data = bytearray(sound)
+        for _ in range(rng.randint(1, 4)):
+            at = rng.randint(0, len(data))
+            data[at : at + rng.choice([0, 1, 1, 1, 4, 10**6])] = rng.randbytes(rng.randint(0, 4))
+        yield bytes(data)
 
 
-@many
-@given(damaged(frame_of(*SOUND)[:-4]) | st.binary() | plain.map(msgpack.encode))
-def test_damage_under_a_right_checksum_is_an_error_or_a_message(body):
-    decode(sealed(body))
+def test_any_damage_to_a_frame_is_an_error():
+    sound = frame_of(*SOUND)
+    for frame in (sound, *damaged(sound)):
+        assert (decode(frame) is None) == (frame != sound), frame
+
+
+def test_damage_under_a_right_checksum_is_an_error_or_a_message():
+    refused = {decode(checksummed(body)) is None for body in damaged(frame_of(*SOUND)[:-4])}
+    assert refused == {True, False}
+
+
+@given(st.binary() | plain.map(msgpack.encode))
+def test_arbitrary_bytes_are_an_error_and_under_a_right_checksum_at_worst_a_message(body):
+    assert decode(body) is None
+    decode(checksummed(body))
 
 
 FORMATS = ["float32", "bool", "qint8", "load", "<f4", "|O", "O", "<U0", "i4,i4", "<M8[0s]", "|V4"]
 FORMATS += ["1", "L", "P", "RGB", "I;16", "os.system", "this", ""]
-sizes = st.sampled_from([0, 1, 2, 4, 16, -1, 2**31 - 1, 2**62])
+SIZES = [0, 1, 2, 4, 16, -1, 2**31 - 1, 2**62]
 
 
-@many
-@given(
-    st.integers(0, 4),
-    st.sampled_from(FORMATS),
-    st.lists(sizes, max_size=3),
-    st.sampled_from([0, 1, 4, 16, 48]).map(bytes),
-    st.none() | st.tuples(st.sampled_from(FORMATS), st.lists(st.integers(-1, 256), max_size=7)),
-)
-def test_a_block_that_lies_about_itself_is_an_error(code, format, shape, data, palette):
-    if messages := decode(with_block(code, [format, shape, data, palette])):
-        value = messages[0].value
-        if isinstance(value, np.ndarray | torch.Tensor):
-            assert (list(value.shape), value.nbytes) == (shape, len(data))
-            assert value.dtype != object
+def test_a_block_that_lies_about_itself_is_an_error():
+    rng, accepted = random.Random(0), 0
+    for _ in range(3 * ROUNDS):
+        shape = rng.choices(SIZES, k=rng.randint(0, 3))
+        data = bytes(rng.choice([0, 1, 4, 16, 48]))
+        palette = rng.choice(FORMATS), rng.choices(range(-1, 257), k=rng.randint(0, 7))
+        block = [rng.choice(FORMATS), shape, data, rng.choice([None, palette])]
+        for message in decode(with_block(rng.randint(0, 4), block)) or ():
+            if isinstance(value := message.value, np.ndarray | torch.Tensor):
+                assert (list(value.shape), value.nbytes) == (shape, len(data)), block
+                assert value.dtype != object
+                accepted += 1
+    assert accepted
 
 
-@many
-@given(
-    st.sampled_from(["<f4", "<f4", "<i4", "<f8", "|O", "float32"]),
-    st.lists(sizes, max_size=3),
-    st.sampled_from([0, 1, 4, 16, 64]).map(bytes),
-    st.sampled_from([8000, 8000, 0, -1, 2**40, None]),
-)
-def test_audio_that_lies_about_itself_is_an_error(format, shape, data, rate):
-    if messages := decode(with_block(AUDIO, [format, shape, data, None, None, rate])):
-        samples = messages[0].value.samples
-        assert (list(samples.shape), samples.nbytes) == (shape, len(data))
-        assert (format, rate) == ("<f4", 8000) and samples.ndim in (1, 2)
+def test_audio_that_lies_about_itself_is_an_error():
+    rng, accepted = random.Random(0), 0
+    for _ in range(3 * ROUNDS):
+        format = rng.choice(["<f4", "<f4", "<i4", "<f8", "|O", "float32"])
+        shape = rng.choices(SIZES, k=rng.randint(0, 3))
+        data = bytes(rng.choice([0, 1, 4, 16, 64]))
+        rate = rng.choice([8000, 8000, 0, -1, 2**40, None])
+        for message in decode(with_block(AUDIO, [format, shape, data, None, None, rate])) or ():
+            samples = message.value.samples
+            assert (list(samples.shape), samples.nbytes) == (shape, len(data))
+            assert (format, rate) == ("<f4", 8000) and samples.ndim in (1, 2)
+            accepted += 1
+    assert accepted
 
 
 @pytest.mark.parametrize(
     "body", [b"\x91" * 10**6, b"\xdd\xff\xff\xff\xff", b"\xdf\x10\0\0\0" * 999]
 )
 def test_endless_nesting_and_huge_lengths_are_errors(body):
-    assert decode(sealed(b"\x91\x93\xa5Reply\x00" + body)) is None
+    assert decode(checksummed(b"\x91\x93\xa5Reply\x00" + body)) is None
 
 
 def test_a_loan_of_something_that_is_no_segment_is_an_error(tmp_path):

@@ -1,3 +1,5 @@
+"""A config means what it looks like, and a mistake in it is refused with its file and key."""
+
 import pytest
 
 from omnistage import ConfigError, Orchestrator
@@ -92,7 +94,7 @@ def test_a_bom_and_crlf_change_nothing(load, encoding):
         ("  count:", "\tcount:", "line 15"),
         (CLEAN, "", "expected a mapping"),
         (CLEAN, "stages: {}", "there are none"),
-        (CLEAN, "[" * 5000, "nested too deeply"),
+        (CLEAN, "- " * 5000, "nested too deeply"),
     ],
     ids=lambda text: text[:24],
 )

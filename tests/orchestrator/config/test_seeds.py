@@ -16,7 +16,7 @@ def seeded(seed):
 def omni(tmp_path_factory):
     steps = tmp_path_factory.mktemp("seeds") / "echo.py"
     steps.write_text("def echo(seed=None, noise=None):\n    return seed\n")
-    echo = {"type": "function", "call": f"{steps}:echo"}
+    echo = {"type": "function", "call": f"{steps}:echo", "inline": True}
     stages = {"f": echo, "g": echo | {"inputs": {"seed": "request.noise"}}}
     with SyncOrchestrator({"stages": stages}) as omni:
         yield omni
@@ -56,7 +56,7 @@ def test_the_picture_equals_stock_and_the_reported_seed_recreates_it():
     small = {"height": 64, "width": 64, "max_sequence_length": 8, "num_inference_steps": 3}
     stock = DiffusionPipeline.from_pretrained(PAINTER)("noon sky", **small, generator=seeded(5))
     stage = {"type": "diffusion", "model": str(PAINTER), "device": "cpu", "max_batch_size": 1}
-    with SyncOrchestrator({"stages": {"p": stage | {"defaults": small}}}) as omni:
+    with SyncOrchestrator({"stages": {"p": stage | {"defaults": small, "inline": True}}}) as omni:
         generator = seeded(5)
         first, second = (omni.generate("noon sky", seed=generator) for _ in range(2))
         again = omni.generate("noon sky", seed=second.seed)

@@ -1,3 +1,5 @@
+"""An inline stage behaves as a process does, on a thread of the caller's."""
+
 import asyncio
 import os
 import subprocess
@@ -70,11 +72,15 @@ async def test_an_inline_stage_fails_and_restarts_as_a_process_does():
         await Orchestrator(one("Counter", init_kwargs={"fail": True}, inline=True)).start()
 
 
-async def test_a_stuck_inline_stage_is_left_behind_and_ends_when_it_can(tmp_path):
+async def test_a_stuck_inline_stage_is_left_behind_and_ends_when_it_can(tmp_path, skip_ahead):
     gate = tmp_path / "gate"
     meeting = {"meeting": [tmp_path / "here", gate]}
+    loading = Orchestrator(one("Counter", init_kwargs=meeting, inline=True, init_timeout=100))
+    starting = asyncio.create_task(loading.start())
+    await soon((tmp_path / "here").exists)
+    await skip_ahead(100)
     with pytest.raises(DeadlineExceeded, match="init_timeout"):
-        await Orchestrator(one("Counter", init_kwargs=meeting, inline=True, init_timeout=1)).start()
+        await starting
     async with Orchestrator(one("meet", inline=True)) as omni:
         stuck = asyncio.create_task(omni.generate({"mine": tmp_path / "in", "theirs": gate}))
         await soon((tmp_path / "in").exists)

@@ -1,3 +1,5 @@
+"""Functions, classes and generators as stages. Most run inline, as no claim is about a process."""
+
 import asyncio
 
 import numpy as np
@@ -17,8 +19,13 @@ from omnistage import (
     TextDelta,
 )
 from tests.support import STEPS, eventually, lines, one
+from tests.support.faults import fragile, outcomes
 
 pytestmark = pytest.mark.anyio
+
+
+def inline(name, **options):
+    return one(name, inline=True, **options)
 
 
 async def values(omni, requests):
@@ -28,18 +35,18 @@ async def values(omni, requests):
 
 
 async def test_a_function_gets_inputs_over_defaults_and_none_is_a_value():
-    async with Orchestrator(one("keywords", defaults={"a": 1, "b": 2, "c": 3})) as omni:
+    async with Orchestrator(inline("keywords", defaults={"a": 1, "b": 2, "c": 3})) as omni:
         result = await omni.generate({"a": "input"}, params={"f": {"b": None}})
     assert result["f"].value == {"a": "input", "b": None, "c": 3}
 
 
 async def test_a_class_keeps_its_state():
-    async with Orchestrator(one("Counter", init_kwargs={"start": 10})) as omni:
+    async with Orchestrator(inline("Counter", init_kwargs={"start": 10})) as omni:
         assert await values(omni, [({}, {}), ({"by": 5}, {})]) == [11, 16]
 
 
 async def test_async_calls_run_side_by_side_and_an_abort_cancels_one():
-    async with Orchestrator(one("Barrier", init_kwargs={"parties": 3})) as omni:
+    async with Orchestrator(inline("Barrier", init_kwargs={"parties": 3})) as omni:
         assert await values(omni, [(word, {}) for word in "abc"]) == ["a", "b", "c"]
         async with omni.stream("left waiting"):
             for _ in range(20):  # lets the call reach its await
@@ -49,14 +56,14 @@ async def test_async_calls_run_side_by_side_and_an_abort_cancels_one():
 
 @pytest.mark.parametrize("name", ["count", "count_async"])
 async def test_a_generator_streams_each_item_in_order(name):
-    async with Orchestrator(one(name)) as omni, omni.stream({"n": 3000}) as events:
+    async with Orchestrator(inline(name)) as omni, omni.stream({"n": 3000}) as events:
         *chunks, done, result = [event async for event in events]
     assert chunks == [Chunk(n, "f") for n in range(3000)]
     assert isinstance(done, StageDone) and result["f"].value == list(range(3000))
 
 
 async def test_a_generator_may_yield_events_and_return_a_value():
-    async with Orchestrator(one("narrate")) as omni, omni.stream({}) as events:
+    async with Orchestrator(inline("narrate")) as omni, omni.stream({}) as events:
         *seen, _, result = [event async for event in events]
     assert seen == [
         Progress(1, 2, "f"),
@@ -67,7 +74,7 @@ async def test_a_generator_may_yield_events_and_return_a_value():
 
 
 async def test_generators_take_turns_and_an_abort_closes_one(tmp_path):
-    async with Orchestrator(one("forever")) as omni, omni.stream({}) as first:
+    async with Orchestrator(inline("forever")) as omni, omni.stream({}) as first:
         async with omni.stream({"closed": str(tmp_path / "closed")}) as second:
             assert await anext(first) == await anext(second) == Chunk("tick", "f")
         assert await omni.rpc("f", "jobs") == [1]
@@ -75,13 +82,13 @@ async def test_generators_take_turns_and_an_abort_closes_one(tmp_path):
 
 
 async def test_a_burst_shares_one_batch_of_a_function_that_takes_time():
-    async with Orchestrator(one("count_slowly", batched=True)) as omni:
+    async with Orchestrator(inline("count_slowly", batched=True)) as omni:
         for _ in range(3):
             assert await values(omni, [({"number": n}, {}) for n in range(64)]) == [64] * 64
 
 
 async def test_a_batched_function_gets_lists_grouped_by_parameters():
-    async with Orchestrator(one("double_all", batched=True, max_batch_size=3)) as omni:
+    async with Orchestrator(inline("double_all", batched=True, max_batch_size=3)) as omni:
         requests = [({"number": n}, {"factor": factor}) for n, factor in enumerate([2, 10, 2])]
         assert await values(omni, requests) == [[0, 2], [10, 1], [4, 2]]
         sizes = [size for _, size in await values(omni, [({"number": n}, {}) for n in range(5)])]
@@ -89,21 +96,23 @@ async def test_a_batched_function_gets_lists_grouped_by_parameters():
 
 
 async def test_one_raising_request_does_not_fail_its_batch():
-    async with Orchestrator(one("double_all", batched=True)) as omni:
+    async with Orchestrator(inline("double_all", batched=True)) as omni:
         a, unlucky, b = await values(omni, [({"number": n}, {}) for n in (1, 13, 2)])
     assert (a[0], b[0]) == (2, 4)
     assert isinstance(unlucky, StageError) and "unlucky" in str(unlucky)
 
 
 async def test_a_batch_with_a_row_missing_gives_nobody_a_row():
-    async with Orchestrator(one("double_all", batched=True, defaults={"lose_one": True})) as omni:
+    async with Orchestrator(
+        inline("double_all", batched=True, defaults={"lose_one": True})
+    ) as omni:
         errors = await values(omni, [({"number": n}, {}) for n in range(4)])
     assert all("returned 3 rows for 4 requests" in str(error) for error in errors)
 
 
 async def test_bad_requests_fail_alone():
     prompts = ["raise", "refuse", "unsendable", lambda: 0, "fine"]
-    async with Orchestrator(one("act")) as omni:
+    async with Orchestrator(inline("act")) as omni:
         raised, refused, out, into, fine = await values(
             omni, [({"prompt": p}, {}) for p in prompts]
         )
@@ -127,10 +136,10 @@ async def test_large_values_stay_right_while_segments_are_reused():
 @pytest.mark.parametrize(
     ("config", "told"),
     [
-        (one("ecko"), "did you mean 'echo'"),
-        (one("echo", init_kwargs={"a": 1}), "not a class"),
-        (one("shout", defaults={"marc": "?"}), "stages.f.defaults.*did you mean 'mark'"),
-        (one("shout", inputs={"txt": "request.prompt"}), "stages.f.inputs.*did you mean 'text'"),
+        (inline("ecko"), "did you mean 'echo'"),
+        (inline("echo", init_kwargs={"a": 1}), "not a class"),
+        (inline("shout", defaults={"marc": "?"}), "stages.f.defaults.*did you mean 'mark'"),
+        (inline("shout", inputs={"txt": "request.prompt"}), "stages.f.inputs.*did you mean 'text'"),
     ],
 )
 async def test_a_config_that_does_not_fit_the_function_is_refused_at_start(config, told):
@@ -148,11 +157,10 @@ async def test_a_module_on_the_callers_path_can_be_called(tmp_path, monkeypatch)
 
 
 async def test_out_of_memory_halves_the_batch_and_it_grows_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "omnistage.orchestrator.replicas.replica.QUICK_S", 0
-    )  # so each burst is one frame
+    # Each burst is then one frame.
+    monkeypatch.setattr("omnistage.orchestrator.replicas.replica.QUICK_S", 0)
     log = tmp_path / "log"
-    async with Orchestrator(one("fits", batched=True, defaults={"log": log})) as omni:
+    async with Orchestrator(inline("fits", batched=True, defaults={"log": log})) as omni:
 
         async def batches(weights, room):
             log.unlink(missing_ok=True)
@@ -169,7 +177,7 @@ async def test_out_of_memory_halves_the_batch_and_it_grows_back(tmp_path, monkey
 
 async def test_a_batch_key_groups_requests_and_one_that_raises_fails_its_own_request():
     async with Orchestrator(
-        one("with_neighbours", batched=True, batch_key=f"{STEPS}:sign")
+        inline("with_neighbours", batched=True, batch_key=f"{STEPS}:sign")
     ) as omni:
         a, b, raised, unhashable, c = await values(
             omni, [({"number": n}, {}) for n in (1, -1, 0, 99, 2)]
@@ -179,7 +187,13 @@ async def test_a_batch_key_groups_requests_and_one_that_raises_fails_its_own_req
 
 
 async def test_an_event_with_a_wrong_field_fails_its_request_and_not_the_stage():
-    async with Orchestrator(one("wrong_event")) as omni, omni.stream({}) as events:
+    async with Orchestrator(inline("wrong_event")) as omni, omni.stream({}) as events:
         with pytest.raises(StageError, match="Progress with a field of the wrong type"):
             await anext(events)
         assert omni.health()["f"][0].restarts == 0
+
+
+async def test_a_batch_that_raised_is_tried_again_on_the_original_values():
+    async with fragile("mark", batched=True, inline=True) as omni:
+        good, bad = await outcomes(omni, [{"words": ["good"]}, {"words": ["bad"]}])
+    assert good["f"].value == ["good", "end"] and isinstance(bad, StageError)

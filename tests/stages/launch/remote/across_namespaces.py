@@ -20,7 +20,7 @@ def run(command, *prefix):
 
 @pytest.fixture
 def far(monkeypatch):
-    """What makes a command run on the other host."""
+    """The prefix that makes a command run on the other host."""
     require_isolation()
     monkeypatch.setenv("OMNISTAGE_STAGE_KEY", KEY)
     with subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE) as holder:
@@ -47,9 +47,10 @@ def test_a_stream_outlasts_a_cut_link(far, stage_notices, tmp_path):
     ):
         omni.on_failure(failures.append)
         pid = omni.health()["f"][0].pid
-        with omni.stream({"word": word, "pause": 0.15}) as events:
+        with omni.stream({"word": word, "gate": tmp_path / "gate"}) as events:
             first = next(events)
-            run("ip link set far down", *far)  # neither end is told
+            run("ip link set far down", *far)  # Neither end is told.
+            (tmp_path / "gate").touch()
             eventually(lambda: failures, 10)
             if stage_notices:
                 host.wait_for("the orchestrator has gone")
@@ -62,8 +63,8 @@ def test_a_stream_outlasts_a_cut_link(far, stage_notices, tmp_path):
 
 def test_a_picture_is_the_same_after_a_cut_link(far, tmp_path):
     painter = Painter("sd", tmp_path / "model")
-    stage = painter.stage({}, address=ADDRESS, heartbeat_timeout=2)
-    request = painter.family.request(0, num_inference_steps=100)
+    stage = painter.stage({}, address=ADDRESS, heartbeat_timeout=1, max_batch_size=1)
+    request = painter.family.request(0, num_inference_steps=50)
     with (
         hosting(tmp_path, {"p": stage}, listen=ADDRESS, prefix=far),
         SyncOrchestrator({"stages": {"p": stage}}) as omni,
@@ -78,8 +79,8 @@ def test_a_picture_is_the_same_after_a_cut_link(far, tmp_path):
 
 
 def test_a_value_that_takes_longer_than_a_heartbeat_to_cross_breaks_nothing(far, tmp_path):
-    run("tc qdisc add dev near root tbf rate 64mbit burst 64kb latency 50ms")
-    stage, array = step("double", address=ADDRESS, heartbeat_timeout=2), np.arange(2**22)  # 4 s
+    run("tc qdisc add dev near root tbf rate 128mbit burst 64kb latency 50ms")
+    stage, array = step("double", address=ADDRESS, heartbeat_timeout=1), np.arange(2**22)  # 2 s
     with (
         hosting(tmp_path, {"f": stage}, listen=ADDRESS, prefix=far),
         SyncOrchestrator({"stages": {"f": stage}}) as omni,

@@ -33,7 +33,8 @@ def test_without_a_cluster_none_is_started():
 @pytest.fixture(scope="module")
 def cluster():
     require_isolation()
-    head = NODE | {"include_dashboard": False, "num_gpus": 1}  # one that Ray only counts
+    head = NODE | {"include_dashboard": False, "num_gpus": 1}  # Ray only counts the GPU.
+    head["_system_config"] = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 300}
     cluster = Cluster(initialize_head=True, head_node_args=head)
     cluster.add_node(**NODE, resources={"far": 1})
     os.environ["RAY_ADDRESS"] = cluster.address
@@ -65,7 +66,7 @@ def test_stages_are_placed_by_their_resources_and_give_them_back(cluster):
         everyone = [replica.pid for each in omni.health().values() for replica in each]
         sockets = psutil.Process(omni.health()["double"][0].pid).net_connections()
         ours = {each.laddr.port for each in psutil.Process().net_connections()}
-        assert [each.raddr.port in ours for each in sockets] == [True]  # and none to Ray
+        assert [each.raddr.port in ours for each in sockets] == [True]  # And none to Ray.
     assert np.array_equal(result["double"].value, 2 * np.arange(2**20))
     (far,) = cluster.worker_nodes
     assert list(result["far"].value.values()) == [raylet(far), "", "2", None]
@@ -76,7 +77,7 @@ def test_stages_are_placed_by_their_resources_and_give_them_back(cluster):
 
 def test_what_the_cluster_has_no_room_for_is_refused_and_not_left_waiting(cluster):
     with pytest.raises(StageDied, match=r"no room on Ray for 1 x \(64 CPU\).* had 4 CPU in all"):
-        on_ray(f=step("make", resources={"cpus": 64}, connect_timeout=2)).start()
+        on_ray(f=step("make", resources={"cpus": 64}, connect_timeout=0.5)).start()
     eventually(lambda: not groups())
 
 
@@ -127,7 +128,7 @@ def test_every_request_finishes_when_a_node_is_killed_under_load(cluster):
         assert lost in {outcome["f"].value["RAY_RAYLET_PID"] for outcome in outcomes[:150]}
         assert sum(failure.requests for failure in failures) > 0
 
-        new = cluster.add_node(**NODE)  # two CPUs were too few for three replicas
+        new = cluster.add_node(**NODE)  # Two CPUs were too few for three replicas.
         eventually(lambda: states(omni) == ["ready"] * 3, 120)
         results = together(omni, [{"pause": 0.02}] * 30)
         assert raylet(new) in {result["f"].value["RAY_RAYLET_PID"] for result in results}

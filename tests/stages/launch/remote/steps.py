@@ -1,3 +1,5 @@
+"""The function stages that run on other machines in these tests."""
+
 import os
 import time
 
@@ -6,10 +8,12 @@ import numpy as np
 from omnistage import TextDelta, WorkerExtension, rpc_method
 
 
-def spell(word, pause=0.0):
-    for letter in word:
+def spell(word, gate=None):
+    """Stream the letters. With `gate`, those after the third wait until that file exists."""
+    for number, letter in enumerate(word):
+        while gate and number == 3 and not os.path.exists(gate):
+            time.sleep(0.005)
         yield TextDelta(letter)
-        time.sleep(pause)
     return os.getpid()
 
 

@@ -1,3 +1,5 @@
+"""Runs `omnistage stage` for the tests of attached stages."""
+
 import json
 import re
 import socket
@@ -34,7 +36,7 @@ class Hosted:
 
 @contextmanager
 def hosting(folder, stages, *flags, listen="tcp://127.0.0.1:0", prefix=()):
-    """Runs the first of these stages."""
+    """Run the first of these stages."""
     folder.mkdir(exist_ok=True)
     (config := folder / "host.yaml").write_text(json.dumps({"stages": stages}))
     command = [*prefix, sys.executable, "-m", "omnistage", "stage", config, next(iter(stages))]

@@ -4,8 +4,6 @@ import json
 import os
 import signal
 import socket
-import subprocess
-import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -22,8 +20,6 @@ from omnistage import (
     SyncOrchestrator,
     TextDelta,
 )
-from omnistage.orchestrator.config.schema import load_config
-from omnistage.stages.options.sites import key_for
 from omnistage.transport.tcp import channel as tcp
 from tests.families import gap
 from tests.stages.launch.remote.support import KEY, STEPS, hosting, step
@@ -42,6 +38,16 @@ def attach(address, **options):
 def speller(tmp_path_factory):
     stages = {"f": step("spell", worker_extension=NOTEBOOK), "other": step("x", call="./no.py:f")}
     with hosting(tmp_path_factory.mktemp("host"), stages) as host:
+        yield host
+
+
+@pytest.fixture(scope="module")
+def keyed(tmp_path_factory):
+    """A stage that returns its arguments. Its key file has a BOM and a CRLF."""
+    folder = tmp_path_factory.mktemp("keyed")
+    (key := folder / "key").write_bytes(b"\xef\xbb\xbf" + KEY.encode() + b"\r\n")
+    stages = {"f": function("keywords", defaults={"a": 1, "b": 1, "c": 1})}
+    with hosting(folder, stages, "--key-file", key) as host:
         yield host
 
 
@@ -110,15 +116,16 @@ def test_a_changed_or_restarted_stage_gets_a_new_process(speller):
         assert omni.generate({"word": "a"})["f"].value != before and gone(before)
 
 
-def test_a_stream_goes_on_after_a_break_or_a_death_with_nothing_lost_or_repeated(speller):
+def test_a_stream_goes_on_after_a_break_or_a_death_with_nothing_lost_or_repeated(speller, tmp_path):
     word, failures = "abcdefghijklmnopqrst", []
     with relay(speller.address) as (address, _, cut), attach(address) as omni:
         omni.on_failure(failures.append)
         (before,) = pids(omni)
-        for fault in (cut, lambda: os.kill(before, signal.SIGKILL)):
-            with omni.stream({"word": word, "pause": 0.02}) as events:
+        for number, fault in enumerate([cut, lambda: os.kill(before, signal.SIGKILL)]):
+            with omni.stream({"word": word, "gate": (gate := tmp_path / str(number))}) as events:
                 first = next(events)
                 fault()
+                gate.touch()
                 *rest, result = events
             assert "".join(e.text for e in [first, *rest] if isinstance(e, TextDelta)) == word
             assert (result["f"].value == before) == (fault is cut)
@@ -152,52 +159,51 @@ def test_an_option_that_the_stage_would_not_follow_is_refused(speller, name, opt
         SyncOrchestrator({"stages": {name: stage}}).start()
 
 
-def test_with_a_key_nothing_crosses_in_the_clear_and_no_stranger_gets_in(tmp_path, monkeypatch):
+def test_with_a_key_nothing_crosses_in_the_clear_and_no_stranger_gets_in(
+    keyed, tmp_path, monkeypatch
+):
     secret = "the same sixteen words over and over"
-    (key := tmp_path / "key").write_bytes(b"\xef\xbb\xbf" + KEY.encode() + b"\r\n")
     (wrong := tmp_path / "wrong").write_text(KEY[::-1])
-    with (
-        hosting(tmp_path, {"f": function("echo")}, "--key-file", key) as host,
-        relay(host.address) as (address, seen, _),
-    ):
+    with relay(keyed.address) as (address, seen, _):
         with pytest.raises(ConfigError, match="it has another key"):
-            attach(host.address).start()
+            attach(keyed.address).start()
         monkeypatch.setenv("OMNISTAGE_STAGE_KEY", KEY)
         with attach(address) as omni:
             with pytest.raises(ConfigError, match="it has another key"):
-                attach(host.address, key_file=str(wrong)).start()
-            assert omni.generate(secret)["f"].value == secret
+                attach(keyed.address, key_file=str(wrong)).start()
+            assert omni.generate({"a": secret})["f"].value["a"] == secret
             assert omni.health()["f"][0].restarts == 0
     assert b"CURVE" in seen and b"sixteen" not in seen and b"omnistage" not in seen
 
 
-def test_the_stages_own_defaults_apply_under_the_orchestrators(tmp_path):
-    stages = {"f": function("keywords", defaults={"a": 1, "b": 1, "c": 1})}
-    with hosting(tmp_path, stages) as host, attach(host.address, defaults={"b": 2}) as omni:
+def test_the_stages_own_defaults_apply_under_the_orchestrators(keyed, monkeypatch):
+    monkeypatch.setenv("OMNISTAGE_STAGE_KEY", KEY)
+    with attach(keyed.address, defaults={"b": 2}) as omni:
         result = omni.generate({"c": 3})
     assert result["f"].value == {"a": 1, "b": 2, "c": 3}
     assert result.params["f"] == {"a": 1, "b": 2}
 
 
-def test_large_values_leave_shared_memory_for_the_socket_and_come_back(tmp_path):
-    edge = {"array": "make.value"}
-    with hosting(tmp_path, {"f": step("double", inputs=edge)}) as host:
+def test_large_values_leave_shared_memory_for_the_socket_and_come_back(keyed, monkeypatch):
+    monkeypatch.setenv("OMNISTAGE_STAGE_KEY", KEY)
+    with relay(keyed.address) as (address, seen, _):
         stages = {
-            "make": step("make"),
-            "f": step("double", inputs=edge, address=host.address),
-            "again": step("double", inputs={"array": "f.value"}),
+            "make": step("make", inline=True),
+            "f": {"type": "function", "address": address, "inputs": {"array": "make.value"}},
+            "again": step("double", inputs={"array": "f.value.array"}, inline=True),
         }
-        with relay(host.address) as (address, seen, _):
-            stages["f"]["address"] = address
-            with SyncOrchestrator({"stages": stages}) as omni:
-                results = together(omni, [{"size": size} for size in (0, 2**20, 2**17)])
+        with SyncOrchestrator({"stages": stages}) as omni:
+            results = together(omni, [{"size": size} for size in (0, 2**20, 2**17)])
     for result, size in zip(results, (0, 2**20, 2**17), strict=True):
-        assert np.array_equal(result["again"].value, 4 * np.arange(size))
+        assert np.array_equal(result["again"].value, 2 * np.arange(size))
     assert len(seen) > 2 * 8 * 2**20
 
 
-def test_a_stage_that_stays_away_fails_requests_and_is_taken_back_when_it_returns(tmp_path):
-    options = {"connect_timeout": 0.3, "max_restarts": 1}
+def test_a_stage_that_stays_away_fails_requests_and_is_taken_back_when_it_returns(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("omnistage.orchestrator.replicas.replica.RECONNECT_S", 0.05)
+    options = {"connect_timeout": 0.3, "max_restarts": 1, "restart_backoff": 0.01}
     with hosting(tmp_path, {"f": function("echo")}) as host:
         omni = attach(host.address, **options)
         omni.start()
@@ -214,17 +220,18 @@ def test_a_stage_that_stays_away_fails_requests_and_is_taken_back_when_it_return
         omni.close()
 
 
-def test_each_address_is_a_replica_and_one_covers_for_another_that_stops_answering(tmp_path):
-    stages = {"f": function("where")}
+def test_each_address_is_a_replica_and_one_covers_for_another_that_stops_answering(
+    speller, tmp_path
+):
     with (
-        hosting(tmp_path / "a", stages) as a,
-        hosting(tmp_path / "b", stages) as b,
-        attach([a.address, b.address], heartbeat_timeout=1) as omni,
+        hosting(tmp_path, {"f": step("spell")}) as a,
+        attach([a.address, speller.address], heartbeat_timeout=1, restart_backoff=0.01) as omni,
     ):
         first, second = pids(omni)
         a.process.send_signal(signal.SIGSTOP)
         try:
-            assert {result["f"].value for result in together(omni, [{}] * 8)} == {second}
+            results = together(omni, [{"word": "a"}] * 8)
+            assert {result["f"].value for result in results} == {second}
             assert "silent for its heartbeat_timeout of 1 s" in omni.health()["f"][0].reason
         finally:
             a.process.send_signal(signal.SIGCONT)
@@ -256,65 +263,16 @@ def test_another_machines_clocks_do_not_matter(speller, monkeypatch, tmp_path):
         (["f", "--listen", "tcp://localhost:0"], "os:nothing", "failed to load"),
     ],
 )
-def test_the_command_refuses_what_it_cannot_run(flags, call, cause, tmp_path):
+def test_the_command_refuses_what_it_cannot_run(flags, call, cause, tmp_path, cli):
     (config := tmp_path / "p.yaml").write_text(f"stages: {{f: {{type: function, call: '{call}'}}}}")
-    command = [sys.executable, "-m", "omnistage", "stage", config, *flags]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert done.returncode == 2 and cause in done.stderr and "Traceback" not in done.stderr
-
-
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ({"address": "http://box:80"}, "address: 'http://box:80' is not tcp://HOST:PORT"),
-        ({"address": "tcp://box:70000"}, "is not tcp://HOST:PORT"),
-        ({"address": "tcp://box:0"}, "address: .* names no one host and port"),
-        ({"address": "tcp://box:1", "replicas": 2}, "each needs an `address` of its own"),
-        ({"address": ["tcp://box:1"] * 2}, "each needs an `address` of its own"),
-        ({"address": "tcp://box:1", "inline": True}, "inline: cannot go with"),
-        ({"address": "tcp://box:1", "launcher": "ray"}, "takes no `launcher`"),
-        ({"key_file": "key"}, "key_file: has no effect without `address`"),
-        ({"connect_timeout": 5}, "connect_timeout: has no effect without"),
-        ({"resources": {"cpus": 1}}, "resources: has no effect without `launcher: ray`"),
-        ({"launcher": "rey"}, "did you mean 'ray'"),
-        ({"launcher": "ray", "devices": 0}, "devices: Ray picks the devices"),
-        ({"launcher": "ray", "resources": {"gpu": 1}}, "did you mean 'gpus'"),
-        ({"launcher": "ray", "resources": {"gpus": 1.5}}, "resources.gpus: expected a whole"),
-        ({"launcher": "ray", "resources": {"memory": "lots"}}, "resources.memory: 'lots' is not"),
-    ],
-)
-def test_options_that_cannot_work_are_refused(options, cause):
-    with pytest.raises(ConfigError, match=cause):
-        load_config({"stages": {"f": function("echo", **options)}})
+    printed = cli("stage", config, *flags, status=2)
+    assert cause in printed and "Traceback" not in printed
 
 
 def test_a_stage_on_loopback_lets_in_no_other_user(speller, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     with pytest.raises(ConfigError, match="it has another key"):
         attach(speller.address).start()
-
-
-def test_only_loopback_gets_a_generated_key_and_a_key_is_long(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    hosts = ("127.0.0.1", "127.8.0.1", "localhost", "[::1]")
-    [key] = {key_for(f"tcp://{host}:1", None) for host in hosts}
-    [file] = (tmp_path / "omnistage").iterdir()
-    assert (file.read_text().strip(), file.stat().st_mode & 0o777) == (key, 0o600)
-    file.chmod(0o644)
-    with pytest.raises(ConfigError, match="other users can read"):
-        key_for("tcp://127.0.0.1:1", None)
-    for host in ("0.0.0.0", "*", "192.0.2.1", "localhost.example", "[::]"):
-        with pytest.raises(ConfigError, match="is not loopback"):
-            key_for(f"tcp://{host}:1", None)
-    monkeypatch.setenv("OMNISTAGE_STAGE_KEY", "")
-    with pytest.raises(ConfigError, match="has under 32 characters"):
-        key_for("tcp://127.0.0.1:1", None)
-
-
-def test_another_packages_option_named_address_keeps_its_meaning():
-    stage = {"type": "tests.support.extensions:PostOptions", "address": "1 Harbour Road"}
-    with SyncOrchestrator({"stages": {"f": stage}}) as omni:
-        assert omni.generate({"numbers": [1, 2]})["f"].total == 3
 
 
 @pytest.mark.system

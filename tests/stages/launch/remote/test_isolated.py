@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -12,11 +13,12 @@ from tests.support import ROOT
 
 @pytest.mark.system
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("cases", ["across_namespaces.py", "on_ray.py"])
-def test_in_a_network_of_their_own(cases):
+def test_in_networks_of_their_own():
+    def run(cases):
+        command = [sys.executable, "-m", "pytest", f"tests/stages/launch/remote/{cases}"]
+        return isolated([*command, "-p", "no:cacheprovider"], cwd=ROOT)
+
     if not shutil.which("unshare") or subprocess.run([*UNSHARE, "ip", "link"]).returncode:
         pytest.skip("needs iproute2, and the right to make a network namespace")
-    assert (
-        isolated([sys.executable, "-m", "pytest", f"tests/stages/launch/remote/{cases}"], cwd=ROOT)
-        == 0
-    )
+    with ThreadPoolExecutor() as pool:  # Side by side, because both spend much time waiting.
+        assert list(pool.map(run, ["across_namespaces.py", "on_ray.py"])) == [0, 0]

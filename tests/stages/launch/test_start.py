@@ -1,0 +1,37 @@
+"""A launcher needs only a class and an entry in the table."""
+
+import sys
+
+import pytest
+
+from omnistage import ConfigError, Orchestrator
+from omnistage.stages.launch import LAUNCHERS, inline
+from tests.support import one
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_the_class_in_the_table_is_prepared_once_and_launches_every_replica(monkeypatch):
+    calls = []
+
+    class Recording(inline.InlineLauncher):
+        @classmethod
+        async def prepare(cls, stages):
+            calls.append([options.replicas for options in stages])
+
+        def start(self, address):
+            calls.append(self.label)
+            super().start(address)
+
+    monkeypatch.setattr(inline, "Recording", Recording, raising=False)
+    monkeypatch.setitem(LAUNCHERS, "inline", "inline:Recording")
+    async with Orchestrator(one("echo", inline=True, replicas=2)) as omni:
+        assert (await omni.generate("x"))["f"].value == "x"
+    assert calls == [[2], "f:0", "f:1"]
+
+
+async def test_a_launcher_whose_library_is_missing_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.delitem(sys.modules, "omnistage.stages.launch.ray", raising=False)
+    with pytest.raises(ConfigError, match=r"launcher: ray is not installed.*the extra `ray`"):
+        await Orchestrator(one("echo", launcher="ray")).start()
