@@ -1,5 +1,4 @@
-"""One replica that runs by itself, for an orchestrator to attach to. It keeps the stage's process
-alive, and passes messages between that and one TCP peer at a time."""
+"""`omnistage stage`: runs one replica by itself, for an orchestrator to attach to over TCP."""
 
 import asyncio
 import logging
@@ -16,11 +15,11 @@ from ..stages.launch.start import launch
 from ..stages.options.common import StageOptions, size_in_bytes
 from ..stages.options.sites import Site
 from ..stages.pins import conflicts, hub_pins
+from ..transport.calls import Call, ListLoras, PublicControl
 from ..transport.codec import EncodeError
 from ..transport.errors import ConfigError, OmniError, StageDied
 from ..transport.messages import (
     Abort,
-    Call,
     Died,
     Done,
     Downloading,
@@ -40,9 +39,9 @@ from ..transport.tcp.listener import Listener
 from .replicas.restarts import RestartPolicy
 
 log = logging.getLogger("omnistage")
-LET_GO_S = 30.0  # for the requests of a peer that has gone; then the process is replaced
-# What the orchestrator does about a stage is for its own config to say.
-_NOT_THE_STAGES = {
+LET_GO_S = 30.0  # For a departed peer's requests to end. After that, the process is replaced.
+# These options tell the orchestrator what to do, so its config may differ from the host's in them.
+_ORCHESTRATOR_OPTIONS = {
     *Site.__struct_fields__,
     *("inputs", "when", "unless", "defaults", "optional", "replicas", "retries"),
     *("init_timeout", "stall_timeout", "heartbeat_timeout", "max_restarts", "restart_backoff"),
@@ -50,7 +49,11 @@ _NOT_THE_STAGES = {
 
 
 class Host:
-    """Each connection starts from a stage with no requests, and as its config describes it."""
+    """Keeps a stage's process alive, and relays messages between it and one peer at a time.
+
+    Each peer finds a stage with no requests, in the state that the config describes. A process that
+    calls have changed is replaced once its peer has gone. `written` has the options as the config
+    gives them, to compare with a peer's; `options` has them resolved."""
 
     def __init__(
         self, name: str, replica: int, written: StageOptions, options: StageOptions
@@ -63,22 +66,25 @@ class Host:
         self._exited = asyncio.Event()
         self._exited.set()
         self._timer: asyncio.Handle = self._loop.call_soon(lambda: None)
-        self._delay = 0.0  # from the process's exit to the next one's start
+        self._delay = 0.0  # From the process's exit to the next one's start.
         self._ready: Ready | None = None
-        self._ready_at: float | None = None  # None until a first process has loaded
+        self._ready_at: float | None = None  # None until a first process has loaded.
         self._downloading = False
         self._pins: dict[str, str] = {}
-        self._used = self._changed = False  # by any peer, and by a call that alters its state
-        # Requests and calls that it has yet to answer, each with the `defaults` that it got here.
+        self._used = False  # A peer has been served by this process.
+        self._changed = False  # A call has altered this process's state.
+        # The unanswered requests and calls, each with the `defaults` that were added to it here.
         self._open: dict[int, dict[str, Any]] = {}
         self._peer: bytes | None = None
         self._owner = ""
-        self._serving = False  # the peer has been told Ready
+        self._serving = False  # The peer has been sent `Ready`.
 
-    async def run(self, address: str, key: str | None) -> None:
-        """Until `stop`. Raises if the stage cannot load, or keeps dying."""
+    async def run(self, address: str, key: str) -> None:
+        """Serve until `stop`. Raise if the stage cannot load, or keeps dying."""
         heartbeat_s = self._options.heartbeat_timeout
-        self._listener = Listener(address, key, heartbeat_s, self._greet, self._hear, self._part)
+        self._listener = Listener(
+            address, key, heartbeat_s, self._on_connect, self._on_peer_message, self._detach
+        )
         self._listener.codec.seals, self._listener.codec.max_bytes = True, 2**63
         try:
             log.info("stage %r listens at %s", self._name, self._listener.address)
@@ -104,7 +110,7 @@ class Host:
         self._link = launch(
             self._name, self._replica, self._options, usable_cpus(), self, pins=self._pins
         )
-        self._link.codec.seals = self._link.codec.pool.usable  # values pass through unopened
+        self._link.codec.seals = self._link.codec.pool.usable  # Values pass through undecoded.
         self._exited.clear()
 
     def _start_again(self) -> None:
@@ -115,10 +121,11 @@ class Host:
 
     def _replace(self, why: str) -> None:
         log.info("starting a new process: %s", why)
-        self._forget(0)
+        self._reset(0)
         self._link.close()
 
-    def _forget(self, delay: float) -> None:
+    def _reset(self, delay: float) -> None:
+        """Forget the current process. The next starts `delay` seconds after its exit."""
         self._timer.cancel()
         self._ready, self._delay = None, delay
         self._used = self._changed = self._downloading = False
@@ -140,7 +147,7 @@ class Host:
                 self._changed |= isinstance(message, Reply | Failed) and message.changed
         if self._peer is not None and (self._serving or isinstance(message, Downloading)):
             self._listener.send(self._peer, message)
-        elif self._changed:  # by a call that outlasted its peer
+        elif self._changed:  # By a call that outlasted its peer.
             self._replace("calls had changed the last one")
         else:
             self._offer()
@@ -156,7 +163,7 @@ class Host:
             self.stop(error)
         else:
             log.warning("restarting in %g s: %s", delay, f"{error}\n{error.traceback}".rstrip())
-            self._forget(delay)
+            self._reset(delay)
 
     def on_exit(self) -> None:
         self._exited.set()
@@ -165,18 +172,19 @@ class Host:
 
     # The peer.
 
-    def _greet(self, peer: bytes) -> None:
+    def _on_connect(self, peer: bytes) -> None:
         self._listener.send(peer, Hello(0, time.time(), time.perf_counter()))
 
-    def _hear(self, peer: bytes, message: Message) -> None:
+    def _on_peer_message(self, peer: bytes, message: Message) -> None:
         if isinstance(message, Load):
-            self._admit(peer, message)
+            self._attach(peer, message)
         elif isinstance(message, Shutdown):
-            self._part(peer)
+            self._detach(peer)
         elif peer == self._peer and self._serving:
-            self._pass_on(peer, message)
+            self._forward(peer, message)
 
-    def _pass_on(self, peer: bytes, message: Message) -> None:
+    def _forward(self, peer: bytes, message: Message) -> None:
+        """Pass the peer's message to the process, adding this config's `defaults` to a request."""
         added = {}
         if isinstance(message, Submit) and (defaults := self._options.defaults):
             given = {*message.inputs, *message.params, message.inlet}
@@ -184,7 +192,7 @@ class Host:
             message = structs.replace(message, params=added | message.params)
         try:
             self._link.send(message)
-        except EncodeError as error:  # over this machine's `max_payload`
+        except EncodeError as error:  # The message is over this machine's `max_payload`.
             assert isinstance(message, Submit | Call | InputChunks)
             if isinstance(message, InputChunks):
                 self._link.kill(f"was ended: {error}")
@@ -194,10 +202,11 @@ class Host:
         if isinstance(message, Submit | Call):
             self._open[message.id] = added
         if isinstance(message, Call) and self._ready:
-            alters = message.control and not message.method.startswith(("_", "list_"))
+            alters = isinstance(message, PublicControl) and not isinstance(message, ListLoras)
             self._changed |= alters or bool(self._ready.methods.get(message.method))
 
-    def _admit(self, peer: bytes, load: Load) -> None:
+    def _attach(self, peer: bytes, load: Load) -> None:
+        """Accept a peer, unless its config disagrees or another peer is attached."""
         refusal = next(_differences(load.options, self._written), None)
         if load.stage != self._name:
             refusal = f"its address is that of the stage {self._name!r}"
@@ -207,8 +216,8 @@ class Host:
             log.warning("refused a peer: %s", refusal)
             self._listener.send(peer, Died(Fault("ConfigError", refusal)))
             return
-        if self._peer is not None:  # it has noticed the break before we have
-            self._part(self._peer)
+        if self._peer is not None:  # The peer has noticed the broken connection before we have.
+            self._detach(self._peer)
         log.info("an orchestrator has attached")
         self._peer, self._owner = peer, load.owner
         other_commits = conflicts(hub_pins(load.pins), self._pins)
@@ -220,14 +229,15 @@ class Host:
         self._offer()
 
     def _offer(self) -> None:
-        """Not before the last peer's requests have ended: this one may use the same ids."""
+        """Send `Ready` once the last peer's requests have ended, as this one may reuse ids."""
         if self._ready and not self._open:
             self._timer.cancel()
             if self._peer is not None and not self._serving:
                 self._serving = self._used = True
                 self._listener.send(self._peer, self._ready)
 
-    def _part(self, peer: bytes) -> None:
+    def _detach(self, peer: bytes) -> None:
+        """Abort a departed peer's requests, or replace the process if the peer changed it."""
         if peer != self._peer:
             return
         log.info("the orchestrator has gone")
@@ -246,7 +256,7 @@ class Host:
 
 
 def _differences(theirs: dict[str, Any], written: StageOptions) -> Iterator[str]:
-    """An option that the orchestrator's config sets for the stage, and that would be ignored."""
+    """Describe each option that the orchestrator's config sets, and that would be ignored here."""
 
     def plain(value: Any) -> Any:
         return msgpack.decode(msgpack.encode(value, enc_hook=str))
@@ -257,7 +267,7 @@ def _differences(theirs: dict[str, Any], written: StageOptions) -> Iterator[str]
         make = field.default_factory
         unset = "" if field.required else make() if callable(make) else field.default
         given = plain(theirs.get(field.encode_name, unset))
-        if field.name not in _NOT_THE_STAGES and given != plain(unset):
+        if field.name not in _ORCHESTRATOR_OPTIONS and given != plain(unset):
             ours = getattr(written, field.name)
             if field.name == "max_payload":
                 ours = size_in_bytes(field.name, ours)

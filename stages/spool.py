@@ -1,6 +1,7 @@
-"""A private folder for what a replica must be able to read again: adapters and updated weights.
+"""The spool: a private folder with copies of added adapters and updated weights.
 
-They are copied here because a trainer goes on to overwrite or delete its own files."""
+A restarted replica must be able to read them again, and a trainer goes on to overwrite or delete
+its own files."""
 
 import fcntl
 import os
@@ -17,6 +18,8 @@ _PREFIX = "omnistage-spool-"
 
 
 class Spool:
+    """A temporary folder that is created on first use, and removed by `close` or at exit."""
+
     def __init__(self) -> None:
         self._root: Path | None = None
 
@@ -26,7 +29,7 @@ class Spool:
 
     @contextmanager
     def folder(self) -> Iterator[Path]:
-        """A new one, which stays unless the block raises."""
+        """Yield a new subfolder, which stays unless the block raises."""
         made = None
         try:
             made = Path(tempfile.mkdtemp(dir=self.root))
@@ -35,13 +38,12 @@ class Spool:
             if made is not None:
                 shutil.rmtree(made, ignore_errors=True)
             if isinstance(error, OSError):
-                raise StageError(
-                    f"no copy could be kept in {tempfile.gettempdir()}: {error}"
-                ) from None
+                message = f"no copy could be kept in {tempfile.gettempdir()}: {error}"
+                raise StageError(message) from None
             raise
 
     def _create(self) -> Path:
-        """A lock shows that the folder's owner lives, so it is locked before it gets its name."""
+        """Create the folder. Its lock shows that the owner lives, so the lock precedes the name."""
         _remove_orphans()
         unnamed = Path(tempfile.mkdtemp(prefix="omnistage-"))
         lock = os.open(unnamed, os.O_RDONLY)
@@ -56,13 +58,13 @@ class Spool:
 
 
 def _remove(root: Path, lock: int, owner: int) -> None:
-    if os.getpid() == owner:  # not a fork of it
+    if os.getpid() == owner:  # A forked child must leave the folder alone.
         shutil.rmtree(root, ignore_errors=True)
         os.close(lock)
 
 
 def _remove_orphans() -> None:
-    """Those of orchestrators that were killed."""
+    """Remove the spools of processes that were killed, which nobody holds a lock on."""
     for root in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         with suppress(OSError):
             lock = os.open(root, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
@@ -74,7 +76,7 @@ def _remove_orphans() -> None:
 
 
 def forget(file: Path) -> None:
-    """Its folder goes with the last file."""
+    """Delete a spooled file, and its folder if that is then empty."""
     file.unlink(missing_ok=True)
     with suppress(OSError):
         file.parent.rmdir()

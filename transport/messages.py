@@ -1,22 +1,26 @@
-"""Every type on the wire. Fields typed `Any` hold users' values; codec.py says which can cross."""
+"""The messages between the orchestrator and a stage. Control calls and RPCs are in calls.py.
+
+A field typed `Any` holds a user's value; codec.py says which values can cross."""
 
 from typing import Any, Literal
 
 from msgspec import Struct
 
-# A producer pauses once the events that its reader has not taken cost this much.
+from .calls import Call
+
+# A producer pauses once its unread events cost this many bytes.
 STREAM_WINDOW = 16 * 2**20
 
 
 class Tagged(Struct, frozen=True, tag=True, array_like=True):
-    pass
+    """A struct that is encoded as an array, with its class's name first."""
 
 
 # Events: what a request reports while a stage works on it. `item` is set by a stage with `each`.
 
 
 class TextDelta(Tagged, frozen=True):
-    """The next piece of a stage's text."""
+    """The next part of a stage's text."""
 
     text: str
     stage: str = ""
@@ -24,7 +28,7 @@ class TextDelta(Tagged, frozen=True):
 
 
 class Progress(Tagged, frozen=True):
-    """`step` of `total` steps are done."""
+    """A report that `step` of `total` steps are done."""
 
     step: int
     total: int
@@ -52,7 +56,7 @@ class Chunk(Tagged, frozen=True):
 StageEvent = TextDelta | Progress | Preview | Chunk
 
 
-# Parts of messages.
+# Fields of messages.
 
 
 class Signature(Struct, frozen=True):
@@ -65,6 +69,7 @@ class Signature(Struct, frozen=True):
 
     @property
     def text_argument(self) -> str | None:
+        """The argument that receives a bare string, if there is one."""
         return next((name for name in ("text", "prompt", "input") if name in self.names), None)
 
 
@@ -75,66 +80,80 @@ class StageStats(Struct, frozen=True, array_like=True):
     run_s: float
     largest_batch: int
     peak_memory_mb: float
-    seconds: dict[str, float] | None = None  # in each part of a model
-    counts: dict[str, int] | None = None  # of the work that caches did and spared
+    seconds: dict[str, float] | None = None  # The time in each component of a model.
+    counts: dict[str, int] | None = None  # The work that caches did and saved.
 
     def __hash__(self) -> int:
         return hash((self.queue_s, self.run_s))
 
 
 class Mark(Struct, frozen=True, array_like=True):
-    """How far a request's stream has got. Another attempt goes on from here."""
+    """A position in a request's stream. A retry continues from the last one."""
 
-    counts: tuple[int, int, int] = (0, 0, 0)  # deltas and chunks; Progress; Preview
-    checksum: int = 0  # of the deltas and chunks
-    cost: int = 0  # of the events that wait for their reader, in bytes
+    counts: tuple[int, int, int] = (0, 0, 0)  # Deltas and chunks; Progress; Preview.
+    checksum: int = 0  # Of the deltas and chunks.
+    cost: int = 0  # The bytes of all events so far that count against STREAM_WINDOW.
 
 
 class Resume(Struct, frozen=True, array_like=True):
+    """What a retry needs to continue the stream of the last attempt."""
+
     mark: Mark
-    tokens: list[int]  # those behind the text that was streamed
-    credit: int
+    tokens: list[int]  # The tokens of the text that was streamed.
+    credit: int  # The last `Credit.cost`.
+
+
+class Fault(Struct, frozen=True):
+    """An exception in a stage. `kind` names the error class that the caller gets."""
+
+    kind: Literal["ConfigError", "InvalidRequest", "StageError", "StageDied"]
+    message: str
+    traceback: str = ""
 
 
 # To a stage.
 
 
 class Load(Tagged, frozen=True):
+    """Build the engine from these options. This is the answer to `Hello`."""
+
     options: Any
     import_path: list[str]
     threads: int
     log_level: int
     stage: str = ""
     replica: int = 0
-    kind: str = ""  # the class of the options, as file.py:Name or package.module:Name
+    kind: str = ""  # The class of the options, as file.py:Name or package.module:Name.
     rank: int = 0
-    owner: str = ""  # of an attached stage: the same again when it reconnects
-    fresh: bool = False  # it is to start a new process
-    pins: dict[str, str] = {}  # the commits and fingerprints that the stage first loaded
+    owner: str = ""  # A token by which an attached stage recognises a peer that reconnects.
+    fresh: bool = False  # An attached stage must start a new process.
+    pins: dict[str, str] = {}  # The commits and fingerprints that the stage first loaded.
 
 
 class Submit(Tagged, frozen=True):
+    """Run a request. It ends with one `Done`, `Failed` or `Dropped`."""
+
     id: int
     inputs: dict[str, Any]
     params: dict[str, Any]
     stream: bool
     priority: int = 0
-    keep_items: bool = True  # the list of a generator's items is wanted, whatever its size
+    keep_items: bool = True  # The list of a generator's items is wanted, whatever its size.
     resume: Resume | None = None
-    timed: bool = False  # its steps are wanted for a timeline
-    followed: bool = False  # a later stage is to read from it
-    piped: bool = False  # one does so while it runs, and it waits if that one is behind
-    output_wanted: bool = True  # False if its events are all that anybody reads
-    inlet: str | None = None  # the input that follows in InputChunks
-    tenant: str | None = None  # whose fair share it counts against
-    cache_salt: str | None = None  # only requests with equal salts may share cached prefixes
-    crowd: int = 0  # the requests under way when an earlier attempt ran out of memory
+    timed: bool = False  # Report each step with `Stepped`.
+    followed: bool = False  # A later stage will read from this request.
+    piped: bool = False  # A later stage reads its stream, and can make it pause.
+    output_wanted: bool = True  # False if only its events are read.
+    inlet: str | None = None  # The name of the input that follows in `InputChunks`.
+    tenant: str | None = None  # Whose fair share the request counts against.
+    cache_salt: str | None = None  # Only requests with equal salts may share cached prefixes.
+    crowd: int = 0  # How many requests were running when an earlier attempt ran out of memory.
 
 
 class Share(Tagged, frozen=True):
-    """Arguments that Submits in later frames refer to. The same id with none withdraws them.
+    """Arguments that Submits in later frames refer to. An empty Share withdraws those of its id.
 
-    A Share must be the last message of its frame, where the receiving codec takes it."""
+    A Share must be the last message of its frame, where the receiving codec looks for it."""
 
     id: int
     inputs: dict[str, Any]
@@ -145,95 +164,95 @@ class InputChunks(Tagged, frozen=True):
     """More of a request's streamed input."""
 
     id: int
-    pieces: list[Any]
+    chunks: list[Any]
     ended: bool
 
 
 class Credit(Tagged, frozen=True):
-    """The reader has taken a request's events up to this `Mark.cost`."""
+    """The consumer has read a request's events up to this `Mark.cost`."""
 
     id: int
     cost: int
 
 
 class Abort(Tagged, frozen=True):
-    id: int
+    """Stop a request. The stage confirms with `Dropped`, unless the request has ended."""
 
-
-class Call(Tagged, frozen=True):
     id: int
-    method: str
-    args: list[Any]
-    kwargs: dict[str, Any]
-    deadline: float  # seconds since the epoch; after it, the call is not started
-    control: bool = False  # one of `Ready.controls`, for which the orchestrator picks the moment
-    rank: int | None = None  # the only one to run it
-    answer_from: int | None = 0  # None for a list of the answers of all that ran it
-    carried: bool = False  # its paths are those of files that were sent ahead
 
 
 class Step(Tagged, frozen=True):
-    """From rank 0 to the others. `marks` are how far each request has got there."""
+    """Rank 0 tells the other ranks to step these requests. `marks` are from `Engine.mark`."""
 
     ids: list[int]
     marks: list[int]
 
 
 class Threads(Tagged, frozen=True):
+    """Use this many CPU threads from now on."""
+
     count: int
 
 
 class Shutdown(Tagged, frozen=True):
-    pass
+    """Close all jobs and exit."""
 
 
 # From a stage.
 
 
 class Hello(Tagged, frozen=True):
-    """The stage is connected and waits for Load."""
+    """The stage is connected and waits for `Load`."""
 
     pid: int = 0
-    time: float = 0  # its machine's clocks: since the epoch,
-    clock: float = 0  # and `perf_counter`
+    time: float = 0  # `time.time()` on the stage's machine.
+    clock: float = 0  # `time.perf_counter()` on the stage's machine.
 
 
 class Downloading(Tagged, frozen=True):
+    """The stage has started or finished downloading from the hub."""
+
     active: bool
 
 
 class Ready(Tagged, frozen=True):
+    """The stage has loaded, and this is what it can do. It is sent again after any change.
+
+    The worker fills in `methods`, `controls`, `ranks` and `pins`; an engine sets the rest."""
+
     signature: Signature
     mode: str
     reason: str = ""
     revision: str | None = None
     weight_bytes: int = 0
     shares_threads: bool = False
-    takes_lora: bool = False  # its `lora` parameter names adapters
-    methods: dict[str, bool] = {}  # what any RPC may call, and whether that needs a drain
-    controls: frozenset[str] = frozenset()
-    schemas: dict[str, dict[str, Any]] = {}  # of its arguments, as JSON Schema
-    makes: str = ""  # image, video, audio or transcript, if it is known to
-    ranks: list[tuple[int, int]] = []  # each one's pid and `weight_bytes`
-    pins: dict[str, str] = {}  # the commits and fingerprints that this process loaded
+    takes_lora: bool = False  # The `lora` parameter names adapters.
+    methods: dict[str, bool] = {}  # What an RPC may call, and whether each needs a drain.
+    controls: frozenset[str] = frozenset()  # The `method` of each public control that it handles.
+    schemas: dict[str, dict[str, Any]] = {}  # A JSON Schema for each argument.
+    makes: str = ""  # "image", "video", "audio" or "transcript", if that is known.
+    ranks: list[tuple[int, int]] = []  # Each rank's pid and `weight_bytes`.
+    pins: dict[str, str] = {}  # The commits and fingerprints that this process loaded.
 
 
 class Emit(Tagged, frozen=True):
+    """One event of a request's stream, and the stream's position after it."""
+
     id: int
     event: StageEvent
     mark: Mark
-    tokens: list[int]  # picked since the last event
+    tokens: list[int]  # Sampled since the last event.
 
 
 class Taken(Tagged, frozen=True):
-    """The request has taken this many pieces of its streamed input."""
+    """The request has taken this many chunks of its streamed input."""
 
     id: int
     count: int
 
 
 class Stepped(Tagged, frozen=True):
-    """These requests shared a step, at these times of the machine's `perf_counter`."""
+    """These requests shared a step. The times are from the stage's `perf_counter`."""
 
     ids: list[int]
     began: float
@@ -241,45 +260,43 @@ class Stepped(Tagged, frozen=True):
 
 
 class Dropped(Tagged, frozen=True):
-    """The request was aborted, or the call had expired: it no longer takes a place.
+    """The stage has let go of an aborted request, or of a call that had expired.
 
-    With `crowd`, the request ran out of memory among so many, and is to be submitted again. The
-    stage cannot restart it, because the first attempt may have changed its copy of the inputs."""
+    With `crowd`, the request ran out of memory while that many were running, and must be submitted
+    again. The stage cannot restart it, because the first attempt may have changed its inputs."""
 
     id: int
     crowd: int = 0
 
 
 class Done(Tagged, frozen=True):
+    """A request's output."""
+
     id: int
     output: dict[str, Any]
     stats: StageStats
-    params: dict[str, Any]  # the values that the stage settled on
+    params: dict[str, Any]  # The values that the stage settled on.
     warnings: list[str]
 
 
 class Reply(Tagged, frozen=True):
+    """The answer to a call."""
+
     id: int
     value: Any
-    changed: bool = False  # the call changed the stage's state, so a new process needs it too
-
-
-class Fault(Struct, frozen=True):
-    kind: Literal["ConfigError", "InvalidRequest", "StageError", "StageDied"]
-    message: str
-    traceback: str = ""
+    changed: bool = False  # The RPC changed the stage's state, so a new process must repeat it.
 
 
 class Failed(Tagged, frozen=True):
-    """Ends the request or the call with this id."""
+    """The request or the call with this id has raised."""
 
     id: int
     fault: Fault
-    changed: bool = False  # as in Reply
+    changed: bool = False  # As in `Reply`.
 
 
 class Died(Tagged, frozen=True):
-    """The death sentinel. Before Ready, it carries the load error."""
+    """The death sentinel: a stage's last message. Before `Ready`, it carries the load error."""
 
     fault: Fault
 
@@ -288,7 +305,7 @@ class Died(Tagged, frozen=True):
 
 
 class Rendezvous(Tagged, frozen=True):
-    """Where rank 0 waits for the others."""
+    """The address at which rank 0 waits for the other ranks."""
 
     host: str
     port: int
@@ -300,8 +317,7 @@ class Release(Tagged, frozen=True):
     segments: list[int]
 
 
-Message = (
-    Load | Submit | Share | InputChunks | Credit | Abort | Call | Step | Threads | Shutdown
-    | Hello | Downloading | Ready | Emit | Taken | Stepped | Dropped | Done | Reply | Failed | Died
-    | Rendezvous | Release
-)  # fmt: skip
+ToStage = Load | Submit | Share | InputChunks | Credit | Abort | Call | Step | Threads | Shutdown
+Report = Emit | Taken | Stepped | Done | Failed | Dropped  # What becomes of a request.
+FromStage = Hello | Downloading | Ready | Report | Reply | Died
+Message = ToStage | FromStage | Rendezvous | Release

@@ -1,1 +1,8 @@
-"""What runs inside a stage's process."""
+"""The code that runs inside a stage's process.
+
+`__main__.py` sets the process up, and `serve.py` loads the stage type's engine. `runtime/` has the
+loop that drives every engine: read `runtime/loop.py` first. `function/`, `text/`, `diffusion/`,
+`task/` and `openai/` each hold one stage type's engine. `model/` has what the model engines share,
+`ranks/` runs one replica as several processes, and `checkpoints/` pins the files that they load.
+`nested.py` walks nested arguments and outputs.
+"""

@@ -54,7 +54,7 @@ def load_worker(
         from .ranks.lockstep import load_rank  # Imports torch.
 
         return load_rank(channel, load, options, engine_class, lambda: _next_message(channel))
-    return Worker(channel, engine_class(options, load.threads), options, load.stage, load.replica)
+    return Worker(channel, engine_class(options, load.threads), options, load)
 
 
 def serve_inline(channel: Channel) -> None:

@@ -1,6 +1,7 @@
-"""The calls that add, remove, pin and list a running stage's adapters."""
+"""Adds, removes, pins and lists a running stage's LoRA adapters."""
 
 import os
+import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,14 +10,12 @@ from typing import Any
 import anyio.to_thread
 
 from ...stages.options.common import located_model
-from ...stages.options.lora import Lora
+from ...stages.options.lora import PEFT_CONFIG, Lora, adapter_file
+from ...transport.calls import AddLora, ListLoras, PinLora, RemoveLora, ResolveRevision
 from ...transport.errors import InvalidRequest, StageError
-from ..config.arguments import checked_seconds
 from ..pipeline import Pipeline
-from ..replicas.desired_state import AddedLora
 from .change import Change
-from .rpc import as_request, ask, check_awake, in_turn, offering, passed
-from .spool import copy_adapter
+from .checks import check_awake, located, pool_with
 
 MAX_NAME = 256
 
@@ -27,97 +26,94 @@ async def add_lora(
     name: str,
     path: str | os.PathLike[str],
     *,
-    pin: bool = False,
-    replace: bool = False,
-    load_kwargs: Mapping[str, Any] | None = None,
+    pin: bool,
+    replace: bool,
+    load_kwargs: Mapping[str, Any] | None,
     timeout: float,
 ) -> list[Lora]:
-    """`path` is a file, a folder or a hub id; `load_kwargs` go to the stock loader."""
-    own = offering(pipeline, stage, "add_lora")
-    desired, kwargs = own.desired, dict(load_kwargs or {})
+    """Add an adapter. A local one is copied to the spool, and a hub one is pinned to its commit."""
+    pool = pool_with(pipeline, stage, AddLora)
+    desired, kwargs = pool.desired, dict(load_kwargs or {})
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME:
         raise InvalidRequest(f"name: expected 1 to {MAX_NAME} characters, got {name!r}")
-    found = _located_adapter(path, kwargs)
+    found, change = _locate_adapter(path, kwargs), Change(pool, timeout)
 
-    async def work(change: Change) -> list[Lora]:
-        check_awake(own, "add_lora")
+    async def work() -> dict[int, Any]:
+        check_awake(pool, AddLora.method)
         if name in desired.loras and not replace:
             raise InvalidRequest(f"there is an adapter {name!r}; pass replace=True to change it")
         with ExitStack() as stack:
-            added = AddedLora(found, found, kwargs, None)
+            source: Path | str = found
             if os.path.isabs(found):
-                added.copy = stack.enter_context(desired.spool.folder())
-                file = await anyio.to_thread.run_sync(copy_adapter, Path(found), added.copy)
-                added.source = str(file)
-            else:  # every replica, and every later load, reads the same commit
+                folder = stack.enter_context(desired.spool.folder())
+                source = await anyio.to_thread.run_sync(_copy_adapter, Path(found), folder)
+            else:
                 kwargs["revision"] = await _commit_of(change, found, kwargs)
-            pinned = bool(pin) or name in desired.pinned
+            call = AddLora(name, source, found, kwargs, pin=bool(pin) or name in desired.pinned)
+            return await change.apply(call, drain=name in desired.loras)
 
-            def commit() -> None:
-                desired.set_lora(name, added)
-                desired.pinned.update([name] * pinned)
-
-            args = [name, added.source, found, kwargs, pinned, False]
-            answers = await change.apply("add_lora", args, commit, drain=name in desired.loras)
-        return [Lora(**each) for each in answers.values()]
-
-    return await in_turn(own, timeout, work)
+    return [Lora(**each) for each in (await change.in_turn(work)).values()]
 
 
 async def remove_lora(pipeline: Pipeline, stage: str, name: str, *, timeout: float) -> list[None]:
-    """Once the requests that have already asked for it are through the stage."""
-    own = offering(pipeline, stage, "remove_lora")
-    own.check_lora(name)
+    """Remove an adapter, once the requests that have asked for it are through the stage."""
+    pool = pool_with(pipeline, stage, RemoveLora)
+    pool.check_lora(name)
+    change = Change(pool, timeout)
 
-    async def work(change: Change) -> list[None]:
-        own.check_lora(name)
-        answers = await change.apply(
-            "remove_lora", [name], lambda: own.desired.set_lora(name, None)
-        )
-        return list(answers.values())
+    async def work() -> list[None]:
+        pool.check_lora(name)  # An earlier change may have removed it meanwhile.
+        return list((await change.apply(RemoveLora(name))).values())
 
-    change = Change(own, checked_seconds("timeout", timeout))
-    await passed(
-        own, change, [f for f in pipeline.admission.requests.values() if f.uses(stage, name)]
-    )
-    return await own.replica_set.in_turn(work(change), change.waiting)
+    await change.let_pass(r for r in pipeline.admission.requests.values() if r.uses(stage, name))
+    return await change.in_turn(work)
 
 
 async def pin_lora(
-    pipeline: Pipeline, stage: str, name: str, pinned: bool = True, *, timeout: float
+    pipeline: Pipeline, stage: str, name: str, pinned: bool, *, timeout: float
 ) -> list[Lora]:
-    """A pinned adapter stays loaded."""
-    own = offering(pipeline, stage, "pin_lora")
+    pool = pool_with(pipeline, stage, PinLora)
+    change = Change(pool, timeout)
 
-    async def work(change: Change) -> list[Lora]:
-        own.check_lora(name)
-        check_awake(own, "pin_lora")
-        commit = own.desired.pinned.add if pinned else own.desired.pinned.discard
-        answers = await change.apply("pin_lora", [name, bool(pinned)], lambda: commit(name))
+    async def work() -> list[Lora]:
+        pool.check_lora(name)
+        check_awake(pool, PinLora.method)
+        answers = await change.apply(PinLora(name, bool(pinned)))
         return [Lora(**each) for each in answers.values()]
 
-    return await in_turn(own, timeout, work)
+    return await change.in_turn(work)
 
 
 async def list_loras(pipeline: Pipeline, stage: str, *, timeout: float) -> list[dict[str, Lora]]:
-    answers = await ask(offering(pipeline, stage, "list_loras"), "list_loras", [], timeout)
-    return [{name: Lora(**each) for name, each in own.items()} for own in answers]
+    answers = await Change(pool_with(pipeline, stage, ListLoras), timeout).ask(ListLoras())
+    return [{name: Lora(**each) for name, each in answer.items()} for answer in answers]
+
+
+def _locate_adapter(path: Any, load_kwargs: dict[str, Any]) -> str:
+    """Return an absolute path or a hub id.
+
+    For a local folder, `subfolder` and `weight_name` move from `load_kwargs` into the path."""
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidRequest(f"path: expected a file, a folder or a hub id, got {path!r}")
+    found = located(located_model, "path", os.fspath(path), Path.cwd(), True)
+    if os.path.isdir(found):
+        inner = [str(load_kwargs.pop(key, None) or "") for key in ("subfolder", "weight_name")]
+        found = located(located_model, "path", os.path.join(found, *inner), Path.cwd(), True)
+    return found
+
+
+def _copy_adapter(path: Path, folder: Path) -> Path:
+    """Copy an adapter's weights, and peft's config if there is one. Return the weights' copy."""
+    file = adapter_file(path)
+    if (config := file.parent / PEFT_CONFIG).is_file():
+        shutil.copyfile(config, folder / PEFT_CONFIG)
+    return Path(shutil.copyfile(file, folder / file.name))
 
 
 async def _commit_of(change: Change, repository: str, load_kwargs: dict[str, Any]) -> Any:
+    """Resolve a hub adapter's revision, so that every replica and every later load agree."""
     try:
-        commit, _ = await change.prepare("_resolve_revision", repository, load_kwargs)
+        commit, _ = await change.prepare(ResolveRevision(repository, load_kwargs))
         return commit
     except StageError as error:
         raise InvalidRequest(f"{repository} cannot be loaded: {error}", stage=error.stage) from None
-
-
-def _located_adapter(path: Any, load_kwargs: dict[str, Any]) -> str:
-    """An absolute path, which takes the place of the loader's ways to name a file; or a hub id."""
-    if not isinstance(path, str | os.PathLike):
-        raise InvalidRequest(f"path: expected a file, a folder or a hub id, got {path!r}")
-    found = as_request(located_model, "path", os.fspath(path), Path.cwd(), True)
-    if os.path.isdir(found):
-        inner = [str(load_kwargs.pop(key, None) or "") for key in ("subfolder", "weight_name")]
-        found = as_request(located_model, "path", os.path.join(found, *inner), Path.cwd(), True)
-    return found

@@ -1,114 +1,132 @@
-"""Makes one change to all of a stage's replicas at a safe point, or to none."""
+"""Makes one change to all of a stage's replicas at a safe point, or to none of them."""
 
-import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
+from msgspec import structs
 
+from ...transport.calls import Call, Preparation, Sleep, UpdateWeights
 from ...transport.errors import Aborted, DeadlineExceeded, OmniError, StageDied, StageError
+from ..config.arguments import checked_seconds
 from ..pool.pool import StagePool
 from ..replicas.replica import Replica
+from ..request.runner import RequestRunner
+
+T = TypeVar("T")
 
 
 class Change:
-    """`timeout` is for reaching the safe point. The work there is a kind of loading, and has the
-    stage's `init_timeout`: giving up on it sooner would leave its outcome unknown."""
+    """One control operation on a stage, with a `timeout` for all of its waiting.
 
-    def __init__(self, stage: StagePool, timeout: float) -> None:
-        self._stage = stage.name
-        self._work_s = stage.options.init_timeout
-        self._replicas = stage.replicas
-        self._desired = stage.desired
-        self._on_release = stage.dispatch
-        self._finish_maps = stage.maps.finish
-        self._timeout = timeout
-        self._deadline = time.monotonic() + timeout
+    The work itself is a kind of loading, and has the stage's `init_timeout`. Giving up on it sooner
+    would leave its outcome unknown."""
+
+    def __init__(self, pool: StagePool, timeout: float) -> None:
+        self._pool = pool
+        self._timeout = checked_seconds("timeout", timeout)
+        self._deadline = time.monotonic() + self._timeout
 
     @contextmanager
-    def waiting(self, what: str) -> Iterator[None]:
+    def _waiting(self, what: str) -> Iterator[None]:
+        """Raise DeadlineExceeded if the block outlasts the deadline."""
         with anyio.move_on_after(max(0, self._deadline - time.monotonic())) as scope:
             yield
         if scope.cancelled_caught:
-            raise DeadlineExceeded(
-                f"stage {self._stage!r}: nothing was changed, as it was still waiting for {what} "
-                f"after {self._timeout:g} s",
-                stage=self._stage,
-            )
+            name, late = self._pool.name, f"still waiting for {what} after {self._timeout:g} s"
+            message = f"stage {name!r}: nothing was changed, as it was {late}"
+            raise DeadlineExceeded(message, stage=name)
 
-    async def prepare(self, method: str, *args: Any) -> Any:
-        """A call that changes nothing, to one replica, while all go on serving."""
-        replica = min(await self.ready(), key=lambda replica: replica.load)
-        began = time.monotonic()
-        answer = await replica.call(method, list(args), {}, self._work_s, control=True, rank=0)
-        self._deadline += time.monotonic() - began  # that was work, not waiting
+    async def in_turn(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Run `work` after the stage's earlier changes. It goes on if the caller is cancelled."""
+        return await self._pool.replica_set.in_turn(work, self._waiting)
+
+    async def let_pass(self, requests: Iterable[RequestRunner]) -> None:
+        """Wait until these requests are through the stage."""
+        for request in list(requests):
+            with self._waiting("the requests that were made before"):
+                await request.passed(self._pool.name)
+
+    async def ask(self, call: Call) -> list[Any]:
+        """Make a call that needs no safe point, on the replicas that are up."""
+        return await self._pool.replica_set.call(call, self._timeout, await self._ready())
+
+    async def prepare(self, call: Preparation) -> Any:
+        """Make a call that changes nothing on the least loaded replica, while all go on serving."""
+        replica = min(await self._ready(), key=lambda replica: replica.load)
+        began, limit = time.monotonic(), self._pool.options.init_timeout
+        [answer] = await self._pool.replica_set.call(
+            structs.replace(call, rank=0), limit, [replica]
+        )
+        self._deadline += time.monotonic() - began  # That was work, not waiting.
         return answer
 
-    async def ready(self) -> list[Replica]:
-        """Those that are down catch up when they come back."""
-        while not (ready := [r for r in self._replicas if r.state == "ready"]):
-            coming = [r for r in self._replicas if r.state not in ("failed", "stopped")]
-            if not coming and self._replicas[0].state == "stopped":
+    def _up(self) -> list[Replica]:
+        return [replica for replica in self._pool.replicas if replica.state == "ready"]
+
+    async def _ready(self) -> list[Replica]:
+        """Return the replicas that are up, once there are any. The others catch up later."""
+        name, replicas = self._pool.name, self._pool.replicas
+        while not self._up():
+            coming = [replica for replica in replicas if replica.state not in ("failed", "stopped")]
+            if not coming and replicas[0].state == "stopped":
                 raise Aborted("the orchestrator was closed")
             if not coming:
-                message = f"stage {self._stage!r} is down: {self._replicas[0].last_error}"
-                raise StageDied(message, stage=self._stage)
-            with self.waiting("a replica to load"):
+                raise StageDied(f"stage {name!r} is down: {replicas[0].last_error}", stage=name)
+            with self._waiting("a replica to load"):
                 await coming[0].settled()
-        return ready
+        return self._up()
 
     @asynccontextmanager
     async def safe_point(self, *, drain: bool) -> AsyncIterator[list[Replica]]:
-        """With `drain`, no request is in any replica, and those that arrive wait in line."""
-        desired = self._desired
+        """Yield the replicas that are up, while no other replica can catch up and start serving.
+
+        With `drain`, no replica holds a request meanwhile, and new ones wait in the queue."""
+        desired = self._pool.desired
         while True:
-            await self.ready()
-            with self.waiting("a replica to catch up"):
+            await self._ready()
+            with self._waiting("a replica to catch up"):
                 await desired.lock.acquire()
             try:
                 if drain:
-                    with self.waiting("the items of its running requests"):
-                        await self._finish_maps()
-                desired.holding = drain
-                for replica in self._replicas if drain else ():
-                    with self.waiting("its running requests"):
-                        await replica.idle()
-                if ready := [r for r in self._replicas if r.state == "ready"]:
-                    yield ready
+                    with self._waiting("the items of its running requests"):
+                        await self._pool.maps.finish()
+                    desired.holding = True
+                    with self._waiting("its running requests"):
+                        for replica in self._pool.replicas:
+                            await replica.idle()
+                if replicas := self._up():  # Otherwise, all have died during the drain.
+                    yield replicas
                     return
             finally:
                 desired.holding = False
                 desired.lock.release()
-                self._on_release()
+                self._pool.dispatch()
 
-    async def apply(
-        self,
-        method: str,
-        args: list[Any],
-        commit: Callable[[], None],
-        *,
-        drain: bool = False,
-        can_tear: bool = False,
-        **how: Any,
-    ) -> dict[int, Any]:
-        """Returns the answers by replica. If any replica makes the change, it is recorded, and one
-        that did not is restarted into it. `can_tear`: a failure may have left it half made."""
+    async def apply(self, call: Call, *, drain: bool = False) -> dict[int, Any]:
+        """Make the call at a safe point, and return the answers by replica index.
+
+        Once any replica has made the change, it is part of the desired state. A replica that may
+        differ from that state is killed, so that its next process catches up."""
+        pool, limit = self._pool, self._pool.options.init_timeout
         async with self.safe_point(drain=drain) as replicas:
-            calls = (r.call(method, args, {}, self._work_s, control=True, **how) for r in replicas)
-            outcomes = await asyncio.gather(*calls, return_exceptions=True)
-            pairs = list(zip(replicas, outcomes, strict=True))
-            made = {r.index: each for r, each in pairs if not isinstance(each, BaseException)}
-            if made:
-                commit()
-                self._desired.epoch += drain
-            for replica, error in pairs:
+            outcomes = await pool.replica_set.outcomes(call, limit, replicas)
+            answers = {
+                i: each for i, each in outcomes.items() if not isinstance(each, BaseException)
+            }
+            if answers:
+                pool.desired.apply(call)
+                pool.desired.epoch += drain
+            for replica, error in zip(replicas, outcomes.values(), strict=True):
+                left_behind = bool(answers) and isinstance(error, OmniError)
                 unknown = isinstance(error, DeadlineExceeded)
-                torn = can_tear and isinstance(error, StageError)
-                differs = isinstance(error, OmniError) and (bool(made) or unknown or torn)
-                if differs and replica.state == "ready":
-                    replica.client.kill(f"was ended: {method} failed on it ({error})")
-            if not made:
-                raise outcomes[0]
-            return made
+                half_made = isinstance(call, Sleep | UpdateWeights) and isinstance(
+                    error, StageError
+                )
+                if (left_behind or unknown or half_made) and replica.state == "ready":
+                    replica.client.kill(f"was ended: {call.method} failed on it ({error})")
+            if not answers:
+                raise outcomes[replicas[0].index]
+            return answers

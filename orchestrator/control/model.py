@@ -1,4 +1,4 @@
-"""The calls that change a running stage's model: sleep, weights and its pipeline."""
+"""Changes a running stage's model: sleep and wake-up, new weights, or another pipeline class."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...stages.options.common import located_code
+from ...transport.calls import Sleep, SwapPipeline, UpdateWeights, WakeUp
 from ...transport.errors import InvalidRequest, unknown
 from ..config.arguments import checked_integer, numbers
 from ..pipeline import Pipeline
@@ -13,60 +14,58 @@ from ..pool.pool import StagePool
 from ..replicas.desired_state import TAGS
 from ..results import PipelineSwap, SleepAck, WeightUpdate
 from .change import Change
-from .rpc import as_request, check_awake, in_turn, offering, passed
+from .checks import check_awake, located, pool_with
 from .weights import WeightSource, spool_weights, versions_of
 
 
-async def sleep(
-    pipeline: Pipeline, stage: str, level: int = 1, *, timeout: float
-) -> list[SleepAck]:
-    """Finishes the requests that were made before it, and refuses later ones. Level 1 moves
-    the weights to the CPU, and level 2 discards them."""
-    own = offering(pipeline, stage, "sleep")
-    desired, asked = own.desired, checked_integer("level", level, 1, 2)
+async def sleep(pipeline: Pipeline, stage: str, level: int, *, timeout: float) -> list[SleepAck]:
+    """Refuse new requests, let the earlier ones pass, and put the stage to sleep."""
+    pool = pool_with(pipeline, stage, Sleep)
+    desired, level = pool.desired, checked_integer("level", level, 1, 2)
+    desired.sleep_tags = TAGS if "kv_cache_bytes" in pool.ready.methods else ("weights",)
+    change = Change(pool, timeout)
 
-    async def work(change: Change) -> list[SleepAck]:
-        level = max(asked, desired.level) if "weights" in desired.asleep else asked
-
-        def commit() -> None:
-            desired.level = level
-            desired.asleep = set(TAGS if "kv_cache_bytes" in own.ready.methods else TAGS[:1])
-
+    async def work() -> list[SleepAck]:
+        deepest = max(level, desired.sleep_level) if "weights" in desired.asleep else level
         desired.refuses_from = min(desired.refuses_from, next(numbers))
         try:
-            await passed(own, change, list(pipeline.admission.requests.values()))
-            answers = await change.apply(
-                "sleep", [level], commit, drain=True, can_tear=True, answer_from=None
-            )
+            await change.let_pass(pipeline.admission.requests.values())
+            return _acks(pool, await change.apply(Sleep(deepest, answer_from=None), drain=True))
         finally:
             if not desired.asleep:
                 desired.refuses_from = math.inf
-        return _acks(own, answers)
 
-    return await in_turn(own, timeout, work)
+    return await change.in_turn(work)
 
 
 async def wake_up(
-    pipeline: Pipeline, stage: str, tags: Iterable[str] | None = None, *, timeout: float
+    pipeline: Pipeline, stage: str, tags: Iterable[str] | None, *, timeout: float
 ) -> list[SleepAck]:
-    """`tags` are of "weights" and "kv_cache"; the stage serves once neither sleeps."""
-    own = offering(pipeline, stage, "wake_up")
-    desired = own.desired
-    wanted = TAGS if tags is None else list(tags) if _is_many(tags) else [tags]
+    """Wake what `tags` name, or everything. The stage serves again once nothing is asleep."""
+    pool, tags = pool_with(pipeline, stage, WakeUp), TAGS if tags is None else tags
+    is_many = isinstance(tags, Iterable) and not isinstance(tags, str)
+    wanted: list[Any] = list(tags) if is_many else [tags]
     for tag in wanted or [None]:
         if tag not in TAGS:
             raise InvalidRequest(f"tags: {unknown('tag', tag, TAGS)}")
+    change = Change(pool, timeout)
 
-    def commit() -> None:
-        desired.asleep.difference_update(wanted)
-        if not desired.asleep:
-            desired.refuses_from = math.inf
+    async def work() -> list[SleepAck]:
+        due = [tag for tag in TAGS if tag in wanted and tag in pool.desired.asleep]
+        return _acks(pool, await change.apply(WakeUp(due, answer_from=None)))
 
-    async def work(change: Change) -> list[SleepAck]:
-        due = [tag for tag in TAGS if tag in wanted and tag in desired.asleep]
-        return _acks(own, await change.apply("wake_up", [due], commit, answer_from=None))
+    return await change.in_turn(work)
 
-    return await in_turn(own, timeout, work)
+
+def _acks(pool: StagePool, answers: dict[int, Any]) -> list[SleepAck]:
+    """Sum each replica's answers over its ranks."""
+    asleep = [tag for tag in TAGS if tag in pool.desired.asleep]
+    acks = []
+    for index, ranks in answers.items():
+        device = ",".join(dict.fromkeys(each.pop("device") for each in ranks))
+        sums = {name: sum(each[name] for each in ranks) for name in ranks[0]}
+        acks.append(SleepAck(pool.name, index, device, asleep=asleep, **sums))
+    return acks
 
 
 async def update_weights(
@@ -74,40 +73,33 @@ async def update_weights(
     stage: str,
     weights: WeightSource,
     *,
-    component: str | None = None,
-    version: int | str | None = None,
+    component: str | None,
+    version: int | str | None,
     timeout: float,
 ) -> list[WeightUpdate]:
-    """`weights` is a safetensors file, a folder of them, or tensors by name. Running requests
-    finish on the old weights, and waiting ones get the new."""
-    own = offering(pipeline, stage, "update_weights")
-    desired, max_payload = own.desired, int(own.options.max_payload)
+    """Copy new weights to the spool while the stage serves, then drain it and load them."""
+    pool = pool_with(pipeline, stage, UpdateWeights)
+    desired, max_payload = pool.desired, int(pool.options.max_payload)
     if version is not None and not isinstance(version, str):
         version = checked_integer("version", version, 0, 2**63 - 1)
     if not isinstance(component, str | None):
         raise InvalidRequest(f"component: expected a name, got {component!r}")
-    versions = versions_of(weights)
+    versions, change = versions_of(weights), Change(pool, timeout)
 
-    async def work(change: Change) -> list[WeightUpdate]:
+    async def work() -> list[WeightUpdate]:
         last = desired.version if isinstance(desired.version, int) else desired.updates
         new = last + 1 if version is None else version
         with desired.spool.folder() as folder:
             names, files = await spool_weights(change, weights, component, folder, max_payload)
-            if versions_of(weights) != versions:  # some may be old values, and some new
+            if versions_of(weights) != versions:  # The copy may mix old values with new ones.
                 raise InvalidRequest(
                     "nothing was loaded: the weights changed while they were being read. "
                     "Leave them alone until update_weights returns, or pass copies"
                 )
-            answers = await change.apply(
-                "update_weights",
-                [files, new],
-                lambda: desired.set_weights(files, new),
-                drain=True,
-                can_tear=True,
-            )
+            answers = await change.apply(UpdateWeights(files, new), drain=True)
         return [WeightUpdate(stage, replica, new, names) for replica in answers]
 
-    return await in_turn(own, timeout, work)
+    return await change.in_turn(work)
 
 
 async def swap_pipeline(
@@ -115,37 +107,20 @@ async def swap_pipeline(
     stage: str,
     pipeline_class: str,
     *,
-    warmup: str | Mapping[str, Any] | None = None,
+    warmup: str | Mapping[str, Any] | None,
     timeout: float,
 ) -> list[PipelineSwap]:
-    """Serves the loaded components through another class: diffusers', or ./file.py:Name."""
-    own = offering(pipeline, stage, "swap_pipeline")
+    """Drain a diffusion stage, and serve its loaded components through another class."""
+    pool = pool_with(pipeline, stage, SwapPipeline)
     if not isinstance(pipeline_class, str) or not isinstance(warmup, str | Mapping | None):
         raise InvalidRequest("expected a class's name, and as `warmup` a request")
     if not pipeline_class.isidentifier():
-        pipeline_class = as_request(located_code, "pipeline_class", pipeline_class, Path.cwd())
-    args = [pipeline_class, warmup]
+        pipeline_class = located(located_code, "pipeline_class", pipeline_class, Path.cwd())
+    change = Change(pool, timeout)
 
-    def commit() -> None:
-        own.desired.set_pipeline(args)
-
-    async def work(change: Change) -> list[PipelineSwap]:
-        check_awake(own, "swap_pipeline")
-        answers = await change.apply("swap_pipeline", args, commit, drain=True)
+    async def work() -> list[PipelineSwap]:
+        check_awake(pool, SwapPipeline.method)
+        answers = await change.apply(SwapPipeline(pipeline_class, warmup), drain=True)
         return [PipelineSwap(stage, replica, **each) for replica, each in answers.items()]
 
-    return await in_turn(own, timeout, work)
-
-
-def _is_many(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str)
-
-
-def _acks(stage: StagePool, answers: dict[int, Any]) -> list[SleepAck]:
-    asleep = [tag for tag in TAGS if tag in stage.desired.asleep]
-    acks = []
-    for index, ranks in answers.items():
-        device = ",".join(dict.fromkeys(each.pop("device") for each in ranks))
-        sums = {name: sum(each[name] for each in ranks) for name in ranks[0]}
-        acks.append(SleepAck(stage.name, index, device, asleep=asleep, **sums))
-    return acks
+    return await change.in_turn(work)

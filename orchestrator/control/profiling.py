@@ -1,4 +1,4 @@
-"""The calls that watch a running pipeline: each stage's profiler, and the timeline of requests."""
+"""Starts and stops a stage's profiler, and the pipeline's timeline of requests."""
 
 import os
 from pathlib import Path
@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 import anyio.to_thread
 
+from ...transport.calls import StartProfile, StopProfile
 from ...transport.errors import InvalidRequest, unknown
 from ..pipeline import Pipeline
 from ..timeline import Timeline
-from .rpc import ask
+from .change import Change
 
 PathLike = str | os.PathLike[str]
 
@@ -17,35 +18,36 @@ PathLike = str | os.PathLike[str]
 async def start_profile(
     pipeline: Pipeline,
     stage: str,
-    folder: PathLike | None = None,
+    folder: PathLike | None,
     *,
-    profiler: Literal["torch", "cuda"] = "torch",
+    profiler: Literal["torch", "cuda"],
     flags: dict[str, bool],
     timeout: float,
 ) -> list[None]:
-    """torch's traces will go into `folder`, by default ./traces. CUDA's belong to Nsight."""
-    own = pipeline.pool(stage)
+    """Start a profiler in each replica. `folder` and `flags` apply only to torch's."""
+    pool = pipeline.pool(stage)
     settings = {name: True for name, wanted in flags.items() if wanted}
     if profiler not in ("torch", "cuda"):
         raise InvalidRequest(f"profiler: {unknown('profiler', profiler, ['torch', 'cuda'])}")
     if profiler == "cuda" and (unread := [*settings, *["folder"] * (folder is not None)]):
         raise InvalidRequest(f"{unread[0]}: has no effect with CUDA's profiler; tell Nsight")
     where = None if profiler == "cuda" else _writable("folder", folder or "traces")
-    return await ask(own, "start_profile", [profiler, where, settings], timeout)
+    return await Change(pool, timeout).ask(StartProfile(profiler, where, settings))
 
 
 async def stop_profile(pipeline: Pipeline, stage: str, *, timeout: float) -> list[Path | None]:
-    """The trace of each rank of each replica; None after CUDA's profiler, or for one that
-    started since."""
-    each = await ask(pipeline.pool(stage), "stop_profile", [], timeout, answer_from=None)
-    answers = [answer for ranks in each for answer in ranks]
+    """Return the trace file of each rank of each replica.
+
+    There is none after CUDA's profiler, or for a replica that has started since the profile did."""
+    replicas = await Change(pipeline.pool(stage), timeout).ask(StopProfile(answer_from=None))
+    answers = [answer for ranks in replicas for answer in ranks]
     if not any(ran for ran, _ in answers):
         raise InvalidRequest(f"stage {stage!r}: no profile is running", stage=stage)
     return [path for _, path in answers]
 
 
 async def start_timeline(pipeline: Pipeline) -> None:
-    """Records the requests that are made from now on."""
+    """Record the requests that are made from now on."""
     pipeline.check_running()
     if pipeline.timeline is not None:
         raise InvalidRequest("a timeline is being recorded already")
@@ -55,7 +57,7 @@ async def start_timeline(pipeline: Pipeline) -> None:
 
 
 async def stop_timeline(pipeline: Pipeline, path: PathLike) -> Path:
-    """Writes it as a Chrome trace, which ui.perfetto.dev opens. If that fails, it goes on."""
+    """Write the timeline as a Chrome trace. Recording goes on if the file cannot be written."""
     if (timeline := pipeline.timeline) is None:
         raise InvalidRequest("no timeline is being recorded")
     if not isinstance(path, str | os.PathLike):
@@ -67,7 +69,7 @@ async def stop_timeline(pipeline: Pipeline, path: PathLike) -> Path:
     except OSError as error:
         raise InvalidRequest(f"path: {error}") from None
     timeline.stop()
-    if pipeline.timeline is timeline:  # another call may have stopped it meanwhile
+    if pipeline.timeline is timeline:  # Another call may have stopped it meanwhile.
         pipeline.timeline = None
         for pool in pipeline.pools.values():
             pool.step_listeners.remove(timeline.on_step)
@@ -75,6 +77,7 @@ async def stop_timeline(pipeline: Pipeline, path: PathLike) -> Path:
 
 
 def _writable(option: str, folder: Any) -> Path:
+    """Create a folder, and return its absolute path. Raise if it cannot be written to."""
     try:
         path = Path(folder).expanduser().absolute()
         path.mkdir(parents=True, exist_ok=True)

@@ -1,17 +1,16 @@
-"""Calls to a running stage's replicas: RPCs, and what the typed calls have in common."""
+"""Calls a user's own method, by name, on each of a stage's replicas."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
 
-from ...transport.errors import ConfigError, InvalidRequest, StageAsleep, a_stage
+from ...transport.calls import Rpc
+from ...transport.errors import InvalidRequest
 from ..config.arguments import checked_integer, checked_seconds
 from ..pipeline import Pipeline
 from ..pool.pool import StagePool
-from ..request.runner import RequestRunner
 from .change import Change
-
-T = TypeVar("T")
+from .checks import check_awake
 
 
 async def rpc(
@@ -23,18 +22,18 @@ async def rpc(
     kwargs: dict[str, Any],
     timeout: float,
 ) -> list[Any]:
-    """Calls a method on each of a stage's replicas, between two of its steps. All of a
-    replica's ranks run it, and rank 0 answers."""
-    own = pipeline.pool(stage)
-    timeout = checked_seconds("timeout", timeout)
-    if _is_typed(own, method):
-        typed: Callable[..., Awaitable[list[Any]]] = getattr(api, method)
-        try:
-            inspect.signature(typed).bind(stage, *args, timeout=timeout, **kwargs)
-        except TypeError as error:
-            raise InvalidRequest(f"{method}: {error}") from None
-        return await typed(stage, *args, timeout=timeout, **kwargs)
-    return await call(own, method, list(args), kwargs, timeout)
+    """Call a method on all ranks, and return rank 0's answer for each replica.
+
+    The name of a control call, such as "sleep", stands for that method of `api`."""
+    pool, timeout = pipeline.pool(stage), checked_seconds("timeout", timeout)
+    if not _is_control(pool, method):
+        return await _call(pool, Rpc(method, list(args), kwargs), timeout)
+    control: Callable[..., Awaitable[list[Any]]] = getattr(api, method)
+    try:
+        inspect.signature(control).bind(stage, *args, timeout=timeout, **kwargs)
+    except TypeError as error:
+        raise InvalidRequest(f"{method}: {error}") from None
+    return await control(stage, *args, timeout=timeout, **kwargs)
 
 
 async def collective_rpc(
@@ -48,17 +47,15 @@ async def collective_rpc(
     answer_from: int | None = None,
     timeout: float,
 ) -> list[Any]:
-    """As `rpc`, on every rank or only on `rank`. A replica's answer is the list of its ranks'
-    answers, unless `rank` or `answer_from` names the one that is wanted."""
-    own = pipeline.pool(stage)
-    timeout = checked_seconds("timeout", timeout)
-    if _is_typed(own, method):
+    """Call a method on all ranks or on one, and return the answers of all or of one."""
+    pool, timeout = pipeline.pool(stage), checked_seconds("timeout", timeout)
+    if _is_control(pool, method):
         raise InvalidRequest(f"{method}: reaches every rank by the method of that name")
     if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping | None):
         raise InvalidRequest("expected a list as `args`, and a mapping as `kwargs`")
     if not all(isinstance(name, str) for name in kwargs or ()):
-        raise InvalidRequest("kwargs: its keys are names")
-    last = len(own.ready.ranks) - 1
+        raise InvalidRequest("kwargs: its keys are names, so they must be strings")
+    last = len(pool.ready.ranks) - 1
     if answer_from is not None:
         answer_from = checked_integer("answer_from", answer_from, 0, last)
     if rank is not None:
@@ -66,71 +63,27 @@ async def collective_rpc(
         if answer_from not in (None, rank):
             raise InvalidRequest(f"answer_from: only rank {rank} would run the method")
         answer_from = rank
-    how = {"rank": rank, "answer_from": answer_from}
-    return await call(own, method, list(args), dict(kwargs or {}), timeout, **how)
+    call = Rpc(method, list(args), dict(kwargs or {}), rank=rank, answer_from=answer_from)
+    return await _call(pool, call, timeout)
 
 
-async def call(
-    own: StagePool, method: str, args: list[Any], kwargs: Any, timeout: float, **how: Any
-) -> list[Any]:
-    if not own.ready.methods.get(method):
-        return await own.replica_set.call(method, args, kwargs, timeout, **how)
+async def _call(pool: StagePool, call: Rpc, timeout: float) -> list[Any]:
+    """Send an RPC, after draining the stage if its method asks for that."""
+    if not pool.ready.methods.get(call.method):
+        return await pool.replica_set.call(call, timeout)
+    change = Change(pool, timeout)
 
-    async def drained(change: Change) -> list[Any]:
-        check_awake(own, method)
+    async def work() -> list[Any]:
+        check_awake(pool, call.method)
         async with change.safe_point(drain=True) as replicas:
-            own.desired.epoch += 1
-            return await own.replica_set.call(method, args, kwargs, timeout, replicas, **how)
+            pool.desired.epoch += 1
+            return await pool.replica_set.call(call, timeout, replicas)
 
-    return await in_turn(own, timeout, drained)
-
-
-def offering(pipeline: Pipeline, name: str, method: str) -> StagePool:
-    stage = pipeline.pool(name)
-    if method not in stage.ready.controls:
-        message = f"stage {name!r}: {a_stage(stage.options.type)} has no {method}"
-        raise InvalidRequest(message, stage=name)
-    return stage
+    return await change.in_turn(work)
 
 
-async def ask(
-    stage: StagePool, method: str, args: list[Any], timeout: float, **how: Any
-) -> list[Any]:
-    """A control that leaves the model as it is, on the replicas that are up."""
-    timeout = checked_seconds("timeout", timeout)
-    replicas = await Change(stage, timeout).ready()
-    return await stage.replica_set.call(method, args, {}, timeout, replicas, control=True, **how)
-
-
-async def in_turn(
-    stage: StagePool, timeout: float, work: Callable[[Change], Coroutine[Any, Any, T]]
-) -> T:
-    change = Change(stage, checked_seconds("timeout", timeout))
-    return await stage.replica_set.in_turn(work(change), change.waiting)
-
-
-async def passed(stage: StagePool, change: Change, flights: list[RequestRunner]) -> None:
-    for flight in flights:
-        with change.waiting("the requests that were made before"):
-            await flight.passed(stage.name)
-
-
-def _is_typed(stage: StagePool, method: Any) -> bool:
-    """Whether the orchestrator has a method of its own for it."""
+def _is_control(pool: StagePool, method: Any) -> bool:
+    """Return whether a name is that of a control call. A stage's own method takes precedence."""
     if not isinstance(method, str):
-        raise InvalidRequest("method: expected a name")
-    return method in stage.ready.controls - stage.ready.methods.keys() and method[0] != "_"
-
-
-def check_awake(stage: StagePool, method: str) -> None:
-    if "weights" in stage.desired.asleep:
-        message = f"stage {stage.name!r} is asleep, and {method} needs its weights: call wake_up"
-        raise StageAsleep(message, stage=stage.name)
-
-
-def as_request(locate: Callable[..., str], *args: Any) -> str:
-    """Finds a path as a config's is found, but the fault is the caller's."""
-    try:
-        return locate(*args)
-    except ConfigError as error:
-        raise InvalidRequest(str(error)) from None
+        raise InvalidRequest(f"method: expected a name, got {method!r}")
+    return method in pool.ready.controls and method not in pool.ready.methods

@@ -4,90 +4,99 @@ import asyncio
 import math
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice, starmap
+from itertools import islice
 from pathlib import Path
-from typing import Any
+
+from msgspec import structs
 
 from ...stages.options.common import ModelOptions, StageOptions
 from ...stages.options.lora import AT_START
-from ..control.spool import Spool, forget
-from .journal import Journal, Replay
+from ...stages.spool import Spool, forget
+from ...transport import calls
+from .journal import Journal, JournalEntry
 
-TAGS = ("weights", "kv_cache")
-
-
-@dataclass
-class AddedLora:
-    source: str  # our copy, or a hub id
-    path: str
-    load_kwargs: dict[str, Any]
-    copy: Path | None  # the folder of that copy
+TAGS = ("weights", "kv_cache")  # The parts of a stage that can sleep.
 
 
 class DesiredState:
-    def __init__(self, options: StageOptions) -> None:
-        self.lock = asyncio.Lock()  # held while a change is made, and while a replica catches up
-        self.holding = False  # no request is sent: the stage drains for a change
-        self.epoch = 0  # counts the changes that a running request would have felt
-        self.spool = Spool()
+    """`apply` folds each successful control call into this state, and `replay` unfolds it."""
 
-        self.pins: dict[str, str] = {}  # of the weights that its first replica loaded
+    def __init__(self, options: StageOptions) -> None:
+        self.lock = asyncio.Lock()  # Held while a change is made, and while a replica catches up.
+        self.holding = False  # The stage is draining for a change, so no request is dispatched.
+        self.epoch = 0  # Counts the changes that would have affected a running request.
+        self.spool = Spool()
+        self.pins: dict[str, str] = {}  # Identify the weights that the first replica loaded.
         self.journal = Journal()
-        self.pipeline: list[Any] | None = None
-        self.files: dict[str, Path] = {}
+
+        self._pipeline: calls.SwapPipeline | None = None
+        self._weight_files: dict[str, Path] = {}
         self.version: int | str = 0
         self.updates = 0
+
+        # The adapters by name. None stands for the one that the stage loads from `lora_path`.
+        self.loras: dict[str, calls.AddLora | None] = {}
         self._starts_with_lora = isinstance(options, ModelOptions) and bool(options.lora_path)
-        self.loras: dict[str, AddedLora | None] = {AT_START: None} if self._starts_with_lora else {}
+        if self._starts_with_lora:
+            self.loras[AT_START] = None
         self.pinned = set(self.loras)
         self._default_removed = False
-        self.level = 0  # of its sleep
-        self.asleep: set[str] = set()  # of TAGS
-        self.refuses_from: float = math.inf  # the number of the first request that sleep turns away
 
-    def set_weights(self, files: dict[str, Path], version: int | str) -> None:
-        for name in files.keys() & self.files.keys():
-            forget(self.files[name])
-        self.files |= files
-        self.journal.on_model_change()
-        self.version, self.updates = version, self.updates + 1
+        self.sleep_tags: tuple[str, ...] = TAGS  # Those that this stage has.
+        self.sleep_level = 0
+        self.asleep: set[str] = set()  # A subset of TAGS.
+        self.refuses_from = math.inf  # Requests with a higher number get StageAsleep.
 
-    def set_pipeline(self, args: list[Any]) -> None:
-        self.pipeline = args
-        self.journal.on_model_change()
+    def apply(self, call: calls.Call) -> None:
+        """Record a change that at least one replica has made."""
+        if isinstance(
+            call, calls.AddLora | calls.RemoveLora | calls.UpdateWeights | calls.SwapPipeline
+        ):
+            self.journal.on_model_change()
+        match call:
+            case calls.AddLora(name):
+                self._drop_lora(name)
+                self.loras[name] = call
+                self.apply(calls.PinLora(name, call.pin))
+            case calls.RemoveLora(name):
+                self._drop_lora(name)
+                self._default_removed |= name == AT_START and self._starts_with_lora
+            case calls.PinLora(name, pinned):
+                (self.pinned.add if pinned else self.pinned.discard)(name)
+            case calls.UpdateWeights(files, version):
+                for name in files.keys() & self._weight_files.keys():
+                    forget(self._weight_files[name])
+                self._weight_files |= files
+                self.version, self.updates = version, self.updates + 1
+            case calls.SwapPipeline():
+                self._pipeline = call
+            case calls.Sleep(level):
+                self.sleep_level, self.asleep = level, set(self.sleep_tags)
+            case calls.WakeUp(tags):
+                self.asleep.difference_update(tags)
+                if not self.asleep:
+                    self.refuses_from = math.inf
 
-    def set_lora(self, name: str, added: AddedLora | None) -> None:
-        """None removes it."""
-        self.journal.on_model_change()
-        if (old := self.loras.pop(name, None)) and old.copy:
-            shutil.rmtree(old.copy, ignore_errors=True)
-        if added is not None:
-            self.loras[name] = added
-        elif name == AT_START and self._starts_with_lora:
-            self._default_removed = True
+    def _drop_lora(self, name: str) -> None:
         self.pinned.discard(name)
+        if (old := self.loras.pop(name, None)) and isinstance(old.source, Path):
+            shutil.rmtree(old.source.parent, ignore_errors=True)
 
-    def calls(self) -> Iterator[Replay]:
-        """The calls that take a freshly loaded replica to this state."""
+    def replay(self) -> Iterator[calls.Call | JournalEntry]:
+        """Yield the calls that take a freshly loaded process to this state."""
         rpcs = iter(self.journal.calls)
         yield from islice(rpcs, self.journal.early)
-        yield from starmap(Replay, self._model_changes())
+        if self._pipeline:
+            yield self._pipeline
+        if self._weight_files:
+            yield calls.UpdateWeights(self._weight_files, self.version)
+        if self._default_removed:
+            yield calls.RemoveLora(AT_START)
+        elif self._starts_with_lora and AT_START not in self.pinned:
+            yield calls.PinLora(AT_START, False)
+        for added in filter(None, self.loras.values()):
+            yield structs.replace(added, pin=added.name in self.pinned, proven=True)
         yield from rpcs
         if self.asleep:
-            yield Replay("sleep", [self.level if "weights" in self.asleep else 1])
-            yield Replay("wake_up", [[tag for tag in TAGS if tag not in self.asleep]])
-
-    def _model_changes(self) -> Iterator[tuple[str, list[Any]]]:
-        if self.pipeline:
-            yield "swap_pipeline", self.pipeline
-        if self.files:
-            yield "update_weights", [self.files, self.version]
-        if self._default_removed:
-            yield "remove_lora", [AT_START]
-        elif self._starts_with_lora and AT_START not in self.pinned:
-            yield "pin_lora", [AT_START, False]
-        for name, added in self.loras.items():
-            if added is not None:
-                pin = name in self.pinned
-                yield "add_lora", [name, added.source, added.path, added.load_kwargs, pin, True]
+            yield calls.Sleep(self.sleep_level if "weights" in self.asleep else 1)
+            yield calls.WakeUp([tag for tag in TAGS if tag not in self.asleep])

@@ -1,81 +1,84 @@
-"""Makes a control call on another machine, with the adapters and weights that it names."""
+"""Makes a control call on another machine, after copying the spooled files that it refers to.
 
-import os
+workers/runtime/calls/file_sync.py is the other end."""
+
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import anyio
+from msgspec import structs
 
 from ...stages.client import StageClient
 from ...stages.spool import Spool
+from ...transport import calls
 from ...transport.errors import InvalidRequest
 
-PIECE_BYTES = 16 * 2**20
+CHUNK_BYTES = 16 * 2**20
 
 
+@dataclass
 class FileSync:
-    def __init__(self, client: StageClient, spool: Spool, timeout: float) -> None:
-        self._client, self._spool, self._timeout = client, spool, timeout
-        self._piece = min(PIECE_BYTES, client.codec.max_bytes // 2)
+    """Keeps one remote replica's copy of the spool in step with the orchestrator's."""
 
-    async def call(self, method: str, args: list[Any], how: dict[str, Any]) -> Any:
+    client: StageClient
+    spool: Spool
+    timeout: float  # For each message.
+
+    async def call(self, call: calls.Call) -> Any:
+        """Return the call's answer. Files that the call writes are copied back."""
         try:
-            return await self._call(method, args, how)
+            match call:
+                case calls.AddLora(source=Path() as source):
+                    await self._upload({file: file for file in source.parent.iterdir()})
+                    return await self._ask(call)
+                case calls.UpdateWeights(files):
+                    await self._upload({file: file for file in files.values()})
+                    return await self._ask(call)
+                case calls.SpoolTensors(_, folder):
+                    await self._upload({}, folder)
+                    return await self._download(await self._ask(call), folder)
+                case calls.SpoolFiles(sources, _, folder):
+                    given = {Path(f"{folder}-given", file.name): file for file in sources}
+                    await self._upload(given, folder, rank=0)
+                    names, made = await self._ask(structs.replace(call, sources=[*given]))
+                    return names, await self._download(made, folder)
         except OSError as error:
-            raise InvalidRequest(f"{method}: a file could not be copied: {error}") from None
+            raise InvalidRequest(f"{call.method}: a file could not be copied: {error}") from None
+        return await self.client.call(call, self.timeout)
 
-    async def _call(self, method: str, args: list[Any], how: dict[str, Any]) -> Any:
-        match method, args:
-            case "add_lora", [name, source, *rest] if os.path.isabs(source):
-                await self._send({self._name(file): file for file in Path(source).parent.iterdir()})
-                return await self._ask(method, [name, self._name(Path(source)), *rest], **how)
-            case "update_weights", [files, version]:
-                await self._send({self._name(file): file for file in files.values()})
-                names = {weight: self._name(file) for weight, file in files.items()}
-                return await self._ask(method, [names, version], **how)
-            case "_spool_tensors", [tensors, folder]:
-                await self._send({}, folder)
-                made = await self._ask(method, [tensors, self._name(folder)], **how)
-                return await self._fetch(made, folder)
-            case "_spool_files", [sources, component, folder]:
-                given = {Path(f"{folder.name}-given", file.name): file for file in sources}
-                await self._send(given, folder, rank=0)
-                loaded, made = await self._ask(
-                    method, [[*given], component, self._name(folder)], **how
-                )
-                return loaded, await self._fetch(made, folder)
-        return await self._client.call(method, args, {}, self._timeout, **how)
+    @property
+    def _chunk_bytes(self) -> int:
+        return min(CHUNK_BYTES, self.client.codec.max_bytes // 2)
 
-    def _name(self, path: Path) -> Path:
-        return path.relative_to(self._spool.root)
+    async def _ask(self, call: calls.Call) -> Any:
+        """Make a call whose paths the stage must look up in its own copy of the spool."""
+        return await self.client.call(structs.replace(call, spool=self.spool.root), self.timeout)
 
-    async def _ask(self, method: str, args: list[Any], **how: Any) -> Any:
-        how = {"control": True, "carried": True} | how
-        return await self._client.call(method, args, {}, self._timeout, **how)
-
-    async def _send(self, files: dict[Path, Path], *folders: Path, rank: int | None = None) -> None:
-        kept = [self._name(file) for file in self._spool.root.rglob("*")]
-        args = [kept, [*files], [self._name(folder) for folder in folders]]
-        ranks = await self._ask("_sort_files", args, answer_from=None)
-        for (name, file), *there in zip(files.items(), *ranks, strict=True):
-            if all(there):
+    async def _upload(
+        self, files: dict[Path, Path], *folders: Path, rank: int | None = None
+    ) -> None:
+        """Send the files that any rank lacks. `files` maps a path in the spool to its source."""
+        keep, size = list(self.spool.root.rglob("*")), self._chunk_bytes
+        ranks = await self._ask(calls.PruneFiles(keep, [*files], [*folders], answer_from=None))
+        for (target, file), *present in zip(files.items(), *ranks, strict=True):
+            if all(present):
                 continue
-            async with await anyio.open_file(file, "rb") as own:
+            async with await anyio.open_file(file, "rb") as source:
                 offset, last = 0, False
                 while not last:
-                    last = len(data := await own.read(self._piece)) < self._piece
-                    await self._ask("_put_file", [name, offset, data, last], rank=rank)
+                    data = await source.read(size)
+                    last = len(data) < size
+                    await self._ask(calls.PutFile(target, offset, data, last, rank=rank))
                     offset += len(data)
 
-    async def _fetch(self, made: dict[str, Path], folder: Path) -> dict[str, Path]:
-        """Other replicas need them, and so does this one's next process."""
-        files = {weight: folder / file.name for weight, file in made.items()}
+    async def _download(self, made: dict[str, Path], folder: Path) -> dict[str, Path]:
+        """Fetch the files that a call wrote. Other replicas need them, and so does a restart."""
+        files, size = {name: folder / file.name for name, file in made.items()}, self._chunk_bytes
         for file in files.values():
-            async with await anyio.open_file(file, "wb") as own:
+            async with await anyio.open_file(file, "wb") as target:
                 offset, last = 0, False
                 while not last:
-                    data = await self._ask(
-                        "_get_file", [self._name(file), offset, self._piece], rank=0
-                    )
-                    offset, last = offset + await own.write(data), len(data) < self._piece
+                    data = await self._ask(calls.GetFile(file, offset, size, rank=0))
+                    offset, last = offset + await target.write(data), len(data) < size
         return files

@@ -1,12 +1,15 @@
-"""The RPCs that changed a stage's state, kept so that a new process can make them again."""
+"""The RPCs that changed a stage's state, kept so that a new process can repeat them."""
 
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Self
 
+from msgspec import structs
+
+from ...transport.calls import Rpc
 from ...transport.values.copying import size_of, snapshot
 
 MAX_CALLS = 10_000
@@ -14,68 +17,69 @@ MAX_BYTES = 2**30
 
 
 @dataclass(eq=False)
-class Replay:
-    """One call that takes a new process towards the stage's state."""
+class JournalEntry:
+    """One RPC to a stage's replicas. It enters the journal if it changes any of them."""
 
-    method: str
-    args: list[Any]
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    how: dict[str, Any] = field(default_factory=lambda: {"control": True})  # as in `Call`
-
-
-@dataclass(eq=False)
-class Rpc(Replay):
-    drains: bool = False  # it may change the model
-    recorded: bool = False
-    raised: bool = False  # it failed, having changed the state all the same
-    stamps: dict[str, tuple[int, int]] = field(default_factory=dict)
+    rpc: Rpc
+    drains: bool  # The method may change the model.
+    raised: bool = False  # The call failed, having changed the state all the same.
+    stamps: dict[str, tuple[int, int]] | None = None  # Of its files, once it is in the journal.
 
     @classmethod
-    def of(cls, method: str, args: list[Any], kwargs: Any, how: Any, *, drains: bool) -> "Rpc":
-        """Copies the arguments, which the caller may go on to change."""
-        return cls(method, snapshot(args), snapshot(kwargs), how, drains)
+    def of(cls, rpc: Rpc, *, drains: bool) -> Self:
+        """Make an entry with a copy of the arguments, which the caller may go on to change."""
+        copy = structs.replace(rpc, args=snapshot(rpc.args), kwargs=snapshot(rpc.kwargs))
+        return cls(copy, drains)
+
+    def current_stamps(self) -> dict[str, tuple[int, int]]:
+        return file_stamps([*self.rpc.args, *self.rpc.kwargs.values()])
 
     def changed_file(self) -> str | None:
-        """A file that the arguments name, and that has changed since the call."""
-        now = file_stamps([*self.args, *self.kwargs.values()])
-        return next((path for path in self.stamps if self.stamps[path] != now.get(path)), None)
+        """Return a file that the arguments name, and that has changed since the call."""
+        then, now = self.stamps or {}, self.current_stamps()
+        return next((path for path in then if then[path] != now.get(path)), None)
 
 
 class Journal:
+    """A stage's state-changing RPCs in order, or the reason why they cannot be repeated."""
+
     def __init__(self) -> None:
-        self.calls: list[Rpc] = []
-        self.lost = ""  # why a new process cannot be given the state, if it cannot
+        self.calls: list[JournalEntry] = []
+        self.lost = ""  # Why a new process cannot be given the state, if it cannot.
         # How many calls came before any change to the weights, the adapters or the pipeline.
         self.early: int | None = None
         self._bytes = 0
 
-    def add(self, call: Rpc, raised: bool) -> None:
-        """Records a call when the first replica reports that it changed something."""
-        call.raised |= raised
-        if call.recorded or self.lost:
+    def add(self, entry: JournalEntry, raised: bool) -> None:
+        """Record a call when the first replica reports that it changed something."""
+        entry.raised |= raised
+        if entry.stamps is not None or self.lost:
             return
-        call.recorded, call.stamps = True, file_stamps([*call.args, *call.kwargs.values()])
-        self.calls.append(call)
-        self._bytes += size_of([call.args, call.kwargs])
+        entry.stamps = entry.current_stamps()
+        self.calls.append(entry)
+        self._bytes += size_of([entry.rpc.args, entry.rpc.kwargs])
         if len(self.calls) > MAX_CALLS or self._bytes > MAX_BYTES:
             self.lose(f"they came to over {MAX_CALLS} calls or {MAX_BYTES >> 20} MiB")
 
     def on_model_change(self) -> None:
-        """Only the newest weights and adapters are kept, so an edit that came between two
-        changes to them has no place in a replay."""
+        """Note a change to the weights, the adapters or the pipeline.
+
+        Only the newest of those are kept, so an RPC that edited the model between two such changes
+        cannot be repeated in the right order."""
         if self.early is None:
             self.early = len(self.calls)
-        elif edit := next((call for call in self.calls[self.early :] if call.drains), None):
-            self.lose(f"{edit.method!r} was called between two other changes to the model")
+        elif edit := next((entry for entry in self.calls[self.early :] if entry.drains), None):
+            self.lose(f"{edit.rpc.method!r} was called between two other changes to the model")
 
     def lose(self, why: str) -> None:
+        """Give up on repeating the calls. Health and results then show the first such reason."""
         self.calls.clear()
         self.lost = self.lost or why
         self.early, self._bytes = self.early and 0, 0
 
 
 def file_stamps(values: Iterable[Any]) -> dict[str, tuple[int, int]]:
-    """The size and time of each file that a value names, or that lies in a folder that it names."""
+    """Return the size and mtime of each file that a value names, or that is in a named folder."""
     stamps = {}
     for value in values:
         if isinstance(value, str | PurePath):

@@ -3,15 +3,16 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
-from ...stages.options.common import StageOptions
+from ...transport.calls import Call, Rpc
 from ...transport.errors import Aborted, InvalidRequest, OmniError, copy_of
 from ..results import ReplicaHealth
-from .journal import Rpc
+from .journal import JournalEntry
 from .replica import Owner, Replica
+from .supervisor import Supervisor
 from .threads import ThreadShares
 
 log = logging.getLogger("omnistage")
@@ -19,60 +20,55 @@ T = TypeVar("T")
 
 
 class ReplicaSet:
-    def __init__(
-        self, name: str, options: StageOptions, threads: ThreadShares, owner: Owner
-    ) -> None:
-        self._name = name
-        self._options = options
+    """Owns a stage's replicas and their supervisors. Changes to them run one at a time."""
+
+    def __init__(self, *given: Any) -> None:
+        threads: ThreadShares = given[-2]
+        owner: Owner = given[-1]
         self._threads = threads
         self._owner = owner
-        self.replicas: list[Replica] = []  # in order of index
-        self._leaving: set[Replica] = set()
+        self.replicas: list[Replica] = []  # In order of index.
+        self._supervisors: dict[Replica, Supervisor] = {}
+        self._leaving: list[Replica] = []
         self._changes: set[asyncio.Task[Any]] = set()
         self._turn = asyncio.Lock()
         self._closed = False
 
     def start(self) -> None:
-        for _ in range(self._options.replicas):
+        for _ in range(self._owner.options.replicas):
             self._add()
 
     def _add(self) -> Replica:
         taken = {replica.index for replica in self.replicas}
         index = next(index for index in itertools.count() if index not in taken)
-        replica = Replica(self._name, index, self._options, self._threads, self._owner)
+        replica = Replica(index, self._threads, self._owner)
+        self._supervisors[replica] = Supervisor(replica)
         self.replicas.insert(index, replica)
         return replica
 
-    async def scale(self, count: int, drain: float | None) -> None:
-        if (addresses := self._options.run_site.addresses) and count > len(addresses):
-            message = f"stage {self._name!r}: each replica needs an `address`, and it has"
-            raise InvalidRequest(f"{message} {len(addresses)}", stage=self._name)
-        await self.in_turn(self._scale(count, drain))
-
-    async def restart(self, drain: float | None) -> None:
-        await self.in_turn(self._restart(drain))
+    def health(self) -> list[ReplicaHealth]:
+        return [self._supervisors[replica].health() for replica in self.replicas]
 
     async def in_turn(
         self,
-        work: Coroutine[Any, Any, T],
+        work: Callable[[], Awaitable[T]],
         waiting: Callable[[str], AbstractContextManager[Any]] = nullcontext,
     ) -> T:
-        """Changes take turns. One whose caller is cancelled goes on, or it would leave a replica
-        half stopped or half changed."""
+        """Run a change once the earlier ones are done. `waiting` may put a limit on that wait.
+
+        The change goes on if its caller is cancelled, or it would leave a replica half stopped or
+        half changed."""
 
         async def run() -> T:
+            with waiting("an earlier change"):
+                await self._turn.acquire()
             try:
-                with waiting("an earlier change"):
-                    await self._turn.acquire()
-                try:
-                    self._check_open()
-                    answer = await work
-                    self._check_open()
-                    return answer
-                finally:
-                    self._turn.release()
+                self._check_open()
+                answer = await work()
+                self._check_open()
+                return answer
             finally:
-                work.close()
+                self._turn.release()
 
         task = asyncio.create_task(run())
         self._changes.add(task)
@@ -83,88 +79,100 @@ class ReplicaSet:
         if self._closed:
             raise Aborted("the orchestrator was closed")
 
-    async def _scale(self, count: int, drain: float | None) -> None:
+    async def scale(self, count: int, drain_s: float | None) -> None:
+        """Add or remove replicas. Failed ones are removed first, then those that are not ready."""
+        name, addresses = self._owner.name, self._owner.options.run_site.addresses
+        if addresses and count > len(addresses):
+            message = f"each replica needs an `address`, and it has {len(addresses)}"
+            raise InvalidRequest(f"stage {name!r}: {message}", stage=name)
+        await self.in_turn(lambda: self._scale(count, drain_s))
+
+    async def _scale(self, count: int, drain_s: float | None) -> None:
         if count < len(self.replicas):
-            best_first = sorted(
-                self.replicas, key=lambda r: (r.state == "failed", r.state != "ready")
-            )
-            await self._remove(best_first[count:], drain)
+            ranked = sorted(self.replicas, key=lambda r: (r.state == "failed", r.state != "ready"))
+            await self._remove(ranked[count:], drain_s)
             return
         added: list[Replica] = []
         try:
             while len(self.replicas) < count:
                 added.append(self._add())
             for replica in added:
-                if error := await replica.loaded():
-                    raise copy_of(error)
+                await self._supervisors[replica].loaded()
         except Exception:
             await self._remove(added, None)
             raise
 
-    async def _remove(self, replicas: list[Replica], drain: float | None) -> None:
-        self._leaving.update(replicas)
-        await asyncio.gather(*(replica.drain(drain) for replica in replicas))
+    async def _remove(self, replicas: list[Replica], drain_s: float | None) -> None:
+        self._leaving = replicas
+        await asyncio.gather(*(self._supervisors[each].drain(drain_s) for each in replicas))
         for replica in replicas:
-            replica.close()
+            self._supervisors[replica].stop()
             self.replicas.remove(replica)
-        self._leaving.clear()
+            del self._supervisors[replica]
+        self._leaving = []
         self._owner.on_removed()
 
-    async def _restart(self, drain: float | None) -> None:
-        """Those that are down go first, so that the last one serving is not stopped before."""
+    async def restart(self, drain_s: float | None) -> None:
+        """Replace each replica's process, one at a time."""
+        await self.in_turn(lambda: self._restart(drain_s))
+
+    async def _restart(self, drain_s: float | None) -> None:
         journal = self._owner.desired.journal
         if journal.lost:
-            log.warning("stage %r restarts without what RPCs had set: %s", self._name, journal.lost)
+            name = self._owner.name
+            log.warning("stage %r restarts without what RPCs had set: %s", name, journal.lost)
             journal.lost = ""
+        # Replicas that are down go first, so that the last one serving does not stop before them.
         in_order = sorted(self.replicas, key=lambda replica: replica.state == "ready")
         for replica in in_order:
-            await replica.drain(drain)
+            supervisor = self._supervisors[replica]
+            await supervisor.drain(drain_s)
             self._check_open()
-            replica.start_again(sets_pins=replica is in_order[0])
-            if error := await replica.loaded():
+            supervisor.start_again(sets_pins=replica is in_order[0])
+            try:
+                await supervisor.loaded()
+            finally:
                 self._check_open()
-                raise copy_of(error)
+
+    async def outcomes(self, call: Call, timeout: float, replicas: list[Replica]) -> dict[int, Any]:
+        """Make a call on these replicas, and return each one's answer or exception by index."""
+        entry = None
+        if isinstance(call, Rpc):
+            drains = any(each.ready and each.ready.methods.get(call.method) for each in replicas)
+            entry = JournalEntry.of(call, drains=drains)
+        calls = (self._supervisors[each].calls.call(call, timeout, entry) for each in replicas)
+        outcomes = await asyncio.gather(*calls, return_exceptions=True)
+        return {each.index: outcome for each, outcome in zip(replicas, outcomes, strict=True)}
 
     async def call(
-        self,
-        method: str,
-        args: list[Any],
-        kwargs: Any,
-        timeout: float,
-        replicas: list[Replica] | None = None,
-        **how: Any,
+        self, call: Call, timeout: float, replicas: list[Replica] | None = None
     ) -> list[Any]:
+        """Return the answers of these replicas, or of all. Raise if the call fails on any."""
         replicas = replicas or [each for each in self.replicas if each not in self._leaving]
-        rpc = None
-        if not how.get("control"):
-            drains = any(each.ready and each.ready.methods.get(method) for each in replicas)
-            rpc = Rpc.of(method, args, kwargs, how, drains=drains)
-        calls = (each.call(method, args, kwargs, timeout, rpc, **how) for each in replicas)
-        answers = await asyncio.gather(*calls, return_exceptions=True)
-        by_index = {r.index: answer for r, answer in zip(replicas, answers, strict=True)}
-        failed = {i: answer for i, answer in by_index.items() if isinstance(answer, BaseException)}
+        outcomes = await self.outcomes(call, timeout, replicas)
+        failed = {
+            index: each for index, each in outcomes.items() if isinstance(each, BaseException)
+        }
         if not failed:
-            return answers
+            return list(outcomes.values())
         first = next(iter(failed.values()))
         if not isinstance(first, OmniError):
             raise first
-        heading = f"{method!r} failed on {len(failed)} of {len(replicas)} replicas"
+        heading = f"{call.method!r} failed on {len(failed)} of {len(replicas)} replicas"
         lines = [heading, *(f"replica {index}: {error}" for index, error in failed.items())]
         error = copy_of(first, "\n".join(lines) if len(replicas) > 1 else None)
-        error.answers = by_index
+        error.answers = outcomes
         raise error
-
-    def health(self) -> list[ReplicaHealth]:
-        return [replica.health() for replica in self.replicas]
 
     def close(self) -> None:
         self._closed = True
-        for replica in self.replicas:
-            replica.close()
+        for supervisor in self._supervisors.values():
+            supervisor.stop()
 
     async def exited(self) -> None:
-        for replica in list(self.replicas):
-            await replica.exited()
+        """After `close`, wait for all processes and changes to end, and remove the spool."""
+        for supervisor in list(self._supervisors.values()):
+            await supervisor.exited()
         if self._changes:
             await asyncio.wait(self._changes)
         self._owner.desired.spool.close()

@@ -1,24 +1,28 @@
-"""Decides whether a dead replica starts again, and after how long. No I/O, no clock."""
+"""Decides whether a dead replica starts again, and after how long. It uses no I/O or clock."""
 
 from dataclasses import dataclass
 
 LONGEST_DELAY_S = 30.0
-STABLE_S = 60.0  # a replica that has served for this long starts with a clean record
+STABLE_S = 60.0  # Serving for this long clears a replica's strikes.
 
 
 @dataclass
 class RestartPolicy:
+    """Allows `budget` restarts in a row: the first at once, and the others with doubling delays."""
+
     budget: int
     backoff_s: float
-    strikes: int = 0  # deaths in a row that were the replica's own fault, as far as is known
+    strikes: int = 0  # Deaths in a row that no request is known to have caused.
 
     def clear(self) -> None:
-        """It has answered a request, or a request turned out to be the cause."""
+        """Forget the strikes: the replica has answered a request, or a request was the cause."""
         self.strikes = 0
 
     def on_death(self, served_s: float, *, excused: bool) -> float | None:
-        """Seconds until the restart; None for never. `excused`: a request is the likely cause, and
-        bad requests must not be able to take a stage down."""
+        """Return the seconds until the restart, or None to give up.
+
+        A death is `excused` if a request is its likely cause. It then costs no strike, so that bad
+        requests cannot take a stage down."""
         if served_s >= STABLE_S:
             self.clear()
         if excused:

@@ -1,4 +1,4 @@
-"""Gives the CPU's threads to the replicas that have work: a lone request gets them all."""
+"""Divides the CPU's threads among the replicas that have work, so a lone request gets them all."""
 
 import functools
 import os
@@ -12,18 +12,20 @@ SetThreads = Callable[[int], None]
 
 
 class ThreadShares:
+    """The shares of all local replicas of one pipeline. Each replica is given as its setter."""
+
     def __init__(self, stages: Collection[StageOptions]) -> None:
         self._total = usable_cpus()
         if all(options.inline for options in stages) and "OMP_NUM_THREADS" not in os.environ:
             self._total = min(self._total, _callers_threads() or self._total)
         self._busy: list[SetThreads] = []
-        self._taken = 0  # by busy replicas with a fixed count
+        self._taken = 0  # The threads of busy replicas that have a fixed count.
         here = (options for options in stages if not options.run_site.remote)
         models = sum(options.replicas for options in here if isinstance(options, ModelOptions))
         self.while_loading = max(1, self._total // max(1, models))
 
     def set_busy(self, replica: SetThreads, busy: bool, fixed: int = 0) -> None:
-        """A replica with a `fixed` count keeps it, and the others share the rest."""
+        """Divide the threads again. A replica keeps its `fixed` count; others share the rest."""
         if fixed:
             self._taken += fixed if busy else -fixed
         else:
@@ -33,8 +35,10 @@ class ThreadShares:
             set_threads(count)
 
 
-@functools.cache  # inline stages change the count, so only the first reading is the caller's
+@functools.cache  # Inline stages change the count, so only the first reading is the caller's.
 def _callers_threads() -> int | None:
-    """Sums round differently on more threads, so inline stages keep to the caller's limit."""
+    """Return torch's thread count in the user's process.
+
+    Inline stages keep within it, because sums round differently on more threads."""
     torch = sys.modules.get("torch")
     return int(torch.get_num_threads()) if torch else None

@@ -1,4 +1,4 @@
-"""What the worker loop asks of a stage type: an engine that advances jobs one step at a time."""
+"""The interface between the worker loop and a stage type: an `Engine` that steps `Job`s."""
 
 import time
 import traceback
@@ -14,18 +14,18 @@ from ...transport.codec import EncodeError
 from ...transport.errors import ConfigError, InvalidRequest, StageError
 from ...transport.messages import Fault, Ready, Submit
 from .inlet import Inlet
-from .outlet import Contradiction, Outlet
+from .outlet import Outlet, StreamDiverged
 from .scheduler import Limits, Need
 
 State = TypeVar("State")
-ALONE = Need()
+ALONE = Need()  # A step that is shared with no other request.
 _SCALARS = (str, int, float, bytes, PurePath, datetime)
 
 
 class Job(Generic[State]):
     """One request inside a stage. A step leaves it with an `output`, an `error` or a `need`."""
 
-    state: State  # the engine's own
+    state: State  # Whatever the engine keeps for this request. `Engine.open` sets it.
 
     def __init__(self, submit: Submit, channel: Channel) -> None:
         self.id = submit.id
@@ -42,9 +42,10 @@ class Job(Generic[State]):
             self.inlet = Inlet(submit.id, channel)
             self.inputs = self.inputs | {submit.inlet: self.inlet}
 
-        self.need: Need | None = ALONE
-        self.size = 0
-        self.adapters: frozenset[Hashable] = frozenset()  # that must stay loaded while it runs
+        # The engine sets these.
+        self.need: Need | None = ALONE  # None while the job cannot step.
+        self.size = 0  # Counts against `Limits.capacity`.
+        self.adapters: frozenset[Hashable] = frozenset()  # These stay loaded while the job runs.
         self.output: dict[str, Any] | None = None
         self.error: BaseException | None = None
         self.settled_params: dict[str, Any] = {}
@@ -52,85 +53,98 @@ class Job(Generic[State]):
         self.seconds: dict[str, float] | None = None
         self.counts: dict[str, int] | None = None
 
+        # The loop sets these. Times are from `perf_counter`.
         self.arrived = time.perf_counter()
         self.started: float | None = None
-        self.step_began = self.arrived
+        self.step_began = self.arrived  # `step_timeout` counts from here.
         self.largest_batch = 1
-        self.crowd = submit.crowd  # the requests under way when an attempt ran out of memory
 
     @property
     def paused(self) -> bool:
+        """Whether the consumer of the job's stream is a whole window behind."""
         return self.outlet is not None and self.outlet.full
 
     @property
     def next_need(self) -> Need | None:
-        """Whatever its engine, a job waits for a later stage that has fallen behind."""
+        """The job's `need`, or None while a later stage that reads its stream is behind."""
         return None if self.submit.piped and self.paused else self.need
 
     @property
     def waits_for_others(self) -> bool:
+        """Whether the job waits for its consumer or its producer, which `step_timeout` excuses."""
         return self.paused or (self.inlet is not None and self.inlet.starved)
 
 
 class Engine(ABC, Generic[State]):
-    limits: Limits  # shared with the scheduler, so a change applies from the next step
-    ready: Ready  # sent again whenever the engine replaces it
-    methods: Mapping[str, Callable[..., Any]] = {}  # what an RPC may call
-    controls: Mapping[str, Callable[..., Any]] = {}  # behind the orchestrator's own methods
-    model: Any = None  # what an extension works on
+    """Runs one stage type's requests, one step at a time.
+
+    A subclass is built as `Engine(options, threads)`, sets `limits` and `ready`, and implements
+    `open`, `step` and `close`. The other methods are optional. All run on one thread."""
+
+    limits: Limits  # Shared with the scheduler, so a change applies from the next step.
+    ready: Ready  # Sent to the orchestrator again whenever the engine replaces it.
+    methods: Mapping[str, Callable[..., Any]] = {}  # What an RPC may call, by name.
+    # The handler of each control call in transport/calls.py that the engine supports, under the
+    # call's `method`. A handler takes the call's fields as its arguments.
+    controls: Mapping[str, Callable[..., Any]] = {}
+    model: Any = None  # What a `WorkerExtension` sees as `model`.
 
     @abstractmethod
     def open(self, job: Job[State]) -> None:
-        """Checks a request that has just arrived, and sets its state, size and first need."""
+        """Check a request that has just arrived, and set its state, size and first need."""
 
     @abstractmethod
     def step(self, jobs: list[Job[State]]) -> None:
-        """If this raises, each job must be able to take the same step again, alone."""
+        """Advance jobs whose needs have the same key by one step.
+
+        After an exception, each job must be able to take the same step again, alone."""
 
     @abstractmethod
     def close(self, job: Job[State]) -> None:
-        """Frees what an opened job holds, however it ended."""
+        """Free what an opened job holds, however it ended."""
 
     def on_loaded(self) -> None:
-        """Runs once, between `__init__` and the first request."""
+        """Do any work that belongs between `__init__` and the first request."""
 
     def rpc_state(self) -> Any:
         """Return the object that `methods` may change, or None if they only read."""
         return self
 
     def unpause(self, job: Job[State]) -> None:
-        """The reader has caught up with a job whose paced events had filled its window."""
+        """Resume a job that was `paused`, now that its consumer has caught up."""
 
     def on_input(self, job: Job[State]) -> None:
-        """More of the job's streamed input has arrived, or its end."""
+        """Resume a job, now that more of its streamed input has arrived, or the end."""
         job.need = job.need or ALONE
 
     def mark(self, job: Job[State]) -> int:
-        """Stands for how far the job has got. All of a replica's ranks must agree on it."""
+        """Return a number for the job's progress. All of a replica's ranks must agree on it."""
         return 0
 
     def changing(self) -> AbstractContextManager[None]:
-        """Surrounds a change to `model`, made while no request runs."""
+        """Return a context around a change to `model`, which is made while no request runs."""
         return nullcontext()
 
     def shut_down(self) -> None:
-        """Frees what would outlive an inline stage."""
+        """Free what would outlive an inline stage."""
 
     def has_own_work(self) -> bool:
-        """Whether `wait` has more to do than to wait, even while there is no job."""
+        """Return whether the loop must call `wait` even while there is no job."""
         return type(self).wait is not Engine.wait
 
     def wait(self, fd: int) -> list[Job[State]]:
-        """Blocks until `fd` is readable or jobs without a need have moved on; returns those."""
+        """Block until `fd` is readable or jobs without a need have moved on. Return those jobs."""
         readable(fd)
         return []
 
     def device_peak_mb(self) -> float | None:
-        """The accelerator's peak memory; None if the work is on the CPU."""
+        """Return the accelerator's peak memory, or None if the work is on the CPU."""
         return None
 
 
 def fault_of(error: BaseException) -> Fault:
+    """Describe an exception for the orchestrator. Only a `StageError` carries a traceback."""
+
     def sendable(text: str) -> str:
         return text.encode(errors="backslashreplace").decode()
 
@@ -138,7 +152,7 @@ def fault_of(error: BaseException) -> Fault:
         return Fault("InvalidRequest", sendable(str(error)))
     if isinstance(error, ConfigError):
         return Fault("ConfigError", sendable(str(error)))
-    if isinstance(error, Contradiction):
+    if isinstance(error, StreamDiverged):
         return Fault("StageDied", sendable(str(error)))
     ours = isinstance(error, StageError | EncodeError)
     message = str(error) if ours else f"{type(error).__name__}: {error}"
@@ -147,7 +161,7 @@ def fault_of(error: BaseException) -> Fault:
 
 
 def by_value(value: Any, other: Callable[[Any], Hashable] = id) -> Hashable:
-    """Plain data as part of a batch key. `other` stands in for anything else."""
+    """Turn plain data into a part of a batch key. `other` is applied to any other value."""
     if value is None or isinstance(value, _SCALARS):
         return type(value).__name__, value
     if isinstance(value, list | tuple):

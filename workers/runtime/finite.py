@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from ..nested import leaves
+
 
 class NonFiniteOutput(ArithmeticError):
     """A model computed NaN or infinity."""
@@ -18,13 +20,13 @@ class NonFiniteOutput(ArithmeticError):
 
 
 def require_finite(value: Any, what: str) -> None:
-    """Raises `NonFiniteOutput` for a tensor or array, at any depth, that is not finite."""
+    """Raise `NonFiniteOutput` for a tensor or array, at any depth, that is not finite."""
     torch = sys.modules.get("torch")
-    if isinstance(value, dict | list | tuple):
-        for part in value.values() if isinstance(value, dict) else value:
-            require_finite(part, what)
-    elif torch is not None and isinstance(value, torch.Tensor):
-        if value.is_floating_point() and not value.isfinite().all():
+    for leaf in leaves(value):
+        if torch is not None and isinstance(leaf, torch.Tensor):
+            if leaf.is_floating_point() and not leaf.isfinite().all():
+                raise NonFiniteOutput(what)
+        elif (
+            isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f" and not np.isfinite(leaf).all()
+        ):
             raise NonFiniteOutput(what)
-    elif isinstance(value, np.ndarray) and value.dtype.kind == "f" and not np.isfinite(value).all():
-        raise NonFiniteOutput(what)

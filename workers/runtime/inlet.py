@@ -1,4 +1,4 @@
-"""An input that arrives in pieces while its job runs."""
+"""The receiving end of a streamed input."""
 
 from collections import deque
 from typing import Any
@@ -8,27 +8,30 @@ from ...transport.messages import Taken
 
 
 class Inlet:
+    """An input that arrives in chunks while its job runs."""
+
     def __init__(self, id: int, channel: Channel) -> None:
         self._id = id
         self._channel = channel
-        self._pieces: deque[Any] = deque()
+        self._chunks: deque[Any] = deque()
         self._taken = 0
-        self.ended = False  # no more will arrive, though some may be left to take
+        self.ended = False  # No more chunks will arrive, though some may be left to take.
 
     @property
     def starved(self) -> bool:
-        return not (self._pieces or self.ended)
+        """Whether the job has taken every chunk so far, and more are to come."""
+        return not (self._chunks or self.ended)
 
-    def put(self, pieces: list[Any], ended: bool) -> None:
-        self._pieces += pieces
+    def put(self, chunks: list[Any], ended: bool) -> None:
+        self._chunks += chunks
         self.ended = ended
 
     def take(self, most: int | None = None) -> list[Any]:
-        """The pieces that have arrived, in order. Taking them lets their producer go on."""
-        count = len(self._pieces) if most is None else min(most, len(self._pieces))
+        """Remove and return the chunks that have arrived, which lets their producer go on."""
+        count = len(self._chunks) if most is None else min(most, len(self._chunks))
         if count:
             self._taken += count
             self._channel.send(Taken(self._id, self._taken))
-            if self._taken == count:  # until it hears this, the orchestrator buffers the stream
+            if self._taken == count:  # The orchestrator buffers the stream until the first Taken.
                 self._channel.flush()
-        return [self._pieces.popleft() for _ in range(count)]
+        return [self._chunks.popleft() for _ in range(count)]

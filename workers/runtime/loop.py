@@ -1,28 +1,22 @@
-"""A stage's loop: receive, schedule, step, report."""
+"""A stage's main loop: receive messages, schedule a batch, step the engine, report the results."""
 
 import logging
-import os
 import time
-from collections.abc import Callable
 from typing import Any
 
-from msgspec import structs
-
 from ...stages.options.common import StageOptions
+from ...transport.calls import Control, Rpc
 from ...transport.channel import Channel
 from ...transport.codec import EncodeError
-from ...transport.errors import ConfigError, InvalidRequest, unknown
 from ...transport.messages import (
     Abort,
-    Call,
     Credit,
     Done,
     Dropped,
     Failed,
     InputChunks,
+    Load,
     Message,
-    Ready,
-    Reply,
     Shutdown,
     StageStats,
     Stepped,
@@ -30,15 +24,12 @@ from ...transport.messages import (
     Threads,
 )
 from ..checkpoints import pins
-from .calls.extension import extend
-from .calls.file_sync import FileStore
-from .calls.profiler import Profiler
-from .calls.state_digest import state_digest
+from .calls.dispatch import CallDispatcher
 from .device.errors import check_device
-from .device.memory import PeakMemory, give_back, is_out_of_memory
+from .device.memory import give_back, is_out_of_memory, peak_memory_mb
 from .engine import Engine, Job, fault_of
 from .finite import NonFiniteOutput, require_finite
-from .outlet import Contradiction
+from .outlet import StreamDiverged
 from .scheduler import Scheduler
 from .threads import ThreadCount
 from .transforms import Transforms
@@ -48,91 +39,59 @@ log = logging.getLogger(__name__)
 
 
 class Worker:
+    """Drives one engine on one thread. Each request is a `Job` from its `Submit` to its end.
+
+    Messages come before steps, so requests join and leave the batch after every step. Every call
+    into the engine runs under the watchdog, which enforces `step_timeout`."""
+
     def __init__(
-        self,
-        channel: Channel,
-        engine: Engine[Any],
-        options: StageOptions,
-        stage: str = "",
-        replica: int = 0,
-        rank: int = 0,
+        self, channel: Channel, engine: Engine[Any], options: StageOptions, load: Load
     ) -> None:
         engine.on_loaded()
-        pins.check_local_files(options)  # they may have been written while they loaded
+        pins.check_local_files(options)  # The files may have been overwritten while they loaded.
         channel.codec.check_audio = lambda audio: require_finite(audio.samples, "the audio")
         self._channel = channel
         self._engine = engine
-        self._rank = rank
         self._options = options
+        self._jobs: dict[int, Job[Any]] = {}
         self._scheduler = Scheduler(engine.limits)
         self._watchdog = Watchdog(None if options.inline else options.step_timeout)
-        self._jobs: dict[int, Job[Any]] = {}
         self._transforms = Transforms(options)
-        self._memory = PeakMemory()
         self._threads = ThreadCount()
-        self._announced: Ready | None = None
+        self._calls = CallDispatcher(channel, engine, self._watchdog, load)
+        self._calls.add_methods(options, self._jobs)
         self._serving = True
-        self._profiler = Profiler(stage, replica, rank)
-        self._depot = FileStore()
-        self._controls = {**self._profiler.controls, **self._depot.controls, **engine.controls}
-        self._methods = {"jobs": lambda: len(self._jobs), **engine.methods}
-        self._drains = dict.fromkeys(self._methods, False)
-        self._changeable = dict.fromkeys(engine.methods, engine.rpc_state())  # by each method
-        if options.worker_extension:
-            taken = self._methods.keys() | self._controls.keys()
-            for name, method, drain, extension in extend(options, engine, stage, replica, rank):
-                if name in taken:
-                    raise ConfigError(f"worker_extension: the stage has a method {name!r} already")
-                self._methods[name], self._drains[name] = method, drain
-                self._changeable[name] = None if drain else extension
 
     def serve(self) -> None:
+        """Serve requests until `Shutdown` arrives."""
         while self._serving:
-            self._announce()
-            self._channel.flush()
-            idle = not (self._jobs or self._engine.has_own_work())
-            if idle:
-                self._watchdog.rest()
-            if (messages := self._channel.receive(idle)) is not None:
-                for message in messages:
-                    self._handle(message)
-            elif batch := self._scheduler.next():
-                self._run(batch)
-            else:
-                self._wait()
-        self._leave()
-
-    def _run(self, batch: list[int]) -> None:
-        if self._threads.share:
-            self._threads.before_step()
-        self._step([self._jobs[id] for id in batch])
-
-    def _leave(self) -> None:
+            self._calls.announce()
+            self._advance()
         for job in list(self._jobs.values()):
             self._close(job)
-        self._profiler.stop()
-        self._depot.close()
+        self._calls.close()
         self._engine.shut_down()
 
-    def _announce(self) -> None:
-        if self._announced is not self._engine.ready:
-            ready = self._announced = self._engine.ready
-            completed = structs.replace(
-                ready,
-                methods=self._drains,
-                controls=frozenset(self._controls),
-                ranks=[(os.getpid(), ready.weight_bytes)],
-                pins=pins.current(),
-            )
-            self._channel.send(completed)
+    def _advance(self) -> None:
+        """Handle the messages that have arrived, or else take a step, or else wait."""
+        self._channel.flush()
+        idle = not (self._jobs or self._engine.has_own_work())
+        if idle:
+            self._watchdog.disarm()
+        if (messages := self._channel.receive(idle)) is not None:
+            for message in messages:
+                self._handle(message)
+        elif batch := self._scheduler.next():
+            self._run(batch)
+        else:
+            self._wait()
 
     def _handle(self, message: Message) -> None:
-        if isinstance(message, Submit):
-            self._open(Job(message, self._channel))
-            return
         match message:
+            case Submit():
+                self._open(Job(message, self._channel))
             case InputChunks(id) if id in self._jobs:
-                self._supply(self._jobs[id], message)
+                self._feed(self._jobs[id], message)
             case Credit(id, cost) if (job := self._jobs.get(id)) and job.outlet:
                 was_full = job.outlet.full
                 job.outlet.take_credit(cost)
@@ -143,91 +102,103 @@ class Worker:
             case Abort(id) if id in self._jobs:
                 self._close(self._jobs[id])
                 self._channel.send(Dropped(id))
-            case Call():
-                self._call(message, message.deadline - time.time())
             case Threads(count):
                 self._threads.set_share(count)
+            case Rpc() | Control():
+                self._calls.handle(message, message.deadline - time.time())
             case Shutdown():
                 self._serving = False
 
     def _open(self, job: Job[Any]) -> None:
-        self._watchdog.start(self._options.init_timeout)  # a first request may be the warm-up
+        """Let the engine check a new request, and queue it in the scheduler."""
+        self._watchdog.start(self._options.init_timeout)  # A first request may be the warm-up.
         try:
-            job.inputs = self._transforms.of_inputs(job.inputs, job.submit.inlet)
+            job.inputs = self._transforms.apply_all(job.inputs, job.submit.inlet)
             self._engine.open(job)
         except Exception as error:
-            check_device(error)
-            self._channel.send(Failed(job.id, fault_of(error)))
+            self._fail(job, error)
         else:
             self._jobs[job.id] = job
-            priority, alone = job.submit.priority, job.crowd > 0
             self._scheduler.add(
                 job.id,
                 job.need,
                 job.size,
-                priority,
-                alone=alone,
+                job.submit.priority,
+                alone=job.submit.crowd > 0,
                 adapters=job.adapters,
                 tenant=job.tenant,
             )
         self._watchdog.stop()
 
-    def _supply(self, job: Job[Any], more: InputChunks) -> None:
+    def _feed(self, job: Job[Any], more: InputChunks) -> None:
+        """Give a job more of its streamed input."""
         assert job.inlet is not None and job.submit.inlet is not None
         if job.inlet.starved:
             job.step_began = time.perf_counter()
         self._watchdog.start()
         try:
-            pieces = [self._transforms.of(job.submit.inlet, piece) for piece in more.pieces]
-            job.inlet.put(pieces, more.ended)
+            chunks = [self._transforms.apply(job.submit.inlet, chunk) for chunk in more.chunks]
+            job.inlet.put(chunks, more.ended)
             self._engine.on_input(job)
         except Exception as error:
             job.error = error
         self._watchdog.stop()
         self._report([job])
 
+    def _run(self, batch: list[int]) -> None:
+        self._threads.before_step()
+        self._step([self._jobs[id] for id in batch])
+
     def _step(self, jobs: list[Job[Any]]) -> int:
-        """Returns the most of these jobs that took the step together; 0 if one was too large even
-        by itself, which says nothing of the others."""
-        now, timed = time.perf_counter(), False
-        for job in jobs:
-            job.started = job.started or now
-            job.step_began = now
-            timed |= job.submit.timed
-        shared = 1 if jobs[0].need and jobs[0].need.minor else len(jobs)
-        self._watchdog.start()
-        try:
-            with self._profiler.mark(len(jobs)):
-                self._engine.step(jobs)
-            failure = None
-        except Exception as error:
-            check_device(error)
-            failure = error
-        self._watchdog.stop()
-        if timed:
-            self._channel.send(Stepped([job.id for job in jobs], now, time.perf_counter()))
-        if failure is None or len(jobs) == 1:
-            for job in jobs:
-                job.error = job.error or failure
-                job.largest_batch = max(job.largest_batch, shared)
+        """Step a batch. After an error, step each job alone, so that only the cause fails. After
+        running out of memory, step each half.
+
+        Returns the size of the largest batch that fitted. That is 0 if one job was too large even
+        alone, which says nothing about how many of the others fit."""
+        error = self._try_step(jobs)
+        if error is None or len(jobs) == 1:
+            jobs[0].error = jobs[0].error or error
             self._report(jobs)
             return 0 if jobs[0].error and is_out_of_memory(jobs[0].error) else len(jobs)
-        if not is_out_of_memory(failure):
-            return min([self._step([job]) for job in jobs])  # find out whose fault it was
-        del failure  # its traceback holds the step's tensors
+        if not is_out_of_memory(error):
+            return min([self._step([job]) for job in jobs])
+        del error  # Its traceback holds the step's tensors.
         give_back()
         middle = len(jobs) // 2
         halves = [self._step(jobs[:middle]), self._step(jobs[middle:])]
-        fit = min(halves) and max(halves)
-        if fit:
-            self._shrink(len(jobs), fit)
-        return fit
+        if fitted := min(halves) and max(halves):
+            self._shrink(len(jobs), fitted)
+        return fitted
 
-    def _shrink(self, crowd: int, fit: int) -> None:
-        log.warning("out of memory with %d requests at once; going on with %d", crowd, fit)
-        self._scheduler.shrink(fit)
+    def _try_step(self, jobs: list[Job[Any]]) -> Exception | None:
+        """Call the engine's `step` once, and return what it raised."""
+        began, timed = time.perf_counter(), False
+        for job in jobs:
+            job.started = job.started or began
+            job.step_began = began
+            timed |= job.submit.timed
+        batch_size = 1 if jobs[0].need and jobs[0].need.minor else len(jobs)
+        self._watchdog.start()
+        try:
+            with self._calls.profiler.annotate_step(len(jobs)):
+                self._engine.step(jobs)
+        except Exception as error:
+            check_device(error)
+            return error
+        finally:
+            self._watchdog.stop()
+            if timed:
+                self._channel.send(Stepped([job.id for job in jobs], began, time.perf_counter()))
+        for job in jobs:
+            job.largest_batch = max(job.largest_batch, batch_size)
+        return None
+
+    def _shrink(self, too_many: int, fitted: int) -> None:
+        log.warning("out of memory with %d requests at once; going on with %d", too_many, fitted)
+        self._scheduler.shrink(fitted)
 
     def _wait(self) -> None:
+        """Block until a message arrives, or a job that runs in the background moves on."""
         jobs = self._jobs.values()
         self._watchdog.start_from_oldest(
             job.step_began for job in jobs if job.need is None and not job.waits_for_others
@@ -237,87 +208,52 @@ class Worker:
         self._report(moved)
 
     def _report(self, jobs: list[Job[Any]]) -> None:
-        short = [job for job in jobs if job.error and is_out_of_memory(job.error)]
-        crowd = sum(job.started is not None for job in self._jobs.values()) if short else 0
+        """Schedule each job's next step, or end the job if it has an output or an error."""
+        oom = [job for job in jobs if job.error and is_out_of_memory(job.error)]
+        running = sum(job.started is not None for job in self._jobs.values()) if oom else 0
         for job in jobs:
             if job.error is None and job.output is None:
                 self._scheduler.update(job.id, job.next_need)
-            elif crowd > 1 and job in short and self._options.retries and not job.inlet:
-                self._close(job)  # the memory may be what the others hold
-                self._channel.send(Dropped(job.id, crowd))
+            elif running > 1 and job in oom and self._options.retries and not job.inlet:
+                # The other jobs may hold the memory, so the orchestrator submits this one again.
+                self._close(job)
+                self._channel.send(Dropped(job.id, running))
             else:
                 self._finish(job)
-        for job in short:
-            job.error = MemoryError()  # in place of one that holds tensors
-        if short:
+        if oom:
+            for job in oom:
+                job.error = MemoryError()  # The original's traceback holds tensors.
             give_back()
 
     def _finish(self, job: Job[Any]) -> None:
+        """Send the job's output or its error, and close it."""
         if job.error is None and job.output is not None:
             started = job.started or job.arrived
-            peak = self._engine.device_peak_mb() or self._memory.megabytes()
-            run_s = time.perf_counter() - started
-            stats = StageStats(
-                started - job.arrived, run_s, job.largest_batch, peak, job.seconds, job.counts
-            )
+            queue_s, run_s = started - job.arrived, time.perf_counter() - started
+            peak = self._engine.device_peak_mb() or peak_memory_mb()
+            stats = StageStats(queue_s, run_s, job.largest_batch, peak, job.seconds, job.counts)
+            done = Done(job.id, job.output, stats, job.settled_params, job.warnings)
             try:
                 if job.outlet:
                     job.outlet.check_complete()
-                self._channel.send(
-                    Done(job.id, job.output, stats, job.settled_params, job.warnings)
-                )
-            except (EncodeError, Contradiction, MemoryError, NonFiniteOutput) as error:
+                self._channel.send(done)
+            except (EncodeError, StreamDiverged, MemoryError, NonFiniteOutput) as error:
                 job.error = error
-            if job.crowd:
-                self._shrink(job.crowd, job.crowd // 2)
+            if too_many := job.submit.crowd:  # The job fitted alone, so the batch was too large.
+                self._shrink(too_many, too_many // 2)
         if job.error is not None:
-            check_device(job.error)
-            self._channel.send(Failed(job.id, fault_of(job.error)))
+            self._fail(job, job.error)
         self._close(job)
+
+    def _fail(self, job: Job[Any], error: BaseException) -> None:
+        check_device(error)
+        self._channel.send(Failed(job.id, fault_of(error)))
 
     def _close(self, job: Job[Any]) -> None:
         del self._jobs[job.id]
-        self._threads.handed_on = bool(self._jobs)
+        self._threads.request_left = bool(self._jobs)
         self._scheduler.remove(job.id)
         self._watchdog.start()
         self._engine.close(job)
         self._watchdog.stop()
         del job.state
-
-    def _call(self, call: Call, left: float) -> None:
-        if left <= 0:
-            self._channel.send(Dropped(call.id))
-            return
-        methods = self._controls if call.control else self._methods
-        if call.control and not call.method.startswith("_"):  # new weights have all arrived
-            self._channel.codec.borrower.close()  # or their shared memory would stay mapped
-        self._watchdog.start(left)
-        owner = None if call.control else self._changeable.get(call.method)
-        before = state_digest(owner)
-
-        def changed() -> bool:
-            declared = not call.control and self._drains.get(call.method, False)
-            return declared or state_digest(owner) != before
-
-        try:
-            if call.method not in methods:
-                public = (name for name in self._controls if not name.startswith("_"))
-                raise InvalidRequest(unknown("method", call.method, {*methods, *public}))
-            answer = self._answer(call, methods[call.method])
-            self._announce()  # the caller may rely on what its call has changed
-            self._channel.send(Reply(call.id, answer, changed()))
-        except Exception as error:
-            check_device(error)
-            self._channel.send(Failed(call.id, fault_of(error), changed()))
-        self._watchdog.stop()
-
-    def _answer(self, call: Call, method: Callable[..., Any]) -> Any:
-        if call.rank not in (None, self._rank):
-            if self._drains.get(call.method):  # what one rank's caches drop, all must
-                with self._engine.changing():
-                    pass
-            return None
-        answer = method(*self._depot.found(call.args) if call.carried else call.args, **call.kwargs)
-        if call.answer_from is None:
-            return [answer]
-        return answer if call.answer_from == self._rank else None

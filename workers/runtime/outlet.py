@@ -1,36 +1,43 @@
-"""One request's stream. Another attempt makes the stream again, and only what is new gets out."""
+"""The sending end of a request's stream of events."""
 
 from ...transport.channel import Channel
 from ...transport.messages import STREAM_WINDOW, Emit, Mark, Preview, Progress, Resume, StageEvent
 
-LEAST_COST = STREAM_WINDOW // 1024  # so a window holds at most that many events
+LEAST_COST = STREAM_WINDOW // 1024  # A window holds at most 1,024 events, however small.
 _START = Resume(Mark(), [], 0)
 
 
-class Contradiction(Exception):
+class StreamDiverged(Exception):
+    """A retry produced a different stream than the one that the consumer has seen."""
+
     def __str__(self) -> str:
         return "the request had to run again, and contradicted what had been streamed"
 
 
 class Outlet:
+    """Sends a job's events, and counts how far the consumer is behind.
+
+    A retry produces the stream again from its start. The outlet skips the events that an earlier
+    attempt sent, and checks that they were the same."""
+
     def __init__(self, id: int, channel: Channel, resume: Resume | None, piped: bool) -> None:
         resume = resume or _START
         self._id = id
         self._piped = piped
         self._channel = channel
         self._sent = resume.mark
-        self._made = [0, 0, 0]  # by this attempt, as in Mark.counts
+        self._made = [0, 0, 0]  # The events of this attempt, counted as in `Mark.counts`.
         self._checksum = 0
         self._credit = resume.credit
-        self.tokens = list(resume.tokens)  # a text engine adds each that it picks
+        self.tokens = list(resume.tokens)  # A text engine appends each token that it samples.
         self._tokens_sent = len(self.tokens)
-        self.full = False  # the reader is a window behind
+        self.full = False  # The consumer is a whole window behind.
 
     def emit(self, event: StageEvent, *, paced: bool = False, at_once: bool = False) -> int:
-        """Returns the event's size. It leaves when the step ends, unless `at_once`.
+        """Send an event when the step ends, or `at_once`, and return its size in bytes.
 
-        Only `paced` events fill the window, and those that a later stage reads: the others are
-        small, and no more than the steps."""
+        Only `paced` events, and those that a later stage reads, count against the window. The
+        others are small, and there is at most one for each step."""
         kind = 1 if isinstance(event, Progress) else 2 if isinstance(event, Preview) else 0
         size, checksum = self._channel.codec.measure(event, self._checksum)
         sent = self._sent
@@ -39,7 +46,7 @@ class Outlet:
             paced |= self._piped
             self._checksum = checksum
             if self._made[0] == sent.counts[0] and checksum != sent.checksum:
-                raise Contradiction
+                raise StreamDiverged
         if self._made[kind] > sent.counts[kind]:
             items, progress, previews = map(max, self._made, sent.counts)
             mark = self._sent = Mark(
@@ -55,9 +62,11 @@ class Outlet:
         return size
 
     def take_credit(self, cost: int) -> None:
+        """Note that the consumer has read the events up to this `Mark.cost`."""
         self._credit = cost
         self.full = self._sent.cost - cost >= STREAM_WINDOW
 
     def check_complete(self) -> None:
+        """Raise if this attempt has ended short of what an earlier one streamed."""
         if self._made[0] < self._sent.counts[0]:
-            raise Contradiction
+            raise StreamDiverged

@@ -1,9 +1,9 @@
-"""How many CPU threads a stage's next step takes.
+"""Applies a stage's share of the CPU threads to each step.
 
-A request that ends here may start the next stage, and the smaller share that follows from that
-arrives only once this stage's next step has begun. Threads that wait for a core would slow both
-for the whole step. So that step takes no more than was left after the last few of its kind, which
-is everything if the next stage was quick or did not run.
+A request that ends here may start the next stage. The smaller share that follows arrives only
+after this stage's next step has begun, and too many threads would slow both stages for that whole
+step. So a step that follows a request's end uses the smallest share that arrived after the last few
+such steps. That is still all threads if the next stage was quick or did not run.
 """
 
 import sys
@@ -13,22 +13,26 @@ REMEMBERED = 3
 
 
 class ThreadCount:
+    """Sets torch's thread count, if torch is loaded."""
+
     def __init__(self) -> None:
-        self.share = 0  # as the orchestrator last said, if it has
-        self.handed_on = False  # a request has left since the last step, and others remain
+        self.request_left = False  # A request has ended since the last step, and others remain.
+        self._share = 0  # From the orchestrator's last `Threads`; 0 before the first.
         self._in_use = 0
-        self._after_hand_on = False  # so it was for the last step
-        self._left: deque[int] = deque(maxlen=REMEMBERED)
+        self._was_cautious = False  # `request_left` was true before the last step.
+        self._recent_shares: deque[int] = deque(maxlen=REMEMBERED)
 
     def set_share(self, count: int) -> None:
-        self.share = count
+        self._share = count
         self._use(count)
 
     def before_step(self) -> None:
-        if self._after_hand_on:
-            self._left.append(self.share)
-        self._after_hand_on, self.handed_on = self.handed_on, False
-        self._use(min([self.share, *self._left]) if self._after_hand_on else self.share)
+        if not self._share:
+            return
+        if self._was_cautious:
+            self._recent_shares.append(self._share)
+        self._was_cautious, self.request_left = self.request_left, False
+        self._use(min([self._share, *self._recent_shares]) if self._was_cautious else self._share)
 
     def _use(self, count: int) -> None:
         if count != self._in_use and (torch := sys.modules.get("torch")):

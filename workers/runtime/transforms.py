@@ -1,5 +1,7 @@
-"""The `transform` of each of a stage's edges. It runs here, at the receiving end, so that what it
-reads need not be opened in the orchestrator, and a slow one holds up this stage alone."""
+"""Applies the `transform` of each of a stage's input edges.
+
+A transform runs in the receiving stage, so that the orchestrator need not decode the value, and a
+slow transform holds up only this stage."""
 
 from typing import Any
 
@@ -9,6 +11,8 @@ from ...transport.errors import InvalidRequest, StageError
 
 
 class Transforms:
+    """A stage's transform functions, by the name of their input."""
+
     def __init__(self, options: StageOptions) -> None:
         self._by_input = {
             name: find_hook(f"inputs.{name}.transform", edge.transform)
@@ -16,12 +20,12 @@ class Transforms:
             if edge.transform
         }
 
-    def of_inputs(self, inputs: dict[str, Any], streamed: str | None) -> dict[str, Any]:
-        if not self._by_input:
-            return inputs
-        return {k: value if k == streamed else self.of(k, value) for k, value in inputs.items()}
+    def apply_all(self, inputs: dict[str, Any], streamed: str | None) -> dict[str, Any]:
+        """Transform each input except the `streamed` one, which is transformed chunk by chunk."""
+        names = [name for name in inputs if name in self._by_input and name != streamed]
+        return inputs | {name: self.apply(name, inputs[name]) for name in names}
 
-    def of(self, name: str, value: Any) -> Any:
+    def apply(self, name: str, value: Any) -> Any:
         if name not in self._by_input:
             return value
         try:

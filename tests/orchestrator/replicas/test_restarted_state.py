@@ -21,7 +21,7 @@ from omnistage.workers.runtime.calls.state_digest import state_digest
 from tests.support import PAINTER, ROOT, soon, states
 
 pytestmark = pytest.mark.anyio
-STEPS = ROOT / "tests" / "fragile_steps.py"
+STEPS = ROOT / "tests" / "support" / "fragile_steps.py"
 OLD, NEW = "a" * 40, "b" * 40
 
 
@@ -68,7 +68,7 @@ async def tokens(omni, **params):
 
 
 async def crash(omni):
-    omni._stages["f"].replicas[0].client.kill("was killed")
+    omni._pipeline.pools["f"].replicas[0].client.kill("was killed")
     await soon(lambda: states(omni)[0] in ("ready", "failed"), 120)
 
 
@@ -176,9 +176,9 @@ async def test_restarts_keep_the_first_commit_of_a_model_and_of_its_adapters(hub
 async def test_a_replica_that_began_after_a_push_is_replaced(hub, saved):
     async with writer("ours/model") as omni:
         hub.main = NEW
-        record = omni._stages["f"].desired
+        record = omni._pipeline.pools["f"].desired
         pins, record.pins = record.pins, {}  # as for a replica launched beside the first
-        replica = omni._stages["f"].replica_set._add()
+        replica = omni._pipeline.pools["f"].replica_set._add()
         record.pins = pins
         await replica.settled()
         assert [(each.revision, each.restarts) for each in omni.health()["f"]] == [
@@ -234,7 +234,7 @@ async def test_the_rpcs_that_changed_an_object_are_made_again_and_no_others(tmp_
 
 async def test_an_rpc_that_waits_for_a_new_replica_reaches_it_once(tmp_path):
     async with scale() as omni:
-        omni._stages["f"].replica_set._add()
+        omni._pipeline.pools["f"].replica_set._add()
         await omni.rpc("f", "times", 10)
         await omni.rpc("f", "log", tmp_path / "log")
     assert (tmp_path / "log").read_text() == "[10]\n[10]\n"

@@ -145,9 +145,9 @@ def installed(tmp_path, monkeypatch):
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: own-stages\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(
         "[omnistage.stage_types]\n"
-        "sum = tests.extensions:SumOptions\n"
-        "renamed = tests.extensions:SumOptions\n"
-        "unrelated = tests.extensions:Unrelated\n"
+        "sum = tests.support.extensions:SumOptions\n"
+        "renamed = tests.support.extensions:SumOptions\n"
+        "unrelated = tests.support.extensions:Unrelated\n"
         "broken = no_such_module:Options\n"
     )
     monkeypatch.syspath_prepend(tmp_path)

@@ -1,7 +1,7 @@
-"""What text and diffusion stages do on the orchestrator's word: adapters, sleep and new weights.
+"""The control calls of text and diffusion stages: adapters, sleep and weight updates.
 
-The orchestrator has drained the stage before it asks for anything that a running request would
-feel, and it sends no request to a stage that sleeps."""
+The orchestrator drains the stage before any call that would affect a running request, and it sends
+no request to a stage that is asleep."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 import torch
 
+from ....transport import calls
 from ...checkpoints import pins
 from ...runtime.device.memory import give_back
 from ...runtime.engine import State
@@ -22,26 +23,29 @@ from .weights import Weights
 
 
 class ControlledEngine(ModelEngine[State]):
+    """A model engine that handles those calls. A subclass says how to release and restore what
+    it derives from the weights."""
+
     _loras: Loras
     _weights: Weights
 
     def _take_control(self, modules: Modules) -> None:
-        """Once `limits` and `_loras` are set, and the model is whole."""
+        """Register the handlers. Call this once the model, `limits` and `_loras` are all set."""
         self._weights = weights = Weights(modules)
-        self._weights_away = False
+        self._weights_asleep = False
         self._loras.bound(self.limits)
         self.controls = {
-            "add_lora": self._loras.add,
-            "remove_lora": self._loras.remove,
-            "pin_lora": self._loras.pin,
-            "list_loras": self._loras.describe,
-            "sleep": self._sleep,
-            "wake_up": self._wake_up,
-            "update_weights": self._update_weights,
-            "_resolve_revision": pins.resolve,
-            "_check_weights": weights.check,
-            "_spool_tensors": weights.spool,
-            "_spool_files": weights.spool_files,
+            calls.AddLora.method: self._loras.add,
+            calls.RemoveLora.method: self._loras.remove,
+            calls.PinLora.method: self._loras.pin,
+            calls.ListLoras.method: self._loras.describe,
+            calls.Sleep.method: self._sleep,
+            calls.WakeUp.method: self._wake_up,
+            calls.UpdateWeights.method: self._update_weights,
+            calls.ResolveRevision.method: pins.resolve,
+            calls.CheckWeights.method: weights.check,
+            calls.SpoolTensors.method: weights.spool,
+            calls.SpoolFiles.method: weights.spool_files,
         }
 
     def rpc_state(self) -> None:
@@ -49,26 +53,27 @@ class ControlledEngine(ModelEngine[State]):
 
     @abstractmethod
     def _load_again(self) -> Modules:
-        """A second model, as the first was when the stage started."""
+        """Load and return a second model, as the first one was when the stage started."""
 
     @abstractmethod
     def _let_go(self) -> None:
-        """Drops every copy of the weights, and all that was computed from them."""
+        """Drop every copy of the weights, and all that was computed from them."""
 
     @abstractmethod
     def _take_up(self) -> None:
-        """Makes the model ready to run again, after `_let_go`."""
+        """Make the model ready to run again, after `_let_go`."""
 
     def _reserve_kv_cache(self) -> None:
-        """Takes the memory that the KV cache had."""
+        """Allocate the memory that the KV cache had before the stage slept."""
 
     def changing(self) -> AbstractContextManager[None]:
         self._weights.edited = True
-        return self._without_copies()
+        return self._released()
 
     @contextmanager
-    def _without_copies(self) -> Iterator[None]:
-        if self._weights_away:
+    def _released(self) -> Iterator[None]:
+        """Drop all that is derived from the weights while the block changes them."""
+        if self._weights_asleep:
             yield
             return
         self._loras.activate(())
@@ -79,34 +84,35 @@ class ControlledEngine(ModelEngine[State]):
             self._take_up()
 
     def _update_weights(self, files: dict[str, Path], version: int | str) -> None:
-        with self._without_copies():
+        with self._released():
             self._weights.load(files, version)
 
     def _sleep(self, level: int) -> dict[str, Any]:
         before = self._held_bytes()
         if level == 2:
             self._weights.keep_edits()
-        if not self._weights_away:
+        if not self._weights_asleep:
             self._let_go()
-            self._weights_away = True
+            self._weights_asleep = True
         if level == 2:
             self._weights.discard()
         self._weights.move_to_cpu()
-        return self._measured(before)
+        return self._memory_report(before)
 
     def _wake_up(self, tags: list[str]) -> dict[str, Any]:
         before = self._held_bytes()
-        if "weights" in tags and self._weights_away:
+        if "weights" in tags and self._weights_asleep:
             with LOADING:
                 self._weights.bring_back(self._load_again)
             self._copy_mapped_weights()
             self._take_up()
-            self._weights_away = False
+            self._weights_asleep = False
         if "kv_cache" in tags:
             self._reserve_kv_cache()
-        return self._measured(before)
+        return self._memory_report(before)
 
-    def _measured(self, before: int) -> dict[str, Any]:
+    def _memory_report(self, before: int) -> dict[str, Any]:
+        """Return this rank's fields of a `SleepAck`, given the bytes that it held before."""
         give_back()
         held = self._held_bytes()
         return {

@@ -1,7 +1,7 @@
 """Loads a stage's `worker_extension`, and finds the methods that it declares."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
@@ -11,30 +11,34 @@ from ....stages.callables import find
 from ....stages.extension import MARK, WorkerExtension
 from ....stages.options.common import StageOptions
 from ....transport.errors import ConfigError
+from ....transport.messages import Load
 from ..engine import Engine
 
-Method = Callable[..., Any]
 
-
-def extend(
-    options: StageOptions, engine: Engine[Any], stage: str, replica: int, rank: int
-) -> Iterator[tuple[str, Method, bool, WorkerExtension]]:
-    """Yields each method's name, what to call, whether that needs a drain, and the extension."""
+def load_extension(options: StageOptions, engine: Engine[Any], load: Load) -> WorkerExtension:
+    """Build the extension, and run its `setup` if it defines one."""
     source = str(options.worker_extension)
     kind = find("worker_extension", source, {})
     if not (isinstance(kind, type) and issubclass(kind, WorkerExtension)):
         raise ConfigError(f"worker_extension: {source} is not a subclass of WorkerExtension")
-    extension = kind(stage, replica, engine)
+    extension = kind(load.stage, load.replica, engine)
     if options.rank_count > 1:
-        extension.rank, extension.rank_count = rank, options.rank_count
+        extension.rank, extension.rank_count = load.rank, options.rank_count
     if kind.setup is not WorkerExtension.setup:
-        _served(extension.setup, engine, drain=True)()
-    for name, member in inspect.getmembers(kind, lambda member: hasattr(member, MARK)):
-        drain = getattr(member, MARK)
-        yield name, _served(getattr(extension, name), engine, drain), drain, extension
+        with engine.changing():
+            blocking(extension.setup)()
+    return extension
 
 
-def _served(method: Method, engine: Engine[Any], drain: bool) -> Method:
+def extension_methods(extension: WorkerExtension) -> dict[str, bool]:
+    """Return the name of each `rpc_method`, and whether it needs a drain."""
+    marked = inspect.getmembers(type(extension), lambda member: hasattr(member, MARK))
+    return {name: getattr(member, MARK) for name, member in marked}
+
+
+def blocking(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a method so that a coroutine that it returns is run to its end."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
         answer = method(*args, **kwargs)
         if not inspect.iscoroutine(answer):
@@ -42,8 +46,4 @@ def _served(method: Method, engine: Engine[Any], drain: bool) -> Method:
         with closing(uvloop.new_event_loop()) as loop:
             return loop.run_until_complete(answer)
 
-    def change(*args: Any, **kwargs: Any) -> Any:
-        with engine.changing():
-            return call(*args, **kwargs)
-
-    return change if drain else call
+    return call

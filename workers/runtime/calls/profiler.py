@@ -9,71 +9,67 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from ....transport.calls import StartProfile, StopProfile
 from ....transport.errors import InvalidRequest
 
-_UNMARKED = nullcontext()
-_TORCH_PROFILER = threading.Lock()  # a process has one
+_NOT_PROFILING = nullcontext()
+_TORCH_PROFILER = threading.Lock()  # A process has one profiler, which inline stages share.
 
 
 class Profiler:
-    def __init__(self, stage: str, replica: int, rank: int) -> None:
+    """Handles `StartProfile` and `StopProfile`. The names of trace files start with `label`."""
+
+    def __init__(self, label: str) -> None:
         self.controls: dict[str, Callable[..., Any]] = {
-            "start_profile": self.start,
-            "stop_profile": self.stop,
+            StartProfile.method: self.start,
+            StopProfile.method: self.stop,
         }
-        self._label = f"{stage}-replica{replica}-rank{rank}"
-        self._range: Any = None  # marks a step, while a profiler runs
-        self._torch_profiler: Any = None
-        self._folder = Path()
-        self._steps = 0
+        self._label = label
+        # Opens a named range in the trace. None while no profiler runs.
+        self._range: Callable[[str], AbstractContextManager[Any]] | None = None
 
-    def mark(self, requests: int) -> AbstractContextManager[Any]:
+    def annotate_step(self, batch_size: int) -> AbstractContextManager[Any]:
+        """Return a context that shows a step in the trace, if a profiler is running."""
         if self._range is None:
-            return _UNMARKED
-        self._steps += 1
-        marker: AbstractContextManager[Any] = self._range(
-            f"step {self._steps} (batch of {requests})"
-        )
-        return marker
+            return _NOT_PROFILING
+        return self._range(f"step {next(self._steps)} (batch of {batch_size})")
 
-    def start(self, profiler: str, folder: Path | None, settings: dict[str, Any]) -> None:
+    def start(self, profiler: str, folder: Path, settings: dict[str, Any]) -> None:
         import torch
 
         if self._range is not None:
-            raise InvalidRequest("a profile is running already")
+            raise InvalidRequest("a profile is running already; call stop_profile first")
+        self._steps, self._folder, self._torch_profiler = itertools.count(1), folder, None
         if profiler == "cuda":
             if not torch.cuda.is_available():
                 raise InvalidRequest("profiler: 'cuda' needs a GPU, and this stage sees none")
             torch.cuda.profiler.start()
             self._range = torch.cuda.nvtx.range
-        else:
-            assert folder is not None
-            own = torch.profiler.profile(**settings)  # of the CPU, and any accelerator
-            if not _TORCH_PROFILER.acquire(blocking=False):
-                raise InvalidRequest("another inline stage is using this process's profiler")
-            try:
-                own.start()
-            except BaseException:
-                _TORCH_PROFILER.release()
-                raise
-            self._torch_profiler, self._folder = own, folder
-            self._range = torch.profiler.record_function
-        self._steps = 0
+            return
+        self._torch_profiler = torch.profiler.profile(**settings)  # The CPU and any accelerator.
+        if not _TORCH_PROFILER.acquire(blocking=False):
+            raise InvalidRequest("another inline stage is using this process's profiler")
+        try:
+            self._torch_profiler.start()
+        except BaseException:
+            _TORCH_PROFILER.release()
+            raise
+        self._range = torch.profiler.record_function
 
     def stop(self) -> tuple[bool, Path | None]:
-        """Whether a profiler was running, and its trace's file if it writes one."""
+        """Return whether a profiler was running, and the trace file if it wrote one."""
         if self._range is None:
             return False, None
-        own, self._torch_profiler, self._range = self._torch_profiler, None, None
-        if own is None:
+        profiler, self._torch_profiler, self._range = self._torch_profiler, None, None
+        if profiler is None:
             import torch
 
             torch.cuda.profiler.stop()
             return True, None
         try:
-            own.stop()
+            profiler.stop()
             path = self._new_file()
-            own.export_chrome_trace(str(path))
+            profiler.export_chrome_trace(str(path))
         finally:
             _TORCH_PROFILER.release()
         return True, path

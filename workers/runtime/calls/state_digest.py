@@ -17,12 +17,13 @@ from ..engine import Engine
 
 _OPAQUE = (type, types.ModuleType, types.FunctionType, logging.Logger, Engine)
 _ARRAY_SAMPLES = 2**24
-_TENSOR_SAMPLES = 2**10  # few, as torch also counts a tensor's changes in place
+_TENSOR_SAMPLES = 2**10  # Few are needed, as torch also counts a tensor's changes in place.
 
 
 def state_digest(owner: Any) -> object:
-    """Covers the attributes of `owner` at any depth, its class's, and its module's variables.
-    Values that cannot be walked give a digest that equals no other."""
+    """Return a digest of `owner`'s attributes at any depth, and its class's and module's variables.
+
+    An object that cannot be walked gets a digest that equals no other."""
     if owner is None:
         return None
     module = sys.modules.get(type(owner).__module__)
@@ -31,22 +32,22 @@ def state_digest(owner: Any) -> object:
     try:
         walker = _Walker(types.SimpleNamespace(write=digest.update), protocol=5)
         walker.dump([_contents(owner), [pair for pair in shared if not pair[0].startswith("__")]])
-    except Exception:  # such as too deep a nesting, or a dict that a thread is changing
+    except Exception:  # Such as too deep a nesting, or a dict that a thread is changing.
         return object()
     return digest.digest()
 
 
 class _Walker(pickle.Pickler):
-    """pickle walks plain data quickly, and handles cycles. Its output is never loaded."""
+    """Walks an object graph with pickle, which is quick and handles cycles. Nothing is loaded."""
 
     def reducer_override(self, value: Any) -> Any:
-        if value is tuple:  # the stand-in for every other class
+        if value is tuple:  # `tuple` stands in for every other class, below.
             return NotImplemented
         return tuple, (id(value),), None if isinstance(value, _OPAQUE) else _contents(value)
 
 
 def _contents(value: Any) -> Any:
-    """As plain containers, of which only the parts that `value` holds need an identity."""
+    """Return what `value` holds as plain containers, which are compared without their identity."""
     torch = sys.modules.get("torch")
     if torch and isinstance(value, torch.Tensor):
         return _tensor_contents(value)
@@ -57,7 +58,7 @@ def _contents(value: Any) -> Any:
         return value.shape, zlib.crc32(sample if isinstance(sample, bytes) else sample.tobytes())
     if isinstance(value, np.random.Generator):
         return repr(value.bit_generator.state)
-    if isinstance(value, weakref.ref):  # as in the handle of a hook
+    if isinstance(value, weakref.ref):  # The handle of a torch hook holds one.
         return [value()]
     if type(value) is random.Random:
         return value.getstate()
@@ -71,6 +72,6 @@ def _tensor_contents(tensor: Any) -> Any:
     try:
         flat = tensor.detach().flatten()
         sample = flat[:: 1 + len(flat) // _TENSOR_SAMPLES].double().cpu().numpy().tobytes()
-    except (RuntimeError, TypeError):  # it is sparse, quantized or without data
+    except (RuntimeError, TypeError):  # The tensor is sparse, quantized or without data.
         sample = b""
     return version, str(tensor.device), str(tensor.dtype), sample

@@ -1,9 +1,10 @@
-"""Tells the device errors after which a process can do no more work from those of one request."""
+"""Recognises the device errors after which a process can do no more work."""
 
 import re
 import sys
 
-# CUDA's "sticky" errors. The words must open the message, where no request's text can be quoted.
+# CUDA's "sticky" errors. The match starts at the message's start, so a request's text that is
+# quoted later in it cannot end the replica.
 _STICKY = re.compile(
     r"(CUDA|HIP)( driver)? error: (device-side assert|an illegal (memory access|instruction)"
     r"|misaligned address|unspecified launch failure|the launch timed out|hardware stack error"
@@ -13,11 +14,11 @@ _STICKY = re.compile(
 
 
 class FatalDeviceError(BaseException):
-    """Ends the replica. It is no `Exception`, so that no handler of a request's errors takes it."""
+    """Ends the replica. As it is no `Exception`, no handler of a request's errors catches it."""
 
 
 def check_device(error: BaseException) -> None:
-    """Raises `FatalDeviceError` if every later call to the device would fail after `error`."""
+    """Raise `FatalDeviceError` if every later call to the device would fail after `error`."""
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():
         try:

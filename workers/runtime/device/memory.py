@@ -1,31 +1,25 @@
-"""This process's peak resident memory, and what to do when memory runs out."""
+"""Measures this process's memory, recognises running out of it, and frees what can be freed."""
 
 import ctypes
+import functools
 import gc
 import resource
 import sys
 import time
-from io import FileIO
+from pathlib import Path
 
 
-class PeakMemory:
-    """Read at most every 20 ms: a reading costs more than a no-op request."""
+def peak_memory_mb() -> float:
+    """Return this process's peak resident memory.
 
-    def __init__(self) -> None:
-        self._stale_at = 0.0
-        self._megabytes = 0.0
-
-    def megabytes(self) -> float:
-        if (now := time.monotonic()) >= self._stale_at:
-            self._stale_at = now + 0.02
-            self._megabytes = _peak_bytes() / 2**20
-        return self._megabytes
+    The value is read once in 20 ms, because a reading costs more than a no-op request."""
+    return _peak_bytes(time.monotonic() // 0.02) / 2**20
 
 
-def _peak_bytes() -> int:
-    if sys.platform == "linux":  # there, ru_maxrss starts from the parent's peak
-        with FileIO("/proc/self/status") as status:
-            _, found, rest = status.readall().partition(b"VmHWM:")
+@functools.lru_cache(maxsize=1)
+def _peak_bytes(_period: float) -> int:
+    if sys.platform == "linux":  # On Linux, ru_maxrss starts from the parent's peak.
+        _, found, rest = Path("/proc/self/status").read_bytes().partition(b"VmHWM:")
         if found:
             return int(rest.split()[0]) * 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -41,7 +35,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 
 def give_back() -> None:
-    """Frees what a failed step left in reference cycles and in the device's cache."""
+    """Free what a failed step left in reference cycles and in the device's cache."""
     gc.collect()
     trim_heap()
     if (torch := sys.modules.get("torch")) and torch.accelerator.is_available():
@@ -49,6 +43,6 @@ def give_back() -> None:
 
 
 def trim_heap() -> None:
-    """glibc keeps freed blocks, and those of one picture size seldom suit the next."""
+    """Return glibc's free blocks to the system. Those of one picture size seldom suit the next."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

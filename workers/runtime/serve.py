@@ -1,3 +1,0 @@
-from ..serve import serve_inline
-
-__all__ = ["serve_inline"]
