@@ -15,13 +15,13 @@ from .workers.runtime.scheduler import Limits, Need
 from .workers.text.output.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
-    from .workers.model.decoder import Context, Decoder, Reading
     from .workers.model.engine import LOADING, ModelEngine, weight_bytes
+    from .workers.model.packed.decoder import Context, Decoder, Reading
     from .workers.model.parking import Turns
 
 # These names load torch, so they are imported on first use. Use them only in an engine's file.
 _FOR_MODELS = {
-    "decoder": ("Context", "Decoder", "Reading"),
+    "packed.decoder": ("Context", "Decoder", "Reading"),
     "engine": ("LOADING", "ModelEngine", "weight_bytes"),
     "parking": ("Turns",),
 }

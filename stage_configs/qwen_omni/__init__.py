@@ -1,4 +1,7 @@
-"""Qwen2.5-Omni's three stage types: their options, parameters and outputs. No torch here."""
+"""Qwen2.5-Omni as three stage types, written against `omnistage.plugin` alone.
+
+This file has their options, parameters and outputs, and must not import torch. The engines are in
+`thinker.py`, `talker.py` and `token2wav.py`, in the order in which a request passes them."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -18,6 +21,8 @@ Penalty = Annotated[float, Meta(gt=0, le=100)]
 
 
 class ThinkerRequest(Struct, frozen=True):
+    """The thinker's inputs and parameters."""
+
     prompt: str | None = None
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1)] | None = None
     audio: Any = None
@@ -33,6 +38,8 @@ class ThinkerRequest(Struct, frozen=True):
 
 
 class TalkerRequest(Struct, frozen=True):
+    """The talker's inputs and parameters."""
+
     thoughts: Any = None
     max_tokens: Count = 4096
     temperature: Temperature = 0.9
@@ -43,6 +50,8 @@ class TalkerRequest(Struct, frozen=True):
 
 
 class Token2WavRequest(Struct, frozen=True):
+    """Token-to-wave's inputs and parameters."""
+
     codes: list[Annotated[int, Meta(ge=0)]] = []
     speaker: str = "Chelsie"
     random_state: bytes | None = None
@@ -53,10 +62,14 @@ class Token2WavRequest(Struct, frozen=True):
 
 
 class ThinkerOutput(TextOutput, frozen=True):
-    thoughts: list[dict[str, Any]] = []  # for the talker; see thinker.py
+    """The answer's text, and the hidden states that the talker speaks from."""
+
+    thoughts: list[dict[str, Any]] = []  # See thinker.py.
 
 
 class TalkerOutput(Struct, frozen=True):
+    """The speech codes, and what token-to-wave needs to voice them."""
+
     codes: list[int]
     finish_reason: Literal["stop", "length"]
     speaker: str
@@ -65,10 +78,14 @@ class TalkerOutput(Struct, frozen=True):
 
 
 class Token2WavOutput(Struct, frozen=True):
+    """The speech."""
+
     audio: Audio
 
 
-class PartOptions(ModelOptions, frozen=True, kw_only=True):
+class SubmodelOptions(ModelOptions, frozen=True, kw_only=True):
+    """The options that all three stages share. `request_type` lists a stage's arguments."""
+
     request_type: ClassVar[Any]
     required: ClassVar[frozenset[str]] = frozenset()
 
@@ -89,7 +106,9 @@ class PartOptions(ModelOptions, frozen=True, kw_only=True):
         self.parse(arguments)
 
 
-class ThinkerOptions(PartOptions, frozen=True, kw_only=True, tag="qwen_omni_thinker"):
+class ThinkerOptions(SubmodelOptions, frozen=True, kw_only=True, tag="qwen_omni_thinker"):
+    """The stage that reads the prompt and writes the answer."""
+
     engine: ClassVar = f"{__name__}.thinker:Thinker"
     request_type: ClassVar = ThinkerRequest
     output_type: ClassVar = ThinkerOutput
@@ -105,14 +124,16 @@ class ThinkerOptions(PartOptions, frozen=True, kw_only=True, tag="qwen_omni_thin
         return ThinkerOutput(usage=Usage(**fields.pop("usage")), **fields)
 
 
-class TalkerOptions(PartOptions, frozen=True, kw_only=True, tag="qwen_omni_talker"):
+class TalkerOptions(SubmodelOptions, frozen=True, kw_only=True, tag="qwen_omni_talker"):
+    """The stage that turns the thinker's thoughts into speech codes."""
+
     engine: ClassVar = f"{__name__}.talker:Talker"
     request_type: ClassVar = TalkerRequest
     required: ClassVar = frozenset({"thoughts"})
     output_type: ClassVar = TalkerOutput
     takes_streams: ClassVar = True
 
-    as_padded: bool = True  # false leaves out the start codes; see talker.py
+    as_padded: bool = True  # False leaves out the start codes. See talker.py.
 
     def resolved(self, folder: Path) -> Self:
         if "attn_implementation" in self.load_kwargs:
@@ -120,12 +141,14 @@ class TalkerOptions(PartOptions, frozen=True, kw_only=True, tag="qwen_omni_talke
         return super().resolved(folder)
 
 
-class Token2WavOptions(PartOptions, frozen=True, kw_only=True, tag="qwen_omni_token2wav"):
+class Token2WavOptions(SubmodelOptions, frozen=True, kw_only=True, tag="qwen_omni_token2wav"):
+    """The stage that turns speech codes into sound."""
+
     engine: ClassVar = f"{__name__}.token2wav:Token2Wav"
     request_type: ClassVar = Token2WavRequest
     required: ClassVar = frozenset({"codes"})
     output_type: ClassVar = Token2WavOutput
-    seeded: ClassVar = False  # its noise goes on from the talker's draws, as in `generate`
+    seeded: ClassVar = False  # Its noise continues the talker's draws, as in `generate`.
 
     def resolved(self, folder: Path) -> Self:
         if self.dtype not in (None, "float32"):

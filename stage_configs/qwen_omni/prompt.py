@@ -1,4 +1,4 @@
-"""From a request's text, sound and pictures to the thinker's inputs."""
+"""Turns a request's text, sound and pictures into the thinker's inputs."""
 
 from typing import Any
 
@@ -10,12 +10,12 @@ from omnistage.plugin import as_seen
 
 from . import ThinkerRequest
 
-_SHORTEST_S = 0.05  # less makes no token
-_MARKS = ("audio", "audio_bos", "image", "video", "vision_bos")
+_SHORTEST_S = 0.05  # A shorter clip makes no token.
+_PLACEHOLDERS = ("audio", "audio_bos", "image", "video", "vision_bos")
 
 
 class _Processor(Qwen2_5OmniProcessor):  # type: ignore[misc]
-    """Without the part for video, which cannot even be loaded without torchvision."""
+    """The stock processor without its video part, which cannot be loaded without torchvision."""
 
     # transformers reads a processor's parts from this signature, and pairs them up in order.
     def __init__(
@@ -28,11 +28,13 @@ class _Processor(Qwen2_5OmniProcessor):  # type: ignore[misc]
         super().__init__(image_processor, feature_extractor, tokenizer, chat_template=chat_template)
 
 
-class Prompter:
-    def __init__(self, model: str, where: dict[str, Any], system: str | None, limit: int) -> None:
-        self._processor = _Processor.from_pretrained(model, **where)
+class PromptEncoder:
+    """Checks a request's messages, and encodes them in fewer than `limit` tokens."""
+
+    def __init__(self, model: str, hub: dict[str, Any], system: str | None, limit: int) -> None:
+        self._processor = _Processor.from_pretrained(model, **hub)
         self.tokenizer = self._processor.tokenizer
-        self._marks = [getattr(self._processor, f"{name}_token") for name in _MARKS]
+        self._placeholders = [getattr(self._processor, f"{name}_token") for name in _PLACEHOLDERS]
         self._system = system
         self._limit = limit
         self._max_characters = limit * max(map(len, self.tokenizer.get_vocab()))
@@ -50,7 +52,7 @@ class Prompter:
             inputs = processor(
                 text=text, audio=clips or None, images=images or None, return_tensors="pt"
             )
-        except ValueError as refusal:  # such as of a picture that is a thin line
+        except ValueError as refusal:  # For example, a picture is too narrow.
             raise InvalidRequest(str(refusal)) from None
         if (length := inputs.input_ids.shape[1]) >= self._limit:
             raise InvalidRequest(f"the prompt has {length} tokens, and {limit}")
@@ -81,8 +83,8 @@ class Prompter:
     def _part(self, part: Any) -> dict[str, Any]:
         match part:
             case str(text) | {"type": "text", "text": str(text)}:
-                for mark in self._marks:
-                    if mark in text:  # the model would look for a clip or a picture there
+                for mark in self._placeholders:
+                    if mark in text:  # The model would expect a clip or a picture there.
                         raise InvalidRequest(f"the text has {mark}, which marks sound or pictures")
                 return {"type": "text", "text": text}
             case {"type": "image", "image": Image.Image() as image}:
@@ -100,7 +102,7 @@ class Prompter:
 
     def _samples(self, clip: Audio) -> Any:
         extractor = self._processor.feature_extractor
-        if not _SHORTEST_S <= clip.seconds <= extractor.chunk_length:  # it would cut a longer one
+        if not _SHORTEST_S <= clip.seconds <= extractor.chunk_length:  # Longer clips get cut.
             raise InvalidRequest(
                 f"audio: a clip has {clip.seconds:.2f} s, and the model hears "
                 f"{_SHORTEST_S} to {extractor.chunk_length} s"

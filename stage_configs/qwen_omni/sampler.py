@@ -1,4 +1,4 @@
-"""Picks a request's tokens as `generate` does, but with a generator of the request's own."""
+"""Samples a request's tokens exactly as `generate` does, but from the request's own generator."""
 
 from collections.abc import Sequence
 
@@ -18,6 +18,8 @@ from . import TalkerRequest, ThinkerRequest
 
 
 class Sampler:
+    """Picks tokens, and keeps them in `tokens`. `settled` holds the parameters in effect."""
+
     def __init__(
         self, request: ThinkerRequest | TalkerRequest, prompt: list[int], banned: Sequence[int] = ()
     ) -> None:
@@ -30,11 +32,11 @@ class Sampler:
         self.settled |= {"repetition_penalty": penalty, "seed": request.seed}
         self.settled["max_tokens"] = request.max_tokens
         self.generator = torch.Generator().manual_seed(request.seed)
-        self.tokens: list[int] = []  # that it has picked
+        self.tokens: list[int] = []
         self._seen = set(prompt)
-        self._penalty = RepetitionPenaltyLogitsProcessor(penalty) if penalty != 1 else None
         self._greedy = not temperature
-        self._filters = [SuppressTokensLogitsProcessor(banned)] if banned else []
+        self._filters = [RepetitionPenaltyLogitsProcessor(penalty)] if penalty != 1 else []
+        self._filters += [SuppressTokensLogitsProcessor(banned)] if banned else []
         if not self._greedy:
             self._filters.append(TemperatureLogitsWarper(temperature))
             self._filters += [TopKLogitsWarper(top_k)] if top_k else []
@@ -42,11 +44,9 @@ class Sampler:
 
     def pick(self, logits: Tensor) -> int:
         require_finite(logits, "the logits")
-        scores = logits[None]
-        if self._penalty:
-            scores = self._penalty(torch.tensor([list(self._seen)]), scores)
+        seen, scores = torch.tensor([list(self._seen)]), logits[None]
         for apply in self._filters:
-            scores = apply(None, scores)
+            scores = apply(seen, scores)
         if self._greedy:
             token = int(scores.argmax())
         else:

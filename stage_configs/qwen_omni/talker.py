@@ -12,29 +12,35 @@ from omnistage import InvalidRequest
 from omnistage.plugin import Context, Decoder, Inlet, Job, Limits
 
 from . import TalkerOptions, TalkerRequest
-from .part import Part
+from .engine import SubmodelEngine
 from .sampler import Sampler
 
 _NOT_THOUGHTS = "thoughts: expected those of a thinker of the same model"
 
 
 class _Model(Qwen2_5OmniTalkerForConditionalGeneration):  # type: ignore[misc]
+    """The stock talker, loaded from a checkpoint that holds the other submodels too."""
+
     _keys_to_ignore_on_load_unexpected = [r"^thinker\.", r"^token2wav\."]
 
 
 @dataclass
-class Talking:
+class TalkerState:
+    """One request in the talker."""
+
     request: TalkerRequest
     sampler: Sampler
-    thoughts: deque[Tensor] = field(default_factory=deque)  # one a token, and not yet read
+    thoughts: deque[Tensor] = field(default_factory=deque)  # The unread ones, one for each token.
     speaker: str = ""
     positions: Tensor | None = None
     context: Context | None = None
 
 
-class Talker(Part[Talking]):
+class Talker(SubmodelEngine[TalkerState]):
+    """Decodes in shared steps. A request pauses whenever it has caught up with the thinker."""
+
     def __init__(self, options: TalkerOptions, threads: int) -> None:
-        super().__init__(options, threads, "packed")
+        super().__init__(options, threads)
         model = self.load(_Model, "talker")
         self._decoder = Decoder(model.model, model.codec_head)
         self._as_padded = options.as_padded
@@ -42,62 +48,62 @@ class Talker(Part[Talking]):
         self._ends = (model.codec_pad_token, model.codec_eos_token)
         self.limits = Limits(options.max_batch_size, Decoder.rows_per_step)
 
-    def open(self, job: Job[Talking]) -> None:
+    def open(self, job: Job[TalkerState]) -> None:
         request, model = self.options.parse(job.params | job.inputs), self.model
         sampler = Sampler(request, [model.codec_mask_token, *self._start], [model.codec_bos_token])
-        job.state, job.settled_params = Talking(request, sampler), sampler.settled
+        job.state, job.settled_params = TalkerState(request, sampler), sampler.settled
         if not isinstance(request.thoughts, Inlet):
-            self._take(job.state, request.thoughts)
+            self._receive(job.state, request.thoughts)
         self._prepare(job)
 
-    def on_input(self, job: Job[Talking]) -> None:
+    def on_input(self, job: Job[TalkerState]) -> None:
         self._prepare(job)
 
-    def step(self, jobs: list[Job[Talking]]) -> None:
+    def step(self, jobs: list[Job[TalkerState]]) -> None:
         readings = self._decoder.step([job.state.context for job in jobs if job.state.context])
         for job, reading in zip(jobs, readings, strict=True):
             try:
                 if reading.logits is not None:
-                    self._write(job, job.state.sampler.pick(reading.logits))
+                    self._add_code(job, job.state.sampler.pick(reading.logits))
                 if job.output is None:
                     self._prepare(job)
             except Exception as error:
                 job.error = error
 
-    def _take(self, state: Talking, pieces: Any) -> None:
-        for piece in pieces if isinstance(pieces, list) else [None]:
-            match piece:
+    def _receive(self, state: TalkerState, chunks: Any) -> None:
+        for chunk in chunks if isinstance(chunks, list) else [None]:
+            match chunk:
                 case {"speaker": str(speaker), "positions": Tensor() as positions}:
                     state.speaker, state.positions = speaker, positions.clone()
-            states = piece.get("states") if isinstance(piece, dict) else None
+            states = chunk.get("states") if isinstance(chunk, dict) else None
             width = self.model.config.embedding_size
             if not isinstance(states, Tensor) or states.shape[1:] != (width,):
                 raise InvalidRequest(_NOT_THOUGHTS)
-            # A copy, so that the shared memory goes back.
+            # Copy the states, so that their shared memory is released.
             state.thoughts += states.to(self.model.device, self.model.dtype, copy=True)
 
-    def _prepare(self, job: Job[Talking]) -> None:
-        """Gives the decoder its next input, or waits for the thinker."""
+    def _prepare(self, job: Job[TalkerState]) -> None:
+        """Give the decoder its next input, or make the job wait for the thinker."""
         state, ended = job.state, True
         if isinstance(inlet := state.request.thoughts, Inlet):
-            self._take(state, inlet.take())
+            self._receive(state, inlet.take())
             ended = inlet.ended
         thoughts, context = state.thoughts, state.context
         if context is None:
-            # The prompt's, the speaker's mark and the answer's first go in together.
+            # The first input has the prompt's thoughts, the speaker's token and the answer's first.
             count = 2 + (0 if state.positions is None else state.positions.shape[-1])
             if state.positions is not None and len(thoughts) > count:
                 first = torch.stack([thoughts.popleft() for _ in range(count)])
-                context = state.context = self._begin(first, state.positions)
+                context = state.context = self._first_context(first, state.positions)
             elif ended:
                 raise InvalidRequest(_NOT_THOUGHTS)
         elif not context.rows and (len(thoughts) > 1 or ended):
-            # The last of all is padding, which it reads for as long as it goes on speaking.
+            # The last thought is padding, which the talker reads for as long as it keeps speaking.
             thought = thoughts.popleft() if len(thoughts) > 1 else thoughts[0].clone()
             context.unread = self._input(thought[None], state.sampler.tokens[-1:])
         job.need = context.need if context and context.rows else None
 
-    def _begin(self, thoughts: Tensor, positions: Tensor) -> Context:
+    def _first_context(self, thoughts: Tensor, positions: Tensor) -> Context:
         # The stock talker uses its start codes and the pictures' positions only if it is given an
         # attention mask, and 5.27's `generate` drops the mask of a prompt that has no padding.
         if self._as_padded:
@@ -105,13 +111,13 @@ class Talker(Part[Talking]):
         return Context(self.model.thinker_to_talker_proj(thoughts), torch.arange(len(thoughts)))
 
     def _input(self, thoughts: Tensor, codes: list[int]) -> Tensor:
-        """Adds the codes to the last of the thoughts, in place."""
+        """Add the codes' embeddings to the last thoughts, in place, and project them all."""
         embed = self.model.get_input_embeddings()
         thoughts[-len(codes) :] += embed(torch.tensor(codes, device=thoughts.device))
         projected: Tensor = self.model.thinker_to_talker_proj(thoughts)
         return projected
 
-    def _write(self, job: Job[Talking], code: int) -> None:
+    def _add_code(self, job: Job[TalkerState], code: int) -> None:
         state, codes = job.state, job.state.sampler.tokens
         stopped = code in self._ends
         if not stopped and len(codes) < state.request.max_tokens:

@@ -1,8 +1,8 @@
-"""The thinker writes the answer, and hands the talker its thoughts.
+"""The thinker writes the answer, and sends its thoughts to the talker.
 
-A thought is a token's embedding plus its last hidden state. They go as pieces of
-`{"states": tokens x width}`: the prompt's and the speaker's start mark, then the answer's one at a
-time, then the marks for end and padding. The first piece also has `speaker` and `positions`."""
+A thought is a token's embedding plus its last hidden state. Thoughts travel in chunks of the form
+`{"states": [tokens, width]}`: first the prompt's and the speaker's start token, then the answer's
+one at a time, then the end and padding tokens. The first one also has `speaker` and `positions`."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,44 +15,47 @@ from omnistage import Chunk, TextDelta
 from omnistage.plugin import Context, Decoder, Detokenizer, Job, Limits, Need, Reading
 
 from . import ThinkerOptions, ThinkerRequest
-from .part import Part
-from .prompt import Prompter
+from .engine import SubmodelEngine
+from .prompt import PromptEncoder
 from .sampler import Sampler
 
 
 @dataclass
-class Thinking:
+class ThinkerState:
+    """One request in the thinker."""
+
     request: ThinkerRequest
-    inputs: Any  # the processor's, until they are embedded
+    inputs: Any  # The processor's output. None once the prompt is embedded.
     prompt: Tensor
     positions: Tensor
-    max_tokens: int
     sampler: Sampler
     detokenizer: Detokenizer
     context: Context = field(init=False)
     text: str = ""
-    unsent: list[Tensor] = field(default_factory=list)  # thoughts
+    unsent: list[Tensor] = field(default_factory=list)  # Thoughts that the talker has yet to get.
 
 
-class Thinker(Part[Thinking]):
+class Thinker(SubmodelEngine[ThinkerState]):
+    """Runs a request's encoders in a step of their own, then decodes in shared steps."""
+
     def __init__(self, options: ThinkerOptions, threads: int) -> None:
-        super().__init__(options, threads, "packed")
+        super().__init__(options, threads)
         config = self.config.thinker_config
         self._length = config.text_config.max_position_embeddings
-        self._prompter = Prompter(options.model, self.hub_kwargs, options.system, self._length)
-        added = self._prompter.tokenizer.added_tokens_decoder
+        self._encoder = PromptEncoder(options.model, self.hub_kwargs, options.system, self._length)
+        added = self._encoder.tokenizer.added_tokens_decoder
         self._special = {id for id, token in added.items() if token.special}
-        # As inside the whole model: the checkpoint's generation config names no end token.
+        # The checkpoint's generation config has no EOS token, so derive it as the whole model does.
         eos = GenerationConfig.from_model_config(config).eos_token_id
         self._eos = eos if isinstance(eos, list) else [eos]
         model = self.load(Qwen2_5OmniThinkerForConditionalGeneration, "thinker")
         self._decoder = Decoder(model.model.language_model, model.lm_head)
         self.limits = Limits(options.max_batch_size, Decoder.rows_per_step)
 
-    def open(self, job: Job[Thinking]) -> None:
+    def open(self, job: Job[ThinkerState]) -> None:
         request = self.options.parse(job.params | job.inputs)
         self.speaker(request.speaker)
-        inputs = self._prompter.encode(request)
+        inputs = self._encoder.encode(request)
         heard = inputs.get("feature_attention_mask")
         positions, _ = self.model.get_rope_index(
             inputs.input_ids,
@@ -61,42 +64,41 @@ class Thinker(Part[Thinking]):
             audio_seqlens=None if heard is None else heard.sum(1),
         )
         prompt = inputs.input_ids[0]
-        job.state = Thinking(
+        sampler = Sampler(request, prompt.tolist())
+        job.state = ThinkerState(
             request,
             inputs,
-            prompt,
-            positions[:, 0],
-            min(request.max_tokens, self._length - len(prompt)),
-            sampler := Sampler(request, prompt.tolist()),
-            Detokenizer(self._prompter.tokenizer),
+            positions=positions[:, 0],
+            prompt=prompt,
+            sampler=sampler,
+            detokenizer=Detokenizer(self._encoder.tokenizer),
         )
         job.settled_params = sampler.settled | {"speaker": request.speaker}
         job.need = Need(minor=True)
 
-    def step(self, jobs: list[Job[Thinking]]) -> None:
-        if (first := jobs[0].state).inputs is not None:  # it steps alone
-            first.context = Context(self._perceive(first.inputs), first.positions)
+    def step(self, jobs: list[Job[ThinkerState]]) -> None:
+        if (first := jobs[0].state).inputs is not None:  # The encoders' step is never shared.
+            first.context = Context(self._embed_prompt(first.inputs), first.positions)
             first.inputs, jobs[0].need = None, first.context.need
             return
         readings = self._decoder.step([job.state.context for job in jobs])
         for job, reading in zip(jobs, readings, strict=True):
             try:
                 if job.submit.followed:
-                    self._note(job.state, reading)
+                    self._keep_thoughts(job.state, reading)
                 if reading.logits is not None:
-                    self._write(job, job.state.sampler.pick(reading.logits))
+                    self._add_token(job, job.state.sampler.pick(reading.logits))
                 job.need = job.state.context.need
             except Exception as error:
                 job.error = error
 
     def _embed(self, tokens: Any) -> Tensor:
-        embeds: Tensor = self.model.get_input_embeddings()(
-            torch.as_tensor(tokens, device=self.model.device)
-        )
+        ids = torch.as_tensor(tokens, device=self.model.device)
+        embeds: Tensor = self.model.get_input_embeddings()(ids)
         return embeds
 
-    def _perceive(self, inputs: Any) -> Tensor:
-        """The prompt's embeddings, with the encoders' outputs in place of their marks."""
+    def _embed_prompt(self, inputs: Any) -> Tensor:
+        """Return the prompt's embeddings, with the encoders' outputs for their placeholders."""
         model, inputs = self.model, inputs.to(self.model.device)
         prompt = inputs.input_ids[0]
         embeds = self._embed(prompt)
@@ -109,9 +111,9 @@ class Thinker(Part[Thinking]):
             embeds[prompt == model.config.image_token_id] = torch.cat(seen.pooler_output).to(embeds)
         return embeds
 
-    def _note(self, state: Thinking, reading: Reading) -> None:
+    def _keep_thoughts(self, state: ThinkerState, reading: Reading) -> None:
         embeds, end = reading.embeds, state.context.length
-        if not state.sampler.tokens:  # of sound and pictures, the talker gets hidden states alone
+        if not state.sampler.tokens:  # For sound and pictures, a thought is only the hidden state.
             tokens, config = state.prompt[end - len(embeds) : end], self.model.config
             media = (tokens == config.audio_token_id) | (tokens == config.image_token_id)
             embeds = embeds.masked_fill(media[:, None].to(embeds.device), 0)
@@ -119,9 +121,10 @@ class Thinker(Part[Thinking]):
         if end == len(state.prompt):
             state.unsent.append(self._embed([self.speaker(state.request.speaker)["bos_token"]]))
 
-    def _write(self, job: Job[Thinking], token: int) -> None:
+    def _add_token(self, job: Job[ThinkerState], token: int) -> None:
         state, tokens = job.state, job.state.sampler.tokens
-        last = token in self._eos or len(tokens) == state.max_tokens
+        room = self._length - len(state.prompt)
+        last = token in self._eos or len(tokens) == min(state.request.max_tokens, room)
         delta = "" if token in self._special else state.detokenizer.add(token)
         delta += state.detokenizer.finish() if last else ""
         state.text += delta
@@ -132,11 +135,11 @@ class Thinker(Part[Thinking]):
             marks = [talker.tts_text_end_token_id, talker.tts_text_pad_token_id]
             state.unsent.append(self._embed(marks))
         if state.unsent and job.outlet and job.submit.piped:
-            job.outlet.emit(Chunk(_piece(state, first=len(tokens) == 1)))
+            job.outlet.emit(Chunk(_take_chunk(state, first=len(tokens) == 1)))
         if not last:
             state.context.unread = self._embed([token])
             return
-        if token not in self._eos and state.max_tokens < state.request.max_tokens:
+        if token not in self._eos and room < state.request.max_tokens:
             job.warnings.append(f"the text was cut at the model's limit of {self._length} tokens")
         read, written = len(state.prompt), len(tokens)
         usage = {"prompt_tokens": read, "completion_tokens": written, "cached_tokens": 0}
@@ -146,11 +149,11 @@ class Thinker(Part[Thinking]):
             "finish_reason": "stop" if token in self._eos else "length",
             "usage": usage | {"total_tokens": read + written},
             "seed": state.request.seed,
-            "thoughts": [_piece(state, first=True)] if state.unsent else [],
+            "thoughts": [_take_chunk(state, first=True)] if state.unsent else [],
         }
 
 
-def _piece(state: Thinking, first: bool) -> dict[str, Any]:
+def _take_chunk(state: ThinkerState, first: bool) -> dict[str, Any]:
     states, state.unsent = torch.cat(state.unsent), []
     heading = {"speaker": state.request.speaker, "positions": state.positions} if first else {}
     return {"states": states, **heading}

@@ -1,4 +1,4 @@
-"""Token-to-wave turns speech codes into sound: its stock forward, one inner forward a step."""
+"""Token-to-wave turns speech codes into sound. Its stock forward pauses at each inner forward."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -10,29 +10,37 @@ from omnistage import Audio, InvalidRequest, Progress
 from omnistage.plugin import Job, Limits, Need, Turns, require_finite
 
 from . import Token2WavOptions, Token2WavRequest
-from .part import Part
+from .engine import SubmodelEngine
 
-SAMPLE_RATE = 24_000  # the checkpoint does not state it
+SAMPLE_RATE = 24_000  # The checkpoint does not state it.
 
 
 class _Model(Qwen2_5OmniToken2WavModel):  # type: ignore[misc]
+    """The stock model, loaded from a checkpoint that holds the other submodels too."""
+
     _keys_to_ignore_on_load_unexpected = [r"^thinker\.", r"^talker\."]
 
 
 @dataclass
-class Voicing:
+class Token2WavState:
+    """One request in token-to-wave."""
+
     turns: Turns
-    total: int  # forwards
+    total: int  # The number of inner forwards.
 
 
-class Token2Wav(Part[Voicing]):
+class Token2Wav(SubmodelEngine[Token2WavState]):
+    """Interleaves requests, one forward of the denoiser or the vocoder in each step."""
+
+    mode = "interleaved"
+
     def __init__(self, options: Token2WavOptions, threads: int) -> None:
-        super().__init__(options, threads, "interleaved")
+        super().__init__(options, threads)
         model = self.load(_Model, "token2wav", key_mapping={r"^token2wav\.": ""})
         Turns.pause_before(model.code2wav_dit_model, model.code2wav_bigvgan_model)
         self.limits = Limits(options.max_batch_size)
 
-    def open(self, job: Job[Voicing]) -> None:
+    def open(self, job: Job[Token2WavState]) -> None:
         request = self.options.parse(job.params | job.inputs)
         speaker, config = self.speaker(request.speaker), self.model.config.dit_config
         if (highest := max(request.codes, default=0)) > config.num_embeds:
@@ -48,13 +56,13 @@ class Token2Wav(Part[Voicing]):
             reference_mel=speaker["ref_mel"].to(self.device).float().expand(1, -1, -1),
             **job.settled_params,
         )
-        # A talker may end at once, and the model cannot run on nothing.
-        turns = Turns(call if request.codes else _silence, _generator(request), self.device)
-        # Its solver takes four forwards between two time points, and the vocoder one.
-        job.state = Voicing(turns, 4 * (request.num_steps - 1) + 1)
+        silence = partial(torch.zeros, 0)  # A talker may end at once, and the model needs a code.
+        turns = Turns(call if request.codes else silence, _generator(request), self.device)
+        # The solver takes four forwards between two time points, and the vocoder takes one.
+        job.state = Token2WavState(turns, 4 * (request.num_steps - 1) + 1)
         job.need = Need(steps_left=job.state.total)
 
-    def step(self, jobs: list[Job[Voicing]]) -> None:
+    def step(self, jobs: list[Job[Token2WavState]]) -> None:
         (job,) = jobs
         turns, total = job.state.turns, job.state.total
         if turns.advance():
@@ -64,15 +72,12 @@ class Token2Wav(Part[Voicing]):
             job.outlet.emit(Progress(turns.forwards, total))
         job.need = Need(steps_left=total - turns.forwards)
 
-    def close(self, job: Job[Voicing]) -> None:
+    def close(self, job: Job[Token2WavState]) -> None:
         job.state.turns.cancel()
 
 
-def _silence() -> torch.Tensor:
-    return torch.zeros(0)
-
-
 def _generator(request: Token2WavRequest) -> torch.Generator:
+    """Return a generator from the request's seed, or else from the talker's last state."""
     if request.seed is not None:
         return torch.Generator().manual_seed(request.seed)
     if request.random_state is None:

@@ -1,3 +1,5 @@
+"""Qwen2.5-Omni's three stages, with tiny random weights, against the whole model's `generate`."""
+
 import json
 import os
 import shutil
@@ -190,7 +192,7 @@ def test_messages_carry_earlier_turns_and_their_own_pictures(omni, stock):
     stock.check(result, {"prompt": "See", "images": [TALL], "history": history}, 4)
 
 
-def test_requests_in_flight_together_share_forwards_and_equal_their_runs_alone(omni, stock):
+def test_requests_that_overlap_share_forwards_and_equal_their_runs_alone(omni, stock):
     longer = params(thinker={"max_tokens": 30}, talker={"max_tokens": 40})
     requests = [Request(inputs, seed, longer) for seed, inputs in enumerate(REQUESTS.values())]
     results = together(omni, requests)
@@ -205,8 +207,8 @@ def test_a_plain_edge_gives_the_same_and_shows_the_thoughts(folder, stock):
     with SyncOrchestrator(plain) as omni:
         result = omni.generate(request := REQUESTS["all"], seed=6, params=SHORT)
     stock.check(result, request, 6)
-    (piece,) = result["thinker"].thoughts
-    assert piece["states"].shape == (result["thinker"].usage.total_tokens + 2, 48)
+    (chunk,) = result["thinker"].thoughts
+    assert chunk["states"].shape == (result["thinker"].usage.total_tokens + 2, 48)
 
 
 def test_without_start_codes_it_equals_generate_on_an_unpadded_prompt(omni, folder, stock):

@@ -3,8 +3,7 @@
 import torch
 import transformers as hf
 
-from tests.support import SMOL
-from tests.support.text import SHAPE
+from tests.support.text import SHAPE, SMALL_VOCAB, tokenizer_folder
 
 IDS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
 
@@ -36,7 +35,8 @@ def template(placeholder):
 
 
 def tokenizer_with(**special):
-    tokenizer = hf.AutoTokenizer.from_pretrained(SMOL, extra_special_tokens=special)
+    folder = tokenizer_folder(SMALL_VOCAB)
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder, extra_special_tokens=special)
     return tokenizer, SHAPE | IDS | {"vocab_size": len(tokenizer) + 8}
 
 

@@ -1,6 +1,7 @@
 """Tiny random causal models with a real tokenizer, their stock outputs, and a stage, `w`."""
 
 import functools
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -42,28 +43,40 @@ TINY = {  # architecture: its settings, and the mode that it should get
 }
 
 
+FULL_VOCAB = 49152
+SMALL_VOCAB = 4096  # loads and samples ten times as fast, but splits more words
 _SAVED = tempfile.TemporaryDirectory()  # removed when the session ends
 _TOKENIZERS = {}
 
 
 def load_tokenizer(name):
     """Load each distinct tokenizer once per session. Callers must not modify the result."""
-    files = [*sorted(Path(name).glob("tokenizer*")), *Path(name).glob("chat_template*")]
-    key = tuple(file.read_bytes() for file in files) or name
+    key = name
+    if files := [*sorted(Path(name).glob("tokenizer*")), *Path(name).glob("chat_template*")]:
+        kind = json.loads(Path(name, "config.json").read_text())["model_type"]  # picks the class
+        key = kind, *(file.read_bytes() for file in files)
     if key not in _TOKENIZERS:
         _TOKENIZERS[key] = AutoTokenizer.from_pretrained(name)
     return _TOKENIZERS[key]
 
 
 @functools.cache
-def _saved_tokenizer():
-    load_tokenizer(SMOL).save_pretrained(_SAVED.name)
-    return _SAVED.name
+def tokenizer_folder(vocab_size):
+    """Return a folder with SmolLM2's tokenizer, cut down to its first `vocab_size` tokens."""
+    folder = Path(_SAVED.name, str(vocab_size))
+    load_tokenizer(SMOL).save_pretrained(folder)
+    if vocab_size < FULL_VOCAB:
+        whole = json.loads((folder / "tokenizer.json").read_text())
+        bpe = whole["model"]
+        bpe["vocab"] = {token: id for token, id in bpe["vocab"].items() if id < vocab_size}
+        bpe["merges"] = [pair for pair in bpe["merges"] if "".join(pair) in bpe["vocab"]]
+        (folder / "tokenizer.json").write_text(json.dumps(whole))
+    return folder
 
 
-def save_tiny(name, folder, edit=None):
+def save_tiny(name, folder, edit=None, vocab_size=FULL_VOCAB):
     """Save the `TINY` model `name` with SmolLM2's tokenizer. `edit` may change the model first."""
-    ids = {"vocab_size": 49152, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
+    ids = {"vocab_size": vocab_size, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
     config = getattr(transformers, f"{name}Config")(
         **TINY[name][0], **ids, tie_word_embeddings=False
     )
@@ -74,7 +87,7 @@ def save_tiny(name, folder, edit=None):
     if edit:
         edit(model)
     model.save_pretrained(folder)
-    for file in Path(_saved_tokenizer()).iterdir():
+    for file in tokenizer_folder(vocab_size).iterdir():
         shutil.copy(file, folder)
     return str(folder)
 

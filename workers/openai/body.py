@@ -1,4 +1,4 @@
-"""From a request's inputs and parameters to the body of its call."""
+"""Builds the JSON body of a call from a request's inputs and parameters."""
 
 import base64
 import hashlib
@@ -9,18 +9,17 @@ from typing import Any
 from PIL import Image
 
 from ...stages.types.openai import OpenAIOptions, OpenAIRequest
-from ...stages.types.text import DEFAULT_MAX_TOKENS, TextRequest
-from ...transport.errors import InvalidRequest
-from ..text.input.content import Messages, completed, text_in, without_images
+from ...stages.types.text import DEFAULT_MAX_TOKENS
+from ..text.input.messages import as_raw_prompt, build_messages
 
-AS_THEY_ARE = (
-    "temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias", "stop", "seed",
-)  # fmt: skip
+# These parameters of a request go to the server unchanged.
+_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias")
+_FORWARDED = (*_SAMPLING, "stop", "seed")
 
 
 def parameters(request: OpenAIRequest) -> dict[str, Any]:
-    """Without those that a null in `extra_body` leaves out."""
-    given = {name: value for name in AS_THEY_ARE if (value := getattr(request, name)) is not None}
+    """Return the parameters to send, except those that `extra_body` sets to null."""
+    given = {name: value for name in _FORWARDED if (value := getattr(request, name)) is not None}
     given["max_tokens"] = request.max_tokens or DEFAULT_MAX_TOKENS
     return {name: value for name, value in given.items() if name not in (request.extra_body or ())}
 
@@ -36,11 +35,16 @@ def with_salt(fields: dict[str, Any], request: OpenAIRequest, salt: str | None) 
 def body(
     options: OpenAIOptions, model: str, request: OpenAIRequest, arguments: Mapping[str, Any]
 ) -> dict[str, Any]:
+    """Return the body's fields. `arguments` fill the stage's template."""
     fields = parameters(request)
     fields |= {"model": model, "stream": True, "stream_options": {"include_usage": True}}
-    messages = _messages(options, request, arguments)
+    messages, images = build_messages(request, options, arguments)
+    pictures = map(_as_part, images)
+    for message in messages:
+        if isinstance(parts := message["content"], list):
+            parts[:] = [next(pictures) if part["type"] == "image" else part for part in parts]
     if request.raw:
-        fields["prompt"] = "\n\n".join(message["content"] for message in messages)
+        fields["prompt"] = as_raw_prompt(messages)
     else:
         fields["messages"] = messages
     if request.json_schema is not None:
@@ -48,23 +52,6 @@ def body(
         fields["response_format"] = {"type": "json_schema", "json_schema": schema}
     fields |= request.extra_body or {}
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def _messages(
-    options: OpenAIOptions, request: OpenAIRequest, arguments: Mapping[str, Any]
-) -> Messages:
-    absent = request.messages is None and request.prompt is None
-    if absent and "prompt" in options.template_fields:
-        raise InvalidRequest("missing 'prompt' or 'messages'")
-    rest = {name: getattr(request, name) for name in ("image", "images", "history")}
-    messages, images = without_images(TextRequest(request.prompt, request.messages, **rest))
-    fields = {**arguments, "prompt": text_in(messages[-1]["content"])}
-    messages = completed(messages, options.template, fields, options.system)
-    pictures = map(_as_part, images)
-    for message in messages:
-        if isinstance(parts := message["content"], list):
-            parts[:] = [next(pictures) if part["type"] == "image" else part for part in parts]
-    return messages
 
 
 def _as_part(image: Image.Image) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A request is one streamed call to the server, tried again after an outage."""
+"""The openai engine. Each request is one streamed call, which is retried after an outage."""
 
 import asyncio
 import logging
@@ -14,9 +14,9 @@ from ...stages.types.openai import OpenAIOptions, OpenAIRequest
 from ...transport.errors import ConfigError, InvalidRequest, OmniError, StageError, listed
 from ...transport.messages import Ready, TextDelta
 from ..function.coroutines import AsyncEngine
+from ..model.reasoning import opens_reasoning
 from ..runtime.engine import Job
 from ..runtime.scheduler import Limits
-from ..text.output.answer import THINK
 from .body import body, parameters, with_salt
 from .reply import Reply
 from .server import Outage, Server, Unauthorized, backoff
@@ -24,46 +24,12 @@ from .server import Outage, Server, Unauthorized, backoff
 log = logging.getLogger(__name__)
 MAX_RETRY_AFTER_S = 60
 START_PAUSE_S = 0.25
-FINISH_REASONS = {"length": "length"} | dict.fromkeys(
-    ("stop", "eos", "eos_token", "stop_sequence"), "stop"
-)
-
-
-class Transcript:
-    """One try's text. What earlier tries have streamed stands, so it has to start with that."""
-
-    def __init__(self, streamed: str) -> None:
-        self._streamed = streamed
-        self._pieces: list[str] = []
-        self._length = 0
-
-    @property
-    def text(self) -> str:
-        return "".join(self._pieces)
-
-    @property
-    def streamed(self) -> str:
-        return max(self._streamed, self.text, key=len)
-
-    def add(self, piece: str) -> str:
-        """Returns what is new of it."""
-        known = self._streamed[self._length : self._length + len(piece)]
-        if not piece.startswith(known):
-            raise _contradiction()
-        self._pieces.append(piece)
-        self._length += len(piece)
-        return piece[len(known) :]
-
-    def check_complete(self) -> None:
-        if self._length < len(self._streamed):
-            raise _contradiction()
-
-
-def _contradiction() -> StageError:
-    return StageError("the stream broke off, and the next try contradicted what had been streamed")
+STOP_REASONS = ("stop", "eos", "eos_token", "stop_sequence")  # Servers differ in their word.
 
 
 class OpenAIEngine(AsyncEngine[OpenAIRequest]):
+    """Runs each request as a coroutine. The server does the batching."""
+
     def __init__(self, options: OpenAIOptions, threads: int) -> None:
         super().__init__()
         self._options = options
@@ -79,6 +45,7 @@ class OpenAIEngine(AsyncEngine[OpenAIRequest]):
         self.ready = Ready(options.signature(), "remote", where, schemas=schemas)
 
     async def _find_model(self) -> str:
+        """Wait for the server, and return the name of the model to call."""
         url, model = self._options.base_url, self._options.model
         try:
             served = await self._wait_for_models()
@@ -91,12 +58,12 @@ class OpenAIEngine(AsyncEngine[OpenAIRequest]):
             problem = f"{url} did not list its models: {error}"
             if model is None:
                 raise ConfigError(f"base_url: {problem}; check it, or name a `model`") from None
-            log.warning("%s", problem)  # a gateway may have no list, or keep it from this key
+            log.warning("%s", problem)  # A gateway may have no list, or hide it from this key.
             return model
         names = listed(served) or "none"
         if model is None and len(served) != 1:
             raise ConfigError(f"model: name one of those at {url}, which has {names}")
-        if model is not None and model not in served:  # servers take aliases that they do not list
+        if model is not None and model not in served:  # Servers accept unlisted aliases.
             log.warning("%s does not list the model %r, only %s", url, model, names)
         return model or served[0]
 
@@ -112,7 +79,7 @@ class OpenAIEngine(AsyncEngine[OpenAIRequest]):
 
     def open(self, job: Job[OpenAIRequest]) -> None:
         request = job.state = self._options.parse(job.params | job.inputs)
-        if request.seed is None:  # an input of None has covered the request's
+        if request.seed is None:  # An input of None has overridden the request's seed.
             job.state = structs.replace(request, seed=job.params["seed"])
         job.settled_params = parameters(job.state)
 
@@ -121,7 +88,7 @@ class OpenAIEngine(AsyncEngine[OpenAIRequest]):
         self.spawn(job, self._answer(job, job.state))
 
     async def _answer(self, job: Job[OpenAIRequest], request: OpenAIRequest) -> None:
-        # On a thread, since pictures take long enough to hold up the other streams.
+        # Encoding images takes long enough to stall the other streams, so it runs on a thread.
         arguments = job.params | job.inputs
         fields = await asyncio.to_thread(body, self._options, self._model, request, arguments)
         try:
@@ -129,10 +96,10 @@ class OpenAIEngine(AsyncEngine[OpenAIRequest]):
         except TypeError as error:
             raise InvalidRequest(f"the request cannot be sent as JSON: {error}") from None
         path = "completions" if request.raw else "chat/completions"
-        thinking = request.raw and fields["prompt"].rstrip().endswith(THINK)
+        thinking = request.raw and opens_reasoning(fields["prompt"])
         try:
-            reply, text = await self._call(job, path, encoded, thinking)
-            job.output = _output(request, reply, text)
+            reply = await self._call(job, path, encoded, thinking)
+            job.output = _output(request, reply)
         except OmniError as error:
             raise type(error)(f"{self._options.base_url}: {error}") from None
         if reply.finish_reason == "length" and reply.usage:
@@ -140,33 +107,27 @@ class OpenAIEngine(AsyncEngine[OpenAIRequest]):
             if made < fields.get("max_tokens", 0):
                 job.warnings.append(f"the server cut the text after {made} tokens")
 
-    async def _call(
-        self, job: Job[OpenAIRequest], path: str, encoded: bytes, thinking: bool
-    ) -> tuple[Reply, str]:
+    async def _call(self, job: Job[OpenAIRequest], path: str, data: bytes, thinking: bool) -> Reply:
+        """Make the call, and retry it after each outage, up to `http_retries` times."""
         streamed, tries = "", 0
         while True:
-            reply = Reply(job.settled_params.get("max_tokens"), thinking)
-            transcript = Transcript(streamed)
+            reply = Reply(job.settled_params.get("max_tokens"), thinking, streamed)
             tries += 1
             try:
-                await self._server.complete(
-                    path, encoded, reply, partial(self._tell, job, transcript)
-                )
+                await self._server.complete(path, data, reply, partial(self._emit, job))
+                return reply
             except Outage as outage:
                 if tries > self._options.http_retries:
                     raise StageError(f"{outage} (try {tries} of {tries})") from None
                 if outage.wait > MAX_RETRY_AFTER_S:
                     raise StageError(f"{outage} (it asks to wait {outage.wait:.0f} s)") from None
                 log.info("%s: %s; trying again", self._options.base_url, outage)
-                streamed = transcript.streamed if job.outlet else ""
+                streamed = max(streamed, reply.text.getvalue(), key=len) if job.outlet else ""
                 await asyncio.sleep(max(outage.wait, backoff(self._options.http_backoff, tries)))
-            else:
-                transcript.check_complete()
-                return reply, transcript.text
 
-    async def _tell(self, job: Job[OpenAIRequest], transcript: Transcript, piece: str) -> None:
-        if (new := transcript.add(piece)) and job.outlet:
-            job.outlet.emit(TextDelta(new))
+    async def _emit(self, job: Job[OpenAIRequest], text: str) -> None:
+        if text and job.outlet:
+            job.outlet.emit(TextDelta(text))
             await self.sent(job)
 
     def shut_down(self) -> None:
@@ -174,12 +135,13 @@ class OpenAIEngine(AsyncEngine[OpenAIRequest]):
         super().shut_down()
 
 
-def _output(request: OpenAIRequest, reply: Reply, text: str) -> dict[str, Any]:
-    if (reason := FINISH_REASONS.get(reply.finish_reason or "")) is None:
-        raise StageError(
-            f"it gave no whole answer: the finish reason is {reply.finish_reason!r:.60}"
-        )
-    if reply.thinking or (reason == "length" and reply.reasoning and not text):
+def _output(request: OpenAIRequest, reply: Reply) -> dict[str, Any]:
+    """Return the stage's output, or raise if the reply is not a whole answer."""
+    reason = "stop" if reply.finish_reason in STOP_REASONS else reply.finish_reason
+    if reason not in ("stop", "length"):
+        raise StageError(f"it gave no whole answer: the finish reason is {reason!r:.60}")
+    text, reasoning = reply.text.getvalue(), reply.splitter.reasoning
+    if reply.splitter.thinking or (reason == "length" and reasoning and not text):
         raise StageError(
             "the model was still reasoning, and gave no answer; raise max_tokens, or turn "
             "reasoning off in extra_body"
@@ -189,13 +151,13 @@ def _output(request: OpenAIRequest, reply: Reply, text: str) -> dict[str, Any]:
         "finish_reason": reason,
         "usage": reply.usage and structs.asdict(reply.usage),
         "seed": request.seed,
-        "reasoning": reply.reasoning,
-        "json": None if request.json_schema is None else _parsed(text, reason),
+        "reasoning": reasoning,
+        "json": None if request.json_schema is None else _parsed(text, cut=reason == "length"),
     }
 
 
-def _parsed(text: str, reason: str) -> Any:
-    if reason == "length":
+def _parsed(text: str, cut: bool) -> Any:
+    if cut:
         raise StageError("the JSON was not complete; raise max_tokens")
     try:
         return msgspec.json.decode(text)

@@ -1,35 +1,44 @@
-"""One streamed reply: its events, and the text and reasoning that they add up to."""
+"""The events of a streamed reply, and the text and reasoning that they add up to."""
 
+import io
 from typing import Any
 
 from msgspec import Struct
 
 from ...stages.types.text import Usage
 from ...transport.errors import StageError
-from ..text.output.answer import END_THINK, THINK
+from ..model.reasoning import ReasoningSplitter
 
-# Far more than tokens have on average, so only a server that ignores max_tokens gets there.
+# A token has far fewer characters on average, so only a server that ignores max_tokens gets here.
 TOKEN_CHARACTERS = 256
 MAX_CHARACTERS = 2**26
 
 
 class _Delta(Struct):
+    """The new content in a chat event."""
+
     content: str | None = None
     reasoning_content: str | None = None
-    reasoning: str | None = None  # some servers send both
+    reasoning: str | None = None  # Some servers send both fields.
 
 
 class _Choice(Struct):
+    """A chat event has a `delta`, and a completion event has `text`."""
+
     delta: _Delta | None = None
     text: str | None = None
     finish_reason: str | None = None
 
 
 class _Details(Struct):
+    """The breakdown of the prompt's tokens."""
+
     cached_tokens: int | None = None
 
 
 class _Usage(Struct):
+    """Token counts, as the server reports them."""
+
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -37,6 +46,8 @@ class _Usage(Struct):
 
 
 class Event(Struct):
+    """The fields that the engine reads from one server-sent event."""
+
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
@@ -44,25 +55,22 @@ class Event(Struct):
 
 
 class Reply:
-    """A leading reasoning block is kept out of the text. `thinking`: the prompt has opened one."""
+    """Adds up the events of one attempt at a call.
 
-    def __init__(self, max_tokens: int | None, thinking: bool) -> None:
+    `thinking` says that the prompt has opened a reasoning block. `streamed` is the text that
+    earlier attempts have sent to the caller, which this reply must start with."""
+
+    def __init__(self, max_tokens: int | None, thinking: bool, streamed: str = "") -> None:
         self.finish_reason: str | None = None
         self.usage: Usage | None = None
-        self.size = 0  # characters so far
-        self.thinking = self._thought = thinking
+        self.size = 0  # Characters received, reasoning included.
+        self.splitter = ReasoningSplitter(thinking)
+        self.text = io.StringIO()
+        self._streamed = streamed
         self._limit = min((max_tokens or MAX_CHARACTERS) * TOKEN_CHARACTERS, MAX_CHARACTERS)
-        self._reasoning: list[str] = []
-        self._blank: list[str] = []  # part of the text, unless there turns out to be reasoning
-        self._held = ""
-        self._begun = False  # it is settled where the text starts
-
-    @property
-    def reasoning(self) -> str:
-        return "".join(self._reasoning).strip()
 
     def add(self, event: Event) -> str:
-        """Returns the new text."""
+        """Return the event's text, less what earlier attempts have streamed."""
         if usage := event.usage:
             cached = (usage.prompt_tokens_details or _Details()).cached_tokens or 0
             counts = usage.prompt_tokens, usage.completion_tokens, usage.total_tokens
@@ -78,28 +86,13 @@ class Reply:
                 f"the reply went on past {self._limit} characters; the server ignores max_tokens"
             )
         if thought:
-            self._reasoning.append(thought)
-            self._thought = True
+            self.splitter.chunks.append(thought)
         self.finish_reason = choice.finish_reason
-        return content if self._begun else self._pass_reasoning(content)
-
-    def _pass_reasoning(self, content: str) -> str:
-        text, self._held = self._held + content, ""
-        if not self.thinking and text.lstrip().startswith(THINK):
-            text = text.lstrip().removeprefix(THINK)
-            self.thinking = self._thought = True
-        if self.thinking:
-            thought, end, text = text.partition(END_THINK)
-            if not end:
-                thought, self._held = thought[: -len(END_THINK)], thought[-len(END_THINK) :]
-            self._reasoning.append(thought)
-            self.thinking = not end
-        if self.thinking:
-            return ""
-        start = text.lstrip()
-        self._blank.append(text.removesuffix(start))
-        if THINK.startswith(start) and not self.finish_reason:
-            self._held = start
-            return ""
-        self._begun = True
-        return start if self._thought else "".join(self._blank) + start
+        text = self.splitter.add(content, last=bool(self.finish_reason))
+        start = self.text.tell()
+        # The last event must cover all that is left of the streamed text.
+        known = self._streamed[start : None if self.finish_reason else start + len(text)]
+        if not text.startswith(known):
+            raise StageError("the stream broke off, and the next try contradicted its text")
+        self.text.write(text)
+        return text[len(known) :]

@@ -1,4 +1,4 @@
-"""The calls to the server, and what each way of failing means."""
+"""The HTTP client of an openai stage, and the error that each kind of failure becomes."""
 
 import asyncio
 import os
@@ -16,15 +16,15 @@ from ...stages.types.openai import OpenAIOptions
 from ...transport.errors import ConfigError, InvalidRequest, OmniError, StageError
 from .reply import Event, Reply
 
-MAX_BODY = 8 * 2**20  # of a reply that is not a stream
+MAX_BODY = 8 * 2**20  # Bytes that are read of a reply that is not a stream.
 MAX_EVENT = 8 * 2**20
 MAX_BACKOFF_S = 30
-CLOSING_S = 2  # for what follows the finish reason
-NOT_THE_REQUEST = (401, 402, 403, 404, 405, 407)
+CLOSING_S = 2  # How long to wait for the events after the finish reason.
+NOT_THE_REQUEST = (401, 402, 403, 404, 405, 407)  # These statuses are not the caller's fault.
 
 
 class Outage(StageError):
-    """Another try may succeed. `wait` is the server's Retry-After."""
+    """A failure that a retry may fix. `wait` is the server's Retry-After, in seconds."""
 
     def __init__(self, message: str, wait: float = 0) -> None:
         super().__init__(message)
@@ -32,22 +32,28 @@ class Outage(StageError):
 
 
 class Unauthorized(StageError):
-    pass
+    """The server answered 401."""
 
 
 class _Model(msgspec.Struct):
+    """One entry in the reply to `/models`."""
+
     id: str
 
 
 class _Models(msgspec.Struct):
+    """The reply to `/models`."""
+
     data: list[_Model]
 
 
 class Server:
+    """Makes single calls to the server. Retrying is up to the caller."""
+
     def __init__(self, options: OpenAIOptions) -> None:
         self._options = options
         self._key = _key(options.api_key_env)
-        headers = httpx2.Headers({"Accept-Encoding": "identity"})  # compression holds tokens back
+        headers = httpx2.Headers({"Accept-Encoding": "identity"})  # Compression delays tokens.
         headers.update(options.headers)
         if self._key:
             headers["Authorization"] = f"Bearer {self._key}"
@@ -55,7 +61,7 @@ class Server:
             base_url=options.base_url,
             headers=headers,
             timeout=httpx2.Timeout(None, connect=options.connect_timeout),
-            # The scheduler bounds the calls. Servers drop an idle connection after 5 s.
+            # The scheduler bounds the number of calls. Servers drop an idle connection after 5 s.
             limits=httpx2.Limits(keepalive_expiry=3),
         )
 
@@ -71,9 +77,9 @@ class Server:
             raise StageError(f"expected a list of models, got: {self._quote(body)}") from None
 
     async def complete(
-        self, path: str, body: bytes, reply: Reply, tell: Callable[[str], Awaitable[None]]
+        self, path: str, body: bytes, reply: Reply, emit: Callable[[str], Awaitable[None]]
     ) -> None:
-        """Fills `reply`, and tells its text. Cancelling this closes the connection."""
+        """Stream a call into `reply`, passing new text to `emit`. Cancelling closes the socket."""
         silence, now = self._options.read_timeout, asyncio.get_running_loop().time
         try:
             async with self._call("POST", path, silence, body) as (response, deadline):
@@ -86,15 +92,15 @@ class Server:
                     if sent.data == "[DONE]" and not finished:
                         break
                     if sent.data in ("", "[DONE]") or sent.event not in ("message", "error"):
-                        continue  # reading on to the end lets the connection be used again
+                        continue  # Reading to the end lets the connection be reused.
                     text = reply.add(self._event(sent))
-                    # Not httpx's read timeout, which pings and empty events would put off for ever.
+                    # Pings and empty events would put off httpx's own read timeout for ever.
                     if reply.size > size or reply.finish_reason != finished:
-                        deadline.reschedule(None)  # a slow reader is not the server's fault
-                        await tell(text)
+                        deadline.reschedule(None)  # A slow reader is not the server's fault.
+                        await emit(text)
                         deadline.reschedule(now() + (CLOSING_S if reply.finish_reason else silence))
         except Outage:
-            if not reply.finish_reason:  # else at most the usage is lost
+            if not reply.finish_reason:  # After the finish reason, at most the usage is lost.
                 raise
         if not reply.finish_reason:
             raise Outage("the stream ended without a finish reason")
@@ -103,6 +109,7 @@ class Server:
     async def _call(
         self, method: str, path: str, seconds: float, body: bytes | None = None
     ) -> AsyncIterator[tuple[httpx2.Response, asyncio.Timeout]]:
+        """Yield a successful response and its deadline, and translate httpx's errors."""
         headers = {"Content-Type": "application/json"} if body else {}
         try:
             async with (
@@ -126,6 +133,7 @@ class Server:
             raise Outage(f"{what}: {self._quote(str(error) or type(error).__name__)}") from None
 
     def _event(self, sent: httpx2.ServerSentEvent) -> Event:
+        """Decode an event, and raise if it reports an error."""
         if sent.event != "error":
             try:
                 event = msgspec.json.decode(sent.data, type=Event)
@@ -138,6 +146,7 @@ class Server:
         raise self._refusal(code if isinstance(code, int) else None, sent.data)
 
     def _refusal(self, status: int | None, said: str, wait: float = 0) -> OmniError:
+        """Return the error for a failed call. Its type says whether a retry may help."""
         what = "an error" if status is None else f"status {status}"
         message = f"it answered with {what}: {self._quote(str(_error(said).get('message', said)))}"
         if status is None or status in (408, 429) or status >= 500:
@@ -151,13 +160,13 @@ class Server:
         return InvalidRequest(message)
 
     def _quote(self, said: str) -> str:
-        """Short, and without the key, which some servers repeat in their errors."""
+        """Shorten the server's words, and mask the key, which some servers repeat in errors."""
         line = " ".join((said.replace(self._key, "***") if self._key else said).split())
         return f"{line[:500]}…" if len(line) > 500 else line or "(nothing)"
 
 
 def backoff(first: float, failures: int) -> float:
-    """With jitter, so that calls which failed together do not come back together."""
+    """Return the pause before a retry. Jitter keeps calls that failed together apart."""
     return min(first * 2.0 ** min(failures - 1, 64), MAX_BACKOFF_S) * random.uniform(0.75, 1)
 
 
@@ -165,7 +174,7 @@ def _key(variable: str | None) -> str:
     if variable is None:
         return ""
     if not (key := os.environ.get(variable, "").strip()):
-        # Not its name either: that may be the key itself, put there by mistake.
+        # The message omits the variable's name, which may be the key itself by mistake.
         raise ConfigError("api_key_env: the environment variable that it names is not set")
     if not (key.isascii() and key.isprintable()):
         raise ConfigError(f"api_key_env: ${variable} has characters that no key has")
@@ -182,7 +191,7 @@ async def _body(response: httpx2.Response) -> str:
 
 
 def _error(said: str) -> dict[str, Any]:
-    """The error's fields, wherever this server keeps them."""
+    """Return an error's fields, wherever this server puts them."""
     with suppress(msgspec.DecodeError, RecursionError):
         whole = msgspec.json.decode(said, type=dict[str, Any])
         error = whole.get("error") or whole.get("detail") or whole
@@ -191,6 +200,7 @@ def _error(said: str) -> dict[str, Any]:
 
 
 def _retry_after(response: httpx2.Response) -> float:
+    """Return the Retry-After header in seconds. It holds either seconds or a date."""
     value = response.headers.get("retry-after", "")
     with suppress(ValueError):
         return max(0, float(value))

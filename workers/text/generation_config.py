@@ -1,5 +1,6 @@
-"""Sorts a model's generation config: each setting is applied, has no effect on the text, or is
-refused. A setting that transformers adds is refused until it is listed here."""
+"""Classifies a model's generation config: each setting is applied, has no effect, or is refused.
+
+A setting that a later transformers adds is refused until it is listed here."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from transformers import GenerationConfig
 
 from ...stages.types.text import DEFAULT_MAX_TOKENS, TextRequest
-from ...transport.errors import ConfigError, unknown
+from ...transport.errors import ConfigError, InvalidRequest, unknown
 
 # Applied in every mode, by the sampler and by the answer.
 _OURS = (
@@ -37,10 +38,12 @@ _CLEARED = (
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
     *("return_dict_in_generate", "remove_invalid_values"),
 )
+# Request parameters that need our sampler at every token.
 _TOKEN_BY_TOKEN = (
     *("choices", "regex", "logprobs", "top_logprobs", "logit_bias"),
     *("presence_penalty", "frequency_penalty"),
 )
+# Values that mean "off".
 _NEUTRAL = GenerationConfig._get_default_generation_params() | {
     "guidance_scale": 1,
     "low_memory": False,
@@ -50,8 +53,8 @@ _NEUTRAL = GenerationConfig._get_default_generation_params() | {
 }
 
 
-def settle(config: GenerationConfig, overrides: Mapping[str, Any]) -> None:
-    """Writes the stage's `generation_config` into the model's, and refuses what is left over."""
+def apply_overrides(config: GenerationConfig, overrides: Mapping[str, Any]) -> None:
+    """Write the stage's `generation_config` into the model's. Refuse what no mode can apply."""
     names = {name for name in vars(GenerationConfig()) if not name.startswith("_")}
     for name, value in overrides.items():
         if name not in names:
@@ -68,21 +71,29 @@ def settle(config: GenerationConfig, overrides: Mapping[str, Any]) -> None:
 
 
 def needs_generate(config: GenerationConfig) -> str | None:
-    """A setting that only the model's own `generate` applies, if the config has one."""
+    """Return a setting of `config` that only the model's own `generate` applies, if any."""
     return next((name for name in _GENERATE_ONLY if _is_set(config, name)), None)
 
 
-def default_max_tokens(config: GenerationConfig, prompt_length: int, context: int | None) -> int:
-    """A `max_length` that only repeats a causal model's `context` says nothing about an answer."""
+def default_max_tokens(config: GenerationConfig, prompt_length: int, context: float) -> int:
+    """Return the default for `max_tokens`.
+
+    A `max_length` that only repeats a causal model's `context` says nothing about an answer."""
+    most = DEFAULT_MAX_TOKENS
     if config.max_new_tokens is not None:
-        return int(config.max_new_tokens)
-    if _is_set(config, "max_length") and (context is None or config.max_length < context):
-        return int(config.max_length) - prompt_length
-    return DEFAULT_MAX_TOKENS
+        most = config.max_new_tokens
+    elif _is_set(config, "max_length") and config.max_length < context:
+        most = config.max_length - prompt_length
+    if most < 1:
+        raise InvalidRequest(
+            "max_tokens: give it, since the model's generation config leaves no room for an "
+            f"answer to {prompt_length} tokens (see its max_length and max_new_tokens)"
+        )
+    return int(most)
 
 
-def against_beams(request: TextRequest) -> str | None:
-    """A parameter that acts on one token at a time, and so cannot go with a beam search."""
+def prevents_beam_search(request: TextRequest) -> str | None:
+    """Return a parameter that acts on one token at a time, and so rules out a beam search."""
     if request.json_schema is not None:
         return "json_schema"
     return next((name for name in _TOKEN_BY_TOKEN if getattr(request, name)), None)

@@ -14,12 +14,13 @@ from transformers.pytorch_utils import Conv1D
 from ..model.control.parameters import ADAPTER_PREFIX
 from ..model.engine import weight_bytes
 
-MAX_BYTES = 4 * 2**30  # the packed weights are a second copy
-MIN_NARROW = 2**16  # elements
+MAX_BYTES = 4 * 2**30  # Larger models are skipped, because the prepacked weights are a second copy.
+MIN_NARROW = 2**16  # Smaller weights, counted in elements, stay in 32 bits.
 _HAS_FBGEMM = torch.backends.quantized.engine in ("x86", "fbgemm")
 
 
 def prepack(model: Any) -> None:
+    """Replace the forward of each plain linear layer, if the model and the machine suit it."""
     if (
         model.device.type == "cpu"
         and model.dtype == torch.float32
@@ -29,21 +30,24 @@ def prepack(model: Any) -> None:
     ):
         for name, module in model.named_modules():
             plain = type(module) in (nn.Linear, Conv1D) and type(module.weight) is nn.Parameter
-            planned = getattr(module.forward, "__name__", "") == "tp_forward"  # it has collectives
+            planned = getattr(module.forward, "__name__", "") == "tp_forward"  # Has collectives.
             if plain and not planned and ADAPTER_PREFIX not in name:
                 weight = module.weight if type(module) is nn.Linear else module.weight.T
                 module.forward = _packed(weight.contiguous(), module.bias)
 
 
 def unpack(model: Any) -> None:
+    """Restore the stock forwards, which frees the prepacked weights."""
     for module in model.modules():
         if getattr(vars(module).get("forward"), "__module__", None) == __name__:
             del module.forward
 
 
 def _packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    """A decode step's time goes into reading the weights. So those from a 16-bit checkpoint are
-    kept in 16 bits, and FBGEMM widens them as it reads: its arithmetic is float32 too."""
+    """Return a forward that uses a prepacked copy of the weight.
+
+    A decode step spends its time reading weights. Those from a 16-bit checkpoint are therefore kept
+    in 16 bits, and FBGEMM widens them as it reads. Its arithmetic is still float32."""
     if _HAS_FBGEMM and weight.numel() >= MIN_NARROW and _fits_half(weight):
         narrow = torch.ops.quantized.linear_prepack_fp16(weight, bias)
         widening = torch.ops.quantized.linear_dynamic_fp16.default
@@ -54,7 +58,9 @@ def _packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
 
 
 def _fits_half(weight: Tensor) -> bool:
-    """Each row changes by less than one rounding in float32: only bfloat16's tiniest values do."""
+    """Return whether float16 changes each row by less than one float32 rounding.
+
+    That allows for the tiniest values of a bfloat16 checkpoint, which float16 cannot hold."""
     for rows in weight.detach().split(1024):
         if not ((rows.half() - rows).norm(dim=1) <= 2**-24 * rows.norm(dim=1)).all():
             return False

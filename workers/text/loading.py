@@ -1,4 +1,4 @@
-"""Which of transformers' classes loads a model, and whether it is given images."""
+"""Chooses the transformers class that loads a model, and finds out what the model can do."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,55 +8,70 @@ from transformers.models.auto import modeling_auto as auto
 
 from ...stages.types.text import TextOptions
 from ...transport.errors import ConfigError
+from ..model.checks import describe_missing, missing_weights
+
+ENCODER_TOKENS = 4096  # The limit if the config has none. An encoder's memory grows as its square.
 
 
 @dataclass
 class Vision:
-    processor: Any = None
-    refusal: str = ""  # why a request cannot have images
-    # False for a causal LM that takes images too: its text goes the way of any causal LM's.
-    leads: bool = False
-    failed: bool = False  # the model has a vision tower, so the refusal is news
+    """Whether a model takes images, and the processor that prepares them."""
 
-    def fail(self, why: str) -> None:
+    processor: Any = None
+    refusal: str = ""  # Why a request cannot have images.
+    # True if the model was loaded as a vision-language model. A causal LM that also takes images
+    # treats a text prompt as any causal LM does.
+    primary: bool = False
+    failed: bool = False  # The model has a vision tower, so `health()` reports the refusal.
+
+    def disable(self, why: str) -> None:
         self.refusal, self.failed = why, True
 
 
 def model_class(options: TextOptions, hub: dict[str, Any]) -> Any:
+    """Return the `AutoModelFor...` class that suits the checkpoint and the `vision` option."""
     config, _ = transformers.PreTrainedConfig.get_config_dict(options.model, **hub)
     kind, own = config.get("model_type"), config.get("auto_map", {})
 
     def loads(name: str, names: Any) -> bool:
         return kind in names or (name in own and hub["trust_remote_code"])
 
-    sees = loads("AutoModelForImageTextToText", auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
-    if options.vision and not sees:
+    takes_images = loads(
+        "AutoModelForImageTextToText", auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    )
+    if options.vision and not takes_images:
         raise ConfigError(f"vision: transformers has no vision-language class for {kind!r}")
     causal = loads("AutoModelForCausalLM", auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-    if options.vision or (sees and not causal):
+    if options.vision or (takes_images and not causal):
         return transformers.AutoModelForImageTextToText
     # BART's decoder alone is a causal LM, and its config then says so.
     whole = config.get("is_encoder_decoder", not own)
-    paired = loads("AutoModelForSeq2SeqLM", auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES)
-    if paired and (whole or not causal):
+    seq2seq = loads("AutoModelForSeq2SeqLM", auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES)
+    if seq2seq and (whole or not causal):
         return transformers.AutoModelForSeq2SeqLM
     return transformers.AutoModelForCausalLM
 
 
-def why_not_a_writer(model: Any, report: dict[str, Any]) -> str:
-    """Why the model can only give hidden states; empty if it can write. `report` is the loading
-    info of `from_pretrained`, which fills missing weights with random ones."""
-    config, name = model.config, type(model).__name__
-    missing = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-    if missing:
-        lacks = f"the checkpoint lacks {len(missing)} weights of {name}, such as {min(missing)}"
-        reader = model.get_encoder() if config.is_encoder_decoder else model.base_model
-        read = set(reader.parameters())
-        if any(
-            k in missing and v in read for k, v in model.named_parameters(remove_duplicate=False)
-        ):
-            raise ConfigError(f"model: {lacks}")
-        return lacks
+def max_length(config: Any, options: TextOptions) -> int:
+    """Return the most tokens in a request: `max_model_len`, or else the model's own limit."""
+    longest = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+    if 0 < longest < (options.max_model_len or 0):
+        raise ConfigError(f"max_model_len: the model reads at most {longest} tokens")
+    unbounded = ENCODER_TOKENS if config.is_encoder_decoder else 2**20
+    return options.max_model_len or (longest if longest > 0 else unbounded)  # XLNet states -1.
+
+
+def why_it_cannot_generate(model: Any, loading_info: dict[str, Any]) -> str:
+    """Return why the model can only give hidden states, or "" if it can generate.
+
+    Raises if even the hidden states would come from random weights."""
+    config = model.config
+    if missing := missing_weights(loading_info):
+        body = model.get_encoder() if config.is_encoder_decoder else model.base_model
+        weights = model.named_parameters(remove_duplicate=False)
+        if {weight for name, weight in weights if name in missing} & set(body.parameters()):
+            raise ConfigError(f"model: {describe_missing(model, missing)}")
+        return describe_missing(model, missing)
     masked = config.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
     if not config.is_encoder_decoder and (
         (masked and not getattr(config, "is_decoder", True))
@@ -68,22 +83,23 @@ def why_not_a_writer(model: Any, report: dict[str, Any]) -> str:
 
 
 def load_vision(options: TextOptions, hub: dict[str, Any], loader: Any, model: Any) -> Vision:
-    leads = loader is transformers.AutoModelForImageTextToText
+    """Load the image processor. Without `vision: true`, a failure only turns images off."""
+    primary = loader is transformers.AutoModelForImageTextToText
     own = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values()
-    if not leads and type(model).__name__ not in own:
+    if not primary and type(model).__name__ not in own:
         return Vision(
             refusal=f"{type(model).__name__} reads only text; "
             "if the checkpoint has a vision tower, set `vision: true`"
         )
-    vision = Vision(leads=leads)
+    vision = Vision(primary=primary)
     try:
         vision.processor = transformers.AutoProcessor.from_pretrained(options.model, **hub)
         if not hasattr(vision.processor, "image_processor"):
             raise OSError("the model has no image processor")
-    except Exception as error:  # it may need a package that text does not
+    except Exception as error:  # The processor may need a package that text does not.
         why = f"its processor did not load: {' '.join(str(error).split())}"
         if options.vision:
             raise ConfigError(f"vision: {why}") from error
         vision.processor = None
-        vision.fail(why)
+        vision.disable(why)
     return vision

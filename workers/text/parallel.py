@@ -1,4 +1,4 @@
-"""`tensor` and `expert`, by transformers' plans: each rank reads only its part of the weights."""
+"""Tensor and expert parallelism, by transformers' plans. Each rank loads only its own shard."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
 def distributed_config(options: TextOptions, hub: dict[str, Any]) -> Any:
+    """Check that the model can be split as the options ask, and return the config for that."""
     parallel = options.parallel
     config = AutoConfig.from_pretrained(options.model, **hub).get_text_config()
     counts = {
@@ -25,12 +26,12 @@ def distributed_config(options: TextOptions, hub: dict[str, Any]) -> Any:
                     f"parallel.{mode}: transformers has no `{plan}` for {config.model_type!r}"
                 )
             _check_divides(mode, degree, *counts[mode])
-    if parallel.tensor > 1:  # fewer of these than ranks are copied, if the plan allows for it
+    if parallel.tensor > 1:  # Some plans copy the KV heads to all ranks. `colwise` splits them.
         shared = getattr(config, "num_key_value_heads", None)
         plans = config.base_model_tp_plan.items()
         if any(path.endswith("k_proj") and style == "colwise" for path, style in plans):
             _check_divides("tensor", parallel.tensor, "key and value heads", shared)
-    dense: Any = None if parallel.tensor > 1 else {}  # its own plan, or none
+    dense: Any = None if parallel.tensor > 1 else {}  # None means the model's own plan.
     return DistributedConfig(tp_size=parallel.ranks, tp_plan=dense, ep_size=parallel.expert)
 
 

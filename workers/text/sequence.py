@@ -1,119 +1,94 @@
-"""A request's tokens, and the interface of what runs the model on them."""
+"""A request's tokens, and the state that a runner needs to compute the next one."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..runtime.finite import NonFiniteOutput, require_finite
-from ..runtime.scheduler import Need
+from ..model.control.lora import Selection
+from ..runtime.finite import require_finite
 
-STEP_TOKENS = 1024  # bounds a forward's activations; a longer prompt takes several steps
-EMBEDDED = -1  # stands for a token that was given as an embedding
+EMBEDDED = -1  # The id of a token that was given as an embedding.
 
 
 class Prefilled(NamedTuple):
-    """What is left of tokens that were read outside the packed forward."""
+    """The result of a prefill that ran outside the packed forward."""
 
-    layers: list[tuple[Tensor, Tensor]]  # keys and values: [1, heads, tokens, dim]
+    layers: list[tuple[Tensor, Tensor]]  # Keys and values: [1, heads, tokens, dim].
     logits: Tensor
-    next_position: int  # below the number of tokens where an image's tokens share positions
+    next_position: int  # Less than the token count if an image's tokens share positions.
 
 
 @dataclass
-class Search:
-    """A beam search, which `generate` runs. No token is certain until it has ended."""
+class BeamSearch:
+    """A beam search, which `generate` runs. No token is certain until the search has ended."""
 
-    arguments: dict[str, Any]  # for `generate`
+    arguments: dict[str, Any]  # For `generate`.
     seed: int
     found: list[int] | None = None
 
 
 @dataclass(eq=False)
 class Sequence:
-    tokens: list[int]  # the prompt, then what has been generated; of an encoder-decoder's decoder
-    prompt_length: int
-    size: int  # the most tokens that it may come to
-    ignore_eos: bool = False
-    reused: int = 0
-    adapters: Hashable = ()  # and their scales: it shares a step or a prefix only with its like
-    salt: str | None = None  # it shares a prefix only with requests of the same `cache_salt`
-    # A prompt that is more than its tokens has one of these three.
-    inputs: dict[str, Any] = field(default_factory=dict)  # for a stock forward: images, a source
+    """One request's prompt and generated tokens.
+
+    For an encoder-decoder model, `tokens` are the decoder's, and `inputs` has the source."""
+
+    tokens: list[int]
+    size: int = 0  # The most tokens that the sequence may reach.
+    prompt_text: str | None = None
+    continued: bool = True  # The answer continues the prompt's text, and is not a new chat turn.
+    # A prompt that is more than its token ids has one of these three.
+    inputs: dict[str, Any] = field(default_factory=dict)  # For a stock forward: images, a source.
     embeds: Tensor | None = None  # [tokens, width]
     prefilled: Prefilled | None = None
-    shift: int = 0  # from a generated token's index to its position
-    ended: bool = False  # the answer has; a last step reads the tokens that are still unread
-    layers: list[int] = field(default_factory=list)  # whose hidden states are wanted
-    search: Search | None = None
-    _states: list[tuple[int, Tensor]] = field(default_factory=list)
+    source_length: int = 0  # The tokens that an encoder-decoder model's encoder reads.
+
+    ignore_eos: bool = False
+    adapters: Selection = ()  # Sequences share a step or a prefix only if these are equal.
+    salt: str | None = None  # Sequences share a prefix only if their `cache_salt` is equal.
+    hidden_layers: list[int] = field(default_factory=list)  # Whose hidden states to return.
+    search: BeamSearch | None = None
+
+    cached_tokens: int = 0
+    shift: int = 0  # A generated token's position id, less its index in `tokens`.
+    ended: bool = False  # The answer is complete. One more step may read its last tokens.
+    prefill_rows: int = 0  # The prompt tokens that it has asked to read in its next packed step.
+    # A sequence that was in a failed forward steps alone until its KV is recomputed. Otherwise the
+    # one at fault could wipe the others' KV again and again.
+    recomputing: bool = False
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+        self._states: list[tuple[int, Tensor]] = []
 
     @property
     def plain(self) -> bool:
+        """Whether the token ids are the whole prompt."""
         return not self.inputs and self.embeds is None and self.prefilled is None
 
     @property
     def cache_key(self) -> Hashable:
         return self.adapters, self.salt
 
-    def keep_states(self, every: tuple[Tensor, ...], start: int, rows: slice = slice(None)) -> None:
-        """`rows` of a forward's hidden states are those of its tokens from `start` on."""
-        kept = torch.stack([every[layer][..., rows, :] for layer in self.layers])
-        self._states.append((start, kept.cpu()))
+    def keep_states(self, output: Any, start: int = 0, rows: slice = slice(None)) -> None:
+        """Keep the wanted hidden states of a forward, whose `rows` are the tokens from `start`."""
+        if self.hidden_layers:
+            kept = [output.hidden_states[layer][..., rows, :] for layer in self.hidden_layers]
+            self._states.append((start, torch.stack(kept).cpu()))
 
     def hidden_states(self) -> list[Tensor]:
         start, last = self._states[-1]
         whole = last.new_empty(*last.shape[:-2], start + last.shape[-2], last.shape[-1])
-        for start, piece in self._states:  # a token that was read twice is written twice
-            whole[..., start : start + piece.shape[-2], :] = piece
+        for start, chunk in self._states:  # After a retry, later chunks overwrite earlier ones.
+            whole[..., start : start + chunk.shape[-2], :] = chunk
         require_finite(whole, "the hidden states")
         return list(whole)
 
 
-class Runner(Protocol):
-    def need(self, sequence: Sequence) -> Need: ...
-
-    def rows_per_step(self) -> int:
-        """The most prompt tokens in the next step."""
-
-    def forward(self, sequences: list[Sequence]) -> list[Tensor | None]:
-        """Each one's next-token logits, or None for one whose prompt takes more steps."""
-
-    def release(self, sequence: Sequence) -> None: ...
-
-    def held_bytes(self) -> int | None:
-        """The memory of the KV cache, if it is ours to count."""
-
-    def drop_cache(self) -> None:
-        """While no request runs."""
-
-    def reserve_cache(self) -> None:
-        """Takes back the memory that `drop_cache` gave up."""
-
-
-def check_finite(logits: Tensor) -> None:
-    """Each row needs a best token. A banned one, at minus infinity, is no fault."""
-    if not logits.amax(-1).isfinite().all():
-        raise NonFiniteOutput("the logits")
-
-
-def placed(inputs: dict[str, Any], model: Any) -> dict[str, Any]:
-    def place(tensor: Tensor) -> Tensor:
-        return tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
-
-    return {name: place(x) if isinstance(x, Tensor) else x for name, x in inputs.items()}
-
-
 def decoder_start(model: Any) -> int:
+    """Return the first decoder token of an encoder-decoder model."""
     start = model.generation_config.decoder_start_token_id
     return int(model.generation_config.bos_token_id if start is None else start)
-
-
-def trial_sequence(model: Any, prompt: list[int]) -> Sequence:
-    """With room for a few more tokens."""
-    if model.config.is_encoder_decoder:
-        source = {"input_ids": torch.tensor([prompt])}
-        return Sequence([decoder_start(model)], 1, 8, ignore_eos=True, inputs=source)
-    return Sequence(list(prompt), len(prompt), len(prompt) + 3, ignore_eos=True)

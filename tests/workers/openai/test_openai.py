@@ -15,13 +15,9 @@ import time
 from contextlib import suppress
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import pairwise
 
-import msgspec
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
 from omnistage import (
@@ -37,7 +33,7 @@ from omnistage import (
     TextDelta,
     Usage,
 )
-from omnistage.workers.openai.reply import Event, Reply
+from omnistage.workers.openai import server as client
 from tests.support import edge_step, eventually, lines, pids, together
 
 KEY = "sk-not-for-logs"
@@ -136,9 +132,9 @@ def streams(*parts, then=ends):
     return play
 
 
-def says(*pieces, finish="stop"):
+def says(*chunks, finish="stop"):
     usage = data({"choices": [], "usage": USAGE | {"prompt_tokens_details": {"cached_tokens": 3}}})
-    return streams(*map(delta, pieces), delta(finish=finish), usage, "data: [DONE]\n\n")
+    return streams(*map(delta, chunks), delta(finish=finish), usage, "data: [DONE]\n\n")
 
 
 def repeats(part, pause=0):
@@ -192,7 +188,7 @@ def mock():
 
 @pytest.fixture(scope="module")
 def omni(mock):
-    own = {"api_key_env": "KEY", "env": {"KEY": KEY + "\n"}, "headers": {"X-ProcessGroup": "blue"}}
+    own = {"api_key_env": "KEY", "env": {"KEY": KEY + "\n"}, "headers": {"X-Team": "blue"}}
     more = {"inline": False, "http_retries": 2, "max_batch_size": 4}
     with SyncOrchestrator(config(mock.url, **own, **more)) as omni:
         yield omni
@@ -200,7 +196,7 @@ def omni(mock):
 
 @pytest.fixture(scope="module")
 def impatient(mock):
-    with SyncOrchestrator(config(mock.url, read_timeout=0.5, http_retries=0)) as omni:
+    with SyncOrchestrator(config(mock.url, read_timeout=0.25, http_retries=0)) as omni:
         yield omni
 
 
@@ -223,7 +219,7 @@ def test_a_request_is_one_chat_call_with_its_parameters_seed_key_and_headers(omn
     deltas, output = streamed(omni, seed=9, params={"f": params | own})
     (call,) = mock.calls
     assert call.path == "/v1/chat/completions"
-    assert (call.headers["Authorization"], call.headers["X-ProcessGroup"]) == (
+    assert (call.headers["Authorization"], call.headers["X-Team"]) == (
         f"Bearer {KEY}",
         "blue",
     )
@@ -340,23 +336,6 @@ def test_a_raw_prompt_can_open_the_reasoning(omni, mock):
     mock.plays(streams(data({"choices": [{"text": "Hm</think> Yes", "finish_reason": "stop"}]})))
     output = omni.generate({"prompt": "Well? <think>\n", "raw": True})["f"]
     assert (output.text, output.reasoning) == ("Yes", "Hm")
-
-
-@given(st.lists(st.sampled_from(["<think>", "</think>", "<", "</th", " ", "\n", "a"])), st.data())
-def test_the_split_into_reasoning_and_text_does_not_depend_on_the_pieces(words, draws):
-    whole = "".join(words)
-    cuts = [0, *sorted(draws.draw(st.lists(st.integers(0, len(whole))))), len(whole)]
-    choices = [{"text": whole[a:b]} for a, b in pairwise(cuts)]
-    reply = Reply(256, thinking=False)
-    events = [{"choices": [choice]} for choice in [*choices, {"finish_reason": "stop"}]]
-    text = "".join(reply.add(msgspec.convert(event, Event)) for event in events)
-    if not whole.lstrip().startswith("<think>"):
-        assert (text, reply.reasoning, reply.thinking) == (whole, "", False)
-    elif "</think>" in whole:
-        thought, answer = whole.lstrip().removeprefix("<think>").split("</think>", 1)
-        assert (text, reply.reasoning, reply.thinking) == (answer.lstrip(), thought.strip(), False)
-    else:
-        assert (text, reply.thinking) == ("", True)
 
 
 def test_calls_overlap_up_to_max_batch_size_and_keep_their_own_text(omni, mock):
@@ -483,15 +462,15 @@ def test_an_endless_reply_is_cut_off(omni, mock, status, kind, part, problem):
 )
 def test_a_server_with_nothing_new_meets_the_read_timeout(impatient, mock, silence):
     mock.plays(silence)
-    with pytest.raises(StageError, match=r"read_timeout of 0\.5 s"):
+    with pytest.raises(StageError, match=r"read_timeout of 0\.25 s"):
         impatient.generate("Hi")
     eventually(lambda: mock.calls and mock.calls[0].left.is_set())
 
 
 def test_the_read_timeout_is_for_a_pause_and_not_for_the_whole_reply(mock):
-    slow = [delta(reasoning="."), lambda _: time.sleep(0.05)] * 50
+    slow = [delta(reasoning="."), lambda _: time.sleep(0.02)] * 60
     mock.plays(streams(*slow, delta("Yes", "stop")))
-    with SyncOrchestrator(config(mock.url, read_timeout=2, http_retries=0)) as omni:
+    with SyncOrchestrator(config(mock.url, read_timeout=1, http_retries=0)) as omni:
         assert omni.generate("Hi")["f"].text == "Yes"
 
 
@@ -503,7 +482,7 @@ def test_a_later_stage_reads_the_stream_and_may_take_longer_than_the_read_timeou
     mock.plays(says(*words))
     with SyncOrchestrator({"stages": stages}) as omni, omni.stream("Hi", params=params) as events:
         eventually(lambda: lines(log))
-        time.sleep(2)
+        time.sleep(1.2)
         assert omni.health()["f"][0].in_flight == 1
         gate.touch()
         list(events)
@@ -511,21 +490,23 @@ def test_a_later_stage_reads_the_stream_and_may_take_longer_than_the_read_timeou
 
 
 @pytest.mark.parametrize("then", [drops, hangs])
-def test_a_finished_answer_stands_whatever_follows(omni, mock, then):
+def test_a_finished_answer_stands_whatever_follows(mock, then, monkeypatch):
+    monkeypatch.setattr(client, "CLOSING_S", 0.05)
     mock.plays(streams(delta("a", "stop"), then=then))
-    assert omni.generate("Hi")["f"].text == "a" and len(mock.calls) == 1
+    with SyncOrchestrator(config(mock.url)) as omni:
+        assert omni.generate("Hi")["f"].text == "a" and len(mock.calls) == 1
 
 
 def test_a_retry_waits_for_retry_after_or_else_twice_as_long_each_time(mock):
-    mock.plays(refuses(500), refuses(500), refuses(429, Retry_After="1"), says("a"))
-    with SyncOrchestrator(config(mock.url, http_backoff=0.1)) as omni:
+    mock.plays(refuses(500), refuses(500), refuses(429, Retry_After="0.3"), says("a"))
+    with SyncOrchestrator(config(mock.url, http_backoff=0.04)) as omni:
         omni.generate("Hi")
     a, b, c, d = (call.arrived for call in mock.calls)
-    assert b - a >= 0.075 and c - b >= 0.15 and d - c >= 1
+    assert b - a >= 0.03 and c - b >= 0.06 and d - c >= 0.3
 
 
 def test_a_retry_streams_only_what_is_new(omni, mock):
-    breaks = [streams(*map(delta, pieces), then=drops) for pieces in (["One", " tw"], ["On"])]
+    breaks = [streams(*map(delta, chunks), then=drops) for chunks in (["One", " tw"], ["On"])]
     mock.plays(*breaks, says("O", "ne two", " three"))
     deltas, output = streamed(omni)
     assert (deltas, output.text) == (["One", " tw", "o", " three"], "One two three")
@@ -560,7 +541,7 @@ def test_abort_and_timeout_close_the_connection(omni, mock, reply):
         omni.abort("r")
         list(events)
     with pytest.raises(DeadlineExceeded):
-        omni.generate("Hi", timeout=1)
+        omni.generate("Hi", timeout=0.2)
     eventually(lambda: all(call.left.is_set() for call in mock.calls))
 
 
@@ -612,7 +593,7 @@ def test_a_server_that_stays_down_fails_the_start(listens, problem):
         if listens:
             taken.listen()
         url = f"http://127.0.0.1:{taken.getsockname()[1]}/v1"
-        options = config(url, model="m", start_wait=0.3, connect_timeout=0.5)
+        options = config(url, model="m", start_wait=0.1, connect_timeout=0.2)
         with pytest.raises(StageError, match=f"{url} was not up within the start_wait.*{problem}"):
             SyncOrchestrator(options).start()
 

@@ -160,7 +160,7 @@ def test_streams_run_side_by_side_and_leaving_them_frees_the_servers_slots(omni,
 
 
 def test_a_timeout_frees_the_servers_slots_and_its_queue(omni, server):
-    outcomes = together(omni, [Request("Hi", params=ENDLESS, timeout=2)] * (SLOTS + 1))
+    outcomes = together(omni, [Request("Hi", params=ENDLESS, timeout=1)] * (SLOTS + 1))
     assert [type(outcome) for outcome in outcomes] == [DeadlineExceeded] * (SLOTS + 1)
     eventually(lambda: not busy(server))
     assert omni.generate("Hi", params={"f": {"max_tokens": 1}})["f"].text
@@ -168,7 +168,7 @@ def test_a_timeout_frees_the_servers_slots_and_its_queue(omni, server):
 
 
 def test_a_late_server_is_waited_for_and_a_killed_one_fails_the_stream(unstarted):
-    late = threading.Timer(3, unstarted.start)
+    late = threading.Timer(1, unstarted.start)
     late.start()
     try:
         with pipeline(unstarted, start_wait=120, http_backoff=0.01) as omni:

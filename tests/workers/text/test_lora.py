@@ -9,13 +9,13 @@ from safetensors.torch import load_file, save_file
 
 from omnistage import ConfigError, InvalidRequest, TextDelta
 from tests.support import SMOL, together
-from tests.support.text import PROMPTS, Stock, answers, ask, save_tiny
+from tests.support.text import PROMPTS, SMALL_VOCAB, Stock, answers, ask, save_tiny
 from tests.support.text_lora import GREEDY, KINDS, expected, save_adapter, tokens, writer
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return save_tiny("Qwen3", tmp_path_factory.mktemp("model"))
+    return save_tiny("Qwen3", tmp_path_factory.mktemp("model"), vocab_size=SMALL_VOCAB)
 
 
 @pytest.fixture(scope="module")

@@ -12,9 +12,17 @@ from PIL import Image
 
 from omnistage import ConfigError, InvalidRequest, TextDelta
 from omnistage.workers.text.output.sampling import Sampler
-from tests.support import SMOL, together
+from tests.support import together
 from tests.support.multimodal import IDS, TOWER, Seeing, llava, saved, template, tokenizer_with
-from tests.support.text import PROMPTS, answers, save_tiny, serve, streamed
+from tests.support.text import (
+    PROMPTS,
+    SMALL_VOCAB,
+    answers,
+    save_tiny,
+    serve,
+    streamed,
+    tokenizer_folder,
+)
 from tests.support.text_tensors import close, of
 
 T5 = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4}
@@ -58,7 +66,7 @@ def check_crash(omni, request, expected, monkeypatch):
 )
 def test_an_encoder_decoder_equals_generate_batched_and_joining_late(name, tmp_path, monkeypatch):
     config, mode, reason = PAIRS[name]
-    tokenizer = hf.AutoTokenizer.from_pretrained(SMOL)
+    tokenizer = hf.AutoTokenizer.from_pretrained(tokenizer_folder(SMALL_VOCAB))
     tokenizer.chat_template = None
     config.update(IDS | {"vocab_size": len(tokenizer), "decoder_start_token_id": 1})
     torch.manual_seed(0)
@@ -253,8 +261,8 @@ def test_a_transparent_picture_is_seen_on_white(looker):
 def test_an_images_hidden_states_and_cache_cross(looker):
     omni, stock = looker
     chat = user(picture(3), "Well?")
-    wishes = {"max_tokens": 0, "hidden_states": [-1], "return_kv_cache": True}
-    (read,) = answers(omni, of({"messages": chat}, **wishes))
+    wanted = {"max_tokens": 0, "hidden_states": [-1], "return_kv_cache": True}
+    (read,) = answers(omni, of({"messages": chat}, **wanted))
     expected = stock.model(**stock.given(chat), output_hidden_states=True).hidden_states[-1]
     close(read.hidden_states[0], expected)
     assert answers(omni, seeing({"kv_cache": read.kv_cache}))[0].token_ids == stock.greedy(chat)
@@ -284,7 +292,7 @@ def test_no_path_is_opened_and_a_bad_image_is_refused(looker, tmp_path):
 
 
 def test_a_text_model_takes_text_parts_and_refuses_images(tmp_path):
-    model = save_tiny("Qwen3", tmp_path)
+    model = save_tiny("Qwen3", tmp_path, vocab_size=SMALL_VOCAB)
     with serve(model, device="cpu", inline=True) as omni:
         whole, parts, refusal = answers(
             omni,

@@ -6,7 +6,7 @@ import transformers as hf
 
 from omnistage import ConfigError, InvalidRequest, Request, StageError
 from omnistage.stages.types.text import TextRequest
-from omnistage.workers.text.generation_config import settle
+from omnistage.workers.text.generation_config import apply_overrides
 from omnistage.workers.text.output.sampling import Sampler
 from omnistage.workers.text.sequence import Sequence
 from tests.support.text import answers, streamed
@@ -62,7 +62,7 @@ def test_a_models_cutoff_leaves_the_tokens_that_generate_leaves(settings):
         Sampler(TextRequest(seed=0), model.generation_config, 64),
         model(prompt).logits,
     )
-    drawn = {sampler.pick(logits[0, -1].clone(), Sequence([5, 6], 2, 3), None) for _ in range(300)}
+    drawn = {sampler.pick(logits[0, -1].clone(), Sequence([5, 6], 3), None) for _ in range(300)}
     assert drawn == left and len(left) < 20
 
 
@@ -107,9 +107,9 @@ def test_a_setting_that_transformers_adds_is_refused(monkeypatch):
         stock(self, **kwargs)
 
     monkeypatch.setattr(hf.GenerationConfig, "__init__", newer)
-    settle(hf.GenerationConfig(**hf.GenerationConfig._get_default_generation_params()), {})
+    apply_overrides(hf.GenerationConfig(**hf.GenerationConfig._get_default_generation_params()), {})
     with pytest.raises(ConfigError, match="cannot apply novelty"):
-        settle(hf.GenerationConfig(novelty=0.5), {})
+        apply_overrides(hf.GenerationConfig(novelty=0.5), {})
 
 
 @pytest.fixture(scope="module")
@@ -190,8 +190,8 @@ def test_a_nan_fails_only_its_own_request(kind, settings, mode, tmp_path):
 
 
 def test_a_completion_keeps_its_leading_space_and_a_chat_answer_has_none(tmp_path):
-    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "▁a", "▁left"]
-    tokenizer = hf.LlamaTokenizer(vocab={p: n for n, p in enumerate(pieces)}, merges=[("▁", "a")])
+    tokens = ["<unk>", "<s>", "</s>", "▁", "a", "▁a", "▁left"]
+    tokenizer = hf.LlamaTokenizer(vocab={p: n for n, p in enumerate(tokens)}, merges=[("▁", "a")])
     tokenizer.chat_template = "{{ messages[0].content }}"
     left = {"max_tokens": 2, "logit_bias": {6: 100}}
     with serving(tiny(), tmp_path, tokenizer) as omni:

@@ -10,7 +10,7 @@ from transformers import DynamicCache
 
 from omnistage import ConfigError, InvalidRequest, SyncOrchestrator
 from tests.support import together
-from tests.support.text import PROMPTS, answers, ask, save_tiny, serve, streamed
+from tests.support.text import PROMPTS, SMALL_VOCAB, answers, ask, save_tiny, serve, streamed
 from tests.support.text_tensors import Reference, close, of
 
 CHUNK = 16
@@ -22,7 +22,8 @@ def ids(seed, count):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return save_tiny("Gemma3Text", tmp_path_factory.mktemp("gemma"))  # one layer has a window
+    """One of its layers has a sliding window."""
+    return save_tiny("Gemma3Text", tmp_path_factory.mktemp("gemma"), vocab_size=SMALL_VOCAB)
 
 
 @pytest.fixture(scope="module")
@@ -78,8 +79,8 @@ def test_hidden_states_cover_every_token_despite_reuse_chunks_and_neighbours(omn
 
 def test_logprobs_are_the_models_own_and_tensors_outlast_a_crash(omni, stock, forwards):
     prompt = ids(3, 9)
-    wishes = {"top_logprobs": 3, "hidden_states": [-1], "temperature": 2, "repetition_penalty": 2}
-    request = of(prompt, 5, max_tokens=8, **wishes)
+    wanted = {"top_logprobs": 3, "hidden_states": [-1], "temperature": 2, "repetition_penalty": 2}
+    request = of(prompt, 5, max_tokens=8, **wanted)
     _, calm = streamed(omni, request)
     forwards.crash_at = len(forwards) + 5
     deltas, output = streamed(omni, request)
@@ -188,19 +189,24 @@ def test_tensors_that_do_not_fit_are_refused(omni, cache):
 
 
 def test_a_cache_from_other_weights_of_the_same_shape_is_refused(cache, tmp_path):
-    other = save_tiny("Gemma3Text", tmp_path, lambda model: model.lm_head.weight.data.neg_())
+    other = save_tiny(
+        "Gemma3Text", tmp_path, lambda model: model.lm_head.weight.data.neg_(), SMALL_VOCAB
+    )
     with serve(other, inline=True) as omni, pytest.raises(InvalidRequest, match="from the model"):
         omni.generate({"kv_cache": cache})
 
 
 def test_the_stock_path_gives_what_it_can_and_refuses_the_rest(cache, tmp_path):
-    stock, prompt = Reference(model := save_tiny("Mamba", tmp_path)), ids(9, 12)
-    wishes = {"max_tokens": 4, "hidden_states": [-1, 1], "logprobs": True}
+    stock, prompt = (
+        Reference(model := save_tiny("Mamba", tmp_path, vocab_size=SMALL_VOCAB)),
+        ids(9, 12),
+    )
+    wanted = {"max_tokens": 4, "hidden_states": [-1, 1], "logprobs": True}
     with serve(model, device="cpu", inline=True) as omni:
         *outputs, gives, takes = answers(
             omni,
-            of(prompt, **wishes),
-            of({"prompt_embeds": stock.embed(prompt)}, **wishes),
+            of(prompt, **wanted),
+            of({"prompt_embeds": stock.embed(prompt)}, **wanted),
             of(prompt, return_kv_cache=True),
             of({"kv_cache": cache}),
         )

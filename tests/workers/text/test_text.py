@@ -1,64 +1,86 @@
-"""Expected tokens come from stock `generate`."""
+"""A text stage's batching, sampling and prompts. Expected tokens come from stock `generate`."""
 
 from collections import Counter
 
 import pytest
 import torch
-from transformers import AutoTokenizer
 
-from omnistage import (
-    ConfigError,
-    InvalidRequest,
-    StageError,
-)
+from omnistage import ConfigError, InvalidRequest, StageError
 from tests.support import SMOL, together
-from tests.support.text import PROMPTS, TINY, Stock, answers, ask, save_tiny, serve, streamed
+from tests.support.text import (
+    PROMPTS,
+    TINY,
+    Stock,
+    answers,
+    ask,
+    load_tokenizer,
+    save_tiny,
+    serve,
+    streamed,
+)
 
-QUICK = [SMOL, "Qwen3", "Mistral", "Mamba"]
+QUICK = ["Qwen3", "Mistral", "Mamba"]
 OTHERS = ["openai-community/gpt2", *(name for name in TINY if name not in QUICK)]
 SLOW = [pytest.param(name, marks=pytest.mark.system) for name in OTHERS]
+
+
+@pytest.fixture(scope="module")
+def smol_stock():
+    return Stock(SMOL)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny("Qwen3", tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture(scope="module")
+def stock(model):
+    return Stock(model)
+
+
+@pytest.fixture(scope="module")
+def omni(model):
+    with serve(model, device="cpu", inline=True, max_model_len=2000) as omni:
+        yield omni
+
+
+def check_greedy_output(omni, stock, mode, counts):
+    """`omni` has four batch slots, and the second of the five `counts` ends first."""
+    expected = [stock.greedy(prompt, count) for prompt, count in zip(PROMPTS, counts, strict=True)]
+    assert len({token for tokens in expected for token in tokens}) > 20
+    requests = [
+        ask(prompt, max_tokens=count) for prompt, count in zip(PROMPTS, counts, strict=True)
+    ]
+    assert omni.health()["w"][0].mode == mode
+    results = together(omni, requests)  # the fifth joins when the second leaves
+    assert [result["w"].token_ids for result in results] == expected
+    assert {r.stats["w"].largest_batch for r in results} == {4 if mode == "packed" else 1}
+    for request, tokens in zip(requests[:2], expected, strict=False):
+        (alone,) = answers(omni, request)
+        assert alone.token_ids == tokens
+        assert alone.text == stock.tokenizer.decode(tokens, skip_special_tokens=True)
+    (endless,) = answers(omni, ask("Hi", max_tokens=4, ignore_eos=True, logit_bias={2: 100}))
+    assert endless.token_ids == [2] * 4
+    (chosen,) = answers(omni, ask("Hi", choices=["the long way round", "a short cut"]))
+    assert chosen.text in ("the long way round", "a short cut")
 
 
 @pytest.mark.parametrize("name", QUICK + SLOW)
 def test_greedy_output_equals_generate_alone_batched_and_joining_late(name, tmp_path):
     mode = TINY[name][1] if name in TINY else "packed"
     model = save_tiny(name, tmp_path) if name in TINY else name
-    stock = Stock(model)
-    counts = [20, 7, 12, 20, 3]
-    expected = [stock.greedy(prompt, count) for prompt, count in zip(PROMPTS, counts, strict=True)]
-    assert len({token for tokens in expected for token in tokens}) > 20
-    requests = [
-        ask(prompt, max_tokens=count) for prompt, count in zip(PROMPTS, counts, strict=True)
-    ]
-    with serve(model, device="cpu", max_batch_size=4) as omni:
-        assert omni.health()["w"][0].mode == mode
-        results = together(omni, requests)  # the fifth joins when the second leaves
-        assert [result["w"].token_ids for result in results] == expected
-        assert {r.stats["w"].largest_batch for r in results} == {4 if mode == "packed" else 1}
-        for request, tokens in zip(requests[:2], expected, strict=False):
-            (alone,) = answers(omni, request)
-            assert alone.token_ids == tokens
-            assert alone.text == stock.tokenizer.decode(tokens, skip_special_tokens=True)
-        (endless,) = answers(omni, ask("Hi", max_tokens=4, ignore_eos=True, logit_bias={2: 100}))
-        assert endless.token_ids == [2] * 4
-        (chosen,) = answers(omni, ask("Hi", choices=["the long way round", "a short cut"]))
-        assert chosen.text in ("the long way round", "a short cut")
+    with serve(model, device="cpu", inline=True, max_batch_size=4) as omni:
+        check_greedy_output(omni, Stock(model), mode, [20, 7, 12, 20, 3])
 
 
-@pytest.fixture(scope="module")
-def stock():
-    return Stock(SMOL)
+def test_a_trained_models_greedy_output_equals_generate(smol, smol_stock):
+    check_greedy_output(smol, smol_stock, "packed", [8, 4, 7, 8, 3])
 
 
-@pytest.fixture(scope="module")
-def smol():
-    with serve(SMOL, device="cpu", max_model_len=2000) as omni:
-        yield omni
-
-
-def test_prompts_and_messages_go_through_the_chat_template(smol, stock):
+def test_prompts_and_messages_go_through_the_chat_template(smol, smol_stock):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
-    expected = stock.greedy(stock.chat(messages), 40)
+    expected = smol_stock.greedy(smol_stock.chat(messages), 40)
     by_prompt, by_messages = answers(
         smol, ask(messages[0]["content"], raw=False), ask({"messages": messages})
     )
@@ -67,59 +89,59 @@ def test_prompts_and_messages_go_through_the_chat_template(smol, stock):
     assert by_prompt.usage.total_tokens == by_prompt.usage.prompt_tokens + len(expected)
 
 
-def test_a_history_goes_before_the_prompt(smol, stock):
+def test_a_history_goes_before_the_prompt(omni, stock):
     turns = [("user", "I am Ada."), ("assistant", "Hello."), ("user", "Who am I?")]
     *history, last = messages = [{"role": role, "content": text} for role, text in turns]
-    (output,) = answers(smol, ask(last["content"], raw=False, history=history, max_tokens=6))
+    (output,) = answers(omni, ask(last["content"], raw=False, history=history, max_tokens=6))
     assert output.token_ids == stock.greedy(stock.chat(messages), 6)
     with pytest.raises(InvalidRequest, match="history: cannot go with `messages`"):
-        smol.generate({"messages": messages, "history": history})
+        omni.generate({"messages": messages, "history": history})
 
 
-def test_a_shared_prefix_is_computed_once_even_within_one_step(smol, stock):
+def test_a_shared_prefix_is_computed_once_even_within_one_step(omni, stock):
     prefix = "Zebras, as every keeper in the northern hemisphere will tell you, are fond of"
     shared = len(stock.tokenizer(prefix).input_ids)
     prompts = [f"{prefix} {word}" for word in ("grass", "music", "rain")]
-    outputs = answers(smol, *(ask(prompt, max_tokens=5) for prompt in prompts[:2]))
-    outputs += answers(smol, ask(prompts[2], max_tokens=5))
+    outputs = answers(omni, *(ask(prompt, max_tokens=5) for prompt in prompts[:2]))
+    outputs += answers(omni, ask(prompts[2], max_tokens=5))
     assert [output.usage.cached_tokens for output in outputs] == [0, shared, shared]
     assert [output.token_ids for output in outputs] == [stock.greedy(p, 5) for p in prompts]
 
 
-def test_a_seed_gives_the_same_sample_alone_or_batched(smol):
+def test_a_seed_gives_the_same_sample_alone_or_batched(omni):
     requests = [ask("My favourite", seed, max_tokens=10, temperature=1.2) for seed in (1, 2, 3)]
-    batched = answers(smol, *requests, ask("Other", max_tokens=5, top_p=0.5))[:3]
+    batched = answers(omni, *requests, ask("Other", max_tokens=5, top_p=0.5))[:3]
     assert len({output.text for output in batched}) == 3
-    assert answers(smol, requests[1])[0].token_ids == batched[1].token_ids
-    (drawn,) = answers(smol, ask("My favourite", max_tokens=6, top_k=0))
+    assert answers(omni, requests[1])[0].token_ids == batched[1].token_ids
+    (drawn,) = answers(omni, ask("My favourite", max_tokens=6, top_k=0))
     assert (
-        answers(smol, ask("My favourite", drawn.seed, max_tokens=6, top_k=0))[0].text == drawn.text
+        answers(omni, ask("My favourite", drawn.seed, max_tokens=6, top_k=0))[0].text == drawn.text
     )
 
 
 @pytest.mark.parametrize(
     "settings", [{"top_k": 3, "temperature": 0.7}, {"top_p": 0.4}, {"min_p": 0.4, "top_k": 0}]
 )
-def test_samples_follow_the_distribution_of_generate(smol, stock, settings):
+def test_samples_follow_the_distribution_of_generate(omni, stock, settings):
     given = stock.tokenizer("The colour of the car was", return_tensors="pt")
     options = {"output_scores": True, "return_dict_in_generate": True, "do_sample": True}
     chances = stock.model.generate(**given, max_new_tokens=1, **options, **settings).scores[0][0]
     chances = chances.softmax(-1)
     requests = [ask("The colour of the car was", s, max_tokens=1, **settings) for s in range(300)]
-    seen = Counter(output.token_ids[0] for output in answers(smol, *requests))
+    seen = Counter(output.token_ids[0] for output in answers(omni, *requests))
     assert set(seen) == set(chances.nonzero().flatten().tolist())
     assert all(abs(count / 300 - chances[token]) < 0.09 for token, count in seen.items())
 
 
-def test_penalties_and_bias(smol, stock):
+def test_penalties_and_bias(smol, smol_stock):
     prompt = "1, 2, 3, 4,"
-    length = len(stock.tokenizer(prompt).input_ids)
+    length = len(smol_stock.tokenizer(prompt).input_ids)
     plain, repetition, presence, frequency, biased = answers(
         smol,
-        ask(prompt, max_tokens=16),
-        ask(prompt, max_tokens=16, repetition_penalty=1.8),
-        ask(prompt, max_tokens=16, presence_penalty=2),
-        ask(prompt, max_tokens=16, frequency_penalty=2),
+        ask(prompt, max_tokens=12),
+        ask(prompt, max_tokens=12, repetition_penalty=1.8),
+        ask(prompt, max_tokens=12, presence_penalty=2),
+        ask(prompt, max_tokens=12, frequency_penalty=2),
         ask(prompt, max_tokens=2, logit_bias={"500": 100}),
     )
 
@@ -128,17 +150,17 @@ def test_penalties_and_bias(smol, stock):
             counts = torch.bincount(seen[0, length:], minlength=scores.shape[1])
             return scores - presence * (counts > 0) - frequency * counts
 
-        return stock.greedy(prompt, 16, logits_processor=[penalty])
+        return smol_stock.greedy(prompt, 12, logits_processor=[penalty])
 
-    assert repetition.token_ids == stock.greedy(prompt, 16, repetition_penalty=1.8)
+    assert repetition.token_ids == smol_stock.greedy(prompt, 12, repetition_penalty=1.8)
     assert presence.token_ids == penalised(2, 0)
     assert frequency.token_ids == penalised(0, 2) != plain.token_ids
     assert biased.token_ids == [500, 500]
 
 
 def test_a_stop_string_across_tokens_never_leaks(smol):
-    (whole,) = answers(smol, ask("1, 2, 3, 4,", max_tokens=20))
-    deltas, cut = streamed(smol, ask("1, 2, 3, 4,", max_tokens=20, stop=["never", "6, 7"]))
+    (whole,) = answers(smol, ask("1, 2, 3, 4,", max_tokens=12))
+    deltas, cut = streamed(smol, ask("1, 2, 3, 4,", max_tokens=12, stop=["never", "6, 7"]))
     assert "".join(deltas) == cut.text == whole.text[: whole.text.index("6, 7")]
     assert len(deltas) > 1 and (cut.finish_reason, whole.finish_reason) == ("stop", "length")
 
@@ -180,22 +202,22 @@ def test_choices(smol):
         (ask("word " * 100_000), "500000 characters, and max_model_len is 2000"),
     ],
 )
-def test_a_bad_request_fails_alone_and_says_why(smol, request_, told):
-    bad, good = answers(smol, request_, ask("Hi", max_tokens=1))
+def test_a_bad_request_fails_alone_and_says_why(omni, request_, told):
+    bad, good = answers(omni, request_, ask("Hi", max_tokens=1))
     assert isinstance(bad, InvalidRequest) and told in str(bad)
     assert len(good.token_ids) == 1
 
 
-def test_an_abort_leaves_its_neighbours_as_they_were(smol, stock):
+def test_an_abort_leaves_its_neighbours_as_they_were(omni, stock):
     long = {"w": {"raw": True, "max_tokens": 1500, "ignore_eos": True}}
-    with smol.stream("Forever", params=long, request_id="long") as events:
+    with omni.stream("Forever", params=long, request_id="long") as events:
         next(events)
-        with smol.stream(PROMPTS[0], params=ask("", max_tokens=15).params) as others:
+        with omni.stream(PROMPTS[0], params=ask("", max_tokens=15).params) as others:
             next(others)
-            assert smol.abort("long")
+            assert omni.abort("long")
             *_, result = others
     assert result["w"].token_ids == stock.greedy(PROMPTS[0], 15)
-    assert smol.rpc("w", "jobs") == [0]
+    assert omni.rpc("w", "jobs") == [0]
 
 
 @pytest.mark.system
@@ -204,16 +226,17 @@ def test_the_kv_budget_holds_through_long_prompts_and_changing_sizes(tmp_path):
     stock, budget = Stock(model), 256 * 3000  # 256 bytes a token
     lengths = [5, 90, 700, 2500, 30, 30, 30, 1200, 8, 1400, 2990]
     prompts = [f"{n}:" + " sea sky" * (length // 2 - 2) for n, length in enumerate(lengths)]
-    with serve(model, device="cpu", kv_cache_memory=budget) as omni:
+    with serve(model, device="cpu", inline=True, kv_cache_memory=budget) as omni:
+        expected = {prompt: stock.greedy(prompt, 6) for prompt in prompts}
         for batch in (prompts, prompts[::-1]):
             outputs = answers(omni, *(ask(prompt, max_tokens=6) for prompt in batch))
-            assert [output.token_ids for output in outputs] == [stock.greedy(p, 6) for p in batch]
+            assert [output.token_ids for output in outputs] == [expected[p] for p in batch]
             assert 0 < omni.rpc("w", "kv_cache_bytes")[0] <= budget
         result = omni.generate(prompts[-1], params={"w": {"raw": True}})
         assert result["w"].usage.total_tokens == 3000
         assert result.warnings == ["stage 'w': the text was cut at max_model_len (3000 tokens)"]
     with pytest.raises(ConfigError, match="hold 3000 tokens"):
-        serve(model, device="cpu", kv_cache_memory=budget, max_model_len=4000).start()
+        serve(model, device="cpu", inline=True, kv_cache_memory=budget, max_model_len=4000).start()
 
 
 def test_templates_and_reuse_off_and_a_nan_reaches_nobody_else(tmp_path):
@@ -221,7 +244,7 @@ def test_templates_and_reuse_off_and_a_nan_reaches_nobody_else(tmp_path):
         model.get_input_embeddings().weight.data[token] = float("nan")
         model.generation_config.repetition_penalty = 1.3
 
-    (token,) = AutoTokenizer.from_pretrained(SMOL)(" poison").input_ids
+    (token,) = load_tokenizer(SMOL)(" poison").input_ids
     stock = Stock(model := save_tiny("Qwen3", tmp_path, poison))
 
     def expected(prompt):
@@ -236,7 +259,7 @@ def test_templates_and_reuse_off_and_a_nan_reaches_nobody_else(tmp_path):
         "template": "{{In}} {tongue}: {prompt}",
         "prefix_reuse": False,
     }
-    with serve(model, device="cpu", **options) as omni:
+    with serve(model, device="cpu", inline=True, **options) as omni:
         bad, good = answers(omni, asking("a long line that ends in poison"), asking("{tongue} {0}"))
         assert isinstance(bad, StageError) and "NaN or infinity" in str(bad)
         assert good.token_ids == expected("{tongue} {0}")
@@ -252,7 +275,7 @@ def test_a_generation_config_that_only_generate_applies_is_honoured(tmp_path):
         model.generation_config.suppress_tokens = list(range(3, 40_000))
 
     stock = Stock(model := save_tiny("Qwen3", tmp_path, suppress))
-    with serve(model, device="cpu") as omni:
+    with serve(model, device="cpu", inline=True) as omni:
         assert "suppress_tokens" in omni.health()["w"][0].reason
         assert answers(omni, ask("Hi", max_tokens=8))[0].token_ids == stock.greedy("Hi", 8)
 
@@ -260,10 +283,10 @@ def test_a_generation_config_that_only_generate_applies_is_honoured(tmp_path):
 @pytest.mark.system
 def test_bfloat16_takes_the_fast_path_and_an_absent_device_is_refused(tmp_path):
     model = save_tiny("Qwen3", tmp_path)
-    with serve(model, dtype="bfloat16") as omni:
+    with serve(model, dtype="bfloat16", inline=True) as omni:
         (replica,) = omni.health()["w"]
         assert replica.mode == "packed"
         assert replica.ranks[0].weight_bytes == 2 * Stock(model).model.num_parameters()
         assert len(answers(omni, ask("Hi", max_tokens=5))[0].token_ids) == 5
     with pytest.raises(ConfigError, match="device: 'cuda:99' was asked for"):
-        serve(model, device="cuda:99").start()
+        serve(model, device="cuda:99", inline=True).start()

@@ -1,66 +1,67 @@
-"""`choices`: the answer walks a trie of the choices' tokens. Where the trie does not branch,
-tokens are appended without asking the model."""
+"""Constrains an answer to `choices`, by walking a trie of the choices' tokens.
+
+Where the trie does not branch, tokens are appended without asking the model."""
 
 from collections import defaultdict
-from functools import cached_property, lru_cache
+from dataclasses import dataclass
+from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
 from ....transport.errors import InvalidRequest
 from .answer import Answer
 
-Form = tuple[list[int], str]  # a choice's tokens, and its output
+Choice = tuple[list[int], str]  # A choice's tokens, and the text that it outputs.
 
 
 class Node:
-    """The choices that share their first `level` tokens. Its children are made when an answer
-    gets here, so a long list costs little more than tokenizing it."""
+    """The choices that share their first `level` tokens.
 
-    def __init__(self, forms: list[Form], level: int = 0) -> None:
-        self._forms, self._level = forms, level
-        self.depth = max(len(tokens) for tokens, _ in forms)  # the most tokens in a choice
-        self.output = next((output for tokens, output in forms if len(tokens) == level), None)
+    Children are built when an answer reaches the node, so a long list of choices costs little more
+    than tokenizing it."""
+
+    def __init__(self, choices: list[Choice], level: int = 0) -> None:
+        self._choices, self._level = choices, level
+        self.depth = max(len(tokens) for tokens, _ in choices)  # The most tokens in a choice.
+        self.output = next((output for tokens, output in choices if len(tokens) == level), None)
 
     @cached_property
     def certain(self) -> str:
-        """How every output at or below this node starts."""
-        return commonprefix([output for _, output in self._forms])  # noqa: RUF071
+        """The common prefix of all outputs at or below this node."""
+        return commonprefix([output for _, output in self._choices])  # noqa: RUF071
 
     @cached_property
     def children(self) -> dict[int, "Node"]:
         groups = defaultdict(list)
-        for tokens, output in self._forms:
+        for tokens, output in self._choices:
             if len(tokens) > self._level:
                 groups[tokens[self._level]].append((tokens, output))
-        return {token: Node(forms, self._level + 1) for token, forms in groups.items()}
+        return {token: Node(choices, self._level + 1) for token, choices in groups.items()}
 
 
-class Tries:
-    def __init__(self, tokenizer: Any, vocabulary: int) -> None:
-        self._vocabulary = vocabulary
-        self._tokenizer = tokenizer
-        self._cached = lru_cache(maxsize=32)(self._build)
+def build_trie(
+    tokenizer: Any, vocab_size: int, pairs: tuple[tuple[str, str], ...], spaced: bool
+) -> Node:
+    """Build the trie of `pairs`, each a text for the model to write and the output that it gives.
 
-    def get(self, choices: list[str] | dict[str, str], spaced: bool) -> Node:
-        """`spaced`: the prompt ends in a word, so the model may put a space before its choice."""
-        pairs = choices.items() if isinstance(choices, dict) else zip(choices, choices, strict=True)
-        return self._cached(tuple(pairs), spaced)
-
-    def _build(self, pairs: tuple[tuple[str, str], ...], spaced: bool) -> Node:
-        forms = list(pairs)
-        if spaced:
-            forms += [(f" {text}", output) for text, output in pairs if not text[0].isspace()]
-        encoded = self._tokenizer([text for text, _ in forms], add_special_tokens=False).input_ids
-        if not all(encoded):
-            raise InvalidRequest("choices: one of them has no tokens")
-        if (highest := max(map(max, encoded))) >= self._vocabulary:
-            raise InvalidRequest(f"choices: the model lacks their token {highest}")
-        return Node([(tokens, output) for tokens, (_, output) in zip(encoded, forms, strict=True)])
+    With `spaced`, the prompt ends in a word, so the model may put a space before its choice."""
+    choices = list(pairs)
+    if spaced:
+        choices += [(f" {text}", output) for text, output in pairs if not text[0].isspace()]
+    encoded = tokenizer([text for text, _ in choices], add_special_tokens=False).input_ids
+    if not all(encoded):
+        raise InvalidRequest("choices: one of them has no tokens")
+    if (highest := max(map(max, encoded))) >= vocab_size:
+        raise InvalidRequest(f"choices: the model lacks their token {highest}")
+    return Node([(tokens, output) for tokens, (_, output) in zip(encoded, choices, strict=True)])
 
 
-class ChosenAnswer(Answer):
-    def __init__(self, root: Node) -> None:
-        self._node = root
+@dataclass
+class ChoiceAnswer(Answer):
+    """An answer that is one of a list. Its text streams as soon as all remaining choices agree."""
+
+    _node: Node
+    _sent = 0  # Characters.
 
     def allowed(self) -> list[int] | None:
         # Where one choice ends inside another, any token that leaves the longer picks the shorter.
@@ -76,5 +77,5 @@ class ChosenAnswer(Answer):
         self._node = node
         self.stopped = not tokens or not node.children
         text = node.output if self.stopped and node.output is not None else node.certain
-        delta, self.text = text[len(self.text) :], text
+        delta, self._sent = text[self._sent :], len(text)
         return tokens, delta

@@ -1,6 +1,8 @@
-"""One request under way: from each step's logits to its next token, its stream and its output."""
+"""Drives one request: from each step's logits to its next token, its stream and its output."""
 
+import json
 from collections import deque
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,109 +12,99 @@ from torch import Tensor
 from ....stages.types.text import TextRequest, Usage
 from ....transport.errors import StageError
 from ....transport.messages import TextDelta
-from ...model.control.lora import Selection
 from ...runtime.outlet import Outlet
-from ..input.prompt import Prompt
 from ..sequence import Sequence
 from .answer import Answer
 from .sampling import Sampler
 
 
+@dataclass
 class Generation:
-    def __init__(
-        self,
-        request: TextRequest,
-        sequence: Sequence,
-        prompt: Prompt,
-        sampler: Sampler,
-        answer: Answer,
-        lora: Selection,
-        outlet: Outlet | None,
-    ) -> None:
-        self.sequence = sequence
-        self.lora = lora
-        self.acquired = False
-        self.gives_cache = request.return_kv_cache
-        self.continued = prompt.continued
-        self._prompt_tokens = len(prompt.tokens)
-        self._sampler = sampler
-        self._answer = answer
-        self._outlet = outlet
-        self._top = request.top_logprobs
-        self._scores: list[tuple[float, Tensor, Tensor]] | None = None
-        # Text that was streamed before a crash stands, and the model goes on from its tokens.
-        self._sent = deque(outlet.tokens if outlet else ())
-        if request.logprobs or request.top_logprobs:
-            self._scores = []  # so each of those tokens takes its step again
-        while self._sent and self._scores is None:
-            self._append(self._repeat())
+    """The text engine's state for one job."""
+
+    request: TextRequest
+    sequence: Sequence
+    sampler: Sampler
+    answer: Answer
+    outlet: Outlet | None
+    holds_adapters = False
+    _text = ""
+
+    def __post_init__(self) -> None:
+        self._scored = self.request.logprobs or self.request.top_logprobs > 0
+        self._scores: list[tuple[float, Tensor, Tensor]] = []
+        # Text that was streamed before a crash stands, and the model continues from its tokens.
+        # Log-probabilities need each token's logits, so then every token takes its step again.
+        self._streamed = deque(self.outlet.tokens if self.outlet else ())
+        while self._streamed and not self._scored:
+            self._append(self._replay_token())
 
     def advance(self, logits: Tensor) -> bool:
-        """Whether its output is ready. Tensors cover the last token too, which takes a step."""
+        """Take a step's logits, and return whether the output is ready.
+
+        Hidden states and the KV cache cover the last token too, which takes one more step."""
         sequence = self.sequence
         if sequence.ended:
             return True
-        if sequence.search and sequence.search.found:
-            self._take(sequence.search.found)
-            return not sequence.layers
-        logprobs = None if self._scores is None else logits.log_softmax(-1)
-        if self._sent:
-            token = self._repeat()
+        if sequence.search and (found := sequence.search.found):
+            sequence.size = len(sequence.tokens) + len(found)
+            for token in found:
+                if not sequence.ended:
+                    self._append(token)
+            return not sequence.hidden_layers
+        logprobs = logits.log_softmax(-1) if self._scored else None  # Before any penalty or ban.
+        if self._streamed:
+            token = self._replay_token()
         else:
-            self._answer.restrict(logits)
-            token = self._sampler.pick(logits, sequence, self._answer.allowed())
-            if self._outlet:
-                self._outlet.tokens.append(token)
-        if self._scores is not None and logprobs is not None:
-            self._scores.append((float(logprobs[token]), *logprobs.topk(self._top)))
+            self.answer.restrict(logits)
+            token = self.sampler.pick(logits, sequence, self.answer.allowed())
+            if self.outlet:
+                self.outlet.tokens.append(token)
+        if logprobs is not None:
+            self._scores.append((float(logprobs[token]), *logprobs.topk(self.request.top_logprobs)))
         self._append(token)
-        return sequence.ended and not sequence.layers and not self.gives_cache
+        return sequence.ended and not sequence.hidden_layers and not self.request.return_kv_cache
 
-    def _take(self, tokens: list[int]) -> None:
-        """The whole answer of a beam search."""
-        self.sequence.size = len(self.sequence.tokens) + len(tokens)
-        for token in tokens:
-            if not self.sequence.ended:
-                self._append(token)
-
-    def _repeat(self) -> int:
-        self._sampler.skip(self._answer.allowed())
-        return self._sent.popleft()
+    def _replay_token(self) -> int:
+        self.sampler.skip(self.answer.allowed())
+        return self._streamed.popleft()
 
     def _append(self, token: int) -> None:
-        sequence, answer = self.sequence, self._answer
+        sequence, answer = self.sequence, self.answer
         tokens, delta = answer.add(token)
         sequence.tokens += tokens
         if answer.stopped or len(sequence.tokens) >= sequence.size:
             delta += answer.finish()
             sequence.ended = True
-            if answer.thinking:
+            if answer.splitter.thinking:
                 raise StageError(
                     "the model was still reasoning after "
                     f"{len(sequence.tokens) - sequence.prompt_length} tokens, and gave no answer; "
                     "raise max_tokens, or turn reasoning off in chat_template_kwargs"
                 )
-        if delta and self._outlet:
-            self._outlet.emit(TextDelta(delta))
+        self._text += delta
+        if delta and self.outlet:
+            self.outlet.emit(TextDelta(delta))
 
     def output(self) -> dict[str, Any]:
-        sequence, answer, prompt = self.sequence, self._answer, self._prompt_tokens
+        sequence = self.sequence
+        prompt = sequence.source_length or sequence.prompt_length
         tokens = sequence.tokens[sequence.prompt_length :]
-        usage = Usage(prompt, len(tokens), prompt + len(tokens), min(sequence.reused, prompt))
+        cached = min(sequence.cached_tokens, prompt)
         output = {
-            "text": answer.text,
+            "text": self._text,
             "token_ids": tokens,
-            "finish_reason": "stop" if answer.stopped else "length",
-            "usage": structs.asdict(usage),
-            "seed": self._sampler.settled["seed"],
-            "reasoning": answer.reasoning,
-            "json": answer.parsed(),
+            "finish_reason": "stop" if self.answer.stopped else "length",
+            "usage": structs.asdict(Usage(prompt, len(tokens), prompt + len(tokens), cached)),
+            "seed": self.request.seed,
+            "reasoning": self.answer.splitter.reasoning,
+            "json": None if self.request.json_schema is None else json.loads(self._text),
         }
         if self._scores:
             chosen, top, ids = zip(*self._scores, strict=True)
             output["logprobs"] = torch.tensor(chosen)
-            if self._top:
+            if self.request.top_logprobs:
                 output |= {"top_logprobs": torch.stack(top), "top_token_ids": torch.stack(ids)}
-        if sequence.layers:
+        if sequence.hidden_layers:
             output["hidden_states"] = sequence.hidden_states()
         return output

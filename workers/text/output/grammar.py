@@ -1,8 +1,9 @@
-"""`json_schema` and `regex`: llguidance says which tokens may come next."""
+"""Constrains an answer to `json_schema` or `regex`. llguidance says which tokens may come next."""
 
 import codecs
 import json
 import math
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -14,30 +15,33 @@ from torch import Tensor
 
 from ....stages.types.text import TextRequest
 from ....transport.errors import InvalidRequest, StageError
-from .answer import END_THINK, THINK, Answer, FreeAnswer
+from ...model.reasoning import END_THINK, THINK
+from .answer import Answer, FreeAnswer
 
 # Given a choice of whitespace, a small model may write nothing else.
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
+@dataclass
 class Grammars:
-    def __init__(self, tokenizer: Any, eos: frozenset[int]) -> None:
-        self._tokenizer = tokenizer
-        self._eos = eos
+    """Compiles requests' grammars for one tokenizer."""
+
+    tokenizer: Any
+    eos: frozenset[int]
 
     @cached_property
     def _table(self) -> LLTokenizer:
-        """Takes about a second, so the first request that needs it pays."""
-        return from_tokenizer(self._tokenizer, eos_token=sorted(self._eos) or None)
+        """Building the table takes about a second, so the first request that needs it pays."""
+        try:
+            return from_tokenizer(self.tokenizer, eos_token=sorted(self.eos) or None)
+        except ValueError as error:
+            raise ValueError(f"the model's tokenizer is unsupported: {error}") from None
 
-    def answer(self, request: TextRequest, prompt: str, thought: FreeAnswer) -> "MatchedAnswer":
-        """`thought` reads the reasoning block, if there is one."""
+    def answer(self, request: TextRequest, prompt: str, thought: FreeAnswer) -> "GrammarAnswer":
+        """`thought` reads the reasoning block, if the answer has one."""
         name = "regex" if request.json_schema is None else "json_schema"
         try:
             table = self._table
-        except ValueError as error:
-            raise InvalidRequest(f"{name}: the model's tokenizer is unsupported: {error}") from None
-        try:
             if request.json_schema is None:
                 grammar = LLMatcher.grammar_from_regex(request.regex or "")
             else:
@@ -49,79 +53,70 @@ class Grammars:
         matcher = LLMatcher(table, grammar, log_level=0, limits=limits)
         if matcher.is_error():
             raise InvalidRequest(f"{name}: {matcher.get_error().strip()}")
-        may_think = not thought.thinking and not prompt.rstrip().endswith(END_THINK)
-        think = self._tokenizer.get_added_vocab().get(THINK) if may_think else None
-        return MatchedAnswer(name, table, matcher, thought, think)
+        may_think = not thought.splitter.thinking and not prompt.rstrip().endswith(END_THINK)
+        think = self.tokenizer.get_added_vocab().get(THINK) if may_think else None
+        return GrammarAnswer(name, table, matcher, thought, think=think)
 
 
-class MatchedAnswer(Answer):
-    """The text is the very bytes that were matched: a tokenizer's `decode` may drop a space."""
+@dataclass
+class GrammarAnswer(Answer):
+    """An answer that matches a grammar, after an optional reasoning block.
 
-    def __init__(
-        self,
-        name: str,
-        table: LLTokenizer,
-        matcher: LLMatcher,
-        thought: FreeAnswer,
-        think: int | None,
-    ) -> None:
-        self._name = name
-        self._table = table
-        self._matcher = matcher
-        self._thought = thought
-        self._think = think
-        self._aside = [] if think is None else [think]  # may come next, outside the text
+    The text is the very bytes that were matched, because a tokenizer's `decode` may drop a space.
+    """
+
+    name: str  # The parameter: `json_schema` or `regex`.
+    table: LLTokenizer
+    matcher: LLMatcher
+    thought: FreeAnswer
+    think: int | None  # The token that may open a reasoning block.
+
+    def __post_init__(self) -> None:
+        self.splitter = self.thought.splitter
+        self.warnings = [f"{self.name}: {each}" for each in self.matcher.get_grammar_warnings()]
+        # These tokens may come next although they are no part of the text.
+        self._outside = [] if self.think is None else [self.think]
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self.thinking = thought.thinking
-        self.warnings = [f"{name}: {warning}" for warning in matcher.get_grammar_warnings()]
 
     def restrict(self, logits: Tensor) -> None:
-        if self.thinking:
+        if self.splitter.thinking:
             return
-        open_to = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(logits)]
+        allowed = np.frombuffer(self.matcher.compute_logit_bias(), np.uint8)[: len(logits)]
         self._check()
-        banned = np.ones(len(logits), bool)  # a model may have more rows than its tokenizer
-        banned[: len(open_to)] = open_to == 0
-        banned[self._aside] = False
+        banned = np.ones(len(logits), bool)  # A model may have more logits than its tokenizer.
+        banned[: len(allowed)] = allowed == 0
+        banned[self._outside] = False
         if logits.masked_fill_(torch.from_numpy(banned), -math.inf).max() == -math.inf:
-            raise StageError(f"{self._name}: the model has no token that may come next")
+            raise StageError(f"{self.name}: the model has no token that may come next")
 
     def add(self, token: int) -> tuple[list[int], str]:
-        aside, self._aside = token in self._aside, []
-        if self.thinking or (aside and token == self._think):
-            self._reason(token)
-        elif not aside or self._matcher.validate_tokens([token]):
+        outside, self._outside = token in self._outside, []
+        if self.splitter.thinking or (outside and token == self.think):
+            self.thought.add(token)
+            self.stopped = self.thought.stopped
+            if not self.splitter.thinking:  # Models are trained to leave a blank line here.
+                self._outside = [
+                    t for gap in ("\n", "\n\n") for t in self.table.greedy_tokenize(gap)
+                ]
+        elif not outside or self.matcher.validate_tokens([token]):
             return [token], self._match(token)
         return [token], ""
 
-    def _reason(self, token: int) -> None:
-        thought = self._thought
-        thought.add(token)
-        self.thinking, self.stopped = thought.thinking, thought.stopped
-        self.reasoning = thought.reasoning
-        if not self.thinking:  # models are trained to leave a blank line here
-            self._aside = [t for gap in ("\n", "\n\n") for t in self._table.greedy_tokenize(gap)]
-
     def _match(self, token: int) -> str:
-        self._matcher.consume_token(token)
+        self.matcher.consume_token(token)
         self._check()
-        ended = token in self._table.eos_tokens
-        self.stopped = ended or self._matcher.is_stopped()
-        delta = "" if ended else self._decoder.decode(self._table.decode_bytes([token]))
-        self.text += delta
-        return delta
+        ended = token in self.table.eos_tokens
+        self.stopped = ended or self.matcher.is_stopped()
+        return "" if ended else self._decoder.decode(self.table.decode_bytes([token]))
 
     def _check(self) -> None:
-        if self._matcher.is_error():
-            raise StageError(f"{self._name}: {self._matcher.get_error().strip()}")
+        if self.matcher.is_error():
+            raise StageError(f"{self.name}: {self.matcher.get_error().strip()}")
 
     def finish(self) -> str:
-        if not (self.thinking or self.stopped or self._matcher.is_accepting()):
+        if not (self.splitter.thinking or self.stopped or self.matcher.is_accepting()):
             raise StageError(
-                f"{self._name}: the tokens ran out before the text was complete; "
+                f"{self.name}: the tokens ran out before the text was complete; "
                 "raise max_tokens, or bound the text's length"
             )
         return ""
-
-    def parsed(self) -> Any:
-        return json.loads(self.text) if self._name == "json_schema" else None

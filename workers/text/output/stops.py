@@ -5,16 +5,19 @@ from collections.abc import Iterable
 
 
 class Stops:
+    """A set of stop strings."""
+
     def __init__(self, stops: Iterable[str]) -> None:
-        # Sorted, and none starts with another, so only a text's two neighbours can match it.
+        # The list is sorted and no entry starts with another, so one bisection finds any match.
         self._stops: list[str] = []
         for stop in sorted(stops):
             if not (self._stops and stop.startswith(self._stops[-1])):
                 self._stops.append(stop)
 
     def find(self, text: str) -> tuple[int, bool]:
-        """Where the first stop string starts, and True. If there is none: where one may be
-        starting, or else the end of `text`, and False."""
+        """Return where the first stop string starts, and True.
+
+        Without a match, return where one may be starting, or else the end of `text`, and False."""
         stops, unsure = self._stops, len(text)
         for start in range(len(text) if stops else 0):
             rest = text[start:]

@@ -1,4 +1,6 @@
-"""Decides whether shared forwards serve a model: from its config, then by trying it."""
+"""Decides at load which runners can serve a model: first from its config, then by trying them.
+
+Each probe raises `Unservable` on failure, and leaves the model as it found it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -8,132 +10,134 @@ import torch
 from torch import Tensor
 
 from ...model.tolerance import agrees
-from ..generation_config import needs_generate
-from ..sequence import EMBEDDED, Sequence, trial_sequence
+from ..sequence import EMBEDDED, Sequence, decoder_start
 from .packed import PackedRunner, attention_of
 from .padded import PaddedRunner
+from .slots import Slots
 from .stock import StockRunner
 from .trial import Trial
 
 
 class Unservable(Exception):
-    """The message says why."""
-
-
-Shapes = tuple[
-    tuple[tuple[int, int], ...], ...
-]  # each layer's heads and dim, of keys and of values
+    """A runner cannot serve the model. The message is the reason that `health()` shows."""
 
 
 class Layout(NamedTuple):
-    """What a packed forward showed."""
+    """What the packed probe learned about a model."""
 
-    token_bytes: int  # of KV
-    layers: Shapes
+    token_bytes: int  # The size of one token's KV.
+    head_shapes: list[tuple[int, int]]  # See `KVCache.head_shapes`.
     logits: int
     takes_embeds: bool
 
 
-class _Watched(PackedRunner):
-    """Notes what the model asks of its attention."""
+def probe_packed(model: Any, max_length: int) -> Layout:
+    """Check that packed forwards equal a stock one."""
+    config = model.config.get_text_config()
+    _check_config(model, config, max_length)
+    windows = set()
 
-    windowed = False
-    token_bytes = 0
-    layers: Shapes = ()
-
-    def forward(self, sequences: list[Sequence]) -> list[Tensor | None]:
-        self._noted: list[tuple[int, Any]] = []
-        rows = super().forward(sequences)
-        self.token_bytes = sum(size for size, _ in self._noted)
-        self.layers = tuple(shapes for _, shapes in self._noted)
-        return rows
-
-    def attend(
-        self, module: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **kwargs: Any
-    ) -> tuple[Tensor, None]:
-        for name, given in (("attention_mask", rest[0] if rest else None), *kwargs.items()):
+    def inspect(arguments: dict[str, Any]) -> None:
+        for name, given in arguments.items():
             if isinstance(given, Tensor) and name not in ("position_ids", "cache_position"):
                 raise Unservable(f"its attention takes `{name}`")
-        self.windowed |= kwargs.get("sliding_window") is not None
-        shapes = tuple((x.shape[1], x.shape[3]) for x in (key, value))
-        self._noted.append(((key.nbytes + value.nbytes) // key.shape[2], shapes))
-        return super().attend(module, query, key, value, **kwargs)
+        windows.add(arguments.get("sliding_window"))
 
-
-@torch.inference_mode()
-def probe(model: Any, max_length: int) -> Layout:
-    """Raises Unservable, as the other probes do. The model is left as it was."""
-    config = model.config.get_text_config()
-    _check_settings(model, config, max_length)
-    trial = Trial(model, [Sequence(p, len(p), 0) for p in _prompts(model)], [[0], [0, 1, 2]])
+    trial, slots = Trial(model, _examples(model), [[0], [0, 1, 2]]), Slots(128, prefix_reuse=False)
     with _trying(model, "a packed forward"):
-        runner = _Watched(model, capacity=128, prefix_reuse=False)
-        got = trial.together(runner)
+        runner = PackedRunner(model, slots)
+        runner.inspect = inspect
+        got = trial.run(runner)
         takes_embeds = _takes_embeds(model, runner, got[0][0])
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"]
     window = getattr(config, "sliding_window", None) if "sliding_attention" in layer_types else None
-    if window and window < max_length and not runner.windowed:
+    if window and window < max_length and windows <= {None}:
         raise Unservable("its sliding window is not passed to its attention")
+    cache = slots.cache
     with _trying(model, "a stock forward"):
-        if not runner.token_bytes or not trial.passes(got, trial.uncached):
+        if not cache.held_bytes() or not trial.passes(got, trial.uncached):
             raise Unservable("a packed forward differs from a stock one")
-    return Layout(runner.token_bytes, runner.layers, got[0].shape[1], takes_embeds)
+    token_bytes = cache.held_bytes() // (cache.slots * cache.length)
+    return Layout(token_bytes, cache.head_shapes(), got[0].shape[1], takes_embeds)
 
 
-@torch.inference_mode()
 def probe_images(model: Any, example: Sequence) -> None:
-    """Whether packed forwards can go on from a stock forward of a prompt with an image."""
-    trial = Trial(model, [example], [[0]])
+    """Check that packed forwards can continue from a stock forward of a prompt with an image."""
+    trial, slots = Trial(model, [example], [[0]]), Slots(2 * len(example.tokens) + 128, False)
     with _trying(model, "a prompt with an image"):
-        got = trial.together(PackedRunner(model, 2 * example.size + 128, prefix_reuse=False))
-    with _trying(model, "a prompt with an image"):
-        if not trial.passes(got, lambda: trial.alone(StockRunner(model))):
+        got = trial.run(PackedRunner(model, slots))
+    with _trying(model, "a prompt with an image"):  # The stock attention is back by now.
+        if not trial.passes(got, lambda: trial.run(StockRunner(model), alone=True)):
             raise Unservable("after an image, a packed forward differs from a stock one")
 
 
-@torch.inference_mode()
 def probe_padded(model: Any) -> bool:
-    """Returns whether answers of different lengths can share a step."""
-    _check_generation(model)
+    """Check padded batches, and return whether answers of different lengths can share one."""
     runner = PaddedRunner(model)
-    examples = [trial_sequence(model, prompt) for prompt in _prompts(model)]
-    trial = Trial(model, examples, [[0]] * (4 if runner.ragged else 1) + [[1, 2]])
+    trial = Trial(model, _examples(model), [[0]] * (4 if runner.ragged else 1) + [[1, 2]])
     with _trying(model, "a padded forward"):
-        if not trial.passes(trial.together(runner), lambda: trial.alone(StockRunner(model))):
+        if not trial.passes(trial.run(runner), lambda: trial.run(StockRunner(model), alone=True)):
             raise Unservable("a padded forward differs from a stock one")
     return runner.ragged
 
 
-def _prompts(model: Any) -> list[list[int]]:
-    """Short ones, in which each token weighs much."""
+@torch.inference_mode()
+def can_interleave(model: Any) -> bool:
+    """Return False for a model that keeps a request's state on its layers, like RecurrentGemma."""
+
+    def last_logits(prompts: list[list[int]]) -> Tensor | None:
+        runner, sequences = StockRunner(model), [_example(model, prompt) for prompt in prompts]
+        for sequence in 2 * sequences:
+            (logits,) = runner.forward([sequence])
+            sequence.tokens.append(5)
+        for sequence in sequences:
+            runner.release(sequence)
+        return logits
+
+    alone, second = last_logits([[3, 4]]), last_logits([[6, 7], [3, 4]])
+    return agrees(second, alone, lambda: last_logits([[3, 4]]))
+
+
+def _example(model: Any, prompt: list[int]) -> Sequence:
+    """Return a sequence with room for a few more tokens."""
+    if model.config.is_encoder_decoder:
+        source = {"input_ids": torch.tensor([prompt])}
+        return Sequence([decoder_start(model)], 8, ignore_eos=True, inputs=source)
+    return Sequence(list(prompt), len(prompt) + 3, ignore_eos=True)
+
+
+def _examples(model: Any) -> list[Sequence]:
+    """Return random prompts. They are short, so that a fault in any one token shows."""
     count, generator = len(model.get_input_embeddings().weight), torch.Generator().manual_seed(0)
-    return [torch.randint(count, [length], generator=generator).tolist() for length in (4, 7, 2)]
+    prompts = (torch.randint(count, [length], generator=generator) for length in (4, 7, 2))
+    return [_example(model, prompt.tolist()) for prompt in prompts]
 
 
 def _takes_embeds(model: Any, runner: PackedRunner, expected: Tensor) -> bool:
-    """Gemma 3n does not: it looks each id up in every layer. `expected` are the first prompt's
-    logits."""
-    tokens = _prompts(model)[0]
+    """Return whether the first example's embeddings give its `expected` logits.
+
+    Gemma 3n's do not, because it looks each token id up again in every layer."""
+    tokens = _examples(model)[0].tokens
     embeds = model.get_input_embeddings()(torch.tensor(tokens, device=model.device))
 
     def logits(tokens: list[int], embeds: Tensor | None = None) -> list[Tensor | None]:
-        sequence = Sequence(tokens, len(tokens), len(tokens), embeds=embeds)
-        try:
-            return runner.forward([sequence])
-        finally:
-            runner.release(sequence)
+        sequence = Sequence(tokens, len(tokens), embeds=embeds)
+        rows = runner.forward([sequence])
+        runner.release(sequence)
+        return rows
 
     with suppress(Exception):
-        given = logits([EMBEDDED] * len(tokens), embeds)
-        return agrees(given, expected, lambda: logits(tokens))
+        return agrees(logits([EMBEDDED] * len(tokens), embeds), expected, lambda: logits(tokens))
     return False
 
 
 @contextmanager
 def _trying(model: Any, what: str) -> Iterator[None]:
+    """Turn any error into `Unservable`, and restore the model's attention afterwards."""
     stock_attention = attention_of(model)
     try:
-        yield
+        with torch.inference_mode():
+            yield
     except Unservable:
         raise
     except Exception as error:
@@ -142,15 +146,12 @@ def _trying(model: Any, what: str) -> Iterator[None]:
         model.set_attn_implementation(stock_attention)
 
 
-def _check_settings(model: Any, config: Any, max_length: int) -> None:
-    """What a short trial cannot show."""
+def _check_config(model: Any, config: Any, max_length: int) -> None:
+    """Refuse the features whose effect a short trial cannot show."""
     if not model.is_backend_compatible():
         raise Unservable("its attention cannot be replaced")
-    others = set(getattr(config, "layer_types", None) or ()) - {
-        "full_attention",
-        "sliding_attention",
-    }
-    if others:
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    if others := layer_types - {"full_attention", "sliding_attention"}:
         raise Unservable(f"it has {', '.join(sorted(others))} layers")
     rope = getattr(config, "rope_parameters", None) or {}
     for each in (rope, *(part for part in rope.values() if isinstance(part, dict))):
@@ -159,9 +160,3 @@ def _check_settings(model: Any, config: Any, max_length: int) -> None:
             switch = each["original_max_position_embeddings"]
             if max_length > switch:
                 raise Unservable(f"its RoPE changes beyond {switch} tokens (see max_model_len)")
-    _check_generation(model)
-
-
-def _check_generation(model: Any) -> None:
-    if name := needs_generate(model.generation_config):
-        raise Unservable(f"its generation config sets `{name}`")

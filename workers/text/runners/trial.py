@@ -1,4 +1,4 @@
-"""Runs a few unlike requests through a runner, and compares the outcome with the stock model's.
+"""Runs a few different requests through a runner, and compares the outcome with the stock model's.
 
 In 16 bits, a small fault in attention moves the logits little more than rounding does. So a trial
 also compares what each attention module returns, where such a fault has its full size.
@@ -12,33 +12,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...model.engine import tensors_of
 from ...model.tolerance import agrees
-from ..sequence import Runner, Sequence
+from ...nested import leaves
+from ..sequence import Sequence
+from .runner import Runner
 
-DECODES = 4  # the last steps of a trial, in which every request reads one token
-Steps = list[list[int]]  # the requests that take each step, by their index
-# The logits of all steps, then each attention's outputs in the last ones. A row is a token.
+DECODES = 4  # A trial ends with this many steps in which every request decodes.
+Steps = list[list[int]]  # The indices of the requests in each step.
+# The logits of all steps, then each attention module's outputs in the decodes. A row is a token.
 Outcome = list[Tensor]
 
 
 class Trial:
+    """A fixed schedule of steps, with fixed answers, so that all runs see the same tokens.
+
+    `openings` are the first steps, in which the `examples` read their prompts."""
+
     def __init__(self, model: Any, examples: list[Sequence], openings: Steps) -> None:
-        """`openings` are the first steps, in which the `examples` read their prompts."""
         self._model = model
         self._examples = examples
         self._steps = openings + [list(range(len(examples)))] * DECODES
         counts = [sum(index in step for step in self._steps) for index in range(len(examples))]
         self._answers = [[5 + 3 * index + n for n in range(c)] for index, c in enumerate(counts)]
 
-    def together(self, runner: Runner) -> Outcome:
-        return self._run(runner, self._steps)
-
-    def alone(self, runner: Runner) -> Outcome:
-        return self._run(runner, sorted([index] for step in self._steps for index in step))
-
     def uncached(self) -> Outcome:
-        """From one stock forward of a causal model, which padding on the right cannot reach."""
+        """Compute the outcome in one stock forward. Right padding cannot affect a causal model."""
         pairs = zip(self._examples, self._answers, strict=True)
         texts = [example.tokens + answer[:-1] for example, answer in pairs]
         width = max(map(len, texts))
@@ -61,12 +59,14 @@ class Trial:
             got = [*map(_without_the_worst, got, expected)]
         return agrees(got, expected, reference)
 
-    def _run(self, runner: Runner, steps: Steps) -> Outcome:
+    def run(self, runner: Runner, alone: bool = False) -> Outcome:
+        """Take the steps. With `alone`, each request finishes before the next one starts."""
+        steps = sorted([index] for step in self._steps for index in step) if alone else self._steps
         sequences = [
             replace(example, tokens=list(example.tokens), size=len(example.tokens) + len(answer))
             for example, answer in zip(self._examples, self._answers, strict=True)
         ]
-        seen: list[list[list[Tensor]]] = [[] for _ in sequences]  # of each request and step
+        seen: list[list[list[Tensor]]] = [[] for _ in sequences]  # By request, then by step.
         for step in steps:
             with _attention_outputs(self._model) as outputs:
                 rows = runner.forward([sequences[index] for index in step])
@@ -83,10 +83,11 @@ class Trial:
 
 @contextmanager
 def _attention_outputs(model: Any) -> Iterator[list[Tensor]]:
+    """Collect what the decoder's attention modules return."""
     outputs: list[Tensor] = []
 
     def note(module: Any, args: Any, output: Any) -> None:
-        outputs.extend(each.flatten(0, -2).clone() for each in tensors_of(output)[:1])
+        outputs.extend(each.flatten(0, -2).clone() for each in leaves(output, Tensor)[:1])
 
     with ExitStack() as hooks:
         for module in model.get_decoder().modules():
@@ -100,6 +101,6 @@ def _has_experts(model: Any) -> bool:
 
 
 def _without_the_worst(got: Tensor, expected: Tensor) -> Tensor:
-    """Rounding may send a token to another expert, so a third of the tokens are let off."""
+    """Excuse the worst third of the tokens, since rounding may route one to another expert."""
     worst = (got - expected).float().norm(dim=-1).topk(len(got) // 3).indices
     return got.index_copy(0, worst, expected[worst])

@@ -1,4 +1,6 @@
-"""Messages whose content is a list of parts, and the images in them. Nothing is fetched."""
+"""Builds a request's chat messages, and decodes the images in them. Nothing is ever fetched.
+
+A message's content is a string or, as in OpenAI's API, a list of typed parts."""
 
 import base64
 import io
@@ -7,19 +9,43 @@ from typing import Any
 
 from PIL import Image
 
-from ....stages.types.text import TextRequest
+from ....stages.types.openai import OpenAIOptions, OpenAIRequest
+from ....stages.types.text import TextOptions, TextRequest
 from ....transport.errors import InvalidRequest
 from ....transport.values.media import as_seen
 
 MAX_IMAGES = 64
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-_UNREAD = ("audio", "input_audio", "audio_url", "video", "video_url", "file")
+_UNSUPPORTED = ("audio", "input_audio", "audio_url", "video", "video_url", "file")
 Messages = list[dict[str, Any]]
 
 
-def without_images(request: TextRequest) -> tuple[Messages, list[Image.Image]]:
-    """The messages with a bare part for each image, and the images in order. Those of `images` go
-    to the parts that have none of their own, or else before the last message's text."""
+def build_messages(
+    request: TextRequest | OpenAIRequest,
+    options: TextOptions | OpenAIOptions,
+    arguments: Mapping[str, Any],
+) -> tuple[Messages, list[Image.Image]]:
+    """Return the messages with the stage's `template` and `system` applied, and their images.
+
+    Each image's part is reduced to `{"type": "image"}`. `arguments` fill the template's fields."""
+    if request.messages is None and request.prompt is None and "prompt" in options.template_fields:
+        raise InvalidRequest("missing 'prompt' or 'messages'")
+    messages, images = _extract_images(request)
+    if options.template is not None:
+        content = messages[-1]["content"]
+        others = [part for part in as_parts(content) if part["type"] != "text"]
+        filled = options.template.format_map({**arguments, "prompt": _text_in(content)})
+        messages[-1] = {**messages[-1], "content": others + as_parts(filled) if others else filled}
+    if options.system and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": options.system})
+    return messages, [_opened(image) for image in images]
+
+
+def _extract_images(request: TextRequest | OpenAIRequest) -> tuple[Messages, list[Any]]:
+    """Return the messages without their images, and the images in order.
+
+    The request's `images` fill the image parts that are empty. Without such parts, they go before
+    the last message's text."""
     given = request.image if request.images is None else request.images
     loose = list(given) if isinstance(given, list) else [] if given is None else [given]
     found: list[Any] = []
@@ -27,7 +53,7 @@ def without_images(request: TextRequest) -> tuple[Messages, list[Image.Image]]:
     def bare(part: Any) -> Any:
         if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
             raise InvalidRequest("messages: each part of a content is a mapping with a `type`")
-        if kind in _UNREAD:
+        if kind in _UNSUPPORTED:
             raise InvalidRequest(f"messages: a text stage reads no part of the type {kind!r}")
         if kind == "text" and not isinstance(part.get("text"), str):
             raise InvalidRequest("messages: a part of the type 'text' needs a `text`")
@@ -53,26 +79,11 @@ def without_images(request: TextRequest) -> tuple[Messages, list[Image.Image]]:
         messages[-1] = {**messages[-1], "content": [{"type": "image"}] * len(loose) + parts}
     if len(found) > MAX_IMAGES:
         raise InvalidRequest(f"images: there are {len(found)}, over the limit of {MAX_IMAGES}")
-    return messages, [_opened(image) for image in found]
-
-
-def completed(
-    messages: Messages, template: str | None, fields: Mapping[str, Any], system: str | None
-) -> Messages:
-    """With the filled template as the last one's text, and a system message if they have none."""
-    *earlier, last = messages
-    if template is not None:
-        parts = last["content"] if isinstance(last["content"], list) else []
-        others = [part for part in parts if part["type"] != "text"]
-        filled = template.format_map(fields)
-        last = {**last, "content": others + as_parts(filled) if others else filled}
-    messages = [*earlier, last]
-    if system and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-    return messages
+    return messages, found
 
 
 def _opened(image: Any) -> Image.Image:
+    """Decode a PIL image or a `data:` URL, as an upload would be."""
     if isinstance(image, dict):
         image = image.get("url")
     if isinstance(image, str) and image.startswith("data:"):
@@ -101,11 +112,16 @@ def as_parts(content: Any) -> Any:
 
 
 def as_text(content: Any) -> Any:
-    """Parts of another type than text are left for the chat template."""
+    """Join a list of text parts. A list with other parts is left for the chat template."""
     if isinstance(content, list) and all(part["type"] == "text" for part in content):
         return "".join(part["text"] for part in content)
     return content
 
 
-def text_in(content: Any) -> str:
+def as_raw_prompt(messages: Messages) -> str:
+    """Join the messages' text, for a call without a chat template."""
+    return "\n\n".join(_text_in(message["content"]) for message in messages)
+
+
+def _text_in(content: Any) -> str:
     return "".join(part["text"] for part in as_parts(content) if part["type"] == "text")

@@ -1,16 +1,21 @@
+"""Text deltas, stop strings and reasoning, with no model. A whole `decode` is the oracle."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoTokenizer, LlamaTokenizer
+from transformers import LlamaTokenizer
 
-from omnistage.workers.text.output.answer import Detokenizer, FreeAnswer
+from omnistage.workers.model.reasoning import ReasoningSplitter
+from omnistage.workers.text.output.answer import FreeAnswer
+from omnistage.workers.text.output.detokenizer import Detokenizer
 from omnistage.workers.text.output.stops import Stops
 from tests.support import SMOL
+from tests.support.text import load_tokenizer
 
 
 @pytest.fixture(scope="module")
 def byte_level():
-    return AutoTokenizer.from_pretrained(SMOL)
+    return load_tokenizer(SMOL)
 
 
 @pytest.fixture(scope="module")
@@ -45,25 +50,25 @@ def test_invalid_bytes_keep_the_stream_moving_at_linear_cost(byte_level):
             return byte_level.decode(tokens, **options)
 
     counting = Counting()
-    pieces = deltas(counting, [byte_level.convert_tokens_to_ids("¡")] * 5000)
-    assert "".join(pieces) == "\N{REPLACEMENT CHARACTER}" * 5000
-    assert max(map(len, pieces)) < 32 and counting.tokens < 32 * 5000
+    chunks = deltas(counting, [byte_level.convert_tokens_to_ids("¡")] * 5000)
+    assert "".join(chunks) == "\N{REPLACEMENT CHARACTER}" * 5000
+    assert max(map(len, chunks)) < 32 and counting.tokens < 32 * 5000
 
 
 def write(tokenizer, text, stop=(), thinking=False):
-    answer, sent = FreeAnswer(tokenizer, frozenset(), frozenset(), list(stop), thinking), ""
+    answer = FreeAnswer(Detokenizer(tokenizer), Stops(stop), splitter=ReasoningSplitter(thinking))
+    sent = ""
     for token in tokenizer(text).input_ids:
         sent += answer.add(token)[1]
         if answer.stopped:
             break
-    assert sent + answer.finish() == answer.text
-    return answer
+    return sent + answer.finish(), answer
 
 
 @given(st.text("ab <\n", max_size=30), st.text("ab \n", min_size=1, max_size=4))
 def test_the_text_ends_before_the_first_stop_string(byte_level, text, stop):
-    answer = write(byte_level, text, [stop])
-    assert (answer.text, answer.stopped) == (text.partition(stop)[0], stop in text)
+    sent, answer = write(byte_level, text, [stop])
+    assert (sent, answer.stopped) == (text.partition(stop)[0], stop in text)
 
 
 @given(st.text("abc", max_size=12), st.lists(st.text("abc", min_size=1, max_size=4), max_size=8))
@@ -94,5 +99,5 @@ def test_deltas_continue_the_prompts_text(byte_level, byte_fallback, prompt, tex
     ],
 )
 def test_a_reasoning_block_is_kept_out_of_the_answer(byte_level, text, opened, expected):
-    answer = write(byte_level, text, ["\n"], opened)
-    assert (answer.text, answer.reasoning, answer.thinking) == expected
+    sent, answer = write(byte_level, text, ["\n"], opened)
+    assert (sent, answer.splitter.reasoning, answer.splitter.thinking) == expected

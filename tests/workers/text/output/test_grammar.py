@@ -10,8 +10,17 @@ import transformers
 from transformers import AutoTokenizer
 
 from omnistage import InvalidRequest, StageError, SyncOrchestrator
-from tests.support import SMOL, function, together
-from tests.support.text import Stock, answers, ask, save_tiny, serve, streamed
+from tests.support import function, together
+from tests.support.text import (
+    SMALL_VOCAB,
+    Stock,
+    answers,
+    ask,
+    save_tiny,
+    serve,
+    streamed,
+    tokenizer_folder,
+)
 
 SCENES = {
     "type": "object",
@@ -32,7 +41,7 @@ DATE = " (19|20)[0-9]{2}-[01][0-9] (é|🙂){1,3}"
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return save_tiny("Qwen3", tmp_path_factory.mktemp("qwen"))
+    return save_tiny("Qwen3", tmp_path_factory.mktemp("qwen"), vocab_size=SMALL_VOCAB)
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +50,7 @@ def omni(model):
         yield omni
 
 
-def test_a_random_model_keeps_to_each_requests_form_in_a_shared_batch(omni, model):
+def test_a_random_model_keeps_to_each_requests_grammar_in_a_shared_batch(omni, model):
     requests = [
         ask("Hi", seed, temperature=seed / 2, **form)
         for form in ({"json_schema": SCENES}, {"regex": DATE})
@@ -61,15 +70,18 @@ def test_a_random_model_keeps_to_each_requests_form_in_a_shared_batch(omni, mode
     assert len(deltas) > 3 and "".join(deltas) == alone.text == outputs[8].text
 
 
-def test_a_form_that_allows_the_models_own_answer_leaves_it_alone_and_feeds_an_edge():
+def test_a_grammar_that_allows_the_models_own_answer_leaves_it_alone(smol):
+    question = "What is the capital of France?"
+    free, formed = answers(smol, *(ask(question, raw=False, regex=r) for r in (None, ".+")))
+    assert formed.token_ids == free.token_ids and formed.text == free.text
+
+
+def test_the_json_feeds_an_edge(model):
     stages = {
-        "w": {"type": "text", "model": SMOL, "inline": True, "device": "cpu"},
-        "f": function("echo", inputs={"prompt": "w.json.scenes"}, inline=True, optional=True),
+        "w": {"type": "text", "model": model, "inline": True, "device": "cpu"},
+        "f": function("echo", inputs={"prompt": "w.json.scenes"}, inline=True),
     }
     with SyncOrchestrator({"stages": stages}) as omni:
-        question = "What is the capital of France?"
-        free, formed = answers(omni, *(ask(question, raw=False, regex=r) for r in (None, ".+")))
-        assert formed.token_ids == free.token_ids and formed.text == free.text
         result = omni.generate("Name some scenes.", params={"w": {"json_schema": SCENES}})
     jsonschema.validate(result["w"].json, SCENES)
     assert result["f"].value == result["w"].json["scenes"]
@@ -99,12 +111,12 @@ def test_a_text_that_is_cut_short_is_an_error_unless_it_is_valid(omni):
         ({"json_schema": {}, "ignore_eos": True}, "cannot go with `stop` or `ignore_eos`"),
     ],
 )
-def test_a_bad_form_is_refused_with_its_cause(omni, params, told):
+def test_a_bad_grammar_is_refused_with_its_cause(omni, params, told):
     (refusal,) = answers(omni, ask("Hi", **params))
     assert isinstance(refusal, InvalidRequest) and re.search(told, str(refusal))
 
 
-def test_the_form_holds_across_a_crash(omni, monkeypatch):
+def test_the_grammar_holds_across_a_crash(omni, monkeypatch):
     request = ask("Hi", 3, json_schema=SCENES, temperature=2)
     _, calm = streamed(omni, request)
     stock, calls = transformers.Qwen3Model.forward, []
@@ -121,10 +133,10 @@ def test_the_form_holds_across_a_crash(omni, monkeypatch):
     assert (output.token_ids, "".join(deltas)) == (calm.token_ids, calm.text)
 
 
-def test_the_form_starts_after_a_reasoning_block(tmp_path):
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+def test_the_grammar_starts_after_a_reasoning_block(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder(SMALL_VOCAB))
     tokenizer.add_tokens(["<think>", "</think>"])
-    script = tokenizer("Hi<think> let me see</think>\n7", add_special_tokens=False).input_ids
+    script = tokenizer("So<think> let me see</think>\n7", add_special_tokens=False).input_ids
 
     def recite(model):
         """Each token of the script calls for the next."""
@@ -135,11 +147,11 @@ def test_the_form_starts_after_a_reasoning_block(tmp_path):
         model.model.embed_tokens.weight.data[script[:-1]] = torch.eye(32)[: len(script) - 1]
         model.lm_head.weight.data[script[1:]] = torch.eye(32)[: len(script) - 1]
 
-    model = save_tiny("Qwen3", tmp_path, recite)
+    model = save_tiny("Qwen3", tmp_path, recite, SMALL_VOCAB)
     tokenizer.save_pretrained(model)
     with serve(model, device="cpu", inline=True) as omni:
         digit = {"json_schema": {"enum": [3, 7]}}
-        chosen, prompted = answers(omni, ask("Hi", **digit), ask("Hi<think>", **digit))
+        chosen, prompted = answers(omni, ask("So", **digit), ask("So<think>", **digit))
     assert chosen.token_ids == script[1:] and prompted.token_ids == script[2:]
     assert [(o.reasoning, o.text, o.json) for o in (chosen, prompted)] == [
         ("let me see", "7", 7)

@@ -1,4 +1,4 @@
-"""Loads one of the model's three parts from the checkpoint that holds them all."""
+"""The base class of the three engines. One checkpoint holds all three submodels."""
 
 from typing import Any, TypeVar
 
@@ -7,21 +7,24 @@ from transformers import AutoConfig
 from transformers.utils import cached_file
 
 from omnistage import ConfigError, InvalidRequest
-from omnistage.plugin import LOADING, Job, ModelEngine, Ready, weight_bytes
+from omnistage.plugin import LOADING, Job, ModelEngine
 
-from . import PartOptions
+from . import SubmodelOptions
 
 State = TypeVar("State")
 
 
-class Part(ModelEngine[State]):
-    def __init__(self, options: PartOptions, threads: int, mode: str) -> None:
+class SubmodelEngine(ModelEngine[State]):
+    """Loads one submodel, and the speakers that the checkpoint defines."""
+
+    mode = "packed"
+
+    def __init__(self, options: SubmodelOptions, threads: int) -> None:
         super().__init__(options, threads)
-        self.options, self._mode = options, mode
+        self.options = options
+        trusted = self.load_kwargs["trust_remote_code"]
         self.config = AutoConfig.from_pretrained(
-            options.model,
-            trust_remote_code=self.load_kwargs["trust_remote_code"],
-            **self.hub_kwargs,
+            options.model, trust_remote_code=trusted, **self.hub_kwargs
         )
         if (kind := self.config.model_type) != "qwen2_5_omni":
             raise ConfigError(f"model: {options.model} is a {kind} model, not Qwen2.5-Omni")
@@ -29,7 +32,7 @@ class Part(ModelEngine[State]):
         self._speakers = torch.load(file, map_location="cpu", weights_only=True)
 
     def load(self, kind: Any, name: str, **kwargs: Any) -> Any:
-        """Reads only the weights under `name`."""
+        """Load the submodel `name` into the class `kind`, reading only its own weights."""
         with LOADING:
             model, report = kind.from_pretrained(
                 self.options.model,
@@ -38,18 +41,12 @@ class Part(ModelEngine[State]):
                 output_loading_info=True,
                 **kwargs | self.load_kwargs,
             )
-        if missing := report["missing_keys"]:  # they would be left random
+        if missing := report["missing_keys"]:  # transformers would leave them random.
             raise ConfigError(
                 f"model: it lacks {len(missing)} of the {name}'s weights, such as {min(missing)}"
             )
         self.model = model if "device_map" in self.load_kwargs else model.to(self.device)
-        self.ready = Ready(
-            self.options.signature(),
-            self._mode,
-            revision=self.revision,
-            weight_bytes=weight_bytes([model]),
-            shares_threads=self.device.type == "cpu",
-        )
+        self._set_ready(self.options.signature(), self.mode)
         return self.model
 
     def speaker(self, name: str) -> Any:
@@ -58,4 +55,4 @@ class Part(ModelEngine[State]):
         return self._speakers[name]
 
     def close(self, job: Job[State]) -> None:
-        """A request's tensors go with its state."""
+        """Do nothing: a request's tensors are freed with its state."""

@@ -1,0 +1,153 @@
+"""Checks an arriving request against the model, and builds its `Generation`."""
+
+import math
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+
+from ...stages.types.text import TextRequest
+from ...transport.errors import InvalidRequest
+from ..model.control.lora import Selection
+from ..model.reasoning import ReasoningSplitter, opens_reasoning
+from ..runtime.engine import Job
+from .generation_config import default_max_tokens, prevents_beam_search
+from .input.prompt import PromptEncoder
+from .output.answer import Answer, FreeAnswer
+from .output.choices import ChoiceAnswer, build_trie
+from .output.detokenizer import Detokenizer
+from .output.generation import Generation
+from .output.grammar import Grammars
+from .output.sampling import Sampler
+from .output.stops import Stops
+from .runners.handover import import_cache
+from .runners.modes import Mode
+from .runners.probe import Layout
+from .sequence import BeamSearch, Sequence, decoder_start
+
+
+class GenerationBuilder:
+    """Combines each request with the model's defaults, and refuses what the mode cannot serve."""
+
+    def __init__(self, model: Any, encoder: PromptEncoder, mode: Mode) -> None:
+        self._model = model
+        self._encoder = encoder
+        self._mode = mode
+        self._seq2seq = model.config.is_encoder_decoder
+        self._config = model.generation_config
+        eos = self._config.eos_token_id
+        self._eos = frozenset(eos if isinstance(eos, list) else [] if eos is None else [eos])
+        self._special = frozenset(encoder.tokenizer.all_special_ids)
+        self._trie = lru_cache(32)(partial(build_trie, encoder.tokenizer, encoder.vocab_size))
+        self._grammars = Grammars(encoder.tokenizer, self._eos)
+
+    def build(
+        self, job: Job[Generation], request: TextRequest, lora: Selection, identity: str
+    ) -> Generation:
+        """Build the job's state, and set its size and settled parameters.
+
+        `identity` names the weights from which a given `kv_cache` must come."""
+        encoder = self._encoder
+        if request.return_kv_cache:
+            self._cache_layout("return_kv_cache")
+        if request.kv_cache is None:
+            prompt = encoder.encode(request, job.params | job.inputs)
+        else:
+            layout = self._cache_layout("kv_cache")
+            prompt = import_cache(request.kv_cache, layout, encoder.vocab_size, identity)
+        wanted = self._max_tokens(request, prompt)
+        encoder.check(prompt, room=0 if self._seq2seq else min(wanted, 1))
+        self._check(request, prompt)
+        sequence = self._decoder_sequence(request, prompt) if self._seq2seq else prompt
+        room = min(wanted, encoder.max_length - sequence.prompt_length)
+        answer, room = self._answer(request, prompt, room)
+        sequence.size, sequence.ended = sequence.prompt_length + room, not room
+        sequence.ignore_eos, sequence.adapters = request.ignore_eos, lora
+        sequence.hidden_layers, sequence.salt = request.hidden_states or [], job.cache_salt
+        sampler = Sampler(request, self._config, encoder.vocab_size)
+        job.size = prompt.prompt_length + room
+        job.settled_params = sampler.settled | {"max_tokens": wanted}
+        job.warnings += answer.warnings
+        if room and (self._config.num_beams or 1) > 1:
+            sequence.search = self._beam_search(job, request, sampler)
+        return Generation(request, sequence, sampler=sampler, answer=answer, outlet=job.outlet)
+
+    def _cache_layout(self, name: str) -> Layout:
+        """Return the KV's layout, or refuse the parameter `name` if it cannot be handed over."""
+        if self._encoder.options.parallel.tensor > 1:
+            why = "cannot go with `parallel.tensor`: each rank holds only its own heads"
+        elif (layout := self._mode.layout) is None:
+            why = f"it needs the mode `packed`, and this model runs as `{self._mode.name}`"
+        elif layout.head_shapes[2:] != layout.head_shapes[:-2]:  # Each layer, and the one before.
+            why = "the model's layers differ in shape"
+        else:
+            return layout
+        raise InvalidRequest(f"{name}: {why}")
+
+    def _max_tokens(self, request: TextRequest, prompt: Sequence) -> int:
+        if request.max_tokens is not None:
+            return request.max_tokens
+        if self._seq2seq:  # The decoder starts with one token, and has no context to fill.
+            return default_max_tokens(self._config, 1, math.inf)
+        return default_max_tokens(self._config, prompt.prompt_length, self._encoder.max_length)
+
+    def _check(self, request: TextRequest, prompt: Sequence) -> None:
+        layout = self._mode.layout
+        if prompt.embeds is not None and layout and not layout.takes_embeds:
+            raise InvalidRequest("prompt_embeds: the model needs token ids; give a `prompt`")
+        if request.top_logprobs > (most := self._encoder.vocab_size):
+            raise InvalidRequest(f"top_logprobs: the model has only {most} tokens")
+        if request.hidden_states:
+            if prompt.inputs and not layout:
+                raise InvalidRequest("hidden_states: with images, they need the mode `packed`")
+            owner = self._model.get_encoder() if self._seq2seq else self._model
+            count = owner.config.get_text_config().num_hidden_layers + 1
+            if not all(-count <= layer < count for layer in request.hidden_states):
+                raise InvalidRequest(f"hidden_states: expected layers from {-count} to {count - 1}")
+
+    def _decoder_sequence(self, request: TextRequest, prompt: Sequence) -> Sequence:
+        """Return an encoder-decoder model's sequence, which has the prompt as its source."""
+        source = prompt.inputs or {"input_ids": torch.tensor([prompt.tokens])}
+        if prompt.embeds is not None:
+            source = {"inputs_embeds": prompt.embeds[None]}
+        tokens, forced = [decoder_start(self._model)], self._config.forced_bos_token_id
+        if forced is not None and (request.choices or request.constrained):
+            tokens.append(forced)  # Neither choices nor a grammar would allow this token.
+        return Sequence(tokens, inputs=source, source_length=prompt.prompt_length)
+
+    def _answer(self, request: TextRequest, prompt: Sequence, room: int) -> tuple[Answer, int]:
+        """Return the answer, and the most tokens that it may take."""
+        text, tokenizer = self._encoder.ending(prompt), self._encoder.tokenizer
+        if choices := request.choices:
+            outputs = choices if isinstance(choices, dict) else {each: each for each in choices}
+            trie = self._trie(tuple(outputs.items()), spaced=not text[-1:].isspace())
+            if trie.depth > room:
+                raise InvalidRequest(
+                    f"choices: the longest has {trie.depth} tokens, and max_tokens and the prompt "
+                    f"leave room for {room}"
+                )
+            return ChoiceAnswer(trie), trie.depth
+        stop = request.stop
+        if stop is None and not request.constrained:
+            stop = self._config.stop_strings
+        end = prompt.tokens[-4:] if prompt.continued and not self._seq2seq else []
+        free = FreeAnswer(
+            Detokenizer(tokenizer, [t for t in end if t >= 0 and t not in self._special]),
+            Stops([stop] if isinstance(stop, str) else stop or []),
+            special=self._special,
+            eos=frozenset() if request.ignore_eos else self._eos,
+            splitter=ReasoningSplitter(opens_reasoning(text)),
+        )
+        return self._grammars.answer(request, text, free) if request.constrained else free, room
+
+    def _beam_search(
+        self, job: Job[Generation], request: TextRequest, sampler: Sampler
+    ) -> BeamSearch | None:
+        beams, tokenizer = self._config.num_beams, self._encoder.tokenizer
+        if name := prevents_beam_search(request):
+            job.warnings.append(f"`{name}` takes one beam, in place of the model's {beams} beams")
+            return None
+        job.size *= beams
+        # `generate` would build a table over all tokens for each new list of stop strings.
+        stops = {"tokenizer": tokenizer} if request.stop is None else {"stop_strings": None}
+        return BeamSearch(sampler.as_arguments() | stops, request.seed or 0)

@@ -1,0 +1,67 @@
+"""Exports and imports the value `kv_cache`, with which one stage continues another's prefill."""
+
+from typing import Any
+
+import torch
+from msgspec import Struct, structs
+from torch import Tensor
+
+from ....stages.options.common import Count
+from ....stages.options.convert import convert
+from ....transport.errors import InvalidRequest
+from ..sequence import EMBEDDED, Prefilled, Sequence
+from .packed import PackedRunner
+from .probe import Layout
+from .runner import Runner
+
+
+class _KVCacheValue(Struct):
+    """The documented keys of `kv_cache`."""
+
+    keys: Any  # [layers, 1, heads, tokens, dim]
+    values: Any
+    tokens: list[int]
+    logits: Any  # For the next token.
+    next_position: Count
+    model: str  # Identifies the weights and adapters that computed the cache.
+    continued: bool = False  # See `Sequence.continued`.
+
+
+def export_cache(runner: Runner, sequence: Sequence, logits: Tensor, model: str) -> dict[str, Any]:
+    assert isinstance(runner, PackedRunner)
+    keys, values = runner.read_cache(sequence)
+    position = len(sequence.tokens) + sequence.shift
+    continued = sequence.continued or len(sequence.tokens) > sequence.prompt_length
+    value = _KVCacheValue(keys, values, sequence.tokens, logits, position, model, continued)
+    return structs.asdict(value)
+
+
+def import_cache(given: dict[str, Any], layout: Layout, vocab_size: int, model: str) -> Sequence:
+    """Check a `kv_cache` against this model, and return it as a prompt."""
+    try:
+        value = convert(given, _KVCacheValue, InvalidRequest)
+        if value.model != model:
+            raise InvalidRequest(f"it is from the model {value.model}, and this is {model}")
+        _check(value, layout, vocab_size)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"kv_cache: {error}") from None
+    layers = list(zip(value.keys, value.values, strict=True))
+    prefilled = Prefilled(layers, value.logits, value.next_position)
+    return Sequence(list(value.tokens), prefilled=prefilled, continued=value.continued)
+
+
+def _check(value: _KVCacheValue, layout: Layout, vocab_size: int) -> None:
+    tokens, layers = value.tokens, len(layout.head_shapes) // 2
+    if not tokens or min(tokens) < EMBEDDED or max(tokens) >= vocab_size:
+        raise InvalidRequest(f"tokens: expected ids below {vocab_size}")
+    if value.next_position > len(tokens) + 1:  # Some models count from 1.
+        raise InvalidRequest(f"next_position: it is beyond the cache's {len(tokens)} tokens")
+    keys, values = ((layers, 1, heads, len(tokens), dim) for heads, dim in layout.head_shapes[:2])
+    for name, shape in (("keys", keys), ("values", values), ("logits", (layout.logits,))):
+        tensor = getattr(value, name)
+        if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+            raise InvalidRequest(f"{name}: expected a tensor of floats")
+        if tensor.shape != shape:
+            raise InvalidRequest(f"{name}: expected shape {shape}, got {tuple(tensor.shape)}")
+        if name != "logits" and not torch.stack(tensor.aminmax()).isfinite().all():
+            raise InvalidRequest(f"{name}: not all are finite")
