@@ -7,6 +7,7 @@ import msgspec
 from ...orchestrator.config.arguments import wanted_outputs
 from ...orchestrator.config.loading import Source
 from ...orchestrator.observe.observer import Load, Observer
+from ...orchestrator.orchestrator import Orchestrator
 from ...orchestrator.results import ItemDone, Request, StageDone
 from ...transport.errors import OmniError
 from ...transport.messages import Chunk, TextDelta
@@ -21,8 +22,8 @@ class Local:
     read = staticmethod(decode)
 
     def __init__(self, source: Source, want: list[str]) -> None:
-        self._omni = Observer(source)
-        config = self._omni.config
+        self._observer = Observer(Orchestrator(source))
+        config = self._observer.config
         graph, self._want = config.graph, want or None
         self._outputs = wanted_outputs(config, want) if want else config.outputs
         needed = graph.needed_for(self._outputs) if want else graph.order
@@ -33,18 +34,18 @@ class Local:
         ]
 
     async def open(self) -> None:
-        await self._omni.start()
+        await self._observer.omni.start()
 
     async def close(self) -> None:
-        await self._omni.close()
+        await self._observer.omni.close()
 
     async def load(self) -> Load:
-        return self._omni.load()
+        return self._observer.load()
 
     async def send(self, row: Row, seed: int, sample: Sample) -> None:
         request = Request(row.inputs, seed, row.params, outputs=self._want)
         try:
-            with self._omni.watch(request, self._omni.config.stages) as run:
+            with self._observer.submit(request, self._observer.config.stages) as run:
                 async for event in run:
                     match event:
                         case TextDelta():

@@ -34,7 +34,7 @@ PIPELINE = {
         "writer": stage("write", {"prompt": "request.prompt"}),
         "slow": stage("work", {"prompt": "writer.value"}, seconds=0.025),
         "quick": stage("work", {"prompt": "slow.value"}),
-        "remote": stage("wait", {"prompt": "writer.value"}, batch=2, seconds=0.05),
+        "remote": stage("wait", {"prompt": "writer.value"}, batch=2, seconds=0.1),
         "reader": stage("read", {"chunks": TOKENS}, seconds=0.01),
         "barrier": stage("Barrier", {"prompt": "request.prompt"}, batch=300),
         "files": stage("expect", FILES, size=[3, 2], rate=8000),
@@ -87,7 +87,7 @@ def test_the_slow_stage_is_named_with_figures_for_each_stage(target, bench):
 
 
 def test_an_async_stage_with_too_few_batch_slots_is_named(target, bench):
-    _, got = bench(target, "hi", "--want", "remote", "--rate", 1000, "--requests", 16)
+    _, got = bench(target, "hi", "--want", "remote", "--rate", 500, "--requests", 20)
     assert got["bottleneck"]["stage"] == "remote" and got["stages"]["remote"]["utilisation"] < 0.5
 
 
