@@ -1,4 +1,4 @@
-"""`omnistage serve`."""
+"""`omnistage serve`: reads the keys, opens the port, and runs the HTTP server."""
 
 import ipaddress
 import logging
@@ -8,33 +8,40 @@ import resource
 import socket
 from argparse import Namespace
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import uvloop
 
 from ..orchestrator.config.loading import Source
 from ..orchestrator.observe.observer import Observer
+from ..orchestrator.orchestrator import Orchestrator
 from ..server.auth import Access
 from ..server.lifespan import run
 from ..server.service import Service
 from ..transport.errors import ConfigError
 from .logs import show_log
 
-if TYPE_CHECKING:
-    from ..server.tracing import Tracing
-
 log = logging.getLogger("omnistage")
 
 
 def serve(source: Source, args: Namespace) -> int:
-    """Returns the exit status."""
-    api_keys, admin_key = _api_keys(args.api_key), _admin_key(args.admin_key)
+    """Serve until a signal arrives, and return the exit status."""
+    api_keys = [_checked("--api-key", key) for key in args.api_key or ()] or _keys_from_env()
+    admin_key = os.environ.get("OMNISTAGE_ADMIN_KEY") if args.admin_key is None else args.admin_key
+    if admin_key is not None:
+        admin_key = _checked("--admin-key or OMNISTAGE_ADMIN_KEY", admin_key)
     if admin_key in api_keys:
         raise ConfigError("the admin key must differ from every API key")
-    omni = Observer(source)
-    tracing = _tracing() if args.otel else None
+    observer, tracing = Observer(Orchestrator(source)), None
+    if args.otel:
+        try:
+            from ..server.tracing import Tracing
+        except ImportError as error:
+            raise ConfigError(f"--otel: {error}; install omnistage with its `otel` extra") from None
+        tracing = Tracing()
     show_log(args.verbose)
-    with suppress(ValueError, OSError):  # each client takes a descriptor, and 1,024 is usual
+    with suppress(
+        ValueError, OSError
+    ):  # Each client takes a descriptor, and 1,024 is the usual limit.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with _listening(args.host, args.port) as listener:
@@ -44,13 +51,11 @@ def serve(source: Source, args: Namespace) -> int:
         if not loopback and not api_keys:
             log.warning("anyone who can reach %s can use this server; --api-key stops that", host)
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        signal = uvloop.run(run(Service(omni, access, tracing), listener, url, args.verbose))
+        signal = uvloop.run(run(Service(observer, access, tracing), listener, url, args.verbose))
     return 128 + signal if signal else 1
 
 
-def _api_keys(flags: list[str] | None) -> list[str]:
-    if flags:
-        return [_checked("--api-key", key) for key in flags]
+def _keys_from_env() -> list[str]:
     one, several = os.environ.get("OMNISTAGE_API_KEY"), os.environ.get("OMNISTAGE_API_KEYS")
     keys = [] if one is None else [_checked("OMNISTAGE_API_KEY", one)]
     if several is not None:
@@ -58,13 +63,8 @@ def _api_keys(flags: list[str] | None) -> list[str]:
     return keys
 
 
-def _admin_key(flag: str | None) -> str | None:
-    key = os.environ.get("OMNISTAGE_ADMIN_KEY") if flag is None else flag
-    return None if key is None else _checked("--admin-key or OMNISTAGE_ADMIN_KEY", key)
-
-
 def _checked(source: str, key: str) -> str:
-    """An empty key is most likely a variable that was not set, and must not open the server."""
+    """Strip and check a key. An empty one is likely an unset variable, and is refused."""
     if not ((key := key.strip()) and key.isascii() and key.isprintable()):
         raise ConfigError(f"{source}: expected printable ASCII text, and no empty key")
     return key
@@ -76,11 +76,3 @@ def _listening(host: str, port: int) -> socket.socket:
         return socket.create_server((host.strip("[]"), port), family=family, backlog=2048)
     except (OSError, OverflowError, TypeError) as error:
         raise ConfigError(f"cannot listen at {host} on port {port}: {error}") from None
-
-
-def _tracing() -> "Tracing":
-    try:
-        from ..server.tracing import Tracing
-    except ImportError as error:
-        raise ConfigError(f"--otel: {error}; install omnistage with its `otel` extra") from None
-    return Tracing()

@@ -1,4 +1,4 @@
-"""`omnistage stage`."""
+"""`omnistage stage`: runs one replica by itself, for an orchestrator to attach to."""
 
 import asyncio
 import os
@@ -17,7 +17,7 @@ from .logs import show_log
 
 
 def host_stage(source: Source, args: Namespace) -> int:
-    """Returns the exit status."""
+    """Run the replica until a signal arrives, and return the exit status."""
     written, options = load_stage(source, args.name)
     if not 0 <= args.replica < options.replicas:
         raise ConfigError(f"--replica: the stage has {options.replicas}, counted from 0")
@@ -38,7 +38,7 @@ def host_stage(source: Source, args: Namespace) -> int:
             await host.run(address, key)
         finally:
             signals.restore()
-        assert signals.received is not None  # nothing else ends it without an error
+        assert signals.received is not None  # Only a signal ends the host without an error.
         return 128 + signals.received
 
     return uvloop.run(run())

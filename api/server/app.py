@@ -1,65 +1,56 @@
-"""The table of routes, as a Starlette application."""
+"""Builds the Starlette application from the table of endpoints."""
 
 from collections.abc import Awaitable
-from itertools import groupby
 from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .endpoint import Endpoint, Exchange, refused
-from .errors import Refusal
+from .call import Call
+from .endpoint import Endpoint, PathApp, error_response
+from .errors import APIError
 from .openapi import document
-from .routes import admin, chat, completions, images, native, speech, status, transcriptions, videos
-from .service import Call, Service
-
-
-class _Direct:
-    """Takes a fixed path straight to its exchange, past Starlette's layers and its search."""
-
-    def __init__(self, app: ASGIApp, exchanges: dict[tuple[str, str], Exchange]) -> None:
-        self._app = app
-        self._exchanges = exchanges
-
-    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        app = self._exchanges.get((scope.get("method", ""), scope.get("path", "")), self._app)
-        return app(scope, receive, send)
+from .routes import ENDPOINTS
+from .service import Service
 
 
 def application(service: Service) -> Starlette:
-    async def described(call: Call) -> Any:
+    """Build the application. The admin routes exist only if there is an admin key."""
+
+    async def openapi(call: Call) -> Any:
         return document(service, endpoints)
 
-    groups = (native, chat, completions, images, speech, transcriptions, videos, status)
-    endpoints = [endpoint for group in groups for endpoint in group.ENDPOINTS]
-    endpoints += admin.ENDPOINTS if service.access.has_key("admin") else []
-    endpoints.append(Endpoint("GET", "/openapi.json", "This document", described))
-    routes, fixed = [], dict[tuple[str, str], Exchange]()
-    for path, group in groupby(endpoints, key=lambda endpoint: endpoint.path):
-        own = list(group)
-        exchange, methods = Exchange(service, own), [each.method for each in own]
-        routes.append(Route(path, exchange, methods=methods))
-        fixed |= {(method, path): exchange for method in methods if "{" not in path}
-    origins = service.options.allow_origins
-    cors = Middleware(CORSMiddleware, origins, ["*"], ["*"], expose_headers=["*"])
-    return Starlette(
-        routes=routes,
-        middleware=[*[cors] * bool(origins), Middleware(_Direct, fixed)],
-        exception_handlers={HTTPException: _no_route},
-    )
+    endpoints = [e for e in ENDPOINTS if e.key != "admin" or service.access.has_key("admin")]
+    endpoints.append(Endpoint("GET", "/openapi.json", openapi, summary="This document"))
+    routes, fixed = [], dict[tuple[Any, Any], ASGIApp]()
+    for path in dict.fromkeys(endpoint.path for endpoint in endpoints):
+        path_app = PathApp(service, {e.method: e for e in endpoints if e.path == path})
+        routes.append(Route(path, path_app, methods=path_app.endpoints))
+        fixed |= {(method, path): path_app for method in path_app.endpoints if "{" not in path}
+
+    def shortcut(router: ASGIApp) -> ASGIApp:
+        """Send a call with a fixed path straight to it, past Starlette's layers and search."""
+
+        def dispatch(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+            return fixed.get((scope.get("method"), scope.get("path")), router)(scope, receive, send)
+
+        return dispatch
+
+    app = Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
+    app.add_middleware(shortcut)
+    if origins := service.options.allow_origins:
+        app.add_middleware(CORSMiddleware, origins, ["*"], ["*"], expose_headers=["*"])
+    return app
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    path = request.scope["path"]
-    hint = "; admin routes need --admin-key" * (
-        path.startswith("/admin") and error.status_code == 404
-    )
-    message = f"there is no route {request.method} {path}{hint}"
-    return refused(Refusal(error.status_code, "no_route", message, None, error.headers))
+    message = f"there is no route {request.method} {request.scope['path']}"
+    if request.scope["path"].startswith("/admin") and error.status_code == 404:
+        message += "; admin routes need --admin-key"
+    return error_response(APIError(error.status_code, "no_route", message, headers=error.headers))

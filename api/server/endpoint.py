@@ -1,83 +1,119 @@
-"""One route's way from bytes to bytes: who may call it, its body, and its client's leaving."""
+"""Declares endpoints, and does what every call needs around its handler.
+
+That is checking the key, reading the body, sending the response or the error, and aborting the
+call's requests when the client disconnects.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import anyio
 import msgspec
 from msgspec import Struct
-from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from .auth import KeyKind
-from .errors import LATER, ErrorBody, Problem, Refusal, refusal_of
-from .request import bodies
-from .service import Call, Service
+from .call import Call
+from .errors import RETRY_LATER, APIError, ErrorBody, as_api_error
+from .request.bodies import parse
+from .service import Service
 
-EVENTS = "text/event-stream"
-BODY_S = 600
-_UNWATCHED_S = 0.05  # a task that waits for a client to leave costs a tenth of a quick request
-LEFT = 499  # as proxies log a client that has gone
-_JSON = b"content-type", b"application/json"
-encode = msgspec.json.Encoder().encode
+JSON, EVENTS = "application/json", "text/event-stream"
+DISCONNECTED = 499  # Proxies log this status for a client that left before its response began.
+# A task that waits for a disconnect costs a tenth of a quick request, so it starts only after this.
+_DISCONNECT_CHECK_S = 0.05
+_UNBUFFERED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+_encode = msgspec.json.Encoder().encode
+Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """One method of one path.
+
+    `handler` takes the `Call`, and then the parsed body or query if the endpoint has one. It
+    returns a `Response`, a `Stream`, or data to send as JSON.
+    """
+
+    method: str
+    path: str
+    handler: Callable[..., Awaitable[Any]]
+    summary: str
+    body: type[Struct] | None = None
+    query: type[Struct] | None = None
+    takes_forms: bool = False  # The body may be a form as well as JSON.
+    key: KeyKind = "api"
+    always_on: bool = False  # It also answers while the stages load or drain.
+    gives: tuple[str, ...] = (JSON,)  # Its media types, for the OpenAPI document.
+
+
+class Router(list[Endpoint]):
+    """The endpoints of one family of routes."""
+
+    def add(self, method: str, path: str, **options: Any) -> Callable[[Handler], Handler]:
+        """Register the decorated handler, with any other fields of `Endpoint` as `options`.
+
+        The annotation of the handler's argument `body` or `query` is the struct to parse, and the
+        first line of its docstring is the summary in the OpenAPI document.
+        """
+
+        def register(handler: Handler) -> Handler:
+            summary = (handler.__doc__ or "").partition("\n")[0].rstrip(".")
+            body, query = map(handler.__annotations__.get, ("body", "query"))
+            self.append(Endpoint(method, path, handler, summary, body=body, query=query, **options))
+            return handler
+
+        return register
 
 
 class Stream(NamedTuple):
-    """Its status is sent with its first piece, so that a failure until then has its own."""
+    """A streamed response.
 
-    pieces: AsyncGenerator[bytes, None]
+    The status is sent with the first chunk, so a failure before that chunk gets its own status.
+    """
+
+    chunks: AsyncGenerator[bytes, None]
     media_type: str = EVENTS
 
 
-def event(data: Any, name: str | None = None) -> bytes:
-    line = b"data: " + encode(data) + b"\n\n"
-    return f"event: {name}\n".encode() + line if name else line
+def event(data: Any) -> bytes:
+    """Encode a server-sent event that has no name."""
+    return b"data: " + _encode(data) + b"\n\n"
+
+
+def named_event(name: str, fields: dict[str, Any]) -> bytes:
+    """Encode a server-sent event whose name is also the `type` in its data."""
+    return f"event: {name}\n".encode() + event({"type": name, **fields})
 
 
 def json_response(
     data: Any, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return Response(encode(data), status, headers, "application/json")
+    return Response(_encode(data), status, headers, JSON)
 
 
-def refused(refusal: Refusal) -> Response:
-    return json_response(ErrorBody(refusal.problem), refusal.status, refusal.headers)
+def error_response(error: APIError) -> Response:
+    return json_response(ErrorBody(error.problem), error.status, error.headers)
 
 
-@dataclass(frozen=True)
-class Endpoint:
-    """`handler` takes the call, and any body or query. It returns a Response, a Stream or data."""
-
-    method: str
-    path: str
-    summary: str
-    handler: Callable[..., Awaitable[Any]]
-    body: type[Struct] | None = None
-    takes_forms: bool = False
-    key: KeyKind = "api"
-    early: bool = False  # it answers while the stages load or drain
-    query: type[Struct] | None = None
-    gives: tuple[str, ...] = ("application/json",)
-
-
-class Exchange:
+@dataclass
+class PathApp:
     """The ASGI application of one path."""
 
-    def __init__(self, service: Service, endpoints: list[Endpoint]) -> None:
-        self._service = service
-        self._endpoints = {endpoint.method: endpoint for endpoint in endpoints}
+    service: Service
+    endpoints: dict[str, Endpoint]  # by method
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        endpoint = self._endpoints["GET" if scope["method"] == "HEAD" else scope["method"]]
-        call = Call(self._service, Request(scope, receive), endpoint.path)
-        status = LEFT
+        service = self.service
+        endpoint = self.endpoints["GET" if scope["method"] == "HEAD" else scope["method"]]
+        call, status = Call(service, Request(scope, receive), endpoint.path), DISCONNECTED
 
-        async def tell(message: Message) -> None:
+        async def send_with_id(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
@@ -85,97 +121,70 @@ class Exchange:
             await send(message)
 
         try:
-            _check_access(self._service, endpoint, call)
-            await _answer(call, endpoint, await _body(call, endpoint), tell)
+            origins = service.options.allow_origins
+            call.owner = service.access.check(endpoint.key, call.headers, origins)
+            if not service.serving and not endpoint.always_on:
+                doing = "closing" if service.observer.state == "closed" else "loading its stages"
+                raise APIError(503, "unavailable", f"the server is {doing}", headers=RETRY_LATER)
+            arguments = []
+            if endpoint.query:
+                arguments.append(parse(dict(call.http.query_params), endpoint.query, strict=False))
+            if endpoint.body:
+                arguments.append(await call.read(endpoint.body, endpoint.takes_forms))
+            await _respond(call, endpoint.handler(call, *arguments), send_with_id)
         except ClientDisconnect:
             pass
         except Exception as error:
-            if isinstance(error, HTTPException):  # from Starlette's form parser
-                error = Refusal(error.status_code, "invalid_request", error.detail)
-            refusal = refusal_of(error)
-            if status == LEFT:  # else it stays unfinished, which is how a client can tell
-                await refused(refusal)(scope, receive, tell)
+            response = error_response(as_api_error(error))
+            # A response that has begun is left unfinished, which is how its client can tell.
+            if status == DISCONNECTED:
+                await response(scope, receive, send_with_id)
         finally:
-            self._service.metrics.on_response(endpoint.path, status)
+            service.metrics.on_response(endpoint.path, status)
 
 
-async def _body(call: Call, endpoint: Endpoint) -> list[Struct]:
-    if endpoint.query:
-        return [bodies.parse(dict(call.http.query_params), endpoint.query, strict=False)[0]]
-    if (kind := endpoint.body) is None:
-        return []
-    try:
-        async with asyncio.timeout(BODY_S):
-            options = call.service.options
-            fields, call.size = await bodies.read(call.http, kind, options, endpoint.takes_forms)
-    except TimeoutError:
-        raise Refusal(408, "timeout", f"the body did not arrive within {BODY_S} s") from None
-    body, call.extras = await bodies.sized(call.size, bodies.parse, fields, kind)
-    if isinstance(body, bodies.OpenAIBody):
-        call.service.check_model(body.model)
-        call.user = body.user
-        await call.decode(call.extras, body.params)
-    return [body]
-
-
-async def _answer(call: Call, endpoint: Endpoint, body: list[Struct], send: Send) -> None:
+async def _respond(call: Call, handling: Awaitable[Any], send: Send) -> None:
+    """Send what the handler returns. A disconnect cancels it, and its requests end with it."""
     receive, scope = call.http.receive, anyio.CancelScope()
-    watcher: asyncio.Handle | asyncio.Task[None]
+    listener: asyncio.Handle | asyncio.Task[None]
 
-    async def notice_leaving() -> None:
+    async def cancel_on_disconnect() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         scope.cancel()
 
-    def watch() -> None:
-        nonlocal watcher
-        watcher = asyncio.create_task(notice_leaving())
+    def listen() -> None:
+        nonlocal listener
+        listener = asyncio.create_task(cancel_on_disconnect())
 
-    watcher = asyncio.get_running_loop().call_later(_UNWATCHED_S, watch)
+    listener = asyncio.get_running_loop().call_later(_DISCONNECT_CHECK_S, listen)
     try:
         with scope:
-            answer = await endpoint.handler(call, *body)
-            if isinstance(answer, Stream):
-                await _stream(answer, send)
-            elif isinstance(answer, Response):
-                await answer(call.http.scope, receive, send)
+            if isinstance(result := await handling, Stream):
+                await _stream(result, send)
             else:
-                data = encode(answer)
-                headers = [(b"content-length", b"%d" % len(data)), _JSON]
-                await send({"type": "http.response.start", "status": 200, "headers": headers})
-                await send({"type": "http.response.body", "body": data})
+                response = result if isinstance(result, Response) else json_response(result)
+                await response(call.http.scope, receive, send)
     finally:
-        watcher.cancel()
+        listener.cancel()
         for run in call.runs:
-            run.flight.abort()
+            run.abort()
 
 
 async def _stream(stream: Stream, send: Send) -> None:
-    async def write(piece: bytes, more: bool = True) -> None:
-        await send({"type": "http.response.body", "body": piece, "more_body": more})
+    async def write(chunk: bytes, more: bool = True) -> None:
+        await send({"type": "http.response.body", "body": chunk, "more_body": more})
 
-    headers = [(b"content-type", stream.media_type.encode()), (b"cache-control", b"no-cache")]
-    headers.append((b"x-accel-buffering", b"no"))
-    async with aclosing(stream.pieces) as pieces:
-        first = await anext(pieces, b"")
+    headers = [(b"content-type", stream.media_type.encode()), *_UNBUFFERED]
+    async with aclosing(stream.chunks) as chunks:
+        first = await anext(chunks, b"")
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             await write(first)
-            async for piece in pieces:
-                await write(piece)
+            async for chunk in chunks:
+                await write(chunk)
         except Exception as error:
             if stream.media_type != EVENTS:
                 raise
-            await write(event(_Failure(refusal_of(error).problem), "error"))
+            await write(named_event("error", {"error": as_api_error(error).problem}))
     await write(b"", more=False)
-
-
-class _Failure(Struct, tag="error"):
-    error: Problem
-
-
-def _check_access(service: Service, endpoint: Endpoint, call: Call) -> None:
-    call.owner = service.access.check(endpoint.key, call.headers, service.options.allow_origins)
-    if not service.serving and not endpoint.early:
-        doing = "closing" if service.omni.state == "closed" else "loading its stages"
-        raise Refusal(503, "unavailable", f"the server is {doing}", None, LATER)

@@ -1,7 +1,7 @@
-"""Every failure as an HTTP status and a body of OpenAI's shape."""
+"""Maps every failure to an HTTP status and an error body in OpenAI's format."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -17,21 +17,25 @@ from ..transport.errors import (
 )
 
 log = logging.getLogger("omnistage")
-LATER = {"retry-after": "1"}
-_NEVER = {"x-should-retry": "false"}  # OpenAI's clients would run a failed request twice more
+RETRY_LATER = {"retry-after": "1"}
+NO_RETRY = {"x-should-retry": "false"}  # OpenAI's clients would run a failed request twice more.
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_KINDS: dict[type[OmniError], tuple[int, str, dict[str, str]]] = {
+# The status, code and headers for each error. The first class that matches counts.
+_RESPONSES: dict[type[OmniError], tuple[int, str, dict[str, str]]] = {
     StageAsleep: (503, "stage_asleep", {}),
     InvalidRequest: (400, "invalid_request", {}),
-    Overloaded: (429, "overloaded", LATER),
-    StageDied: (503, "stage_died", _NEVER),
-    Aborted: (503, "aborted", LATER),
-    DeadlineExceeded: (408, "timeout", _NEVER),  # the client set it, or did not read
-    OmniError: (500, "stage_error", _NEVER),
+    Overloaded: (429, "overloaded", RETRY_LATER),
+    StageDied: (503, "stage_died", NO_RETRY),
+    Aborted: (503, "aborted", RETRY_LATER),
+    # This is the client's doing: it set the timeout, or it stopped reading.
+    DeadlineExceeded: (408, "timeout", NO_RETRY),
+    OmniError: (500, "stage_error", NO_RETRY),
 }
 
 
 class Problem(Struct):
+    """What went wrong. `param` names the field at fault, if there is one."""
+
     message: str
     type: str
     param: str | None
@@ -39,16 +43,21 @@ class Problem(Struct):
 
 
 class ErrorBody(Struct):
+    """The body of every error response."""
+
     error: Problem
 
 
-class Refusal(Exception):
+class APIError(Exception):
+    """An error to send to the client, with its HTTP status."""
+
     def __init__(
         self,
         status: int,
         code: str,
         message: str,
         param: str | None = None,
+        *,
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
@@ -59,25 +68,32 @@ class Refusal(Exception):
         self.problem = Problem(text.encode(errors="replace").decode(), kind, param, code)
 
 
-def invalid(field: str, problem: str) -> Refusal:
-    return Refusal(400, "invalid_request", f"{field}: {problem}", field)
+def invalid(field: str, problem: str) -> APIError:
+    return APIError(400, "invalid_request", f"{field}: {problem}", field)
 
 
-def unsupported(field: str, value: Any, supported: Any, why: str = "") -> Refusal:
+def unsupported(field: str, value: Any, supported: Collection[Any], why: str = "") -> APIError:
     offered = ", ".join(map(str, supported)) or "none"
     message = f"{field}: {value!r} is not supported{why}; supported: {offered}"
-    return Refusal(400, "unsupported_value", message, field)
+    return APIError(400, "unsupported_value", message, field)
 
 
-def refusal_of(error: Exception) -> Refusal:
-    """Tracebacks and what a stage printed go to the log, and never to a client."""
-    if isinstance(error, Refusal):
+def check_supported(field: str, value: Any, supported: Collection[Any], why: str = "") -> None:
+    if value not in supported:
+        raise unsupported(field, value, supported, why)
+
+
+def as_api_error(error: Exception) -> APIError:
+    """Convert any exception. Tracebacks and stage output go to the log, and never to a client."""
+    if isinstance(error, APIError):
         return error
     if not isinstance(error, OmniError):
         log.error("the server failed", exc_info=error)
-        return Refusal(500, "internal_error", "the server failed; its log says why", None, _NEVER)
-    status, code, headers = next(v for kind, v in _KINDS.items() if isinstance(error, kind))
+        message = "the server failed; its log says why"
+        return APIError(500, "internal_error", message, headers=NO_RETRY)
+    status, code, headers = next(v for kind, v in _RESPONSES.items() if isinstance(error, kind))
+    message = str(error)
     if code in ("stage_error", "stage_died"):
         log.error("%s\n%s", error, error.traceback)
-        return Refusal(status, code, str(error).partition("\n")[0], None, headers)
-    return Refusal(status, code, str(error), None, headers)
+        message = message.partition("\n")[0]
+    return APIError(status, code, message, headers=headers)

@@ -1,11 +1,11 @@
-"""The server's life: it listens while the stages load, and drains on a signal."""
+"""Runs the server: listens while the stages load, serves, and drains on a signal."""
 
 import asyncio
 import gc
 import logging
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import nullcontext, suppress
+from typing import Any
 
 import uvicorn
 
@@ -15,30 +15,29 @@ from .app import application
 from .service import Service
 
 log = logging.getLogger("omnistage")
-_LAST_WORDS_S = 2  # for answers that are still being sent once the stages have gone
-_KEEP_ALIVE_S = 75  # longer than clients and proxies keep theirs, or they would race our close
+_FLUSH_S = 2  # For responses that are still being sent once the stages have closed.
+_KEEP_ALIVE_S = 75  # Longer than clients' and proxies' own, or they would race our close.
 # libuv accepts one connection for each listener in a turn of the loop. A busy loop has few turns a
-# second, so with one listener, new clients and health probes would wait in line for seconds.
+# second, so with one listener, new clients and health probes would wait for seconds.
 _LISTENERS = 32
 
 
 class _Server(uvicorn.Server):
-    """The stock one takes the signals, and looks for its end ten times a second."""
+    """A uvicorn server that leaves the signals alone, and does not poll for its end."""
 
     def __init__(self, config: uvicorn.Config) -> None:
         super().__init__(config)
         self.over = asyncio.Event()
 
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
+    def capture_signals(self) -> Any:
+        return nullcontext()
 
     async def main_loop(self) -> None:
         await self.over.wait()
 
 
 async def run(service: Service, listener: socket.socket, url: str, access_log: bool) -> int | None:
-    """Returns the signal that ended it."""
+    """Serve until SIGINT or SIGTERM, and return the signal's number."""
     config = uvicorn.Config(
         application(service),
         http="httptools",
@@ -47,25 +46,25 @@ async def run(service: Service, listener: socket.socket, url: str, access_log: b
         log_level="info" if access_log else "warning",
         access_log=access_log,
         timeout_keep_alive=_KEEP_ALIVE_S,
-        timeout_graceful_shutdown=_LAST_WORDS_S,
+        timeout_graceful_shutdown=_FLUSH_S,
     )
-    omni, server, signals, stop = service.omni, _Server(config), Signals(), asyncio.Event()
+    server, signals, stop = _Server(config), Signals(), asyncio.Event()
     loop = asyncio.get_running_loop()
     signals.install(lambda: loop.call_soon_threadsafe(stop.set))
 
-    async def close_when_told() -> None:
+    async def close_on_stop() -> None:
         await stop.wait()
         service.serving = False
-        await omni.close()
+        await service.observer.omni.close()
 
     listeners = [listener.dup() for _ in range(_LISTENERS)]
     serving = asyncio.create_task(server.serve(listeners))
-    closing = asyncio.create_task(close_when_told())
+    closing = asyncio.create_task(close_on_stop())
     try:
         log.info("listening at %s; loading the stages", url)
         with suppress(Aborted):
             await service.start()
-            # With many streams, collecting at the usual rate takes a third of the loop's time.
+            # With many streams, the default collection rate takes a third of the loop's time.
             gc.freeze()
             gc.set_threshold(20_000)
             routes = ", ".join([*service.targets, "generate"])

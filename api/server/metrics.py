@@ -1,14 +1,15 @@
-"""Prometheus metrics. Gauges are read when they are scraped."""
+"""The Prometheus metrics."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cache, partial
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
-from ..orchestrator.observe.observer import Observer, Run
+from ..orchestrator.observe.observer import ObservedRequest, Observer
 from ..orchestrator.results import Failure, Outcome, Result
-from .response.answers import usage_in
+from .response.answers import total_usage
 from .store import Store
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2.5, 5)]
@@ -17,38 +18,35 @@ _STATES = ("starting", "ready", "asleep", "draining", "restarting", "failed")
 
 
 class Metrics:
-    def __init__(self, omni: Observer, store: Store) -> None:
-        self._omni = omni
-        self._store = store
-        registry = self.registry = CollectorRegistry()
-        registry.register(self)
-        ProcessCollector(registry=registry)
+    """Counts responses, requests and steps as they end. Gauges are read when they are scraped."""
 
-        # Each gives a cached function from labels to a series: finding one costs more than its use.
-        def counter(name: str, meaning: str, labels: list[str]) -> Callable[..., Counter]:
-            return cache(Counter(name, meaning, labels, "omnistage", registry=registry).labels)
+    def __init__(self, observer: Observer, store: Store) -> None:
+        self._observer, self._store = observer, store
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
 
-        def timer(
-            name: str, meaning: str, labels: list[str], buckets: Sequence[float] = _SECONDS
-        ) -> Callable[..., Histogram]:
-            made = Histogram(name, meaning, labels, "omnistage", registry=registry, buckets=buckets)
-            return cache(made.labels)
+        def metric(kind: Any, name: str, meaning: str, *labels: str) -> Callable[..., Any]:
+            """Return a cached look-up of a series by labels, which costs more than an update."""
+            return cache(kind(name, meaning, labels, "omnistage", registry=self.registry).labels)
 
-        stage = ["stage"]
-        self._responses = counter("http_responses", "By status", ["route", "status"])
-        self._requests = counter("requests", "That ran, by how they ended", ["route", "outcome"])
-        self._latency = timer("request_seconds", "From acceptance to the result", ["route"])
-        self._first = timer("stage_time_to_first_token_seconds", "Since acceptance", stage)
-        self._queue = timer("stage_queue_seconds", "A request's wait for its first step", stage)
-        self._run = timer("stage_run_seconds", "From a request's first step to its last", stage)
-        self._tokens = counter("stage_tokens", "Read and written", [*stage, "kind"])
-        self._restarts = counter("stage_restarts", "After a replica's death", stage)
-        sizes = timer("stage_batch_size", "The requests that share a step", stage, buckets=_SIZES)
-        steps = timer("stage_step_seconds", "The length of a step", stage)
-        for name, meter in omni.meters.items():
+        counter = partial(metric, Counter)
+        timer = partial(metric, partial(Histogram, buckets=_SECONDS))
+        sizer = partial(metric, partial(Histogram, buckets=_SIZES))
+        self._responses = counter("http_responses", "Responses, by status", "route", "status")
+        self._requests = counter("requests", "Requests that ran, by outcome", "route", "outcome")
+        self._latency = timer("request_seconds", "From acceptance to the result", "route")
+        self._first = timer("stage_time_to_first_token_seconds", "Since acceptance", "stage")
+        self._queue = timer("stage_queue_seconds", "A request's wait for its first step", "stage")
+        self._run = timer("stage_run_seconds", "From a request's first step to its last", "stage")
+        self._tokens = counter("stage_tokens", "Prompt and completion tokens", "stage", "kind")
+        self._restarts = counter("stage_restarts", "Restarts after a replica's death", "stage")
+        sizes = sizer("stage_batch_size", "The requests that share a step", "stage")
+        steps = timer("stage_step_seconds", "The length of a step", "stage")
+        for name, meter in observer.meters.items():
             meter.listeners.append(partial(_on_step, sizes(name), steps(name)))
-            self._restarts(name)  # a series that begins at 1 would show no increase
-        omni.on_failure(self._on_failure)
+            self._restarts(name)  # A series that begins at 1 would show no increase.
+        observer.omni.on_failure(self._on_failure)
 
     def _on_failure(self, failure: Failure) -> None:
         if failure.restart_in is not None:
@@ -57,7 +55,7 @@ class Metrics:
     def on_response(self, route: str, status: int) -> None:
         self._responses(route, status).inc()
 
-    def on_end(self, route: str, run: Run, outcome: Outcome) -> None:
+    def on_end(self, route: str, run: ObservedRequest, outcome: Outcome) -> None:
         done = isinstance(outcome, Result)
         self._requests(route, "done" if done else type(outcome).__name__).inc()
         if done:
@@ -68,24 +66,23 @@ class Metrics:
             if stage in run.outputs:
                 self._queue(stage).observe(timing.queue_s)
                 self._run(stage).observe(timing.run_s)
-                for usage in usage_in(run.outputs[stage]):
+                if usage := total_usage(run.outputs[stage]):
                     self._tokens(stage, "prompt").inc(usage.prompt_tokens)
                     self._tokens(stage, "completion").inc(usage.completion_tokens)
 
     def collect(self) -> Iterator[Metric]:
-        def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
-            return GaugeMetricFamily(f"omnistage_{name}", meaning, labels=labels)
+        """Yield the gauges. The registry calls this for each scrape."""
 
-        load = self._omni.load()
-        for name, meaning, value in (
-            ("requests_held", "In the pipeline", load.requests),
-            ("requests_waiting", "Not yet let into the graph", load.waiting),
-            ("stored_bytes", "Of videos and pictures", self._store.bytes),
-        ):
-            yield GaugeMetricFamily(f"omnistage_{name}", meaning, value)
-        queued = gauge("stage_queue_depth", "Requests that wait for a first step", "stage")
-        running = gauge("stage_running", "Requests under way", "stage")
-        replicas = gauge("stage_replicas", "By state", "stage", "state")
+        def gauge(name: str, meaning: str, **options: Any) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"omnistage_{name}", meaning, **options)
+
+        load = self._observer.load()
+        yield gauge("requests_held", "Requests in the pipeline", value=load.requests)
+        yield gauge("requests_waiting", "Requests that wait for admission", value=load.waiting)
+        yield gauge("stored_bytes", "Stored videos and pictures", value=self._store.bytes)
+        queued = gauge("stage_queue_depth", "Requests that wait for a first step", labels=["stage"])
+        running = gauge("stage_running", "Requests under way", labels=["stage"])
+        replicas = gauge("stage_replicas", "Replicas, by state", labels=["stage", "state"])
         for name, stage in load.stages.items():
             queued.add_metric([name], stage.queued)
             running.add_metric([name], stage.running)

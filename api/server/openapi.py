@@ -1,4 +1,4 @@
-"""The OpenAPI document, from the endpoints' own structs and this pipeline's arguments."""
+"""Builds the OpenAPI document from the endpoints' structs and this pipeline's arguments."""
 
 import re
 from importlib.metadata import version
@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from ..stages.options.schemas import Schema
-from .endpoint import Endpoint
+from .endpoint import JSON, Endpoint
 from .errors import ErrorBody
-from .routes import native
+from .routes.native import Generation, input_schemas, parameter_schemas
 from .service import Service
 
 _REFERENCE = "#/components/schemas/{name}"
@@ -32,27 +32,25 @@ def document(service: Service, endpoints: list[Endpoint]) -> dict[str, Any]:
     }
 
 
-def _object(properties: dict[str, Schema], closed: bool = True) -> Schema:
-    return {"type": "object", "properties": properties, "additionalProperties": not closed}
+def _object(properties: dict[str, Schema], is_open: bool = False) -> Schema:
+    return {"type": "object", "properties": properties, "additionalProperties": is_open}
 
 
 def _fit_to_pipeline(service: Service, schemas: dict[str, Any]) -> None:
-    omni, config = service.omni, service.omni.config
-    schemas["Params"] = _object(
-        {
-            name: _object(
-                native.parameters(service, name), not omni.ready(name).signature.takes_any
-            )
-            for name in config.stages
-        }
-    )
+    """Replace the open-ended `params`, `model`, `inputs` and `outputs` with this pipeline's."""
+    observer, config, stages = service.observer, service.observer.config, {}
+    for name in config.stages:
+        stages[name] = _object(
+            parameter_schemas(observer, name), observer.ready(name).signature.takes_any
+        )
+    schemas["Params"] = _object(stages)
     for schema in schemas.values():
         fields = schema.get("properties", {})
         if "params" in fields and "seed" in fields:
             fields["params"] = {"$ref": _REFERENCE.format(name="Params")}
             fields |= {"model": {"enum": [service.model]}} if "model" in fields else {}
-    own = schemas[native.Generation.__name__]["properties"]
-    inputs = _object(native.inputs(service), config.graph.request_inputs is not None)
+    own = schemas[Generation.__name__]["properties"]
+    inputs = _object(input_schemas(observer), config.graph.request_inputs is None)
     own["inputs"] = {"anyOf": [{"type": "string"}, inputs]}
     own["outputs"] = {"type": ["array", "null"], "items": {"enum": [*config.stages]}, "minItems": 1}
 
@@ -62,25 +60,25 @@ def _operation(service: Service, endpoint: Endpoint, path: str) -> dict[str, Any
         about = {"schema": {"$ref": _REFERENCE.format(name=name)}} if name else {}
         return dict.fromkeys(types, about)
 
-    known = {"stage": {"enum": [*service.omni.config.stages]}}
+    known, parameters = {"stage": {"enum": [*service.observer.config.stages]}}, []
+    for name in re.findall(r"{(\w+)}", path):
+        schema = known.get(name, {"type": "string"})
+        parameters.append({"name": name, "in": "path", "required": True, "schema": schema})
+    if endpoint.query:
+        fields = msgspec.json.schema(endpoint.query)["$defs"][endpoint.query.__name__]["properties"]
+        parameters += [{"name": k, "in": "query", "schema": v} for k, v in fields.items()]
+    error = content([JSON], None if endpoint.key == "none" else ErrorBody.__name__)
     operation: dict[str, Any] = {
         "summary": endpoint.summary,
         "operationId": "_".join([endpoint.method.lower(), *re.findall(r"[a-z0-9_]+", path)]),
-        "parameters": [
-            {"name": n, "in": "path", "required": True, "schema": known.get(n, {"type": "string"})}
-            for n in re.findall(r"{(\w+)}", path)
-        ],
-        "responses": {"200": {"description": "Done", "content": content(endpoint.gives)}},
+        "parameters": parameters,
+        "responses": {
+            "200": {"description": "Done", "content": content(endpoint.gives)},
+            "default": {"description": "Refused, or failed", "content": error},
+        },
     }
-    refusal = content(["application/json"], None if endpoint.key == "none" else ErrorBody.__name__)
-    operation["responses"]["default"] = {"description": "Refused, or failed", "content": refusal}
-    if endpoint.query:
-        fields = msgspec.json.schema(endpoint.query)["$defs"][endpoint.query.__name__]["properties"]
-        operation["parameters"] += [
-            {"name": k, "in": "query", "schema": v} for k, v in fields.items()
-        ]
     if endpoint.body:
-        types = ["multipart/form-data"] * endpoint.takes_forms + ["application/json"]
+        types = ["multipart/form-data", JSON] if endpoint.takes_forms else [JSON]
         operation["requestBody"] = {"content": content(types, endpoint.body.__name__)}
     if service.access.has_key(endpoint.key):
         operation["security"] = [{endpoint.key: []}]

@@ -1,4 +1,4 @@
-"""Finished videos and pictures that wait in memory for their download."""
+"""Keeps finished videos and pictures in memory until they are downloaded or expire."""
 
 import asyncio
 import time
@@ -6,29 +6,31 @@ from collections import Counter, OrderedDict
 from typing import Any, NamedTuple
 
 from ..transport.errors import InvalidRequest, Overloaded
-from .errors import Refusal
+from .auth import Owner
+from .errors import APIError
 
-_ENTRY_BYTES = 2048  # about what one costs besides its file
-_MOST_REASONS = 65_536
-Owner = str | None  # None unless the server has several API keys
+_ENTRY_BYTES = 2048  # Roughly what an entry costs besides its file.
+_MAX_REASONS = 65_536
 
 
 class _Entry(NamedTuple):
+    """A stored item, with the bytes that count for it and the timer that removes it."""
+
     item: Any
     size: int
     expiry: asyncio.TimerHandle
 
 
 class Store:
-    """When the store is full, the owner that holds most loses its oldest file."""
+    """Stores files by owner. When it is full, the owner that holds most loses its oldest file."""
 
     def __init__(self, max_bytes: int, seconds: float) -> None:
         self._max_bytes = max_bytes
         self._seconds = seconds
         self._entries: dict[Owner, OrderedDict[str, _Entry]] = {}
         self._held = Counter[Owner]()
-        self._owners: dict[str, Owner] = {}  # of the files that are stored, or have a reason
-        self._reasons: OrderedDict[str, str] = OrderedDict()  # why a file is gone
+        self._owners: dict[str, Owner] = {}  # For the ids in `_entries` and `_reasons`.
+        self._reasons: OrderedDict[str, str] = OrderedDict()  # Why each file is gone.
 
     @property
     def bytes(self) -> int:
@@ -47,12 +49,12 @@ class Store:
 
     def _evict(self, owner: Owner, needed: int) -> None:
         while self._entries and self.bytes + needed > self._max_bytes:
-            victim = max(self._entries, key=lambda o: self._held[o] + needed * (o == owner))
-            reason = f"newer files took its place in max_stored, {self._max_bytes} bytes"
-            self.discard(next(iter(self._entries[victim])), reason)
+            largest = max(self._entries, key=lambda o: self._held[o] + needed * (o == owner))
+            reason = f"newer files evicted it from max_stored, {self._max_bytes} bytes"
+            self.discard(next(iter(self._entries[largest])), reason)
 
     def put(self, owner: Owner, id: str, item: Any, size: int) -> int:
-        """Return when the file expires, in seconds since the epoch."""
+        """Store an item, and return when it expires, in seconds since the epoch."""
         size += _ENTRY_BYTES
         self._evict(owner, size)
         reason = f"it expired after keep_seconds, {self._seconds:g} s"
@@ -68,13 +70,14 @@ class Store:
         if id not in self._owners or caller not in (None, self._owners[id]):
             return None
         if id in self._reasons:
-            raise Refusal(410, "gone", f"{id} is no longer stored: {self._reasons[id]}")
+            raise APIError(410, "gone", f"{id} is no longer stored: {self._reasons[id]}")
         return self._entries[self._owners[id]][id].item
 
     def items(self, owner: Owner) -> list[Any]:
         return [entry.item for entry in self._entries.get(owner, OrderedDict()).values()]
 
     def discard(self, id: str, reason: str | None = None) -> None:
+        """Remove an item. With a `reason`, a later `get` answers 410 and gives that reason."""
         owner = self._owners[id]
         entry = self._entries[owner].pop(id)
         entry.expiry.cancel()
@@ -85,5 +88,5 @@ class Store:
             del self._owners[id]
             return
         self._reasons[id] = reason
-        if len(self._reasons) > _MOST_REASONS:
+        if len(self._reasons) > _MAX_REASONS:
             del self._owners[self._reasons.popitem(last=False)[0]]

@@ -1,7 +1,6 @@
 """OpenTelemetry spans, made from a request's timings once it has ended. Needs the `otel` extra."""
 
 import time
-from collections.abc import Mapping
 
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.propagate import extract
@@ -10,14 +9,14 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 
-from ..orchestrator.observe.observer import Run
+from ..orchestrator.observe.observer import ObservedRequest
 from ..orchestrator.results import Outcome
 from ..transport.errors import OmniError
-from .response.answers import usage_in
+from .response.answers import total_usage
 
 
 class Tracing:
-    """The usual OTEL_* variables say where spans go, and how many are kept."""
+    """Exports spans by OTLP. The usual OTEL_* variables say where they go, and how many do."""
 
     def __init__(self) -> None:
         named = Resource.create({SERVICE_NAME: "omnistage"})
@@ -26,15 +25,22 @@ class Tracing:
         self._tracer = self._provider.get_tracer("omnistage")
 
     def on_end(
-        self, route: str, run: Run, outcome: Outcome, headers: Mapping[str, str], user: str | None
+        self,
+        route: str,
+        run: ObservedRequest,
+        outcome: Outcome,
+        *,
+        headers: dict[str, str],
+        user: str | None,
     ) -> None:
+        """Export a span for the request, with a child for each stage."""
         now = time.time_ns()
         began = now - int(run.seconds * 1e9)
         failure = outcome if isinstance(outcome, OmniError) else None
         request = self._tracer.start_span(
             f"POST {route}", extract(headers), SpanKind.SERVER, start_time=began
         )
-        request.set_attributes({"http.route": route, "omnistage.request_id": run.flight.id})
+        request.set_attributes({"http.route": route, "omnistage.request_id": run.id})
         if user:
             request.set_attribute("user.id", user[:256])
         for stage, timing in run.stats.items():
@@ -43,11 +49,9 @@ class Tracing:
             if stage in run.outputs:
                 for name in ("queue_s", "run_s", "largest_batch"):
                     span.set_attribute(f"omnistage.{name}", getattr(timing, name))
-            if usages := usage_in(run.outputs.get(stage)):
-                read = sum(usage.prompt_tokens for usage in usages)
-                span.set_attribute("gen_ai.usage.input_tokens", read)
-                written = sum(usage.completion_tokens for usage in usages)
-                span.set_attribute("gen_ai.usage.output_tokens", written)
+            if usage := total_usage(run.outputs.get(stage)):
+                span.set_attribute("gen_ai.usage.input_tokens", usage.prompt_tokens)
+                span.set_attribute("gen_ai.usage.output_tokens", usage.completion_tokens)
             if timing.first_s is not None:
                 span.add_event("first token", timestamp=began + int(timing.first_s * 1e9))
             ended = now if timing.ended_s is None else began + int(timing.ended_s * 1e9)
@@ -59,7 +63,7 @@ class Tracing:
 
 
 def _end(span: Span, at: int, error: OmniError | None) -> None:
-    """An error's message may quote a prompt, so only its kind is exported."""
+    """End a span. An error's message may quote a prompt, so only its type is exported."""
     if error:
         span.set_status(StatusCode.ERROR)
         span.set_attribute("error.type", type(error).__name__)

@@ -1,4 +1,4 @@
-"""The options that every stage takes, and those that every model stage takes."""
+"""The base classes of every stage type's options: `StageOptions` and `ModelOptions`."""
 
 import inspect
 import os
@@ -10,9 +10,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from msgspec import Meta, Struct, structs
 
-from ...transport.codec import MAX_BYTES
 from ...transport.errors import ConfigError, InvalidRequest, unknown
 from ...transport.messages import Signature
+from ...transport.values.copying import MAX_VALUE_BYTES
 from .edges import Condition, Edge
 from .outputs import MediaOutput
 from .sites import Resources, Site
@@ -36,9 +36,9 @@ class Placement(Struct, frozen=True, forbid_unknown_fields=True):
     """The options in which one replica differs from the others."""
 
     devices: Index | list[Index] | None = None
-    """In place of the stage's `devices`."""
+    """Overrides the stage's `devices`."""
     device: str | Index | None = None
-    """In place of a model stage's `device`."""
+    """Overrides a model stage's `device`."""
     env: dict[str, str | int | float] = {}
     """Variables to set over the stage's `env`."""
 
@@ -80,7 +80,7 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     code_options: ClassVar[tuple[str, ...]] = ()
 
     inputs: dict[str, str | list[str] | Edge] | None = None
-    """From each argument's name to a [source](pipelines.md#inputs), a list of sources or an edge.
+    """Maps each argument's name to a [source](pipelines.md#inputs), a list of sources or an edge.
     `{}` gives it none. Default: all the request's."""
     when: str | Condition | None = None
     """The stage runs only if this holds. A bare source holds if it exists, and is not empty, false
@@ -122,7 +122,7 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     """[Restarts](failures.md#restarts) in a row before a replica is given up."""
     restart_backoff: Annotated[float, Meta(ge=0, le=3600)] = 0.5
     """Seconds before the second restart in a row; it doubles for each after."""
-    max_payload: Size = MAX_BYTES
+    max_payload: Size = MAX_VALUE_BYTES
     """The largest message to or from the stage; at least `64KiB`. Default: `4GiB`."""
     inline: bool = False
     """Run on a thread of your process, [for a debugger](stages.md#inline-stages)."""
@@ -155,18 +155,18 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     @property
     def run_site(self) -> Site:
-        """Where it runs."""
+        """The options that say on which machine the stage runs."""
         return Site(**{n: getattr(self, n) for n in Site.__struct_fields__ if self.is_ours(n)})
 
     @classmethod
     def is_ours(cls, option: str) -> bool:
-        """Another package's type may have declared the same name, with a meaning of its own."""
+        """Whether an option has its usual meaning. A subclass may declare the name for itself."""
         kinds = cls.__mro__[: cls.__mro__.index(StageOptions)]
         return not any(option in inspect.get_annotations(kind) for kind in kinds)
 
     @property
     def rank_count(self) -> int:
-        """The processes of a replica."""
+        """The number of processes in one replica."""
         return 1
 
     @property
@@ -191,7 +191,10 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         return {k: Condition(c) if isinstance(c, str) else c for k, c in given if c is not None}
 
     def resolved(self, folder: Path) -> Self:
-        """Checked, and with paths made absolute. A ConfigError starts with the option's name."""
+        """Check the options, and return a copy in which paths are absolute and sizes are bytes.
+
+        Relative paths count from `folder`. A ConfigError's message starts with the option's name.
+        """
         for number, placement in enumerate(self.per_replica):
             if placement.device is not None and not isinstance(self, ModelOptions):
                 raise ConfigError(f"per_replica[{number}].device: is for models; use `devices`")
@@ -199,13 +202,13 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             for name, value in options.env.items():
                 if not name or "=" in name or "\0" in f"{name}{value}":
                     raise ConfigError(f"env: {name!r} cannot be set in an environment")
-            of_a_process = {
+            needs_process = {
                 "env": bool(options.env),
                 "devices": options.devices is not None,
                 "step_timeout": options.step_timeout not in (None, STEP_TIMEOUT_S),
                 "heartbeat_timeout": options.heartbeat_timeout != HEARTBEAT_S,
             }
-            for name, given in of_a_process.items():
+            for name, given in needs_process.items():
                 if given and self.inline:
                     raise ConfigError(f"{name}: needs a process of its own, not `inline: true`")
             options._check_devices()
@@ -217,7 +220,7 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         if (resources := site.resources) and resources.memory is not None:
             memory = size_in_bytes("resources.memory", resources.memory)
             changes["resources"] = structs.replace(resources, memory=memory)
-        if site.address:  # its code and files are on another machine
+        if site.address:  # Its code and files are on another machine.
             locate = partial(located_code, folder=None)
         elif self.worker_extension is not None:
             changes["worker_extension"] = locate("worker_extension", self.worker_extension)
@@ -246,6 +249,7 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
                 raise ConfigError(f"devices: `parallel` makes {ranks} ranks, and each needs one")
 
     def of_replica(self, index: int) -> Self:
+        """Return the options of one replica, with its entry of `per_replica` applied."""
         if not self.per_replica:
             return self
         own = self.per_replica[index % len(self.per_replica)]
@@ -253,28 +257,31 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         return structs.replace(self, **changes | {"env": self.env | own.env})
 
     def batch_hint(self, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Hashable:
-        """A guess, for routing: requests with equal hints can share steps. None for no guess."""
+        """Guess the batch key, so that requests which can share steps go to the same replica."""
         return None
 
     def signature(self) -> Signature | None:
-        """The arguments that the stage takes, if that is known before it loads."""
+        """Return the arguments that the stage takes, if they are known before it loads."""
         return None
 
     def check_values(self, arguments: Mapping[str, Any], signature: Signature | None) -> None:
-        """Raises InvalidRequest for a value that the stage would refuse."""
+        """Raise InvalidRequest for a value that the stage would refuse."""
 
     def check_present(self, names: Collection[str], signature: Signature) -> None:
-        """Raises InvalidRequest if the stage cannot run on these arguments alone."""
+        """Raise InvalidRequest if the stage cannot run on these arguments alone."""
         if missing := signature.required.difference(names):
             raise InvalidRequest(f"missing {', '.join(map(repr, sorted(missing)))}")
 
     def output(self, fields: dict[str, Any]) -> Any:
+        """Build the caller's output from the fields that the engine gave."""
         return self.output_type(**fields)
 
 
 class ModelOptions(StageOptions, frozen=True, kw_only=True):
+    """The options of every stage that loads a model."""
+
     seeded: ClassVar[bool] = True
-    takes_files: ClassVar[bool] = False
+    takes_files: ClassVar[bool] = False  # `model` may be a single file of weights.
 
     model: str
     """A hub id or a folder; for a diffusion stage also a [single file](loading.md#single-files)."""
@@ -305,7 +312,7 @@ class ModelOptions(StageOptions, frozen=True, kw_only=True):
 
     @property
     def lora_refusal(self) -> str:
-        """Why the stage can take no adapter, if it cannot."""
+        """Why the stage cannot take adapters. It is empty if the stage can."""
         return ""
 
     def resolved(self, folder: Path) -> Self:
@@ -328,6 +335,7 @@ class ModelOptions(StageOptions, frozen=True, kw_only=True):
         return structs.replace(super().resolved(folder), model=model, lora_path=lora)
 
     def check_given_once(self, *names: str) -> None:
+        """Refuse an option that `load_kwargs` sets as well."""
         for name in names:
             if getattr(self, name) is not None and name in self.load_kwargs:
                 raise ConfigError(f"{name}: `load_kwargs.{name}` is given too; keep one")
@@ -339,7 +347,7 @@ def check_no_dtype(option: str, load_kwargs: Mapping[str, Any]) -> None:
 
 
 def located_model(option: str, model: str, folder: Path, takes_files: bool) -> str:
-    """An absolute path, or else a hub id."""
+    """Return the absolute path of a local model, or else its hub id."""
     path = folder / os.path.expanduser(model)
     if model and os.path.isdir(path):
         return str(path.resolve())
@@ -353,8 +361,10 @@ def located_model(option: str, model: str, folder: Path, takes_files: bool) -> s
 
 
 def located_code(option: str, call: str, folder: Path | None) -> str:
+    """Check a `source:name`, and make its file absolute. Without a `folder`, the file is remote."""
     source, _, name = call.rpartition(":")
-    if not _dotted(name) or not (source.endswith(".py") or _dotted(source)):
+    dotted = name if source.endswith(".py") else f"{source}.{name}"
+    if not all(word.isidentifier() for word in dotted.split(".")):
         raise ConfigError(f"{option}: {call!r} is not ./file.py:name or package.module:name")
     if not source.endswith(".py") or folder is None:
         return call
@@ -362,10 +372,6 @@ def located_code(option: str, call: str, folder: Path | None) -> str:
     if not os.path.isfile(path):
         raise ConfigError(f"{option}: there is no file {path}")
     return f"{path.resolve()}:{name}"
-
-
-def _dotted(name: str) -> bool:
-    return all(part.isidentifier() for part in name.split("."))
 
 
 def size_in_bytes(option: str, size: Size) -> int:
@@ -378,6 +384,7 @@ def size_in_bytes(option: str, size: Size) -> int:
 
 
 def check_names(names: Collection[str], signature: Signature) -> None:
+    """Raise InvalidRequest for the first name that the stage does not take."""
     if not signature.takes_any and not signature.names.issuperset(names):
         stray = next(name for name in names if name not in signature.names)
         raise InvalidRequest(unknown("argument", stray, signature.names))

@@ -7,10 +7,13 @@ from msgspec import Meta, Struct, field, structs
 
 from ...transport.errors import ConfigError
 
-Locate = Callable[[str, str], str]  # from an option and the code that it names, to where that is
+# Takes an option's name and its `source:name`, and returns that with an absolute path.
+Locate = Callable[[str, str], str]
 
 
 class Edge(Struct, frozen=True, forbid_unknown_fields=True):
+    """How one argument of a stage gets its value."""
+
     source: str | list[str] = field(name="from")
     """A [source](pipelines.md#inputs), or a list of them, of which the first that exists and is not
     empty is taken."""
@@ -20,9 +23,9 @@ class Edge(Struct, frozen=True, forbid_unknown_fields=True):
     """Run the stage [once for each item](pipelines.md#map-and-gather): true, or a function that
     makes the list."""
     stream: Literal["token", "sentence", "chunk"] | None = None
-    """Read the source [while it is being made](pipelines.md#streams), in pieces of this kind."""
+    """Read the source [while it is being made](pipelines.md#streams), in chunks of this kind."""
     size: Annotated[int, Meta(ge=1, le=2**20)] | None = None
-    """Join so many of a stream's pieces into one."""
+    """Join this many of a stream's chunks into one."""
     optional: bool = False
     """If its sources were skipped, the stage runs without this input."""
 
@@ -36,7 +39,7 @@ class Edge(Struct, frozen=True, forbid_unknown_fields=True):
         if self.stream and len(self.sources) > 1:
             raise ConfigError(f"{option}.from: a stream has one source")
         if self.stream and isinstance(self.each, str):
-            raise ConfigError(f"{option}.each: a stream's items are its pieces; use `each: true`")
+            raise ConfigError(f"{option}.each: a stream's items are its chunks; use `each: true`")
         if self.each and self.optional:
             raise ConfigError(f"{option}.optional: without this input there would be no items")
         transform, each = self.transform, self.each
@@ -48,6 +51,8 @@ class Edge(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Condition(Struct, frozen=True, forbid_unknown_fields=True):
+    """A test that decides whether a stage runs."""
+
     source: str = field(name="from")
     """The source to test."""
     equals: str | bool | int | float | None = None

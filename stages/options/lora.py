@@ -1,4 +1,4 @@
-"""What both sides know of LoRA adapters: how a request chooses them, and which files make one."""
+"""LoRA adapters as orchestrator and workers see them: choosing one, and finding its file."""
 
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,13 @@ from ...transport.errors import InvalidRequest
 from .common import WEIGHT_FILES, Scale
 from .convert import convert, plain
 
-AT_START = "default"  # the name of the adapter that `lora_path` gives
+AT_START = "default"  # The name of the adapter that `lora_path` loads.
 PEFT_CONFIG = "adapter_config.json"
 Choice = dict[str, Scale] | str
 
-# What peft and diffusers save an adapter as, best first; then what trainers save beside it.
+# The file names under which peft and diffusers save an adapter, best first.
 _USUAL_STEMS = ("adapter_model", "pytorch_lora_weights")
+# What trainers save beside an adapter.
 _NOT_ADAPTERS = ("optimizer", "scheduler", "scaler", "rng_state", "training_args")
 
 
@@ -25,16 +26,18 @@ class Lora(Struct, frozen=True):
     path: str
     pinned: bool
     loaded: bool
-    requests: int  # running with it
-    unmatched_keys: list[str]  # of its file, for which the model has no layer
+    requests: int  # The requests that are running with it.
+    unmatched_keys: list[str]  # Keys in its file for which the model has no layer.
 
 
 class _Chosen(Struct):
+    """Wraps a choice, so that `convert` names `lora` in its errors."""
+
     lora: Choice
 
 
 def scales(choice: Any) -> dict[str, float]:
-    """A request's `lora`, checked."""
+    """Check a request's `lora`, and return each adapter's scale."""
     if isinstance(choice, dict):
         choice = {name: plain(scale) for name, scale in choice.items()}
     chosen = convert({"lora": choice}, _Chosen, InvalidRequest).lora
@@ -42,14 +45,12 @@ def scales(choice: Any) -> dict[str, float]:
 
 
 def adapter_file(path: Path) -> Path:
-    """The file of weights that a local path stands for."""
+    """Return the file of weights that a local file or folder stands for."""
     if not path.is_dir():
         return path
-    files = sorted(
-        (file for file in path.iterdir() if file.suffix in WEIGHT_FILES and file.is_file()),
-        key=lambda file: (file.suffix != ".safetensors", file.name),
-    )
-    files = [file for file in files if not file.name.startswith((".", *_NOT_ADAPTERS))]
+    files = [f for f in path.iterdir() if f.suffix in WEIGHT_FILES and f.is_file()]
+    files = [f for f in files if not f.name.startswith((".", *_NOT_ADAPTERS))]
+    files.sort(key=lambda file: (file.suffix != ".safetensors", file.name))
     if usual := [file for stem in _USUAL_STEMS for file in files if file.stem == stem]:
         return usual[0]
     if len(files) != 1:

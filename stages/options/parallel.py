@@ -1,4 +1,4 @@
-"""The option `parallel`: how a replica's work and weights are spread over its ranks."""
+"""The option `parallel`: how a replica's work and weights are divided among its ranks."""
 
 import math
 from typing import Annotated, Any
@@ -10,22 +10,27 @@ from ...transport.errors import ConfigError
 MAX_RANKS = 256
 Degree = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
 
-# The options that a mode cannot go with, and why.
-_OWN_ROWS = "its state is for whole forwards, and each rank runs a part of one"
-_CUT = "each rank holds a part of the weights"
-_CUTTING = dict.fromkeys(("offload", "quantization", "compile"), _CUT)
+_SPLIT_FORWARD = "its state is for whole forwards, and each rank runs a part of one"
+_SHARDED = "each rank holds a part of the weights"
+_NEED_WHOLE_WEIGHTS = dict.fromkeys(("offload", "quantization", "compile"), _SHARDED)
+# The options that each mode cannot go with, and why.
 _CONFLICTS = {
-    "data": {"cache": _OWN_ROWS},
-    "cfg": {"cache": _OWN_ROWS},
-    "ulysses": {"cache": _OWN_ROWS},
-    "ring": {"cache": _OWN_ROWS, "attention": "it needs a kernel that returns log-sum-exp"},
-    "pipeline": {"cache": _OWN_ROWS, **_CUTTING},
-    "tensor": _CUTTING,
-    "hsdp": {"cache": "FSDP changes the blocks' classes, by which it knows them", **_CUTTING},
+    "data": {"cache": _SPLIT_FORWARD},
+    "cfg": {"cache": _SPLIT_FORWARD},
+    "ulysses": {"cache": _SPLIT_FORWARD},
+    "ring": {"cache": _SPLIT_FORWARD, "attention": "it needs a kernel that returns log-sum-exp"},
+    "pipeline": {"cache": _SPLIT_FORWARD, **_NEED_WHOLE_WEIGHTS},
+    "tensor": _NEED_WHOLE_WEIGHTS,
+    "hsdp": {
+        "cache": "FSDP changes the blocks' classes, by which it knows them",
+        **_NEED_WHOLE_WEIGHTS,
+    },
 }
 
 
 class Hsdp(Struct, frozen=True, forbid_unknown_fields=True):
+    """Hybrid sharded data parallelism, in its long form."""
+
     shard: Annotated[int, Meta(ge=2, le=MAX_RANKS)]
     """Ranks that hold one copy of the weights between them."""
     replicate: Degree = 1
@@ -33,7 +38,11 @@ class Hsdp(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class DiffusionParallel(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The first six multiply. `hsdp` and `vae` use the same ranks, or make some if there is one."""
+    """The degree of each parallel mode in a diffusion stage.
+
+    The first six multiply to the number of ranks. `hsdp` and `vae` reuse those ranks, and set the
+    number themselves only if the others leave it at one.
+    """
 
     data: Degree = 1
     """Ranks that each take some of a forward's rows. It gains only with as many rows in a step as
@@ -42,13 +51,13 @@ class DiffusionParallel(Struct, frozen=True, kw_only=True, forbid_unknown_fields
     """Ranks that each take a branch of guidance. It needs a pipeline that puts its branches in one
     forward, as Stable Diffusion's do, and Flux, Qwen-Image and Wan do not."""
     pipeline: Degree = 1
-    """Ranks that each take a stretch of the blocks, about equal in bytes. It needs a transformer
-    with a line of blocks."""
+    """Ranks that each take a range of the blocks, about equal in bytes. It needs a transformer
+    whose blocks run in sequence."""
     ring: Degree = 1
-    """Ranks that each take a stretch of the tokens, while keys and values go round. It needs
+    """Ranks that each take a range of the tokens, while keys and values circulate. It needs
     diffusers' `_cp_plan`."""
     ulysses: Degree = 1
-    """Ranks that each take a stretch of the tokens, and in attention some of the heads. It needs
+    """Ranks that each take a range of the tokens, and in attention some of the heads. It needs
     `_cp_plan`, and heads that divide by it."""
     tensor: Degree = 1
     """Ranks that each take a slice of each block's linear layers. It needs diffusers' `_tp_plan`,
@@ -62,7 +71,7 @@ class DiffusionParallel(Struct, frozen=True, kw_only=True, forbid_unknown_fields
 
     @property
     def grid(self) -> dict[str, int]:
-        """Outermost first: the modes that talk most get neighbouring ranks."""
+        """The device mesh, outermost first. The modes that communicate most get adjacent ranks."""
         inner = {name: getattr(self, name) for name in ("pipeline", "ring", "ulysses", "tensor")}
         return {"rows": self.data * self.cfg} | inner
 
@@ -80,6 +89,7 @@ class DiffusionParallel(Struct, frozen=True, kw_only=True, forbid_unknown_fields
         return [name for name, degree in structs.asdict(self).items() if degree != 1]
 
     def check(self, options: Any) -> None:
+        """Raise ConfigError if the modes conflict with each other or with the stage's options."""
         ranks, modes = self.ranks, self.modes
         if ranks > MAX_RANKS:
             raise ConfigError(f"parallel: makes {ranks} ranks, over the limit of {MAX_RANKS}")
@@ -91,19 +101,18 @@ class DiffusionParallel(Struct, frozen=True, kw_only=True, forbid_unknown_fields
             )
         if self.vae > ranks:
             raise ConfigError(f"parallel.vae: the other modes make only {ranks} ranks")
-        for a, others in (("hsdp", ("tensor", "pipeline")), ("pipeline", ("ulysses", "ring"))):
-            for b in others if a in modes else ():
-                if b in modes:
-                    raise ConfigError(f"parallel.{a}: cannot go with `{b}`")
+        for mode, others in (("hsdp", ("tensor", "pipeline")), ("pipeline", ("ulysses", "ring"))):
+            if mode in modes and (clashes := [other for other in others if other in modes]):
+                raise ConfigError(f"parallel.{mode}: cannot go with `{clashes[0]}`")
         for mode in modes:
             for option, why in _CONFLICTS.get(mode, {}).items():
                 if getattr(options, option):
                     raise ConfigError(f"{option}: cannot go with `parallel.{mode}`: {why}")
-        _check_placed_by_us(options, ranks)
+        _check_no_device_map(options, ranks)
 
 
 class TextParallel(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Both use the same ranks: `expert` for the experts, `tensor` for the other layers."""
+    """The parallel modes of a text stage. `expert` and `tensor` use the same ranks."""
 
     tensor: Degree = 1
     """Ranks that each hold some heads with their KV cache, and a slice of the other layers. It
@@ -119,11 +128,11 @@ class TextParallel(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     def check(self, options: Any) -> None:
         if min(self.tensor, self.expert) not in (1, self.ranks):
             raise ConfigError("parallel.expert: uses the ranks of `tensor`, so they must be equal")
-        _check_placed_by_us(options, self.ranks)
+        _check_no_device_map(options, self.ranks)
 
 
 class Ranked:
-    """What follows from `parallel`, for the options of a stage type that declares it."""
+    """A mixin for options that have a field `parallel`. It derives what follows from that field."""
 
     __slots__ = ()
     parallel: DiffusionParallel | TextParallel
@@ -137,11 +146,11 @@ class Ranked:
         for mode in ("tensor", "expert", "pipeline"):
             if getattr(self.parallel, mode, 1) > 1:
                 advice = "merge it into them first"
-                return f"adapters cannot go with `parallel.{mode}`: {_CUT}; {advice}"
+                return f"adapters cannot go with `parallel.{mode}`: {_SHARDED}; {advice}"
         return ""
 
 
-def _check_placed_by_us(options: Any, ranks: int) -> None:
+def _check_no_device_map(options: Any, ranks: int) -> None:
     for key in ("device_map", "distributed_config", "parallel_config") if ranks > 1 else ():
         if key in options.load_kwargs:
             raise ConfigError(f"load_kwargs.{key}: `parallel` places the weights already")

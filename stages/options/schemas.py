@@ -1,4 +1,8 @@
-"""What a function's annotations say of its arguments, as JSON Schema."""
+"""Describes a stage's arguments as JSON Schema, and checks decoded values against such a schema.
+
+An engine puts the schemas in its `Ready`. The server checks requests against them, and builds the
+OpenAPI document and the playground's fields from them. An empty schema allows any value.
+"""
 
 import inspect
 import os
@@ -13,37 +17,49 @@ from PIL import Image
 from ...transport.values.audio import Audio
 
 Schema = dict[str, Any]
-NOTHING: Schema = {"not": {}}  # such as a tensor or a function, which JSON cannot hold
+NOTHING: Schema = {"not": {}}  # For a type that JSON cannot hold, such as a tensor or a function.
+# For an argument that this model cannot read. It is not offered, and the engine says why not.
+UNREAD: Schema = {"readOnly": True}
 PATH: Schema = {"type": "string", "format": "path"}
 
 
-def tagged(tag: str) -> Schema:
-    """How JSON holds a file's content: as a URL under this key."""
+def _tagged(tag: str) -> Schema:
+    """Return the schema of a file in JSON, which is a URL under the key `tag`."""
     one = {"properties": {tag: {"type": "string"}}, "additionalProperties": False}
     return {"type": "object", "required": [tag], **one}
 
 
-IMAGE, AUDIO = tagged("$image"), tagged("$audio")
+IMAGE, AUDIO = _tagged("$image"), _tagged("$audio")
 _CLASSES: dict[type, Schema] = {
     NoneType: {"type": "null"},
     bool: {"type": "boolean"},
     int: {"type": "integer"},
     float: {"type": "number"},
     str: {"type": "string"},
-    bytes: tagged("$bytes"),
+    bytes: _tagged("$bytes"),
     os.PathLike: PATH,
     Image.Image: IMAGE,
     Audio: AUDIO,
-    np.ndarray: tagged("$array"),
+    np.ndarray: _tagged("$array"),
     Mapping: {"type": "object"},
 }
 
 
+def _kind(schema: Schema) -> str:
+    """Return a file's tag, such as `$image`, or else the schema's type."""
+    tags = (name for name in schema.get("required", ()) if name.startswith("$"))
+    return str(next(tags, schema.get("type", "")))
+
+
+_KINDS: dict[str, Any] = {_kind(schema): kind for kind, schema in _CLASSES.items()}
+_KINDS |= {"string": str, "number": (int, float), "array": list}
+
+
 def signature(function: Callable[..., Any]) -> inspect.Signature:
-    """With its annotations evaluated, where that can be done."""
-    with suppress(Exception):  # they may name what is imported only for a type checker
+    """Return a function's signature, with its annotations evaluated if they can be."""
+    with suppress(Exception):  # An annotation may name what is imported only for a type checker.
         return inspect.signature(function, eval_str=True)
-    with suppress(ValueError):  # some built-ins do not say
+    with suppress(ValueError):  # Some built-in functions have no signature.
         return inspect.signature(function)
     return inspect.Signature()
 
@@ -56,26 +72,27 @@ def _argument(parameter: inspect.Parameter) -> Schema:
     schema, default = schema_of(parameter.annotation), parameter.default
     if default is None and schema:
         schema = any_of([schema, schema_of(NoneType)])
-    elif type(default) is float and schema == schema_of(int):  # a common slip
+    elif type(default) is float and schema == schema_of(int):  # `x: int = 0.5` is a common slip.
         schema = schema_of(float)
     return schema | {"default": default} if _is_plain(default) else schema
 
 
 def _is_plain(value: Any) -> bool:
+    """Whether a default or a literal can stand in a schema."""
     if type(value) in (int, float, bool):
         return bool(abs(value) < 2**63)
     return type(value) is str and value.isprintable()
 
 
 def text_arguments(request: type, fields: Iterable[str], sees: bool) -> dict[str, Schema]:
-    """Of a language model's stage. `fields` are its template's, which take any value."""
-    pictures = any_of([IMAGE, {"type": "array", "items": IMAGE}]) if sees else {}
+    """Describe a language model's arguments. `fields` are its template's, and take any value."""
+    pictures = any_of([IMAGE, {"type": "array", "items": IMAGE}]) if sees else UNREAD
     known = arguments_of(request) | {"image": pictures, "images": pictures}
     return known | {name: {} for name in fields if name != "prompt"}
 
 
 def schema_of(annotation: Any) -> Schema:
-    """Empty where it says nothing that could be checked."""
+    """Convert a type annotation. The schema is empty if it says nothing that can be checked."""
     kind, parts = get_origin(annotation) or annotation, get_args(annotation)
     if kind is Annotated:
         return schema_of(parts[0])
@@ -104,5 +121,38 @@ def any_of(schemas: Iterable[Schema]) -> Schema:
 
 
 def choices(schema: Schema) -> list[Schema]:
+    """Return a schema's alternatives, without its default."""
     plain = {key: value for key, value in schema.items() if key != "default"}
     return list(schema.get("anyOf", [plain]))
+
+
+def is_settable(schema: Schema) -> bool:
+    """Whether a JSON request can give the argument a useful value other than null."""
+    return any(e.get("type") != "null" and e not in (NOTHING, UNREAD) for e in choices(schema))
+
+
+def fits(value: Any, schema: Schema) -> bool:
+    """Whether a value from JSON, with its files decoded, has a type that the schema allows."""
+    if "anyOf" in schema:
+        return any(fits(value, each) for each in schema["anyOf"])
+    if "type" not in schema:
+        return value in schema["enum"] if "enum" in schema else "not" not in schema
+    if isinstance(value, bool) and schema["type"] in ("integer", "number"):
+        return False
+    if not isinstance(value, _KINDS.get(_kind(schema), object)):
+        return False
+    items = value if isinstance(value, list) and schema.get("items") else ()
+    return all(fits(item, schema["items"]) for item in items)
+
+
+def describe(schema: Schema) -> str:
+    """Name the values that fit, other than null. The result is empty if JSON has none."""
+    names: list[str] = []
+    for each in choices(schema):
+        if "enum" in each:
+            names += map(repr, each["enum"])
+        elif each.get("items"):
+            names.append((items := describe(each["items"])) and f"array of {items}")
+        elif (kind := _kind(each)) != "null":
+            names.append(f'{{"{kind}": URL}}' if kind.startswith("$") else kind)
+    return " or ".join(filter(None, names))

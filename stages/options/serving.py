@@ -12,7 +12,7 @@ from .common import Count, Seconds, Size, size_in_bytes
 
 
 class Route(Struct, frozen=True, forbid_unknown_fields=True):
-    """Where a route differs from what the graph suggests."""
+    """Overrides how a family of routes is mapped onto the graph."""
 
     stage: str | None = None
     """The stage that gets the route's fields."""
@@ -21,10 +21,12 @@ class Route(Struct, frozen=True, forbid_unknown_fields=True):
     revised_prompt: str | None = None
     """The source of that field of the answer, for `images` and `videos`."""
     fields: dict[str, str] = {}
-    """From a field's name to `request.INPUT` or `STAGE.PARAMETER`."""
+    """Maps a field's name to `request.INPUT` or `STAGE.PARAMETER`."""
 
 
 class Routes(Struct, frozen=True, forbid_unknown_fields=True):
+    """Each family of OpenAI routes. True finds its stage automatically; false turns it off."""
+
     chat: Route | bool = True
     """`/v1/chat/completions` and `/v1/completions`."""
     images: Route | bool = True
@@ -38,6 +40,8 @@ class Routes(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class ServeOptions(Struct, frozen=True, forbid_unknown_fields=True):
+    """The HTTP server's routes, limits and permissions."""
+
     model: Annotated[str, Meta(min_length=1, max_length=256)] | None = None
     """The name that clients ask for. Each stage's `model` is accepted too. Default: the config
     file's stem, or the model's id."""
@@ -81,15 +85,16 @@ class ServeOptions(Struct, frozen=True, forbid_unknown_fields=True):
             self,
             max_body=size_in_bytes("max_body", self.max_body),
             max_stored=size_in_bytes("max_stored", self.max_stored),
-            allow_media_from=[_place(each, folder) for each in self.allow_media_from],
+            allow_media_from=[_media_source(each, folder) for each in self.allow_media_from],
         )
 
 
-def _place(place: str, folder: Path) -> str:
-    if _is_url(place):
-        return place
-    if not place or not os.path.isdir(path := folder / os.path.expanduser(place)):
-        raise ConfigError(f"allow_media_from: {place!r} is no http(s) URL, and no folder")
+def _media_source(source: str, folder: Path) -> str:
+    """Check an entry of `allow_media_from`, and make a folder's path absolute."""
+    if _is_url(source):
+        return source
+    if not source or not os.path.isdir(path := folder / os.path.expanduser(source)):
+        raise ConfigError(f"allow_media_from: {source!r} is neither an http(s) URL nor a folder")
     return str(path.resolve())
 
 

@@ -13,7 +13,7 @@ from ...transport.errors import ConfigError
 from ...transport.tcp.addresses import endpoint
 
 KEY_VARIABLE = "OMNISTAGE_STAGE_KEY"
-SHORTEST_KEY = 32  # a recorded handshake lets anyone try keys at leisure
+SHORTEST_KEY = 32  # Anyone who records a handshake can try keys against it offline.
 CONNECT_S = 30
 Amount = Annotated[float, Meta(ge=0, le=1e6)]
 
@@ -33,6 +33,8 @@ class Resources(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Site(Struct, frozen=True):
+    """The options of `StageOptions` that say on which machine a stage runs."""
+
     address: str | list[str] | None = None
     key_file: str | None = None
     launcher: str | None = None
@@ -41,7 +43,7 @@ class Site(Struct, frozen=True):
 
     @property
     def addresses(self) -> list[str]:
-        """One for each replica."""
+        """The address of each replica. The list is empty unless the stage is attached."""
         return [self.address] if isinstance(self.address, str) else self.address or []
 
     @property
@@ -50,31 +52,32 @@ class Site(Struct, frozen=True):
 
     @property
     def patience_s(self) -> float:
+        """Seconds to wait for an attached stage to answer, or for Ray to find room."""
         return self.connect_timeout or CONNECT_S
 
     def resolved(self, folder: Path, replicas: int, inline: bool) -> dict[str, Any]:
-        """The options that change."""
+        """Check the options, and return those that change when paths are made absolute."""
         attached, on_ray = self.address is not None, self.launcher == "ray"
         for address in self.addresses:
             host, port = endpoint("address", address)
             if host == "*" or not port:
-                raise ConfigError(f"address: {address!r} names no one host and port")
-        refusals = {
-            "address: a stage that is attached to takes no `launcher`": attached and self.launcher,
-            "inline: cannot go with `address` or `launcher`": inline
-            and (attached or self.launcher),
-            "key_file: has no effect without `address`": self.key_file and not attached,
-            "resources: has no effect without `launcher: ray`": self.resources and not on_ray,
-            "connect_timeout: has no effect without `address` or `launcher: ray`": (
-                self.connect_timeout and not self.remote
-            ),
-            f"replicas: is {replicas}, and each needs an `address` of its own": (
-                attached and replicas != len(set(self.addresses))
-            ),
-        }
-        for message in filter(refusals.get, refusals):
-            raise ConfigError(message)
-        if self.resources and (self.resources.gpus or 0) > 1 and self.resources.gpus % 1:  # type: ignore[operator]
+                raise ConfigError(
+                    f"address: {address!r} names no one host and port; expected tcp://HOST:PORT"
+                )
+        if attached and self.launcher:
+            raise ConfigError("address: a stage that is attached to takes no `launcher`")
+        if inline and (attached or self.launcher):
+            raise ConfigError("inline: cannot go with `address` or `launcher`")
+        for name, needs, has in (
+            ("key_file", "`address`", attached),
+            ("resources", "`launcher: ray`", on_ray),
+            ("connect_timeout", "`address` or `launcher: ray`", self.remote),
+        ):
+            if getattr(self, name) and not has:
+                raise ConfigError(f"{name}: has no effect without {needs}")
+        if attached and replicas != len(set(self.addresses)):
+            raise ConfigError(f"replicas: is {replicas}, and each needs an `address` of its own")
+        if self.resources and (gpus := self.resources.gpus or 0) > 1 and gpus % 1:
             raise ConfigError("resources.gpus: expected a whole number, or a fraction of one GPU")
         if self.key_file is None:
             return {}

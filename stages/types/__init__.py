@@ -1,4 +1,10 @@
-"""Each stage type's options, parameters and outputs, and the client that talks to a stage."""
+"""The built-in stage types, and the look-up of a type by its name.
+
+Each type's file has its options, its request parameters and its output; `function.py` is the
+shortest to read first. The type's engine is under `workers/`, and is imported only in the stage's
+own process. To add a built-in type, subclass `StageOptions` in a new file here, and list it in
+`_BUILT_IN`. The server and the CLI need no change, since they read only what the type declares.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -14,23 +20,18 @@ from .task import TaskOptions
 from .text import TextOptions
 
 ENTRY_POINTS = "omnistage.stage_types"
-STAGE_TYPES: dict[str, type[StageOptions]] = {
-    "text": TextOptions,
-    "diffusion": DiffusionOptions,
-    "function": FunctionOptions,
-    "task": TaskOptions,
-    "openai": OpenAIOptions,
-}
+_BUILT_IN = (TextOptions, DiffusionOptions, FunctionOptions, TaskOptions, OpenAIOptions)
+STAGE_TYPES: dict[str, type[StageOptions]] = {str(t.__struct_config__.tag): t for t in _BUILT_IN}
 
 
 def stage_type(name: str, folder: Path = Path()) -> type[StageOptions]:
-    """One of ours, a class named as ./file.py:Name, or one that a package has registered."""
+    """Find a built-in type, a class named as ./file.py:Name, or a package's entry point."""
     if name in STAGE_TYPES:
         return STAGE_TYPES[name]
     if ":" in name:
         source = located_code("type", name, folder)
         return _loaded(source, lambda: find("type", source, {}))
-    from importlib.metadata import entry_points  # slow to import, and seldom needed
+    from importlib.metadata import entry_points  # It is slow to import, and seldom needed.
 
     registered = entry_points(group=ENTRY_POINTS)
     sources = {entry.value: entry for entry in registered.select(name=name)}
@@ -46,6 +47,7 @@ def stage_type(name: str, folder: Path = Path()) -> type[StageOptions]:
 
 
 def _loaded(source: str, load: Callable[[], Any]) -> type[StageOptions]:
+    """Load a plugin's class, and check that it is a complete stage type."""
     try:
         kind = load()
     except ConfigError:

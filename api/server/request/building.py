@@ -1,110 +1,131 @@
-"""From the fields of one of OpenAI's routes to a request: its inputs and its parameters."""
+"""Maps the fields of an OpenAI route onto a request's inputs and its stages' parameters."""
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 from ...orchestrator.config.references import REQUEST
 from ...orchestrator.observe.observer import Observer
 from ...orchestrator.results import Request
-from ...stages.types.function import FunctionOptions
 from ...transport.errors import unknown
+from ...transport.messages import Ready
 from ..errors import invalid
 from .bodies import OpenAIBody
 from .targets import Target
 
 _MEDIA = ("image", "images", "mask_image", "audio", "video")
-# What these ask for has no place in OpenAI's answers.
+# These parameters ask for outputs that OpenAI's responses cannot hold.
 _NATIVE = re.compile(r"return_(latents|trajectory|kv).*|output_type|hidden_states|preview_every")
 _ALIASES = {"num_outputs_per_prompt": "n", "max_completion_tokens": "max_tokens"}
 
 
-class Order:
-    """It runs only what the `targets` need, and refuses a field that none of that would apply."""
+class RequestBuilder:
+    """Collects a request field by field, and refuses a field that no stage would apply.
+
+    The request runs only the subgraph that `targets` need. With `entry`, the subgraph starts at
+    that stage. The methods concern `stage`, which is the first target's; `at` selects another.
+    """
 
     def __init__(
-        self, omni: Observer, body: OpenAIBody, targets: Sequence[Target], entry: str | None = None
+        self,
+        observer: Observer,
+        body: OpenAIBody,
+        targets: Sequence[Target],
+        entry: str | None = None,
     ) -> None:
-        self._omni = omni
-        self._body = body
-        wanted = [r.origin for t in targets for r in (t.output, t.revised_prompt) if r]
-        self.part = omni.part(wanted, entry)
-        self._graph = self.part.config.graph
-        self.stages = [target.stage for target in targets]
-        self._fields = {name: place for t in targets for name, place in t.fields.items()}
+        self._observer, self._body, self.target = observer, body, targets[0]
+        outputs = [r.origin for t in targets for r in (t.output, t.revised_prompt) if r]
+        self.subgraph = observer.subgraph(outputs, entry)
+        self._graph = self.subgraph.graph
+        self.stage, self.stages = self.target.stage, [target.stage for target in targets]
+        self._fields = {name: to for target in targets for name, to in target.fields.items()}
         self.inputs: dict[str, Any] = {}
         self.params = {stage: dict(own) for stage, own in body.params.items()}
 
-    def first(self, target: Target) -> None:
-        """Its stage runs for the others' sake, and has the first claim on a field."""
-        self.stages.insert(0, target.stage)
-        self._fields = {**self._fields, **target.fields}
+    def at(self, stage: str) -> Self:
+        """Return a view of the same request whose methods concern another stage."""
+        view = copy(self)
+        view.stage = stage
+        return view
 
-    def takes(self, stage: str, name: str) -> bool:
-        known = self.names(stage, name) or self._omni.ready(stage).signature.takes_any
-        return known and not self.is_fed(stage, name)
+    def prepend(self, target: Target) -> None:
+        """Give the first claim on fields to a stage that runs only to feed the targets."""
+        self.stage, self.stages = target.stage, [target.stage, *self.stages]
+        self._fields.update(target.fields)
 
-    def names(self, stage: str, name: str) -> bool:
-        """Whether it is known to take that, and not just any keyword."""
-        return self.reads(stage, name) or name in self._names(stage)
+    @property
+    def ready(self) -> Ready:
+        return self._observer.ready(self.stage)
 
-    def is_fed(self, stage: str, name: str) -> bool:
-        """Whether only other stages give it that."""
-        return name in (self._graph.wiring[stage] or ()) and not self.reads(stage, name)
+    def is_mapped(self, name: str) -> bool:
+        """Whether the config says where this field goes, by an edge or by the route's `fields`."""
+        return name in self._fields or bool(self._input_for(name))
 
-    def value(self, stage: str, name: str) -> Any:
-        """What it will get, as far as can be told."""
-        own = self._omni.ready(stage).schemas.get(name, {}).get("default")
-        given = self._graph.inputs(stage, {REQUEST: self.inputs}) | self.params.get(stage, {})
-        return (self.part.config.stages[stage].defaults | given).get(name, own)
+    def declares(self, name: str) -> bool:
+        """Whether the stage is known to take this argument by name, and not just any keyword."""
+        return self.is_mapped(name) or name in self.ready.signature.names
 
-    def reads(self, stage: str, name: str) -> bool:
-        """Whether the config says where this field goes."""
-        return name in self._fields or bool(self._input_for(stage, name))
+    def is_fed(self, name: str) -> bool:
+        """Whether the stage gets this argument only from other stages."""
+        return name in (self._graph.wiring[self.stage] or ()) and not self.is_mapped(name)
 
-    def _input_for(self, stage: str, name: str) -> str | None:
-        wire = (self._graph.wiring[stage] or {}).get(name)
+    def takes(self, name: str) -> bool:
+        """Whether the request can set this argument."""
+        return (self.declares(name) or self.ready.signature.takes_any) and not self.is_fed(name)
+
+    def value(self, name: str) -> Any:
+        """Return the value that the stage will get, as far as that is known before it runs."""
+        inputs = self._graph.inputs(self.stage, {REQUEST: self.inputs})
+        defaults = self.subgraph.stages[self.stage].defaults
+        given = defaults | inputs | self.params.get(self.stage, {})
+        return given.get(name, self.ready.schemas.get(name, {}).get("default"))
+
+    def _input_for(self, name: str) -> str | None:
+        """Return the request input that feeds this argument, or that has its name."""
+        wire = (self._graph.wiring[self.stage] or {}).get(name)
         own = (r.path[0] for r in (wire.references if wire else ()) if r.origin == REQUEST)
         return next(own, name if name in self._graph.named_inputs else None)
 
-    def put(self, stage: str, name: str, value: Any, field: str | None = None) -> None:
-        """`field` is the client's word for it. None sets nothing."""
-        field = field or name
+    def put(self, name: str, value: Any, field: str | None = None) -> None:
+        """Set an argument, unless `value` is None. `field` is the client's name for it."""
         if value is None:
             return
-        if place := self._fields.get(field) or self._fields.get(name):
-            stage, _, name = place.partition(".")
-        elif input := self._input_for(stage, name):
+        stage, field, names = self.stage, field or name, self.ready.signature.names
+        if destination := self._fields.get(field) or self._fields.get(name):
+            stage, _, name = destination.partition(".")
+        elif input := self._input_for(name):
             self.inputs[input] = value
             wiring = self._graph.wiring[stage]
-            if wiring is None or name in wiring or name not in self._names(stage):
+            if wiring is None or name in wiring or name not in names:
                 return
-        elif self.is_fed(stage, name):
+        elif self.is_fed(name):
             raise invalid(field, f"stage {stage!r} gets its `{name}` from another stage")
-        elif not self.takes(stage, name):
-            raise invalid(
-                field, f"stage {stage!r}: {unknown('argument', name, self._names(stage))}"
-            )
-        home = self.inputs if stage == REQUEST else self.params.setdefault(stage, {})
-        if home.setdefault(name, value) is not value and home[name] != value:
+        elif not self.takes(name):
+            raise invalid(field, f"stage {stage!r}: {unknown('argument', name, names)}")
+        values = self.inputs if stage == REQUEST else self.params.setdefault(stage, {})
+        if values.setdefault(name, value) is not value and values[name] != value:
             raise invalid(field, f"`{name}` is given twice, with different values")
 
-    def _names(self, stage: str) -> frozenset[str]:
-        return self._omni.ready(stage).signature.names
+    def put_optional(self, name: str, value: Any, *no_ops: Any) -> None:
+        """Set an argument. A value in `no_ops` is dropped if the stage has no such argument."""
+        if value is not None and (value not in no_ops or self.takes(name)):
+            self.put(name, value)
 
     def put_prompt(self, text: Any) -> None:
-        """Into the graph, wherever that takes its text."""
+        """Set the request input from which the graph reads its text."""
         if "prompt" in self._fields:
-            self.put(self.stages[0], "prompt", text)
+            self.put("prompt", text)
             return
         names = self._graph.named_inputs.difference(_MEDIA)
         for stage, wiring in self._graph.wiring.items():
-            signature = self._omni.ready(stage).signature
+            signature = self._observer.ready(stage).signature
             if wiring is None:
                 own = signature.text_argument or ("prompt" if signature.takes_any else None)
                 names |= {own} if own else signature.required.difference(_MEDIA)
         if "prompt" not in names and len(names) > 1:
-            names = {self._input_for(s, "prompt") or "" for s in self._graph.order} - {""} or names
+            feeding = (self.at(stage)._input_for("prompt") for stage in self._graph.order)
+            names = set(filter(None, feeding)) or names
         if "prompt" in names or len(names) == 1:
             self.inputs["prompt" if "prompt" in names else min(names)] = text
         elif names:
@@ -113,74 +134,63 @@ class Order:
         elif text:
             raise invalid("prompt", "this pipeline reads no text; leave it empty")
 
-    def put_size(self, stage: str, size: Any) -> None:
-        if size in (None, "auto"):
+    def put_size(self, size: str | None) -> None:
+        if size is None or size == "auto":
             return
-        if not (
-            sides := re.fullmatch(r"(\d{1,9})[x*\u00d7](\d{1,9})", str(size).lower(), re.ASCII)
-        ):
+        if not (sides := re.fullmatch(r"([0-9]{1,9})[x*\u00d7]([0-9]{1,9})", size.lower())):
             raise invalid("size", f"expected WIDTHxHEIGHT or auto, got {size!r}")
-        self.put(stage, "width", int(sides[1]), "size")
-        self.put(stage, "height", int(sides[2]), "size")
+        self.put("width", int(sides[1]), "size")
+        self.put("height", int(sides[2]), "size")
 
     def put_extras(self, extras: Mapping[str, Any]) -> None:
-        """Each goes to the first of the targets' stages that takes it."""
+        """Give each field to the first of the targets' stages that takes it."""
         for field, value in extras.items():
             name = _ALIASES.get(field, field)
             if _NATIVE.fullmatch(name):
                 raise invalid(field, "this route cannot answer with that; /v1/generate can")
-            if name == "lora" and self._put_adapters(value):
-                continue
-            takers = (stage for stage in self.stages if self.takes(stage, name))
-            self.put(next(takers, self.stages[0]), name, value, field)
+            if name != "lora" or not self._put_adapters(value):
+                takers = (view for view in map(self.at, self.stages) if view.takes(name))
+                next(takers, self).put(name, value, field)
 
     def _put_adapters(self, lora: Any) -> bool:
-        """Each goes to the stages that have an adapter of its name."""
-        stages = [stage for stage in self.part.config.stages if self._omni.ready(stage).takes_lora]
-        if not stages or self.reads(self.stages[0], "lora"):
+        """Give each adapter to the stages that have it. Return False if `lora` is a plain field."""
+        stages = self.subgraph.stages
+        registered = {
+            s: self._observer.adapters(s) for s in stages if self._observer.ready(s).takes_lora
+        }
+        if not registered or self.is_mapped("lora"):
             return False
-        for name, scale in _adapters(lora).items():
-            owners = [stage for stage in stages if name in self._omni.adapters(stage)]
-            if not owners:
-                known = {each for stage in stages for each in self._omni.adapters(stage)}
-                raise invalid("lora", unknown("adapter", name, known))
+        for name, scale in _adapter_scales(lora).items():
+            if not (owners := [stage for stage in registered if name in registered[stage]]):
+                raise invalid("lora", unknown("adapter", name, set().union(*registered.values())))
             for stage in owners:
-                if not isinstance(
-                    own := self.params.setdefault(stage, {}).setdefault("lora", {}), dict
-                ):
+                scales = self.params.setdefault(stage, {}).setdefault("lora", {})
+                if not isinstance(scales, dict):
                     raise invalid("lora", f"it is given in `params.{stage}` too")
-                own[name] = scale
-        for stage in stages if lora in ({}, []) else ():
+                scales[name] = scale
+        for stage in registered if lora in ({}, []) else ():  # That turns `lora_path` off.
             self.params.setdefault(stage, {}).setdefault("lora", {})
         return True
 
-    def request(self, index: int = 0) -> Request:
-        """Each of several from one order has a seed of its own."""
-        body, params = self._body, self.params
-        seed = None if body.seed is None else body.seed + index
-        for stage in self.stages if seed is not None else ():
-            options = self.part.config.stages[stage]
-            # The request's seed yields to a default, and does not reach a function by itself.
-            wants = isinstance(options, FunctionOptions) and "seed" in self._names(stage)
-            if (wants or "seed" in options.defaults) and not self.is_fed(stage, "seed"):
-                params = params | {stage: {"seed": seed} | params.get(stage, {})}
-        return Request(
-            dict(self.inputs),
-            seed,
-            params,
-            timeout=body.timeout,
-            priority=body.priority,
-            cache_salt=body.cache_salt,
-        )
+    def request(self, choice: int = 0) -> Request:
+        """Build the request. Each of a call's choices has its own seed."""
+        params, seed = self.params, None if self._body.seed is None else self._body.seed + choice
+        for view in map(self.at, self.stages) if seed is not None else ():
+            options = self.subgraph.stages[view.stage]
+            # A request's seed yields to a default, and does not reach an unseeded stage by itself.
+            wanted = options.takes_route_seed and "seed" in view.ready.signature.names
+            if (wanted or "seed" in options.defaults) and not view.is_fed("seed"):
+                params = params | {view.stage: {"seed": seed} | params.get(view.stage, {})}
+        return self._body.request(dict(self.inputs), seed=seed, params=params)
 
 
-def _adapters(lora: Any) -> dict[str, Any]:
-    """A name, {name: scale}, vLLM-Omni's {"name": …, "scale": …}, or a list of those."""
+def _adapter_scales(lora: Any) -> dict[str, Any]:
+    """Parse a name, {name: scale}, vLLM-Omni's {"name": …, "scale": …}, or a list of those."""
     match lora:
         case str():
             return {lora: 1.0}
         case list():
-            return {name: scale for each in lora for name, scale in _adapters(each).items()}
+            return {name: scale for each in lora for name, scale in _adapter_scales(each).items()}
         case dict() if any("path" in key and isinstance(v, str) for key, v in lora.items()):
             raise invalid("lora", "a request cannot name a path; give a registered adapter's name")
         case {"name": str(name), **rest} if rest.keys() <= {"scale"}:

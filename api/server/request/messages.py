@@ -1,79 +1,78 @@
-"""From a chat's messages to what the graph takes: a prompt, files, and the turns before."""
+"""Maps a chat's messages onto what the graph takes: a prompt, files and a history."""
 
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from ..errors import invalid, unsupported
-from .building import Order
-from .uploads import Intake
+from ..errors import check_supported, invalid
+from .building import RequestBuilder
+from .uploads import Uploads
 
-_PARTS = ("text", "image_url", "input_audio", "audio_url")
+_PART_TYPES = ("text", "image_url", "input_audio", "audio_url")
 
 
 class Message(Struct):
-    """Clients send an answer back with all its fields, so others are passed over."""
+    """A chat message. Other fields are ignored, since clients send an answer back as it came."""
 
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[dict[str, Any]] = ""
     name: str | None = None
 
-
-async def decoded(intake: Intake, messages: list[Message]) -> list[dict[str, Any]]:
-    turns = []
-    for message in messages:
-        content: Any = message.content
+    async def decoded(self, uploads: Uploads) -> dict[str, Any]:
+        """Convert the message to transformers' format, with its files decoded."""
+        content = self.content
         if isinstance(content, list):
-            content = [await _part(intake, part) for part in content]
-        turn = {"role": message.role.replace("developer", "system"), "content": _simplest(content)}
-        turns.append(turn | {"name": message.name} if message.name else turn)
-    return turns
+            content = _text_if_plain([await _decoded_part(uploads, part) for part in content])
+        message = {"role": self.role.replace("developer", "system"), "content": content}
+        return message | {"name": self.name} if self.name else message
 
 
-async def _part(intake: Intake, part: dict[str, Any]) -> dict[str, Any]:
+async def _decoded_part(uploads: Uploads, part: dict[str, Any]) -> dict[str, Any]:
     match part:
         case {"type": "text", "text": str(text)}:
             return {"type": "text", "text": text}
         case {"type": "image_url", "image_url": {"url": url} | url}:
-            return {"type": "image", "image": await intake.image("image_url", url)}
+            return {"type": "image", "image": await uploads.image("image_url", url)}
         case {"type": "audio_url", "audio_url": {"url": url} | url}:
-            return {"type": "audio", "audio": await intake.audio("audio_url", url)}
+            return {"type": "audio", "audio": await uploads.audio("audio_url", url)}
         case {"type": "input_audio", "input_audio": {"data": str(data)}}:
             url = data if data.startswith("data:") else f"data:;base64,{data}"
-            return {"type": "audio", "audio": await intake.audio("input_audio", url)}
-    if (kind := part.get("type")) in _PARTS:
-        raise invalid("messages", f"a part of the type {kind!r} lacks its `{kind}`")
-    raise unsupported("messages", kind, _PARTS, " as the type of a part")
+            return {"type": "audio", "audio": await uploads.audio("input_audio", url)}
+    check_supported("messages", kind := part.get("type"), _PART_TYPES, " as the type of a part")
+    raise invalid("messages", f"a part of the type {kind!r} lacks its `{kind}`")
 
 
-def _simplest(content: Any) -> Any:
-    if isinstance(content, list) and all(part["type"] == "text" for part in content):
-        return "\n".join(part["text"] for part in content)
-    return content
+def _text_if_plain(parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    is_plain = all(part["type"] == "text" for part in parts)
+    return "\n".join(part["text"] for part in parts) if is_plain else parts
 
 
-def put_turns(order: Order, stage: str, turns: list[dict[str, Any]]) -> None:
-    """The last turn's text is the graph's `prompt`, so that every edge that reads it works."""
-    if order.reads(stage, "messages"):
-        order.put(stage, "messages", turns)
-        if order.reads(stage, "prompt") and isinstance(turns[-1]["content"], str):
-            order.put_prompt(turns[-1]["content"])
-        return
-    *history, last = turns
+def put_messages(builder: RequestBuilder, messages: list[dict[str, Any]]) -> None:
+    """Put decoded messages into the request.
+
+    Where it can, the last message's text becomes the input `prompt`, so that every edge that reads
+    `prompt` works. Its files become `image` or `audio`, and earlier messages become `history`.
+    """
+    *history, last = messages
     content = last["content"]
+    if builder.is_mapped("messages"):
+        builder.put("messages", messages)
+        if builder.is_mapped("prompt") and isinstance(content, str):
+            builder.put_prompt(content)
+        return
     for kind, names in (("image", ("image", "images")), ("audio", ("audio",))):
         parts = content if isinstance(content, list) else []
         files = [part[kind] for part in parts if part["type"] == kind]
-        name = next((name for name in names if order.reads(stage, name)), None)
-        if files and (name or not order.takes(stage, "messages")):
-            order.put(stage, name or kind, files if files[1:] or name == "images" else files[0])
-            content = _simplest([part for part in parts if part["type"] != kind])
-    plain = isinstance(content, str) and last["role"] == "user" and "name" not in last
-    if plain and (not history or order.takes(stage, "history")):
-        if content or content is last["content"]:
-            order.put_prompt(content)
-        order.put(stage, "history", history or None, "messages")
-    elif order.takes(stage, "messages"):
-        order.put(stage, "messages", [*history, last | {"content": content}])
+        name = next(filter(builder.is_mapped, names), None)
+        if files and (name or not builder.takes("messages")):
+            builder.put(name or kind, files if files[1:] or name == "images" else files[0])
+            content = _text_if_plain([part for part in parts if part["type"] != kind])
+    is_prompt = isinstance(content, str) and last["role"] == "user" and "name" not in last
+    if is_prompt and (not history or builder.takes("history")):
+        if content or content is last["content"]:  # A message of only files has no prompt.
+            builder.put_prompt(content)
+        builder.put("history", history or None, "messages")
+    elif builder.takes("messages"):
+        builder.put("messages", [*history, last | {"content": content}])
     else:
-        raise invalid("messages", f"stage {stage!r} takes one message, from the user")
+        raise invalid("messages", f"stage {builder.stage!r} takes one message, from the user")

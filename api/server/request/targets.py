@@ -1,4 +1,4 @@
-"""Which stage stands behind each of OpenAI's routes."""
+"""Finds the stage behind each OpenAI route, from the config and what the stages declare."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -6,104 +6,92 @@ from typing import NamedTuple
 from msgspec import structs
 
 from ...orchestrator.config.references import Reference, parse
+from ...orchestrator.config.schema import Config
 from ...orchestrator.observe.observer import Observer
-from ...stages.options.common import StageOptions
 from ...stages.options.serving import Route
-from ...stages.types.diffusion import DiffusionOptions
 from ...transport.errors import ConfigError, unknown
 
-_OUTPUTS = {
-    "chat": "text",
-    "images": "images",
-    "videos": "video",
-    "speech": "audio",
-    "transcriptions": "text",
-}
+# The output field that a route answers with, if it is not `text`.
+_OUTPUT_FIELDS = {"images": "images", "videos": "video", "speech": "audio"}
 
 
 class Target(NamedTuple):
-    stage: str  # that gets the route's fields
+    """Where a route's fields go, and where its answer comes from. See `Route` for the fields."""
+
+    stage: str
     output: Reference
     revised_prompt: Reference | None
     fields: Mapping[str, str]
 
 
-def writes(options: StageOptions) -> bool:
-    """Whether it is a language model, of whatever stage type."""
-    return options.streams_text == "text" and "text" in options.output_type.__struct_fields__
-
-
-def targets(omni: Observer) -> dict[str, Target]:
-    """Of the routes that this pipeline has. Its stages have loaded."""
-    config, found = omni.config, {}
+def find_targets(observer: Observer) -> dict[str, Target]:
+    """Return a target for each route that the pipeline can serve. Its stages must have loaded."""
+    config, found = observer.config, {}
     for name, route in structs.asdict(config.serve.routes).items():
         if route is False:
             continue
-        given, suggested = Route() if route is True else route, _suggested(omni, name)
+        given = Route() if route is True else route
         origin = given.output and parse(given.output, config.stages).origin
         upstream = config.graph.needed_for([origin]) if origin else config.stages
-        stage = given.stage or next((each for each in suggested if each in upstream), origin)
+        stage = given.stage or next(
+            (s for s in _candidates(observer)[name] if s in upstream), origin
+        )
         try:
             if stage:
-                found[name] = _target(omni, name, stage, given)
+                found[name] = _target(observer, name, stage, given)
             elif route is not True:
-                raise ConfigError("stage: the graph suggests none, so name one")
+                raise ConfigError("stage: no stage declares that it can serve this route; name one")
         except ConfigError as error:
             raise ConfigError(f"{config.origin}: serve.routes.{name}.{error}") from None
     return found
 
 
-def _suggested(omni: Observer, route: str) -> list[str]:
-    """The best first."""
-    stages, order = omni.config.stages, omni.config.graph.order
+def _candidates(observer: Observer) -> dict[str, list[str]]:
+    """List the stages that could serve each route, best first."""
+    stages, order = observer.config.stages, observer.config.graph.order
 
     def making(kind: str) -> list[str]:
-        return [name for name in order if omni.ready(name).makes == kind]
+        return [name for name in order if observer.ready(name).makes == kind]
 
-    match route:
-        case "chat":
-            return [name for name in order if writes(stages[name])]
-        case "images" | "videos":
-            return making(route.removesuffix("s"))[::-1]
-        case "transcriptions":
-            return making("transcript")
-    voices = [name for name in making("audio") if omni.ready(name).signature.text_argument]
-    return voices or [
-        name
-        for name in reversed(order)
-        if not omni.ready(name).schemas and "audio" in stages[name].output_type.__struct_fields__
-    ]
+    voices = [name for name in making("audio") if observer.ready(name).signature.text_argument]
+    # A stage that declares no schemas, such as an omni model's last, is judged by its output.
+    with_audio = [name for name in order if "audio" in stages[name].output_type.__struct_fields__]
+    return {
+        "chat": [name for name in order if stages[name].makes_text],
+        "images": making("image")[::-1],
+        "videos": making("video")[::-1],
+        "speech": voices or [name for name in with_audio[::-1] if not observer.ready(name).schemas],
+        "transcriptions": making("transcript"),
+    }
 
 
-def _target(omni: Observer, route: str, stage: str, given: Route) -> Target:
-    config = omni.config
-    last = _last_writer(omni, stage) if route == "chat" else stage
+def _target(observer: Observer, route: str, stage: str, given: Route) -> Target:
+    config, options = observer.config, observer.config.stages[stage]
+    last = _last_text_stage(config, stage) if route == "chat" else stage
     fields = config.stages[last].output_type.__struct_fields__
-    field = _OUTPUTS[route] if _OUTPUTS[route] in fields else fields[0]
+    field = usual if (usual := _OUTPUT_FIELDS.get(route, "text")) in fields else fields[0]
     output = parse(given.output or f"{last}.{field}", config.stages)
-    needed = config.graph.needed_for([output.origin])
-    if stage not in needed:
+    if stage not in config.graph.needed_for([output.origin]):
         raise ConfigError(f"output: {output.origin!r} does not read from {stage!r}")
-    revised = None
-    if given.revised_prompt:
-        revised = parse(given.revised_prompt, config.stages)
-    elif isinstance(config.stages[stage], DiffusionOptions):
-        revised = parse(f"{stage}.prompt", config.stages)
-    for name, place in given.fields.items():
-        owner, _, parameter = place.partition(".")
-        signature = omni.ready(owner).signature if owner in config.stages else None
+    has_prompt = options.makes_media and "prompt" in options.output_type.__struct_fields__
+    revised = given.revised_prompt or (f"{stage}.prompt" if has_prompt else None)
+    for name, destination in given.fields.items():
+        owner, _, parameter = destination.partition(".")
+        signature = observer.ready(owner).signature if owner in config.stages else None
         if signature and not signature.takes_any and parameter not in signature.names:
             raise ConfigError(f"fields.{name}: {unknown('argument', parameter, signature.names)}")
-    return Target(stage, output, revised, given.fields)
+    return Target(stage, output, parse(revised, config.stages) if revised else None, given.fields)
 
 
-def _last_writer(omni: Observer, first: str) -> str:
-    """Of the outputs that go on from `first` whatever the request, the last that is text."""
-    config, graph = omni.config, omni.config.graph
-    later = [name for name in graph.order if name in config.outputs and name not in graph.skippable]
-    for name in reversed(later):
-        needed = graph.needed_for([name])
-        paints = any(isinstance(config.stages[each], DiffusionOptions) for each in needed)
-        if writes(config.stages[name]) and first in needed and not paints:
+def _last_text_stage(config: Config, first: str) -> str:
+    """Return the last output that is a language model and follows from `first` in every request.
+
+    A model that comes after a media generator does not count, or every chat would generate media.
+    """
+    for name in reversed(config.graph.order):
+        needed = config.graph.needed_for([name])
+        follows = name in config.outputs and name not in config.graph.skippable and first in needed
+        after_media = any(config.stages[each].makes_media for each in needed)
+        if follows and config.stages[name].makes_text and not after_media:
             return name
     return first

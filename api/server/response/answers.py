@@ -1,86 +1,106 @@
-"""Picks a route's answer out of a request's events, as it comes."""
+"""Picks a route's answer out of a request's events as they arrive."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from ...orchestrator.config.references import Reference, part_of
-from ...orchestrator.observe.observer import Happening, Observer, Run, StageEnded
-from ...orchestrator.results import ItemDone, Result, StageDone
-from ...stages.types.diffusion import DiffusionOutput
+from msgspec.structs import astuple
+
+from ...orchestrator.config.references import ABSENT, follow, part_of
+from ...orchestrator.observe.observer import ObservedRequest, Observer
+from ...orchestrator.results import ItemDone, ObservedEvent, Result, StageDone, StageEnded
+from ...stages.options.outputs import MediaOutput
 from ...stages.types.text import Usage
 from ...transport.errors import InvalidRequest, StageError
 from ...transport.messages import Chunk, TextDelta
 from ...transport.values.audio import Audio
 from ...transport.values.references import opened
+from ..request.targets import Target
 
 
 class Answer:
-    """One source's value, in pieces: its deltas or chunks if it streams any, else each item's
-    output, or the whole."""
+    """The value of a target's output in one request, chunk by chunk.
 
-    def __init__(self, omni: Observer, source: Reference) -> None:
-        options = omni.config.stages[source.origin]
-        self.stage = source.origin
-        self._source = source
-        self._deltas = source.path == (options.streams_text,)
-        self._chunks = source.path == (options.streams_chunks,)
-        self.streamed: set[int | None] = set()  # the items that came in pieces
+    The chunks are the stage's deltas or chunks if it streams any. Otherwise they come from each
+    item's output in a stage with `each`, or from the whole output.
+    """
 
-    def pieces(self, event: Happening) -> list[Any]:
-        if isinstance(event, Result) or event.stage != self.stage:
-            return []
-        match event:
-            case TextDelta(value, _, item) if self._deltas:
-                self.streamed.add(item)
-                return [value]
-            case Chunk(value, _, item) if self._chunks:
-                self.streamed.add(item)
-                return [value]
-            case ItemDone(_, item, output) if item not in self.streamed:
-                return self._of(output)
-            case StageDone(_, output) if not self._source.gathers and not self.streamed:
-                return self._of(output)
-        self.check(event)
-        return []
+    def __init__(self, observer: Observer, target: Target, run: ObservedRequest) -> None:
+        self.source, self._revised_prompt, self.run = target.output, target.revised_prompt, run
+        self.stage = self.source.origin
+        options = observer.config.stages[self.stage]
+        self._reads_deltas = self.source.path == (options.streams_text,)
+        self._reads_chunks = self.source.path == (options.streams_chunks,)
+        self.streamed: set[int | None] = set()  # The items that have sent deltas or chunks.
 
-    def check(self, event: Happening) -> None:
-        """A stage may be optional to the graph, but not to the route that it answers."""
+    @property
+    def output(self) -> Any:
+        """The stage's whole output, or None until it is done."""
+        return self.run.outputs.get(self.stage)
+
+    @property
+    def finish_reason(self) -> str:
+        return str(getattr(self.output, "finish_reason", "stop"))
+
+    @property
+    def revised_prompt(self) -> Any:
+        return follow(self._revised_prompt, self.run.outputs) if self._revised_prompt else ABSENT
+
+    def check(self, event: ObservedEvent) -> None:
+        """Raise if the stage failed or was skipped. The route needs it even if it is optional."""
         if isinstance(event, StageEnded) and event.stage == self.stage and event.outcome != "done":
             raise event.error or InvalidRequest(f"stage {self.stage!r} was skipped, so no answer")
 
-    def finish_reason(self, run: Run) -> str:
-        return str(getattr(run.outputs.get(self.stage), "finish_reason", "stop"))
+    def chunks_in(self, event: ObservedEvent) -> list[Any]:
+        """Return what one event adds to the answer."""
+        if isinstance(event, Result) or event.stage != self.stage:
+            return []
+        match event:
+            case TextDelta(value, _, item) if self._reads_deltas:
+                self.streamed.add(item)
+                return [value]
+            case Chunk(value, _, item) if self._reads_chunks:
+                self.streamed.add(item)
+                return [value]
+            case ItemDone(_, item, output) if item not in self.streamed:
+                return self._values_of(output)
+            case StageDone(_, output) if not self.source.gathers and not self.streamed:
+                return self._values_of(output)
+        self.check(event)
+        return []
 
-    def _of(self, output: Any) -> list[Any]:
-        if isinstance(output, DiffusionOutput) and self._source.path == ("audio",):
-            rate = output.sample_rate or 0
-            return [Audio(opened(clip), rate) for clip in output.audio or ()]
-        return [*flat(part_of(output, self._source.path, None))]
+    def _values_of(self, output: Any) -> list[Any]:
+        if isinstance(output, MediaOutput) and self.source.path == ("audio",):
+            return [Audio(opened(clip), output.sample_rate or 0) for clip in output.audio or ()]
+        return [*flatten(part_of(output, self.source.path, None))]
 
-    def text(self, event: Happening) -> str:
-        pieces = self.pieces(event)
-        for piece in pieces:
-            if not isinstance(piece, str):
-                raise StageError(f"stage {self.stage!r} gave a {type(piece).__name__}, not text")
-        later_item = isinstance(event, ItemDone) and event.stage == self.stage
-        return "".join(pieces) + "\n" * later_item
+    def text_in(self, event: ObservedEvent) -> str:
+        """Return the text that one event adds. Each item of a stage with `each` ends a line."""
+        for chunk in (chunks := self.chunks_in(event)):
+            if not isinstance(chunk, str):
+                raise StageError(f"stage {self.stage!r} gave a {type(chunk).__name__}, not text")
+        ends_item = isinstance(event, ItemDone) and event.stage == self.stage
+        return "".join(chunks) + "\n" * ends_item
+
+    def chunks(self) -> AsyncIterator[Any]:
+        """Read the request's events to their end, and yield the answer's chunks."""
+        return (chunk async for event in self.run for chunk in self.chunks_in(event))
+
+    def texts(self) -> AsyncIterator[str]:
+        """Read the request's events to their end, and yield the answer's text."""
+        return (text async for event in self.run.joined() if (text := self.text_in(event)))
 
 
-def flat(value: Any) -> Iterator[Any]:
+def flatten(value: Any) -> Iterator[Any]:
+    """Yield the values in nested lists, except None."""
     if isinstance(value, list):
-        for part in value:
-            yield from flat(part)
+        for item in value:
+            yield from flatten(item)
     elif value is not None:
         yield value
 
 
-def usage_in(output: Any) -> list[Usage]:
-    if isinstance(output, list):
-        return [usage for part in output for usage in usage_in(part)]
-    return [usage] if isinstance(usage := getattr(output, "usage", None), Usage) else []
-
-
-def usage_of(runs: Iterable[Run]) -> Usage:
-    """Of all the language models that ran."""
-    each = usage_in([[*run.outputs.values()] for run in runs])
-    return Usage(*(sum(getattr(one, name) for one in each) for name in Usage.__struct_fields__))
+def total_usage(outputs: Any) -> Usage | None:
+    """Sum the token usage of an output or of nested lists of them. Return None if none has any."""
+    found = [getattr(output, "usage", None) for output in flatten(outputs)]
+    counts = [astuple(usage) for usage in found if isinstance(usage, Usage)]
+    return Usage(*map(sum, zip(*counts, strict=True))) if counts else None

@@ -1,4 +1,4 @@
-"""Clips in, one audio file out, a piece at a time."""
+"""Encodes a sequence of clips as one audio file, chunk by chunk."""
 
 import io
 from typing import Any, NamedTuple
@@ -7,13 +7,14 @@ from ...transport.errors import StageError
 from ...transport.values.audio import Audio
 from ...transport.values.media import audio_frame
 from ...transport.values.references import opened
-from ..errors import unsupported
-from .rendering import off_loop
+from .rendering import encode_in_thread
 
-PCM_RATE = 24_000  # raw samples say nothing of themselves, and OpenAI's are at this rate
+PCM_RATE = 24_000  # Raw samples have no header, and OpenAI's have this rate.
 
 
 class Format(NamedTuple):
+    """An audio format, in FFmpeg's terms. `options` are for the container."""
+
     container: str
     codec: str
     media_type: str
@@ -31,51 +32,46 @@ FORMATS = {
 }
 
 
-def sound_format(field: str, name: str) -> Format:
-    if name not in FORMATS:
-        raise unsupported(field, name, FORMATS)
-    return FORMATS[name]
-
-
 class _Pipe(io.BytesIO):
-    """FFmpeg cannot go back in it, so it leaves the length out of a file's header."""
+    """A buffer in which FFmpeg cannot seek, so that it leaves the length out of the header."""
 
     def seekable(self) -> bool:
         return False
 
 
-class Recording:
-    """The pieces that `add` and `finish` return make the file. Unless `streamed`, `finish` returns
-    all of it."""
+class AudioEncoder:
+    """Encodes one file, which is the bytes that `add` and `finish` return, joined.
+
+    Unless `streamed` is set, `finish` returns all of it, and its header states its length.
+    """
 
     def __init__(self, format: Format, streamed: bool) -> None:
         self._format = format
-        self._streamed = streamed
         self._file = _Pipe() if streamed else io.BytesIO()
         self._stream: Any = None
         self._kind: str | None = None
 
     async def add(self, clip: Any) -> bytes:
-        return await off_loop(lambda: self._encode(opened(clip)))
+        return await encode_in_thread(self._encode, clip)
 
     async def finish(self) -> bytes:
-        return await off_loop(self._close)
+        return await encode_in_thread(self._close)
 
     def _encode(self, clip: Any) -> bytes:
-        if not isinstance(clip, Audio):
+        if not isinstance(clip := opened(clip), Audio):
             raise StageError(f"the route's output is a {type(clip).__name__}, not an Audio")
         if clip.seconds:
             kind = f"{clip.channels} x {clip.sample_rate} Hz"
-            if self._kind not in (None, kind):  # the encoder would play it at the first one's rate
+            if self._kind not in (None, kind):  # It would be played at the first clip's rate.
                 raise ValueError(f"a clip of {kind} follows one of {self._kind}")
             self._kind = kind
             stream, frame = self._stream or self._open(clip), audio_frame(clip)
             frame.pts = None
             stream.container.mux(stream.encode(frame))
-        return self._take() if self._streamed else b""
+        return b"" if self._file.seekable() else self._take()
 
     def _open(self, clip: Audio) -> Any:
-        import av
+        import av  # It is slow to import.
 
         container, codec, _, options = self._format
         rates = sorted(av.Codec(codec, "w").audio_rates or [clip.sample_rate])
@@ -89,7 +85,7 @@ class Recording:
         return self._stream
 
     def _close(self) -> bytes:
-        if self._stream is None:  # nothing was said, and a file still needs its header
+        if self._stream is None:  # There was no sound, but a file still needs its header.
             self._encode(Audio([0.0], PCM_RATE))
         self._output.mux(self._stream.encode())
         self._output.close()

@@ -1,11 +1,9 @@
-"""Stages' outputs as JSON and as files. Encoding takes a thread, so that nothing waits for it."""
+"""Encodes stage outputs as JSON and as image files."""
 
 import base64
 import io
-import math
 from collections import Counter
 from collections.abc import Callable
-from pathlib import PurePath
 from typing import Any, TypeVar
 
 import anyio.to_thread
@@ -13,21 +11,21 @@ import numpy as np
 from msgspec import Struct, structs
 from PIL import Image
 
-from ...stages.types.diffusion import DiffusionOutput
+from ...stages.options.outputs import MediaOutput, storable
 from ...transport.errors import StageError
-from ...transport.values.audio import Audio, is_tensor
-from ...transport.values.media import as_image, as_png_holds, as_seen
+from ...transport.values.audio import Audio
+from ...transport.values.media import as_image, as_seen
 from ...transport.values.references import opened
 
 T = TypeVar("T")
 _SCALARS = (str, int, float, type(None))
 _LIGHT_VALUES = 4096
-IMAGE_FORMATS = ("png", "jpeg", "webp")
 
 
-async def off_loop(work: Callable[[], T]) -> T:
+async def encode_in_thread(encode: Callable[..., T], *arguments: Any) -> T:
+    """Encode without holding up other calls. A value that cannot be encoded is a StageError."""
     try:
-        return await anyio.to_thread.run_sync(work)
+        return await anyio.to_thread.run_sync(encode, *arguments)
     except ValueError as error:
         raise StageError(f"an output cannot be encoded: {error}") from error
 
@@ -42,7 +40,7 @@ def data_url(kind: str, data: bytes) -> str:
 
 def image_file(picture: Any, format: str = "png", quality: int | None = None) -> bytes:
     image, file = as_image(opened(picture)), io.BytesIO()
-    if format == "png":  # a quarter of the default level's time, for a few percent more bytes
+    if format == "png":  # Level 1 takes a quarter of the time, for a few percent more bytes.
         image.save(file, "PNG", compress_level=1)
     else:
         keeps_alpha = format == "webp" and image.has_transparency_data
@@ -52,58 +50,52 @@ def image_file(picture: Any, format: str = "png", quality: int | None = None) ->
 
 
 async def as_json(value: Any) -> Any:
-    return _plain(value) if _is_light(value) else await off_loop(lambda: _plain(opened(value)))
+    """Convert a value to plain data, with {"$image": URL} and the like for what JSON lacks."""
+    if _is_light(value):
+        return _plain(value)
+    return await encode_in_thread(lambda: _plain(opened(value)))
 
 
 def _is_light(value: Any) -> bool:
     """Whether the value is a little plain data, which is not worth a thread."""
-    parts = [value]
-    for part in parts:
-        if isinstance(part, _SCALARS):
+    items = [value]
+    for item in items:
+        if isinstance(item, _SCALARS):
             continue
-        inner = structs.astuple(part) if isinstance(part, Struct) else part
-        if not isinstance(inner, (list, tuple, dict)) or len(parts) + len(inner) > _LIGHT_VALUES:
+        inner = structs.astuple(item) if isinstance(item, Struct) else item
+        if not isinstance(inner, (list, tuple, dict)) or len(items) + len(inner) > _LIGHT_VALUES:
             return False
-        parts += inner.values() if isinstance(inner, dict) else inner
+        items += inner.values() if isinstance(inner, dict) else inner
     return True
 
 
 def _plain(value: Any) -> Any:
     if isinstance(value, _SCALARS):
-        lacking = isinstance(value, float) and not math.isfinite(value)  # JSON would have null
-        return {"$float": str(value)} if lacking else value
+        return storable(value) if isinstance(value, float) else value
     if isinstance(value, Struct):
-        fields = structs.asdict(value) | (
-            _clips(value) if isinstance(value, DiffusionOutput) else {}
-        )
+        fields = structs.asdict(value)
+        if isinstance(value, MediaOutput) and value.audio and value.sample_rate:
+            fields["audio"] = [Audio(clip, value.sample_rate) for clip in value.audio]
+        if isinstance(value, MediaOutput) and value.video and value.fps:
+            videos = map(value.mp4, range(len(value.video)))
+            fields["video"] = [{"$video": data_url("video/mp4", video)} for video in videos]
         return {k: _plain(v) for k, v in fields.items() if v is not None or k == "value"}
     if isinstance(value, dict):
-        named = {str(key): _plain(part) for key, part in value.items()}
+        named = {str(key): _plain(item) for key, item in value.items()}
         if len(named) < len(value):
             [(key, _)] = Counter(map(str, value)).most_common(1)
             raise StageError(f"an output cannot be encoded: two keys are both {key!r} in JSON")
         return named
     if isinstance(value, list | tuple):
-        return [_plain(part) for part in value]
-    if isinstance(value, Image.Image) and isinstance(value := as_png_holds(value), Image.Image):
-        return {"$image": data_url("image/png", image_file(value))}
-    if isinstance(value, Audio):
-        return {"$audio": data_url("audio/wav", value.wav())}
-    if is_tensor(value):
-        value = (value.float() if "bfloat" in str(value.dtype) else value).numpy()
-    if isinstance(value, np.ndarray):
-        np.save(file := io.BytesIO(), value)
-        return {"$array": data_url("application/x-npy", file.getvalue()), "shape": value.shape}
-    if isinstance(value, bytes):
-        return {"$bytes": data_url("application/octet-stream", value)}
-    return bytes(value).decode(errors="replace") if isinstance(value, PurePath) else value
-
-
-def _clips(output: DiffusionOutput) -> dict[str, Any]:
-    clips: dict[str, Any] = {}
-    if output.audio and output.sample_rate:
-        clips["audio"] = [Audio(clip, output.sample_rate) for clip in output.audio]
-    if output.video and output.fps:
-        videos = map(output.mp4, range(len(output.video)))
-        clips["video"] = [{"$video": data_url("video/mp4", video)} for video in videos]
-    return clips
+        return [_plain(item) for item in value]
+    match value := storable(value):
+        case Image.Image():
+            return {"$image": data_url("image/png", image_file(value))}
+        case Audio():
+            return {"$audio": data_url("audio/wav", value.wav())}
+        case np.ndarray():
+            np.save(file := io.BytesIO(), value)
+            return {"$array": data_url("application/x-npy", file.getvalue()), "shape": value.shape}
+        case bytes():
+            return {"$bytes": data_url("application/octet-stream", value)}
+    return value

@@ -1,4 +1,4 @@
-"""The route for any graph, and what a client needs to know of the graph."""
+"""/v1/generate, which runs any graph, and the routes that describe the graph and its load."""
 
 from collections.abc import AsyncGenerator, Collection
 from typing import Any
@@ -7,51 +7,37 @@ from msgspec import Struct, structs
 
 from ...orchestrator.config.arguments import named_inputs
 from ...orchestrator.config.references import REQUEST
-from ...orchestrator.observe.observer import Happening, Run, StageBegan, StageEnded
-from ...orchestrator.results import ItemDone, Request, Result
-from ...stages.options.schemas import AUDIO, IMAGE, Schema, choices
-from ...stages.types.text import TextOptions, Usage
+from ...orchestrator.observe.observer import ObservedRequest, Observer
+from ...orchestrator.results import ItemDone, Result, StageBegan, StageEnded
+from ...stages.options.schemas import AUDIO, IMAGE, Schema, is_settable
+from ...stages.types.text import Usage
 from ...transport.messages import Chunk, Preview, Progress, TextDelta
-from ..endpoint import EVENTS, Endpoint, Stream, event
-from ..request.bodies import Salt
+from ..call import Call
+from ..endpoint import EVENTS, JSON, Router, Stream, named_event
+from ..request.bodies import RequestBody
 from ..response.rendering import as_json
-from ..service import Call, Service
 
-_INPUTS = {"prompt": {"type": "string"}, "image": IMAGE, "mask_image": IMAGE, "audio": AUDIO}
-_TYPES = {
-    StageBegan: "stage_began",
-    TextDelta: "text",
-    Progress: "progress",
-    Preview: "preview",
-    Chunk: "chunk",
-    ItemDone: "item",
-}
+router = Router()
+_USUAL_INPUTS = {"prompt": {"type": "string"}, "image": IMAGE, "mask_image": IMAGE, "audio": AUDIO}
+# The names of the events that every stage sends, and of those that only an output stage sends.
+_EVENTS = {StageBegan: "stage_began", TextDelta: "text", Progress: "progress", Preview: "preview"}
+_OUTPUT_EVENTS = _EVENTS | {Chunk: "chunk", ItemDone: "item"}
 
 
-class Generation(Struct, forbid_unknown_fields=True):
+class Generation(RequestBody, forbid_unknown_fields=True):
+    """A request to the whole graph, with the arguments of `Orchestrator.generate`."""
+
     inputs: str | dict[str, Any] = {}
-    params: dict[str, dict[str, Any]] = {}
-    seed: int | None = None
     outputs: list[str] | None = None
-    timeout: float | None = None
-    priority: int | None = None
-    cache_salt: Salt | None = None
     stream: bool = False
 
 
+@router.add("POST", "/v1/generate", gives=(JSON, EVENTS))
 async def generate(call: Call, body: Generation) -> Any:
-    inputs = named_inputs(body.inputs)
-    await call.decode(inputs, body.params)
-    request = Request(
-        inputs,
-        body.seed,
-        body.params,
-        timeout=body.timeout,
-        priority=body.priority,
-        outputs=body.outputs,
-        cache_salt=body.cache_salt,
-    )
-    config = call.omni.config
+    """Run the graph on any inputs and parameters."""
+    inputs, config = named_inputs(body.inputs), call.observer.config
+    await call.decode(inputs, *body.params.values())
+    request = body.request(inputs, outputs=body.outputs)
     run = await call.start(request, streamed=config.stages if body.stream else ())
     if body.stream:
         return Stream(_events(call, run, body.outputs or config.outputs))
@@ -59,93 +45,74 @@ async def generate(call: Call, body: Generation) -> Any:
     return _summary(call, run, result) | {"outputs": await as_json(result.outputs)}
 
 
-def _summary(call: Call, run: Run, result: Result) -> dict[str, Any]:
-    return {
-        "id": call.id,
-        "seed": result.seed,
-        "stats": run.stats,
-        "warnings": result.warnings,
-        "skipped": result.skipped,
-        "seconds": run.seconds,
-    }
+def _summary(call: Call, run: ObservedRequest, result: Result) -> dict[str, Any]:
+    fields = {name: getattr(result, name) for name in ("seed", "warnings", "skipped")}
+    return {"id": call.id, **fields, "stats": run.stats, "seconds": run.seconds}
 
 
-async def _events(call: Call, run: Run, outputs: Collection[str]) -> AsyncGenerator[bytes, None]:
-    def told(kind: str, fields: dict[str, Any]) -> bytes:
-        return event({"type": kind, "t": run.seconds, **fields}, kind)
+async def _events(
+    call: Call, run: ObservedRequest, outputs: Collection[str]
+) -> AsyncGenerator[bytes, None]:
+    def timed(name: str, fields: dict[str, Any]) -> bytes:
+        return named_event(name, {"t": run.seconds, **fields})
 
-    yield told("accepted", {"id": call.id, "seed": run.flight.seed})
-    async for happening in run:
-        if isinstance(happening, Result):
-            yield told("result", _summary(call, run, happening))
-        elif isinstance(happening, StageEnded):
-            yield told("stage_ended", await _ended(run, happening, happening.stage in outputs))
-        elif _is_shown(happening, outputs):
-            yield told(_TYPES[type(happening)], await as_json(structs.asdict(happening)))
-
-
-def _is_shown(happening: Happening, outputs: Collection[str]) -> bool:
-    if isinstance(happening, Chunk | ItemDone):
-        return happening.stage in outputs
-    return type(happening) in _TYPES
-
-
-async def _ended(run: Run, end: StageEnded, whole: bool) -> dict[str, Any]:
-    fields = {"stage": end.stage, "outcome": end.outcome, "stats": run.stats.get(end.stage)}
-    if end.stage not in run.outputs:
-        return fields
-    output = run.outputs[end.stage]
-    return fields | {"output": await as_json(output) if whole else _texts(output)}
+    yield timed("accepted", {"id": call.id, "seed": run.seed})
+    async for event in run:
+        if isinstance(event, Result):
+            yield timed("result", _summary(call, run, event))
+        elif isinstance(event, StageEnded):
+            stage = event.stage
+            fields = {"stage": stage, "outcome": event.outcome, "stats": run.stats.get(stage)}
+            if (output := run.outputs.get(stage)) is not None:
+                fields["output"] = await as_json(output) if stage in outputs else _texts(output)
+            yield timed("stage_ended", fields)
+        elif name := (_OUTPUT_EVENTS if event.stage in outputs else _EVENTS).get(type(event)):
+            yield timed(name, await as_json(structs.asdict(event)))
 
 
 def _texts(output: Any) -> Any:
+    """Keep only the text and usage of a stage that is not among the outputs."""
     if not isinstance(output, Struct):
         return output and [_texts(item) for item in output]
     return {k: v for k, v in structs.asdict(output).items() if isinstance(v, str | Usage) and v}
 
 
-def parameters(service: Service, stage: str) -> dict[str, Schema]:
-    """Those that JSON can hold and no edge fills."""
-    options, known = service.omni.config.stages[stage], service.omni.ready(stage).schemas
-    found = {}
-    names = service.omni.ready(stage).signature.names.difference(options.edges)
-    if isinstance(options, TextOptions) and not known.get("image"):  # it reads only text
-        names -= {"image", "images"} - options.template_fields
-    for name in sorted(names):
-        schema, default = known.get(name, {}), options.defaults.get(name)
-        if any(each.get("type") != "null" and "not" not in each for each in choices(schema)):
-            # A default that is text stays with the operator: it may be a path or a secret.
-            shown = {
-                k: v for k, v in schema.items() if k != "default" or name not in options.defaults
-            }
-            found[name] = (
-                shown | {"default": default} if isinstance(default, int | float) else shown
-            )
+def parameter_schemas(observer: Observer, stage: str) -> dict[str, Schema]:
+    """Describe the arguments of a stage that JSON can hold and that no edge fills."""
+    options, ready, found = observer.config.stages[stage], observer.ready(stage), {}
+    for name in sorted(ready.signature.names.difference(options.edges)):
+        if is_settable(schema := ready.schemas.get(name, {})):
+            found[name] = schema = dict(schema)
+            if isinstance(options.defaults.get(name), int | float):
+                schema["default"] = options.defaults[name]
+            elif name in options.defaults:  # The config's text may be a path or a secret.
+                schema.pop("default", None)
     return found
 
 
-def inputs(service: Service) -> dict[str, Schema]:
-    """Those that an edge reads, and the usual ones of a stage that takes all."""
-    omni, found = service.omni, dict[str, Schema]()
-    for stage, wiring in omni.config.graph.wiring.items():
-        known, signature = omni.ready(stage).schemas, omni.ready(stage).signature
+def input_schemas(observer: Observer) -> dict[str, Schema]:
+    """Describe the inputs that edges read, and the usual ones of a stage without `inputs`."""
+    found: dict[str, Schema] = {}
+    for stage, wiring in observer.config.graph.wiring.items():
+        known, signature = observer.ready(stage).schemas, observer.ready(stage).signature
         if wiring is None:
-            usual = {*_INPUTS} & {*parameters(service, stage)} if signature.names else {"prompt"}
-            needed = signature.required.difference(omni.config.stages[stage].defaults)
-            names = usual | (needed - {"text"} if "prompt" in usual else needed)
-            found |= {name: _INPUTS.get(name) or known.get(name, {}) for name in sorted(names)}
+            settable = parameter_schemas(observer, stage) if signature.names else ["prompt"]
+            usual = _USUAL_INPUTS.keys() & settable
+            needed = signature.required.difference(observer.config.stages[stage].defaults)
+            names = sorted(usual | (needed - {"text"} if "prompt" in usual else needed))
+            found |= {name: _USUAL_INPUTS.get(name) or known.get(name, {}) for name in names}
         for name, (references, edge) in (wiring or {}).items():
-            for reference in references:
-                input, *deeper = reference.path
-                plain = not (deeper or edge.transform or edge.each)
-                own = _INPUTS.get(input) or _INPUTS.get(name) or known.get(name, {})
-                if reference.origin == REQUEST:
-                    found[input] = found.get(input) or (own if plain else {})
-    return {name: {} for name in sorted(omni.config.graph.named_inputs)} | found
+            for input, *deeper in (each.path for each in references if each.origin == REQUEST):
+                is_direct = not (deeper or edge.transform or edge.each)
+                own = _USUAL_INPUTS.get(input) or _USUAL_INPUTS.get(name) or known.get(name, {})
+                found[input] = found.get(input) or (own if is_direct else {})
+    return {name: {} for name in sorted(observer.config.graph.named_inputs)} | found
 
 
+@router.add("GET", "/v1/pipeline")
 async def pipeline(call: Call) -> Any:
-    service, config = call.service, call.omni.config
+    """Describe the graph, its inputs and its parameters."""
+    service, config = call.service, call.observer.config
     stages = [
         {
             "name": name,
@@ -153,23 +120,15 @@ async def pipeline(call: Call) -> Any:
             "after": sorted(config.graph.before[name]),
             "output": name in config.outputs,
             "each": name in config.graph.mapped,
-            "parameters": parameters(service, name),
+            "parameters": parameter_schemas(call.observer, name),
         }
         for name in config.graph.order
     ]
-    routes = list(service.targets)
-    return {"model": service.model, "routes": routes, "inputs": inputs(service), "stages": stages}
+    routes, inputs = list(service.targets), input_schemas(call.observer)
+    return {"model": service.model, "routes": routes, "inputs": inputs, "stages": stages}
 
 
+@router.add("GET", "/v1/pipeline/load")
 async def load(call: Call) -> Any:
-    return call.omni.load()
-
-
-ENDPOINTS = [
-    Endpoint(
-        "POST", "/v1/generate", "Run the graph on any inputs and parameters", generate, Generation,
-        gives=("application/json", EVENTS),
-    ),
-    Endpoint("GET", "/v1/pipeline", "The graph, its inputs and its parameters", pipeline),
-    Endpoint("GET", "/v1/pipeline/load", "Each stage's queue and batch now", load),
-]  # fmt: skip
+    """Get each stage's current queue and batch."""
+    return call.observer.load()

@@ -1,4 +1,4 @@
-"""/v1/audio/transcriptions."""
+"""/v1/audio/transcriptions: turns speech into text, timed segments or subtitles."""
 
 import html
 from collections.abc import AsyncGenerator
@@ -6,20 +6,23 @@ from typing import Any, ClassVar, Literal
 
 from starlette.responses import PlainTextResponse
 
-from ...orchestrator.observe.observer import Run
-from ..endpoint import EVENTS, Endpoint, Stream, event
-from ..errors import invalid, unsupported
+from ..call import Call
+from ..endpoint import EVENTS, JSON, Router, Stream, event
+from ..errors import check_supported, invalid
 from ..request.bodies import File, OpenAIBody
-from ..request.building import Order
 from ..response.answers import Answer
-from ..service import Call
 
-_FORMATS = ("json", "text", "verbose_json", "srt", "vtt")
+router = Router()
+_PLAIN_FORMATS, _TIMED_FORMATS = ("json", "text"), ("verbose_json", "srt", "vtt")
+_MEDIA_TYPES = (JSON, "text/plain", EVENTS)
 Unit = Literal["segment", "word"]
+Span = tuple[float, float, str]  # A start, an end, and the text between them.
 
 
 class Transcription(OpenAIBody, kw_only=True):
-    idle: ClassVar = {"chunking_strategy": ("auto",), "include": ([],), "prompt": ("",)}
+    """A recording to transcribe."""
+
+    no_ops: ClassVar = {"chunking_strategy": ("auto",), "include": ([],), "prompt": ("",)}
 
     file: File
     language: str | None = None
@@ -29,77 +32,71 @@ class Transcription(OpenAIBody, kw_only=True):
     stream: bool = False
 
 
+@router.add("POST", "/v1/audio/transcriptions", takes_forms=True, gives=_MEDIA_TYPES)
 async def transcribe(call: Call, body: Transcription) -> Any:
-    target, format = call.service.target("transcriptions"), body.response_format
-    stage, order = target.stage, Order(call.omni, body, [target])
-    given = body.timestamp_granularities
+    """Transcribe speech."""
+    builder = call.builder(body, call.service.target("transcriptions"))
+    format, given = body.response_format, body.timestamp_granularities
     units = {given} if isinstance(given, str) else set(given)
-    offered = _FORMATS if order.names(stage, "return_timestamps") else _FORMATS[:2]
-    if format not in (offered[:2] if body.stream else offered):
-        raise unsupported("response_format", format, offered[:2] if body.stream else offered)
+    timed = _TIMED_FORMATS if builder.declares("return_timestamps") and not body.stream else ()
+    check_supported("response_format", format, _PLAIN_FORMATS + timed)
     if units and (format != "verbose_json" or len(units) > 1):
         raise invalid("timestamp_granularities", "expected one, with response_format verbose_json")
-    clip = await call.intake.audio("file", body.file)
-    order.put(stage, "audio", clip, "file")
-    order.put(stage, "language", body.language or None)
-    order.put(stage, "temperature", body.temperature or None)  # it is greedy unless told otherwise
-    if format not in _FORMATS[:2]:
-        generates = order.names(stage, "return_language")  # one that does not has only words
-        order.put(stage, "return_timestamps", True if generates and "word" not in units else "word")
-    order.put_extras(call.extras)
-    answer = Answer(call.omni, target.output)
-    run = await call.start(order.request(), order.part, [answer.stage] * body.stream)
+    clip = await call.uploads.audio("file", body.file)
+    builder.put("audio", clip, "file")
+    builder.put("language", body.language or None)
+    builder.put("temperature", body.temperature or None)  # Decoding is greedy by default.
+    if format in timed:
+        # Only a generative model takes `return_language`. A CTC model can time only words.
+        by_segment = builder.declares("return_language") and "word" not in units
+        builder.put("return_timestamps", True if by_segment else "word")
+    builder.put_extras(call.extras)
     if body.stream:
-        return Stream(_events(call, run, answer))
-    text = "".join([answer.text(happening) async for happening in run])
-    usage = {"usage": {"type": "duration", "seconds": clip.seconds}} | call.warned()
-    if format in _FORMATS[:2]:
-        return PlainTextResponse(text) if format == "text" else {"text": text} | usage
-    spans = _spans(run.outputs.get(stage), clip.seconds)
+        return Stream(_events(call, await call.ask(builder, [builder.target.output.origin])))
+    answer = await call.ask(builder)
+    text = "".join([chunk async for chunk in answer.texts()])
+    usage = {"type": "duration", "seconds": clip.seconds}
+    result: dict[str, Any] = {"text": text, "usage": usage} | call.warnings()
+    if format not in timed:
+        return PlainTextResponse(text) if format == "text" else result
+    spans = _spans(answer.run.outputs.get(builder.stage), clip.seconds)
     if format != "verbose_json":
         return PlainTextResponse(_subtitles(spans, format))
-    language = body.language or call.omni.config.stages[stage].defaults.get("language", "")
-    about = {"task": "transcribe", "language": language, "duration": clip.seconds, "text": text}
+    language = body.language or call.observer.config.stages[builder.stage].defaults.get(
+        "language", ""
+    )
+    result |= {"task": "transcribe", "language": language, "duration": clip.seconds}
     if "word" in units:
-        return about | usage | {"words": [{"start": a, "end": b, "word": w} for a, b, w in spans]}
+        return result | {"words": [{"start": a, "end": b, "word": w} for a, b, w in spans]}
     segments = [{"id": i, "start": a, "end": b, "text": t} for i, (a, b, t) in enumerate(spans)]
-    return about | usage | {"segments": segments}
+    return result | {"segments": segments}
 
 
-async def _events(call: Call, run: Run, answer: Answer) -> AsyncGenerator[bytes, None]:
-    pieces = []
-    async for happening in run:
-        if text := answer.text(happening):
-            pieces.append(text)
-            yield event({"type": "transcript.text.delta", "delta": text})
-    yield event({"type": "transcript.text.done", "text": "".join(pieces)} | call.warned())
+async def _events(call: Call, answer: Answer) -> AsyncGenerator[bytes, None]:
+    texts = []
+    async for text in answer.texts():
+        texts.append(text)
+        yield event({"type": "transcript.text.delta", "delta": text})
+    yield event({"type": "transcript.text.done", "text": "".join(texts)} | call.warnings())
 
 
-def _spans(output: Any, seconds: float) -> list[tuple[float, float, str]]:
-    """A clip that ends in the middle of a sentence gives that one no end."""
+def _spans(output: Any, seconds: float) -> list[Span]:
+    """Read the pipeline's timestamps. A sentence that the clip cuts off has no end of its own."""
     value = getattr(output, "value", None)
     chunks = value.get("chunks", ()) if isinstance(value, dict) else ()
     times = ((each["timestamp"], each["text"].strip()) for each in chunks)
     return [(a or 0, seconds if b is None else min(b, seconds), text) for (a, b), text in times]
 
 
-def _subtitles(spans: list[tuple[float, float, str]], format: str) -> str:
+def _subtitles(spans: list[Span], format: str) -> str:
     def clock(seconds: float) -> str:
         minutes, ms = divmod(round(seconds * 1000), 60_000)
         mark = "," if format == "srt" else "."
         return f"{minutes // 60:02}:{minutes % 60:02}:{ms // 1000:02}{mark}{ms % 1000:03}"
 
-    cues = ["WEBVTT\n\n"] * (format == "vtt")
+    cues = ["WEBVTT\n\n"] if format == "vtt" else []
     for number, (start, end, text) in enumerate(spans, 1):
         line = " ".join(text.split())
         line = html.escape(line, quote=False) if format == "vtt" else line
         cues.append(f"{number}\n{clock(start)} --> {clock(end)}\n{line}\n\n")
     return "".join(cues)
-
-
-ENDPOINTS = [
-    Endpoint(
-        "POST", "/v1/audio/transcriptions", "Write down speech", transcribe, Transcription,
-        takes_forms=True, gives=("application/json", "text/plain", EVENTS),
-    )
-]  # fmt: skip

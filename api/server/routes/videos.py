@@ -1,37 +1,49 @@
-"""/v1/videos: jobs that outlive the call that made them."""
+"""/v1/videos and the routes under it. A video is a job that outlives the call that started it."""
 
 import asyncio
 import time
-from dataclasses import dataclass
-from functools import partial
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 from starlette.responses import Response
 
 from ...orchestrator.config.references import ABSENT, follow
-from ...orchestrator.observe.observer import Run
-from ...stages.types.diffusion import DEFAULT_FPS, DiffusionOutput
+from ...stages.options.outputs import MediaOutput
+from ...stages.types.diffusion import DEFAULT_FPS
 from ...transport.errors import StageError
 from ...transport.messages import Progress
 from ...transport.values.media import as_image, mp4
 from ...transport.values.references import opened
-from ..endpoint import Endpoint
-from ..errors import LATER, Problem, Refusal, invalid, refusal_of, unsupported
+from ..auth import Owner
+from ..call import Call
+from ..endpoint import Router
+from ..errors import (
+    NO_RETRY,
+    RETRY_LATER,
+    APIError,
+    Problem,
+    as_api_error,
+    check_supported,
+    invalid,
+)
 from ..request.bodies import File
-from ..request.targets import Target
 from ..response.answers import Answer
-from ..response.rendering import off_loop
-from ..service import Call, Service
-from ..store import Owner
-from .images import PaintingBody
+from ..response.rendering import encode_in_thread
+from ..store import Store
+from .images import DiffusionBody
 
-MAX_JOBS = 1024  # unfinished, for each API key
-_SHOWN_PROMPT = 1000
+router = Router()
+MAX_JOBS = 1024  # Unfinished jobs, for each API key.
+_SHOWN_PROMPT = 1000  # The characters of a prompt that a job keeps.
+_MP4 = "video/mp4"
 
 
-class VideoCreation(PaintingBody, kw_only=True):
-    idle: ClassVar = {"n": (1,), "num_outputs_per_prompt": (1,)}
+class VideoCreation(DiffusionBody, kw_only=True):
+    """A prompt to generate a video from, with an optional first picture."""
+
+    no_ops: ClassVar = {"n": (1,), "num_outputs_per_prompt": (1,)}
 
     seconds: Annotated[float, Meta(gt=0, le=1e6)] | str | None = None
     num_frames: Annotated[int, Meta(ge=1)] | None = None
@@ -40,6 +52,8 @@ class VideoCreation(PaintingBody, kw_only=True):
 
 
 class Video(Struct, kw_only=True):
+    """A job's status, as OpenAI's clients read it."""
+
     id: str
     object: str = "video"
     model: str
@@ -48,8 +62,8 @@ class Video(Struct, kw_only=True):
     prompt: str
     revised_prompt: str | None = None
     seed: int
-    size: str = ""
-    seconds: str = ""
+    size: str
+    seconds: str
     created_at: int
     completed_at: int | None = None
     expires_at: int | None = None
@@ -57,173 +71,175 @@ class Video(Struct, kw_only=True):
     warnings: list[str] = []
 
 
-@dataclass
-class Job:
-    video: Video
-    owner: Owner
-    content: bytes = b""
-    created: float = 0
-
-
 class Listing(Struct, forbid_unknown_fields=True):
+    """The query that selects a page of videos."""
+
     after: str | None = None
     limit: Annotated[int, Meta(ge=0, le=1000)] = 100
     order: Literal["asc", "desc"] = "desc"
 
 
 class Download(Struct):
+    """The query of a download."""
+
     variant: str = "video"
 
 
-async def _begin(call: Call, body: VideoCreation) -> tuple[Job, Run, Target, float]:
-    target = call.service.target("videos")
-    stage, order = target.stage, body.order(call, target)
-    if order.value(stage, "n") not in (None, 1):
+@dataclass
+class Job:
+    """One video. It is in `Service.jobs` while it is made, and in the store afterwards.
+
+    A job does not keep its request, whose raw frames would take memory beyond `max_stored`.
+    """
+
+    video: Video
+    owner: Owner
+    fps: float
+    content: bytes = b""
+    created: float = field(default_factory=time.monotonic)
+
+    async def make(self, answer: Answer) -> None:
+        """Follow the request's progress to its end, and encode its video."""
+        video = self.video
+        async for event in answer.run:
+            answer.check(event)
+            if isinstance(event, Progress):
+                video.status = "in_progress"
+                video.progress = max(video.progress, 99 * event.step // max(1, event.total))
+        await encode_in_thread(self._encode, answer)
+        revised = answer.revised_prompt
+        video.revised_prompt = revised[:_SHOWN_PROMPT] if isinstance(revised, str) else None
+        video.warnings = answer.run.warnings
+
+    def _encode(self, answer: Answer) -> None:
+        output, frames = answer.output, follow(answer.source, answer.run.outputs)
+        if frames is ABSENT or frames is None:
+            raise StageError(f"stage {answer.stage!r} made no video")
+        if isinstance(output, MediaOutput) and output.video and answer.source.path == ("video",):
+            output = opened(output)
+            frames, fps, self.content = output.video[0], output.fps or self.fps, output.mp4()
+        else:
+            frames, fps = opened(frames), self.fps
+            self.content = mp4(frames, fps)
+        width, height = as_image(frames[0]).size
+        self.video.size, self.video.seconds = f"{width}x{height}", f"{len(frames) / fps:g}"
+
+    async def make_and_store(self, answer: Answer, store: Store) -> None:
+        video = self.video
+        try:
+            await self.make(answer)
+            store.make_room(self.owner, len(self.content))
+            video.status, video.progress = "completed", 100
+        except Exception as error:
+            video.status, video.error, self.content = "failed", as_api_error(error).problem, b""
+        video.completed_at = int(time.time())
+        video.expires_at = store.put(self.owner, video.id, self, len(self.content))
+
+
+async def _start(call: Call, body: VideoCreation) -> tuple[Job, Answer]:
+    builder = body.builder(call, "videos")
+    if builder.value("n") not in (None, 1):
         raise invalid("n", "a job has one video; /v1/generate can answer with several")
-    if body.input_reference is not None:
-        given = body.input_reference
+    if (given := body.input_reference) is not None:
         source = given.get("image_url") if isinstance(given, dict) else given
-        image = await call.intake.image("input_reference", source)
-        order.put(stage, "image", image, "input_reference")
-    rate = "frame_rate" if order.names(stage, "frame_rate") else "fps"
-    if order.takes(stage, rate):  # if not, the rate is only the file's
-        order.put(
-            stage, rate, body.fps and (int(body.fps) if body.fps % 1 == 0 else body.fps), "fps"
-        )
-    rates = (body.fps, order.value(stage, "fps"), order.value(stage, rate), DEFAULT_FPS)
+        builder.put("image", await call.uploads.image("input_reference", source), "input_reference")
+    rate = "frame_rate" if builder.declares("frame_rate") else "fps"
+    if body.fps and builder.takes(rate):  # Otherwise the rate applies only to the file.
+        builder.put(rate, int(body.fps) if body.fps % 1 == 0 else body.fps, "fps")
+    rates = (body.fps, builder.value("fps"), builder.value(rate), DEFAULT_FPS)
     fps = next(each for each in rates if isinstance(each, int | float))
     if body.seconds is not None and body.num_frames is not None:
         raise invalid("seconds", "cannot go with `num_frames`")
-    order.put(stage, "num_frames", body.num_frames)
+    builder.put("num_frames", body.num_frames)
     if body.seconds is not None:
-        order.put(stage, "num_frames", _frames(body.seconds, fps), "seconds")
-    run = await call.start(order.request(), order.part, [stage])
+        builder.put("num_frames", _frame_count(body.seconds, fps), "seconds")
+    answer = await call.ask(builder, [builder.stage])
     video = Video(
-        id=f"video_{call.id}", model=call.service.model, prompt=body.prompt[:_SHOWN_PROMPT],
-        seed=run.flight.seed, size=body.size or "", seconds=str(body.seconds or ""),
+        id=f"video_{call.id}",
+        model=call.service.model,
+        prompt=body.prompt[:_SHOWN_PROMPT],
+        seed=answer.run.seed,
+        size=body.size or "",
+        seconds=str(body.seconds or ""),
         created_at=int(time.time()),
-    )  # fmt: skip
-    return Job(video, call.owner, created=time.monotonic()), run, target, fps
+    )
+    return Job(video, call.owner, fps), answer
 
 
-def _frames(seconds: float | str, fps: float) -> int:
-    """Most models make 4k + 1 or 8k + 1 frames, and round down to that."""
-    try:
+def _frame_count(seconds: float | str, fps: float) -> int:
+    """Add one frame, since most models make 4k + 1 or 8k + 1 frames and round down to that."""
+    with suppress(ValueError, OverflowError):
         if float(seconds) > 0:
             return round(float(seconds) * fps) + 1
-    except (ValueError, OverflowError):
-        pass
     raise invalid("seconds", f"expected a number above 0, got {seconds!r}")
 
 
-async def _make(service: Service, job: Job, run: Run, target: Target, fps: float) -> None:
-    video, answer = job.video, Answer(service.omni, target.output)
-    async for happening in run:
-        answer.check(happening)
-        if isinstance(happening, Progress):
-            video.status = "in_progress"
-            video.progress = max(video.progress, 99 * happening.step // max(1, happening.total))
-    output, frames = run.outputs[answer.stage], follow(target.output, run.outputs)
-    if isinstance(output, DiffusionOutput) and output.video and target.output.path == ("video",):
-        frames, encode = output.video[0], lambda: opened(output).mp4()
-        fps = output.fps or fps
-    else:
-        encode = lambda: mp4(opened(frames), fps)  # noqa: E731
-    if frames is ABSENT or frames is None:
-        raise StageError(f"stage {answer.stage!r} made no video")
-    job.content = await off_loop(encode)
-    width, height, count = await off_loop(partial(_measured, frames))
-    video.size, video.seconds = f"{width}x{height}", f"{count / fps:g}"
-    revised = target.revised_prompt and follow(target.revised_prompt, run.outputs)
-    video.revised_prompt = revised[:_SHOWN_PROMPT] if isinstance(revised, str) else None
-    video.warnings = run.warnings
+def _unfinished(call: Call) -> list[Job]:
+    return [job for job, _ in call.service.jobs.values() if job.owner == call.owner]
 
 
-def _measured(frames: Any) -> tuple[int, int, int]:
-    frames = opened(frames)
-    return *as_image(frames[0]).size, len(frames)
-
-
-async def _work(service: Service, job: Job, run: Run, target: Target, fps: float) -> None:
-    video = job.video
-    try:
-        await _make(service, job, run, target, fps)
-        service.store.make_room(job.owner, len(job.content))
-        video.status, video.progress = "completed", 100
-    except Exception as error:
-        video.status, video.error, job.content = "failed", refusal_of(error).problem, b""
-    video.completed_at = int(time.time())
-    video.expires_at = service.store.put(job.owner, video.id, job, len(job.content))
-
-
-async def create(call: Call, body: VideoCreation) -> Video:
-    jobs = call.service.jobs
-    if len(_unfinished(call)) >= MAX_JOBS:
-        raise Refusal(429, "overloaded", f"{MAX_JOBS} videos are unfinished", None, LATER)
-    job, run, target, fps = await _begin(call, body)
-    task = asyncio.create_task(_work(call.service, job, run, target, fps))
-    jobs[job.video.id] = job, task
-    task.add_done_callback(lambda _: jobs.pop(job.video.id, None))
-    task.add_done_callback(lambda _: run.flight.abort())
-    call.runs.remove(run)
-    return job.video
-
-
-async def create_and_wait(call: Call, body: VideoCreation) -> Response:
-    job, run, target, fps = await _begin(call, body)
-    await _make(call.service, job, run, target, fps)
-    return Response(job.content, media_type="video/mp4")
-
-
-def _unfinished(call: Call) -> dict[str, Job]:
-    return {id: job for id, (job, _) in call.service.jobs.items() if job.owner == call.owner}
-
-
-def _jobs(call: Call) -> dict[str, Job]:
-    kept = call.service.store.items(call.owner)
-    return {job.video.id: job for job in kept if isinstance(job, Job)} | _unfinished(call)
-
-
-def _job(call: Call) -> Job:
+def _find(call: Call) -> Job:
     id, service = call.http.path_params["video_id"], call.service
     job = service.jobs[id][0] if id in service.jobs else service.store.get(call.owner, id)
     if not isinstance(job, Job) or job.owner != call.owner:
-        raise Refusal(404, "not_found", f"there is no video {id!r}")
+        raise APIError(404, "not_found", f"there is no video {id!r}")
     return job
 
 
-async def retrieve(call: Call) -> Video:
-    return _job(call).video
+@router.add("POST", "/v1/videos", takes_forms=True)
+async def create(call: Call, body: VideoCreation) -> Video:
+    """Start a video."""
+    if len(_unfinished(call)) >= MAX_JOBS:
+        raise APIError(429, "overloaded", f"{MAX_JOBS} videos are unfinished", headers=RETRY_LATER)
+    job, answer = await _start(call, body)
+    jobs = call.service.jobs
+    task = asyncio.create_task(job.make_and_store(answer, call.service.store))
+    jobs[job.video.id] = job, task
+    task.add_done_callback(lambda _: jobs.pop(job.video.id, None))
+    # From here on the request ends with the task, and not with the call.
+    task.add_done_callback(lambda _: answer.run.abort())
+    call.runs.remove(answer.run)
+    return job.video
 
 
-async def listed(call: Call, wish: Listing) -> Any:
+@router.add("POST", "/v1/videos/sync", takes_forms=True, gives=(_MP4,))
+async def create_and_wait(call: Call, body: VideoCreation) -> Response:
+    """Make a video and wait for it."""
+    job, answer = await _start(call, body)
+    await job.make(answer)
+    return Response(job.content, media_type=_MP4)
+
+
+@router.add("GET", "/v1/videos")
+async def list_videos(call: Call, query: Listing) -> Any:
+    """List the videos that are kept."""
     if not call.service.access.has_key("api"):
         problem = "a server without an API key cannot tell whose videos are whose, so it lists none"
-        raise Refusal(403, "needs_api_key", f"{problem}; ask for one by its id, or set --api-key")
-    jobs = sorted(_jobs(call).values(), key=lambda job: job.created)
-    videos = [job.video for job in (jobs if wish.order == "asc" else jobs[::-1])]
-    if wish.after is not None:
-        if wish.after not in (ids := [video.id for video in videos]):
-            raise invalid("after", f"there is no video {wish.after!r}")
-        videos = videos[ids.index(wish.after) + 1 :]
-    page = videos[: wish.limit]
+        raise APIError(403, "needs_api_key", f"{problem}; ask for one by its id, or set --api-key")
+    stored = [job for job in call.service.store.items(call.owner) if isinstance(job, Job)]
+    jobs = sorted(stored + _unfinished(call), key=lambda job: job.created)
+    # A job that has just been stored may still count as unfinished too.
+    videos = {job.video.id: job.video for job in jobs}
+    ids = list(videos if query.order == "asc" else reversed(videos))
+    if query.after is not None:
+        if query.after not in videos:
+            raise invalid("after", f"there is no video {query.after!r}")
+        ids = ids[ids.index(query.after) + 1 :]
+    page = [videos[id] for id in ids[: query.limit]]
     ends = {"first_id": page[0].id if page else None, "last_id": page[-1].id if page else None}
-    return {"object": "list", "data": page, "has_more": len(videos) > len(page)} | ends
+    return {"object": "list", "data": page, "has_more": len(ids) > len(page)} | ends
 
 
-async def content(call: Call, wish: Download) -> Response:
-    job = _job(call)
-    if wish.variant != "video":
-        raise unsupported("variant", wish.variant, ["video"])
-    if job.video.status != "completed":
-        why = job.video.error.message if job.video.error else "poll until it is completed"
-        message = f"the video is {job.video.status}: {why}"
-        raise Refusal(409, "video_not_ready", message, None, {"x-should-retry": "false"})
-    return Response(job.content, media_type="video/mp4")
+@router.add("GET", "/v1/videos/{video_id}")
+async def retrieve(call: Call) -> Video:
+    """Get a video's status."""
+    return _find(call).video
 
 
+@router.add("DELETE", "/v1/videos/{video_id}")
 async def delete(call: Call) -> Any:
-    id = _job(call).video.id
+    """Cancel or delete a video."""
+    id = _find(call).video.id
     if unfinished := call.service.jobs.pop(id, None):
         unfinished[1].cancel()
     if call.service.store.get(call.owner, id):
@@ -231,15 +247,13 @@ async def delete(call: Call) -> Any:
     return {"id": id, "object": "video.deleted", "deleted": True}
 
 
-_ONE, _MP4 = "/v1/videos/{video_id}", ("video/mp4",)
-ENDPOINTS = [
-    Endpoint("POST", "/v1/videos", "Start a video", create, VideoCreation, takes_forms=True),
-    Endpoint("GET", "/v1/videos", "The videos that are kept", listed, query=Listing),
-    Endpoint(
-        "POST", "/v1/videos/sync", "Make a video and wait for it", create_and_wait, VideoCreation,
-        takes_forms=True, gives=_MP4,
-    ),
-    Endpoint("GET", _ONE, "A video's status", retrieve),
-    Endpoint("DELETE", _ONE, "Cancel or delete a video", delete),
-    Endpoint("GET", f"{_ONE}/content", "Download a video", content, query=Download, gives=_MP4),
-]  # fmt: skip
+@router.add("GET", "/v1/videos/{video_id}/content", gives=(_MP4,))
+async def download(call: Call, query: Download) -> Response:
+    """Download a video."""
+    job = _find(call)
+    check_supported("variant", query.variant, ["video"])
+    if job.video.status != "completed":
+        why = job.video.error.message if job.video.error else "poll until it is completed"
+        message = f"the video is {job.video.status}: {why}"
+        raise APIError(409, "video_not_ready", message, headers=NO_RETRY)
+    return Response(job.content, media_type=_MP4)

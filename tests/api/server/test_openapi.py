@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from tests import families
-from tests.api.server.support import serving, step
 from tests.support import PAINTER
+from tests.support.server import embedded, step
 from tests.support.text import save_tiny
 
 EXAMPLES = os.environ.get("FUZZ_EXAMPLES", "40")
@@ -17,7 +17,7 @@ EXAMPLES = os.environ.get("FUZZ_EXAMPLES", "40")
 
 @pytest.mark.system
 @pytest.mark.timeout(900)
-def test_no_request_that_the_document_suggests_or_forbids_gets_a_5xx(tmp_path):
+def test_no_request_that_the_document_suggests_or_forbids_gets_a_5xx(tmp_path, monkeypatch):
     wan = families.FAMILIES["wan"]
     wan.build().save_pretrained(tmp_path / "wan")
     text = {"inputs": {"prompt": "request.prompt"}}
@@ -32,21 +32,36 @@ def test_no_request_that_the_document_suggests_or_forbids_gets_a_5xx(tmp_path):
     stages["writer"] |= {"max_model_len": 96, "defaults": {"max_tokens": 4}}
     stages["filmer"] |= {"defaults": wan.defaults | small}
     limits = {"max_pixels": 64 * 64, "max_steps": 4, "max_frames": 9, "max_n": 2}
-    with serving(
-        {"stages": stages, "serve": limits}, "--admin-key", "root", cwd=tmp_path
-    ) as server:
+    monkeypatch.chdir(tmp_path)  # The admin routes are given relative paths.
+    with embedded({"stages": stages, "serve": limits}, admin_key="root") as server:
         command = [
-            Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json",
-            "--checks", "not_a_server_error,content_type_conformance,response_schema_conformance",
-            "--phases", "coverage,fuzzing", "--max-examples", EXAMPLES, "--seed", "1",
-            "--generation-database", "none", "--suppress-health-check", "all",
-            "--continue-on-failure", "--no-shrink", "--request-timeout", "120",
+            Path(sys.executable).with_name("schemathesis"),
+            "run",
+            f"{server.url}/openapi.json",
+            "--checks",
+            "not_a_server_error,content_type_conformance,response_schema_conformance",
+            "--phases",
+            "coverage,fuzzing",
+            "--max-examples",
+            EXAMPLES,
+            "--seed",
+            "1",
+            "--generation-database",
+            "none",
+            "--suppress-health-check",
+            "all",
+            "--continue-on-failure",
+            "--no-shrink",
+            "--request-timeout",
+            "120",
             # Valid calls to these would start processes, write traces, or put a stage to sleep.
-            "--exclude-path-regex", "scale|restart|sleep|profile/start",
-            "--header", "Authorization: Bearer root",
-        ]  # fmt: skip
+            "--exclude-path-regex",
+            "scale|restart|sleep|profile/start",
+            "--header",
+            "Authorization: Bearer root",
+        ]
         fuzzed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert fuzzed.returncode == 0, fuzzed.stdout + fuzzed.stderr + server.log.read_text()
+        assert fuzzed.returncode == 0, fuzzed.stdout + fuzzed.stderr
         metrics = server.http.get("/metrics").text
     for route in ("generate", "chat/completions", "completions", "images/generations", "videos"):
         assert f'requests_total{{outcome="done",route="/v1/{route}"}}' in metrics

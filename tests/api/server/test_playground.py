@@ -15,13 +15,14 @@ from PIL import Image, ImageOps
 from playwright.sync_api import expect, sync_playwright
 
 from omnistage.transport.values.media import wav
-from tests.api.server.support import serving
-from tests.support import distance, eventually
+from tests.support import ROOT, distance, eventually
+from tests.support.server import embedded
 
 pytestmark = pytest.mark.system
 expect.set_options(timeout=30_000)
 
 STEPS = Path(__file__).parent / "playground_steps.py"
+PLAYGROUND = ROOT / "api/server/playground"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 FILE_EVENT = """([type, name, mime, bytes]) => {
     const data = new DataTransfer();
@@ -62,13 +63,13 @@ def gate(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(gate):
-    with serving(branching(gate)) as server:
+    with embedded(branching(gate)) as server:
         yield server
 
 
 @contextmanager
-def visit(browser, url, refusal=None):
-    """Also checks that the page logs no error but that status, and asks only for its API."""
+def opened_page(browser, url, refusal=None):
+    """Open the page. It must log no error but that status, and fetch only its files and API."""
     errors, asked = [], set()
     with browser.new_context() as context:
         page = context.new_page()
@@ -79,19 +80,20 @@ def visit(browser, url, refusal=None):
         yield page
     assert [error for error in errors if f"status of {refusal}" not in error] == []
     known = {f"{url}/{path}" for path in ("", "v1/pipeline", "v1/pipeline/load", "v1/generate")}
+    known |= {f"{url}/playground/{file.name}" for file in PLAYGROUND.iterdir()}
     assert {each for each in asked if not each.startswith("data:")} <= known
 
 
 @pytest.fixture
 def page(browser, server, gate):
     gate.unlink(missing_ok=True)
-    with visit(browser, server.url) as page:
+    with opened_page(browser, server.url) as page:
         expect(page.get_by_label("prompt", exact=True)).to_be_focused()
         yield page
 
 
 def start(page, prompt):
-    """Returns the body that was sent."""
+    """Run the prompt, and return the body that was sent."""
     page.get_by_label("prompt", exact=True).fill(prompt)
     with page.expect_request("**/v1/generate") as sent:
         page.keyboard.press("Control+Enter")
@@ -140,7 +142,7 @@ def noise(seed):
 
 def test_the_quick_start_shows_text_previews_picture_and_timing(browser):
     prompt = "camels under the stars"
-    with serving("quickstart") as server, visit(browser, server.url) as page:
+    with embedded("quickstart") as server, opened_page(browser, server.url) as page:
         page.get_by_placeholder("random").fill("7")
         body = run(page, prompt)
         assert body["params"] == {"painter": {"preview_every": 1}}
@@ -273,7 +275,7 @@ def test_a_phone_needs_no_sideways_scrolling(page):
 
 @pytest.fixture(scope="module")
 def locked():
-    with serving({"stages": {"sketch": step("sketch")}}, "--api-key", "sesame") as server:
+    with embedded({"stages": {"sketch": step("sketch")}}, ["sesame"]) as server:
         yield server
 
 
@@ -283,20 +285,20 @@ def log_in(page, key):
 
 
 def test_the_key_is_asked_for_until_it_is_right_and_then_kept(browser, locked):
-    with visit(browser, locked.url, refusal=401) as page:
+    with opened_page(browser, locked.url, refusal=401) as page:
         log_in(page, "barley")
         expect(page.get_by_text("That API key was refused")).to_be_visible()
         log_in(page, "sesame")
-        run(page, "a door")
+        run(page, "a gate")
         page.reload()
-        run(page, "a door")
+        run(page, "a gate")
         expect(page.get_by_label("API key")).to_be_hidden()
 
 
 def test_previews_are_spaced_out(browser, locked):
-    with visit(browser, locked.url, refusal=401) as page:
+    with opened_page(browser, locked.url, refusal=401) as page:
         log_in(page, "sesame")
-        run(page, "a door")
+        run(page, "a gate")
         expect(page.locator("figure")).to_have_text([f"step {n}" for n in range(5, 40, 5)])
 
 
@@ -307,8 +309,8 @@ def test_the_page_waits_for_the_stages_then_shows_a_video_and_a_warning(browser,
         "writer": step("Writer", init_kwargs=gate, optional=True),
     }
     with (
-        serving({"stages": stages}, ready=False) as server,
-        visit(browser, server.url, refusal=503) as page,
+        embedded({"stages": stages}, ready=False) as server,
+        opened_page(browser, server.url, refusal=503) as page,
     ):
         expect(page.locator("#connection")).to_contain_text("loading")
         (tmp_path / "gate").touch()

@@ -13,9 +13,9 @@ import pytest
 from PIL import Image
 
 from omnistage import Audio, SyncOrchestrator
-from tests.api.server import steps
-from tests.api.server.support import content, events, png, serving, step, url_of, user
 from tests.stage_configs import test_qwen_omni, tiny_omni
+from tests.support import server_steps as steps
+from tests.support.server import content, embedded, events, png, step, url_of, user
 
 SPEECH = "/v1/audio/speech"
 
@@ -27,7 +27,7 @@ def gate(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(gate):
-    """Shaped like voice_chat."""
+    """A pipeline with the shape of voice_chat."""
     sentences = {"from": "writer.value", "stream": "sentence", "each": True}
     stages = {
         "listener": step("hear", when="request.audio", inputs={"audio": "request.audio"}),
@@ -35,7 +35,7 @@ def server(gate):
         "voice": step("tone", inputs={"text": sentences}, defaults={"gate": gate}),
     }
     routes = {"chat": {"stage": "writer"}, "transcriptions": {"stage": "listener"}}
-    with serving({"stages": stages, "serve": {"routes": routes}}) as running:
+    with embedded({"stages": stages, "serve": {"routes": routes}}) as running:
         yield running
 
 
@@ -109,7 +109,9 @@ def test_speech_that_cannot_be_made_so_is_refused(server, fields, told):
 
 def test_a_later_stage_can_have_the_last_word_on_speech():
     stages = {"voice": step("tone"), "mix": step("quieter", inputs={"clip": "voice.value"})}
-    with serving({"stages": stages, "serve": {"routes": {"speech": {"output": "mix.value"}}}}) as s:
+    with embedded(
+        {"stages": stages, "serve": {"routes": {"speech": {"output": "mix.value"}}}}
+    ) as s:
         clip = Audio.read(speak(s, "It is. Two.", response_format="wav").content)
     assert np.abs(clip.samples - steps.tone("It is. Two.").samples / 2).max() < 1e-4
 
@@ -125,8 +127,8 @@ def test_one_choice_carries_text_and_audio(server):
     text = "after 2: It lasted 0.5 s. "
     assert choice.message.content == choice.message.audio.transcript == text
     assert content(choice.message.audio.data)[44:] == steps.tone(text.strip()).wav()[44:]
-    wish = {"voice": "alloy", "format": "pcm16"}
-    with server.openai.chat.completions.stream(audio=wish, **asked) as stream:
+    audio = {"voice": "alloy", "format": "pcm16"}
+    with server.openai.chat.completions.stream(audio=audio, **asked) as stream:
         deltas = [e.chunk.choices[0].delta for e in stream if e.type == "chunk"]
         (choice,) = stream.get_final_completion().choices
     assert choice.message.content == choice.message.audio.transcript == text
@@ -162,7 +164,7 @@ def test_a_transcription_is_json_text_or_a_stream(server):
 @pytest.mark.system
 def test_voice_chat_speaks_hears_and_talks_with_no_config():
     question = "What is the capital of France?"
-    with serving("voice_chat") as server:
+    with embedded("voice_chat") as server:
         client, model = server.openai, {"model": "voice_chat"}
         mp3 = speak(server, f"Good morning. {question}", extra_body={"steady": True}).content
         create = client.audio.transcriptions.create
@@ -180,9 +182,13 @@ def test_voice_chat_speaks_hears_and_talks_with_no_config():
         assert create(file=mp3, response_format="vtt", **model).startswith("WEBVTT\n\n1\n00:00:00.")
         wav = speak(server, question, response_format="wav", extra_body={"steady": True}).content
         answer = client.chat.completions.create(
-            messages=user([heard(wav)]), modalities=["text", "audio"], max_tokens=12,
-            audio={"voice": "alloy", "format": "flac"}, extra_body={"steady": True}, **model,
-        )  # fmt: skip
+            messages=user([heard(wav)]),
+            modalities=["text", "audio"],
+            max_tokens=12,
+            audio={"voice": "alloy", "format": "flac"},
+            extra_body={"steady": True},
+            **model,
+        )
         message = answer.choices[0].message
         assert "Paris" in message.content and answer.usage.completion_tokens > 3
         assert "paris" in create(file=content(message.audio.data), **model).text.lower()
@@ -197,12 +203,15 @@ def test_an_omni_model_takes_a_picture_and_a_sound_and_speaks(tmp_path):
         inputs = {"prompt": "Hi", "image": image, "audio": Audio.read(wav), "speaker": "Ethan"}
         result = omni.generate(inputs, seed=7, params=params)
     parts = [{"type": "image_url", "image_url": {"url": url_of(png(image))}}, heard(wav)]
-    with serving(source.data) as server:
+    with embedded(source.data) as server:
         answer = server.openai.chat.completions.create(
-            model="", messages=user([*parts, {"type": "text", "text": "Hi"}]), seed=7,
-            modalities=["text", "audio"], audio={"voice": "Ethan", "format": "wav"},
+            model="",
+            messages=user([*parts, {"type": "text", "text": "Hi"}]),
+            seed=7,
+            modalities=["text", "audio"],
+            audio={"voice": "Ethan", "format": "wav"},
             extra_body={"params": params},
-        )  # fmt: skip
+        )
         with pytest.raises(openai.BadRequestError, match="in a chat"):
             speak(server, "Hello.")
     message = answer.choices[0].message

@@ -9,9 +9,12 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from omnistage import SyncOrchestrator
-from tests.api.server.support import png, serving, url_of, user
+from omnistage import Orchestrator, SyncOrchestrator
+from omnistage.orchestrator.observe.observer import Observer
+from omnistage.server.auth import Access
+from omnistage.server.service import Service
 from tests.support import SMOL
+from tests.support.server import embedded, png, url_of, user
 from tests.support.text import Stock, save_tiny
 
 TURNS = [
@@ -21,18 +24,23 @@ TURNS = [
     {"role": "user", "content": "What is my name?"},
 ]
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
-GREEDY = {"model": SMOL, "max_tokens": 6, "temperature": 0}
+GREEDY = {"model": "tiny", "max_tokens": 6, "temperature": 0}
 
 
 @pytest.fixture(scope="module")
-def server():
-    with serving(SMOL) as running:
+def model(tmp_path_factory):
+    return save_tiny("Qwen3", tmp_path_factory.mktemp("chat") / "tiny")
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with embedded(model) as running:
         yield running
 
 
 @pytest.fixture(scope="module")
-def stock():
-    return Stock(SMOL)
+def stock(model):
+    return Stock(model)
 
 
 def expected(stock, text):
@@ -44,7 +52,7 @@ def expected(stock, text):
 def test_a_chat_equals_generate_whole_or_streamed(server, stock, messages):
     text, count = expected(stock, prompt := stock.chat(messages))
     whole = server.openai.chat.completions.create(messages=messages, **GREEDY)
-    assert whole.choices[0].message.content == text and whole.model == SMOL
+    assert whole.choices[0].message.content == text and whole.model == "tiny"
     read = len(stock.tokenizer(prompt).input_ids)
     assert (whole.usage.prompt_tokens, whole.usage.total_tokens) == (read, read + count)
     with server.openai.chat.completions.stream(
@@ -60,6 +68,10 @@ def test_a_chat_equals_generate_whole_or_streamed(server, stock, messages):
     assert joined.choices[0].finish_reason == whole.choices[0].finish_reason
     assert joined.usage.completion_tokens == count
     openai.types.chat.ChatCompletion.model_validate(whole.to_dict())
+
+
+def test_a_hub_model_is_served_under_its_id():
+    assert Service(Observer(Orchestrator(SMOL)), Access(), None).model == SMOL
 
 
 def test_an_answer_can_be_sent_back_as_it_came(server, stock):
@@ -80,17 +92,21 @@ def test_completions_take_text_tokens_and_lists_without_the_template(server, sto
     assert both.usage.completion_tokens == 12 and both.choices[0].finish_reason == "length"
     tokens = stock.tokenizer(prompts[0]).input_ids
     assert create(prompt=tokens, **GREEDY).choices[0].text == texts[0]
-    chunks = list(create(prompt=prompts[1], stream=True, stop=["five"], **GREEDY))
-    assert "".join(c.choices[0].text for c in chunks) == texts[1].partition("five")[0] != texts[1]
+    stop = texts[1][-5:]
+    chunks = list(create(prompt=prompts[1], stream=True, stop=[stop], **GREEDY))
+    assert "".join(c.choices[0].text for c in chunks) == texts[1].partition(stop)[0] != ""
     assert chunks[-1].choices[0].finish_reason == "stop"
 
 
 def test_each_choice_has_the_seed_that_recreates_it(server):
     def sampled(**fields):
         answer = server.openai.chat.completions.create(
-            model=SMOL, messages=user("Say something."), temperature=2, max_completion_tokens=5,
+            model="tiny",
+            messages=user("Say something."),
+            temperature=2,
+            max_completion_tokens=5,
             **fields,
-        )  # fmt: skip
+        )
         return [choice.message.content for choice in answer.choices]
 
     first, second = sampled(seed=1, n=2)
@@ -103,7 +119,7 @@ def test_structured_output_parses(server):
     class Verdict(pydantic.BaseModel):
         warm: bool
 
-    asked = {"model": SMOL, "messages": user("Is the sun warm?"), "temperature": 0}
+    asked = {"model": "tiny", "messages": user("Is the sun warm?"), "temperature": 0}
     parsed = server.openai.chat.completions.parse(response_format=Verdict, **asked)
     message = parsed.choices[0].message
     assert message.parsed == Verdict(**json.loads(message.content))
@@ -113,7 +129,7 @@ def test_structured_output_parses(server):
 @pytest.mark.parametrize(
     ("content", "told"),
     [
-        ("word " * 20_000, "max_model_len"),
+        ("word " * 40_000, "max_model_len"),
         ([{"type": "image_url", "image_url": {"url": "http://127.0.0.1:1/a"}}], "allow_media_from"),
         (
             [{"type": "image_url", "image_url": {"url": url_of(png(Image.new("RGB", (4, 4))))}}],
@@ -124,7 +140,7 @@ def test_structured_output_parses(server):
 )
 def test_what_the_model_cannot_read_is_a_400(server, content, told, stream):
     with pytest.raises(openai.BadRequestError, match=told):
-        server.openai.chat.completions.create(model=SMOL, messages=user(content), stream=stream)
+        server.openai.chat.completions.create(model="tiny", messages=user(content), stream=stream)
 
 
 def test_what_the_chat_template_refuses_is_a_400(tmp_path):
@@ -132,7 +148,10 @@ def test_what_the_chat_template_refuses_is_a_400(tmp_path):
     (tmp_path / "chat_template.jinja").write_text(
         "{{ raise_exception('no system role') if messages[0].role == 'system' else 'Hello' }}"
     )
-    with serving(tmp_path) as server, pytest.raises(openai.BadRequestError, match="no system role"):
+    with (
+        embedded(tmp_path) as server,
+        pytest.raises(openai.BadRequestError, match="no system role"),
+    ):
         server.openai.chat.completions.create(model=tmp_path.name, messages=TURNS)
 
 
@@ -149,7 +168,7 @@ def test_a_picture_in_a_chat_equals_generate():
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     image = Image.new("RGB", (512, 32), "red")  # a strip is cut into few tiles
     question = {"type": "text", "text": "What colour is this?"}
-    with serving(name) as server:
+    with embedded(name) as server:
         part = {"type": "image_url", "image_url": {"url": url_of(png(image)), "detail": "auto"}}
         asked = GREEDY | {"model": name, "messages": user([part, question])}
         answer = server.openai.chat.completions.create(**asked)

@@ -16,26 +16,26 @@ from safetensors.torch import save_file
 
 from omnistage import SyncOrchestrator
 from tests import families
-from tests.api.server.support import (
+from tests.support import PAINTER, distance, eventually, lora_files
+from tests.support.server import (
+    embedded,
     events,
     picture,
     png,
     refusal,
-    serving,
     step,
     unanswered,
     url_of,
     user,
 )
-from tests.support import PAINTER, distance, eventually, lora_files
 
 PAINT = "/v1/images/generations"
 DEFAULTS = {"num_inference_steps": 3, "height": 64, "width": 64, "max_sequence_length": 8}
-PAINTING = {"type": "diffusion", "model": str(PAINTER), "device": "cpu"}
+DIFFUSION = {"type": "diffusion", "model": str(PAINTER), "device": "cpu", "inline": True}
 CONFIG = {
     "stages": {
-        "rewrite": step("rewrite", inputs={"idea": "request.prompt"}),
-        "p": PAINTING | {"inputs": {"prompt": "rewrite.value"}, "defaults": DEFAULTS},
+        "rewrite": step("rewrite", inline=False, inputs={"idea": "request.prompt"}),
+        "p": DIFFUSION | {"inputs": {"prompt": "rewrite.value"}, "defaults": DEFAULTS},
     }
 }
 CAPTION = "night sky over sea"
@@ -43,7 +43,7 @@ CAPTION = "night sky over sea"
 
 @pytest.fixture(scope="module")
 def server():
-    with serving(CONFIG, "--admin-key", "root") as running:
+    with embedded(CONFIG, admin_key="root") as running:
         yield running
 
 
@@ -111,7 +111,7 @@ def test_a_size_gives_the_same_pixels_in_python_and_on_the_command_line(server, 
 @pytest.mark.system
 def test_four_nested_pictures_all_arrive_by_every_route():
     layered = f"{Path(__file__).parents[1] / 'pipelines.py'}:Layered"
-    with serving({"stages": {"p": PAINTING | {"pipeline_class": layered}}}) as server:
+    with embedded({"stages": {"p": DIFFUSION | {"pipeline_class": layered}}}) as server:
         for first, *others in by_every_route(server):
             turned = [first.rotate(90 * turn) for turn in (1, 2, 3)]
             assert [distance(*pair) for pair in zip(others, turned, strict=True)] == [0, 0, 0]
@@ -278,7 +278,7 @@ def test_a_config_maps_a_route_onto_any_stage():
         "fields": {"prompt": "request.theme"},
     }
     stages = {"s": step("swatch", inputs={"idea": "request.theme", "width": "request.across"})}
-    with serving(
+    with embedded(
         {"stages": stages, "serve": {"model": "inks", "routes": {"images": route}}}
     ) as server:
         (made,) = server.openai.images.generate(model="inks", prompt="teal", size="5x3").data
@@ -298,7 +298,7 @@ def test_an_edit_equals_stock_inpainting_however_its_mask_is_given(tmp_path):
     extra = request.params["p"] | {"seed": request.seed}
     extra["negative_prompt"] = request.inputs["negative_prompt"]
     stage = {"type": "diffusion", "model": tmp_path, "device": "cpu", "defaults": family.defaults}
-    with serving({"stages": {"p": stage}}) as server:
+    with embedded({"stages": {"p": stage}}) as server:
         asked = {"prompt": request.inputs["prompt"], "image": png(image)}
         for given, fields in ((clear, extra), (mask, {"extra_params": extra})):
             (made,) = server.openai.images.edit(mask=png(given), extra_body=fields, **asked).data

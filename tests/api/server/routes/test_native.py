@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from omnistage import Audio
-from tests.api.server.support import content, events, picture, png, refusal, serving, step, url_of
+from tests.support.server import content, embedded, events, picture, png, refusal, step, url_of
 
 STAGES = {
     "words": step("talk", inputs={"prompt": "request.prompt"}, when="request.prompt"),
@@ -19,7 +19,9 @@ STAGES = {
 
 @pytest.fixture(scope="module")
 def server():
-    with serving({"stages": STAGES, "outputs": ["voice", "again"]}) as running:
+    # Two stages keep their processes, so that a large value passes through shared memory.
+    stages = STAGES | {name: STAGES[name] | {"inline": False} for name in ("echo", "again")}
+    with embedded({"stages": stages, "outputs": ["voice", "again"]}) as running:
         yield running
 
 

@@ -1,7 +1,8 @@
-"""Video jobs."""
+"""Videos are made as jobs, which are stored within a bound and expire."""
 
 import io
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
@@ -10,15 +11,16 @@ import psutil
 import pytest
 from PIL import Image
 
+from omnistage.transport.values.media import mp4
 from tests import families
-from tests.api.server.support import content, png, refusal, serving, step
 from tests.support import eventually
+from tests.support.server import content, embedded, metric, png, refusal, serving, step
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Sora API")
 
 
 def films(folder, **serve):
-    stage = step("film", defaults={"gate": folder / "gate"}, replicas=2)
+    stage = step("film", defaults={"gate": folder / "gate"}, replicas=2, inline=True)
     return {"stages": {"f": stage}, "serve": {"routes": {"videos": {"stage": "f"}}, **serve}}
 
 
@@ -41,7 +43,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serving(films(folder), "--api-key", "user") as running:
+    with embedded(films(folder), ["user"]) as running:
         yield running
 
 
@@ -78,7 +80,7 @@ def test_a_config_says_where_the_revised_prompt_comes_from():
         "f": step("film", inputs={"prompt": "rewrite.value"}),
     }
     route = {"stage": "f", "revised_prompt": "rewrite.value"}
-    with serving({"stages": stages, "serve": {"routes": {"videos": route}}}) as server:
+    with embedded({"stages": stages, "serve": {"routes": {"videos": route}}}) as server:
         assert made(server, prompt="sea")[0].revised_prompt == "night sky over sea"
         assert "without an API key" in refusal(server.http.get("/v1/videos"), 403)
 
@@ -113,57 +115,59 @@ def test_the_list_pages_through_all(server):
     assert server.openai.videos.list().data[0].id == ids[-1]
 
 
-def test_health_and_other_requests_are_answered_while_a_video_is_encoded(server):
-    answers = []
-    slow = {"prompt": "noise", "size": "640x480", "num_frames": 48}
-    thread = threading.Thread(
-        target=lambda: answers.append(server.http.post("/v1/videos/sync", json=slow))
-    )
-    before = server.load()["stages"]["f"]["steps"]
-    thread.start()
-    eventually(
-        lambda: (load := server.load())["stages"]["f"]["steps"] > before and not load["requests"]
-    )
-    assert server.http.get("/health").status_code == 200
-    assert server.http.post("/v1/generate", json={"inputs": "quick"}).status_code == 200
-    assert not answers  # its stage is done, and it is still being encoded
-    thread.join()
-    assert played(answers[0].content)[0].shape == (48, 480, 640, 3)
+def test_health_and_other_requests_are_answered_while_a_video_is_encoded(server, monkeypatch):
+    encoding, may_finish = threading.Event(), threading.Event()
+
+    def held_mp4(frames, fps):
+        encoding.set()
+        assert may_finish.wait(60)
+        return mp4(frames, fps)
+
+    monkeypatch.setattr("omnistage.server.routes.videos.mp4", held_mp4)
+    with ThreadPoolExecutor() as pool:
+        body = {"prompt": "noise", "size": "64x48", "num_frames": 4}
+        answer = pool.submit(server.http.post, "/v1/videos/sync", json=body)
+        assert encoding.wait(60)
+        assert server.http.get("/health").status_code == 200
+        assert server.http.post("/v1/generate", json={"inputs": "quick"}).status_code == 200
+        assert not answer.done()
+        may_finish.set()
+    assert played(answer.result().content)[0].shape == (4, 48, 64, 3)
 
 
-def test_200_uploads_and_jobs_leave_no_file_and_are_bounded_and_expire(tmp_path):
+def test_a_video_expires(tmp_path):
+    with embedded(films(tmp_path, keep_seconds=0.05), ["user"]) as server:
+        path = f"/v1/videos/{server.openai.videos.create(prompt='x').id}"
+        eventually(lambda: server.http.get(path).status_code != 200)
+        assert "keep_seconds" in refusal(server.http.get(path), 410)
+        assert metric(server, "stored_bytes") == 0
+        assert not server.openai.videos.list().data
+
+
+def test_many_uploads_and_jobs_leave_no_file_and_are_bounded(tmp_path):
     (home := tmp_path / "home").mkdir(mode=0o555)
     (scratch := tmp_path / "tmp").mkdir()
-    config = films(tmp_path, max_stored="100KB", keep_seconds=3)
+    config = films(tmp_path, max_stored="30KB")
     with serving(config, "--api-key", "user", cwd=home, env={"TMPDIR": str(scratch)}) as server:
-
-        def stored():
-            lines = server.http.get("/metrics").text.splitlines()
-            return next(
-                float(x.split()[1]) for x in lines if x.startswith("omnistage_stored_bytes")
-            )
-
         process, ids = psutil.Process(server.process.pid), []
-        for number in range(200):
+        for number in range(0, 200, 8):
             # Over a megabyte, an upload waits in a temporary file.
             upload = png(Image.new("RGB", (16, 16), (number, 0, 0))) + bytes(
-                2**20 * (number % 20 == 0)
+                2**20 * (number % 16 == 0)
             )
             video, frames, _ = made(server, prompt="x", input_reference=upload)
             assert abs(frames[..., 0].mean() - number) < 4
             ids.append(video.id)
-            if number == 20:
+            if number == 16:
                 descriptors = process.num_fds()
-        assert 0 < stored() <= 100_000 and process.num_fds() <= descriptors + 2
+        assert 0 < metric(server, "stored_bytes") <= 30_000
+        assert process.num_fds() <= descriptors + 2
         assert "max_stored" in refusal(server.http.get(f"/v1/videos/{ids[0]}"), 410)
-        large = {"size": "256x256", "extra_body": {"num_frames": 8}, "poll_interval_ms": 10}
+        large = {"size": "160x160", "extra_body": {"num_frames": 8}, "poll_interval_ms": 10}
         assert (
             "max_stored"
             in server.openai.videos.create_and_poll(prompt="noise", **large).error.message
         )
-        eventually(lambda: stored() == 0)
-        assert not server.openai.videos.list().data
-        assert "keep_seconds" in refusal(server.http.get(f"/v1/videos/{ids[-1]}"), 410)
         assert not [*home.iterdir(), *scratch.iterdir()]
 
 
@@ -175,7 +179,7 @@ def test_a_video_pipeline_needs_no_config_and_equals_stock(tmp_path):
     wanted = family.stock(pipe, request)
     stage = {"type": "diffusion", "model": tmp_path, "device": "cpu", "defaults": family.defaults}
     extra = request.inputs | request.params["p"] | {"seed": request.seed, "fps": 12}
-    with serving({"stages": {"p": stage}}) as server:
+    with embedded({"stages": {"p": stage}}) as server:
         video, frames, fps = made(server, prompt=extra.pop("prompt"), extra_body=extra)
         params = {"p": request.params["p"] | {"fps": 12}}
         body = {"inputs": request.inputs, "seed": request.seed, "params": params}

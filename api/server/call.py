@@ -1,0 +1,117 @@
+"""One HTTP call, through which a handler starts requests in the pipeline."""
+
+import secrets
+from collections.abc import Collection
+from typing import Any
+
+import anyio.to_thread
+from msgspec import Struct, structs
+from starlette.requests import Request as HTTPRequest
+
+from ..orchestrator.config.schema import Config
+from ..orchestrator.observe.observer import ObservedRequest
+from ..orchestrator.results import Outcome, Request
+from ..stages.types.text import Usage
+from ..transport.values.references import MIN_REFERENCE_BYTES, as_references
+from .auth import Owner
+from .errors import invalid
+from .request.bodies import BodyReader, OpenAIBody, parse, split_extras, threaded_if_large
+from .request.building import RequestBuilder
+from .request.limits import check_request
+from .request.targets import Target
+from .request.uploads import Uploads, find_tagged
+from .response.answers import Answer, total_usage
+from .service import Service
+
+
+class Call:
+    """One HTTP call: its owner, its uploads, and the requests that it has started.
+
+    The requests in `runs` are aborted when the call ends.
+    """
+
+    owner: Owner = None
+    _user: str | None = None
+    _body_bytes = 0
+
+    def __init__(self, service: Service, http: HTTPRequest, route: str) -> None:
+        self.service, self.observer, self.http, self._route = service, service.observer, http, route
+        self.id = secrets.token_hex(16)
+        self.extras: dict[str, Any] = {}  # The fields of an OpenAI body that its struct lacks.
+        self.runs: list[ObservedRequest] = []
+        self.uploads = Uploads(service.options)
+        # Uploads that are already in shared memory, so that several choices share one copy.
+        self._references: dict[int, tuple[Any, Any]] = {}
+        raw = reversed(http.scope["headers"])  # The first header of a name counts.
+        self.headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in raw}
+
+    async def read(self, kind: type[Struct], takes_forms: bool) -> Struct:
+        """Receive the body, and parse it as `kind`."""
+        reader = BodyReader(self.http, kind, self.service.options)
+        fields, self._body_bytes = await reader.read(takes_forms), reader.size
+        if not issubclass(kind, OpenAIBody):
+            return await threaded_if_large(reader.size, parse, fields, kind)
+        body, self.extras = await threaded_if_large(reader.size, split_extras, fields, kind)
+        self.service.check_model(body.model)
+        self._user = body.user
+        await self.decode(self.extras, *body.params.values())
+        return body
+
+    async def decode(self, *mappings: dict[str, Any]) -> None:
+        """Replace each {"$image": URL} and the like in `mappings` with its value, in place."""
+        found = await threaded_if_large(self._body_bytes, find_tagged, *mappings)
+        for container, key, field, tag in found:
+            container[key] = await self.uploads.value(field, tag, container[key][tag])
+
+    def builder(
+        self, body: OpenAIBody, *targets: Target, entry: str | None = None
+    ) -> RequestBuilder:
+        return RequestBuilder(self.observer, body, targets, entry)
+
+    async def ask(
+        self, builder: RequestBuilder, streamed: Collection[str] = (), choice: int = 0
+    ) -> Answer:
+        """Start the builder's request, and return the answer of its target."""
+        run = await self.start(builder.request(choice), builder.subgraph, streamed)
+        return Answer(self.observer, builder.target, run)
+
+    async def start(
+        self, request: Request, subgraph: Config | None = None, streamed: Collection[str] = ()
+    ) -> ObservedRequest:
+        """Check a request against the limits and submit it. Stages in `streamed` send events."""
+        service, route, user, salt = self.service, self._route, self._user, request.cache_salt
+        if self.owner and (request.priority or 0) > 0:
+            raise invalid("priority", "expected 0 or less, since several API keys share the server")
+        config = subgraph or self.observer.config
+        await threaded_if_large(self._body_bytes, check_request, self.observer, config, request)
+        values = [request.inputs, request.params]
+        if service.shares_uploads and self.uploads.decoded_bytes >= MIN_REFERENCE_BYTES:
+            values = await anyio.to_thread.run_sync(as_references, values, self._references)
+        request = structs.replace(
+            request,
+            inputs=values[0],
+            params=values[1],
+            request_id=f"{self.id}-{len(self.runs)}",
+            tenant=self.owner or self.id,
+            cache_salt=f"{self.owner}:{salt or ''}" if self.owner else salt,
+        )
+        # `on_end` does not refer to the call, since a video's request outlives it and its body.
+        headers = self.headers if service.tracing else {}
+
+        def on_end(run: ObservedRequest, outcome: Outcome) -> None:
+            service.metrics.on_end(route, run, outcome)
+            if service.tracing:
+                service.tracing.on_end(route, run, outcome, headers=headers, user=user)
+
+        streamed = service.always_streamed.union(streamed)
+        self.runs.append(self.observer.submit(request, streamed, subgraph=subgraph, on_end=on_end))
+        return self.runs[-1]
+
+    def warnings(self) -> dict[str, list[str]]:
+        """Return the field `warnings` to merge into a response, or nothing if there are none."""
+        warnings = [*dict.fromkeys(warning for run in self.runs for warning in run.warnings)]
+        return {"warnings": warnings} if warnings else {}
+
+    def usage(self) -> Usage:
+        """Sum the tokens of every language model that has run for this call."""
+        return total_usage([[*run.outputs.values()] for run in self.runs]) or Usage(0, 0, 0, 0)

@@ -1,0 +1,74 @@
+// Draws the stages and their edges, with each stage's state and load.
+
+import { $, clipped, div, small, stages } from "./dom.js";
+
+const edges = []; // Each has its SVG `path`, the `stage` that it leads to, and the `stops` on its way.
+
+export function buildGraph() {
+  const layers = [];
+  for (const stage of stages.values()) {
+    stage.depth = Math.max(-1, ...stage.after.map((name) => stages.get(name).depth)) + 1;
+    stage.lanes = [];
+    stage.label = small("state");
+    stage.fill = div("fill");
+    stage.gauges = div("gauges");
+    const kind = stage.type.split(":").pop() + (stage.each ? " · each" : "");
+    stage.node = div(
+      "node", clipped("h3", stage.name), div("row", clipped("small", kind), stage.label),
+      div("track", stage.fill), stage.gauges,
+    );
+    const after = stage.after.length ? `, after ${stage.after.join(" and ")}` : "";
+    Object.assign(stage.node, { role: "group", ariaLabel: `Stage ${stage.name}${after}` });
+    (layers[stage.depth] ??= div("layer")).append(stage.node);
+  }
+  for (const stage of stages.values()) {
+    for (const source of stage.after.map((name) => stages.get(name))) {
+      // An edge that passes a layer gets a lane in it, so that it runs beside the nodes there.
+      const lanes = layers.slice(source.depth + 1, stage.depth).map(
+        (layer, index) => (source.lanes[index] ??= layer.appendChild(div("lane"))),
+      );
+      const path = $("edges").appendChild(document.createElementNS("http://www.w3.org/2000/svg", "path"));
+      edges.push({ path, stage, stops: [source.node, ...lanes, stage.node] });
+    }
+    setState(stage, "idle");
+  }
+  $("layers").append(...layers);
+  const resizes = new ResizeObserver(drawEdges);
+  for (const element of [$("layers"), ...layers]) resizes.observe(element);
+}
+
+function drawEdges() {
+  const down = getComputedStyle($("layers")).flexDirection === "column";
+  const point = (along, across) => (down ? `${across} ${along}` : `${along} ${across}`);
+  const span = ({ offsetLeft: x, offsetTop: y, offsetWidth: w, offsetHeight: h }) =>
+    down ? [y, y + h, x + w / 2] : [x, x + w, y + h / 2];
+  for (const { path, stops } of edges) {
+    let [, from, at] = span(stops[0]);
+    let line = `M${point(from, at)}`;
+    for (const [start, end, middle] of stops.slice(1).map(span)) {
+      const half = (from + start) / 2;
+      line += `C${point(half, at)} ${point(half, middle)} ${point(start, middle)}L${point(end, middle)}`;
+      [from, at] = [end, middle];
+    }
+    path.setAttribute("d", line);
+  }
+}
+
+export function setState(stage, state) {
+  stage.state = stage.node.dataset.state = stage.label.textContent = state;
+  stage.fill.style.width = 0;
+  for (const edge of edges) if (edge.stage === stage) edge.path.dataset.state = state;
+}
+
+export function showLoad(load) {
+  $("load").textContent = `${load.requests} in the pipeline · ${load.waiting} waiting`;
+  for (const [name, stage] of stages) {
+    const now = load.stages[name];
+    const gauge = (label, count) => small(count ? "busy" : "", `${label} ${count}`);
+    const unready = now.replicas.filter((state) => state !== "ready");
+    stage.gauges.replaceChildren(
+      gauge("queue", now.queued), gauge("run", now.running), gauge("batch", now.batch),
+      ...[...new Set(unready)].map((state) => small("busy", state)),
+    );
+  }
+}
