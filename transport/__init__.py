@@ -1,6 +1,7 @@
 """What crosses between processes, and how.
 
-Read `messages.py` first: it has every type on the wire. `codec.py` turns messages into bytes, and
-`channel.py` carries those over a ZMQ socket (`sockets.py`). `tcp/` is the channel between machines,
-`values/` handles tensors, arrays, images and audio, and `errors.py` has the exceptions.
+Read `messages.py` first: with the RPC and control messages of `calls.py`, it has every type on the
+wire. `codec.py` turns messages into bytes, and `channel.py` carries those over a ZMQ socket
+(`sockets.py`). `tcp/` is the channel between machines, `values/` handles tensors, arrays, images
+and audio, and `errors.py` has the exceptions.
 """

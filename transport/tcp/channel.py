@@ -20,11 +20,12 @@ import zmq
 from msgspec import structs
 from zmq.utils import z85
 
-from .. import messages
+from .. import calls, messages
+from ..calls import Call
 from ..channel import Channel
 from ..codec import Codec, DecodeError
 from ..errors import ConfigError
-from ..messages import Call, Hello, Message, Stepped
+from ..messages import Hello, Message, Stepped
 from ..sockets import has_message
 from .addresses import Endpoint, endpoint
 
@@ -42,30 +43,28 @@ def greeting() -> bytes:
     """Return the release, and a digest of the wire types, which change between releases too."""
     from importlib.metadata import version  # Slow to import.
 
-    fields = [(n, getattr(kind, "__struct_fields__", ())) for n, kind in vars(messages).items()]
+    names = vars(messages) | vars(calls)
+    fields = [(name, getattr(kind, "__struct_fields__", ())) for name, kind in names.items()]
     digest = zlib.crc32(repr([each for each in fields if each[1]]).encode())
     return f"omnistage {version('omnistage')} (wire {digest:08x})".encode()
 
 
-def open_socket(own: zmq.Socket[bytes], address: str, key: str | None, bind: bool) -> str:
+def open_socket(own: zmq.Socket[bytes], address: str, key: str, bind: bool) -> str:
     """Bind or connect, encrypted by `key`. Return the address, with a port of 0 filled in."""
     host, port = endpoint("address", address)
     own.ipv6, own.maxmsgsize = ":" in host, 2 * CHUNK_BYTES
-    if key is not None:
-        server, client = (
-            z85.encode(hashlib.sha256(f"omnistage {side} {key}".encode()).digest())
-            for side in ("server", "client")
-        )
-        if bind:
-            own.curve_secretkey, own.curve_server = server, True
-        else:
-            own.curve_secretkey, own.curve_publickey = client, zmq.curve_public(client)
-            own.curve_serverkey = zmq.curve_public(server)
+    server, client = (
+        z85.encode(hashlib.sha256(f"omnistage {side} {key}".encode()).digest())
+        for side in ("server", "client")
+    )
     try:
         if not bind:
+            own.curve_secretkey, own.curve_publickey = client, zmq.curve_public(client)
+            own.curve_serverkey = zmq.curve_public(server)
             own.handshake_ivl = 0  # The caller has a deadline of its own.
             own.connect(address)
             return address
+        own.curve_secretkey, own.curve_server = server, True
         if host != "*" and ":" not in host:  # ZMQ would take a host name for an interface's.
             host = socket.gethostbyname(host)
         own.bind(str(Endpoint(host, port)))
@@ -115,7 +114,7 @@ class TcpChannel(Channel):
     local = False
 
     def __init__(
-        self, address: str, key: str | None, *, bind: bool, heartbeat_s: float | None = None
+        self, address: str, key: str, *, bind: bool, heartbeat_s: float | None = None
     ) -> None:
         self._key, self._bound = key, bind
         self.peer: Peer | None = None  # Set when its greeting arrives.

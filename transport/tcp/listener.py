@@ -28,7 +28,7 @@ class Listener(MonitoredSocket):
     def __init__(
         self,
         address: str,
-        key: str | None,
+        key: str,
         heartbeat_s: float,
         on_greeted: Callable[[bytes], None],
         on_message: Callable[[bytes, Message], None],

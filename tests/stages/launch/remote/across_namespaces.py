@@ -64,6 +64,7 @@ def test_a_stream_outlasts_a_cut_link(far, stage_notices, tmp_path):
 def test_a_picture_is_the_same_after_a_cut_link(far, tmp_path):
     painter = Painter("sd", tmp_path / "model")
     stage = painter.stage({}, address=ADDRESS, heartbeat_timeout=1, max_batch_size=1)
+    del stage["rows_per_step"]  # A stage that never merges requests has less to warm up.
     request = painter.family.request(0, num_inference_steps=50)
     with (
         hosting(tmp_path, {"p": stage}, listen=ADDRESS, prefix=far),
