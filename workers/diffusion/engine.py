@@ -17,6 +17,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ...stages.options.common import check_names
 from ...stages.types.diffusion import DiffusionOptions
+from ...transport.calls import SwapPipeline
 from ...transport.errors import ConfigError, InvalidRequest
 from ..model.control.engine import ControlledEngine
 from ..model.control.lora import Loras
@@ -28,9 +29,8 @@ from ..runtime.finite import NonFiniteOutput
 from ..runtime.scheduler import Limits
 from . import truncation
 from .accelerate.speedups import Speedups
-from .load import lora
-from .load.pipeline import load_pipe
-from .load.swap import rebuilt
+from .load.lora import load_adapter, load_with_stock_loader
+from .load.pipeline import load_pipe, with_pipeline_class
 from .output.gather import gather
 from .output.tracing import TracedRun, needs_tracing
 from .parallel.plan import Plan
@@ -64,12 +64,10 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
         if plan:
             plan.apply(pipe)
         pipeline = self._pipeline = Pipeline(pipe, self.device)
-        loras = self._loras = Loras(options, pipeline.components, lora.DiffusionLoader(pipe))
+        loras = self._loras = Loras(options, pipeline.components, partial(load_adapter, pipe))
         pipeline.parks = options.step_execution
         pipeline.activate, pipeline.adapts = loras.activate, loras.layers.adapts
-        self._speedups = Speedups(options, pipeline)
-        if plan:
-            self._speedups.spread(plan, pipeline)
+        self._speedups = Speedups(options, pipeline, plan)
         self.methods = self._speedups.methods
         if self._speedups.offload:
             loras.rewiring = self._speedups.offload.pause
@@ -78,7 +76,7 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
                 truncation.detect_in(component)
         self.limits = Limits(1)
         self._take_control(pipeline.components)
-        self.controls = {**self.controls, "swap_pipeline": self._swap}
+        self.controls = {**self.controls, SwapPipeline.method: self._swap}
         self._open_jobs = 0
         self._recent_sizes: deque[Hashable] = deque(maxlen=16)
         self._serve(pipe, options)
@@ -133,7 +131,7 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
             run.cancel()
         if job.state.lora_acquired:
             self._loras.release(job.state.lora)
-        # Each new size leaves freed memory on the heap that later sizes do not reuse.
+        # The heap's freed blocks seldom suit another picture size, so a new size trims them.
         if (size := self._options.batch_hint(job.inputs, job.params)) not in self._recent_sizes:
             self._recent_sizes.append(size)
             trim_heap()
@@ -178,7 +176,7 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
             job.seconds, job.counts = runs[0].ledger.seconds(), dict(runs[0].ledger.counts)
 
     def _failure_to_start(self, job: Job[DiffusionRequest], failure: Exception) -> Exception:
-        """Return a failure before the first forward, as `InvalidRequest` if the request's fault."""
+        """Return the error for a run that failed before any forward. The request may be at fault."""
         settled: dict[str, Any] = self._pipeline.defaults | job.params | job.inputs
         strength, steps = settled.get("strength"), settled.get("num_inference_steps")
         if isinstance(strength, int | float) and steps and 0 <= strength * steps < 1:
@@ -241,7 +239,7 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
         """Serve the pipeline class `name` on the same models, or else go on with the old one."""
         options = structs.replace(self._options, warmup=warmup)
         try:
-            pipe = rebuilt(self._first_pipe, name)
+            pipe = with_pipeline_class(self._first_pipe, name)
             self._pipeline.adopt(pipe)
             check_names([*options.defaults, *(options.inputs or ())], self._pipeline.signature)
             self._serve(pipe, options)
@@ -255,8 +253,8 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
 
     def _load_again(self) -> Modules:
         pipe = self._load()
-        if (first := self._loras.first) and first.changes_model:
-            lora.read(pipe, first, lambda _: None)
+        if (adapter := self._loras.startup_adapter) and adapter.changes_model:
+            load_with_stock_loader(pipe, adapter)
         return {name: getattr(pipe, name) for name in self._pipeline.components}
 
     def _let_go(self) -> None:

@@ -14,10 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..model import rows as _rows
 from ..model.rows import RowLayout, join, length
-from ..nested import CONTAINERS, children, map_leaves
-from ..nested import Path as Path
+from ..nested import CONTAINERS, Path, children
 from ..runtime.engine import by_value
 from . import padding
 
@@ -131,12 +129,6 @@ class Denoiser:
         arguments = padding.with_another_text(call.arguments, call.rows, self._names[0])
         return None if arguments is None else self.describe((), arguments)
 
-    def observe(self, output: Any, rows: int) -> set[Path]:  # Until parallel/ has moved.
-        return self.layout.observe(output, rows)
-
-    def joined(self, outputs: list[Any], paths: set[Path]) -> Any:  # Until parallel/ has moved.
-        return join(outputs, paths, _rows.OUTPUT)
-
     def _padded(self, calls: list[Call]) -> list[dict[str, Any]]:
         each = [call.arguments for call in calls]
         mask = self.ragged and padding.mask_name(each[0], calls[0].rows)
@@ -169,11 +161,3 @@ def digest(tensor: Tensor) -> Hashable:
 
 def _shape_or_id(value: Any) -> Hashable:
     return (value.shape, value.dtype) if isinstance(value, Tensor) else id(value)
-
-
-def map_tensors(value: Any, function: Callable[..., Any]) -> Any:  # Until parallel/ has moved.
-    return map_leaves(value, function, Tensor)
-
-
-def select_rows(value: Any, per_row: set[Path], rows: list[int], output: bool = False) -> Any:
-    return _rows.select_rows(value, per_row, rows, _rows.OUTPUT if output else ())

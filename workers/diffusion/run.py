@@ -8,7 +8,7 @@ import copy
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial, wraps
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -71,13 +71,14 @@ class Run(ParkedCall):
         self.pipeline.activate(self.lora)
         self.resume(output)
 
-    def finish(self) -> None:
+    def finish(self) -> Self:
         """Run to the end with no other run under way, and raise what the pipeline raises."""
         self.exclusive = True
         while not self.over:
             self.advance()
         if self.failure:
             raise self.failure
+        return self
 
     def run(self) -> None:
         """Make the whole pipeline call. The first `advance` starts this."""

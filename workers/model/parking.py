@@ -106,20 +106,3 @@ def _pause(*_: object) -> None:
     if turns := Turns.current():
         park()
         turns.forwards += 1
-
-
-class Resumable(ParkedCall):
-    """The earlier form of `ParkedCall`, until its last users have moved."""
-
-    def __init__(
-        self, generators: list["torch.Generator"], states: Sequence["torch.Tensor"] = ()
-    ) -> None:
-        super().__init__(None, generators)
-        self._states = list(states)
-
-    def resume(self, *values: Any) -> Any:
-        for generator, state in zip(self._generators, self._states, strict=False):
-            generator.set_state(state)
-        answer = self.switch(*values)
-        self._states = [generator.get_state() for generator in self._generators]
-        return answer

@@ -1,4 +1,4 @@
-"""Trained models, each against its stock pipeline. The speech is a Piper voice's."""
+"""Trained models give their stock pipelines' results. A Piper voice speaks the test clips."""
 
 import json
 import subprocess

@@ -17,8 +17,7 @@ from ...model.tolerance import media_agrees
 from ...nested import map_leaves
 from ..merge import Call, Denoiser
 from ..pipeline import Pipeline, extras, is_guidance, media
-from ..run import Run, advance_together
-from ..run import first_calls as first_calls
+from ..run import Run, advance_together, first_calls
 from ..verify import verify_merge
 
 log = logging.getLogger(__name__)
@@ -38,9 +37,7 @@ class Verdict(NamedTuple):
 
 def solo(pipeline: Pipeline, arguments: dict[str, Any], seed: int = 0) -> Run:
     """Make a whole run with no other under way, and return it."""
-    run = Run(pipeline, arguments, seed)
-    run.finish()
-    return run
+    return Run(pipeline, arguments, seed).finish()
 
 
 def shortened(pipeline: Pipeline, example: dict[str, Any]) -> tuple[dict[str, Any], Run]:
