@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.gpu.support import Writer, serve
-from tests.workers.ranks.support import Painter
+from tests.support.ranks import Painter
 
 pytestmark = [
     pytest.mark.cuda,

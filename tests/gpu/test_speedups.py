@@ -52,9 +52,9 @@ def test_the_options_all_at_once_equal_a_lone_request_on_the_cpu(device, offload
     assert gap(*(each["p"].trajectories[0].decoded[-1] for each in (alone, batched))) <= WITHIN
 
 
-def offloaded(name, folder, kind, pin):
+def offloaded(name, kind, pin):
     options = {"device": "cuda", "offload": kind, "pin_memory": pin}
-    return bench(name, folder, lambda pipe: pipe.to("cuda"), **options)
+    return bench(name, lambda pipe: pipe.to("cuda"), **options)
 
 
 def check_only_the_decoder_stays(stage):
@@ -67,8 +67,8 @@ def check_only_the_decoder_stays(stage):
 @pytest.mark.parametrize(
     ("name", "pin"), [("flux", True), ("sdxl", False), ("sd-controlnet", True), ("wan-two", True)]
 )
-def test_offload_keeps_weights_off_the_gpu_and_steps_merged(name, pin, kind, tmp_path):
-    with offloaded(name, tmp_path, kind, pin) as stage:
+def test_offload_keeps_weights_off_the_gpu_and_steps_merged(name, pin, kind):
+    with offloaded(name, kind, pin) as stage:
         requests = [stage.ask(None, i, num_inference_steps=10 + i) for i in range(3)]
         assert max(each.largest_batch for each in stage.check(*requests, within=WITHIN)) > 1
         check_only_the_decoder_stays(stage)
@@ -81,7 +81,7 @@ def test_offload_keeps_weights_off_the_gpu_and_steps_merged(name, pin, kind, tmp
 @pytest.mark.parametrize("kind", ["model", "layerwise"])
 def test_offload_outlasts_adapters_sleep_and_new_weights(kind, pin, tmp_path, monkeypatch):
     files = adapters("flux", tmp_path)
-    with offloaded("flux", tmp_path, kind, pin) as stage:
+    with offloaded("flux", kind, pin) as stage:
         through_every_change(
             stage, files, monkeypatch, lambda: check_only_the_decoder_stays(stage), WITHIN
         )

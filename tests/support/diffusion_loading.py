@@ -1,3 +1,5 @@
+"""Starts the painter with loading options, and draws the expected picture with stock diffusers."""
+
 import json
 
 import pytest
@@ -19,13 +21,13 @@ TRANSFORMER = PAINTER / "transformer" / WEIGHTS
 
 
 def stage(model=PAINTER, **options):
-    """Without the trial of batching, which takes longer than the loading."""
+    """Return a config that skips the trial of batching, which takes longer than the loading."""
     fixed = {"type": "diffusion", "device": "cpu", "inline": True, "max_batch_size": 1}
     return {"stages": {"p": fixed | {"model": str(model), **options}}}
 
 
 def served(model=PAINTER, ask=SMALL, **options):
-    """The stage's output, and its replica."""
+    """Serve one request, and return the stage's output and its replica's health."""
     with SyncOrchestrator(stage(model, **options)) as omni:
         return omni.generate(ask, seed=1)["p"], omni.health()["p"][0]
 

@@ -1,3 +1,5 @@
+"""Adapters for a tiny family, and checks that a stage survives changes to them."""
+
 import threading
 from contextlib import contextmanager
 
@@ -33,7 +35,7 @@ def peft_layers(stage):
 
 @contextmanager
 def held(stage, request, monkeypatch, within=TOLERANCE):
-    """The request stays after its first step until the block ends, and then has to equal stock."""
+    """Hold a request after its first step until the block ends, then compare it with stock."""
     step, free = engine.DiffusionEngine.step, threading.Event()
 
     def holding(self, jobs):
@@ -52,6 +54,8 @@ def held(stage, request, monkeypatch, within=TOLERANCE):
 
 
 def through_every_change(stage, files, monkeypatch, after_each, within):
+    """Add and remove adapters, sleep, and update weights, checking the pictures after each."""
+
     def check(*choices):
         stats = stage.check(*map(stage.ask, choices), within=within)
         after_each()

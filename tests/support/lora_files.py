@@ -1,6 +1,8 @@
 """Writes tiny adapters for diffusion models, and paints with them through a stage and as stock."""
 
+import functools
 import re
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -24,7 +26,7 @@ ATTENTION = r"to_[qkv]$|to_out\.0$"
 
 
 def shapes(model, pattern=ATTENTION, prefix=""):
-    """Of the weights of its linear and convolutional layers whose names have the pattern."""
+    """Return the weight shapes of the linear and convolutional layers that match `pattern`."""
     found = {
         prefix + name: tuple(layer.weight.shape)
         for name, layer in model.named_modules()
@@ -35,13 +37,13 @@ def shapes(model, pattern=ATTENTION, prefix=""):
 
 
 def own_shapes(pipe, **patterns):
-    """Under diffusers' names, with a pattern for each component."""
+    """Return `shapes` under diffusers' names, given a pattern for each component."""
     found = [shapes(getattr(pipe, name), own, f"{name}.") for name, own in patterns.items()]
     return {name: shape for each in found for name, shape in each.items()}
 
 
 def pairs(layers, halves=PEFT, seed=0, rank=RANK, alphas=()):
-    """Two matrices for each layer. The layers take turns at the `alphas`."""
+    """Return LoRA's two matrices for each layer. The layers cycle through the `alphas`."""
     random, tensors = torch.Generator().manual_seed(seed), {}
     for i, (name, (rows, *columns)) in enumerate(layers.items()):
         down = torch.randn(rank, *columns, generator=random)
@@ -162,7 +164,7 @@ class Bench:
         return self.made(*together(self.omni, [request]))
 
     def stock(self, request, lora=None):
-        """With `lora` in place of the request's own choice, if it is given."""
+        """Return the stock pipeline's picture, with `lora` in place of the request's if given."""
         params = dict(request.params["p"])
         own = params.pop("lora", {})
         lora = own if lora is None else lora
@@ -185,7 +187,7 @@ class Bench:
         self._stock.clear()
 
     def check(self, *requests, within=TOLERANCE):
-        """Sends them together. Each equals stock, and its adapters show."""
+        """Submit the requests at once. Each must equal stock, and its adapters must show."""
         results = together(self.omni, requests)
         for request, result in zip(requests, results, strict=True):
             assert gap(self.made(result), self.stock(request)) <= within
@@ -197,7 +199,7 @@ class Bench:
         return {n: c for n, c in self.pipe.components.items() if isinstance(c, torch.nn.Module)}
 
     def state(self):
-        """Whatever a loader might change."""
+        """Return everything about the models that a loader might change."""
         return {
             name: (
                 [(path, type(layer)) for path, layer in model.named_modules()],
@@ -210,14 +212,21 @@ class Bench:
         }
 
 
+@functools.cache
+def saved_model(name):
+    """Return a temporary folder with the model, which tests share and must not change."""
+    folder = tempfile.TemporaryDirectory()
+    MODELS[name].build().save_pretrained(folder.name)
+    return folder
+
+
 @contextmanager
-def bench(name, folder, prepare=lambda pipe: None, **options):
-    """`prepare` does to a stock pipeline what the stage's options do."""
+def bench(name, prepare=lambda pipe: None, **options):
+    """Start a stage of this family. `prepare` does to a stock pipeline what the `options` do."""
     family, load, pipes = MODELS[name], engine.load_pipe, []
-    family.build().save_pretrained(folder / "model")
     stage = {"defaults": family.defaults, "rows_per_step": 8, "inline": True} | options
     with mock.patch.object(engine, "load_pipe", lambda *a: pipes.append(load(*a)) or pipes[0]):
-        omni = serve(folder / "model", **stage)
+        omni = serve(saved_model(name).name, **stage)
         omni.start()
     try:
         own = Bench(family, omni, pipes[0], prepare)

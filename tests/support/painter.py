@@ -1,3 +1,5 @@
+"""Serves the embedded painter inline, as the stage `p`."""
+
 from tests.support import PAINTER
 from tests.support.diffusion import SMALL, serve
 
@@ -9,6 +11,8 @@ PAINTING = {
     "rows_per_step": 4,
     "inline": True,
 }
+# For claims that are not about batching. The warm-up's trial is most of a stage's start.
+UNBATCHED = {"max_batch_size": 1, "rows_per_step": None}
 
 
 def painter(model=PAINTER, **options):

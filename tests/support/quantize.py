@@ -1,3 +1,5 @@
+"""Quantizes the painter with diffusers' own loaders, and compares a stage with the result."""
+
 import diffusers
 import pytest
 import torch
@@ -21,10 +23,10 @@ def torchao(name, library=diffusers, spared=None, **settings):
 
 
 def check_merged(pipe, model=PAINTER, within=1, **options):
-    """Returns the bytes that quantization saved."""
+    """Check that two requests share steps and equal `pipe`. Return the bytes that were saved."""
     config = stage(model, max_batch_size=2, rows_per_step=2, warmup=SMALL, **options)
     with SyncOrchestrator(config) as omni:
-        asks = [SMALL | {"prompt": text, "num_inference_steps": 6} for text in ("dawn", "noon sea")]
+        asks = [SMALL | {"prompt": text, "num_inference_steps": 4} for text in ("dawn", "noon sea")]
         results = together(omni, [Request(ask, 1) for ask in asks])
         stored = omni.health()["p"][0].ranks[0].weight_bytes
     for ask, result in zip(asks, results, strict=True):

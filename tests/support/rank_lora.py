@@ -1,3 +1,5 @@
+"""Writes a LoRA adapter for a tiny Flux, for the tests of ranks and remote stages."""
+
 import torch
 from safetensors.torch import save_file
 

@@ -11,7 +11,8 @@ import torch
 from omnistage import InvalidRequest, Orchestrator, StageError, SyncOrchestrator
 from omnistage.orchestrator.observe import timeline
 from tests.support import function, one, together
-from tests.support.painter import PAINTING, painter, picture
+from tests.support.fork_server import forking
+from tests.support.painter import PAINTING, UNBATCHED, painter, picture
 from tests.support.text import save_tiny
 from tests.support.text_lora import tokens, writer
 
@@ -49,7 +50,7 @@ def test_a_writers_trace_marks_each_step_around_its_operators(tmp_path):
 
 
 def test_a_painters_profile_changes_no_picture_and_each_gets_a_file_of_its_own(tmp_path):
-    with painter() as omni:
+    with painter(**UNBATCHED) as omni:
         before = picture(omni)
         for _ in range(2):
             omni.rpc("p", "start_profile", tmp_path)
@@ -68,7 +69,7 @@ def test_a_painters_profile_changes_no_picture_and_each_gets_a_file_of_its_own(t
 
 
 def test_each_replica_writes_its_own_trace_also_when_the_pipeline_closes(tmp_path):
-    with SyncOrchestrator(one("echo", replicas=2)) as omni:
+    with forking(), SyncOrchestrator(one("echo", replicas=2)) as omni:
         omni.start_profile("f", tmp_path)
         together(omni, ["a"] * 6)
     files = sorted(tmp_path.iterdir())

@@ -13,7 +13,7 @@ from omnistage import (
     SyncOrchestrator,
 )
 from tests.support import SMOL, distance, function, one, soon, states
-from tests.support.painter import PAINTING, painter, picture
+from tests.support.painter import PAINTING, UNBATCHED, painter, picture
 from tests.support.text import save_tiny
 from tests.support.text_lora import KINDS, save_adapter, tokens, writer
 
@@ -21,14 +21,14 @@ from tests.support.text_lora import KINDS, save_adapter, tokens, writer
 @pytest.mark.anyio
 async def test_sleep_finishes_running_queued_and_upstream_work_before_it_answers(tmp_path):
     stages = {
-        "gate": function("gated_echo"),
+        "gate": function("gated_echo", inline=True),
         "p": PAINTING | {"max_batch_size": 2, "inputs": {"prompt": "gate.value"}},
     }
     async with Orchestrator({"stages": stages, "max_active": 6}) as omni:
 
         def ask(gate):
-            request = omni.generate("noon sky", params={"gate": {"gate": str(gate)}})
-            return asyncio.create_task(request)
+            params = {"gate": {"gate": str(gate)}, "p": {"num_inference_steps": 2}}
+            return asyncio.create_task(omni.generate("noon sky", params=params))
 
         requests = [ask(tmp_path) for _ in range(9)] + [ask(tmp_path / "later")]
         await asyncio.sleep(0)
@@ -61,9 +61,9 @@ async def test_a_sleep_that_runs_out_of_time_changes_nothing():
     ("level", "options"),
     [
         (1, {"prompt_cache_memory": "1MB"}),
-        (2, {"cache": "first_block"}),
-        (2, {"quantization": {"transformer": "int8"}}),
-        (2, {"load_format": "dummy"}),
+        (2, {"cache": "first_block", **UNBATCHED}),
+        (2, {"quantization": {"transformer": "int8"}, **UNBATCHED}),
+        (2, {"load_format": "dummy", **UNBATCHED}),
     ],
 )
 def test_a_sleeping_painter_refuses_clearly_and_wakes_as_it_was(level, options):
@@ -118,7 +118,7 @@ def test_a_stage_stays_asleep_rather_than_wake_with_other_weights(tmp_path):
 
 
 def test_an_optional_stage_that_sleeps_is_skipped_with_a_warning():
-    stages = {"p": PAINTING | {"optional": True}, "f": function("echo", inline=True)}
+    stages = {"p": PAINTING | UNBATCHED | {"optional": True}, "f": function("echo", inline=True)}
     with SyncOrchestrator({"stages": stages}) as omni:
         omni.sleep("p")
         result = omni.generate("noon")

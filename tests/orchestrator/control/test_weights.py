@@ -1,6 +1,7 @@
 """Weight updates. Expected outputs come from the stock model with the same weights."""
 
 import asyncio
+import functools
 import os
 import signal
 import subprocess
@@ -23,11 +24,10 @@ from omnistage import (
 from omnistage.stages.spool import Spool
 from omnistage.transport.values.shared_memory import Pool
 from omnistage.workers.model.control.weights import Weights
-from tests.support import PAINTER, SMOL, distance, eventually, pids, soon, states
-from tests.support.painter import PAINTING, painter, picture
+from tests.support import PAINTER, SMOL, diffusion, distance, eventually, pids, soon, states
+from tests.support.painter import PAINTING, UNBATCHED, painter, picture
 from tests.support.text import PROMPTS, Stock, answers, ask, save_tiny
 from tests.support.text_lora import GREEDY, KINDS, expected, save_adapter, tokens, writer
-from tests.workers.diffusion import test_diffusion
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,9 @@ def spool(tmp_path, monkeypatch):
     return lambda: [path for path in folder.glob("omnistage-spool-*/**/*") if path.is_file()]
 
 
+@functools.cache
 def plain(model):
+    """Return the stock model's tokens with no adapter."""
     return expected(model, {}, {}, PROMPTS[1])
 
 
@@ -142,8 +144,8 @@ def test_updates_before_and_during_a_deep_sleep_are_there_on_waking(models, tmp_
 
 
 def test_a_painter_takes_a_components_own_file_and_forgets_its_cached_prompts(tmp_path):
-    stock = test_diffusion.Stock(PAINTER, test_diffusion.SMALL)
-    with painter(prompt_cache_memory="1MB") as omni:
+    stock = diffusion.Stock(PAINTER, diffusion.SMALL)
+    with painter(prompt_cache_memory="1MB", **UNBATCHED) as omni:
         seen = [picture(omni)]
         shifted(stock.pipe.transformer, 0.3)
         stock.pipe.transformer.save_pretrained(tmp_path)
@@ -153,7 +155,8 @@ def test_a_painter_takes_a_components_own_file_and_forgets_its_cached_prompts(tm
         assert distance(seen[1], stock_picture(stock)) <= 1 < distance(*seen)
         encoder = shifted(stock.pipe.text_encoder_2, 1)
         omni.update_weights("p", encoder, component="text_encoder_2")
-        assert distance(picture(omni), stock_picture(stock)) <= 1 < distance(picture(omni), seen[1])
+        made, wanted = picture(omni), stock_picture(stock)
+        assert distance(made, wanted) <= 1 < distance(made, seen[1])
         tied = {"shared.weight": encoder["shared.weight"] + 1}
         with pytest.raises(InvalidRequest, match="tied to another weight"):
             omni.update_weights("p", encoder | tied)
@@ -161,7 +164,7 @@ def test_a_painter_takes_a_components_own_file_and_forgets_its_cached_prompts(tm
             omni.update_weights("p", encoder, component="transformers")
         omni.sleep("p", 2)
         omni.wake_up("p")
-        assert distance(picture(omni), stock_picture(stock)) <= 1
+        assert distance(picture(omni), wanted) <= 1
 
 
 def test_a_quantized_weight_is_refused_and_its_bias_is_not():
@@ -181,7 +184,7 @@ def test_names_that_fit_two_components_need_one_to_be_named():
     assert weights.check({"bias": ([1], True)}, "b") == {"bias": "b.bias"}
 
 
-def writing(model, **options):
+def text_pipeline(model, **options):
     stage = {"type": "text", "model": model, "device": "cpu", "inline": True}
     return Orchestrator({"stages": {"w": stage | {"defaults": GREEDY | {"raw": True}} | options}})
 
@@ -189,7 +192,7 @@ def writing(model, **options):
 @pytest.mark.anyio
 async def test_under_load_each_request_sees_one_version_and_says_which(models):
     wanted = [plain(model) for model in models]
-    async with writing(models[0], replicas=2, max_batch_size=2) as omni:
+    async with text_pipeline(models[0], replicas=2, max_batch_size=2) as omni:
         made, over = [], False
 
         async def keep_asking():
@@ -219,7 +222,7 @@ async def test_an_update_that_cannot_drain_in_time_changes_nothing_and_lets_requ
         async with omni.stream("dawn", params={"p": {"num_inference_steps": 100_000}}) as events:
             await anext(events)
             with pytest.raises(DeadlineExceeded, match=r"nothing was changed.*running requests"):
-                await omni.update_weights("p", PAINTER / "vae", timeout=0.5)
+                await omni.update_weights("p", PAINTER / "vae", timeout=0.2)
             assert (await omni.generate("noon"))["p"].weight_version == 0
         assert spool() == []
 
@@ -258,7 +261,7 @@ async def test_killed_and_added_replicas_come_with_the_current_weights_and_adapt
     folders = {"a": save_adapter(old, tmp_path / "a", **KINDS["a"])}
     wanted = expected(new, folders, {"a": 1}, PROMPTS[1])
     save_file(Stock(new).model.state_dict(), file := tmp_path / "step.safetensors")
-    async with writing(old, inline=False) as omni:
+    async with text_pipeline(old, inline=False) as omni:
         await omni.add_lora("w", "a", folders["a"], pin=True)
         # The update waits for this stream, whose replica then dies: its text cannot go on.
         async with omni.stream(PROMPTS[1], params={"w": {"max_tokens": 30_000}}) as events:
@@ -283,7 +286,7 @@ async def test_killed_and_added_replicas_come_with_the_current_weights_and_adapt
 
 @pytest.mark.anyio
 async def test_streamed_text_never_goes_on_under_other_weights(models):
-    async with writing(models[0], replicas=2) as omni:
+    async with text_pipeline(models[0], replicas=2) as omni:
         stage = omni._pipeline.pools["w"]
         async with omni.stream(PROMPTS[1], params={"w": {"max_tokens": 30_000}}) as events:
             await anext(events)

@@ -7,8 +7,8 @@ from omnistage import ConfigError, InvalidRequest, Preview, StageError
 from tests.families import gap
 from tests.support import together
 from tests.support.rank_lora import save_adapter
-from tests.workers.ranks.support import Painter
-from tests.workers.ranks.witness import count_work
+from tests.support.rank_witness import count_work
+from tests.support.ranks import Painter
 
 pytestmark = pytest.mark.system
 UNEVEN = {"height": 12, "width": 20}  # 15 tokens in Flux and Qwen-Image

@@ -13,7 +13,7 @@ import torch
 from omnistage import ConfigError, InvalidRequest, Progress, StageError, SyncOrchestrator
 from omnistage.orchestrator.config.schema import load_config
 from tests.support import PAINTER, SMOL, eventually, gone, one, together
-from tests.workers.ranks.support import WITNESS, Painter
+from tests.support.ranks import WITNESS, Painter
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +109,7 @@ def test_sleep_sums_the_ranks_bytes_and_each_rank_writes_a_trace(painter, omni, 
 def test_a_killed_rank_is_named_and_ends_its_group_and_the_request_is_run_again(painter, omni):
     pids, failures = rank_pids(omni), []
     omni.on_failure(failures.append)
-    request = painter.family.request(0, num_inference_steps=60)
+    request = painter.family.request(0, num_inference_steps=30)
     with omni.stream(request.inputs, seed=request.seed, params=request.params) as events:
         next(event for event in events if isinstance(event, Progress))
         os.kill(pids[1], signal.SIGKILL)

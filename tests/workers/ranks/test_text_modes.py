@@ -3,10 +3,9 @@
 import pytest
 
 from omnistage import ConfigError, InvalidRequest
-from tests.support import SMOL
-from tests.support.text import PROMPTS, SHAPE, Stock, answers, ask, save_tiny, serve, streamed
-from tests.workers.ranks.support import WITNESS
-from tests.workers.text import test_text
+from tests.support import SMOL, together
+from tests.support.ranks import WITNESS
+from tests.support.text import PROMPTS, SHAPE, TINY, Stock, answers, ask, save_tiny, serve, streamed
 
 pytestmark = pytest.mark.system
 EXPERTS = SHAPE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
@@ -14,7 +13,7 @@ EXPERTS = SHAPE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate
 
 @pytest.fixture(autouse=True)
 def mixture(monkeypatch):
-    monkeypatch.setitem(test_text.TINY, "Qwen3Moe", (EXPERTS, "packed"))
+    monkeypatch.setitem(TINY, "Qwen3Moe", (EXPERTS, "packed"))
 
 
 def check(omni, stock):
@@ -38,7 +37,7 @@ def test_sharded_ranks_write_what_one_would(name, parallel, tmp_path):
     split = sum(w.nbytes for n, w in weights.items() if "experts" in n or "tensor" in parallel)
     with serve(folder, parallel=parallel, worker_extension=WITNESS) as omni:
         check(omni, stock)
-        results = test_text.together(omni, [ask(prompt, max_tokens=20) for prompt in PROMPTS])
+        results = together(omni, [ask(prompt, max_tokens=20) for prompt in PROMPTS])
         assert max(result.stats["w"].largest_batch for result in results) >= 3
         (replica,) = omni.health()["w"]
         whole = sum(weight.nbytes for weight in weights.values())

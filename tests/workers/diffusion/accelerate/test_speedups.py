@@ -15,25 +15,29 @@ from omnistage.workers.diffusion.run import intercept
 from omnistage.workers.diffusion.warmup.trial import choose_mode, shortened
 from tests.families import FAMILIES, TOLERANCE, gap
 from tests.support import PAINTER, together
-from tests.support.diffusion import SMALL, Stock, ask, serve
+from tests.support.diffusion import SMALL, Stock, ask, saved_family, serve
 
 SCENES = [
     f"{sky} sky over {land}" for sky in ("dawn", "noon", "night") for land in ("sea", "forest")
 ]
 
 
+@pytest.fixture(scope="module")
+def stock():
+    return Stock(PAINTER, SMALL)
+
+
 def painter(**options):
     return serve(PAINTER, defaults=SMALL, rows_per_step=8, inline=True, **options)
 
 
-def family_stage(name, folder, **options):
-    FAMILIES[name].build().save_pretrained(folder)
+def family_stage(name, **options):
     stage = {"defaults": FAMILIES[name].defaults, "rows_per_step": 8, "inline": True} | options
-    return serve(folder, **stage)
+    return serve(saved_family(name), **stage)
 
 
-def test_the_prompt_cache_spares_the_encoder_and_stays_within_its_bound(monkeypatch):
-    stock, forward, encoded = Stock(PAINTER, SMALL), T5EncoderModel.forward, []
+def test_the_prompt_cache_spares_the_encoder_and_stays_within_its_bound(stock, monkeypatch):
+    forward, encoded = T5EncoderModel.forward, []
 
     @functools.wraps(forward)
     def counting(*args, **kwargs):
@@ -50,7 +54,7 @@ def test_the_prompt_cache_spares_the_encoder_and_stays_within_its_bound(monkeypa
         assert counts == [0, 0, 4] and results[2].stats["p"].largest_batch == 3
         for request, result in zip(requests, results, strict=True):
             stock.check(request, result)
-        together(omni, [ask(scene, 0) for scene in SCENES])
+        together(omni, [ask(scene, 0, num_inference_steps=1) for scene in SCENES])
         assert 12 * 1024 < omni.rpc("p", "prompt_cache_bytes")[0] <= 24 * 1024
         newest, oldest = together(omni, [ask(SCENES[-1], 0), ask(SCENES[0], 0)])
     assert newest.stats["p"].counts["prompt_cache_misses"] == 0
@@ -59,10 +63,10 @@ def test_the_prompt_cache_spares_the_encoder_and_stays_within_its_bound(monkeypa
 
 @pytest.mark.system
 @pytest.mark.parametrize("name", ["sdxl", "qwen-image", "z-image"])
-def test_cached_prompts_give_the_stock_output_in_other_families(name, tmp_path):
+def test_cached_prompts_give_the_stock_output_in_other_families(name):
     family = FAMILIES[name]
     requests = [family.request(i) for i in (0, 1, 0, 1)]
-    with family_stage(name, tmp_path, prompt_cache_memory="16MB") as omni:
+    with family_stage(name, prompt_cache_memory="16MB") as omni:
         results = together(omni, requests)
     pipe = family.build()
     for request, result in zip(requests, results, strict=True):
@@ -91,7 +95,7 @@ def math_calls(monkeypatch):
     return calls
 
 
-def test_a_backend_runs_at_all_but_the_exempted_steps_and_layers(math_calls):
+def test_a_backend_runs_at_all_but_the_exempted_steps_and_layers(math_calls, stock):
     attention = {"self": "native_math", "skip_steps": "0-2,5", "skip_layers": "0,4-5"}
     steps = (8, 12, 3)
     requests = [ask(SCENES[i], i, num_inference_steps=count) for i, count in enumerate(steps)]
@@ -101,25 +105,23 @@ def test_a_backend_runs_at_all_but_the_exempted_steps_and_layers(math_calls):
     assert sum(rows for rows, *_ in math_calls) == 3 * (4 + 8 + 0)
     assert max(rows for rows, *_ in math_calls) == 2
     for request, result in zip(requests, results, strict=True):
-        Stock(PAINTER, SMALL).check(request, result)
+        stock.check(request, result)
 
 
 @pytest.mark.parametrize("role", ["self", "cross"])
 @pytest.mark.parametrize("name", ["sd", "wan", pytest.param("ltx", marks=pytest.mark.system)])
-def test_a_backend_reaches_only_its_role_in_old_and_new_processors(
-    name, role, math_calls, tmp_path
-):
+def test_a_backend_reaches_only_its_role_in_old_and_new_processors(name, role, math_calls):
     family = FAMILIES[name]
-    requests = [
-        family.request(i, height=32, width=32) for i in (1, 2)
-    ]  # more tokens than a text's 16
-    with family_stage(name, tmp_path, attention={role: "native_math"}) as omni:
+    # These sizes make more tokens than a text's 16, which tells the two roles apart.
+    requests = [family.request(i, height=32, width=32, num_inference_steps=2 + i) for i in (1, 2)]
+    pipe = family.build()
+    with family_stage(name, attention={role: "native_math"}) as omni:
         math_calls.clear()
         results = together(omni, requests)
     assert math_calls and all((keys == 16) == (role == "cross") for *_, keys in math_calls)
     for request, result in zip(requests, results, strict=True):
         (made,) = getattr(result["p"], family.output)
-        assert gap(made, family.stock(family.build(), request)) <= TOLERANCE
+        assert gap(made, family.stock(pipe, request)) <= TOLERANCE
         assert result.stats["p"].largest_batch == 2
 
 
@@ -137,9 +139,9 @@ def test_a_backend_reaches_only_its_role_in_old_and_new_processors(
         ("ddpm", {"prompt_cache_memory": "1MB"}, "has no text encoder"),
     ],
 )
-def test_an_option_that_cannot_work_here_is_refused_at_start(name, options, told, tmp_path):
+def test_an_option_that_cannot_work_here_is_refused_at_start(name, options, told):
     with pytest.raises(ConfigError, match=told):
-        family_stage(name, tmp_path, **options).start()
+        family_stage(name, **options).start()
 
 
 def graphs():
@@ -148,10 +150,10 @@ def graphs():
 
 @pytest.mark.system  # needs a C++ compiler
 @pytest.mark.timeout(900)
-def test_compiled_blocks_serve_every_batch_size_with_the_warm_ups_graphs(device, tmp_path):
+def test_compiled_blocks_serve_every_batch_size_with_the_warm_ups_graphs(device):
     family, before = FAMILIES["wan"], graphs()
     cache = {"type": "db", "threshold": 1e-9}  # it splits each block's rows, and never skips
-    with family_stage("wan", tmp_path, compile=True, cache=cache, device=device) as omni:
+    with family_stage("wan", compile=True, cache=cache, device=device) as omni:
         warm = graphs()
         for count in (1, 2, 3, 5, 7):
             requests = [family.request(i, num_inference_steps=12) for i in range(count)]
@@ -171,14 +173,14 @@ def test_compiled_blocks_serve_every_batch_size_with_the_warm_ups_graphs(device,
         ("flux", "whole", {"FluxTransformer2DModel"}),
     ],
 )
-def test_compile_takes_the_blocks_where_there_are_any(name, whole, compiled, tmp_path, monkeypatch):
+def test_compile_takes_the_blocks_where_there_are_any(name, whole, compiled, monkeypatch):
     def noting(forward):
         seen.add(type(forward.__self__).__name__)
         return forward
 
     seen = set()
     monkeypatch.setattr(torch, "compile", noting)
-    with family_stage(name, tmp_path, compile=whole or True, max_batch_size=1, rows_per_step=None):
+    with family_stage(name, compile=whole or True, max_batch_size=1, rows_per_step=None):
         assert seen == compiled
 
 

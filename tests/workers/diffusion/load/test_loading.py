@@ -1,4 +1,4 @@
-"""Expected pictures come from stock diffusers, loaded and set up by hand."""
+"""A diffusion stage's loading options, against stock diffusers loaded and set up by hand."""
 
 import json
 import shutil

@@ -1,6 +1,7 @@
 """Adapters on a diffusion stage. Expected pictures come from the stock pipeline, after
 `load_lora_weights` and `set_adapters`."""
 
+import functools
 from contextlib import contextmanager
 
 import diffusers
@@ -21,12 +22,13 @@ from tests.support.diffusion_lora import (
     peft_layers,
     through_every_change,
 )
-from tests.support.lora_files import MODELS, VISIBLE, bench, own_shapes, pairs, write
+from tests.support.lora_files import MODELS, VISIBLE, bench, own_shapes, pairs, saved_model, write
+from tests.support.painter import UNBATCHED
 
 
 @contextmanager
 def stocked(name, folder, *args, **options):
-    with bench(name, folder, *args, **options) as stage:
+    with bench(name, *args, **options) as stage:
         for own, file in adapters(name, folder).items():
             stage.add(own, file)
         yield stage
@@ -152,8 +154,8 @@ def test_previews_show_their_own_adapter_and_leave_the_picture_unchanged(flux):
     assert gap(plain_picture, flux.stock(plain)) <= TOLERANCE
 
 
-def test_the_adapter_at_start_is_the_default_until_it_is_removed(files, tmp_path):
-    with bench("flux", tmp_path, lora_path=str(files["a"]), lora_scale=0.5) as stage:
+def test_the_adapter_at_start_is_the_default_until_it_is_removed(files):
+    with bench("flux", lora_path=str(files["a"]), lora_scale=0.5) as stage:
         first = stage.listed()["default"]
         assert first.pinned and first.loaded and first.unmatched_keys == []
         stage.add("b", files["b"])
@@ -168,8 +170,8 @@ def test_the_adapter_at_start_is_the_default_until_it_is_removed(files, tmp_path
         stage.check(requests[0])
 
 
-def test_adapters_are_listed_and_pinned_and_the_last_to_go_leaves_no_peft_layer(files, tmp_path):
-    with bench("flux", tmp_path) as stage:
+def test_adapters_are_listed_and_pinned_and_the_last_to_go_leaves_no_peft_layer(files):
+    with bench("flux", **UNBATCHED) as stage:
         plain = stage.ask(None, output_type="latent")
         before, latents = stage.state(), stage.paint(plain)
         for name, file in files.items():
@@ -211,7 +213,8 @@ def test_adapters_come_and_go_on_an_int8_transformer(tmp_path):
     def prepare(pipe):
         config = quantization.Int8WeightOnlyConfig(set_inductor_config=False)
         pipe.transformer = type(pipe.transformer).from_pretrained(
-            tmp_path / "model" / "transformer",
+            saved_model("flux").name,
+            subfolder="transformer",
             quantization_config=diffusers.TorchAoConfig(config),
             dtype=torch.float32,
         )
@@ -225,12 +228,14 @@ def test_adapters_come_and_go_on_an_int8_transformer(tmp_path):
         stage.check(stage.ask(None))
 
 
-@pytest.mark.system  # needs a C++ compiler
+@pytest.mark.system
 @pytest.mark.timeout(900)
-def test_compiled_blocks_follow_the_adapter_with_no_graph_for_each_scale(tmp_path):
+def test_compiled_blocks_follow_the_adapter_with_no_graph_for_each_scale(tmp_path, monkeypatch):
+    """The claim is about tracing and guards. accelerate/test_speedups.py also generates code."""
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     layers = own_shapes(MODELS["wan"].build(), transformer=r"attn1\.to_v$")
     graphs = torch._dynamo.utils.counters["stats"]
-    with bench("wan", tmp_path, compile=True, max_batch_size=1, rows_per_step=None) as stage:
+    with bench("wan", compile=True, **UNBATCHED) as stage:
         plain = graphs["unique_graphs"]
         stage.add("a", write(tmp_path / "a.safetensors", pairs(layers)))
         for lora in (A, {"a": 0.3}, None, A):
@@ -247,8 +252,8 @@ def offloading_on_the_cpu(monkeypatch, kind):
     """The engine refuses to offload from the CPU, so the option is slipped in behind it."""
     stock = engine.Speedups
 
-    def speedups(options, pipeline):
-        return stock(structs.replace(options, offload=kind, pin_memory=False), pipeline)
+    def speedups(options, *others):
+        return stock(structs.replace(options, offload=kind, pin_memory=False), *others)
 
     monkeypatch.setattr(engine, "Speedups", speedups)
 
@@ -264,24 +269,24 @@ def fetched(model):
 
 @pytest.mark.system
 @pytest.mark.parametrize("kind", ["model", "layerwise"])
-def test_offload_outlasts_adapters_sleep_and_new_weights(kind, files, tmp_path, monkeypatch):
+def test_offload_outlasts_adapters_sleep_and_new_weights(kind, files, monkeypatch):
     def every_weight_is_fetched():
         model = stage.pipe.transformer
         assert fetched(model) == {id(weight) for weight in model.parameters() if kind != "model"}
 
     offloading_on_the_cpu(monkeypatch, kind)
-    with bench("flux", tmp_path) as stage:
+    with bench("flux") as stage:
         through_every_change(stage, files, monkeypatch, every_weight_is_fetched, TOLERANCE)
 
 
-def test_a_pipeline_without_a_loader_refuses_adapters(files, tmp_path):
+def test_a_pipeline_without_a_loader_refuses_adapters(files):
     told = "no LoRA loader for DDPMPipeline"
-    with bench("ddpm", tmp_path) as stage:
+    with bench("ddpm", **UNBATCHED) as stage:
         with pytest.raises(InvalidRequest, match=told):
             stage.add("a", files["a"])
         assert stage.listed() == {}
         stage.check(stage.ask(None))
-    with pytest.raises(ConfigError, match=told), bench("ddpm", tmp_path, lora_path=str(files["a"])):
+    with pytest.raises(ConfigError, match=told), bench("ddpm", lora_path=str(files["a"])):
         pass
 
 

@@ -32,20 +32,20 @@ CHOICE = {"x": 0.7}
 
 
 @pytest.fixture(scope="module")
-def stages(tmp_path_factory):
-    """Each starts when it is first asked for."""
+def stages():
+    """Gives a function that returns a family's stage, which starts on first use."""
     with ExitStack() as stack:
 
         @functools.cache
         def stage(name, **options):
             options |= {"max_batch_size": 1, "rows_per_step": None}
-            return stack.enter_context(bench(name, tmp_path_factory.mktemp(name), **options))
+            return stack.enter_context(bench(name, **options))
 
         yield stage
 
 
 def tried(stage, file, stock_file=None, **options):
-    """Checks the picture, and returns the unmatched keys."""
+    """Add an adapter, check its picture, remove it, and return its unmatched keys."""
     before = stage.state()
     added = stage.add("x", file, **options)
     if stock_file:
@@ -359,7 +359,7 @@ def test_a_float32_file_matches_in_full_on_a_bfloat16_model(tmp_path):
         pipe.to(torch.bfloat16)
 
     options = {"dtype": "bfloat16", "max_batch_size": 1, "rows_per_step": None}
-    with bench("flux", tmp_path, prepare, **options) as stage:
+    with bench("flux", prepare, **options) as stage:
         file = write(tmp_path / "x.safetensors", plain(stage.pipe))
         assert stage.add("x", file).unmatched_keys == []
         stage.check(stage.ask(CHOICE))
@@ -452,7 +452,7 @@ def original_control(pipe):
 def test_lora_path_may_change_the_model_which_stays_so_through_sleep(name, make, tmp_path):
     file = write(tmp_path / "x.safetensors", make(MODELS[name].build()))
     options = {"lora_path": str(file), "max_batch_size": 1, "rows_per_step": None}
-    with bench(name, tmp_path, partial_loras=make is original_control, **options) as stage:
+    with bench(name, partial_loras=make is original_control, **options) as stage:
         request, pipe = stage.ask(None), stage.family.build()
         pipe.load_lora_weights(file)
         expected = stage.family.stock(pipe, request)
@@ -472,5 +472,5 @@ def test_lora_path_may_change_the_model_which_stays_so_through_sleep(name, make,
 def test_a_lora_path_that_matches_no_layer_stops_the_start(tmp_path):
     file = write(tmp_path / "x.safetensors", pairs({"transformer.nowhere": SQUARE}))
     told = r"lora_path: .*no layer.*transformer\.nowhere"
-    with pytest.raises(ConfigError, match=told), bench("flux", tmp_path, lora_path=str(file)):
+    with pytest.raises(ConfigError, match=told), bench("flux", lora_path=str(file)):
         pass

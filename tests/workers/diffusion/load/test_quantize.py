@@ -1,4 +1,4 @@
-"""Expected pictures come from the stock pipeline, quantized by diffusers' own loaders."""
+"""Quantized stages, against the stock pipeline quantized by diffusers' own loaders."""
 
 import shutil
 import sys

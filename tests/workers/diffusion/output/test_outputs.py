@@ -14,7 +14,8 @@ from PIL import Image
 from omnistage import InvalidRequest, Preview
 from tests.families import FAMILIES, TOLERANCE, gap, levels
 from tests.support import PAINTER, distance, together
-from tests.support.diffusion import SMALL, Stock, ask, serve
+from tests.support.diffusion import SMALL, Stock, ask, saved_family, serve
+from tests.support.painter import UNBATCHED
 from training.pixel_check import read
 
 PROMPT = "sunset sky over mountains"
@@ -36,10 +37,9 @@ def plain(stock, seed=0, **arguments):
     return stock.pipe(PROMPT, **SMALL | arguments, generator=generator).images[0]
 
 
-def served(name, folder, **options):
-    family = FAMILIES[name]
-    family.build().save_pretrained(folder)
-    return serve(folder, defaults=family.defaults, inline=True, **options)
+def served(name):
+    defaults = FAMILIES[name].defaults
+    return serve(saved_family(name), defaults=defaults, inline=True, max_batch_size=1)
 
 
 def streamed(omni, request):
@@ -106,88 +106,91 @@ def test_a_trajectory_holds_the_stock_pipelines_every_step(painter, stock):
 
     image = plain(stock, 5, callback_on_step_end=note)
     result, _ = together(painter, [ask(PROMPT, 5, return_trajectory_decoded=True), ask("noon", 1)])
-    (way,) = result["p"].trajectories
+    (trajectory,) = result["p"].trajectories
     timesteps, latents = map(torch.stack, zip(*seen, strict=True))
-    torch.testing.assert_close(way.timesteps, timesteps)
-    torch.testing.assert_close(way.sigmas, stock.pipe.scheduler.sigmas)
-    torch.testing.assert_close(way.latents[1:], latents, atol=1e-4, rtol=0)
-    assert distance(plain(stock, latents=way.latents[:1]), image) <= 1
-    assert way.log_probs is None and len(way.decoded) == 5
-    gaps = [np.abs(levels(frame) - levels(image)).mean() for frame in way.decoded]
-    assert gaps == sorted(gaps, reverse=True) and distance(way.decoded[-1], image) <= 1
+    torch.testing.assert_close(trajectory.timesteps, timesteps)
+    torch.testing.assert_close(trajectory.sigmas, stock.pipe.scheduler.sigmas)
+    torch.testing.assert_close(trajectory.latents[1:], latents, atol=1e-4, rtol=0)
+    assert distance(plain(stock, latents=trajectory.latents[:1]), image) <= 1
+    assert trajectory.log_probs is None and len(trajectory.decoded) == 5
+    gaps = [np.abs(levels(frame) - levels(image)).mean() for frame in trajectory.decoded]
+    assert gaps == sorted(gaps, reverse=True) and distance(trajectory.decoded[-1], image) <= 1
 
 
-def velocities(stock, way):
+def velocities(stock, trajectory):
     """As a trainer would: the stock model on the trajectory's latents."""
     text, pooled, text_ids = stock.pipe.encode_prompt(PROMPT, None, max_sequence_length=8)
     ids, count = FluxPipeline._prepare_latent_image_ids(1, 8, 8, "cpu", torch.float32), 6
     return stock.pipe.transformer(
-        way.latents[:-1],
+        trajectory.latents[:-1],
         text.expand(count, -1, -1),
         pooled.expand(count, -1),
-        way.timesteps / 1000,
+        trajectory.timesteps / 1000,
         ids,
         text_ids,
     ).sample.detach()
 
 
 def test_log_probabilities_are_those_that_a_trainer_recomputes(painter, stock):
-    wish = {"num_inference_steps": 6, "return_trajectory_latents": True, "sde_noise_level": 0.7}
-    pair, other = together(painter, [ask(PROMPT, 1, n=2, **wish), ask("noon", 3)])
-    (again,) = together(painter, [ask(PROMPT, 2, **wish)])
-    way = pair["p"].trajectories[1]
-    torch.testing.assert_close(way.latents, again["p"].trajectories[0].latents, atol=1e-3, rtol=0)
+    wanted = {"num_inference_steps": 6, "return_trajectory_latents": True, "sde_noise_level": 0.7}
+    pair, other = together(painter, [ask(PROMPT, 1, n=2, **wanted), ask("noon", 3)])
+    (again,) = together(painter, [ask(PROMPT, 2, **wanted)])
+    trajectory = pair["p"].trajectories[1]
+    torch.testing.assert_close(
+        trajectory.latents, again["p"].trajectories[0].latents, atol=1e-3, rtol=0
+    )
     stock.check(ask("noon", 3), other)
 
-    x, v = way.latents[:-1], velocities(stock, way)
-    t, dt = way.sigmas[:-1, None, None], way.sigmas.diff()[:, None, None]
-    noise = 0.7 * (t / (1 - t.clamp(max=way.sigmas[1]))).sqrt()
+    x, v = trajectory.latents[:-1], velocities(stock, trajectory)
+    t, dt = trajectory.sigmas[:-1, None, None], trajectory.sigmas.diff()[:, None, None]
+    noise = 0.7 * (t / (1 - t.clamp(max=trajectory.sigmas[1]))).sqrt()
     mean = x * (1 + noise**2 / (2 * t) * dt) + v * (1 + noise**2 * (1 - t) / (2 * t)) * dt
     law = torch.distributions.Normal(mean, noise * (-dt).sqrt())
-    expected = law.log_prob(way.latents[1:]).mean((1, 2))
-    torch.testing.assert_close(way.log_probs, expected, atol=1e-3, rtol=0)
-    drawn = (way.latents[1:] - law.mean) / law.stddev
+    expected = law.log_prob(trajectory.latents[1:]).mean((1, 2))
+    torch.testing.assert_close(trajectory.log_probs, expected, atol=1e-3, rtol=0)
+    drawn = (trajectory.latents[1:] - law.mean) / law.stddev
     assert abs(drawn.std() - 1) < 0.03 and abs((drawn[0] * x[0]).mean()) < 0.1
     assert read(pair["p"].images[1]) == ("sunset", "mountains")
 
 
 def test_a_schedulers_own_stochastic_sampling_is_scored_too(stock):
     config = {"stochastic_sampling": True}
-    with serve(PAINTER, defaults=SMALL, scheduler_config=config, inline=True) as omni:
+    with serve(PAINTER, defaults=SMALL, scheduler_config=config, inline=True, **UNBATCHED) as omni:
         params = {"p": {"num_inference_steps": 6, "return_trajectory_latents": True}}
-        (way,) = omni.generate(PROMPT, params=params)["p"].trajectories
-    sigmas = way.sigmas[:, None, None]
-    clean = (way.latents[:-1] - sigmas[:-1] * velocities(stock, way))[:-1]
+        (trajectory,) = omni.generate(PROMPT, params=params)["p"].trajectories
+    sigmas = trajectory.sigmas[:, None, None]
+    clean = (trajectory.latents[:-1] - sigmas[:-1] * velocities(stock, trajectory))[:-1]
     law = torch.distributions.Normal((1 - sigmas[1:-1]) * clean, sigmas[1:-1])
-    expected = [*law.log_prob(way.latents[1:-1]).mean((1, 2)).tolist(), 0]
-    assert way.log_probs.tolist() == pytest.approx(expected, abs=1e-3)
+    expected = [*law.log_prob(trajectory.latents[1:-1]).mean((1, 2)).tolist(), 0]
+    assert trajectory.log_probs.tolist() == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.system
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "qwen-image-edit"])
-def test_every_family_gives_previews_latents_and_decoded_trajectories(name, tmp_path):
+def test_every_family_gives_previews_latents_and_decoded_trajectories(name):
     family = FAMILIES[name]
-    wishes = {"return_latents": True, "return_trajectory_decoded": True}
-    wishes["preview_every"] = None if family.output == "audio" else 1
-    with served(name, tmp_path, max_batch_size=1) as omni:
-        previews, result = streamed(omni, family.request(0, **wishes))
+    wanted = {"return_latents": True, "return_trajectory_decoded": True}
+    wanted["preview_every"] = None if family.output == "audio" else 1
+    brief = {"num_inference_steps": 3}
+    with served(name) as omni:
+        previews, result = streamed(omni, family.request(0, **wanted | brief))
     pipe, output = family.build(), result["p"]
-    expected = family.stock(pipe, family.request(0))
-    (way,) = output.trajectories
+    expected = family.stock(pipe, family.request(0, **brief))
+    (trajectory,) = output.trajectories
     assert gap(getattr(output, family.output)[0], expected) <= TOLERANCE
-    assert gap(way.decoded[-1], expected) <= TOLERANCE < gap(way.decoded[0], expected)
-    assert len(way.latents) == len(way.decoded) == len(way.timesteps) + 1
+    assert gap(trajectory.decoded[-1], expected) <= TOLERANCE < gap(trajectory.decoded[0], expected)
+    assert len(trajectory.latents) == len(trajectory.decoded) == len(trajectory.timesteps) + 1
     if hasattr(pipe, "vae"):
-        latents = family.stock(pipe, family.request(0, output_type="latent"))
+        latents = family.stock(pipe, family.request(0, output_type="latent", **brief))
         torch.testing.assert_close(output.latents, [latents], atol=1e-3, rtol=1e-4)
     assert not [warning for warning in result.warnings if "previews" in warning]
     assert all(isinstance(each.images[0], Image.Image) for each in previews)
     assert bool(previews) == (family.output != "audio")
 
 
-def test_a_video_becomes_an_mp4_at_the_asked_rate(tmp_path):
+def test_a_video_becomes_an_mp4_at_the_asked_rate():
     wan = FAMILIES["wan"]
-    with served("wan", tmp_path, max_batch_size=1) as omni:
+    with served("wan") as omni:
         asked, default, latent = together(
             omni,
             [wan.request(0, fps=12), wan.request(0), wan.request(0, output_type="latent")],
@@ -200,9 +203,9 @@ def test_a_video_becomes_an_mp4_at_the_asked_rate(tmp_path):
         latent["p"].mp4()
 
 
-def test_audio_becomes_a_wav_at_the_models_rate_and_has_no_preview(tmp_path):
+def test_audio_becomes_a_wav_at_the_models_rate_and_has_no_preview():
     family = FAMILIES["stable-audio"]
-    with served("stable-audio", tmp_path, max_batch_size=1) as omni:
+    with served("stable-audio") as omni:
         output = together(omni, [family.request(0)])[0]["p"]
         with pytest.raises(InvalidRequest, match="makes audio"):
             streamed(omni, family.request(0, preview_every=1))
@@ -218,14 +221,14 @@ def test_a_picture_has_no_frame_rate(painter):
         painter.generate(PROMPT, params={"p": {"fps": 8}})
 
 
-def test_a_safety_checkers_verdict_is_reported_for_each_image(tmp_path, monkeypatch):
+def test_a_safety_checkers_verdict_is_reported_for_each_image(monkeypatch):
     verdicts = iter([False, True, False])
 
     def check(self, image, device, dtype):
         return image, [next(verdicts)]
 
     monkeypatch.setattr(StableDiffusionPipeline, "run_safety_checker", check)
-    with served("sd", tmp_path, max_batch_size=1) as omni:
+    with served("sd") as omni:
         (result,) = together(omni, [FAMILIES["sd"].request(0, n=3)])
     assert result["p"].nsfw_content_detected == [False, True, False]
     assert result["p"].extra is None
@@ -244,7 +247,7 @@ def test_a_custom_pipelines_other_outputs_arrive(monkeypatch):
         }
 
     monkeypatch.setattr(FluxPipeline, "__call__", with_more)
-    with serve(PAINTER, defaults=SMALL, rows_per_step=4, inline=True) as omni:
+    with serve(PAINTER, defaults=SMALL, inline=True, **UNBATCHED) as omni:
         result = omni.generate(PROMPT, params={"p": {"n": 2}})
     assert result["p"].extra == {"brightness": [levels(each).mean() for each in result["p"].images]}
     (warning,) = result.warnings
@@ -256,7 +259,7 @@ def test_time_is_booked_to_the_part_that_took_it(monkeypatch):
     from diffusers import AutoencoderKL, FluxTransformer2DModel
     from transformers import CLIPTextModel, T5EncoderModel
 
-    from omnistage.workers.diffusion import timings as ledger
+    from omnistage.workers.diffusion import timings
 
     class Clock:
         now = 0
@@ -273,7 +276,7 @@ def test_time_is_booked_to_the_part_that_took_it(monkeypatch):
 
         return slow
 
-    monkeypatch.setattr(ledger, "time", Clock)
+    monkeypatch.setattr(timings, "time", Clock)
     for kind, name, seconds in [
         (CLIPTextModel, "forward", 1),
         (T5EncoderModel, "forward", 2),

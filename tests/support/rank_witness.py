@@ -1,4 +1,4 @@
-"""Worker extensions that see what each rank does, and make one of them fail."""
+"""A worker extension that reports what each rank does, and can make one of them fail."""
 
 import os
 from collections import Counter
@@ -10,7 +10,7 @@ from omnistage import WorkerExtension, rpc_method
 
 
 def count_work(pipe):
-    """The numbers that come out of each component's linear layers and convolutions."""
+    """Count the elements that each component's linear layers and convolutions output."""
     counts = Counter()
     for name, component in pipe.components.items():
         for layer in component.modules() if isinstance(component, nn.Module) else ():
@@ -29,6 +29,8 @@ def differ(prompt):
 
 
 class Witness(WorkerExtension):
+    """Counts a rank's work and calls, and injects faults."""
+
     def setup(self):
         self.counts = count_work(self.model) if hasattr(self.model, "components") else Counter()
         self.calls = 0
@@ -36,7 +38,7 @@ class Witness(WorkerExtension):
 
     @rpc_method(drain=False)
     def work(self):
-        """Since the last call."""
+        """Return the counts since the last call."""
         counts = dict(self.counts)
         self.counts.clear()
         return counts
@@ -63,7 +65,7 @@ class Witness(WorkerExtension):
 
     @rpc_method(drain=False)
     def set_trap(self, component, layer, how, rows=0, once=None):
-        """That layer fails for inputs of more than so many rows. `once` is a marker file."""
+        """Make a layer fail for inputs of over `rows` rows. `once` is a marker file."""
 
         def spring(_, given):
             if len(given[0]) > rows and not (once and once.exists()):
