@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from omnistage import InvalidRequest, Orchestrator, StageError, SyncOrchestrator
-from omnistage.orchestrator.observe import timeline
+from omnistage.orchestrator import timeline
 from tests.support import function, one, together
 from tests.support.fork_server import forking
 from tests.support.painter import PAINTING, UNBATCHED, painter, picture
-from tests.support.text import save_tiny
+from tests.support.text import SMALL_VOCAB, save_tiny
 from tests.support.text_lora import tokens, writer
 
 
@@ -31,7 +31,7 @@ def inside(inner, outer):
 
 
 def test_a_writers_trace_marks_each_step_around_its_operators(tmp_path):
-    with writer(save_tiny("Qwen3", tmp_path / "model")) as omni:
+    with writer(save_tiny("Qwen3", tmp_path / "model", vocab_size=SMALL_VOCAB)) as omni:
         tokens(omni)
         omni.start_profile("w", tmp_path / "new" / "folder", record_shapes=True)
         with pytest.raises(InvalidRequest, match="running already"):

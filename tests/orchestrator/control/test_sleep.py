@@ -14,7 +14,7 @@ from omnistage import (
 )
 from tests.support import SMOL, distance, function, one, soon, states
 from tests.support.painter import PAINTING, UNBATCHED, painter, picture
-from tests.support.text import save_tiny
+from tests.support.text import SMALL_VOCAB, save_tiny
 from tests.support.text_lora import KINDS, save_adapter, tokens, writer
 
 
@@ -78,7 +78,7 @@ def test_a_sleeping_painter_refuses_clearly_and_wakes_as_it_was(level, options):
 
 
 def test_a_writer_wakes_tag_by_tag_with_its_adapter_and_the_room_for_its_cache(tmp_path):
-    model = save_tiny("Qwen3", tmp_path / "model")
+    model = save_tiny("Qwen3", tmp_path / "model", vocab_size=SMALL_VOCAB)
     adapter = save_adapter(model, tmp_path / "a", **KINDS["head"])
     with writer(model) as omni:
         omni.add_lora("w", "a", adapter)
@@ -102,12 +102,12 @@ def test_a_writer_wakes_tag_by_tag_with_its_adapter_and_the_room_for_its_cache(t
 
 
 def test_a_stage_stays_asleep_rather_than_wake_with_other_weights(tmp_path):
-    model = save_tiny("Qwen3", tmp_path / "model")
+    model = save_tiny("Qwen3", tmp_path / "model", vocab_size=SMALL_VOCAB)
     with writer(model) as omni:
         before = tokens(omni)
         omni.sleep("w", 2)
         shutil.move(model, tmp_path / "kept")
-        save_tiny("Qwen3", model, lambda own: own.model.norm.weight.data.neg_())
+        save_tiny("Qwen3", model, lambda own: own.model.norm.weight.data.neg_(), SMALL_VOCAB)
         with pytest.raises(InvalidRequest, match=r"no longer has.*differ: model\.norm\.weight$"):
             omni.wake_up("w")
         assert states(omni, "w") == ["asleep"]

@@ -26,17 +26,24 @@ from omnistage.transport.values.shared_memory import Pool
 from omnistage.workers.model.control.weights import Weights
 from tests.support import PAINTER, SMOL, diffusion, distance, eventually, pids, soon, states
 from tests.support.painter import PAINTING, UNBATCHED, painter, picture
-from tests.support.text import PROMPTS, Stock, answers, ask, save_tiny
+from tests.support.text import FULL_VOCAB, PROMPTS, SMALL_VOCAB, Stock, answers, ask, save_tiny
 from tests.support.text_lora import GREEDY, KINDS, expected, save_adapter, tokens, writer
 
 
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
+def save_models(folder, vocab_size):
+    """Save a tiny model, and one of the same shape with other weights."""
+
     def change(model):
         for weight in model.parameters():
             weight.data += 0.2 * torch.randn_like(weight)
 
-    return [save_tiny("Qwen3", tmp_path_factory.mktemp("model"), edit) for edit in (None, change)]
+    edits = {"old": None, "new": change}
+    return [save_tiny("Qwen3", folder / name, edit, vocab_size) for name, edit in edits.items()]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return save_models(tmp_path_factory.mktemp("models"), SMALL_VOCAB)
 
 
 @pytest.fixture
@@ -66,9 +73,9 @@ def stock_picture(stock):
 
 
 def test_a_writer_takes_weights_from_memory_and_from_files_and_reuses_no_old_prefix(
-    models, spool, monkeypatch
+    tmp_path, spool, monkeypatch
 ):
-    old, new = models
+    old, new = save_models(tmp_path, FULL_VOCAB)  # Large enough for shared memory.
     lent, lend = [], Pool.lend
     monkeypatch.setattr(Pool, "lend", lambda *a: lent.append(lend(*a)) or lent[-1])
     state = Stock(new).model.state_dict()
@@ -102,7 +109,7 @@ def test_a_bad_update_names_its_cause_and_changes_nothing(models, spool, tmp_pat
         (good | {"model.norm.weigth": torch.zeros(32)}, "did you mean 'model.norm.weight'"),
         (
             good | {"lm_head.weight": torch.zeros(3, 3)},
-            r"has the shape \[49152, 32\], not \[3, 3\]",
+            r"has the shape \[4096, 32\], not \[3, 3\]",
         ),
         ({"model.norm.weight": torch.zeros(32, dtype=torch.int64)}, "holds torch.float32"),
         ({"model.norm.weight": [0.0] * 32}, "is a list, not a tensor"),

@@ -5,7 +5,18 @@ import pytest
 from omnistage import ConfigError, InvalidRequest
 from tests.support import SMOL, together
 from tests.support.ranks import WITNESS
-from tests.support.text import PROMPTS, SHAPE, TINY, Stock, answers, ask, save_tiny, serve, streamed
+from tests.support.text import (
+    PROMPTS,
+    SHAPE,
+    SMALL_VOCAB,
+    TINY,
+    Stock,
+    answers,
+    ask,
+    save_tiny,
+    serve,
+    streamed,
+)
 
 pytestmark = pytest.mark.system
 EXPERTS = SHAPE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 512}
@@ -32,7 +43,7 @@ def check(omni, stock):
     ids=str,
 )
 def test_sharded_ranks_write_what_one_would(name, parallel, tmp_path):
-    stock = Stock(folder := save_tiny(name, tmp_path))
+    stock = Stock(folder := save_tiny(name, tmp_path, vocab_size=SMALL_VOCAB))
     weights = dict(stock.model.named_parameters())
     split = sum(w.nbytes for n, w in weights.items() if "experts" in n or "tensor" in parallel)
     with serve(folder, parallel=parallel, worker_extension=WITNESS) as omni:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ....transport.errors import ConfigError, StageError
-from ...nested import leaves
+from ...nested import leaves, map_leaves
 from ...ranks.process_group import ProcessGroup
 from ...ranks.shards import WeightRef
 from ..cache.stock import Streams, blocks_of
@@ -74,8 +74,9 @@ class BlockRange:
             if group.rank + 1 < group.size:
                 group.transfer(dist.send, group.rank + 1, outgoing, self._device)
 
-    def from_last_rank(self, tensor: Tensor) -> Tensor:
-        return self.group.broadcast(tensor, self.group.size - 1)
+    def from_last_rank(self, output: Any) -> Any:
+        """Return the last rank's output, which alone has passed through every block."""
+        return map_leaves(output, partial(self.group.broadcast, member=self.group.size - 1), Tensor)
 
     def check(self, output: Any) -> None:
         """Refuse a model in whose output a skipped block's NaN shows."""

@@ -75,7 +75,7 @@ class ParallelForward:
             world().raise_any(failure)
         elif failure:
             raise failure
-        return map_leaves(outputs, self.blocks.from_last_rank, Tensor) if self.blocks else outputs
+        return self.blocks.from_last_rank(outputs) if self.blocks else outputs
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.sequence and self.sequence.usable and not self.is_changed():

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ....stages.options.common import ModelOptions
@@ -27,7 +28,7 @@ class Adapter:
 
     name: str
     id: str  # peft's name for it. Ids are never reused, so no cache can confuse two adapters.
-    source: str  # The file or hub id to load.
+    source: Path | str  # The spooled copy or the hub id to load.
     path: str  # What the user gave, for messages.
     load_kwargs: dict[str, Any]
     at_start: bool = False  # Only the stage's `lora_path` may change the model's own weights.
@@ -125,7 +126,7 @@ class Loras:
     # Control calls.
 
     def add(
-        self, name: str, source: str, path: str, load_kwargs: Any, pin: bool, proven: bool
+        self, name: str, source: Path | str, path: str, load_kwargs: Any, pin: bool, proven: bool
     ) -> dict[str, Any]:
         """Add an adapter, in place of any with that name.
 

@@ -13,9 +13,7 @@ from torch import Tensor, nn
 
 from ....transport.errors import InvalidRequest, listed, unknown
 from ...ranks.shards import WeightRef, from_local, is_distributed, local, refresh_fsdp
-from .parameters import ADAPTER_PREFIX, Modules, weight_refs
-
-__all__ = ["ADAPTER_PREFIX", "Modules", "Spec", "Weights"]
+from .parameters import Modules, weight_refs
 
 Spec = tuple[list[int], bool]  # A tensor's shape, and whether it is floating-point.
 
