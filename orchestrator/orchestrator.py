@@ -11,6 +11,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from ..stages.options.common import MAX_REPLICAS
 from ..stages.options.lora import Lora
+from ..transport.calls import Rpc
 from ..transport.errors import InvalidRequest
 from .config.arguments import (
     checked_integer,
@@ -22,6 +23,7 @@ from .config.arguments import (
 from .config.loading import ConfigLike
 from .config.schema import load_config
 from .control import adapters, model, profiling, rpc
+from .control.change import Change
 from .control.weights import WeightSource
 from .pipeline import Pipeline
 from .request.mailbox import Mailbox
@@ -221,11 +223,14 @@ class Orchestrator:
     # state before they serve again. For a change, `timeout` bounds the wait for a safe point, and
     # nothing changes if it passes.
 
+    def _change(self, stage: str, timeout: float) -> Change:
+        return Change(self._pipeline, stage, timeout)
+
     async def rpc(
         self, stage: str, method: str, /, *args: Any, timeout: float = 60, **kwargs: Any
     ) -> list[Any]:
         """Call a method on each replica, between two steps. All ranks run it; rank 0 answers."""
-        return await rpc.rpc(self._pipeline, self, stage, method, args, kwargs, timeout)
+        return await rpc.rpc(self._change(stage, timeout), self, Rpc(method, list(args), kwargs))
 
     async def collective_rpc(
         self,
@@ -241,14 +246,12 @@ class Orchestrator:
         """Like `rpc`, on every rank or only on `rank`. A replica's answer is the list of its ranks'
         answers, unless `rank` or `answer_from` names the one that is wanted."""
         return await rpc.collective_rpc(
-            self._pipeline,
-            stage,
+            self._change(stage, timeout),
             method,
             args,
             kwargs=kwargs,
             rank=rank,
             answer_from=answer_from,
-            timeout=timeout,
         )
 
     async def add_lora(
@@ -264,31 +267,29 @@ class Orchestrator:
     ) -> list[Lora]:
         """Add an adapter from a file, folder or hub id. `load_kwargs` go to the stock loader."""
         return await adapters.add_lora(
-            self._pipeline,
-            stage,
+            self._change(stage, timeout),
             name,
             path,
             pin=pin,
             replace=replace,
             load_kwargs=load_kwargs,
-            timeout=timeout,
         )
 
     async def remove_lora(
         self, stage: str, name: str, *, timeout: float = SAFE_POINT_S
     ) -> list[None]:
         """Remove an adapter, once the requests that have asked for it have passed the stage."""
-        return await adapters.remove_lora(self._pipeline, stage, name, timeout=timeout)
+        return await adapters.remove_lora(self._change(stage, timeout), name)
 
     async def pin_lora(
         self, stage: str, name: str, pinned: bool = True, *, timeout: float = SAFE_POINT_S
     ) -> list[Lora]:
         """Keep an adapter loaded, or with `pinned=False` let it be evicted again."""
-        return await adapters.pin_lora(self._pipeline, stage, name, pinned, timeout=timeout)
+        return await adapters.pin_lora(self._change(stage, timeout), name, pinned)
 
     async def list_loras(self, stage: str, *, timeout: float = 60) -> list[dict[str, Lora]]:
         """Return each replica's adapters, by name."""
-        return await adapters.list_loras(self._pipeline, stage, timeout=timeout)
+        return await adapters.list_loras(self._change(stage, timeout))
 
     async def sleep(
         self, stage: str, level: int = 1, *, timeout: float = SAFE_POINT_S
@@ -296,13 +297,13 @@ class Orchestrator:
         """Finish the requests made so far, refuse later ones, and free the stage's device.
 
         Level 1 moves the weights to the CPU, and level 2 discards them."""
-        return await model.sleep(self._pipeline, stage, level, timeout=timeout)
+        return await model.sleep(self._change(stage, timeout), level)
 
     async def wake_up(
         self, stage: str, tags: Iterable[str] | None = None, *, timeout: float = SAFE_POINT_S
     ) -> list[SleepAck]:
         """Restore "weights", "kv_cache" or both. The stage serves once neither is asleep."""
-        return await model.wake_up(self._pipeline, stage, tags, timeout=timeout)
+        return await model.wake_up(self._change(stage, timeout), tags)
 
     async def update_weights(
         self,
@@ -317,7 +318,7 @@ class Orchestrator:
 
         Running requests finish on the old weights, and waiting ones get the new."""
         return await model.update_weights(
-            self._pipeline, stage, weights, component=component, version=version, timeout=timeout
+            self._change(stage, timeout), weights, component=component, version=version
         )
 
     async def swap_pipeline(
@@ -330,7 +331,7 @@ class Orchestrator:
     ) -> list[PipelineSwap]:
         """Serve the loaded components through another class: diffusers', or ./file.py:Name."""
         return await model.swap_pipeline(
-            self._pipeline, stage, pipeline_class, warmup=warmup, timeout=timeout
+            self._change(stage, timeout), pipeline_class, warmup=warmup
         )
 
     # Profiling.
@@ -354,13 +355,13 @@ class Orchestrator:
             "with_stack": with_stack,
         }
         return await profiling.start_profile(
-            self._pipeline, stage, folder, profiler=profiler, flags=flags, timeout=timeout
+            self._change(stage, timeout), folder, profiler=profiler, flags=flags
         )
 
     async def stop_profile(self, stage: str, *, timeout: float = 600) -> list[Path | None]:
         """Return the trace of each rank of each replica. It is None after CUDA's profiler, and for
         a replica that started later."""
-        return await profiling.stop_profile(self._pipeline, stage, timeout=timeout)
+        return await profiling.stop_profile(self._change(stage, timeout))
 
     async def start_timeline(self) -> None:
         """Record the requests that are made from now on."""

@@ -13,33 +13,29 @@ from ...stages.options.common import located_model
 from ...stages.options.lora import PEFT_CONFIG, Lora, adapter_file
 from ...transport.calls import AddLora, ListLoras, PinLora, RemoveLora, ResolveRevision
 from ...transport.errors import InvalidRequest, StageError
-from ..pipeline import Pipeline
-from .change import Change
-from .checks import check_awake, located, pool_with
+from .change import Change, located
 
 MAX_NAME = 256
 
 
 async def add_lora(
-    pipeline: Pipeline,
-    stage: str,
+    change: Change,
     name: str,
     path: str | os.PathLike[str],
     *,
     pin: bool,
     replace: bool,
     load_kwargs: Mapping[str, Any] | None,
-    timeout: float,
 ) -> list[Lora]:
     """Add an adapter. A local one is copied to the spool, and a hub one is pinned to its commit."""
-    pool = pool_with(pipeline, stage, AddLora)
-    desired, kwargs = pool.desired, dict(load_kwargs or {})
+    change.require(AddLora)
+    desired, kwargs = change.pool.desired, dict(load_kwargs or {})
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME:
         raise InvalidRequest(f"name: expected 1 to {MAX_NAME} characters, got {name!r}")
-    found, change = _locate_adapter(path, kwargs), Change(pool, timeout)
+    found = _locate_adapter(path, kwargs)
 
     async def work() -> dict[int, Any]:
-        check_awake(pool, AddLora.method)
+        change.check_awake(AddLora.method)
         if name in desired.loras and not replace:
             raise InvalidRequest(f"there is an adapter {name!r}; pass replace=True to change it")
         with ExitStack() as stack:
@@ -55,37 +51,34 @@ async def add_lora(
     return [Lora(**each) for each in (await change.in_turn(work)).values()]
 
 
-async def remove_lora(pipeline: Pipeline, stage: str, name: str, *, timeout: float) -> list[None]:
+async def remove_lora(change: Change, name: str) -> list[None]:
     """Remove an adapter, once the requests that have asked for it are through the stage."""
-    pool = pool_with(pipeline, stage, RemoveLora)
-    pool.check_lora(name)
-    change = Change(pool, timeout)
+    change.require(RemoveLora)
+    change.pool.check_lora(name)
 
     async def work() -> list[None]:
-        pool.check_lora(name)  # An earlier change may have removed it meanwhile.
+        change.pool.check_lora(name)  # An earlier change may have removed it meanwhile.
         return list((await change.apply(RemoveLora(name))).values())
 
-    await change.let_pass(r for r in pipeline.admission.requests.values() if r.uses(stage, name))
+    await change.let_pass(lora=name)
     return await change.in_turn(work)
 
 
-async def pin_lora(
-    pipeline: Pipeline, stage: str, name: str, pinned: bool, *, timeout: float
-) -> list[Lora]:
-    pool = pool_with(pipeline, stage, PinLora)
-    change = Change(pool, timeout)
+async def pin_lora(change: Change, name: str, pinned: bool) -> list[Lora]:
+    change.require(PinLora)
 
     async def work() -> list[Lora]:
-        pool.check_lora(name)
-        check_awake(pool, PinLora.method)
+        change.pool.check_lora(name)
+        change.check_awake(PinLora.method)
         answers = await change.apply(PinLora(name, bool(pinned)))
         return [Lora(**each) for each in answers.values()]
 
     return await change.in_turn(work)
 
 
-async def list_loras(pipeline: Pipeline, stage: str, *, timeout: float) -> list[dict[str, Lora]]:
-    answers = await Change(pool_with(pipeline, stage, ListLoras), timeout).ask(ListLoras())
+async def list_loras(change: Change) -> list[dict[str, Lora]]:
+    change.require(ListLoras)
+    answers = await change.ask(ListLoras())
     return [{name: Lora(**each) for name, each in answer.items()} for answer in answers]
 
 

@@ -1,19 +1,28 @@
 """Makes one change to all of a stage's replicas at a safe point, or to none of them."""
 
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar
 
 import anyio
 from msgspec import structs
 
-from ...transport.calls import Call, Preparation, Sleep, UpdateWeights
-from ...transport.errors import Aborted, DeadlineExceeded, OmniError, StageDied, StageError
+from ...transport.calls import Call, Control, Preparation, Sleep, UpdateWeights
+from ...transport.errors import (
+    Aborted,
+    ConfigError,
+    DeadlineExceeded,
+    InvalidRequest,
+    OmniError,
+    StageAsleep,
+    StageDied,
+    StageError,
+    a_stage,
+)
 from ..config.arguments import checked_seconds
-from ..pool.pool import StagePool
+from ..pipeline import Pipeline
 from ..replicas.replica import Replica
-from ..request.runner import RequestRunner
 
 T = TypeVar("T")
 
@@ -24,10 +33,22 @@ class Change:
     The work itself is a kind of loading, and has the stage's `init_timeout`. Giving up on it sooner
     would leave its outcome unknown."""
 
-    def __init__(self, pool: StagePool, timeout: float) -> None:
-        self._pool = pool
-        self._timeout = checked_seconds("timeout", timeout)
-        self._deadline = time.monotonic() + self._timeout
+    def __init__(self, pipeline: Pipeline, stage: str, timeout: float) -> None:
+        self._pipeline = pipeline
+        self.pool = pipeline.pool(stage)
+        self.timeout = checked_seconds("timeout", timeout)
+        self._deadline = time.monotonic() + self.timeout
+
+    def require(self, control: type[Control]) -> None:
+        """Raise unless the stage's type handles this control call."""
+        if control.method not in self.pool.ready.controls:
+            name, kind = self.pool.name, a_stage(self.pool.options.type)
+            raise InvalidRequest(f"stage {name!r}: {kind} has no {control.method}", stage=name)
+
+    def check_awake(self, method: str) -> None:
+        if "weights" in self.pool.desired.asleep:
+            problem = f"is asleep, and {method} needs its weights: call wake_up"
+            raise StageAsleep(f"stage {self.pool.name!r} {problem}", stage=self.pool.name)
 
     @contextmanager
     def _waiting(self, what: str) -> Iterator[None]:
@@ -35,40 +56,39 @@ class Change:
         with anyio.move_on_after(max(0, self._deadline - time.monotonic())) as scope:
             yield
         if scope.cancelled_caught:
-            name, late = self._pool.name, f"still waiting for {what} after {self._timeout:g} s"
+            name, late = self.pool.name, f"still waiting for {what} after {self.timeout:g} s"
             message = f"stage {name!r}: nothing was changed, as it was {late}"
             raise DeadlineExceeded(message, stage=name)
 
     async def in_turn(self, work: Callable[[], Awaitable[T]]) -> T:
         """Run `work` after the stage's earlier changes. It goes on if the caller is cancelled."""
-        return await self._pool.replica_set.in_turn(work, self._waiting)
+        return await self.pool.replica_set.in_turn(work, self._waiting)
 
-    async def let_pass(self, requests: Iterable[RequestRunner]) -> None:
-        """Wait until these requests are through the stage."""
-        for request in list(requests):
+    async def let_pass(self, lora: str | None = None) -> None:
+        """Wait until the requests made so far, or those that use `lora`, are through the stage."""
+        name, requests = self.pool.name, self._pipeline.admission.requests.values()
+        for request in [each for each in requests if lora is None or each.uses(name, lora)]:
             with self._waiting("the requests that were made before"):
-                await request.passed(self._pool.name)
+                await request.passed(name)
 
     async def ask(self, call: Call) -> list[Any]:
         """Make a call that needs no safe point, on the replicas that are up."""
-        return await self._pool.replica_set.call(call, self._timeout, await self._ready())
+        return await self.pool.replica_set.call(call, self.timeout, await self._ready())
 
     async def prepare(self, call: Preparation) -> Any:
         """Make a call that changes nothing on the least loaded replica, while all go on serving."""
         replica = min(await self._ready(), key=lambda replica: replica.load)
-        began, limit = time.monotonic(), self._pool.options.init_timeout
-        [answer] = await self._pool.replica_set.call(
-            structs.replace(call, rank=0), limit, [replica]
-        )
+        began, limit = time.monotonic(), self.pool.options.init_timeout
+        [answer] = await self.pool.replica_set.call(structs.replace(call, rank=0), limit, [replica])
         self._deadline += time.monotonic() - began  # That was work, not waiting.
         return answer
 
     def _up(self) -> list[Replica]:
-        return [replica for replica in self._pool.replicas if replica.state == "ready"]
+        return [replica for replica in self.pool.replicas if replica.state == "ready"]
 
     async def _ready(self) -> list[Replica]:
         """Return the replicas that are up, once there are any. The others catch up later."""
-        name, replicas = self._pool.name, self._pool.replicas
+        name, replicas = self.pool.name, self.pool.replicas
         while not self._up():
             coming = [replica for replica in replicas if replica.state not in ("failed", "stopped")]
             if not coming and replicas[0].state == "stopped":
@@ -84,7 +104,7 @@ class Change:
         """Yield the replicas that are up, while no other replica can catch up and start serving.
 
         With `drain`, no replica holds a request meanwhile, and new ones wait in the queue."""
-        desired = self._pool.desired
+        desired = self.pool.desired
         while True:
             await self._ready()
             with self._waiting("a replica to catch up"):
@@ -92,10 +112,10 @@ class Change:
             try:
                 if drain:
                     with self._waiting("the items of its running requests"):
-                        await self._pool.maps.finish()
+                        await self.pool.maps.finish()
                     desired.holding = True
                     with self._waiting("its running requests"):
-                        for replica in self._pool.replicas:
+                        for replica in self.pool.replicas:
                             await replica.idle()
                 if replicas := self._up():  # Otherwise, all have died during the drain.
                     yield replicas
@@ -103,14 +123,14 @@ class Change:
             finally:
                 desired.holding = False
                 desired.lock.release()
-                self._pool.dispatch()
+                self.pool.dispatch()
 
     async def apply(self, call: Call, *, drain: bool = False) -> dict[int, Any]:
         """Make the call at a safe point, and return the answers by replica index.
 
         Once any replica has made the change, it is part of the desired state. A replica that may
         differ from that state is killed, so that its next process catches up."""
-        pool, limit = self._pool, self._pool.options.init_timeout
+        pool, limit = self.pool, self.pool.options.init_timeout
         async with self.safe_point(drain=drain) as replicas:
             outcomes = await pool.replica_set.outcomes(call, limit, replicas)
             answers = {
@@ -130,3 +150,11 @@ class Change:
             if not answers:
                 raise outcomes[replicas[0].index]
             return answers
+
+
+def located(locate: Callable[..., str], *args: Any) -> str:
+    """Find a path in the way that a config does, but raise InvalidRequest and not ConfigError."""
+    try:
+        return locate(*args)
+    except ConfigError as error:
+        raise InvalidRequest(str(error)) from None

@@ -9,27 +9,25 @@ from ...stages.options.common import located_code
 from ...transport.calls import Sleep, SwapPipeline, UpdateWeights, WakeUp
 from ...transport.errors import InvalidRequest, unknown
 from ..config.arguments import checked_integer, numbers
-from ..pipeline import Pipeline
 from ..pool.pool import StagePool
 from ..replicas.desired_state import TAGS
 from ..results import PipelineSwap, SleepAck, WeightUpdate
-from .change import Change
-from .checks import check_awake, located, pool_with
+from .change import Change, located
 from .weights import WeightSource, spool_weights, versions_of
 
 
-async def sleep(pipeline: Pipeline, stage: str, level: int, *, timeout: float) -> list[SleepAck]:
+async def sleep(change: Change, level: int) -> list[SleepAck]:
     """Refuse new requests, let the earlier ones pass, and put the stage to sleep."""
-    pool = pool_with(pipeline, stage, Sleep)
-    desired, level = pool.desired, checked_integer("level", level, 1, 2)
+    change.require(Sleep)
+    pool, level = change.pool, checked_integer("level", level, 1, 2)
+    desired = pool.desired
     desired.sleep_tags = TAGS if "kv_cache_bytes" in pool.ready.methods else ("weights",)
-    change = Change(pool, timeout)
 
     async def work() -> list[SleepAck]:
         deepest = max(level, desired.sleep_level) if "weights" in desired.asleep else level
         desired.refuses_from = min(desired.refuses_from, next(numbers))
         try:
-            await change.let_pass(pipeline.admission.requests.values())
+            await change.let_pass()
             return _acks(pool, await change.apply(Sleep(deepest, answer_from=None), drain=True))
         finally:
             if not desired.asleep:
@@ -38,17 +36,15 @@ async def sleep(pipeline: Pipeline, stage: str, level: int, *, timeout: float) -
     return await change.in_turn(work)
 
 
-async def wake_up(
-    pipeline: Pipeline, stage: str, tags: Iterable[str] | None, *, timeout: float
-) -> list[SleepAck]:
+async def wake_up(change: Change, tags: Iterable[str] | None) -> list[SleepAck]:
     """Wake what `tags` name, or everything. The stage serves again once nothing is asleep."""
-    pool, tags = pool_with(pipeline, stage, WakeUp), TAGS if tags is None else tags
+    change.require(WakeUp)
+    pool, tags = change.pool, TAGS if tags is None else tags
     is_many = isinstance(tags, Iterable) and not isinstance(tags, str)
     wanted: list[Any] = list(tags) if is_many else [tags]
     for tag in wanted or [None]:
         if tag not in TAGS:
             raise InvalidRequest(f"tags: {unknown('tag', tag, TAGS)}")
-    change = Change(pool, timeout)
 
     async def work() -> list[SleepAck]:
         due = [tag for tag in TAGS if tag in wanted and tag in pool.desired.asleep]
@@ -69,28 +65,22 @@ def _acks(pool: StagePool, answers: dict[int, Any]) -> list[SleepAck]:
 
 
 async def update_weights(
-    pipeline: Pipeline,
-    stage: str,
-    weights: WeightSource,
-    *,
-    component: str | None,
-    version: int | str | None,
-    timeout: float,
+    change: Change, weights: WeightSource, *, component: str | None, version: int | str | None
 ) -> list[WeightUpdate]:
     """Copy new weights to the spool while the stage serves, then drain it and load them."""
-    pool = pool_with(pipeline, stage, UpdateWeights)
-    desired, max_payload = pool.desired, int(pool.options.max_payload)
+    change.require(UpdateWeights)
+    stage, desired = change.pool.name, change.pool.desired
     if version is not None and not isinstance(version, str):
         version = checked_integer("version", version, 0, 2**63 - 1)
     if not isinstance(component, str | None):
         raise InvalidRequest(f"component: expected a name, got {component!r}")
-    versions, change = versions_of(weights), Change(pool, timeout)
+    versions = versions_of(weights)
 
     async def work() -> list[WeightUpdate]:
         last = desired.version if isinstance(desired.version, int) else desired.updates
         new = last + 1 if version is None else version
         with desired.spool.folder() as folder:
-            names, files = await spool_weights(change, weights, component, folder, max_payload)
+            names, files = await spool_weights(change, weights, component, folder)
             if versions_of(weights) != versions:  # The copy may mix old values with new ones.
                 raise InvalidRequest(
                     "nothing was loaded: the weights changed while they were being read. "
@@ -103,24 +93,18 @@ async def update_weights(
 
 
 async def swap_pipeline(
-    pipeline: Pipeline,
-    stage: str,
-    pipeline_class: str,
-    *,
-    warmup: str | Mapping[str, Any] | None,
-    timeout: float,
+    change: Change, pipeline_class: str, *, warmup: str | Mapping[str, Any] | None
 ) -> list[PipelineSwap]:
     """Drain a diffusion stage, and serve its loaded components through another class."""
-    pool = pool_with(pipeline, stage, SwapPipeline)
+    change.require(SwapPipeline)
     if not isinstance(pipeline_class, str) or not isinstance(warmup, str | Mapping | None):
         raise InvalidRequest("expected a class's name, and as `warmup` a request")
     if not pipeline_class.isidentifier():
         pipeline_class = located(located_code, "pipeline_class", pipeline_class, Path.cwd())
-    change = Change(pool, timeout)
 
     async def work() -> list[PipelineSwap]:
-        check_awake(pool, SwapPipeline.method)
+        change.check_awake(SwapPipeline.method)
         answers = await change.apply(SwapPipeline(pipeline_class, warmup), drain=True)
-        return [PipelineSwap(stage, replica, **each) for replica, each in answers.items()]
+        return [PipelineSwap(change.pool.name, index, **each) for index, each in answers.items()]
 
     return await change.in_turn(work)

@@ -16,30 +16,27 @@ PathLike = str | os.PathLike[str]
 
 
 async def start_profile(
-    pipeline: Pipeline,
-    stage: str,
+    change: Change,
     folder: PathLike | None,
     *,
     profiler: Literal["torch", "cuda"],
     flags: dict[str, bool],
-    timeout: float,
 ) -> list[None]:
     """Start a profiler in each replica. `folder` and `flags` apply only to torch's."""
-    pool = pipeline.pool(stage)
     settings = {name: True for name, wanted in flags.items() if wanted}
     if profiler not in ("torch", "cuda"):
         raise InvalidRequest(f"profiler: {unknown('profiler', profiler, ['torch', 'cuda'])}")
     if profiler == "cuda" and (unread := [*settings, *["folder"] * (folder is not None)]):
         raise InvalidRequest(f"{unread[0]}: has no effect with CUDA's profiler; tell Nsight")
     where = None if profiler == "cuda" else _writable("folder", folder or "traces")
-    return await Change(pool, timeout).ask(StartProfile(profiler, where, settings))
+    return await change.ask(StartProfile(profiler, where, settings))
 
 
-async def stop_profile(pipeline: Pipeline, stage: str, *, timeout: float) -> list[Path | None]:
+async def stop_profile(change: Change) -> list[Path | None]:
     """Return the trace file of each rank of each replica.
 
     There is none after CUDA's profiler, or for a replica that has started since the profile did."""
-    replicas = await Change(pipeline.pool(stage), timeout).ask(StopProfile(answer_from=None))
+    stage, replicas = change.pool.name, await change.ask(StopProfile(answer_from=None))
     answers = [answer for ranks in replicas for answer in ranks]
     if not any(ran for ran, _ in answers):
         raise InvalidRequest(f"stage {stage!r}: no profile is running", stage=stage)

@@ -6,56 +6,43 @@ from typing import Any
 
 from ...transport.calls import Rpc
 from ...transport.errors import InvalidRequest
-from ..config.arguments import checked_integer, checked_seconds
-from ..pipeline import Pipeline
+from ..config.arguments import checked_integer
 from ..pool.pool import StagePool
 from .change import Change
-from .checks import check_awake
 
 
-async def rpc(
-    pipeline: Pipeline,
-    api: object,
-    stage: str,
-    method: str,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    timeout: float,
-) -> list[Any]:
+async def rpc(change: Change, api: object, call: Rpc) -> list[Any]:
     """Call a method on all ranks, and return rank 0's answer for each replica.
 
     The name of a control call, such as "sleep", stands for that method of `api`."""
-    pool, timeout = pipeline.pool(stage), checked_seconds("timeout", timeout)
-    if not _is_control(pool, method):
-        return await _call(pool, Rpc(method, list(args), kwargs), timeout)
-    control: Callable[..., Awaitable[list[Any]]] = getattr(api, method)
+    if not _is_control(change.pool, call.method):
+        return await _send(change, call)
+    method: Callable[..., Awaitable[list[Any]]] = getattr(api, call.method)
+    args, kwargs = [change.pool.name, *call.args], call.kwargs | {"timeout": change.timeout}
     try:
-        inspect.signature(control).bind(stage, *args, timeout=timeout, **kwargs)
+        inspect.signature(method).bind(*args, **kwargs)
     except TypeError as error:
-        raise InvalidRequest(f"{method}: {error}") from None
-    return await control(stage, *args, timeout=timeout, **kwargs)
+        raise InvalidRequest(f"{call.method}: {error}") from None
+    return await method(*args, **kwargs)
 
 
 async def collective_rpc(
-    pipeline: Pipeline,
-    stage: str,
+    change: Change,
     method: str,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] | None = None,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
     *,
-    rank: int | None = None,
-    answer_from: int | None = None,
-    timeout: float,
+    rank: int | None,
+    answer_from: int | None,
 ) -> list[Any]:
     """Call a method on all ranks or on one, and return the answers of all or of one."""
-    pool, timeout = pipeline.pool(stage), checked_seconds("timeout", timeout)
-    if _is_control(pool, method):
+    if _is_control(change.pool, method):
         raise InvalidRequest(f"{method}: reaches every rank by the method of that name")
     if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping | None):
         raise InvalidRequest("expected a list as `args`, and a mapping as `kwargs`")
     if not all(isinstance(name, str) for name in kwargs or ()):
         raise InvalidRequest("kwargs: its keys are names, so they must be strings")
-    last = len(pool.ready.ranks) - 1
+    last = len(change.pool.ready.ranks) - 1
     if answer_from is not None:
         answer_from = checked_integer("answer_from", answer_from, 0, last)
     if rank is not None:
@@ -64,17 +51,17 @@ async def collective_rpc(
             raise InvalidRequest(f"answer_from: only rank {rank} would run the method")
         answer_from = rank
     call = Rpc(method, list(args), dict(kwargs or {}), rank=rank, answer_from=answer_from)
-    return await _call(pool, call, timeout)
+    return await _send(change, call)
 
 
-async def _call(pool: StagePool, call: Rpc, timeout: float) -> list[Any]:
+async def _send(change: Change, call: Rpc) -> list[Any]:
     """Send an RPC, after draining the stage if its method asks for that."""
+    pool, timeout = change.pool, change.timeout
     if not pool.ready.methods.get(call.method):
         return await pool.replica_set.call(call, timeout)
-    change = Change(pool, timeout)
 
     async def work() -> list[Any]:
-        check_awake(pool, call.method)
+        change.check_awake(call.method)
         async with change.safe_point(drain=True) as replicas:
             pool.desired.epoch += 1
             return await pool.replica_set.call(call, timeout, replicas)

@@ -20,7 +20,7 @@ WeightSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
 async def spool_weights(
-    change: Change, weights: WeightSource, component: str | None, folder: Path, max_payload: int
+    change: Change, weights: WeightSource, component: str | None, folder: Path
 ) -> tuple[list[str], dict[str, Path]]:
     """Return the model's names for the weights, and the files that now hold them."""
     if isinstance(weights, str | os.PathLike):
@@ -31,7 +31,7 @@ async def spool_weights(
         raise InvalidRequest(f"weights: expected a path, or a mapping of tensors, not {kind}")
     specs = {name: _spec(name, tensor) for name, tensor in weights.items()}
     names, files = await change.prepare(CheckWeights(specs, component)), {}
-    for bucket in _buckets(weights, min(BUCKET_BYTES, max_payload // 2)):
+    for bucket in _buckets(weights, min(BUCKET_BYTES, int(change.pool.options.max_payload) // 2)):
         renamed = {names[name]: weights[name] for name in bucket}
         files |= await change.prepare(SpoolTensors(renamed, folder))
     return list(names.values()), files

@@ -74,7 +74,7 @@ async def test_a_drain_waits_for_begun_maps_and_holds_back_others(tmp_path):
     stage["defaults"] = {"log": log, "gate": gate}
 
     async def seen_at_the_safe_point():
-        async with Change(omni._pipeline.pools["f"], 30).safe_point(drain=True):
+        async with Change(omni._pipeline, "f", 30).safe_point(drain=True):
             return lines(log)
 
     async with Orchestrator({"stages": {"f": stage}}) as omni:
