@@ -134,10 +134,8 @@ class Orchestrator:
         whole = Request(
             request, seed, params, request_id, timeout, priority, outputs, tenant, cache_salt
         )
-        subscription = Subscription(self.config.stages, keep_items)
-        runner = self._pipeline.submit(
-            whole, events.finish, subscription=subscription, on_event=events.put
-        )
+        subscription = Subscription(events.put, self.config.stages, keep_items)
+        runner = self._pipeline.submit(whole, events.finish, subscription=subscription)
         try:
             yield events
         finally:

@@ -15,12 +15,11 @@ from ..stages.launch.start import prepare
 from ..transport.errors import Aborted, ConfigError, InvalidRequest, OmniError, Overloaded, unknown
 from .config.arguments import RequestChecker
 from .config.schema import Config
-from .pool.faults import reported
 from .pool.hooks import hook_options
 from .pool.pool import StagePool
 from .replicas.threads import ThreadShares
 from .request.admission import Admission
-from .request.runner import OnEvent, RequestRunner
+from .request.runner import RequestRunner
 from .request.state import Subscription
 from .results import Failure, Outcome, ReplicaHealth, Request
 from .signals import Signals
@@ -38,7 +37,7 @@ class Pipeline:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.state = "new"
-        self.admission = Admission(config.max_requests, config.max_active)
+        self.admission: Admission[RequestRunner] = Admission(config.max_requests, config.max_active)
         self.timeline: Timeline | None = None
         self.signals = Signals()
         self.failure_callbacks: list[Callable[[Failure], object]] = []
@@ -56,7 +55,7 @@ class Pipeline:
                     f"{name}.hooks", hooks, threads, followed=True, on_change=on_change
                 )
         self._all_pools = [*self.pools.values(), *self.hooks.values()]
-        self._checker = RequestChecker()
+        self._checker = RequestChecker(config)
         self._tasks: set[asyncio.Task[None]] = set()
 
     # Requests.
@@ -67,7 +66,6 @@ class Pipeline:
         on_end: Callable[[Outcome], None],
         *,
         subscription: Subscription | None = None,
-        on_event: OnEvent | None = None,
         subgraph: Config | None = None,
     ) -> RequestRunner:
         """Check a request and queue it. `on_end` gets its outcome, perhaps before this returns."""
@@ -77,27 +75,17 @@ class Pipeline:
         # An observer's requests come from the server, which never changes their values.
         copies = not (subscription and subscription.observing)
         checked = self._checker.check(request, config, admission.requests, copies=copies)
-        if not admission.has_room(checked.tenant):
+        if len(admission.requests) >= config.max_requests and not admission.has_room(
+            checked.tenant
+        ):
             raise Overloaded(f"{config.max_requests} requests are running, which is max_requests")
         for name, params in checked.params.items():
             # Whether the request can do without the other stages is known only later.
             if not self.pools[name].options.optional and name not in config.graph.skippable:
                 self.pools[name].check_accepts(sys.maxsize, params)
-        on_finish = partial(self._on_finish, on_end)
-        runner = RequestRunner(
-            checked, self, subscription=subscription, on_event=on_event, on_end=on_finish
-        )
+        runner = RequestRunner(checked, self, subscription, on_end)
         admission.add(runner)
         return runner
-
-    def _on_finish(
-        self, on_end: Callable[[Outcome], None], runner: RequestRunner, outcome: Outcome
-    ) -> None:
-        try:
-            on_end(outcome)
-        except Exception as error:  # whatever ended this request may be serving others
-            reported(error)
-        self.admission.remove(runner)
 
     async def wait_for_room(self, tenant: str | None) -> None:
         while not self.admission.has_room(tenant) and self.state != "closed":

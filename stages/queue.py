@@ -1,7 +1,7 @@
 """The fair queue that admission, each stage pool and each replica's scheduler use."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -103,13 +103,6 @@ class FairQueue(Generic[T]):
         else:
             self._drop(priority, tenant)
         return item
-
-    def pop_all(self) -> Iterable[T]:
-        """Remove all items, and return them in the order of `pop`."""
-        if len(self._by_priority) != 1 or len(next(iter(self._by_priority.values()))) != 1:
-            return [self.pop() for _ in range(self.size)]
-        self.size = self._passed = 0
-        return self._by_priority.popitem()[1].popitem()[1].values()
 
     def _drop(self, priority: int, tenant: Tenant) -> None:
         del self._by_priority[priority][tenant]

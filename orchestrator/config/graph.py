@@ -73,6 +73,7 @@ class Graph:
         paths = [r.path for name in stages for r in self._references(name) if r.origin == REQUEST]
         # The request's inputs that an edge or a condition reads.
         self.named_inputs = {path[0] for path in paths}
+        self.reads_into_inputs = any(len(path) > 1 for path in paths)
         # The only inputs that a request may have, or None if a stage takes them all.
         self.request_inputs = None if None in self.wiring.values() else self.named_inputs
 

@@ -244,12 +244,9 @@ class Observer:
     ) -> ObservedRequest:
         """Start a request. Only the `streamed` stages report deltas, chunks and progress."""
         observed = ObservedRequest(on_end)
+        subscription = Subscription(observed.on_event, streamed, observing=True)
         observed.runner = self._pipeline.submit(
-            request,
-            observed.on_end,
-            subscription=Subscription(streamed, observing=True),
-            on_event=observed.on_event,
-            subgraph=subgraph,
+            request, observed.on_end, subscription=subscription, subgraph=subgraph
         )
         return observed
 

@@ -6,6 +6,7 @@ import asyncio
 import time
 from typing import Any
 
+from ...stages.client import ids
 from ...stages.options.common import StageOptions
 from ...stages.types.function import FunctionOptions
 from ...transport.errors import DeadlineExceeded
@@ -41,9 +42,14 @@ def hook_request(
     owner: Owner, guarded: StagePool, hooks: StagePool, inputs: dict[str, Any]
 ) -> StageRequest:
     """Return a call to `hooks`, which fails after the `step_timeout` of the `guarded` stage."""
-    message = Submit(id=0, inputs=inputs, params={}, stream=False)
+    message = Submit(id=next(ids), inputs=inputs, params={}, stream=False)
     call = StageRequest(
-        owner=owner, stage=guarded.name, message=message, arrived=time.perf_counter(), is_hook=True
+        id=message.id,
+        owner=owner,
+        stage=guarded.name,
+        message=message,
+        arrived=time.perf_counter(),
+        is_hook=True,
     )
     if limit := guarded.options.step_timeout:
         late = DeadlineExceeded(f"{inputs['option']} outran the step_timeout of {limit:g} s")

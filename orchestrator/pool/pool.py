@@ -6,13 +6,22 @@ from typing import Any
 
 from msgspec import structs
 
-from ...stages.client import Report
 from ...stages.options.common import StageOptions
 from ...stages.options.lora import scales
 from ...stages.queue import FairQueue, TenantShares
 from ...stages.types import STAGE_TYPES
 from ...transport.errors import InvalidRequest, StageAsleep, StageDied, StageError, copy_of, unknown
-from ...transport.messages import Done, Dropped, Emit, Failed, Ready, Signature, Stepped, Taken
+from ...transport.messages import (
+    Done,
+    Dropped,
+    Emit,
+    Failed,
+    Ready,
+    Report,
+    Signature,
+    Stepped,
+    Taken,
+)
 from ...transport.values.references import opened
 from ..replicas.desired_state import TAGS, DesiredState
 from ..replicas.replica import Replica
@@ -23,7 +32,7 @@ from .backlog import Backlog, rank
 from .faults import reported
 from .maps import Maps
 from .routing import for_suspect, least_loaded
-from .stage_request import MAX_REPLAY_BYTES, InputBuffer, StageRequest
+from .stage_request import CREDIT_STEP, MAX_REPLAY_BYTES, InputBuffer, StageRequest
 
 
 class StagePool:
@@ -49,7 +58,7 @@ class StagePool:
         self.options = options
         self.seals = followed
         self.desired = DesiredState(options)
-        self.replica_set = ReplicaSet(name, options, threads, self)
+        self.replica_set = ReplicaSet(threads, self)
         self.replicas = self.replica_set.replicas
         self.backlog = Backlog()
         self.maps = Maps()
@@ -238,39 +247,40 @@ class StagePool:
         if request is not None and request.replica is None:  # the message has ended the attempt
             self._shares.release(request.message.tenant)
         try:
-            if request is not None:
-                self._report(replica, request, message)
-            elif isinstance(message, Stepped):
-                self._on_step(replica, message)
+            if request is None:
+                if isinstance(message, Stepped):
+                    self._on_step(replica, message)
+            elif isinstance(message, Emit):
+                self._on_emit(request, message)
+                return
+            elif isinstance(message, Done):
+                stats = message.stats
+                structs.force_setattr(stats, "queue_s", stats.queue_s + request.queue_s)
+                request.owner.on_done(request, self._output(message), message)
+            elif isinstance(message, Failed):
+                request.owner.on_error(request, replica.client.error(message.fault))
+            elif isinstance(message, Dropped):  # the request ran out of memory, and starts over
+                request.message = structs.replace(request.message, crowd=message.crowd)
+                self._send(request, replica)
+            elif isinstance(message, Taken) and request.input:
+                request.input.taken = True
+                request.owner.on_taken(request, message.count)
         except Exception as error:
             if request is None:
                 reported(error, self.name)
             else:
                 self.fail(request, error)
-        if (self._queue.size or self._suspects.size) and not isinstance(message, Emit):
+        if self._queue.size or self._suspects.size:
             self.dispatch()
 
-    def _report(self, replica: Replica, request: StageRequest, message: Report) -> None:
-        owner = request.owner
-        match message:
-            case Done():
-                stats = message.stats
-                structs.force_setattr(stats, "queue_s", stats.queue_s + request.queue_s)
-                owner.on_done(request, self._output(message), message)
-            case Emit():
-                request.mark = message.mark
-                request.tokens += message.tokens
-                if self.is_paused(request):
-                    owner.on_pause(self.name)
-                owner.on_event(request, message.event, message.mark.cost)
-            case Failed():
-                owner.on_error(request, replica.client.error(message.fault))
-            case Dropped():  # the request ran out of memory, and starts over
-                request.crowd = message.crowd
-                self._send(request, replica)
-            case Taken() if request.input:
-                request.input.taken = True
-                owner.on_taken(request, message.count)
+    def _on_emit(self, request: StageRequest, emit: Emit) -> None:
+        request.mark, cost = emit.mark, emit.mark.cost
+        request.tokens += emit.tokens
+        # Reading an event earns no credit until a whole step is due. A stream counts every event.
+        due = cost - request.credit >= CREDIT_STEP
+        if due and self.is_paused(request):
+            request.owner.on_pause(self.name)
+        request.owner.on_event(request, emit.event, cost if due or request.message.piped else 0)
 
     def _on_step(self, replica: Replica, step: Stepped) -> None:
         for id in step.ids:

@@ -3,11 +3,11 @@
 import asyncio
 from collections import deque
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-from msgspec import Struct, field, structs
+from msgspec import Struct, structs
 
-from ...stages.client import StageClient, ids
+from ...stages.client import StageClient
 from ...transport.errors import OmniError
 from ...transport.messages import (
     STREAM_WINDOW,
@@ -19,12 +19,11 @@ from ...transport.messages import (
     StageEvent,
     Submit,
 )
+from ..replicas.replica import Replica
 from ..timeline import Span
 
-if TYPE_CHECKING:  # TEMPORARY
-    from ..replicas.replica import Replica
-
 MAX_REPLAY_BYTES = 64 * 2**20
+CREDIT_STEP = STREAM_WINDOW // 2  # a stage is sent credit for this much at a time
 
 
 class Owner(Protocol):
@@ -88,12 +87,12 @@ class StageRequest(Struct, eq=False, kw_only=True):
     """A request submitted to one stage. Keeps the inputs and the stream position, so that it can
     be submitted again if the replica dies."""
 
+    id: int
     owner: Owner
     stage: str
     item: int | None = None  # its index in a map
     message: Submit
     arrived: float
-    id: int = field(default_factory=ids.__next__)
     is_hook: bool = False
     timer: asyncio.TimerHandle | None = None
     span: Span | None = None
@@ -101,14 +100,13 @@ class StageRequest(Struct, eq=False, kw_only=True):
     batch_hint: Hashable = None
 
     # The current attempt.
-    replica: "Replica | None" = None
+    replica: Replica | None = None
     queue_s: float = 0.0
     epoch: int = 0  # of the stage's model, when the request was sent
     first_step_reported: bool = False
 
     # What a later attempt needs.
-    victims: tuple["Replica", ...] = ()  # the replicas that died while they held the request
-    crowd: int = 0  # as in Submit
+    victims: tuple[Replica, ...] = ()  # the replicas that died while they held the request
     mark: Mark | None = None
     tokens: list[int] = []
     credit: int = 0
@@ -128,23 +126,13 @@ class StageRequest(Struct, eq=False, kw_only=True):
 
     def submit(self) -> Submit:
         """Return the message that starts the next attempt."""
-        return structs.replace(
-            self.message,
-            id=self.id,
-            resume=self.mark and Resume(self.mark, self.tokens, self.credit),
-            timed=self.message.timed or self.span is not None,
-            crowd=self.crowd,
-        )
+        if self.mark is None:
+            return self.message
+        return structs.replace(self.message, resume=Resume(self.mark, self.tokens, self.credit))
 
     def grant_credit(self, cost: int) -> None:
-        """Note that the events up to `cost` have been read. The stage is told every half window."""
-        if cost - self.credit >= STREAM_WINDOW // 2:
+        """Note that the events up to `cost` have been read."""
+        if cost - self.credit >= CREDIT_STEP:
             self.credit = cost
             if self.replica is not None:
                 self.replica.client.send(Credit(self.id, cost))
-
-    def end(self, outcome: str) -> None:
-        if self.timer:
-            self.timer.cancel()
-        if self.span:
-            self.span.end(outcome)

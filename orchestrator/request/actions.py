@@ -15,7 +15,7 @@ Ack = Callable[[], None]
 
 
 class Submit(Struct, frozen=True):
-    """Send a request to a stage. The runner gives the message its id."""
+    """Send a request to a stage."""
 
     stage: str
     item: int | None

@@ -1,29 +1,43 @@
 """Admission control: which requests the pipeline accepts, and when each one may start."""
 
 import asyncio
-from collections import Counter
+from collections import defaultdict
+from typing import Generic, Protocol, TypeVar
 
 from ...stages.queue import FairQueue, Tenant, TenantShares
-from .runner import RequestRunner
 
 
-class Admission:
+class Queued(Protocol):
+    """What admission control needs of a request."""
+
+    id: str
+    number: int
+    priority: int
+    tenant: Tenant
+
+    def start(self) -> None: ...
+
+
+R = TypeVar("R", bound=Queued)
+
+
+class Admission(Generic[R]):
     """Holds up to `max_requests`, and lets up to `max_active` of them into the graph at once.
 
     The second limit keeps one stage's outputs from piling up in front of a slower stage. It applies
     to the whole graph, because a limit for each stage could deadlock two branches."""
 
     def __init__(self, max_requests: int, max_active: int | None) -> None:
-        self.requests: dict[str, RequestRunner] = {}  # queued or active, by id
+        self.requests: dict[str, R] = {}  # queued or active, by id
         self.changed = asyncio.Event()  # set whenever a request ends
         self._max_requests = max_requests
         self._max_active = max_active
         self._limit = 0
         self._accepted_shares = TenantShares()
         self._active_shares = TenantShares()
-        self._queue: FairQueue[RequestRunner] = FairQueue(self._active_shares)
-        self._active: set[RequestRunner] = set()
-        self._active_priorities: Counter[int] = Counter()
+        self._queue: FairQueue[R] = FairQueue(self._active_shares)
+        self._active: set[R] = set()
+        self._active_priorities: dict[int, int] = defaultdict(int)
         self._admitting = False
 
     def __len__(self) -> int:
@@ -39,8 +53,8 @@ class Admission:
         limit = self._max_requests
         return len(self.requests) < limit or self._accepted_shares.gets_spare(tenant, limit)
 
-    def add(self, runner: RequestRunner) -> None:
-        self.requests[runner.request.id] = runner
+    def add(self, runner: R) -> None:
+        self.requests[runner.id] = runner
         self._accepted_shares.take(runner.tenant)
         if len(self._active) < self._limit and not self._queue.size:
             self._start(runner)
@@ -48,9 +62,9 @@ class Admission:
             self._queue.add(runner.number, runner, runner.priority, runner.tenant)
             self._admit()
 
-    def remove(self, runner: RequestRunner) -> None:
+    def remove(self, runner: R) -> None:
         """Forget a request that has ended, and start the next."""
-        del self.requests[runner.request.id]
+        del self.requests[runner.id]
         self._accepted_shares.release(runner.tenant)
         self.changed.set()
         if runner in self._active:
@@ -76,7 +90,7 @@ class Admission:
         finally:
             self._admitting = False
 
-    def _start(self, runner: RequestRunner) -> None:
+    def _start(self, runner: R) -> None:
         self._active.add(runner)
         self._active_priorities[runner.priority] += 1
         self._active_shares.take(runner.tenant)

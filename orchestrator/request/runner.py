@@ -2,13 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
+from msgspec import structs
+
 from ...stages.options.lora import AT_START, scales
 from ...transport.errors import Aborted, DeadlineExceeded, OmniError, StageError
-from ...transport.messages import Chunk, Done, StageEvent
+from ...transport.messages import Chunk, Done, StageEvent, TextDelta
 from ...transport.values.copying import snapshot
 from ...transport.values.references import opened
 from ..config.arguments import CheckedRequest
@@ -20,10 +22,8 @@ from ..pool.stage_request import StageRequest
 from ..results import ItemDone, Outcome, Result, StageDone
 from ..timeline import RequestTrace, Timeline
 from . import actions
+from .admission import Admission
 from .state import RequestState, Subscription
-
-OnEvent = Callable[[Any, Callable[[], None] | None], None]
-"""Takes an event, and perhaps a function to call once the caller has read the event."""
 
 
 class Stages(Protocol):
@@ -31,10 +31,8 @@ class Stages(Protocol):
 
     pools: dict[str, StagePool]
     hooks: dict[str, StagePool]
+    admission: "Admission[RequestRunner]"
     timeline: Timeline | None
-
-    @property
-    def admission(self) -> Sized: ...
 
 
 class RequestRunner:
@@ -47,12 +45,11 @@ class RequestRunner:
         self,
         request: CheckedRequest,
         stages: Stages,
-        *,
         subscription: Subscription | None,
-        on_event: OnEvent | None,
-        on_end: Callable[["RequestRunner", Outcome], None],
+        on_end: Callable[[Outcome], None],
     ) -> None:
         self.request = request
+        self.id = request.id
         self.number = request.number
         self.priority = request.priority
         self.tenant = request.tenant
@@ -60,10 +57,10 @@ class RequestRunner:
         self._stages = stages
         self._subscription = subscription
         self._resolves = not (subscription and subscription.observing)
-        self._on_event = on_event
-        self._on_end: Callable[[RequestRunner, Outcome], None] | None = on_end
+        self._on_end: Callable[[Outcome], None] | None = on_end
         self._arrived = time.perf_counter()
         self._started = self._performing = False
+        self._backlogs: frozenset[StagePool] = frozenset()  # in which it holds bytes
         self._crash: OmniError | None = None
         self._stalls: StallTimers | None = None
         self._progressed: asyncio.Event | None = None
@@ -80,13 +77,12 @@ class RequestRunner:
         # Created here, not in __init__, to keep queued requests cheap for the garbage collector.
         self._state = RequestState(self.request, self._stages.pools, self._subscription)
         self._running: dict[tuple[str, int | None], StageRequest] = {}
-        self._backlogs: set[StagePool] = set()
         self._started = True
         self._apply(self._state.start)
 
     def abort(self) -> None:
         if self._on_end:
-            self.fail(Aborted(f"request {self.request.id!r} was aborted"))
+            self.fail(Aborted(f"request {self.id!r} was aborted"))
 
     def fail(self, error: OmniError) -> None:
         """End the request with `error`, unless it has ended."""
@@ -134,12 +130,15 @@ class RequestRunner:
             event(*args)
         except Exception as error:
             self._on_crash(error)
-        while outermost and pending:
+        if not outermost:
+            return
+        for action in pending:  # the list may grow meanwhile
             try:
-                self._perform(pending.popleft())
+                self._perform(action)
             except Exception as error:
                 self._on_crash(error)
-        self._performing = not outermost
+        pending.clear()
+        self._performing = False
         if self._progressed:
             self._progressed.set()
 
@@ -152,10 +151,10 @@ class RequestRunner:
         match action:
             case actions.Submit():
                 self._submit(action)
-            case actions.Finish():
-                self._finish(action.outcome)
             case actions.Emit():
                 self._emit(action)
+            case actions.Finish():
+                self._finish(action.outcome)
             case actions.Credit(stage, item, cost):
                 self.read_at = time.monotonic()
                 if running := self._running.get((stage, item)):
@@ -182,42 +181,48 @@ class RequestRunner:
                 self._stalls.start(stage, pools[stage].options.stall_timeout)
 
     def _submit(self, action: actions.Submit) -> None:
-        stage, item, pools = action.stage, action.item, self._stages.pools
+        stage, item, message, pools = action.stage, action.item, action.message, self._stages.pools
         if stage not in self._state.nodes:  # an earlier action has led to the stage's end
             return
         before = self.request.config.graph.before[stage]
         arrived = self._arrived if item is None and not before else time.perf_counter()
         running = self._running[stage, item] = StageRequest(
-            owner=self, stage=stage, item=item, message=action.message, arrived=arrived
+            id=message.id, owner=self, stage=stage, item=item, message=message, arrived=arrived
         )
         if self._trace:
             running.span = self._trace.add(stage, running.id, arrived, before)
+            running.message = structs.replace(message, timed=True)
         pools[stage].submit(running)
-        if action.message.inlet:  # a stream is under way, so no backlog holds this request back now
+        if message.inlet:  # a stream is under way, so no backlog holds this request back now
             for other in list(self._state.nodes):
                 pools[other].dispatch()
 
     def _forget(self, stage: str, item: int | None, outcome: str) -> StageRequest | None:
         if running := self._running.pop((stage, item), None):
-            running.end(outcome)
+            if running.timer:
+                running.timer.cancel()
+            if running.span:
+                running.span.end(outcome)
         return running
 
     def _emit(self, action: actions.Emit) -> None:
-        assert self._on_event is not None
+        assert self._subscription is not None
         event = action.event
-        if self._resolves:
+        if self._resolves and not isinstance(event, TextDelta):
             after = self.request.config.graph.after
             if isinstance(event, Chunk | ItemDone | StageDone) and after[event.stage]:
                 event = snapshot(event)  # the caller may change it before a later stage reads it
             event = _resolved(event)
-        self._on_event(event, partial(self._on_read, action.ack) if action.ack else None)
+        on_read = partial(self._on_read, action.ack) if action.ack else self._on_read
+        self._subscription.on_event(event, on_read)
 
-    def _on_read(self, ack: actions.Ack) -> None:
+    def _on_read(self, ack: actions.Ack | None = None) -> None:
         self.read_at = time.monotonic()
-        self._apply(self._state.on_read, ack)
+        if ack:
+            self._apply(self._state.on_read, ack)
 
     def _hold(self, pool: StagePool, size: int) -> None:
-        self._backlogs.add(pool)
+        self._backlogs |= {pool}
         replicas = sum(len(each.replicas) for each in self._stages.pools.values())
         pool.backlog.add(self, size, replicas)
         if size < 0:
@@ -245,7 +250,7 @@ class RequestRunner:
         return None
 
     def _finish(self, outcome: Outcome) -> None:
-        on_end, self._on_end, self._on_event = self._on_end, None, None
+        on_end, self._on_end = self._on_end, None
         if on_end is None:
             return
         if self._crash and isinstance(outcome, Result):  # one of the last actions has failed
@@ -258,23 +263,26 @@ class RequestRunner:
         except StageError as error:
             outcome = error
         try:
-            self._release("done" if isinstance(outcome, Result) else type(outcome).__name__)
+            on_end(outcome)
+        except Exception as error:  # whatever ended this request may be serving others
+            reported(error)
         finally:
-            on_end(self, outcome)
+            self._release(outcome)
 
-    def _release(self, outcome: str) -> None:
-        self.request.inputs = {}
+    def _release(self, outcome: Outcome) -> None:
+        self.request.inputs, self._subscription = {}, None
         if self._deadline:
             self._deadline.cancel()
         if self._stalls:
             self._stalls.close()
             self._stalls = None
         if self._trace:
-            self._trace.span.end(outcome)
+            self._trace.span.end("done" if isinstance(outcome, Result) else type(outcome).__name__)
         if self._progressed:
             self._progressed.set()
-        for pool in self._backlogs if self._started else ():
+        for pool in self._backlogs:
             self._hold(pool, -pool.backlog.holders.get(self, 0))
+        self._stages.admission.remove(self)
 
     # Questions from control calls, which wait for the requests that were made before them.
 

@@ -1,12 +1,12 @@
 """The state machine of one request. It does no I/O and reads no clock."""
 
-from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
 from msgspec import Struct, structs
 
+from ...stages.client import ids
 from ...transport import messages
 from ...transport.errors import InvalidRequest, OmniError
 from ...transport.messages import Done, StageEvent, StageStats
@@ -19,12 +19,13 @@ from .actions import Ack, Action, Credit, Emit, Finish, Hold, Pause, Submit
 from .conditions import ConditionNode
 from .map import MapNode
 from .nodes import CallNode, ConsumerNode, Node, StageView, Values
-from .streams import Stream, Streams, after_all
+from .streams import NO_STREAMS, Stream, Streams, after_all
 
 
 class Subscription(Struct, frozen=True):
     """The events that a caller wants before the result."""
 
+    on_event: Callable[[Any, Ack], None]  # gets each event, and an ack for when it is read
     streamed: Collection[str]  # the stages that report deltas, chunks, progress and previews
     keep_items: bool = False  # a generator's output lists its items, whatever their size
     observing: bool = False  # the caller is an Observer, which also gets StageBegan and StageEnded
@@ -43,7 +44,7 @@ class RequestState:
         stages: Mapping[str, StageView],
         subscription: Subscription | None,
     ) -> None:
-        self.actions: deque[Action] = deque()
+        self.actions: list[Action] = []
         self.nodes: dict[str, Node] = {}
         self.unfinished = {*request.params}  # the stages that wait or have a node
         self.finished = False
@@ -53,7 +54,7 @@ class RequestState:
         self._subscription = subscription
         self._observing = subscription is not None and subscription.observing
         self._values: Values = {REQUEST: request.inputs}  # and the outputs of completed stages
-        self._streams: Streams | None = None  # made with the first stream, as most have none
+        self._streams = NO_STREAMS  # replaced at the first stream, as most requests have none
         self._stats: dict[str, StageStats] = {}
         self._warnings: list[str] = []
         self._skipped: list[str] = []
@@ -80,12 +81,12 @@ class RequestState:
 
     def on_taken(self, stage: str, count: int) -> None:
         """A stream's consumer has taken its first `count` chunks."""
-        if stream := self._stream_into(stage):
+        if stream := self._streams.get(stage):
             stream.on_used(count)
 
     def on_requeued(self, stage: str) -> None:
         """A stream's consumer lost its replica, and waits for another attempt."""
-        if stream := self._stream_into(stage):
+        if stream := self._streams.get(stage):
             stream.on_requeued()
 
     def on_read(self, ack: Ack) -> None:
@@ -110,7 +111,7 @@ class RequestState:
 
         The last stage may not, as its output leaves at once. Nor may any while a stream is under
         way, whose two ends hold batch slots that the backlog's holders may need."""
-        streaming = self._streams and any(stream.live for stream in self._streams.values())
+        streaming = any(stream.live for stream in self._streams.values())
         return len(self.unfinished) > 1 and not streaming
 
     # Starting a stage.
@@ -124,7 +125,7 @@ class RequestState:
         if not unfinished.isdisjoint(graph.awaited[stage]):
             return
         if stage in graph.streamed and graph.streamed[stage].reference.origin in unfinished:
-            stream = self._stream_into(stage)
+            stream = self._streams.get(stage)
             if stream is None or not stream.chunks:
                 return
         if self._skipped and graph.is_cut_off(stage, self._skipped):
@@ -162,7 +163,7 @@ class RequestState:
         view, params = self._stages[stage], self._request.params[stage]
         if view.options.seeded and inputs.get("seed") is None:
             inputs.pop("seed", None)
-        stream = self._stream_into(stage)
+        stream = self._streams.get(stage)
         names = [*inputs, stream.input] if stream else [*inputs]
         if params:
             for name in names:
@@ -178,9 +179,9 @@ class RequestState:
         view.check_accepts(self._request.number, params)
 
     def _node_for(self, stage: str, inputs: Values, items: list[Values] | None) -> Node:
-        params, stream = self._request.params[stage], self._stream_into(stage)
+        params, stream = self._request.params[stage], self._streams.get(stage)
         if stage in self._graph.mapped:
-            streams = stream is not None or self._feeds_stream(stage)
+            streams = stream or self._streams.fed_by(stage)
             return MapNode(
                 self,
                 self._stages[stage],
@@ -198,11 +199,11 @@ class RequestState:
         """Ask for one stage request, and tell the stage which of its results will be read."""
         request, subscription = self._request, self._subscription
         whole = item is None
-        piped = whole and self._feeds_stream(stage)
-        stream = self._stream_into(stage) if whole else None
+        piped = whole and bool(self._streams and self._streams.fed_by(stage))
+        stream = self._streams.get(stage) if whole else None
         keep_items = subscription is None or subscription.keep_items or not whole
         message = messages.Submit(
-            id=0,
+            id=next(ids),
             inputs=inputs,
             params=params,
             stream=piped or (subscription is not None and stage in subscription.streamed),
@@ -216,7 +217,7 @@ class RequestState:
             tenant=request.tenant,
             cache_salt=request.cache_salt,
         )
-        self.act(Submit(stage, item, message))
+        self.actions.append(Submit(stage, item, message))
 
     def _is_awaited(self, stage: str) -> bool:
         """Return whether a later stage reads the finished output, and not just its stream."""
@@ -239,7 +240,7 @@ class RequestState:
 
     def publish_event(self, stage: str, event: StageEvent, ack: Ack | None) -> None:
         """Give an event to the caller and to the stage's consumers."""
-        if self._streams is None or not self._graph.consumers[stage]:
+        if not (self._streams and self._graph.consumers[stage]):
             self.show(stage, event, ack)
             return
         options = self._stages[stage].options
@@ -257,27 +258,17 @@ class RequestState:
         self._warnings += [f"item {item.item}: stage {item.stage!r}: {each}" for each in warnings]
         if self._subscription:
             self.act(Emit(item, on_shown))
-        if self._streams is None:
-            on_used()
-        else:
-            values = self._streams.values_of_output(item.stage, item.output)
-            self._streams.put(values, after_all(len(values), on_used))
+        values = self._streams.values_of_output(item.stage, item.output)
+        self._streams.put(values, after_all(len(values), on_used))
 
     def _open_stream(self, producer: str, consumer: str) -> None:
-        if self._streams is None:
+        if self._streams is NO_STREAMS:
             self._streams = Streams(self._on_chunks, self.fail_stage)
         on_buffer = partial(self._on_buffer, producer)
         self._streams[consumer] = Stream(self._graph.streamed[consumer], on_buffer)
 
-    def _stream_into(self, consumer: str) -> Stream | None:
-        return self._streams.get(consumer) if self._streams else None
-
-    def _feeds_stream(self, producer: str) -> bool:
-        return bool(self._streams and self._streams.fed_by(producer))
-
     def _overflows(self, producer: str) -> bool:
-        streams = self._streams.fed_by(producer).values() if self._streams else ()
-        return any(stream.overflows for stream in streams)
+        return any(stream.overflows for stream in self._streams.fed_by(producer).values())
 
     def _on_chunks(self, consumer: str) -> None:
         if node := self.nodes.get(consumer):
@@ -369,10 +360,11 @@ class RequestState:
     def _finish(self, outcome: Outcome) -> None:
         while self.nodes:
             self._cancel(next(iter(self.nodes)), type(outcome).__name__)
-        self.act(Finish(outcome))
+        self.actions.append(Finish(outcome))
         self.finished = True
         self.unfinished.clear()
+        self._subscription = None
         if self._streams:
             self._streams.clear()
         # An unread event can keep this object alive, and `_streams` refers back to it.
-        self._values, self._streams = {}, None
+        self._values, self._streams = {}, NO_STREAMS

@@ -173,6 +173,9 @@ class Streams(dict[str, Stream]):
                 self.pop(consumer, None)
 
 
+NO_STREAMS = Streams(lambda consumer: None, lambda consumer, error: None)
+
+
 def after_all(readers: int, ack: Ack | None) -> Ack | None:
     """Return an ack that calls `ack` after all `readers` have, so the slowest sets the pace."""
     if ack is None or readers == 1:

@@ -11,7 +11,7 @@ from PIL import Image
 
 from omnistage import Audio, InvalidRequest, Orchestrator, Result, StageDone, StageError
 from omnistage.orchestrator.config.spelling import is_misspelling
-from omnistage.orchestrator.request.runner import RequestRunner
+from omnistage.orchestrator.pool.pool import StagePool
 from omnistage.orchestrator.request.state import RequestState
 from omnistage.stages.types.function import FunctionOptions
 from omnistage.transport.values.copying import snapshot
@@ -133,7 +133,7 @@ async def test_a_misspelt_key_is_refused_and_an_absent_one_is_not():
     [
         (FunctionOptions, "output"),
         (FunctionOptions, "batch_hint"),
-        (RequestRunner, "_submit"),
+        (StagePool, "submit"),
         (RequestState, "complete"),
     ],
 )

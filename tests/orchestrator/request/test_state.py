@@ -53,8 +53,8 @@ def configs(draw):
 
 SUBSCRIPTIONS = [
     None,
-    Subscription([f"s{i}" for i in range(5)]),
-    Subscription(["s0"], observing=True),
+    Subscription(None, [f"s{i}" for i in range(5)]),
+    Subscription(None, ["s0"], observing=True),
 ]
 
 
@@ -113,7 +113,7 @@ class World:
     def perform(self):
         while self.state.actions:
             assert not self.outcomes, "an action came after Finish"
-            match self.state.actions.popleft():
+            match self.state.actions.pop(0):
                 case actions.Submit(stage, item, message):
                     assert (stage, item) not in self.submitted
                     self.submitted[stage, item] = self.running[stage, item] = Running(message)
