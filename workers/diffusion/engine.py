@@ -176,7 +176,7 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
             job.seconds, job.counts = runs[0].ledger.seconds(), dict(runs[0].ledger.counts)
 
     def _failure_to_start(self, job: Job[DiffusionRequest], failure: Exception) -> Exception:
-        """Return the error for a run that failed before any forward. The request may be at fault."""
+        """Return the error for a run that failed before its first forward."""
         settled: dict[str, Any] = self._pipeline.defaults | job.params | job.inputs
         strength, steps = settled.get("strength"), settled.get("num_inference_steps")
         if isinstance(strength, int | float) and steps and 0 <= strength * steps < 1:
