@@ -85,7 +85,7 @@ class Host:
         self._listener = Listener(
             address, key, heartbeat_s, self._on_connect, self._on_peer_message, self._detach
         )
-        self._listener.codec.seals, self._listener.codec.max_bytes = True, 2**63
+        self._listener.codec.keeps_references, self._listener.codec.max_bytes = True, 2**63
         try:
             log.info("stage %r listens at %s", self._name, self._listener.address)
             self._start()
@@ -110,7 +110,8 @@ class Host:
         self._link = launch(
             self._name, self._replica, self._options, usable_cpus(), self, pins=self._pins
         )
-        self._link.codec.seals = self._link.codec.pool.usable  # Values pass through undecoded.
+        # Values pass through undecoded.
+        self._link.codec.keeps_references = self._link.codec.pool.usable
         self._exited.clear()
 
     def _start_again(self) -> None:

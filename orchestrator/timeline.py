@@ -142,9 +142,9 @@ class Timeline:
             yield lane, span
 
     def _slices(self, span: Span, track: tuple[int, int]) -> Iterator[Event]:
-        end, kind = self._end(span), "visit" if span.after else "request"
+        end, kind = self._end(span), "stage" if span.after else "request"
         yield self._slice(span.request, kind, span.began, end, track, outcome=span.outcome)
-        if kind == "visit":
+        if kind == "stage":
             first, last = min(span.first_step or end, end), min(span.last_step, end)
             yield self._slice("queued", "phase", span.began, first, track)
             if span.steps:

@@ -21,7 +21,7 @@ from ..transport.errors import (
     copy_of,
 )
 from ..transport.messages import Dropped, Failed, Fault, Message, Ready, Reply, Report
-from ..transport.values.references import opened
+from ..transport.values.references import dereference
 from .launch.link import LEAVE_S, TERMINATE_S, Link, Watcher, error_of
 from .launch.process import log
 from .launch.ranks import RankGroup
@@ -96,7 +96,7 @@ class StageClient:
         self.send(structs.replace(call, id=id, deadline=time.time() + timeout))
         self._calls[id] = answer, on_change
         with anyio.move_on_after(timeout):
-            return opened(await answer)
+            return dereference(await answer)
         message = f"{self._label} did not answer {call.method!r} within {timeout:g} s"
         raise DeadlineExceeded(message, stage=self._name)
 

@@ -51,7 +51,8 @@ class Codec:
         self.outgoing_buffers: list[memoryview] = []  # Views of the last message's own values.
         self.incoming_buffers: list[bytearray] = []  # Received ahead of the next frame.
         self.max_bytes = MAX_VALUE_BYTES  # The limit on one message that this end sends.
-        self.seals = False  # Decode each block as a ValueReference instead of as its value.
+        # Decode each block as a ValueReference instead of as its value.
+        self.keeps_references = False
         self.encoded_bytes = 0  # The size of all messages so far, shared memory included.
         self.check_audio: Callable[[Audio], None] | None = None  # May refuse an outgoing clip.
         self.pool = Pool()
@@ -198,7 +199,7 @@ class Codec:
             raise ValueError("it names shared memory, which this link does not carry")
         if block.data is None and self._out_of_band:
             block.data = self.incoming_buffers.pop(0)
-        if self.seals:
+        if self.keeps_references:
             reference = ValueReference(code, block)
             if isinstance(block.data, Loan):
                 block.data = self.borrower.hold(block.data, reference)

@@ -147,7 +147,8 @@ class Submit(Tagged, frozen=True):
     inlet: str | None = None  # The name of the input that follows in `InputChunks`.
     tenant: str | None = None  # Whose fair share the request counts against.
     cache_salt: str | None = None  # Only requests with equal salts may share cached prefixes.
-    crowd: int = 0  # How many requests were running when an earlier attempt ran out of memory.
+    # How many requests were running when an earlier attempt ran out of memory.
+    oom_batch_size: int = 0
 
 
 class Share(Tagged, frozen=True):
@@ -262,11 +263,11 @@ class Stepped(Tagged, frozen=True):
 class Dropped(Tagged, frozen=True):
     """The stage has let go of an aborted request, or of a call that had expired.
 
-    With `crowd`, the request ran out of memory while that many were running, and must be submitted
-    again. The stage cannot restart it, because the first attempt may have changed its inputs."""
+    With `oom_batch_size`, the request ran out of memory while that many were running, and must be
+    submitted again. The stage cannot restart it: the first attempt may have changed its inputs."""
 
     id: int
-    crowd: int = 0
+    oom_batch_size: int = 0
 
 
 class Done(Tagged, frozen=True):

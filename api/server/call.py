@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from starlette.requests import Request as HTTPRequest
 
 from ..orchestrator.config.schema import Config
-from ..orchestrator.observe.observer import ObservedRequest
+from ..orchestrator.observe.timings import ObservedRequest
 from ..orchestrator.results import Outcome, Request
 from ..stages.types.text import Usage
 from ..transport.values.references import MIN_REFERENCE_BYTES, as_references

@@ -7,7 +7,8 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
-from ..orchestrator.observe.observer import ObservedRequest, Observer
+from ..orchestrator.observe.observer import Observer
+from ..orchestrator.observe.timings import ObservedRequest
 from ..orchestrator.results import Failure, Outcome, Result
 from .response.answers import total_usage
 from .store import Store

@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 
-from ..orchestrator.observe.observer import ObservedRequest
+from ..orchestrator.observe.timings import ObservedRequest
 from ..orchestrator.results import Outcome
 from ..transport.errors import OmniError
 from .response.answers import total_usage

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import NamedTuple
 
 from msgspec import structs
 
@@ -29,7 +28,3 @@ def subgraph(config: Config, outputs: Collection[str], start: tuple[str, str] | 
     stages = {name: options for name, options in stages.items() if name in needed}
     wanted = [name for name in stages if name in outputs]
     return replace(config, stages=stages, graph=Graph(stages, config.graph.keys), outputs=wanted)
-
-
-class Subgraph(NamedTuple):  # TEMPORARY
-    config: Config

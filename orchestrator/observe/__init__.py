@@ -1,4 +1,5 @@
-"""Measurements of a running pipeline.
+"""Measurements of a running pipeline, for the server and for `omnistage bench`.
 
-`observer.py` gives the server and `omnistage bench` each request's timings and each stage's load.
+Read `observer.py` first. It submits requests that record their `timings.py`, and reports each
+stage's `load.py`.
 """

@@ -9,7 +9,6 @@ from msgspec import structs
 from ...stages.options.common import StageOptions
 from ...stages.options.lora import scales
 from ...stages.queue import FairQueue, TenantShares
-from ...stages.types import STAGE_TYPES
 from ...transport.errors import InvalidRequest, StageAsleep, StageDied, StageError, copy_of, unknown
 from ...transport.messages import (
     Done,
@@ -22,7 +21,7 @@ from ...transport.messages import (
     Stepped,
     Taken,
 )
-from ...transport.values.references import opened
+from ...transport.values.references import dereference
 from ..replicas.desired_state import TAGS, DesiredState
 from ..replicas.replica import Replica
 from ..replicas.replica_set import ReplicaSet
@@ -56,7 +55,7 @@ class StagePool:
     ) -> None:
         self.name = name
         self.options = options
-        self.seals = followed
+        self.keeps_references = followed
         self.desired = DesiredState(options)
         self.replica_set = ReplicaSet(threads, self)
         self.replicas = self.replica_set.replicas
@@ -142,8 +141,8 @@ class StagePool:
             request.replica.abort(request)
         else:
             self._queue_of(request).discard(request.id, request.priority, request.message.tenant)
-        if request.victims:
-            self._excuse_victims(request)  # nobody will learn whether it was the cause
+        if request.died_on:
+            self._excuse_replicas(request)  # nobody will learn whether it was the cause
             self.dispatch()
 
     def fail(self, request: StageRequest, error: Exception) -> None:
@@ -187,7 +186,9 @@ class StagePool:
         spare = self._shares.gets_spare(message.tenant, 2 * batch * len(usable))
         try:
             if len(self.replicas) > 1 and request.batch_hint is None:
-                inputs = opened(message.inputs) if self._plugin_reads_inputs else message.inputs
+                inputs = (
+                    dereference(message.inputs) if self._plugin_reads_inputs else message.inputs
+                )
                 request.batch_hint = self.options.batch_hint(inputs, message.params)
             replica = least_loaded(request, usable, batch, spare=spare, ranked=self._ranked)
         except Exception as error:
@@ -218,7 +219,7 @@ class StagePool:
             why = "and the model has changed since, so the text that was streamed cannot go on"
             self._give_up(request, f": its replica died, {why}")
             return
-        if request.input and request.victims and not request.input.rewind():
+        if request.input and request.died_on and not request.input.rewind():
             why = "of its streamed input, which is more than is kept for another attempt"
             self._give_up(
                 request, f": its replica died after over {MAX_REPLAY_BYTES >> 20} MiB {why}"
@@ -228,7 +229,7 @@ class StagePool:
         try:
             if request.item is not None:
                 self.maps.prepare(request, replica.client)
-            replica.send(request, len(request.victims) >= self._suspect_after)
+            replica.send(request, len(request.died_on) >= self._suspect_after)
         except Exception as error:
             request.owner.on_error(request, reported(error, self.name))
             return
@@ -260,7 +261,9 @@ class StagePool:
             elif isinstance(message, Failed):
                 request.owner.on_error(request, replica.client.error(message.fault))
             elif isinstance(message, Dropped):  # the request ran out of memory, and starts over
-                request.message = structs.replace(request.message, crowd=message.crowd)
+                request.message = structs.replace(
+                    request.message, oom_batch_size=message.oom_batch_size
+                )
                 self._send(request, replica)
             elif isinstance(message, Taken) and request.input:
                 request.input.taken = True
@@ -292,7 +295,7 @@ class StagePool:
     def _output(self, done: Done) -> Any:
         """Build the stage type's output. Raises StageError if the engine's fields do not fit."""
         try:
-            fields = opened(done.output) if self._plugin_reads_output else done.output
+            fields = dereference(done.output) if self._plugin_reads_output else done.output
             return self.options.output(fields)
         except Exception as error:
             message = f"stage {self.name!r}: malformed output: {type(error).__name__}: {error}"
@@ -313,13 +316,13 @@ class StagePool:
             tenant = request.message.tenant
             self._shares.release(tenant)
             request.replica = None
-            request.victims += (replica,)
-            if len(request.victims) <= self.options.retries:
+            request.died_on += (replica,)
+            if len(request.died_on) <= self.options.retries:
                 self._queue_of(request).add(
                     request.id, request, request.priority, tenant, front=True
                 )
         for request in lost:
-            if len(request.victims) > self.options.retries:
+            if len(request.died_on) > self.options.retries:
                 self._blame(request, failure)
             elif request.input:
                 request.input.taken = False
@@ -328,25 +331,24 @@ class StagePool:
         self.dispatch()
 
     def _blame(self, request: StageRequest, failure: Failure) -> None:
-        self._excuse_victims(request)
+        self._excuse_replicas(request)
         message = str(failure.error)
         if self.options.retries:
             message = (
-                f"the request is the likely cause of {len(request.victims)} deaths, "
+                f"the request is the likely cause of {len(request.died_on)} deaths, "
                 f"the last with no other request there: {message}"
             )
         request.owner.on_error(request, copy_of(failure.error, message))
 
-    def _excuse_victims(self, request: StageRequest) -> None:
-        for replica in request.victims:
+    def _excuse_replicas(self, request: StageRequest) -> None:
+        for replica in request.died_on:
             replica.policy.clear()
 
     def _queue_of(self, request: StageRequest) -> FairQueue[StageRequest]:
-        return self._suspects if len(request.victims) >= self._suspect_after else self._queue
+        return self._suspects if len(request.died_on) >= self._suspect_after else self._queue
 
 
 def _plugin_overrides(options: StageOptions, method: str) -> bool:
     """Return whether a plugin's own method is given values, which must then not be references."""
-    kind = type(options)
-    overrides = getattr(kind, method) != getattr(StageOptions, method)
-    return overrides and kind not in STAGE_TYPES.values()
+    overrides = getattr(type(options), method) != getattr(StageOptions, method)
+    return overrides and not options.takes_references

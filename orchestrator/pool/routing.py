@@ -33,4 +33,4 @@ def for_suspect(request: StageRequest, replicas: list[Replica]) -> Replica:
     """Return the replica on which a request that may have caused deaths is to run alone.
 
     If all those deaths were one replica's, that replica may be at fault, so another is tried."""
-    return min(replicas, key=lambda replica: (set(request.victims) == {replica}, replica.load))
+    return min(replicas, key=lambda replica: (set(request.died_on) == {replica}, replica.load))

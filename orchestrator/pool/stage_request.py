@@ -106,7 +106,7 @@ class StageRequest(Struct, eq=False, kw_only=True):
     first_step_reported: bool = False
 
     # What a later attempt needs.
-    victims: tuple[Replica, ...] = ()  # the replicas that died while they held the request
+    died_on: tuple[Replica, ...] = ()  # the replicas that died while they held the request
     mark: Mark | None = None
     tokens: list[int] = []
     credit: int = 0

@@ -33,7 +33,7 @@ _ENDINGS = (Done, Failed, Dropped)
 
 
 class HeldRequest(Protocol):
-    """What a replica needs of a request. It also reads `priority`, and after a death `victims`."""
+    """What a replica needs of a request. It also reads `priority`, and after a death `died_on`."""
 
     id: int
     replica: "Replica | None"  # The replica that holds it now.
@@ -47,7 +47,8 @@ class Owner(Protocol):
     name: str
     options: StageOptions
     desired: DesiredState
-    seals: bool  # Later stages read its outputs, so large values stay undecoded references.
+    # Later stages read its outputs, so large values stay undecoded references.
+    keeps_references: bool
 
     def on_ready(self, replica: "Replica") -> None: ...
 

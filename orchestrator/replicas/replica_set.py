@@ -22,9 +22,7 @@ T = TypeVar("T")
 class ReplicaSet:
     """Owns a stage's replicas and their supervisors. Changes to them run one at a time."""
 
-    def __init__(self, *given: Any) -> None:
-        threads: ThreadShares = given[-2]
-        owner: Owner = given[-1]
+    def __init__(self, threads: ThreadShares, owner: Owner) -> None:
         self._threads = threads
         self._owner = owner
         self.replicas: list[Replica] = []  # In order of index.

@@ -54,7 +54,7 @@ class Supervisor:
         )
         client = replica.client = StageClient(name, replica.label, start, self)
         # A process that cannot lend shared memory cannot pass references on either.
-        client.codec.seals = self._owner.seals and client.codec.pool.usable
+        client.codec.keeps_references = self._owner.keeps_references and client.codec.pool.usable
         self._clients = [*(each for each in self._clients if not each.exited.is_set()), client]
 
     def _relaunch(self, fresh: bool = False) -> None:
@@ -108,7 +108,7 @@ class Supervisor:
         lost, replica.requests = list(replica.requests.values()), {}
         # A request is the likely cause if it ran alone, outlasted its abort or had its last try.
         excused = replica.isolating or replica.load > len(lost)
-        excused |= any(len(request.victims) >= replica.options.retries for request in lost)
+        excused |= any(len(request.died_on) >= replica.options.retries for request in lost)
         served_s = time.monotonic() - self._served_since if self._served_since else 0
         self._sets_pins, replica.last_error = False, error
         self._forget_process(died=True)

@@ -7,7 +7,7 @@ from typing import Any
 from ...stages.options.edges import Condition
 from ...transport.errors import InvalidRequest, OmniError, StageError
 from ...transport.messages import Done
-from ...transport.values.references import opened
+from ...transport.values.references import dereference
 from ..config.graph import Graph
 from ..config.references import ABSENT, REQUEST, follow, is_empty
 from .actions import CallHook
@@ -84,7 +84,7 @@ def _evaluate(
         elif from_request and not isinstance(value, list | tuple):
             value = [value]  # the request gave one prompt where it could give several
         if not isinstance(value, list | tuple):
-            problem = f"{source} is a {type(opened(value)).__name__}, not a list"
+            problem = f"{source} is a {type(dereference(value)).__name__}, not a list"
             raise kind(f"stage {stage!r}: {option}: {problem}", stage=stage)
         columns[name] = value
     if len({len(column) for column in columns.values()}) > 1:
@@ -98,7 +98,7 @@ def _evaluate(
 def _holds(condition: Condition, value: Any) -> bool:
     if hasattr(value, "shape") and (size := math.prod(value.shape)) != 1:
         return condition.equals is None and size > 0
-    value = opened(value)
+    value = dereference(value)
     if condition.equals is None:
         return not is_empty(value) and bool(value)
     return bool((value.strip() if isinstance(value, str) else value) == condition.equals)

@@ -12,7 +12,7 @@ from ...stages.options.lora import AT_START, scales
 from ...transport.errors import Aborted, DeadlineExceeded, OmniError, StageError
 from ...transport.messages import Chunk, Done, StageEvent, TextDelta
 from ...transport.values.copying import snapshot
-from ...transport.values.references import opened
+from ...transport.values.references import dereference
 from ..config.arguments import CheckedRequest
 from ..pool.backpressure import StallTimers, is_blocked_by
 from ..pool.faults import reported
@@ -309,6 +309,6 @@ class RequestRunner:
 def _resolved(value: Any) -> Any:
     """Return `value` with its references to shared memory replaced by the values themselves."""
     try:
-        return opened(value)
+        return dereference(value)
     except Exception as error:  # such as no descriptors or memory left
         raise StageError(f"an output cannot be read: {type(error).__name__}: {error}") from error

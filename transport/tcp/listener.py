@@ -86,7 +86,7 @@ class Listener(MonitoredSocket):
         self._socket.send_multipart([id, greeting()], zmq.NOBLOCK)
         self._drop_disconnected()
         codec = Codec(local=False, out_of_band=True)
-        codec.seals = self.codec.seals
+        codec.keeps_references = self.codec.keeps_references
         peer = Peer(first, codec)
         if peer.version != greeting().decode():
             log.warning("refused a peer that runs %r", peer.version)

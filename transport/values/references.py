@@ -44,7 +44,7 @@ class ValueReference:
         return blocks.join(self.code, self.block, view)
 
 
-def opened(value: Any) -> Any:
+def dereference(value: Any) -> Any:
     """Return `value` with every reference in it resolved. Containers with none are not copied."""
     return _replace(value, ValueReference, ValueReference.resolve) if _alive else value
 

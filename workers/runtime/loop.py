@@ -124,7 +124,7 @@ class Worker:
                 job.need,
                 job.size,
                 job.submit.priority,
-                alone=job.submit.crowd > 0,
+                alone=job.submit.oom_batch_size > 0,
                 adapters=job.adapters,
                 tenant=job.tenant,
             )
@@ -239,7 +239,7 @@ class Worker:
                 self._channel.send(done)
             except (EncodeError, StreamDiverged, MemoryError, NonFiniteOutput) as error:
                 job.error = error
-            if too_many := job.submit.crowd:  # The job fitted alone, so the batch was too large.
+            if too_many := job.submit.oom_batch_size:  # The job fitted alone, but not in a batch.
                 self._shrink(too_many, too_many // 2)
         if job.error is not None:
             self._fail(job, job.error)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from ...orchestrator.observe.observer import StageLoad
+from ...orchestrator.observe.load import StageLoad
 
 OVERLOADED, INVALID, UNREACHABLE = "overloaded", "invalid_request", "unreachable"
 

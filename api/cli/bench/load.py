@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from ...orchestrator.observe.observer import Load
+from ...orchestrator.observe.load import Load
 from ...transport.errors import InvalidRequest, OmniError
 from ..run.input_files import InputFile
 from ..run.rows import Row, derived_seed

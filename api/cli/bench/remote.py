@@ -17,7 +17,7 @@ import httpx2
 import msgspec
 from msgspec import Struct
 
-from ...orchestrator.observe.observer import Load
+from ...orchestrator.observe.load import Load
 from ...transport.errors import InvalidRequest, OmniError, unknown
 from ..run.input_files import InputFile
 from ..run.rows import Row

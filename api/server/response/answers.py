@@ -6,14 +6,15 @@ from typing import Any
 from msgspec.structs import astuple
 
 from ...orchestrator.config.references import ABSENT, follow, part_of
-from ...orchestrator.observe.observer import ObservedRequest, Observer
+from ...orchestrator.observe.observer import Observer
+from ...orchestrator.observe.timings import ObservedRequest
 from ...orchestrator.results import ItemDone, ObservedEvent, Result, StageDone, StageEnded
 from ...stages.options.outputs import MediaOutput
 from ...stages.types.text import Usage
 from ...transport.errors import InvalidRequest, StageError
 from ...transport.messages import Chunk, TextDelta
 from ...transport.values.audio import Audio
-from ...transport.values.references import opened
+from ...transport.values.references import dereference
 from ..request.targets import Target
 
 
@@ -70,7 +71,9 @@ class Answer:
 
     def _values_of(self, output: Any) -> list[Any]:
         if isinstance(output, MediaOutput) and self.source.path == ("audio",):
-            return [Audio(opened(clip), output.sample_rate or 0) for clip in output.audio or ()]
+            return [
+                Audio(dereference(clip), output.sample_rate or 0) for clip in output.audio or ()
+            ]
         return [*flatten(part_of(output, self.source.path, None))]
 
     def text_in(self, event: ObservedEvent) -> str:

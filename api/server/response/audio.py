@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from ...transport.errors import StageError
 from ...transport.values.audio import Audio
 from ...transport.values.media import audio_frame
-from ...transport.values.references import opened
+from ...transport.values.references import dereference
 from .rendering import encode_in_thread
 
 PCM_RATE = 24_000  # Raw samples have no header, and OpenAI's have this rate.
@@ -58,7 +58,7 @@ class AudioEncoder:
         return await encode_in_thread(self._close)
 
     def _encode(self, clip: Any) -> bytes:
-        if not isinstance(clip := opened(clip), Audio):
+        if not isinstance(clip := dereference(clip), Audio):
             raise StageError(f"the route's output is a {type(clip).__name__}, not an Audio")
         if clip.seconds:
             kind = f"{clip.channels} x {clip.sample_rate} Hz"

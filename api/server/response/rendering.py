@@ -15,7 +15,7 @@ from ...stages.options.outputs import MediaOutput, storable
 from ...transport.errors import StageError
 from ...transport.values.audio import Audio
 from ...transport.values.media import as_image, as_seen
-from ...transport.values.references import opened
+from ...transport.values.references import dereference
 
 T = TypeVar("T")
 _SCALARS = (str, int, float, type(None))
@@ -39,7 +39,7 @@ def data_url(kind: str, data: bytes) -> str:
 
 
 def image_file(picture: Any, format: str = "png", quality: int | None = None) -> bytes:
-    image, file = as_image(opened(picture)), io.BytesIO()
+    image, file = as_image(dereference(picture)), io.BytesIO()
     if format == "png":  # Level 1 takes a quarter of the time, for a few percent more bytes.
         image.save(file, "PNG", compress_level=1)
     else:
@@ -53,7 +53,7 @@ async def as_json(value: Any) -> Any:
     """Convert a value to plain data, with {"$image": URL} and the like for what JSON lacks."""
     if _is_light(value):
         return _plain(value)
-    return await encode_in_thread(lambda: _plain(opened(value)))
+    return await encode_in_thread(lambda: _plain(dereference(value)))
 
 
 def _is_light(value: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from ...orchestrator.observe.observer import ObservedRequest
+from ...orchestrator.observe.timings import ObservedRequest
 from ..call import Call
 from ..endpoint import EVENTS, JSON, Router
 from ..errors import check_supported, invalid

@@ -13,7 +13,7 @@ from ...stages.options.schemas import NOTHING
 from ...transport.errors import StageError
 from ...transport.messages import Preview
 from ...transport.values.media import as_image
-from ...transport.values.references import opened
+from ...transport.values.references import dereference
 from ..call import Call
 from ..endpoint import EVENTS, JSON, Router, Stream, named_event
 from ..errors import APIError, check_supported, invalid
@@ -67,7 +67,7 @@ class ImageGeneration(DiffusionBody, kw_only=True):
 
     def encode(self, picture: Any) -> dict[str, Any]:
         """Encode a picture in the requested format. The JSON encoder writes bytes as base64."""
-        image = as_image(opened(picture))
+        image = as_image(dereference(picture))
         file = image_file(image, self.output_format, self.output_compression)
         return {"b64_json": file, "size": f"{image.width}x{image.height}"}
 

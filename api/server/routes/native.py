@@ -7,7 +7,8 @@ from msgspec import Struct, structs
 
 from ...orchestrator.config.arguments import named_inputs
 from ...orchestrator.config.references import REQUEST
-from ...orchestrator.observe.observer import ObservedRequest, Observer
+from ...orchestrator.observe.observer import Observer
+from ...orchestrator.observe.timings import ObservedRequest
 from ...orchestrator.results import ItemDone, Result, StageBegan, StageEnded
 from ...stages.options.schemas import AUDIO, IMAGE, Schema, is_settable
 from ...stages.types.text import Usage

@@ -15,7 +15,7 @@ from ...stages.types.diffusion import DEFAULT_FPS
 from ...transport.errors import StageError
 from ...transport.messages import Progress
 from ...transport.values.media import as_image, mp4
-from ...transport.values.references import opened
+from ...transport.values.references import dereference
 from ..auth import Owner
 from ..call import Call
 from ..endpoint import Router
@@ -116,10 +116,10 @@ class Job:
         if frames is ABSENT or frames is None:
             raise StageError(f"stage {answer.stage!r} made no video")
         if isinstance(output, MediaOutput) and output.video and answer.source.path == ("video",):
-            output = opened(output)
+            output = dereference(output)
             frames, fps, self.content = output.video[0], output.fps or self.fps, output.mp4()
         else:
-            frames, fps = opened(frames), self.fps
+            frames, fps = dereference(frames), self.fps
             self.content = mp4(frames, fps)
         width, height = as_image(frames[0]).size
         self.video.size, self.video.seconds = f"{width}x{height}", f"{len(frames) / fps:g}"

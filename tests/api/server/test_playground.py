@@ -121,10 +121,10 @@ def output(page, stage):
 
 def picture(page, stage):
     url = page.get_by_alt_text(f"Picture from {stage}").get_attribute("src")
-    return opened(url)
+    return dereference(url)
 
 
-def opened(url):
+def dereference(url):
     return Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))
 
 
@@ -149,7 +149,7 @@ def test_the_quick_start_shows_text_previews_picture_and_timing(browser):
         plain = ask(server, "/v1/generate", {"inputs": prompt, "seed": 7})["outputs"]
         expect(output(page, "writer").locator(".text")).to_have_text(plain["writer"]["text"])
         expect(output(page, "caption").locator(".text")).to_have_text(plain["caption"]["value"])
-        wanted = opened(plain["painter"]["images"][0]["$image"])
+        wanted = dereference(plain["painter"]["images"][0]["$image"])
         assert distance(picture(page, "painter"), wanted) <= 1
         assert page.get_by_alt_text("Picture from painter").bounding_box()["width"] == 256
         expect(page.get_by_alt_text("Preview after step")).to_have_count(2)

@@ -106,10 +106,12 @@ async def test_the_timeline_shows_queueing_batches_and_hand_offs_across_stages(t
     assert events(path, name="batch of 2", pid=pids["stage p"])
     for name, result in zip(names, results, strict=True):
         (request,) = events(path, cat="request", name=name)
-        (first,) = events(path, cat="visit", name=name, pid=pids["stage f"])
-        (visit,) = events(path, cat="visit", name=name, pid=pids["stage p"])
-        assert inside(visit, request) and first["ts"] + first["dur"] <= visit["ts"]
-        own = [each for each in events(path, cat="phase", tid=visit["tid"]) if inside(each, visit)]
+        (first,) = events(path, cat="stage", name=name, pid=pids["stage f"])
+        (second,) = events(path, cat="stage", name=name, pid=pids["stage p"])
+        assert inside(second, request) and first["ts"] + first["dur"] <= second["ts"]
+        own = [
+            each for each in events(path, cat="phase", tid=second["tid"]) if inside(each, second)
+        ]
         queued, running, _ = own
         assert [each["name"] for each in own] == ["queued", "running", "hand-off"]
         # The stage's own count leaves out the time that the request lay in its socket.

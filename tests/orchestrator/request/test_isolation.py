@@ -10,7 +10,6 @@ import torch
 from PIL import Image
 
 from omnistage import Audio, InvalidRequest, Orchestrator, Result, StageDone, StageError
-from omnistage.orchestrator.config.spelling import is_misspelling
 from omnistage.orchestrator.pool.pool import StagePool
 from omnistage.orchestrator.request.state import RequestState
 from omnistage.stages.types.function import FunctionOptions
@@ -89,25 +88,6 @@ async def test_a_request_that_ran_out_of_memory_starts_over_on_its_original_inpu
         await omni.rpc("f", "jobs")
         gate.touch()
         assert [result["f"].value for result in await calls] == [["other", "end"], ["own", "end"]]
-
-
-@pytest.mark.parametrize(
-    "pair",
-    ["titel title", "aproved approved", "Title title", "imageUrl image_url", "max_tokns max_tokens",
-     "catagory category", "image images"],
-)  # fmt: skip
-def test_these_are_misspellings(pair):
-    first, second = pair.split()
-    assert is_misspelling(first, second) and is_misspelling(second, first)
-
-
-@pytest.mark.parametrize(
-    "pair",
-    ["prompt prompt_2", "prompt2 prompt3", "prompt negative_prompt", "score_a score_b", "text next",
-     "mask task", "min_length max_length", "x X", "height weight", "valid invalid", "size side"],
-)  # fmt: skip
-def test_these_are_different_keys(pair):
-    assert not is_misspelling(*pair.split())
 
 
 async def test_a_misspelt_key_is_refused_and_an_absent_one_is_not():

@@ -71,7 +71,7 @@ def test_several_prompts_under_one_id_share_steps_and_no_seed(tmp_path):
     assert [output.seeds for output in result["p"]] == [[3, 4], [5, 6]]
     assert result.stats["p"].largest_batch == 2
     assert {(e.item, e.step) for e in events if isinstance(e, Progress)} >= {(0, 3), (1, 3)}
-    assert [e["args"]["outcome"] for e in trace if e.get("cat") == "visit"] == ["done"] * 2
+    assert [e["args"]["outcome"] for e in trace if e.get("cat") == "stage"] == ["done"] * 2
     generator = torch.Generator().manual_seed(6)
     stock = FluxPipeline.from_pretrained(PAINTER)(prompts[1], generator=generator, **sizes)
     assert distance(result["p"][1].images[1], stock.images[0]) <= 1

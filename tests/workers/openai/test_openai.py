@@ -271,7 +271,7 @@ def test_system_and_template_make_the_messages_or_a_raw_prompt(mock):
 
 
 def test_pictures_arrive_as_data_urls_with_their_pixels(omni, mock):
-    def opened(part):
+    def dereference(part):
         kind, encoded = part["image_url"]["url"].split(",")
         assert kind == "data:image/png;base64"
         return Image.open(io.BytesIO(base64.b64decode(encoded)))
@@ -283,7 +283,7 @@ def test_pictures_arrive_as_data_urls_with_their_pixels(omni, mock):
     *pictures, words = mock.calls[0].body["messages"][0]["content"]
     assert words == {"type": "text", "text": "What?"}
     expected = [large.tobytes(), small.convert("RGB").tobytes()]
-    assert [opened(part).tobytes() for part in pictures] == expected
+    assert [dereference(part).tobytes() for part in pictures] == expected
 
     parts = [pictures[1], words, {"type": "image"}]
     omni.generate({"messages": [{"role": "user", "content": parts}], "image": large})

@@ -4,7 +4,7 @@ import pytest
 
 from omnistage.cli.bench.bottleneck import bottleneck
 from omnistage.cli.bench.figures import Failure, Node, Run, Sample, Times, figures
-from omnistage.orchestrator.observe.observer import StageLoad
+from omnistage.orchestrator.observe.load import StageLoad
 
 CHAIN = [Node("a", []), Node("b", ["a"])]
 

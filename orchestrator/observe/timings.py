@@ -1,0 +1,116 @@
+"""A request as an observer sees it: its events, and its time at each stage."""
+
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any, Self
+
+from msgspec import Struct
+
+from ...transport.messages import Chunk, TextDelta
+from ..request.mailbox import Mailbox
+from ..request.runner import RequestRunner
+from ..results import ItemDone, ObservedEvent, Outcome, Result, StageBegan, StageDone, StageEnded
+
+
+class Timing(Struct):
+    """One request's time at one stage. The first three count from when the request was made."""
+
+    began_s: float
+    ended_s: float | None = None
+    first_s: float | None = None  # when its first token, chunk or item came
+    queue_s: float = 0
+    run_s: float = 0
+    largest_batch: int = 0
+    peak_memory_mb: float = 0
+
+
+class ObservedRequest:
+    """One request's timings and events, the last event being its Result.
+
+    Values that pass between stages are still references in these events, for the reader to resolve.
+    Leaving a `with` block aborts the request."""
+
+    runner: RequestRunner
+
+    def __init__(self, on_end: Callable[["ObservedRequest", Outcome], None] | None) -> None:
+        self.stats: dict[str, Timing] = {}
+        self.outputs: dict[str, Any] = {}  # of every stage that is done
+        self.warnings: list[str] = []  # set once the request has ended
+        self.ends: dict[str, StageEnded] = {}
+        self._began = time.perf_counter()
+        self._events: Mailbox[ObservedEvent] = Mailbox()
+        self._keeps_events = True
+        self._on_end = on_end
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self._began
+
+    @property
+    def id(self) -> str:
+        return self.runner.request.id
+
+    @property
+    def seed(self) -> int:
+        return self.runner.request.seed
+
+    def abort(self) -> None:
+        self.runner.abort()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.abort()
+
+    def __aiter__(self) -> Mailbox[ObservedEvent]:
+        return self._events
+
+    async def result(self) -> Result:
+        """Wait for the result, and drop the events before it."""
+        self._keeps_events = False
+        while not isinstance(event := await anext(self._events), Result):
+            pass
+        return event
+
+    async def joined(self) -> AsyncIterator[ObservedEvent]:
+        """Yield the events, with waiting text deltas joined, so that a slow reader can catch up."""
+        events = self._events
+        async for event in events:
+            if isinstance(event, TextDelta):
+                texts, source = [event.text], (event.stage, event.item)
+                while (
+                    isinstance(more := events.peek(), TextDelta)
+                    and (more.stage, more.item) == source
+                ):
+                    texts.append(more.text)
+                    events.take()
+                event = TextDelta("".join(texts), *source) if texts[1:] else event
+            yield event
+
+    def on_event(self, event: ObservedEvent, on_read: Callable[[], None] | None) -> None:
+        match event:
+            case TextDelta() | Chunk() | ItemDone() if self.stats[event.stage].first_s is None:
+                self.stats[event.stage].first_s = self.seconds
+            case StageBegan(stage):
+                self.stats[stage] = Timing(self.seconds)
+            case StageDone(stage, output, stats):
+                self.outputs[stage], timing = output, self.stats[stage]
+                timing.queue_s, timing.run_s = stats.queue_s, stats.run_s
+                timing.largest_batch = stats.largest_batch
+                timing.peak_memory_mb = stats.peak_memory_mb
+            case StageEnded(stage):
+                self.ends[stage] = event
+                if stage in self.stats:
+                    self.stats[stage].ended_s = self.seconds
+        if self._keeps_events:
+            self._events.put(event, on_read)
+        elif on_read:
+            on_read()
+
+    def on_end(self, outcome: Outcome) -> None:
+        if isinstance(outcome, Result):
+            self.warnings = outcome.warnings
+        self._events.finish(outcome)
+        if self._on_end:
+            self._on_end(self, outcome)
