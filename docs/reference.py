@@ -24,7 +24,7 @@ from omnistage.stages.options.parallel import DiffusionParallel, Hsdp, TextParal
 from omnistage.stages.options.serving import Route, Routes, ServeOptions
 from omnistage.stages.options.sites import Resources
 from omnistage.stages.types import STAGE_TYPES
-from omnistage.stages.types.diffusion import DiffusionOptions, Wishes
+from omnistage.stages.types.diffusion import DiffusionOptions, OwnParams
 from omnistage.stages.types.diffusion_acceleration import AttentionOptions, Cache, Selector
 from omnistage.stages.types.diffusion_loading import Component
 from omnistage.stages.types.function import FunctionOptions
@@ -119,7 +119,7 @@ SECTIONS = (
     ),
     Section(
         "### Diffusion parameters",
-        Wishes,
+        OwnParams,
         "A request takes the named arguments of the pipeline's `__call__`, such as "
         "`num_inference_steps`, and these.\nWhere the pipeline has an argument of one of the names "
         "from `fps` on, it gets that value instead.",

@@ -1,6 +1,6 @@
 """The `diffusion` stage type, which runs a diffusers pipeline.
 
-`Wishes` declares the parameters that omnistage adds to the pipeline's own, `DiffusionOutput`
+`OwnParams` declares the parameters that omnistage adds to the pipeline's own, `DiffusionOutput`
 the result, and `DiffusionOptions` the config keys and the checks. diffusion_loading.py and
 diffusion_acceleration.py hold two groups of those keys. The engine is in workers/diffusion/.
 """
@@ -30,7 +30,7 @@ DEFAULT_FPS = 16
 _SIZES = ("height", "width", "num_frames", "max_sequence_length")
 
 
-class Wishes(Struct, frozen=True):
+class OwnParams(Struct, frozen=True):
     """omnistage's own parameters. A pipeline with an argument of the same name gets the value."""
 
     seed: Seed | None = None
@@ -55,7 +55,7 @@ class Wishes(Struct, frozen=True):
     """An [adapter's](control.md#lora) name, or a mapping from names to scales."""
 
 
-class _Common(Wishes, frozen=True):
+class _Common(OwnParams, frozen=True):
     """Adds the arguments that mean the same in every pipeline, so that they are checked early."""
 
     num_inference_steps: Count | None = None

@@ -16,7 +16,7 @@ from omnistage.orchestrator.config.schema import _Document, load_config
 from omnistage.server.routes import admin, chat, completions, images, native, speech, status, videos
 from omnistage.stages.options.common import Size
 from omnistage.stages.types import STAGE_TYPES
-from omnistage.stages.types.diffusion import Wishes
+from omnistage.stages.types.diffusion import OwnParams
 from omnistage.stages.types.text import TextRequest
 
 COMING = (Path(reference.__file__).parent / "from-vllm-omni.md").read_text("utf-8")
@@ -98,7 +98,7 @@ def ours(heading):
 
 def test_the_options_and_parameters_that_it_maps_to_exist():
     assert ours("Options") <= keys_of(*OPTIONS)
-    assert ours("Parameters") <= keys_of(TextRequest, Wishes)
+    assert ours("Parameters") <= keys_of(TextRequest, OwnParams)
 
 
 def test_the_methods_that_it_maps_to_exist():

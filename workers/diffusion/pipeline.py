@@ -18,7 +18,7 @@ from diffusers import DiffusionPipeline
 from diffusers.configuration_utils import FrozenDict
 
 from ...stages.options.schemas import NOTHING, Schema, arguments_of, choices, schema_of
-from ...stages.types.diffusion import Wishes
+from ...stages.types.diffusion import OwnParams
 from ...transport.messages import Signature
 from ..model.copies import private_copies
 from ..model.engine import global_generators
@@ -87,7 +87,7 @@ class Pipeline:
         given = [(n, p) for n, p in named.items() if n not in ours and not n.startswith("callback")]
         self._parameters = dict(given)
         # The parameters that the engine acts on, which do not reach the pipeline.
-        self._own = {"seed", "n"} | Wishes.__struct_fields__ - self._parameters.keys()
+        self._own = {"seed", "n"} | OwnParams.__struct_fields__ - self._parameters.keys()
         if self.makes != "video":
             self._own.discard("fps")
         # A pipeline that has no `width` or `height` takes its size from `image`, which we scale.
@@ -110,7 +110,7 @@ class Pipeline:
     @property
     def schemas(self) -> dict[str, Schema]:
         """The JSON Schema of each argument that a server lets a request give."""
-        ours = {name: each for name, each in arguments_of(Wishes).items() if name in self._own}
+        ours = {name: each for name, each in arguments_of(OwnParams).items() if name in self._own}
         if "preview_every" in ours and (self.makes == "audio" or not self.has_usual_step):
             ours["preview_every"] = NOTHING
         theirs = arguments_of(self.pipe.__call__)
@@ -121,9 +121,9 @@ class Pipeline:
                 theirs[name] = {"enum": ["pil", "np", "pt", "latent"]}
         return theirs | ours | dict.fromkeys(self._sides, schema_of(int | None))
 
-    def own_params(self, given: dict[str, Any]) -> Wishes:
+    def own_params(self, given: dict[str, Any]) -> OwnParams:
         """Return those of a request's values that the engine acts on."""
-        return Wishes(**{name: value for name, value in given.items() if name in self._own})
+        return OwnParams(**{name: value for name, value in given.items() if name in self._own})
 
     def arguments(self, given: dict[str, Any]) -> Any:
         """Return the arguments of the stock `__call__` for a request's inputs and parameters."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from ...stages.types.diffusion import Wishes
+from ...stages.types.diffusion import OwnParams
 from ...transport.messages import Preview, Progress
 from ..model.control.lora import Selection
 from ..runtime.engine import ALONE, Job
@@ -22,7 +22,7 @@ class DiffusionRequest:
     Each of the request's `n` outputs is a run of its own, so that its seed alone recreates it."""
 
     runs: list[Run]
-    params: Wishes
+    params: OwnParams
     lora: Selection
     lora_acquired: bool = False
     # The parked runs that take the request's next step. Empty if that step starts runs instead.

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ....stages.types.diffusion import DEFAULT_FPS, Wishes
+from ....stages.types.diffusion import DEFAULT_FPS, OwnParams
 from ....transport.codec import Codec
 from ....transport.errors import StageError
 from ..arguments import SIDES
@@ -20,7 +20,7 @@ _SAFETY_FLAGS = ("nsfw_content_detected", "nsfw_detected")  # Pipelines use eith
 
 
 def gather(
-    runs: list[Run], wanted: Wishes, given: Mapping[str, Any], warnings: list[str]
+    runs: list[Run], wanted: OwnParams, given: Mapping[str, Any], warnings: list[str]
 ) -> dict[str, Any]:
     """Return the fields of the stage's output, and add to the request's `warnings`.
 

@@ -7,7 +7,7 @@ import torch
 from msgspec import structs
 from PIL import Image
 
-from ....stages.types.diffusion import Wishes
+from ....stages.types.diffusion import OwnParams
 from ....transport.errors import InvalidRequest, StageError
 from ..pipeline import Pipeline
 from ..timings import Timings
@@ -18,7 +18,7 @@ PREVIEW_PIXELS = 256
 _UNTRACED = ("seed", "n", "fps", "lora")
 
 
-def needs_tracing(pipeline: Pipeline, wanted: Wishes) -> bool:
+def needs_tracing(pipeline: Pipeline, wanted: OwnParams) -> bool:
     """Whether a request needs a `TracedRun`. Refuse what this pipeline cannot give."""
     asked = [name for name, on in structs.asdict(wanted).items() if on and name not in _UNTRACED]
     if asked and not pipeline.has_usual_step:
@@ -37,7 +37,7 @@ class TracedRun(RecordedRun):
     """A run that keeps its latest scheduler step, or all of them if a trajectory is wanted."""
 
     def __init__(
-        self, pipeline: Pipeline, arguments: Any, seed: int, timings: Timings, wanted: Wishes
+        self, pipeline: Pipeline, arguments: Any, seed: int, timings: Timings, wanted: OwnParams
     ) -> None:
         super().__init__(pipeline, arguments, seed, timings)
         self._wanted = wanted
