@@ -251,10 +251,10 @@ class StagePool:
             if request is None:
                 if isinstance(message, Stepped):
                     self._on_step(replica, message)
-            elif isinstance(message, Emit):
+            elif type(message) is Emit:
                 self._on_emit(request, message)
                 return
-            elif isinstance(message, Done):
+            elif type(message) is Done:
                 stats = message.stats
                 structs.force_setattr(stats, "queue_s", stats.queue_s + request.queue_s)
                 request.owner.on_done(request, self._output(message), message)

@@ -29,7 +29,6 @@ from .threads import ThreadShares
 # whose last request took under QUICK_S gains more by starting early, while the rest are prepared.
 # So it gets a frame after every EARLY_FRAME requests.
 QUICK_S, EARLY_FRAME = 0.001, 32
-_ENDINGS = (Done, Failed, Dropped)
 
 
 class HeldRequest(Protocol):
@@ -121,12 +120,13 @@ class Replica:
     def on_report(self, message: Report) -> None:
         """Pass a report to the owner, with the request that it is about."""
         self.active_at = time.monotonic()
-        request = None if isinstance(message, Stepped) else self.requests.get(message.id)
-        if isinstance(message, _ENDINGS):
-            if request is not None:
-                del self.requests[message.id]
+        # Here and in the pool, `type(...) is` saves the time that `isinstance` takes to say no.
+        if type(message) is Done or type(message) is Failed or type(message) is Dropped:
+            if request := self.requests.pop(message.id, None):
                 request.replica = None
             self._on_ending(message)
+        else:
+            request = None if isinstance(message, Stepped) else self.requests.get(message.id)
         self.owner.on_message(self, request, message)
 
     def _on_ending(self, message: Done | Failed | Dropped) -> None:

@@ -14,18 +14,24 @@ class Mailbox(Generic[T]):
 
     def __init__(self) -> None:
         self._items: deque[tuple[T, Callable[[], None] | None]] = deque()
-        self._changed = asyncio.Event()
+        self._readers: list[asyncio.Future[None]] = []  # Cheaper for each token than an Event.
         self._closed = False
         self._error: BaseException | None = None
 
     def put(self, item: T, on_take: Callable[[], None] | None = None) -> None:
         """Add an item. `on_take` is called when the reader takes it, which makes room for more."""
         self._items.append((item, on_take))
-        self._changed.set()
+        if self._readers:
+            self._wake_readers()
 
     def close(self, error: BaseException | None = None) -> None:
         self._closed, self._error = True, error
-        self._changed.set()
+        self._wake_readers()
+
+    def _wake_readers(self) -> None:
+        for reader in self._readers:
+            if not reader.done():
+                reader.set_result(None)
 
     def finish(self, last: T | BaseException) -> None:
         """Close the mailbox with a last item, or with an error for the reader to raise."""
@@ -41,8 +47,12 @@ class Mailbox(Generic[T]):
             if self._closed:
                 error, self._error = self._error, None
                 raise error or StopAsyncIteration
-            self._changed.clear()
-            await self._changed.wait()
+            reader: asyncio.Future[None] = asyncio.Future()
+            self._readers.append(reader)
+            try:
+                await reader
+            finally:
+                self._readers.remove(reader)
         return self.take()
 
     def peek(self) -> T | None:

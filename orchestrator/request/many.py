@@ -33,9 +33,6 @@ async def submit_many(
     slots = asyncio.Semaphore(concurrency)  # a slot is freed when the caller takes an outcome
     running: dict[int, RequestRunner | None] = {}
     idle = asyncio.Event()
-    settings = {
-        k: v for k, v in structs.asdict(defaults).items() if k != "inputs" and v is not None
-    }
 
     def on_end(index: int, outcome: Outcome) -> None:
         del running[index]
@@ -59,10 +56,9 @@ async def submit_many(
         try:
             await slots.acquire()
             async for item in _iterate(requests):
-                own = item if isinstance(item, Request) else Request(item)
-                unset = {k: v for k, v in settings.items() if getattr(own, k) is None}
+                own = _with_defaults(item, defaults)
                 await wait_for_room(own.tenant if isinstance(own.tenant, str) else defaults.tenant)
-                start(next(indices), structs.replace(own, **unset))
+                start(next(indices), own)
                 await slots.acquire()
         except Exception as error:  # the caller gets it after the outcomes of earlier requests
             failure = error
@@ -81,6 +77,13 @@ async def submit_many(
         outcomes.close()
         with anyio.CancelScope(shield=True):
             await asyncio.wait([feeder])
+
+
+def _with_defaults(item: Inputs | Request, defaults: Request) -> Request:
+    if not isinstance(item, Request):
+        return structs.replace(defaults, inputs=item)
+    own = {name: value for name, value in structs.asdict(item).items() if value is not None}
+    return structs.replace(defaults, **own | {"inputs": item.inputs})
 
 
 async def _iterate(requests: Requests) -> AsyncIterator[Inputs | Request]:

@@ -54,8 +54,7 @@ class MapNode(Node):
         self._open: dict[int | None, _Item] = {}
         self._submitted = self._published = self._used = 0
         self._unread_bytes = 0  # of the outputs that only the caller's unread events keep alive
-        self._stats = StageStats(0, 0, 0, 0)
-        self._settled_params: Values = {}
+        self._total = Done(0, {}, StageStats(0, 0, 0, 0), {}, [])  # of the published items
         self._advancing = self._ended = False
 
     def start(self) -> None:
@@ -72,7 +71,7 @@ class MapNode(Node):
         more_may_come = self._stream is not None and not self._stream.ended
         if not (self._ended or self._open or self._waiting or more_may_come):
             self.cancel("done")
-            self.parent.complete(self.stage, self._outputs, self._stats, self._settled_params)
+            self.parent.complete(self.stage, self._outputs, self._total)
 
     def _submit_next(self) -> bool:
         index = self._submitted
@@ -113,8 +112,8 @@ class MapNode(Node):
             size = size_of(item.output)
             self._unread_bytes += size
             on_shown = partial(self._on_shown, size)
-        self._stats = _summed(self._stats, item.done.stats)
-        self._settled_params = self._settled_params or item.done.params
+        stats = _summed(self._total.stats, item.done.stats)
+        self._total = Done(0, {}, stats, self._total.params or item.done.params, [])
         done = ItemDone(self.stage, index, item.output)
         self.parent.publish_item(done, item.done.warnings, self._on_used, on_shown)
         return True

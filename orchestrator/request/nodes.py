@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from ...stages.options.common import StageOptions
 from ...transport.errors import OmniError
-from ...transport.messages import Done, Signature, StageEvent, StageStats
+from ...transport.messages import Done, Signature, StageEvent
 from ..results import ItemDone
 from .actions import Ack, Action, Cancel, Feed
 from .streams import Stream
@@ -37,9 +37,7 @@ class Parent(Protocol):
     ) -> None: ...
     def run(self, stage: str, inputs: Values, items: list[Values] | None) -> None: ...
     def skip(self, stage: str) -> None: ...
-    def complete(
-        self, stage: str, output: Any, stats: StageStats, params: Values, /, *warnings: str
-    ) -> None: ...
+    def complete(self, stage: str, output: Any, done: Done) -> None: ...
     def fail_stage(self, stage: str, error: OmniError) -> None: ...
 
 
@@ -86,7 +84,7 @@ class CallNode(Node):
         self.parent.submit(self.stage, None, self.inputs, self.params)
 
     def on_done(self, item: int | None, output: Any, done: Done) -> None:
-        self.parent.complete(self.stage, output, done.stats, done.params, *done.warnings)
+        self.parent.complete(self.stage, output, done)
 
 
 class ConsumerNode(CallNode):

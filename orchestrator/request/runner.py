@@ -25,6 +25,8 @@ from . import actions
 from .admission import Admission
 from .state import RequestState, Subscription
 
+_NO_POOLS: frozenset[StagePool] = frozenset()
+
 
 class Stages(Protocol):
     """The parts of the running pipeline that a request uses."""
@@ -60,7 +62,7 @@ class RequestRunner:
         self._on_end: Callable[[Outcome], None] | None = on_end
         self._arrived = time.perf_counter()
         self._started = self._performing = False
-        self._backlogs: frozenset[StagePool] = frozenset()  # in which it holds bytes
+        self._backlogs: frozenset[StagePool] = _NO_POOLS  # in which it holds bytes
         self._crash: OmniError | None = None
         self._stalls: StallTimers | None = None
         self._progressed: asyncio.Event | None = None
@@ -147,14 +149,18 @@ class RequestRunner:
         self._state.fail(self._crash)
 
     def _perform(self, action: actions.Action) -> None:
-        pools = self._stages.pools
+        # The actions of every request and token come first, as `match` is slow with class patterns.
+        if type(action) is actions.Emit:
+            self._emit(action)
+        elif type(action) is actions.Submit:
+            self._submit(action)
+        elif type(action) is actions.Finish:
+            self._finish(action.outcome)
+        else:
+            self._perform_other(action, self._stages.pools)
+
+    def _perform_other(self, action: actions.Action, pools: dict[str, StagePool]) -> None:
         match action:
-            case actions.Submit():
-                self._submit(action)
-            case actions.Emit():
-                self._emit(action)
-            case actions.Finish():
-                self._finish(action.outcome)
             case actions.Credit(stage, item, cost):
                 self.read_at = time.monotonic()
                 if running := self._running.get((stage, item)):
@@ -256,10 +262,10 @@ class RequestRunner:
         if self._crash and isinstance(outcome, Result):  # one of the last actions has failed
             outcome = self._crash
         try:
-            if self._resolves and isinstance(outcome, OmniError):
-                outcome.outputs = _resolved(outcome.outputs)
-            elif self._resolves:
+            if self._resolves and isinstance(outcome, Result):
                 outcome = _resolved(outcome)
+            elif self._resolves and isinstance(outcome, OmniError):
+                outcome.outputs = _resolved(outcome.outputs)
         except StageError as error:
             outcome = error
         try:

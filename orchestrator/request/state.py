@@ -164,11 +164,11 @@ class RequestState:
         if view.options.seeded and inputs.get("seed") is None:
             inputs.pop("seed", None)
         stream = self._streams.get(stage)
-        names = [*inputs, stream.input] if stream else [*inputs]
+        names: Collection[str] = [*inputs, stream.input] if stream else inputs
         if params:
             for name in names:
                 params.pop(name, None)
-            names += params
+            names = [*names, *params]
         try:
             view.options.check_present(names, view.signature)
             if stage in self._graph.mapped and items is None and not stream:
@@ -240,7 +240,7 @@ class RequestState:
 
     def publish_event(self, stage: str, event: StageEvent, ack: Ack | None) -> None:
         """Give an event to the caller and to the stage's consumers."""
-        if not (self._streams and self._graph.consumers[stage]):
+        if self._streams is NO_STREAMS or not self._graph.consumers[stage]:
             self.show(stage, event, ack)
             return
         options = self._stages[stage].options
@@ -283,19 +283,17 @@ class RequestState:
 
     # Ending a stage.
 
-    def complete(
-        self, stage: str, output: Any, stats: StageStats, params: Values, /, *warnings: str
-    ) -> None:
-        """Take a stage's output, and the parameters that the stage settled on."""
+    def complete(self, stage: str, output: Any, done: Done) -> None:
+        """Take a stage's output. `done` has its statistics, warnings and settled parameters."""
         del self.nodes[stage]
-        self._values[stage], self._stats[stage] = output, stats
-        self._request.params[stage] |= params
-        for warning in warnings:
+        self._values[stage], self._stats[stage] = output, done.stats
+        self._request.params[stage] |= done.params
+        for warning in done.warnings:
             self._warnings.append(f"stage {stage!r}: {warning}")
         if len(self.unfinished) > 1 and (size := size_of(output)) >= MIN_COUNTED_BYTES:
             self.act(Hold(stage, size))
         if self._subscription:
-            self.act(Emit(StageDone(stage, output, stats, self._request.params[stage])))
+            self.act(Emit(StageDone(stage, output, done.stats, self._request.params[stage])))
         self._end_stage(stage, "done")
 
     def skip(self, stage: str) -> None:
