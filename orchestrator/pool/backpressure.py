@@ -1,37 +1,9 @@
 """Finds the requests whose unread streams block other requests."""
 
-import asyncio
 import time
-from collections.abc import Callable
 
 from .pool import StagePool
 from .stage_request import Owner
-
-
-class StallTimers:
-    """One request's timers, one for each stage that has paused for a reader.
-
-    `check` returns the seconds until the stage's next check, or None. It runs through `apply`,
-    the request's boundary for exceptions."""
-
-    def __init__(self, apply: Callable[..., None], check: Callable[[str], float | None]) -> None:
-        self._apply = apply
-        self._check = check
-        self._timers: dict[str, asyncio.TimerHandle] = {}
-
-    def start(self, stage: str, seconds: float) -> None:
-        if stage not in self._timers:
-            loop = asyncio.get_running_loop()
-            self._timers[stage] = loop.call_later(seconds, self._apply, self._on_timer, stage)
-
-    def _on_timer(self, stage: str) -> None:
-        del self._timers[stage]
-        if (seconds := self._check(stage)) is not None:
-            self.start(stage, seconds)
-
-    def close(self) -> None:
-        while self._timers:
-            self._timers.popitem()[1].cancel()
 
 
 def is_blocked_by(pool: StagePool, owner: Owner) -> bool:

@@ -14,7 +14,7 @@ from ...transport.messages import Chunk, Done, StageEvent, TextDelta
 from ...transport.values.copying import snapshot
 from ...transport.values.references import dereference
 from ..config.arguments import CheckedRequest
-from ..pool.backpressure import StallTimers, is_blocked_by
+from ..pool.backpressure import is_blocked_by
 from ..pool.faults import reported
 from ..pool.hooks import hook_request
 from ..pool.pool import StagePool
@@ -55,7 +55,7 @@ class RequestRunner:
         self.number = request.number
         self.priority = request.priority
         self.tenant = request.tenant
-        self.read_at = 0.0
+        self._read_at = 0.0
         self._stages = stages
         self._subscription = subscription
         self._resolves = not (subscription and subscription.observing)
@@ -64,15 +64,15 @@ class RequestRunner:
         self._started = self._performing = False
         self._backlogs: frozenset[StagePool] = _NO_POOLS  # in which it holds bytes
         self._crash: OmniError | None = None
-        self._stalls: StallTimers | None = None
         self._progressed: asyncio.Event | None = None
         self._trace: RequestTrace | None = None
-        self._deadline: asyncio.TimerHandle | None = None
+        # The deadline's timer is under None, and a paused stage's stall timer under its name.
+        self._timers: dict[str | None, asyncio.TimerHandle] = {}
         if stages.timeline and stages.timeline.recording:
             self._trace = RequestTrace(stages.timeline, request.id, self._arrived)
         if (timeout := request.timeout) is not None:
             late = DeadlineExceeded(f"request {request.id!r} did not finish within {timeout:g} s")
-            self._deadline = asyncio.get_running_loop().call_later(timeout, self.fail, late)
+            self._timers[None] = asyncio.get_running_loop().call_later(timeout, self.fail, late)
 
     def start(self) -> None:
         """Start the root stages."""
@@ -107,7 +107,7 @@ class RequestRunner:
         self._apply(self._state.on_error, source.stage, source.item, error)
 
     def on_taken(self, source: StageRequest, count: int) -> None:
-        self.read_at = time.monotonic()
+        self._read_at = time.monotonic()
         self._apply(self._state.on_taken, source.stage, count)
 
     def on_requeued(self, source: StageRequest) -> None:
@@ -162,7 +162,7 @@ class RequestRunner:
     def _perform_other(self, action: actions.Action, pools: dict[str, StagePool]) -> None:
         match action:
             case actions.Credit(stage, item, cost):
-                self.read_at = time.monotonic()
+                self._read_at = time.monotonic()
                 if running := self._running.get((stage, item)):
                     running.grant_credit(cost)
             case actions.Feed(stage, chunks, ended) if (stage, None) in self._running:
@@ -182,9 +182,9 @@ class RequestRunner:
             case actions.Hold(stage, size):
                 self._hold(pools[stage], size)
             case actions.Pause(stage):
-                self._stalls = self._stalls or StallTimers(self._apply, self._check_stall)
-                self.read_at = time.monotonic()
-                self._stalls.start(stage, pools[stage].options.stall_timeout)
+                self._read_at = time.monotonic()
+                if stage not in self._timers:
+                    self._check_stall_in(pools[stage].options.stall_timeout, stage)
 
     def _submit(self, action: actions.Submit) -> None:
         stage, item, message, pools = action.stage, action.item, action.message, self._stages.pools
@@ -223,7 +223,7 @@ class RequestRunner:
         self._subscription.on_event(event, on_read)
 
     def _on_read(self, ack: actions.Ack | None = None) -> None:
-        self.read_at = time.monotonic()
+        self._read_at = time.monotonic()
         if ack:
             self._apply(self._state.on_read, ack)
 
@@ -234,26 +234,30 @@ class RequestRunner:
         if size < 0:
             pool.dispatch()
 
-    def _check_stall(self, stage: str) -> float | None:
+    def _check_stall_in(self, seconds: float, stage: str) -> None:
+        loop = asyncio.get_running_loop()
+        self._timers[stage] = loop.call_later(seconds, self._apply, self._check_stall, stage)
+
+    def _check_stall(self, stage: str) -> None:
         """Fail a stage that nobody has read for its `stall_timeout`, if other requests wait.
 
-        A paused request keeps its batch slots, since it may hold state that cannot be rebuilt.
-        Return the seconds until the next check, or None if the stage is no longer paused."""
+        A paused request keeps its batch slots, since it may hold state that cannot be rebuilt."""
+        del self._timers[stage]
         pools = self._stages.pools
         own = (each for each in self._running.values() if each.stage == stage)
         if not (self._state.is_paused(stage) or any(map(pools[stage].is_paused, own))):
-            return None
+            return
         limit = pools[stage].options.stall_timeout
-        if (left := self.read_at + limit - time.monotonic()) > 0:
-            return left
-        if not (self._stages.admission or any(is_blocked_by(p, self) for p in pools.values())):
-            return limit
-        message = (
-            f"stage {stage!r}: its stream was not read for the stall_timeout of {limit:g} s, "
-            "while other requests waited"
-        )
-        self._state.fail_stage(stage, DeadlineExceeded(message, stage=stage))
-        return None
+        if (left := self._read_at + limit - time.monotonic()) > 0:
+            self._check_stall_in(left, stage)
+        elif self._stages.admission or any(is_blocked_by(p, self) for p in pools.values()):
+            message = (
+                f"stage {stage!r}: its stream was not read for the stall_timeout of {limit:g} s, "
+                "while other requests waited"
+            )
+            self._state.fail_stage(stage, DeadlineExceeded(message, stage=stage))
+        else:
+            self._check_stall_in(limit, stage)
 
     def _finish(self, outcome: Outcome) -> None:
         on_end, self._on_end = self._on_end, None
@@ -277,11 +281,8 @@ class RequestRunner:
 
     def _release(self, outcome: Outcome) -> None:
         self.request.inputs, self._subscription = {}, None
-        if self._deadline:
-            self._deadline.cancel()
-        if self._stalls:
-            self._stalls.close()
-            self._stalls = None
+        while self._timers:
+            self._timers.popitem()[1].cancel()
         if self._trace:
             self._trace.span.end("done" if isinstance(outcome, Result) else type(outcome).__name__)
         if self._progressed:

@@ -22,7 +22,8 @@ def guarded(**options):
 
 async def test_stuck_busy_and_crashing_conditions_stay_out_of_the_callers_process():
     async with guarded() as omni:
-        [replica] = omni._pipeline.hooks["f"].replicas
+        hooks = omni._pipeline.hooks["f"]
+        [replica] = hooks.replicas
         threads = threading.active_count()
         stuck = outcomes(omni, ["stuck"] * 66)
         assert (await omni.generate("fine"))["f"].value == "fine"
@@ -30,7 +31,7 @@ async def test_stuck_busy_and_crashing_conditions_stay_out_of_the_callers_proces
         stuck.cancel()
         await soon(lambda: not replica.load)
         assert (await omni.generate("fine"))["f"].value == "fine"
-        assert replica.health().restarts == 1  # which freed the stuck threads
+        assert hooks.replica_set.health()[0].restarts == 1  # which freed the stuck threads
         [busy] = await outcomes(omni, ["busy"], timeout=0.2)
         assert isinstance(busy, DeadlineExceeded)
         assert (await omni.generate("other", outputs=["plain"]))["plain"].value == "other"

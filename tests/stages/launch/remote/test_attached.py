@@ -202,7 +202,7 @@ def test_large_values_leave_shared_memory_for_the_socket_and_come_back(keyed, mo
 def test_a_stage_that_stays_away_fails_requests_and_is_taken_back_when_it_returns(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("omnistage.orchestrator.replicas.replica.RECONNECT_S", 0.05)
+    monkeypatch.setattr("omnistage.orchestrator.replicas.supervisor.RECONNECT_S", 0.05)
     options = {"connect_timeout": 0.3, "max_restarts": 1, "restart_backoff": 0.01}
     with hosting(tmp_path, {"f": function("echo")}) as host:
         omni = attach(host.address, **options)
