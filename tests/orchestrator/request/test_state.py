@@ -20,7 +20,6 @@ from omnistage.transport.messages import Done, Signature, StageStats
 from tests.support.inline import STEPS, step
 
 VALUE = [1, 2, 3, 4, 5]  # what every stage request returns, and emits item by item if it streams
-WINDOW = 2  # a stage request pauses while this many of its events lack credit
 INPUTS = {"value": VALUE, "yes": True, "no": False}
 
 
@@ -101,6 +100,7 @@ class World:
         self.held = Counter()
 
     def run(self, random, fault_rate):
+        self.window = random.choice([1, 2])  # a stage pauses while this many events lack credit
         self.state.start()
         self.perform()
         while not self.outcomes:
@@ -154,7 +154,7 @@ class World:
             if own.taken < len(own.chunks):
                 yield partial(self.take, key)
             if own.message.stream and own.emitted < len(VALUE):
-                if own.emitted - own.credit < WINDOW:
+                if own.emitted - own.credit < self.window:
                     yield partial(self.emit, key)
             elif own.taken == len(own.chunks) and (own.input_ended or not own.message.inlet):
                 yield partial(self.finish, key)
@@ -205,7 +205,7 @@ def plays(config, seed, fault_rates=(0,)):
         yield world
 
 
-@settings(max_examples=120)
+@settings(max_examples=200)
 @given(configs(), st.integers())
 def test_every_request_ends_exactly_once_with_nothing_left_running(config, seed):
     for world in plays(config, seed, fault_rates=(0, 0.03, 0.1, 0.4)):
