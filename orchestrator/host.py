@@ -83,7 +83,12 @@ class Host:
         """Serve until `stop`. Raise if the stage cannot load, or keeps dying."""
         heartbeat_s = self._options.heartbeat_timeout
         self._listener = Listener(
-            address, key, heartbeat_s, self._on_connect, self._on_peer_message, self._detach
+            address,
+            key,
+            heartbeat_s,
+            on_greeted=self._on_connect,
+            on_message=self._on_peer_message,
+            on_lost=self._detach,
         )
         self._listener.codec.keeps_references, self._listener.codec.max_bytes = True, 2**63
         try:
@@ -107,10 +112,9 @@ class Host:
     # The process.
 
     def _start(self) -> None:
-        self._link = launch(
-            self._name, self._replica, self._options, usable_cpus(), self, pins=self._pins
-        )
-        # Values pass through undecoded.
+        load = Load(self._name, self._replica, self._options, usable_cpus(), pins=self._pins)
+        self._link = launch(load, self.on_message, self.on_death)
+        self._link.exited.add_done_callback(self.on_exit)
         self._link.codec.keeps_references = self._link.codec.pool.usable
         self._exited.clear()
 
@@ -166,7 +170,7 @@ class Host:
             log.warning("restarting in %g s: %s", delay, f"{error}\n{error.traceback}".rstrip())
             self._reset(delay)
 
-    def on_exit(self) -> None:
+    def on_exit(self, _: object) -> None:
         self._exited.set()
         if not self._ended.done():
             self._timer = self._loop.call_later(self._delay, self._start_again)

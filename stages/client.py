@@ -20,22 +20,24 @@ from ..transport.errors import (
     StageDied,
     copy_of,
 )
-from ..transport.messages import Dropped, Failed, Fault, Message, Ready, Reply, Report
+from ..transport.messages import Dropped, Failed, Fault, Load, Message, Ready, Reply, Report
 from ..transport.values.references import dereference
-from .launch.link import LEAVE_S, TERMINATE_S, Link, Watcher, error_of
+from .launch.link import LEAVE_S, TERMINATE_S, error_of
 from .launch.process import log
-from .launch.ranks import RankGroup
+from .launch.start import launch
 
 KILL_S = 5.0  # From SIGKILL to giving up. A process that waits on a driver cannot be ended.
 GONE_S = LEAVE_S + TERMINATE_S + KILL_S  # From Shutdown to giving up.
 MAX_CALLS = 10_000  # Unanswered calls at one replica.
+_ANSWERS = frozenset({Reply, Failed, Dropped})  # The last two can also end a request.
 
 ids = itertools.count()  # Requests and calls share one sequence, because `Failed` answers both.
-OnChange = Callable[[bool], None]  # Hears that a call changed the stage, and whether it raised.
+# Called if a call has changed the stage's state. The argument says whether the call also raised.
+OnChange = Callable[[bool], None]
 
 
 class Listener(Protocol):
-    """Hears what a client's process reports."""
+    """Receives what a client's process reports. The replica's supervisor implements this."""
 
     on_report: Callable[[Report], None]
 
@@ -46,27 +48,21 @@ class Listener(Protocol):
 
 
 class StageClient:
-    """Talks to one process of a replica, wherever that runs. A restart makes a new client.
+    """Starts one process of a replica, wherever that runs, and talks to it.
 
-    Reports about requests go to the listener, and answers to calls go to whoever awaits `call`."""
+    A request goes out through `send`, and the reports about it go to the listener. A call is
+    awaited with `call`. When the process dies, the replica's supervisor makes a new client."""
 
-    def __init__(
-        self,
-        name: str,
-        label: str,
-        launch: Callable[[Watcher], Link | RankGroup],
-        listener: Listener,
-    ) -> None:
-        self._name = name
-        self._label = label
+    def __init__(self, load: Load, listener: Listener) -> None:
+        self._name = load.stage
+        self._label = f"stage {load.stage!r} (replica {load.replica})"
         self._listener = listener
         # A call stays here after its caller has given up: its answer may still report a change.
         self._calls: dict[int, tuple[asyncio.Future[Any], OnChange | None]] = {}
         self._running = False
-        self.exited = asyncio.Event()
-        self.link = launch(self)
+        self.link = launch(load, self._on_message, self._on_death)
         self.codec = self.link.codec
-        self.flush = self.link.flush
+        self.flush = self.link.flush  # Writes the queued messages now.
         self.kill = self.link.kill  # Counts as a death, unless the client was closed.
 
     def send(self, message: Message) -> None:
@@ -76,15 +72,16 @@ class StageClient:
         except EncodeError as error:
             raise InvalidRequest(f"stage {self._name!r}: {error}", stage=self._name) from None
 
-    def on_message(self, message: Message) -> None:
-        match message:
-            case Reply(id) | Failed(id) | Dropped(id) if id in self._calls:
-                self._on_answer(message)
-            case Ready():
-                self._running = True
-                self._listener.on_ready(message)
-            case _ if isinstance(message, Report):
-                self._listener.on_report(message)
+    def _on_message(self, message: Any) -> None:
+        """Route a message from the process. Most are reports about requests."""
+        kind = type(message)  # `match` would cost 3% of a no-op request, as it is slow to miss.
+        if kind is Ready:
+            self._running = True
+            self._listener.on_ready(message)
+        elif kind in _ANSWERS and message.id in self._calls:
+            self._on_answer(message)
+        else:
+            self._listener.on_report(message)
 
     async def call(self, call: Call, timeout: float, on_change: OnChange | None = None) -> Any:
         """Send a call, and return its answer or raise its error."""
@@ -122,7 +119,7 @@ class StageClient:
         self.link.close()
         self._fail_calls(Aborted("the orchestrator was closed", stage=self._name))
 
-    def on_death(self, error: OmniError) -> None:
+    def _on_death(self, error: OmniError) -> None:
         self._fail_calls(error)
         self._listener.on_death(error)
 
@@ -132,12 +129,8 @@ class StageClient:
             if not answer.done():
                 answer.set_exception(copy_of(error))
 
-    def on_exit(self) -> None:
-        self.exited.set()
-
     async def wait_for_exit(self) -> None:
         """Wait until the process is gone, after `close` or a death."""
-        with anyio.move_on_after(GONE_S):
-            await self.exited.wait()
-            return
-        log.error("%s, process %d, has outlived SIGKILL", self._label, self.link.pids[0])
+        await asyncio.wait([self.link.exited], timeout=GONE_S)
+        if not self.link.exited.done():
+            log.error("%s, process %d, has outlived SIGKILL", self._label, self.link.pids[0])

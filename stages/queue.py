@@ -1,4 +1,6 @@
-"""The fair queue that admission, each stage pool and each replica's scheduler use."""
+"""The queue in which requests wait: for admission, for a replica, and for a batch slot.
+
+A tenant is a client of the server. Without a server, every request has the tenant None."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -6,7 +8,7 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 Tenant = str | None
-PATIENCE = 16  # pops after which the oldest item goes first, whatever its priority
+PATIENCE = 16  # After this many pops, the oldest item goes first, whatever its priority.
 
 
 def spare_slots(limit: int) -> int:
@@ -38,7 +40,7 @@ class TenantShares:
         The tenant must stay within an equal share of `limit`. It must also hold fewer slots than
         are still spare, so that a second large tenant leaves some for a third."""
         if (held := self.held.get(tenant, 0)) == self.total:
-            return False  # no other tenant holds a slot
+            return False  # No other tenant holds a slot.
         spare = spare_slots(limit) if spare is None else spare
         tenants = len(self.held) + (held == 0)
         within_share = (held + 1) * tenants <= limit
@@ -55,8 +57,8 @@ class FairQueue(Generic[T]):
     def __init__(self, shares: TenantShares | None = None) -> None:
         self._held = (shares or TenantShares()).held
         self._by_priority: dict[int, OrderedDict[Tenant, OrderedDict[int, T]]] = {}
-        self._passed = 0
-        self.size = 0  # the same as `len`, but cheaper to read on a request's path
+        self._passed = 0  # The pops in a row that have kept a lower priority waiting.
+        self.size = 0  # The same as `len`, but cheaper to read on a request's path.
 
     def __len__(self) -> int:
         return self.size
@@ -70,6 +72,7 @@ class FairQueue(Generic[T]):
     def add(
         self, id: int, item: T, priority: int, tenant: Tenant = None, *, front: bool = False
     ) -> None:
+        """Queue an item behind its tenant's others, or with `front`, first in its priority."""
         if (tenants := self._by_priority.get(priority)) is None:
             tenants = self._by_priority[priority] = OrderedDict()
         if (queue := tenants.get(tenant)) is None:
@@ -81,6 +84,7 @@ class FairQueue(Generic[T]):
             tenants.move_to_end(tenant, last=False)
 
     def discard(self, id: int, priority: int, tenant: Tenant = None) -> None:
+        """Remove an item if it is queued. `priority` and `tenant` must be those given to `add`."""
         tenants = self._by_priority.get(priority)
         if tenants and (queue := tenants.get(tenant)) and id in queue:
             del queue[id]
@@ -89,6 +93,7 @@ class FairQueue(Generic[T]):
                 self._drop(priority, tenant)
 
     def first(self) -> T:
+        """Return the item that `pop` would remove."""
         priority, tenant = self._next_source()
         return next(iter(self._by_priority[priority][tenant].values()))
 
@@ -99,17 +104,19 @@ class FairQueue(Generic[T]):
         _, item = tenants[tenant].popitem(False)
         self.size -= 1
         if tenants[tenant]:
-            tenants.move_to_end(tenant)  # tenants that hold equally many take turns
+            tenants.move_to_end(tenant)  # Tenants that hold equally many slots take turns.
         else:
             self._drop(priority, tenant)
         return item
 
     def _drop(self, priority: int, tenant: Tenant) -> None:
+        """Delete a tenant's empty queue, and its priority if that has no other tenant."""
         del self._by_priority[priority][tenant]
         if not self._by_priority[priority]:
             del self._by_priority[priority]
 
     def _next_source(self) -> tuple[int, Tenant]:
+        """Return the priority and the tenant whose turn it is."""
         levels = self._by_priority
         priority = max(levels) if self._passed < PATIENCE else min(levels, key=self._first_id)
         for tenant in (tenants := levels[priority]):
@@ -119,4 +126,5 @@ class FairQueue(Generic[T]):
         return priority, min(tenants, key=self._held.__getitem__)
 
     def _first_id(self, priority: int) -> int:
+        """Return the id of a priority's first item, as a measure of its age."""
         return next(iter(next(iter(self._by_priority[priority].values()))))

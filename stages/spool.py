@@ -9,7 +9,8 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 from ..transport.errors import StageError
@@ -20,40 +21,31 @@ _PREFIX = "omnistage-spool-"
 class Spool:
     """A temporary folder that is created on first use, and removed by `close` or at exit."""
 
-    def __init__(self) -> None:
-        self._root: Path | None = None
-
-    @property
+    @cached_property
     def root(self) -> Path:
-        return self._root or self._create()
-
-    @contextmanager
-    def folder(self) -> Iterator[Path]:
-        """Yield a new subfolder, which stays unless the block raises."""
-        made = None
-        try:
-            made = Path(tempfile.mkdtemp(dir=self.root))
-            yield made
-        except BaseException as error:
-            if made is not None:
-                shutil.rmtree(made, ignore_errors=True)
-            if isinstance(error, OSError):
-                message = f"no copy could be kept in {tempfile.gettempdir()}: {error}"
-                raise StageError(message) from None
-            raise
-
-    def _create(self) -> Path:
-        """Create the folder. Its lock shows that the owner lives, so the lock precedes the name."""
+        """The folder. Its lock shows that its owner lives, so it is locked before it is named."""
         _remove_orphans()
         unnamed = Path(tempfile.mkdtemp(prefix="omnistage-"))
         lock = os.open(unnamed, os.O_RDONLY)
         fcntl.flock(lock, fcntl.LOCK_EX)
         root = unnamed.rename(unnamed.with_name(unnamed.name.replace("omnistage-", _PREFIX)))
-        self._root, self._remove = root, weakref.finalize(self, _remove, root, lock, os.getpid())
+        self._remove = weakref.finalize(self, _remove, root, lock, os.getpid())
         return root
 
+    @contextmanager
+    def folder(self) -> Iterator[Path]:
+        """Yield a new subfolder, which stays unless the block raises."""
+        try:
+            with ExitStack() as undo:
+                made = Path(tempfile.mkdtemp(dir=self.root))
+                undo.callback(shutil.rmtree, made, ignore_errors=True)
+                yield made
+                undo.pop_all()
+        except OSError as error:
+            raise StageError(f"no copy could be kept in {tempfile.gettempdir()}: {error}") from None
+
     def close(self) -> None:
-        if self._root is not None:
+        if "root" in vars(self):
             self._remove()
 
 

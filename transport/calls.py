@@ -30,7 +30,7 @@ class Rpc(_Header, frozen=True):
 class Control(_Header, frozen=True, kw_only=True):
     """A call that the orchestrator makes, at a moment that it has made safe.
 
-    The stage looks up its handler under `method`, and passes it the subclass's fields in order."""
+    The stage passes it to the handler that `Engine.controls` has for its type."""
 
     method: ClassVar[str]  # The class's name in snake case, such as "add_lora".
     spool: Path | None = None  # The orchestrator's spool, if the stage has to use its own copy.
@@ -101,7 +101,7 @@ class StartProfile(Control, frozen=True):
 
     profiler: str
     folder: Path | None
-    settings: dict[str, bool]
+    settings: dict[str, Any]
 
 
 class StopProfile(Control, frozen=True):

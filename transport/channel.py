@@ -40,6 +40,11 @@ class Channel(MonitoredSocket):
             frame, self._outbox = self.codec.frame(self._outbox), []
             self._write(frame)
 
+    def send_now(self, message: Message) -> None:
+        """Queue a message and flush."""
+        self.send(message)
+        self.flush()
+
     def _write(self, data: bytearray) -> None:
         try:  # noqa: SIM105
             self._socket.send(data, _NOBLOCK)
@@ -88,7 +93,8 @@ class LoopChannel:
         """Queue a message, which leaves with all others of this turn of the loop."""
         if not self._closed:
             self._channel.send(message)
-            self._schedule()
+            if not self._scheduled:  # Tested here too, to save a call for each message.
+                self._schedule()
 
     def flush(self) -> None:
         """Write the queued messages now.

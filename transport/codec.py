@@ -21,7 +21,6 @@ from .values.copying import IMMUTABLE, MAX_VALUE_BYTES, copier, parts_of
 from .values.references import ValueReference
 from .values.shared_memory import MIN_BYTES, Borrower, Loan, Pool, private_view
 
-MAX_BYTES = MAX_VALUE_BYTES
 MAX_DEPTH = 256
 PATH = 3  # An extension code. The codes 0, 1, 2 and 4 are those of `blocks`.
 SHARED = 5  # An extension code, for a reference to a value of an earlier Share.

@@ -115,19 +115,28 @@ class Fault(Struct, frozen=True):
 
 
 class Load(Tagged, frozen=True):
-    """Build the engine from these options. This is the answer to `Hello`."""
+    """Describes one worker, and tells it to build its engine. This is the answer to `Hello`."""
 
-    options: Any
-    import_path: list[str]
+    stage: str
+    replica: int
+    options: Any  # The stage's options. They arrive as plain data, which `kind` converts back.
     threads: int
-    log_level: int
-    stage: str = ""
-    replica: int = 0
+    pins: dict[str, str] = {}  # The commits and fingerprints that the stage first loaded.
+    # These are for an attached stage.
+    owner: str = ""  # A token by which the stage recognises a peer that reconnects.
+    restarting: bool = False  # An earlier worker of this replica had become ready.
+    fresh: bool = False  # The stage must start a new process.
+    # `launch` fills these in.
     kind: str = ""  # The class of the options, as file.py:Name or package.module:Name.
     rank: int = 0
-    owner: str = ""  # A token by which an attached stage recognises a peer that reconnects.
-    fresh: bool = False  # An attached stage must start a new process.
-    pins: dict[str, str] = {}  # The commits and fingerprints that the stage first loaded.
+    rank_count: int = 1
+    import_path: list[str] = []
+    log_level: int = 0
+
+    @property
+    def label(self) -> str:
+        """The name in logs and process titles: "painter:0", or "painter:0.1" for a rank."""
+        return f"{self.stage}:{self.replica}" + (f".{self.rank}" if self.rank_count > 1 else "")
 
 
 class Submit(Tagged, frozen=True):
@@ -306,10 +315,12 @@ class Died(Tagged, frozen=True):
 
 
 class Rendezvous(Tagged, frozen=True):
-    """The address at which rank 0 waits for the other ranks."""
+    """Rank 0 reports the address at which it waits for the other ranks.
 
-    host: str
-    port: int
+    Each of the others asks with an empty Rendezvous, and gets rank 0's as the answer."""
+
+    host: str = ""
+    port: int = 0
 
 
 class Release(Tagged, frozen=True):

@@ -23,7 +23,7 @@ from ..transport.channel import Channel
 from ..transport.messages import Died
 from ..transport.tcp.channel import TcpChannel
 from .checkpoints.downloads import reporting_downloads
-from .runtime.engine import fault_of
+from .runtime.faults import fault_of
 from .serve import handshake, load_worker
 
 
@@ -59,8 +59,7 @@ def main() -> None:
             print(exit.code, file=sys.stderr)
         os._exit(exit.code & 255 if isinstance(exit.code, int) else int(exit.code is not None))
     except BaseException as error:
-        channel.send(Died(fault_of(error)))
-        channel.flush()
+        channel.send_now(Died(fault_of(error)))
         while True:  # Exiting now could outrun the sentinel, so the parent ends this process.
             signal.pause()
 

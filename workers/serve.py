@@ -12,9 +12,9 @@ import msgspec
 from ..stages.callables import find
 from ..stages.options.common import located_code
 from ..transport.channel import Channel, readable
-from ..transport.messages import Died, Hello, Load, Message
+from ..transport.messages import Died, Hello, Load
 from .checkpoints import pins
-from .runtime.engine import fault_of
+from .runtime.faults import fault_of
 from .runtime.loop import Worker
 
 # When two inline stages import transformers at once, one may find it half initialised.
@@ -25,17 +25,11 @@ def handshake(channel: Channel, *lifelines: int) -> Load | None:
     """Send `Hello` and wait for `Load`. Return None if the parent has gone or sends anything else.
 
     A lifeline is a file descriptor that becomes readable when the parent has gone."""
-    channel.send(Hello(os.getpid(), time.time(), time.perf_counter()))
-    message = _next_message(channel, *lifelines)
-    return message if isinstance(message, Load) else None
-
-
-def _next_message(channel: Channel, *lifelines: int) -> Message | None:
-    channel.flush()
+    channel.send_now(Hello(os.getpid(), time.time(), time.perf_counter()))
     while (messages := channel.receive()) is None:
         if readable(channel.fd, *lifelines) != [channel.fd]:
             return None
-    return messages[0] if len(messages) == 1 else None
+    return messages[0] if len(messages) == 1 and isinstance(messages[0], Load) else None
 
 
 def load_worker(
@@ -43,6 +37,7 @@ def load_worker(
 ) -> Worker:
     """Import the stage type's engine inside `importing`, build it, and return its worker."""
     options = msgspec.convert(load.options, find("type", load.kind))
+    load = msgspec.structs.replace(load, options=options)
     channel.codec.max_bytes = int(options.max_payload)
     folder = Path(inspect.getfile(type(options))).parent
     source = located_code("engine", options.engine, folder)
@@ -53,8 +48,8 @@ def load_worker(
     if options.rank_count > 1:
         from .ranks.lockstep import load_rank  # Imports torch.
 
-        return load_rank(channel, load, options, engine_class, lambda: _next_message(channel))
-    return Worker(channel, engine_class(options, load.threads), options, load)
+        return load_rank(channel, load, engine_class)
+    return Worker(channel, engine_class(options, load.threads), load)
 
 
 def serve_inline(channel: Channel) -> None:
@@ -63,7 +58,6 @@ def serve_inline(channel: Channel) -> None:
         if load := handshake(channel):
             load_worker(channel, load).serve()
     except BaseException as error:
-        channel.send(Died(fault_of(error)))
-        channel.flush()
+        channel.send_now(Died(fault_of(error)))
     finally:
         channel.close()

@@ -9,14 +9,14 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
 
 from ...stages.options.common import Count, StageOptions, check_names
 from ...stages.options.convert import convert
 from ...stages.options.serving import Route, ServeOptions
-from ...stages.options.sites import Site
+from ...stages.options.sites import LauncherName, Site
 from ...stages.types import STAGE_TYPES, stage_type
 from ...stages.types.text import TextRequest
 from ...transport.errors import ConfigError, InvalidRequest, a_stage, unknown
@@ -46,7 +46,7 @@ class _Document(Struct):
     """Seconds that requests get to finish on closing."""
     serve: ServeOptions | None = None
     """The HTTP server's routes, limits and permissions."""
-    launcher: Literal["process", "ray"] | None = None
+    launcher: LauncherName | None = None
     """`ray` has [Ray](deployment.md#ray) place every stage that is not inline or attached.
     Default: `process`."""
 

@@ -5,16 +5,13 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
-from functools import partial
 
 import anyio
 
 from ...stages.client import StageClient
-from ...stages.launch.attached import Claim
-from ...stages.launch.start import launch
 from ...stages.pins import conflicts, hub_pins
 from ...transport.errors import OmniError, StageDied, copy_of
-from ...transport.messages import Ready, Report
+from ...transport.messages import Load, Ready, Report
 from ..results import Failure, Rank, ReplicaHealth
 from .calls import ReplicaCalls
 from .replica import Replica
@@ -47,15 +44,20 @@ class Supervisor:
     def _launch(self, fresh: bool = False) -> None:
         replica, name = self.replica, self._owner.name
         threads = replica.thread_count = replica.options.threads or replica.threads.while_loading
-        claim = Claim(self._token, replica.ready is not None, fresh)
-        pins = hub_pins(self._desired.pins) if self._sets_pins else self._desired.pins
-        start = partial(
-            launch, name, replica.index, replica.options, threads, claim=claim, pins=pins
+        load = Load(
+            stage=name,
+            replica=replica.index,
+            options=replica.options,
+            threads=threads,
+            pins=hub_pins(self._desired.pins) if self._sets_pins else self._desired.pins,
+            owner=self._token,
+            restarting=replica.ready is not None,
+            fresh=fresh,
         )
-        client = replica.client = StageClient(name, replica.label, start, self)
+        client = replica.client = StageClient(load, self)
         # A process that cannot lend shared memory cannot pass references on either.
         client.codec.keeps_references = self._owner.keeps_references and client.codec.pool.usable
-        self._clients = [*(each for each in self._clients if not each.exited.is_set()), client]
+        self._clients = [*(each for each in self._clients if not each.link.exited.done()), client]
 
     def _relaunch(self, fresh: bool = False) -> None:
         try:

@@ -1,20 +1,13 @@
 """Connects to a replica that `omnistage stage` runs, in place of starting a worker."""
 
 import asyncio
-from typing import NamedTuple, Self
+from typing import Self
 
 from ...transport.errors import ConfigError, StageDied
+from ...transport.messages import Load
 from ...transport.tcp.channel import TcpChannel
 from ..options.sites import KEY_VARIABLE, key_for
-from .launcher import Launcher, ReplicaSpec
-
-
-class Claim(NamedTuple):
-    """What a replica tells an attached stage, and remembers of it, when it connects."""
-
-    owner: str = ""  # The same for all of the replica's connections.
-    again: bool = False  # The replica has been attached before.
-    fresh: bool = False  # The stage is to start a new process.
+from .launcher import Launcher
 
 
 class AttachedLauncher(Launcher):
@@ -22,26 +15,25 @@ class AttachedLauncher(Launcher):
 
     `kill` only hangs up. The stage then drops its requests, and waits for the next connection."""
 
-    def __init__(self, replica: ReplicaSpec) -> None:
-        self._replica, self._site = replica, replica.options.run_site
-        self._address = self._site.addresses[replica.number]
+    @classmethod
+    def for_replica(cls, load: Load) -> list[Self]:
+        return [cls(load)]  # One connection serves all ranks, which the other machine runs.
+
+    def __init__(self, load: Load) -> None:
+        super().__init__(load)
+        self._site = self.options.run_site
+        self._address = self._site.addresses[load.replica]
         self._key = key_for(self._address, self._site.key_file)
 
-    @classmethod
-    def for_replica(cls, replica: ReplicaSpec) -> list[Self]:
-        return [cls(replica)]  # One connection serves all ranks, which the other machine runs.
-
-    def open_channel(self, heartbeat_s: float) -> TcpChannel:
+    def start(self) -> TcpChannel:
+        loop, heartbeat_s = asyncio.get_running_loop(), self.options.heartbeat_timeout
         self._channel = TcpChannel(self._address, self._key, bind=False, heartbeat_s=heartbeat_s)
         # On a restart, keep trying: a stage that is ending hangs up, and so does its proxy.
-        self._channel.fails_on_hang_up = not self._replica.restarting
-        return self._channel
-
-    def start(self, address: str) -> None:
-        loop = asyncio.get_running_loop()
+        self._channel.fails_on_hang_up = not self.load.restarting
         self.exited = loop.create_future()
         timer = loop.call_later(self._site.patience_s, self._on_connect_timeout)
         self.exited.add_done_callback(lambda _: timer.cancel())
+        return self._channel
 
     def _on_connect_timeout(self) -> None:
         if not self._channel.peer:
@@ -50,7 +42,7 @@ class AttachedLauncher(Launcher):
 
     def on_lost(self) -> None:
         if self._channel.peer:
-            limit = self._replica.options.heartbeat_timeout
+            limit = self.options.heartbeat_timeout
             why = f"that was closed, or silent for its heartbeat_timeout of {limit:g} s"
             self.report_exit(StageDied(f"lost its link to {self._address}: {why}"))
         else:

@@ -1,51 +1,46 @@
 """The interface between a `Link` and whatever runs its worker."""
 
 import asyncio
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
 from signal import SIGKILL
-from typing import NamedTuple, Protocol
+from typing import Self
+
+from msgspec import structs
 
 from ...transport.channel import Channel
 from ...transport.errors import OmniError
+from ...transport.messages import Load
 from ..options.common import StageOptions
 
 # A return code, or an error whose message continues the sentence "stage 'x' (replica 0) ...".
 ExitStatus = int | OmniError
 
 
-class ReplicaSpec(NamedTuple):
-    """The replica that is to be launched."""
-
-    options: StageOptions
-    number: int
-    labels: list[str]  # One for each rank, such as "painter:0.1", for logs and process titles.
-    restarting: bool  # An earlier worker of this replica had become ready.
-
-
-class Launcher(Protocol):
+class Launcher(ABC):
     """Runs one worker, from its start to its exit. A restart gets a new launcher.
 
-    A subclass implements `for_replica`, `open_channel` and `start`. The defaults of the other
-    methods suit a worker that cannot be sent signals."""
+    `load` describes the worker, and is also the first message that the worker gets. A subclass
+    must implement only `start`. The other defaults suit a worker that cannot be sent signals."""
 
     exited: asyncio.Future[ExitStatus]  # Set by `start`. Done once the worker is gone.
-    pid: int = 0  # Set by `start`, if it is known before the worker's Hello.
-    threads: int | None = None  # The worker's CPU threads, if the launcher decides them.
+    pid = 0  # Set by `start`, if it is known before the worker's Hello.
 
-    @classmethod
+    def __init__(self, load: Load) -> None:
+        self.load = load
+        self.options: StageOptions = load.options
+
+    @classmethod  # noqa: B027
     async def prepare(cls, stages: list[StageOptions]) -> None:
         """Do any slow setup, once, before a pipeline launches these stages."""
-        return None
 
     @classmethod
-    def for_replica(cls, replica: ReplicaSpec) -> Sequence["Launcher"]:
+    def for_replica(cls, load: Load) -> list[Self]:
         """Return a launcher for each of the replica's ranks, or raise ConfigError."""
+        return [cls(structs.replace(load, rank=rank)) for rank in range(load.rank_count)]
 
-    def open_channel(self, heartbeat_s: float) -> Channel:
-        """Return the orchestrator's end of the channel to the worker."""
-
-    def start(self, address: str) -> None:
-        """Start the worker without blocking. `address` is that of the opened channel."""
+    @abstractmethod
+    def start(self) -> Channel:
+        """Start the worker without blocking, and return our end of the channel to it."""
 
     def kill(self, signal: int = SIGKILL) -> None:
         """Send SIGTERM or SIGKILL. This may be called repeatedly, and after the worker's exit."""
@@ -56,9 +51,8 @@ class Launcher(Protocol):
         if not self.exited.done():
             self.exited.set_result(status)
 
-    def on_lost(self) -> None:
+    def on_lost(self) -> None:  # noqa: B027
         """React to the end of the channel's connection. A process need not: its exit says why."""
-        return None
 
     def is_stopped(self) -> bool:
         """Return whether the worker is suspended, as by SIGSTOP."""

@@ -1,23 +1,21 @@
 """The orchestrator's end of one worker: passes its messages on, and notices its death.
 
-The worker sends Hello, gets Load, and sends Ready when it has loaded. From then on, a request goes
-through `Link.send` and its answers through `Link._on_message`. The rest of this file turns every
-way in which a worker can fail into one call of `Watcher.on_death`.
+The worker sends Hello, gets Load, and sends Ready when it has loaded. From then on, `Link.send` is
+the channel's own method, and the answers come through `Link._on_message`. The rest of this file
+turns every way in which a worker can fail into one call of `on_death`.
 """
 
 import asyncio
 import sys
 from collections.abc import Callable
 from signal import SIGALRM, SIGTERM, Signals
-from typing import Protocol
 
 from ...transport import errors
 from ...transport.channel import LoopChannel
 from ...transport.codec import DecodeError, EncodeError
 from ...transport.errors import ConfigError, DeadlineExceeded, OmniError, StageDied
-from ...transport.messages import Died, Downloading, Fault, Hello, Load, Message, Ready, Shutdown
+from ...transport.messages import Died, Downloading, Fault, Hello, Message, Ready, Shutdown
 from ...transport.tcp.channel import VersionMismatch
-from ..options.common import StageOptions
 from .launcher import ExitStatus, Launcher
 
 LEAVE_S = 3.0  # From Shutdown to SIGTERM.
@@ -25,18 +23,10 @@ TERMINATE_S = 2.0  # From SIGTERM to SIGKILL.
 _EXIT_S = 1.0  # How long a lost connection waits for the exit that would explain it.
 _LIFECYCLE_MESSAGES = frozenset({Hello, Downloading, Ready, Died})
 
-
-class Watcher(Protocol):
-    """What a link reports to."""
-
-    def on_message(self, message: Message) -> None:
-        """Handle any message from the worker, except Hello, Downloading and Died."""
-
-    def on_death(self, error: OmniError) -> None:
-        """Handle the worker's failure. Called at most once, and never after the link is closed."""
-
-    def on_exit(self) -> None:
-        """Note that the worker is gone, after its death or after the link was closed."""
+# Gets every message from the worker, except Hello, Downloading and Died.
+OnMessage = Callable[[Message], None]
+# Gets the worker's failure. Called at most once, and never after the link was closed.
+OnDeath = Callable[[OmniError], None]
 
 
 def error_of(fault: Fault, stage: str, context: str = "") -> OmniError:
@@ -48,44 +38,30 @@ def error_of(fault: Fault, stage: str, context: str = "") -> OmniError:
 
 
 class Link:
-    """Starts one worker through its launcher, talks to it, and supervises it until it exits."""
+    """Starts one worker through its launcher, talks to it, and supervises it until it exits.
 
-    def __init__(self, load: Load, launcher: Launcher, watcher: Watcher) -> None:
-        options: StageOptions = load.options
-        self._load, self._options, self._launcher, self._watcher = load, options, launcher, watcher
+    A worker reads Load first, so send it nothing until a message has come from it."""
+
+    def __init__(self, launcher: Launcher, on_message: OnMessage, on_death: OnDeath) -> None:
+        self._launcher, self._load = launcher, launcher.load
+        options = self._options = launcher.options
+        self._deliver, self._on_death = on_message, on_death
         self._is_rank = options.rank_count > 1 and not options.run_site.address
         self._loop = asyncio.get_running_loop()
-        self._pending: list[Message] | None = []  # Sent before Hello. These must follow Load.
         self._loaded = self._ended = False
         self._decode_error = ""
         self.serving = False  # The worker has loaded, and there is no sign of its death.
 
-        channel = launcher.open_channel(options.heartbeat_timeout)
+        channel = launcher.start()
         self._local, self.codec = channel.local, channel.codec
         self.codec.max_bytes = int(options.max_payload)
         self._channel = LoopChannel(channel, self._on_message, self._on_broken, self._on_lost)
-        try:
-            launcher.start(channel.address)
-        except BaseException:
-            self._channel.close()
-            raise
-        launcher.exited.add_done_callback(self._on_exit)
+        self.send, self.flush = self._channel.send, self._channel.flush
         self.pids = [launcher.pid]
+        self.exited = launcher.exited  # Done once the worker is gone, after a death or `close`.
+        self.exited.add_done_callback(self._on_exit)
         self._timer = self._loop.call_later(options.init_timeout, self._on_init_timeout)
         self._hello_timer = self._loop.call_later(options.heartbeat_timeout, self._on_no_hello)
-
-    # The request path.
-
-    def send(self, message: Message) -> None:
-        """Queue a message, which leaves at the end of the event loop's turn."""
-        if self._pending is None:
-            self._channel.send(message)
-        else:
-            self._pending.append(message)
-
-    def flush(self) -> None:
-        """Write the queued messages now."""
-        self._channel.flush()
 
     def _on_message(self, message: Message) -> None:
         if self._ended:
@@ -93,7 +69,7 @@ class Link:
         if type(message) in _LIFECYCLE_MESSAGES:
             self._on_lifecycle(message)
         else:
-            self._watcher.on_message(message)
+            self._deliver(message)
 
     # Starting and stopping.
 
@@ -110,7 +86,7 @@ class Link:
                     self._loaded = self.serving = True
                     self._timer.cancel()
                 self.pids = [pid for pid, _ in message.ranks]
-                self._watcher.on_message(message)
+                self._deliver(message)
             case Died(fault) if not self._loaded:
                 rank = f" (rank {self._load.rank})" if self._is_rank else ""
                 self._die(error_of(fault, self._load.stage, f"{rank} failed to load"))
@@ -123,14 +99,10 @@ class Link:
     def _on_hello(self, hello: Hello) -> None:
         self._hello_timer.cancel()
         self.pids = [hello.pid]
-        pending, self._pending = self._pending or [], None
         try:
             self.send(self._load)
         except EncodeError as error:
             self._die(error_of(Fault("ConfigError", str(error)), self._load.stage))
-        self.flush()  # A worker expects Load in a frame of its own.
-        for message in pending:
-            self.send(message)
 
     def close(self) -> None:
         """Ask the worker to exit. Terminate it if it does not, and then kill it."""
@@ -213,7 +185,6 @@ class Link:
             self.kill(_describe_exit(status) + self._decode_error)
         self._timer.cancel()
         self._channel.close()
-        self._watcher.on_exit()
 
     def _fail(self, kind: type[OmniError], problem: str, traceback: str = "") -> None:
         """Die with an error whose message is the worker's name, followed by `problem`."""
@@ -223,17 +194,17 @@ class Link:
         self._die(kind(message, stage=load.stage, traceback=traceback))
 
     def _die(self, error: OmniError) -> None:
-        """Kill the worker and tell the watcher, once. Every failure ends here."""
+        """Kill the worker and report its death, once. Every failure ends here."""
         if not self._ended:
             self._end()
             self._launcher.kill()
-            self._watcher.on_death(error)
+            self._on_death(error)
 
     def _end(self) -> None:
         self._ended, self.serving = True, False
         self._timer.cancel()
         self._hello_timer.cancel()
-        self._channel.send(Shutdown())
+        self.send(Shutdown())
 
 
 def _describe_exit(code: int) -> str:

@@ -10,17 +10,16 @@ import sys
 import tempfile
 import threading
 from collections import deque
-from collections.abc import Mapping
 from contextlib import suppress
 from signal import SIGKILL
-from typing import Self
 
 import psutil
 
 from ...transport.channel import Channel
+from ...transport.messages import Load
 from ..daemon_call import DaemonCall
 from .environment import environment
-from .launcher import Launcher, ReplicaSpec
+from .launcher import Launcher
 
 log = logging.getLogger("omnistage.stage")
 
@@ -42,33 +41,38 @@ os.register_at_fork(after_in_child=_close_lifelines)
 class ProcessLauncher(Launcher):
     """The default launcher, which runs `python -m omnistage.workers` on this machine.
 
-    A launcher for other machines can run one of these there, and `start` it on a TCP address."""
+    A launcher for other machines can make one of these there, with an `env` of its own, and have
+    it `spawn` a process that connects to a TCP address."""
 
-    def __init__(self, label: str, env: Mapping[str, str]) -> None:
-        self._label, self._env = label, env
+    def __init__(self, load: Load, env: dict[str, str] | None = None) -> None:
+        super().__init__(load)
+        self._env = env or environment(self.options, load.rank)
         self._last_lines: deque[str] = deque(maxlen=20)
         self._socket_folder: str | None = None
         self._reaped = False  # From then on, the pid may be another process's.
 
-    @classmethod
-    def for_replica(cls, replica: ReplicaSpec) -> list[Self]:
-        ranks = enumerate(replica.labels)
-        return [cls(label, environment(replica.options, rank)) for rank, label in ranks]
-
-    def open_channel(self, heartbeat_s: float) -> Channel:
+    def start(self) -> Channel:
         # A socket's path holds about 100 bytes, which a long TMPDIR would use up.
         short = len(os.fsencode(tempfile.gettempdir())) < 64
         self._socket_folder = tempfile.mkdtemp(prefix="omnistage-", dir=None if short else "/tmp")
-        return Channel(f"ipc://{self._socket_folder}/socket", bind=True, heartbeat_s=heartbeat_s)
+        address = f"ipc://{self._socket_folder}/socket"
+        channel = Channel(address, bind=True, heartbeat_s=self.options.heartbeat_timeout)
+        try:
+            self.spawn(address)
+        except BaseException:
+            channel.close()
+            raise
+        return channel
 
-    def start(self, address: str) -> None:
+    def spawn(self, address: str) -> None:
+        """Start the process, which connects to `address`."""
         watched, self._lifeline = os.pipe()
         _lifelines.add(self._lifeline)
         try:
             # -P keeps files in the working folder from shadowing the libraries.
             python = [sys.executable, "-P", "-u", "-m", "omnistage.workers"]
             self._process = subprocess.Popen(
-                [*python, self._label, address, str(watched)],
+                [*python, self.load.label, address, str(watched)],
                 env={**os.environ, **self._env},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -102,7 +106,7 @@ class ProcessLauncher(Launcher):
                     self._last_lines.append(line)
                     record = _LOG_RECORD.match(line)
                     level = getattr(logging, record[1]) if record else logging.INFO
-                    log.log(level, "[%s] %s", self._label, line)
+                    log.log(level, "[%s] %s", self.load.label, line)
 
     def _clean_up(self) -> None:
         _lifelines.discard(self._lifeline)

@@ -3,19 +3,19 @@
 Every message goes to rank 0, which broadcasts it. Each rank answers calls on its own link, and the
 death of any rank is the death of the replica."""
 
+import asyncio
 from collections.abc import Sequence
 from functools import partial
-from types import SimpleNamespace
 from typing import NamedTuple
 
 from msgspec import structs
 
 from ...transport.calls import Call, Control
 from ...transport.errors import OmniError
-from ...transport.messages import Dropped, Failed, Load, Message, Ready, Rendezvous, Reply, Threads
+from ...transport.messages import Dropped, Failed, Message, Ready, Rendezvous, Reply, Threads
 from ..pins import conflicts
 from .launcher import Launcher
-from .link import Link, Watcher
+from .link import Link, OnDeath, OnMessage
 
 
 class _OpenCall(NamedTuple):
@@ -30,24 +30,22 @@ class _OpenCall(NamedTuple):
 class RankGroup:
     """Has the interface of a `Link`, and gathers the ranks' `Ready` messages and answers."""
 
-    def __init__(self, load: Load, launchers: Sequence[Launcher], watcher: Watcher) -> None:
-        self._watcher = watcher
+    def __init__(
+        self, launchers: Sequence[Launcher], on_message: OnMessage, on_death: OnDeath
+    ) -> None:
+        self._deliver, self._report_death = on_message, on_death
         self._links: list[Link] = []
+        self._rendezvous: dict[int, Rendezvous] = {}
         self._readies: dict[int, Ready] = {}
         self._calls: dict[int, _OpenCall] = {}
-        self._over = False
-        self._running = len(launchers)
         try:
             for rank, launcher in enumerate(launchers):
-                on_message = partial(self._on_message, rank)
-                own = SimpleNamespace(
-                    on_message=on_message, on_death=self._on_death, on_exit=self._on_exit
-                )
-                self._links.append(Link(structs.replace(load, rank=rank), launcher, own))
+                self._links.append(Link(launcher, partial(self._on_message, rank), self._on_death))
         except BaseException:
             self.close()
             raise
-        self.codec = self._links[0].codec
+        self.codec, self.flush = self._links[0].codec, self._links[0].flush
+        self.exited = asyncio.gather(*(link.exited for link in self._links), return_exceptions=True)
 
     @property
     def serving(self) -> bool:
@@ -67,11 +65,7 @@ class RankGroup:
                 message.method, all_or_none, message.answer_from, {}
             )
 
-    def flush(self) -> None:
-        self._links[0].flush()
-
     def close(self) -> None:
-        self._over = True
         for link in self._links:
             link.close()
 
@@ -91,12 +85,14 @@ class RankGroup:
                     self._links[rank].kill(f"loaded other weights than another rank: {found}")
                 elif len(self._readies) == len(self._links):
                     ranks = [ready.ranks[0] for _, ready in sorted(self._readies.items())]
-                    self._watcher.on_message(structs.replace(self._readies[0], ranks=ranks))
+                    self._deliver(structs.replace(self._readies[0], ranks=ranks))
             case Rendezvous():
-                for link in self._links[1:]:
-                    link.send(message)
+                self._rendezvous[rank] = message
+                if len(self._rendezvous) == len(self._links):
+                    for link in self._links[1:]:
+                        link.send(self._rendezvous[0])
             case _:
-                self._watcher.on_message(message)
+                self._deliver(message)
 
     def _answer(self, id: int, call: _OpenCall) -> None:
         """Combine the ranks' answers to a call into the replica's."""
@@ -111,23 +107,16 @@ class RankGroup:
                 return
             if replies:
                 fault = structs.replace(fault, message=f"rank {rank}: {fault.message}")
-            self._watcher.on_message(Failed(id, fault, changed))
+            self._deliver(Failed(id, fault, changed))
         elif not replies:
-            self._watcher.on_message(answers[0])
-        elif call.answer_from is None:
-            values = [value for reply in replies for value in reply]
-            self._watcher.on_message(Reply(id, values, changed))
+            self._deliver(answers[0])
+        elif call.answer_from is None:  # Each rank has answered with a list of one value.
+            self._deliver(Reply(id, [value for reply in replies for value in reply], changed))
         else:
-            self._watcher.on_message(Reply(id, replies[call.answer_from], changed))
+            self._deliver(Reply(id, replies[call.answer_from], changed))
 
     def _on_death(self, error: OmniError) -> None:
         """Kill the other ranks, which may be waiting for the dead one in a collective."""
-        if not self._over:
-            self.close()
-            self.kill("was ended")
-            self._watcher.on_death(error)
-
-    def _on_exit(self) -> None:
-        self._running -= 1
-        if not self._running:
-            self._watcher.on_exit()
+        self.close()  # First, so that the other links do not report deaths of their own.
+        self.kill("was ended")
+        self._report_death(error)

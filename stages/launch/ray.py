@@ -18,15 +18,17 @@ from typing import Any, Self
 
 import anyio
 import ray
+from msgspec import structs
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ...transport.errors import ConfigError, OmniError, StageDied
+from ...transport.messages import Load
 from ...transport.tcp.addresses import Endpoint
 from ...transport.tcp.channel import TcpChannel
 from ..options.common import ModelOptions, StageOptions
 from ..options.sites import KEY_VARIABLE, Resources
 from .environment import NODE, VISIBLE, environment
-from .launcher import ExitStatus, Launcher, ReplicaSpec
+from .launcher import ExitStatus, Launcher
 from .process import ProcessLauncher, log
 
 _KILL_S = 1.0  # How long an actor gets to report a kill. One on a lost node never does.
@@ -37,12 +39,12 @@ _on_thread = partial(anyio.to_thread.run_sync, abandon_on_cancel=True)
 class RayLauncher(Launcher):
     """The launcher for `launcher: ray`."""
 
-    def __init__(self, replica: ReplicaSpec, rank: int, group: "_PlacementGroup") -> None:
-        options = replica.options
-        self._label, self._rank, self._group = replica.labels[rank], rank, group
-        self.threads = options.threads or max(1, math.floor(group.bundle.get("CPU", 1)))
-        self._env = environment(options) | ({} if "GPU" in group.bundle else {VISIBLE: ""})
-        self._env["OMP_NUM_THREADS"] = str(options.env.get("OMP_NUM_THREADS", self.threads))
+    def __init__(self, load: Load, group: "_PlacementGroup") -> None:
+        threads = load.options.threads or max(1, math.floor(group.bundle.get("CPU", 1)))
+        super().__init__(structs.replace(load, threads=threads))
+        self._group = group
+        self._env = environment(self.options) | ({} if "GPU" in group.bundle else {VISIBLE: ""})
+        self._env["OMP_NUM_THREADS"] = str(self.options.env.get("OMP_NUM_THREADS", threads))
         self._env[KEY_VARIABLE] = secrets.token_hex(32)
         self._actor: Any = None
         self._output = ""
@@ -75,17 +77,15 @@ class RayLauncher(Launcher):
         _cluster.update(resources)
 
     @classmethod
-    def for_replica(cls, replica: ReplicaSpec) -> list[Self]:
-        size, timeout_s = len(replica.labels), replica.options.run_site.patience_s
-        group = _PlacementGroup(_bundle(replica), size, timeout_s)
-        return [cls(replica, rank, group) for rank in range(size)]
+    def for_replica(cls, load: Load) -> list[Self]:
+        group = _PlacementGroup(_bundle(load), load.rank_count, load.options.run_site.patience_s)
+        return [cls(structs.replace(load, rank=rank), group) for rank in range(load.rank_count)]
 
-    def open_channel(self, heartbeat_s: float) -> TcpChannel:
-        address = str(Endpoint(ray.util.get_node_ip_address(), 0))
-        return TcpChannel(address, self._env[KEY_VARIABLE], bind=True, heartbeat_s=heartbeat_s)
-
-    def start(self, address: str) -> None:
-        self.exited = asyncio.create_task(self._run(address))
+    def start(self) -> TcpChannel:
+        address, key = str(Endpoint(ray.util.get_node_ip_address(), 0)), self._env[KEY_VARIABLE]
+        channel = TcpChannel(address, key, bind=True, heartbeat_s=self.options.heartbeat_timeout)
+        self.exited = asyncio.create_task(self._run(channel.address))
+        return channel
 
     async def _run(self, address: str) -> ExitStatus:
         status: ExitStatus = 0
@@ -94,10 +94,10 @@ class RayLauncher(Launcher):
                 group = await self._group.acquire()
                 self._actor, running = await _on_thread(self._start_actor, group, address)
                 status, self._output = await running
+        except OmniError as error:
+            status = error
         except Exception as error:
-            status = (
-                error if isinstance(error, OmniError) else StageDied(f"was lost to Ray: {error}")
-            )
+            status = StageDied(f"was lost to Ray: {error}")
         await self._group.release()
         return status
 
@@ -108,9 +108,10 @@ class RayLauncher(Launcher):
             num_gpus=bundle.pop("GPU", 0),
             memory=bundle.pop("memory", None),
             resources=bundle,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, self._rank),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, self.load.rank),
         ).remote()
-        return actor, actor.run.remote(self._label, address, self._env, log.getEffectiveLevel())
+        # The options stay here, as the actor may be unable to import their class.
+        return actor, actor.run.remote(structs.replace(self.load, options=None), address, self._env)
 
     def kill(self, signal: int = SIGKILL) -> None:
         if self._actor is not None and not self.exited.done() and ray.is_initialized():
@@ -123,9 +124,9 @@ class RayLauncher(Launcher):
         return self._output
 
 
-def _bundle(replica: ReplicaSpec) -> dict[str, float]:
+def _bundle(load: Load) -> dict[str, float]:
     """Return the resources that Ray is to reserve for each rank."""
-    options = replica.options
+    options: StageOptions = load.options
     wanted, uses_gpu = options.run_site.resources or Resources(), False
     if isinstance(options, ModelOptions):
         uses_gpu = options.device == "cuda" or (options.device is None and "GPU" in _cluster)
@@ -133,7 +134,7 @@ def _bundle(replica: ReplicaSpec) -> dict[str, float]:
             log.warning(
                 "[%s] runs on the CPU, as Ray had no GPU at the start. Set `device: cuda` to wait "
                 "for one, with a `connect_timeout` in which the cluster can scale up",
-                replica.labels[0],
+                load.label,
             )
     amounts = wanted.custom | {
         "CPU": (options.threads or 1) if wanted.cpus is None else wanted.cpus,
@@ -142,7 +143,7 @@ def _bundle(replica: ReplicaSpec) -> dict[str, float]:
     }
     if not any(amounts.values()):
         raise ConfigError("resources: Ray cannot place a stage that reserves nothing; set `cpus`")
-    if len(replica.labels) > 1 and 0 < amounts["GPU"] < 1:
+    if load.rank_count > 1 and 0 < amounts["GPU"] < 1:
         raise ConfigError("resources.gpus: ranks cannot share a GPU; give each a whole number")
     return {name: amount for name, amount in amounts.items() if amount}
 
@@ -186,12 +187,12 @@ class _PlacementGroup:
 class _ProcessActor:
     """Runs one stage process on the node that Ray picked."""
 
-    async def run(self, label: str, address: str, env: dict[str, str], level: int) -> Any:
+    async def run(self, load: Load, address: str, env: dict[str, str]) -> Any:
         """Return the process's return code and last output, once it has exited."""
         log.addHandler(logging.StreamHandler())  # Ray shows this where the orchestrator runs.
-        log.setLevel(level)
-        self._process = ProcessLauncher(label, env | {NODE: ray.util.get_node_ip_address()})
-        self._process.start(address)
+        log.setLevel(load.log_level)
+        self._process = ProcessLauncher(load, env | {NODE: ray.util.get_node_ip_address()})
+        self._process.spawn(address)
         return await self._process.exited, self._process.last_output()
 
     async def kill_process(self, signal: int) -> None:

@@ -2,25 +2,28 @@
 
 import pkgutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection
+
+from msgspec import structs
 
 from ...transport.errors import ConfigError
 from ...transport.messages import Load
 from ..callables import name_of
 from ..options.common import StageOptions
-from . import LAUNCHERS
-from .attached import Claim
-from .launcher import Launcher, ReplicaSpec
-from .link import Link, Watcher
+from ..options.sites import LAUNCHERS
+from .attached import AttachedLauncher
+from .inline import InlineLauncher
+from .launcher import Launcher
+from .link import Link, OnDeath, OnMessage
 from .process import log
 from .ranks import RankGroup
 
 
 def launcher_for(options: StageOptions) -> type[Launcher]:
-    """Return the class in `LAUNCHERS` that runs this stage."""
-    name = "inline" if options.inline else options.run_site.launcher or "process"
-    if options.run_site.address:
-        name = "attached"
+    """Return the launcher that the stage's `inline`, `address` or `launcher` selects."""
+    if options.inline or options.run_site.address:
+        return InlineLauncher if options.inline else AttachedLauncher
+    name = options.run_site.launcher or "process"
     try:
         kind: type[Launcher] = pkgutil.resolve_name(f"{__package__}.{LAUNCHERS[name]}")
     except ModuleNotFoundError as error:
@@ -29,43 +32,28 @@ def launcher_for(options: StageOptions) -> type[Launcher]:
     return kind
 
 
-async def prepare(stages: Iterable[StageOptions]) -> None:
+async def prepare(stages: Collection[StageOptions]) -> None:
     """Let each launcher that these stages use set itself up. Call this before `launch`."""
-    stages = list(stages)
     for kind in set(map(launcher_for, stages)):
         await kind.prepare([options for options in stages if launcher_for(options) is kind])
 
 
-def launch(
-    name: str,
-    replica: int,
-    options: StageOptions,
-    threads: int,
-    watcher: Watcher,
-    claim: Claim = Claim(),  # noqa: B008
-    pins: dict[str, str] | None = None,
-) -> Link | RankGroup:
-    """Start a replica's workers, which share `threads`, and return the link to them."""
-    labels = [f"{name}:{replica}"]
-    if options.rank_count > 1:
-        labels = [f"{name}:{replica}.{rank}" for rank in range(options.rank_count)]
-    try:
-        spec = ReplicaSpec(options, replica, labels, restarting=claim.again)
-        launchers = launcher_for(options).for_replica(spec)
-    except ConfigError as error:
-        raise ConfigError(f"stage {name!r} (replica {replica}): {error}", stage=name) from None
-    load = Load(
-        options=options,
-        import_path=list(map(str, sys.path)),
-        threads=options.threads or launchers[0].threads or max(1, threads // len(labels)),
-        log_level=log.getEffectiveLevel(),
-        stage=name,
-        replica=replica,
+def launch(load: Load, on_message: OnMessage, on_death: OnDeath) -> Link | RankGroup:
+    """Start a replica's workers, which share `load.threads`, and return the link to them."""
+    options: StageOptions = load.options
+    load = structs.replace(
+        load,
+        threads=options.threads or max(1, load.threads // options.rank_count),
         kind=name_of(type(options)),
-        owner=claim.owner,
-        fresh=claim.fresh,
-        pins=dict(pins or {}),
+        rank_count=options.rank_count,
+        import_path=list(map(str, sys.path)),
+        log_level=log.getEffectiveLevel(),
     )
+    try:
+        launchers = launcher_for(options).for_replica(load)
+    except ConfigError as error:
+        message = f"stage {load.stage!r} (replica {load.replica}): {error}"
+        raise ConfigError(message, stage=load.stage) from None
     if len(launchers) == 1:
-        return Link(load, launchers[0], watcher)
-    return RankGroup(load, launchers, watcher)
+        return Link(launchers[0], on_message, on_death)
+    return RankGroup(launchers, on_message, on_death)

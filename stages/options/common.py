@@ -15,7 +15,7 @@ from ...transport.messages import Signature
 from ...transport.values.copying import MAX_VALUE_BYTES
 from .edges import Condition, Edge
 from .outputs import MediaOutput
-from .sites import Resources, Site
+from .sites import LauncherName, Resources, Site
 
 MAX_SEED = 2**63 - 1
 MAX_REPLICAS = 256
@@ -135,7 +135,7 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     key_file: str | None = None
     """A file with the key for `address`, of 32 characters or more. Default: the key in
     `$OMNISTAGE_STAGE_KEY`, or on loopback one that is generated for this user."""
-    launcher: Literal["process", "ray"] | None = None
+    launcher: LauncherName | None = None
     """`ray` has [Ray](deployment.md#ray) place this stage. Default: the pipeline's."""
     resources: Resources | None = None
     """What Ray reserves for each rank."""

@@ -5,12 +5,17 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
 from ...transport.errors import ConfigError
 from ...transport.tcp.addresses import endpoint
+
+# The values of the option `launcher`, each with its file and class in stages/launch/. A file is
+# imported only when a stage uses it, because Ray is optional and slow to import.
+LAUNCHERS = {"process": "process:ProcessLauncher", "ray": "ray:RayLauncher"}
+LauncherName: Any = Literal[*LAUNCHERS]
 
 KEY_VARIABLE = "OMNISTAGE_STAGE_KEY"
 SHORTEST_KEY = 32  # Anyone who records a handshake can try keys against it offline.
@@ -48,7 +53,8 @@ class Site(Struct, frozen=True):
 
     @property
     def remote(self) -> bool:
-        return self.address is not None or self.launcher == "ray"
+        """Whether the stage may run on another machine, which shares no files or CPUs with ours."""
+        return self.address is not None or self.launcher not in (None, "process")
 
     @property
     def patience_s(self) -> float:

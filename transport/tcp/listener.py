@@ -30,6 +30,7 @@ class Listener(MonitoredSocket):
         address: str,
         key: str,
         heartbeat_s: float,
+        *,
         on_greeted: Callable[[bytes], None],
         on_message: Callable[[bytes, Message], None],
         on_lost: Callable[[bytes], None],

@@ -2,6 +2,7 @@
 
 import io
 import math
+import sys
 import wave
 from collections.abc import Iterable
 from typing import Any, Self
@@ -129,7 +130,8 @@ def finite(array: NDArray[np.float32], kind: str) -> NDArray[np.float32]:
 
 def is_tensor(value: Any) -> bool:
     """Return whether `value` is a torch tensor, without importing torch."""
-    return hasattr(value, "is_floating_point")
+    # An inline stage's thread may be half-way through importing torch.
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _rate(rate: Any) -> int:

@@ -2,7 +2,6 @@
 
 import math
 import re
-import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -11,7 +10,7 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 from PIL import Image, ImagePalette
 
-from .audio import Audio
+from .audio import Audio, is_tensor
 from .pictures import upright
 from .shared_memory import Loan
 
@@ -50,9 +49,9 @@ def split(value: Any, reserve: Callable[[int], None]) -> tuple[int, Block, Bytes
     """Return a value's extension code, description and bytes, or None if it has another type.
 
     `reserve` is called with the size, and may refuse it before anything large is copied."""
-    torch: Any = sys.modules.get("torch")
-    # An inline stage's thread may be half-way through importing it.
-    if hasattr(torch, "Tensor") and isinstance(value, torch.Tensor):
+    if is_tensor(value):
+        import torch
+
         dtype = str(value.dtype).removeprefix("torch.")
         if value.layout != torch.strided or dtype not in _ITEM_BYTES:
             raise TypeError("only dense, unquantized tensors cross")

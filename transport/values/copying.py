@@ -11,7 +11,7 @@ import numpy as np
 from msgspec import Struct, structs
 from PIL import Image
 
-from .audio import Audio
+from .audio import Audio, is_tensor
 from .references import ValueReference
 from .shared_memory import Loan
 
@@ -120,8 +120,5 @@ def _size(value: Any, on_loan: bool) -> int:
 
 
 def _is_dense_tensor(value: Any) -> bool:
-    torch: Any = sys.modules.get("torch")
-    # An inline stage's thread may be half-way through importing torch.
-    if not hasattr(torch, "Tensor") or not isinstance(value, torch.Tensor):
-        return False
-    return value.layout == torch.strided and not (value.is_meta or value.is_nested)
+    strided = is_tensor(value) and value.layout == sys.modules["torch"].strided
+    return strided and not (value.is_meta or value.is_nested)

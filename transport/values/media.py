@@ -15,9 +15,8 @@ if TYPE_CHECKING:
     from av import AudioFrame
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
-_BT601 = (
-    6  # The colour space of FFmpeg's conversion from RGB. A player would guess it from the size.
-)
+# The colour space of FFmpeg's conversion from RGB. A player would guess it from the size.
+_BT601 = 6
 _AAC_RATE = 48_000  # AAC supports only a few sample rates.
 
 

@@ -30,8 +30,7 @@ def reporting_downloads(channel: Channel) -> Iterator[None]:
                 before = bool(held)
                 (held.add if wanted else held.discard)(path)
                 if bool(held) != before:
-                    channel.send(Downloading(bool(held)))
-                    channel.flush()
+                    channel.send_now(Downloading(bool(held)))
 
     def noted_acquire(lock: BaseFileLock, *args: Any, **kwargs: Any) -> Any:
         note(lock, True)

@@ -76,7 +76,7 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
                 truncation.detect_in(component)
         self.limits = Limits(1)
         self._take_control(pipeline.components)
-        self.controls = {**self.controls, SwapPipeline.method: self._swap}
+        self.controls = {**self.controls, SwapPipeline: self._swap}
         self._open_jobs = 0
         self._recent_sizes: deque[Hashable] = deque(maxlen=16)
         self._serve(pipe, options)
@@ -235,11 +235,11 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
         finally:
             self._loras.release(chosen)
 
-    def _swap(self, name: str, warmup: Any) -> dict[str, str]:
-        """Serve the pipeline class `name` on the same models, or else go on with the old one."""
-        options = structs.replace(self._options, warmup=warmup)
+    def _swap(self, call: SwapPipeline) -> dict[str, str]:
+        """Serve another pipeline class on the same models, or else go on with the old one."""
+        options = structs.replace(self._options, warmup=call.warmup)
         try:
-            pipe = with_pipeline_class(self._first_pipe, name)
+            pipe = with_pipeline_class(self._first_pipe, call.pipeline_class)
             self._pipeline.adopt(pipe)
             check_names([*options.defaults, *(options.inputs or ())], self._pipeline.signature)
             self._serve(pipe, options)
@@ -247,7 +247,8 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
             self._pipeline.restore()
             self._serve(self.model, self._options)
             if isinstance(error, ConfigError | InvalidRequest):
-                raise InvalidRequest(f"{name} cannot serve this stage: {error}") from error
+                problem = f"{call.pipeline_class} cannot serve this stage: {error}"
+                raise InvalidRequest(problem) from error
             raise
         return {"mode": self.ready.mode, "reason": self.ready.reason}
 

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..model.rows import RowLayout, join, length
 from ..nested import CONTAINERS, Path, children
-from ..runtime.engine import by_value
+from ..runtime.batch_keys import by_value
 from . import padding
 
 # A component whose forward takes one of these is a denoiser.

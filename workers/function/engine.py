@@ -22,7 +22,8 @@ from ...stages.types.function import FunctionOptions
 from ...transport.errors import ConfigError, StageError
 from ...transport.messages import Chunk, Preview, Progress, Ready, StageEvent, TextDelta
 from ...transport.values.copying import snapshot
-from ..runtime.engine import ALONE, Job, by_value
+from ..runtime.batch_keys import by_value
+from ..runtime.engine import ALONE, Job
 from ..runtime.scheduler import Limits, Need
 from .coroutines import AsyncEngine
 from .reader import Reader

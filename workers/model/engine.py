@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 # Hold this lock while loading. transformers and accelerate patch torch for all threads during a
 # load, so two inline stages that loaded at once would leave torch patched.
 LOADING = threading.RLock()
-_ALIGNMENT = 64  # bytes
+_ALIGNMENT = 64  # In bytes.
 
 
 class ModelEngine(Engine[State]):
@@ -115,14 +115,6 @@ def global_generators(device: torch.device) -> list[torch.Generator]:
         return [torch.default_generator, torch.mps._get_default_mps_generator()]
     devices = getattr(torch.get_device_module(device), "default_generators", None)
     return [torch.default_generator, *([devices[device.index or 0]] if devices else [])]
-
-
-def tensors_of(value: Any) -> list[torch.Tensor]:
-    """Return the tensors at any depth of a forward's arguments or output."""
-    if isinstance(value, dict | list | tuple):
-        parts = value.values() if isinstance(value, dict) else value
-        return [tensor for part in parts for tensor in tensors_of(part)]
-    return [value] if isinstance(value, torch.Tensor) else []
 
 
 def weight_bytes(modules: Iterable[torch.nn.Module]) -> int:

@@ -12,12 +12,12 @@ from typing import Any, cast
 import torch.distributed as dist
 from msgspec import structs
 
-from ...stages.options.common import ModelOptions, StageOptions
 from ...transport.calls import Call
 from ...transport.channel import Channel
 from ...transport.codec import Codec
 from ...transport.messages import Failed, Load, Message, Step, Submit
-from ..runtime.engine import Engine, Job, fault_of
+from ..runtime.engine import Engine, Job
+from ..runtime.faults import fault_of
 from ..runtime.loop import Worker
 from ..runtime.transforms import Transforms
 from .process_group import Diverged, ProcessGroup, broadcast_bytes, peer_lost, world
@@ -26,18 +26,12 @@ from .rendezvous import join, own_device
 _NO_TIMEOUT = timedelta(days=20 * 365)  # gloo cannot wait for ever.
 
 
-def load_rank(
-    channel: Channel,
-    load: Load,
-    options: ModelOptions,
-    engine_class: Callable[[Any, int], Engine[Any]],
-    next_message: Callable[[], Message | None],
-) -> Worker:
+def load_rank(channel: Channel, load: Load, engine_class: Callable[..., Engine[Any]]) -> Worker:
     """Join the process group, build this rank's engine, and return its worker."""
-    device = own_device(options)
-    join(channel, load.rank, options, device, next_message)
-    engine = engine_class(structs.replace(options, device=str(device)), load.threads)
-    return (Follower if load.rank else Leader)(channel, engine, options, load)
+    device = own_device(load.options)
+    join(channel, load, device)
+    engine = engine_class(structs.replace(load.options, device=str(device)), load.threads)
+    return (Follower if load.rank else Leader)(channel, engine, load)
 
 
 class _RankWorker(Worker):
@@ -46,10 +40,8 @@ class _RankWorker(Worker):
     A call's `deadline` reaches `_handle` as the seconds that were left by rank 0's clock, so that
     all ranks run the call or none does."""
 
-    def __init__(
-        self, channel: Channel, engine: Engine[Any], options: StageOptions, load: Load
-    ) -> None:
-        super().__init__(channel, engine, options, load)
+    def __init__(self, channel: Channel, engine: Engine[Any], load: Load) -> None:
+        super().__init__(channel, engine, load)
         self._own_channel = channel
         if load.rank:  # Only rank 0 reports what becomes of requests.
             muted = SimpleNamespace(codec=channel.codec, send=lambda _: None, flush=lambda: None)
@@ -59,7 +51,7 @@ class _RankWorker(Worker):
         self._codec.max_bytes = 2**63  # Every message has passed the channel's limit already.
         # A transform may not be deterministic, so rank 0 runs it before it broadcasts.
         self._transform_inputs = self._transforms.apply_all
-        self._transforms = Transforms(structs.replace(options, inputs=None))
+        self._transforms = Transforms(structs.replace(load.options, inputs=None))
         # The loop's response to an error must be the same on all ranks, so they agree on errors.
         engine_open, engine_step = engine.open, engine.step
 

@@ -1,25 +1,20 @@
 """The interface between the worker loop and a stage type: an `Engine` that steps `Job`s."""
 
 import time
-import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from datetime import datetime
-from pathlib import PurePath
 from typing import Any, Generic, TypeVar
 
+from ...transport.calls import Control
 from ...transport.channel import Channel, readable
-from ...transport.codec import EncodeError
-from ...transport.errors import ConfigError, InvalidRequest, StageError
-from ...transport.messages import Fault, Ready, Submit
+from ...transport.messages import Ready, Submit
 from .inlet import Inlet
-from .outlet import Outlet, StreamDiverged
+from .outlet import Outlet
 from .scheduler import Limits, Need
 
 State = TypeVar("State")
 ALONE = Need()  # A step that is shared with no other request.
-_SCALARS = (str, int, float, bytes, PurePath, datetime)
 
 
 class Job(Generic[State]):
@@ -34,9 +29,7 @@ class Job(Generic[State]):
         self.tenant = submit.tenant
         self.cache_salt = submit.cache_salt
         self.submit = submit
-        self.outlet = (
-            Outlet(submit.id, channel, submit.resume, submit.piped) if submit.stream else None
-        )
+        self.outlet = Outlet(submit, channel) if submit.stream else None
         self.inlet: Inlet | None = None
         if submit.inlet is not None:
             self.inlet = Inlet(submit.id, channel)
@@ -84,9 +77,8 @@ class Engine(ABC, Generic[State]):
     limits: Limits  # Shared with the scheduler, so a change applies from the next step.
     ready: Ready  # Sent to the orchestrator again whenever the engine replaces it.
     methods: Mapping[str, Callable[..., Any]] = {}  # What an RPC may call, by name.
-    # The handler of each control call in transport/calls.py that the engine supports, under the
-    # call's `method`. A handler takes the call's fields as its arguments.
-    controls: Mapping[str, Callable[..., Any]] = {}
+    # A handler for each type of control message in transport/calls.py that the engine supports.
+    controls: Mapping[type[Control], Callable[[Any], Any]] = {}
     model: Any = None  # What a `WorkerExtension` sees as `model`.
 
     @abstractmethod
@@ -140,32 +132,3 @@ class Engine(ABC, Generic[State]):
     def device_peak_mb(self) -> float | None:
         """Return the accelerator's peak memory, or None if the work is on the CPU."""
         return None
-
-
-def fault_of(error: BaseException) -> Fault:
-    """Describe an exception for the orchestrator. Only a `StageError` carries a traceback."""
-
-    def sendable(text: str) -> str:
-        return text.encode(errors="backslashreplace").decode()
-
-    if isinstance(error, InvalidRequest):
-        return Fault("InvalidRequest", sendable(str(error)))
-    if isinstance(error, ConfigError):
-        return Fault("ConfigError", sendable(str(error)))
-    if isinstance(error, StreamDiverged):
-        return Fault("StageDied", sendable(str(error)))
-    ours = isinstance(error, StageError | EncodeError)
-    message = str(error) if ours else f"{type(error).__name__}: {error}"
-    trace = "".join(traceback.format_exception(error))
-    return Fault("StageError", sendable(message), sendable(trace))
-
-
-def by_value(value: Any, other: Callable[[Any], Hashable] = id) -> Hashable:
-    """Turn plain data into a part of a batch key. `other` is applied to any other value."""
-    if value is None or isinstance(value, _SCALARS):
-        return type(value).__name__, value
-    if isinstance(value, list | tuple):
-        return "list", *(by_value(item, other) for item in value)
-    if isinstance(value, dict):
-        return frozenset((name, by_value(item, other)) for name, item in value.items())
-    return other(value)

@@ -1,10 +1,10 @@
 """Refuses NaN and infinity, which would otherwise become a black picture, silence or a token."""
 
-import sys
 from typing import Any
 
 import numpy as np
 
+from ...transport.values.audio import is_tensor
 from ..nested import leaves
 
 
@@ -21,12 +21,11 @@ class NonFiniteOutput(ArithmeticError):
 
 def require_finite(value: Any, what: str) -> None:
     """Raise `NonFiniteOutput` for a tensor or array, at any depth, that is not finite."""
-    torch = sys.modules.get("torch")
-    for leaf in leaves(value):
-        if torch is not None and isinstance(leaf, torch.Tensor):
-            if leaf.is_floating_point() and not leaf.isfinite().all():
-                raise NonFiniteOutput(what)
-        elif (
-            isinstance(leaf, np.ndarray) and leaf.dtype.kind == "f" and not np.isfinite(leaf).all()
-        ):
-            raise NonFiniteOutput(what)
+    if not all(map(_is_finite, leaves(value))):
+        raise NonFiniteOutput(what)
+
+
+def _is_finite(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return leaf.dtype.kind != "f" or bool(np.isfinite(leaf).all())
+    return not (is_tensor(leaf) and leaf.is_floating_point()) or bool(leaf.isfinite().all())

@@ -1,4 +1,8 @@
-"""A stage's main loop: receive messages, schedule a batch, step the engine, report the results."""
+"""A stage's main loop: receive messages, schedule a batch, step the engine, report the results.
+
+A request is opened by `_open`, advanced by `_step` as often as its engine needs, and answered by
+`_finish`. After each step, `_report` decides which of the two comes next.
+"""
 
 import logging
 import time
@@ -27,10 +31,11 @@ from ..checkpoints import pins
 from .calls.dispatch import CallDispatcher
 from .device.errors import check_device
 from .device.memory import give_back, is_out_of_memory, peak_memory_mb
-from .engine import Engine, Job, fault_of
+from .engine import Engine, Job
+from .faults import fault_of
 from .finite import NonFiniteOutput, require_finite
 from .outlet import StreamDiverged
-from .scheduler import Scheduler
+from .scheduler import Entry, Scheduler
 from .threads import ThreadCount
 from .transforms import Transforms
 from .watchdog import Watchdog
@@ -44,9 +49,8 @@ class Worker:
     Messages come before steps, so requests join and leave the batch after every step. Every call
     into the engine runs under the watchdog, which enforces `step_timeout`."""
 
-    def __init__(
-        self, channel: Channel, engine: Engine[Any], options: StageOptions, load: Load
-    ) -> None:
+    def __init__(self, channel: Channel, engine: Engine[Any], load: Load) -> None:
+        options: StageOptions = load.options
         engine.on_loaded()
         pins.check_local_files(options)  # The files may have been overwritten while they loaded.
         channel.codec.check_audio = lambda audio: require_finite(audio.samples, "the audio")
@@ -58,8 +62,9 @@ class Worker:
         self._watchdog = Watchdog(None if options.inline else options.step_timeout)
         self._transforms = Transforms(options)
         self._threads = ThreadCount()
-        self._calls = CallDispatcher(channel, engine, self._watchdog, load)
-        self._calls.add_methods(options, self._jobs)
+        self._calls = CallDispatcher(
+            channel, engine, load, watchdog=self._watchdog, jobs=self._jobs
+        )
         self._serving = True
 
     def serve(self) -> None:
@@ -87,6 +92,7 @@ class Worker:
             self._wait()
 
     def _handle(self, message: Message) -> None:
+        """Act on one message. `Submit` is tested first, because each miss takes time."""
         match message:
             case Submit():
                 self._open(Job(message, self._channel))
@@ -119,15 +125,16 @@ class Worker:
             self._fail(job, error)
         else:
             self._jobs[job.id] = job
-            self._scheduler.add(
+            entry = Entry(
                 job.id,
                 job.need,
-                job.size,
-                job.submit.priority,
+                size=job.size,
+                priority=job.submit.priority,
                 alone=job.submit.oom_batch_size > 0,
                 adapters=job.adapters,
                 tenant=job.tenant,
             )
+            self._scheduler.add(entry)
         self._watchdog.stop()
 
     def _feed(self, job: Job[Any], more: InputChunks) -> None:
@@ -146,15 +153,16 @@ class Worker:
         self._report([job])
 
     def _run(self, batch: list[int]) -> None:
+        """Take the step that the scheduler picked. With several ranks, all of them take it."""
         self._threads.before_step()
         self._step([self._jobs[id] for id in batch])
 
     def _step(self, jobs: list[Job[Any]]) -> int:
-        """Step a batch. After an error, step each job alone, so that only the cause fails. After
-        running out of memory, step each half.
+        """Step a batch, and report on its jobs.
 
-        Returns the size of the largest batch that fitted. That is 0 if one job was too large even
-        alone, which says nothing about how many of the others fit."""
+        After an error, each job steps again alone, so that only the cause fails. After running out
+        of memory, each half of the batch steps again. The return value is the size of the largest
+        batch that fitted, or 0 if one job was too large even alone."""
         error = self._try_step(jobs)
         if error is None or len(jobs) == 1:
             jobs[0].error = jobs[0].error or error
@@ -194,6 +202,7 @@ class Worker:
         return None
 
     def _shrink(self, too_many: int, fitted: int) -> None:
+        """Lower the batch size after running out of memory."""
         log.warning("out of memory with %d requests at once; going on with %d", too_many, fitted)
         self._scheduler.shrink(fitted)
 
@@ -246,10 +255,12 @@ class Worker:
         self._close(job)
 
     def _fail(self, job: Job[Any], error: BaseException) -> None:
+        """Send the job's error. If the device is unusable after it, end the process instead."""
         check_device(error)
         self._channel.send(Failed(job.id, fault_of(error)))
 
     def _close(self, job: Job[Any]) -> None:
+        """Free the job's batch slot, and whatever the engine holds for it."""
         del self._jobs[job.id]
         self._threads.request_left = bool(self._jobs)
         self._scheduler.remove(job.id)

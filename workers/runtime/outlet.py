@@ -1,7 +1,16 @@
 """The sending end of a request's stream of events."""
 
 from ...transport.channel import Channel
-from ...transport.messages import STREAM_WINDOW, Emit, Mark, Preview, Progress, Resume, StageEvent
+from ...transport.messages import (
+    STREAM_WINDOW,
+    Emit,
+    Mark,
+    Preview,
+    Progress,
+    Resume,
+    StageEvent,
+    Submit,
+)
 
 LEAST_COST = STREAM_WINDOW // 1024  # A window holds at most 1,024 events, however small.
 _START = Resume(Mark(), [], 0)
@@ -20,10 +29,10 @@ class Outlet:
     A retry produces the stream again from its start. The outlet skips the events that an earlier
     attempt sent, and checks that they were the same."""
 
-    def __init__(self, id: int, channel: Channel, resume: Resume | None, piped: bool) -> None:
-        resume = resume or _START
-        self._id = id
-        self._piped = piped
+    def __init__(self, submit: Submit, channel: Channel) -> None:
+        resume = submit.resume or _START
+        self._id = submit.id
+        self._piped = submit.piped
         self._channel = channel
         self._sent = resume.mark
         self._made = [0, 0, 0]  # The events of this attempt, counted as in `Mark.counts`.

@@ -33,16 +33,17 @@ class Limits:
     spare: int = 0  # Batch slots beyond `max_batch_size`, for tenants that others would shut out.
 
 
-class _Entry(Struct, gc=False):
+class Entry(Struct, gc=False):
     """What the scheduler knows about one request."""
 
     id: int
     need: Need | None
-    size: int
-    priority: int
-    alone: bool
-    adapters: frozenset[Hashable]
-    tenant: Tenant
+    size: int = 0  # Counts against `Limits.capacity`.
+    priority: int = 0
+    alone: bool = False  # The request is admitted first, and no other is admitted beside it.
+    adapters: frozenset[Hashable] = frozenset()
+    tenant: Tenant = None
+    # The scheduler sets these.
     last_step: int = 0  # The number of its last step, or of the step at which it was admitted.
     has_stepped: bool = False
 
@@ -56,36 +57,27 @@ class Scheduler:
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._entries: dict[int, _Entry] = {}
-        self._admitted: dict[int, _Entry] = {}
+        self._entries: dict[int, Entry] = {}
+        self._admitted: dict[int, Entry] = {}
         self._shares = TenantShares()  # Counts the admitted requests.
-        self._waiting: FairQueue[_Entry] = FairQueue(self._shares)
+        self._waiting: FairQueue[Entry] = FairQueue(self._shares)
         self._steps = 0
         self._has_priorities = False  # Some request has had a priority.
         self._outranked_steps = 0  # Steps in a row at which a lower priority was kept waiting.
         self._memory_limit = math.inf  # The most requests that there was memory for.
 
-    def add(
-        self,
-        id: int,
-        need: Need | None,
-        size: int = 0,
-        priority: int = 0,
-        *,
-        alone: bool = False,
-        adapters: frozenset[Hashable] = frozenset(),
-        tenant: Tenant = None,
-    ) -> None:
-        """Queue a request. With `alone`, it goes first, and nothing is admitted beside it."""
-        entry = self._entries[id] = _Entry(id, need, size, priority, alone, adapters, tenant)
-        self._has_priorities |= priority != 0
-        self._waiting.add(id, entry, priority, tenant, front=alone)
+    def add(self, entry: Entry) -> None:
+        """Queue a request for admission."""
+        self._entries[entry.id] = entry
+        self._has_priorities |= entry.priority != 0
+        self._waiting.add(entry.id, entry, entry.priority, entry.tenant, front=entry.alone)
 
     def update(self, id: int, need: Need | None) -> None:
         """Set a request's next step. With None, it keeps its batch slot but does not step."""
         self._entries[id].need = need
 
     def remove(self, id: int) -> None:
+        """Forget a request, whether it is waiting or admitted."""
         entry = self._entries.pop(id)
         if self._admitted.pop(id, None) is None:
             self._waiting.discard(id, entry.priority, entry.tenant)
@@ -112,9 +104,10 @@ class Scheduler:
                 entry.last_step, entry.has_stepped = self._steps, True
         return batch
 
-    def _can_admit(self, entry: _Entry) -> bool:
-        """Return whether the first waiting request fits. Smaller ones never pass it, or it could
-        starve."""
+    def _can_admit(self, entry: Entry) -> bool:
+        """Return whether the first waiting request fits beside those that are admitted.
+
+        A smaller request never overtakes one that does not fit, because that one could starve."""
         limits, others = self._limits, self._admitted.values()
         count = len(others) + 1
         if count > self._memory_limit or count > limits.max_batch_size + limits.spare:
@@ -142,6 +135,8 @@ class Scheduler:
         is_one_call = oldest.need and oldest.need.key is None and not oldest.need.steps_left
         if is_one_call and not (oldest.has_stepped or self._has_priorities):
             return [oldest.id]
+        # Requests rank by priority, then by steps left, then by how long they have waited. One that
+        # is overdue ranks as if it had the fewest steps left.
         overdue = self._steps - PATIENCE
         ranking = sorted(
             (

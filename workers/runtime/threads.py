@@ -27,6 +27,7 @@ class ThreadCount:
         self._use(count)
 
     def before_step(self) -> None:
+        """Apply the current share, or a recent smaller one if a request has just ended."""
         if not self._share:
             return
         if self._was_cautious:

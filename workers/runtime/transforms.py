@@ -22,6 +22,8 @@ class Transforms:
 
     def apply_all(self, inputs: dict[str, Any], streamed: str | None) -> dict[str, Any]:
         """Transform each input except the `streamed` one, which is transformed chunk by chunk."""
+        if not self._by_input:
+            return inputs
         names = [name for name in inputs if name in self._by_input and name != streamed]
         return inputs | {name: self.apply(name, inputs[name]) for name in names}
 

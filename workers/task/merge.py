@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from ..model.rows import join, padded_row
 from ..model.tolerance import Mismatch, verified
-from ..runtime.engine import by_value
+from ..runtime.batch_keys import by_value
 from .run import Call
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import pytest
 
 from omnistage import InvalidRequest, Orchestrator, Overloaded
 from omnistage.stages.queue import spare_slots
-from omnistage.workers.runtime.scheduler import Limits, Need, Scheduler
+from omnistage.workers.runtime.scheduler import Entry, Limits, Need, Scheduler
 from tests.support import lines, loads, soon
 from tests.support.inline import step
 
@@ -17,7 +17,7 @@ def admitted(tenants, limits):
     """Add one request for each letter, with a step after each; return those of the last step."""
     scheduler = Scheduler(limits)
     for id, tenant in enumerate(tenants):
-        scheduler.add(id, Need("key", steps_left=9), tenant=tenant)
+        scheduler.add(Entry(id, Need("key", steps_left=9), tenant=tenant))
         batch = scheduler.next()
     return "".join(sorted(tenants[id] for id in batch))
 

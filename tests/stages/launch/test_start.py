@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from omnistage import ConfigError, Orchestrator
-from omnistage.stages.launch import LAUNCHERS, inline
+from omnistage.stages.launch import inline
+from omnistage.stages.options.sites import LAUNCHERS
 from tests.support import one
 
 pytestmark = pytest.mark.anyio
@@ -19,13 +20,13 @@ async def test_the_class_in_the_table_is_prepared_once_and_launches_every_replic
         async def prepare(cls, stages):
             calls.append([options.replicas for options in stages])
 
-        def start(self, address):
-            calls.append(self.label)
-            super().start(address)
+        def start(self):
+            calls.append(self.load.label)
+            return super().start()
 
     monkeypatch.setattr(inline, "Recording", Recording, raising=False)
-    monkeypatch.setitem(LAUNCHERS, "inline", "inline:Recording")
-    async with Orchestrator(one("echo", inline=True, replicas=2)) as omni:
+    monkeypatch.setitem(LAUNCHERS, "process", "inline:Recording")
+    async with Orchestrator(one("echo", step_timeout=None, replicas=2)) as omni:
         assert (await omni.generate("x"))["f"].value == "x"
     assert calls == [[2], "f:0", "f:1"]
 

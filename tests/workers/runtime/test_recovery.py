@@ -16,11 +16,9 @@ from transformers import AutoTokenizer
 
 from omnistage import Aborted, Progress, StageError, SyncOrchestrator, TextDelta
 from omnistage.workers.text.runners.slots import Slots
-from tests.support import PAINTER, SMOL, distance, function, pids, together
+from tests.support import PAINTER, SMOL, diffusion, distance, function, pids, text, together
 from tests.support.diffusion import SMALL
 from tests.support.text import PROMPTS, answers, ask, save_tiny, streamed
-from tests.workers.diffusion import test_diffusion as diffusion
-from tests.workers.text import test_text as text
 
 
 def run_out_of_memory():
@@ -245,7 +243,7 @@ def test_nested_images_all_arrive(monkeypatch):
     assert len({image.tobytes() for image in output.images}) == 4 and output.seeds == [5] * 4
 
 
-def test_a_cut_is_a_warning_even_where_the_pipeline_says_nothing(tmp_path):
+def test_a_truncation_is_a_warning_even_where_the_pipeline_says_nothing(tmp_path):
     model = diffusion.save_unet_pipeline(StableDiffusionPipeline, tmp_path)
     tokenizer = AutoTokenizer.from_pretrained(model / "tokenizer")
     fitting = "sea " * (tokenizer.model_max_length - len(tokenizer("").input_ids))

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
-from omnistage.workers.runtime.scheduler import PATIENCE, Limits, Need, Scheduler
+from omnistage.workers.runtime.scheduler import PATIENCE, Entry, Limits, Need, Scheduler
 
 needs = st.builds(Need, st.sampled_from([None, "a", "b"]), st.integers(1, 5), st.integers(0, 50))
 needs |= st.sampled_from([Need(), Need("a")])  # as a function stage shares them
@@ -23,7 +23,7 @@ class Serving(RuleBasedStateMachine):
     def arrive(self, need, size):
         self.arrived += 1
         self.needs[self.arrived], self.sizes[self.arrived] = need, size
-        self.scheduler.add(self.arrived, need, size)
+        self.scheduler.add(Entry(self.arrived, need, size))
 
     @precondition(lambda self: self.needs)
     @rule(pick=st.integers(0, 100))
@@ -72,7 +72,7 @@ def test_a_short_job_passes_a_long_one_and_both_end():
     scheduler = Scheduler(Limits(4))
     left, ended = {1: 500, 2: 4}, []
     for id, steps in left.items():
-        scheduler.add(id, Need(f"size {id}", 1, steps))
+        scheduler.add(Entry(id, Need(f"size {id}", 1, steps)))
     while batch := scheduler.next():
         (id,) = batch
         left[id] -= 1
@@ -87,7 +87,7 @@ def test_a_short_job_passes_a_long_one_and_both_end():
 def test_the_highest_priority_takes_most_steps_and_none_starves(priorities):
     scheduler = Scheduler(Limits(8))
     for id, priority in enumerate(priorities):
-        scheduler.add(id, Need(), priority=priority)
+        scheduler.add(Entry(id, Need(), priority=priority))
     steps = [scheduler.next()[0] for _ in range((PATIENCE + 1) * len(priorities))]
     assert set(steps) == set(range(len(priorities)))
     assert sum(priorities[id] < max(priorities) for id in steps) <= len(priorities)
@@ -95,10 +95,10 @@ def test_the_highest_priority_takes_most_steps_and_none_starves(priorities):
 
 def test_a_request_that_must_run_alone_waits_for_the_others_and_then_they_for_it():
     scheduler = Scheduler(Limits(8))
-    scheduler.add(1, Need("k"))
+    scheduler.add(Entry(1, Need("k")))
     assert scheduler.next() == [1]
-    scheduler.add(3, Need("k"))
-    scheduler.add(2, Need("k"), alone=True)
+    scheduler.add(Entry(3, Need("k")))
+    scheduler.add(Entry(2, Need("k"), alone=True))
     for id in (1, 2, 3):
         assert scheduler.next() == [id]
         scheduler.remove(id)
@@ -108,7 +108,7 @@ def test_a_request_that_must_run_alone_waits_for_the_others_and_then_they_for_it
 def test_admitted_requests_adapters_fit_beside_the_pinned_ones_and_all_get_their_turn(choices):
     scheduler = Scheduler(Limits(8, adapters=3, pinned=frozenset("p")))
     for id, choice in enumerate(choices):
-        scheduler.add(id, Need("all"), adapters=choice)
+        scheduler.add(Entry(id, Need("all"), adapters=choice))
     order = []
     while batch := scheduler.next():
         assert len({"p"}.union(*(choices[id] for id in batch))) <= 3

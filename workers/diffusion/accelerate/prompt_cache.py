@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ...runtime.engine import by_value
+from ...runtime.batch_keys import by_value
 from ..merge import digest
 from ..run import Run
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...nested import leaves, map_leaves
-from ...runtime.engine import by_value
+from ...runtime.batch_keys import by_value
 from ..merge import Denoiser
 from ..pipeline import Pipeline, is_guidance, media
 from ..run import Run

@@ -6,7 +6,6 @@ no request to a stage that is asleep."""
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -23,8 +22,9 @@ from .weights import Weights
 
 
 class ControlledEngine(ModelEngine[State]):
-    """A model engine that handles those calls. A subclass says how to release and restore what
-    it derives from the weights."""
+    """A model engine that handles adapters, sleep and weight updates.
+
+    A subclass says how to release and restore what it derives from the weights."""
 
     _loras: Loras
     _weights: Weights
@@ -35,17 +35,17 @@ class ControlledEngine(ModelEngine[State]):
         self._weights_asleep = False
         self._loras.bound(self.limits)
         self.controls = {
-            calls.AddLora.method: self._loras.add,
-            calls.RemoveLora.method: self._loras.remove,
-            calls.PinLora.method: self._loras.pin,
-            calls.ListLoras.method: self._loras.describe,
-            calls.Sleep.method: self._sleep,
-            calls.WakeUp.method: self._wake_up,
-            calls.UpdateWeights.method: self._update_weights,
-            calls.ResolveRevision.method: pins.resolve,
-            calls.CheckWeights.method: weights.check,
-            calls.SpoolTensors.method: weights.spool,
-            calls.SpoolFiles.method: weights.spool_files,
+            calls.AddLora: self._loras.add,
+            calls.RemoveLora: self._loras.remove,
+            calls.PinLora: self._loras.pin,
+            calls.ListLoras: lambda _: self._loras.describe(),
+            calls.Sleep: self._sleep,
+            calls.WakeUp: self._wake_up,
+            calls.UpdateWeights: self._update_weights,
+            calls.ResolveRevision: lambda call: pins.resolve(call.repository, call.load_kwargs),
+            calls.CheckWeights: lambda call: weights.check(call.specs, call.component),
+            calls.SpoolTensors: lambda call: weights.spool(call.tensors, call.folder),
+            calls.SpoolFiles: weights.spool_files,
         }
 
     def rpc_state(self) -> None:
@@ -83,31 +83,31 @@ class ControlledEngine(ModelEngine[State]):
         finally:
             self._take_up()
 
-    def _update_weights(self, files: dict[str, Path], version: int | str) -> None:
+    def _update_weights(self, call: calls.UpdateWeights) -> None:
         with self._released():
-            self._weights.load(files, version)
+            self._weights.load(call.files, call.version)
 
-    def _sleep(self, level: int) -> dict[str, Any]:
+    def _sleep(self, call: calls.Sleep) -> dict[str, Any]:
         before = self._held_bytes()
-        if level == 2:
+        if call.level == 2:
             self._weights.keep_edits()
         if not self._weights_asleep:
             self._let_go()
             self._weights_asleep = True
-        if level == 2:
+        if call.level == 2:
             self._weights.discard()
         self._weights.move_to_cpu()
         return self._memory_report(before)
 
-    def _wake_up(self, tags: list[str]) -> dict[str, Any]:
+    def _wake_up(self, call: calls.WakeUp) -> dict[str, Any]:
         before = self._held_bytes()
-        if "weights" in tags and self._weights_asleep:
+        if "weights" in call.tags and self._weights_asleep:
             with LOADING:
                 self._weights.bring_back(self._load_again)
             self._copy_mapped_weights()
             self._take_up()
             self._weights_asleep = False
-        if "kv_cache" in tags:
+        if "kv_cache" in call.tags:
             self._reserve_kv_cache()
         return self._memory_report(before)
 

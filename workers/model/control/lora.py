@@ -11,6 +11,7 @@ from typing import Any
 
 from ....stages.options.common import ModelOptions
 from ....stages.options.lora import AT_START, scales
+from ....transport.calls import AddLora, PinLora, RemoveLora
 from ....transport.errors import ConfigError, InvalidRequest, listed, unknown
 from ...checkpoints import pins
 from ...runtime.device.memory import is_out_of_memory
@@ -54,28 +55,26 @@ class Loras:
     A request calls `select`, then `acquire`, then `activate` before each step, and then `release`.
     """
 
-    def __init__(self, options: ModelOptions, modules: Modules, loader: Any) -> None:
+    def __init__(self, options: ModelOptions, modules: Modules, loader: Loader) -> None:
         self.layers = AdapterLayers(modules)
         # Entered around every change to the layers. Offload takes its hooks off meanwhile.
         self.rewiring: Callable[[], AbstractContextManager[None]] = nullcontext
         self.startup_adapter: Adapter | None = None  # That of the stage's `lora_path`.
         self._options = options
-        self._loader: Loader = getattr(loader, "load", loader)
+        self._loader = loader
         self._limits = Limits(1)  # `bound` replaces them.
         self._ids = (f"{ADAPTER_PREFIX}{number:09}" for number in itertools.count())
         self._named: dict[str, Adapter] = {}
         self._loaded: dict[Adapter, None] = {}  # The least recently used comes first.
         self._has_default = bool(options.lora_path)
         if path := options.lora_path:
-            kwargs = pins.pinned(path, {})
-            adapter = Adapter(AT_START, next(self._ids), path, path, kwargs)
+            adapter = Adapter(AT_START, next(self._ids), path, path, pins.pinned(path, {}))
             adapter.at_start = adapter.pinned = True
             try:
                 self._load(adapter)
             except InvalidRequest as error:
                 raise ConfigError(f"lora_path: {error}") from error
             self.startup_adapter = self._named[AT_START] = adapter
-        self.first = self.startup_adapter
 
     def bound(self, limits: Limits) -> None:
         """Make the scheduler admit only requests whose adapters can be loaded side by side."""
@@ -125,40 +124,38 @@ class Loras:
 
     # Control calls.
 
-    def add(
-        self, name: str, source: Path | str, path: str, load_kwargs: Any, pin: bool, proven: bool
-    ) -> dict[str, Any]:
-        """Add an adapter, in place of any with that name.
-
-        An adapter that is `proven` to load, by an earlier replica, is loaded on its first use."""
+    def add(self, call: AddLora) -> dict[str, Any]:
+        """Add an adapter, in place of any with that name."""
         if refusal := self._options.lora_refusal:
             raise InvalidRequest(refusal)
-        adapter = Adapter(name, next(self._ids), source, path, load_kwargs, pinned=pin)
-        if name in self._named:
-            self._check_removable(self._named[name])
-        if pin:
-            self._check_room_to_pin(name)
-        if pin or not proven:
+        adapter = Adapter(call.name, next(self._ids), call.source, call.path, call.load_kwargs)
+        if call.name in self._named:
+            self._check_removable(self._named[call.name])
+        if call.pin:
+            self._check_room_to_pin(call.name)
+        if call.pin or not call.proven:
             self._load(adapter)  # Nothing is evicted for it yet, because it may be refused.
-        self._named[name] = adapter
-        self._after_change()
-        return self._describe(adapter)
+        self._named[call.name] = adapter
+        return self._set_pinned(adapter, call.pin)
 
-    def remove(self, name: str) -> None:
+    def remove(self, call: RemoveLora) -> None:
         """Remove an adapter's name. It is unloaded once its running requests have ended."""
-        self._check_removable(self._find(name))
-        del self._named[name]
-        self._has_default &= name != AT_START
+        self._check_removable(self._find(call.name))
+        del self._named[call.name]
+        self._has_default &= call.name != AT_START
         self._after_change()
 
-    def pin(self, name: str, pinned: bool) -> dict[str, Any]:
-        adapter = self._find(name)
-        if pinned:
-            self._check_room_to_pin(name)
+    def pin(self, call: PinLora) -> dict[str, Any]:
+        adapter = self._find(call.name)
+        if call.pinned:
+            self._check_room_to_pin(call.name)
             if adapter not in self._loaded:
                 self._load(adapter)
         else:
             self._check_removable(adapter)
+        return self._set_pinned(adapter, call.pinned)
+
+    def _set_pinned(self, adapter: Adapter, pinned: bool) -> dict[str, Any]:
         adapter.pinned = pinned
         self._after_change()
         return self._describe(adapter)

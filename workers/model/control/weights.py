@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from ....transport.calls import SpoolFiles
 from ....transport.errors import InvalidRequest, listed, unknown
 from ...ranks.shards import WeightRef, from_local, is_distributed, local, refresh_fsdp
 from .parameters import Modules, weight_refs
@@ -97,16 +98,15 @@ class Weights:
                 )
         return files
 
-    def spool_files(
-        self, sources: list[Path], component: str | None, folder: Path
-    ) -> tuple[list[str], dict[str, Path]]:
+    def spool_files(self, call: SpoolFiles) -> tuple[list[str], dict[str, Path]]:
         """Check and spool safetensors files. Return the weights' names and their spooled files."""
-        names = self.check({n: spec for each in sources for n, spec in _specs(each)}, component)
+        specs = {name: spec for source in call.sources for name, spec in _specs(source)}
+        names = self.check(specs, call.component)
         files: dict[str, Path] = {}
-        for source in sources:
+        for source in call.sources:
             with safe_open(source, "pt") as file:
                 for given in file.offset_keys():
-                    files |= self.spool({names[given]: file.get_tensor(given)}, folder)
+                    files |= self.spool({names[given]: file.get_tensor(given)}, call.folder)
         return list(names.values()), files
 
     def load(self, files: Mapping[str, Path], version: int | str) -> None:
