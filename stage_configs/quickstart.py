@@ -19,12 +19,13 @@ WORDS = {
 
 
 def caption(sentence: str, suggestion: str) -> str:
-    """The writer's suggestion, except where the sentence itself names a sky or a terrain."""
+    """Return the writer's suggestion, except where the sentence names a sky or a terrain."""
     words = re.findall(r"[a-z]+", f"{sentence} {suggestion}".lower())
     return f"{_first('sky', words)} sky over {_first('terrain', words)}"
 
 
 def _first(part: str, words: list[str]) -> str:
+    """Return the first sky or terrain that one of the words names. `part` says which."""
     for word in words:
         for name, forms in WORDS[part].items():
             if word in forms.split() or word.removesuffix("s") in forms.split():

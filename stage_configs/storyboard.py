@@ -16,7 +16,7 @@ FONT = Path(__file__).parent / "fonts" / "DejaVuSans.ttf"
 
 
 def scenes(story: str, most: int) -> list[str]:
-    """The story's sentences, in at most so many runs of about equal length."""
+    """Split the story into at most `most` scenes, each with about as many sentences."""
     if type(most) is not int or not 1 <= most <= 256:
         raise InvalidRequest(f"most: expected an integer from 1 to 256, got {most!r}")
     text = " ".join(story.split())
@@ -30,6 +30,7 @@ def scenes(story: str, most: int) -> list[str]:
 
 
 def contact_sheet(pictures: list[Image.Image], titles: list[str]) -> Image.Image:
+    """Lay the pictures out in a grid, with a numbered title under each."""
     scale = math.ceil(SMALLEST_TILE / pictures[0].width)
     width, height = (scale * side for side in pictures[0].size)
     size = width // 20
@@ -47,7 +48,7 @@ def contact_sheet(pictures: list[Image.Image], titles: list[str]) -> Image.Image
 
 
 def _wrapped(text: str, font: ImageFont.FreeTypeFont, width: int) -> str:
-    """With as many letters a line as fit into `width` pixels."""
+    """Wrap the text, with as many letters on a line as fit into `width` pixels."""
     for letters in range(40, 8, -1):
         lines = textwrap.wrap(text, letters, max_lines=LINES, placeholder="...")
         if max(map(font.getlength, lines)) <= width:

@@ -12,6 +12,8 @@ VOICES = "rhasspy/piper-voices"
 
 
 class Voice:
+    """Speaks a text with a Piper voice."""
+
     def __init__(self, voice: str, threads: int = 0) -> None:
         """`voice` is a name among `VOICES`, or the path of an .onnx file beside its .onnx.json."""
         try:
@@ -31,7 +33,7 @@ class Voice:
         self("Ready.")
 
     def __call__(self, text: str, speed: float = 1, steady: bool = False) -> Audio:
-        """Piper takes no seed. `steady` turns its noise off, so that a text always sounds alike."""
+        """Speak `text`. Piper takes no seed, so `steady` turns its noise off to make it repeat."""
         from piper import SynthesisConfig
 
         if not isinstance(speed, int | float) or not 0.25 <= speed <= 4:
@@ -44,6 +46,7 @@ class Voice:
 
 
 def _files(voice: str) -> list[str]:
+    """Return the paths of a voice's model and config, which may have to be downloaded."""
     from huggingface_hub import hf_hub_download
 
     if voice.endswith(".onnx"):
@@ -56,7 +59,7 @@ def _files(voice: str) -> list[str]:
 
 
 def question(typed: str | None = None, heard: str | None = None) -> str | None:
-    """Returns None for a request that gives the writer its own `messages`."""
+    """Join what was typed and heard. Return None if the writer has its own `messages` instead."""
     if heard is None:
         return typed
     if not (heard or typed):

@@ -16,7 +16,7 @@ from ..orchestrator.results import ReplicaHealth
 from ..orchestrator.sync import SyncOrchestrator
 from ..stages.options.edges import Edge
 from ..transport.errors import Aborted, OmniError, StageError
-from .logs import note, printable, show_warnings
+from .logs import note, printable, show_log
 from .run import input_files
 from .run.rows import read_rows
 
@@ -37,7 +37,7 @@ def check(source: Source, args: Namespace) -> int:
         return 0
     (row,) = read_rows([] if args.prompt is None else [args.prompt], None, args.file)
     example = row.inputs | input_files.load(row.files)
-    show_warnings(args.verbose)
+    show_log(args.verbose, is_service=False)
     omni = SyncOrchestrator(source, handle_signals=True)
     note(f"loading {', '.join(omni.config.graph.order)}")
     try:

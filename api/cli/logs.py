@@ -23,18 +23,15 @@ class _PrintableFormatter(logging.Formatter):
         return printable(super().format(record))
 
 
-def show_warnings(verbose: bool) -> None:
-    """Show only warnings, unless `verbose`. For a command that ends with a report of its own."""
-    handler = logging.StreamHandler()
-    handler.setFormatter(_PrintableFormatter())
-    handler.setLevel(logging.INFO if verbose else logging.WARNING)
-    log.addHandler(handler)
+def show_log(verbose: bool, *, is_service: bool = True) -> None:
+    """Show omnistage's warnings on standard error, or with `verbose` the whole log.
 
-
-def show_log(verbose: bool) -> None:
-    """Show the log with timestamps. For a command that keeps running."""
+    A command that keeps running `is_service`. Its lines have timestamps, and include omnistage's
+    own notes. What the stages print goes to child loggers, and still needs `verbose`.
+    """
     handler = logging.StreamHandler()
-    handler.setFormatter(_PrintableFormatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    # What the stages print goes to child loggers, and is shown only with `verbose`.
-    handler.addFilter(lambda r: verbose or r.name == log.name or r.levelno >= logging.WARNING)
+    layout = "%(asctime)s %(message)s" if is_service else None
+    handler.setFormatter(_PrintableFormatter(layout, "%H:%M:%S"))
+    always = log.name if is_service else None
+    handler.addFilter(lambda r: verbose or r.name == always or r.levelno >= logging.WARNING)
     log.addHandler(handler)

@@ -7,7 +7,7 @@ from transformers import AutoConfig
 from transformers.utils import cached_file
 
 from omnistage import ConfigError, InvalidRequest
-from omnistage.plugin import LOADING, Job, ModelEngine
+from omnistage.plugin import LOADING, Job, ModelEngine, Ready, weight_bytes
 
 from . import SubmodelOptions
 
@@ -46,7 +46,13 @@ class SubmodelEngine(ModelEngine[State]):
                 f"model: it lacks {len(missing)} of the {name}'s weights, such as {min(missing)}"
             )
         self.model = model if "device_map" in self.load_kwargs else model.to(self.device)
-        self._set_ready(self.options.signature(), self.mode)
+        self.ready = Ready(
+            self.options.signature(),
+            self.mode,
+            revision=self.revision,
+            weight_bytes=weight_bytes([model]),
+            shares_threads=self.device.type == "cpu",
+        )
         return self.model
 
     def speaker(self, name: str) -> Any:

@@ -40,6 +40,7 @@ class PromptEncoder:
         self._max_characters = limit * max(map(len, self.tokenizer.get_vocab()))
 
     def encode(self, request: ThinkerRequest) -> Any:
+        """Return the processor's token ids, and its features for the sound and the pictures."""
         processor, messages = self._processor, self._messages(request)
         parts = [part for message in messages for part in message["content"]]
         clips = [self._samples(part["audio"]) for part in parts if part["type"] == "audio"]
@@ -59,6 +60,7 @@ class PromptEncoder:
         return inputs
 
     def _messages(self, request: ThinkerRequest) -> list[dict[str, Any]]:
+        """Return the conversation in checked parts, with the request's media in its last turn."""
         if request.messages and request.prompt is not None:
             raise InvalidRequest("messages: cannot go with `prompt`")
         given = request.messages or [{"role": "user", "content": request.prompt or []}]

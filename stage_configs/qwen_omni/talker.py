@@ -71,6 +71,7 @@ class Talker(SubmodelEngine[TalkerState]):
                 job.error = error
 
     def _receive(self, state: TalkerState, chunks: Any) -> None:
+        """Check chunks of thoughts, and add them to the unread ones."""
         for chunk in chunks if isinstance(chunks, list) else [None]:
             match chunk:
                 case {"speaker": str(speaker), "positions": Tensor() as positions}:
@@ -118,6 +119,7 @@ class Talker(SubmodelEngine[TalkerState]):
         return projected
 
     def _add_code(self, job: Job[TalkerState], code: int) -> None:
+        """End the job if this code is its last."""
         state, codes = job.state, job.state.sampler.tokens
         stopped = code in self._ends
         if not stopped and len(codes) < state.request.max_tokens:

@@ -4,7 +4,6 @@ A thought is a token's embedding plus its last hidden state. Thoughts travel in 
 `{"states": [tokens, width]}`: first the prompt's and the speaker's start token, then the answer's
 one at a time, then the end and padding tokens. The first one also has `speaker` and `positions`."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,19 +19,20 @@ from .prompt import PromptEncoder
 from .sampler import Sampler
 
 
-@dataclass
 class ThinkerState:
     """One request in the thinker."""
 
-    request: ThinkerRequest
-    inputs: Any  # The processor's output. None once the prompt is embedded.
-    prompt: Tensor
-    positions: Tensor
-    sampler: Sampler
-    detokenizer: Detokenizer
-    context: Context = field(init=False)
-    text: str = ""
-    unsent: list[Tensor] = field(default_factory=list)  # Thoughts that the talker has yet to get.
+    context: Context  # Set once the prompt is embedded.
+
+    def __init__(self, request: ThinkerRequest, inputs: Any, positions: Tensor, tokenizer: Any) -> None:
+        self.request = request
+        self.inputs = inputs  # The processor's output. None once the prompt is embedded.
+        self.prompt = inputs.input_ids[0]
+        self.positions = positions
+        self.sampler = Sampler(request, self.prompt.tolist())
+        self.detokenizer = Detokenizer(tokenizer)
+        self.text = ""
+        self.unsent: list[Tensor] = []  # Thoughts that the talker has yet to get.
 
 
 class Thinker(SubmodelEngine[ThinkerState]):
@@ -63,17 +63,8 @@ class Thinker(SubmodelEngine[ThinkerState]):
             attention_mask=inputs.attention_mask,
             audio_seqlens=None if heard is None else heard.sum(1),
         )
-        prompt = inputs.input_ids[0]
-        sampler = Sampler(request, prompt.tolist())
-        job.state = ThinkerState(
-            request,
-            inputs,
-            positions=positions[:, 0],
-            prompt=prompt,
-            sampler=sampler,
-            detokenizer=Detokenizer(self._encoder.tokenizer),
-        )
-        job.settled_params = sampler.settled | {"speaker": request.speaker}
+        job.state = ThinkerState(request, inputs, positions[:, 0], self._encoder.tokenizer)
+        job.settled_params = job.state.sampler.settled | {"speaker": request.speaker}
         job.need = Need(minor=True)
 
     def step(self, jobs: list[Job[ThinkerState]]) -> None:
@@ -112,6 +103,7 @@ class Thinker(SubmodelEngine[ThinkerState]):
         return embeds
 
     def _keep_thoughts(self, state: ThinkerState, reading: Reading) -> None:
+        """Add the thoughts of the tokens that this step read to `unsent`."""
         embeds, end = reading.embeds, state.context.length
         if not state.sampler.tokens:  # For sound and pictures, a thought is only the hidden state.
             tokens, config = state.prompt[end - len(embeds) : end], self.model.config
@@ -122,6 +114,7 @@ class Thinker(SubmodelEngine[ThinkerState]):
             state.unsent.append(self._embed([self.speaker(state.request.speaker)["bos_token"]]))
 
     def _add_token(self, job: Job[ThinkerState], token: int) -> None:
+        """Stream the token's text and thoughts, then queue it for the decoder or end the job."""
         state, tokens = job.state, job.state.sampler.tokens
         room = self._length - len(state.prompt)
         last = token in self._eos or len(tokens) == min(state.request.max_tokens, room)
@@ -154,6 +147,7 @@ class Thinker(SubmodelEngine[ThinkerState]):
 
 
 def _take_chunk(state: ThinkerState, first: bool) -> dict[str, Any]:
+    """Move the unsent thoughts into a chunk."""
     states, state.unsent = torch.cat(state.unsent), []
     heading = {"speaker": state.request.speaker, "positions": state.positions} if first else {}
     return {"states": states, **heading}

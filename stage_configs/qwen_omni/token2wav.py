@@ -1,6 +1,5 @@
 """Token-to-wave turns speech codes into sound. Its stock forward pauses at each inner forward."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -21,15 +20,7 @@ class _Model(Qwen2_5OmniToken2WavModel):  # type: ignore[misc]
     _keys_to_ignore_on_load_unexpected = [r"^thinker\.", r"^talker\."]
 
 
-@dataclass
-class Token2WavState:
-    """One request in token-to-wave."""
-
-    turns: Turns
-    total: int  # The number of inner forwards.
-
-
-class Token2Wav(SubmodelEngine[Token2WavState]):
+class Token2Wav(SubmodelEngine[Turns]):
     """Interleaves requests, one forward of the denoiser or the vocoder in each step."""
 
     mode = "interleaved"
@@ -40,7 +31,7 @@ class Token2Wav(SubmodelEngine[Token2WavState]):
         Turns.pause_before(model.code2wav_dit_model, model.code2wav_bigvgan_model)
         self.limits = Limits(options.max_batch_size)
 
-    def open(self, job: Job[Token2WavState]) -> None:
+    def open(self, job: Job[Turns]) -> None:
         request = self.options.parse(job.params | job.inputs)
         speaker, config = self.speaker(request.speaker), self.model.config.dit_config
         if (highest := max(request.codes, default=0)) > config.num_embeds:
@@ -57,14 +48,12 @@ class Token2Wav(SubmodelEngine[Token2WavState]):
             **job.settled_params,
         )
         silence = partial(torch.zeros, 0)  # A talker may end at once, and the model needs a code.
-        turns = Turns(call if request.codes else silence, _generator(request), self.device)
-        # The solver takes four forwards between two time points, and the vocoder takes one.
-        job.state = Token2WavState(turns, 4 * (request.num_steps - 1) + 1)
-        job.need = Need(steps_left=job.state.total)
+        job.state = Turns(call if request.codes else silence, _generator(request), self.device)
+        job.need = Need(steps_left=_total_forwards(job))
 
-    def step(self, jobs: list[Job[Token2WavState]]) -> None:
+    def step(self, jobs: list[Job[Turns]]) -> None:
         (job,) = jobs
-        turns, total = job.state.turns, job.state.total
+        turns, total = job.state, _total_forwards(job)
         if turns.advance():
             require_finite(turns.result, "the sound")
             job.output = {"audio": Audio(turns.result.reshape(-1), SAMPLE_RATE)}
@@ -72,8 +61,13 @@ class Token2Wav(SubmodelEngine[Token2WavState]):
             job.outlet.emit(Progress(turns.forwards, total))
         job.need = Need(steps_left=total - turns.forwards)
 
-    def close(self, job: Job[Token2WavState]) -> None:
-        job.state.turns.cancel()
+    def close(self, job: Job[Turns]) -> None:
+        job.state.cancel()
+
+
+def _total_forwards(job: Job[Turns]) -> int:
+    """Count four forwards of the solver between each two time points, and one of the vocoder."""
+    return 4 * (int(job.settled_params["num_steps"]) - 1) + 1
 
 
 def _generator(request: Token2WavRequest) -> torch.Generator:

@@ -21,6 +21,7 @@ class Bottleneck(Struct, frozen=True):
 
 
 def bottleneck(figures: Figures) -> Bottleneck:
+    """Apply the rules in order, and return the first that fits."""
     stages, strain = figures.stages, _strain(figures)
     if not figures.finished:
         return Bottleneck("unknown", None, "No request finished.")
@@ -85,6 +86,7 @@ def _full(stage: StageFigures) -> str:
 
 
 def _longest(figures: Figures) -> str:
+    """Say where requests spent the most time."""
     name, stage = max(figures.stages.items(), key=lambda item: item[1].share)
     if figures.outside_share > stage.share:
         return f"Requests spent {figures.outside_share:.0%} of their time outside the pipeline."
@@ -92,5 +94,6 @@ def _longest(figures: Figures) -> str:
 
 
 def _caveat(stage: StageFigures) -> str:
+    """Return a warning that the stage's time may include backpressure from its consumers."""
     readers = " or ".join(stage.readers)
     return f" That includes any pause for {readers} to read its stream." if readers else ""

@@ -9,19 +9,18 @@ from functools import cache
 
 import msgspec
 import uvloop
-from msgspec.structs import asdict
 
 from ...orchestrator.config.arguments import checked_integer, checked_seconds, checked_seed
 from ...orchestrator.config.loading import read_source
 from ...orchestrator.signals import Signals
 from ...transport.errors import InvalidRequest, OmniError
-from ..logs import note, show_warnings
+from ..logs import note, show_log
 from ..overrides import overridden
 from ..run.input_files import map_files
 from ..run.rows import Row, read_rows
 from .bottleneck import bottleneck
-from .figures import Run, figures
-from .load import LoadGenerator, Plan, Target
+from .figures import Figures, Run
+from .load import LoadGenerator, Plan
 from .local import Local
 from .remote import Remote
 from .report import show
@@ -29,6 +28,8 @@ from .report import show
 CONCURRENCY = 16
 MAX_CONCURRENCY = 100_000
 MAX_REQUESTS = 10**9
+
+Target = Local | Remote
 
 
 def bench(args: Namespace) -> int:
@@ -39,7 +40,7 @@ def bench(args: Namespace) -> int:
     path = args.json
     if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
         raise InvalidRequest(f"--json: {path} cannot be written")
-    show_warnings(args.verbose)
+    show_log(args.verbose, is_service=False)
     signals = Signals()
 
     async def main() -> int:
@@ -57,6 +58,7 @@ def bench(args: Namespace) -> int:
 
 
 def _plan(args: Namespace) -> Plan:
+    """Check the flags that describe the load, and fill in their defaults."""
     plan = Plan(seed=checked_seed(args.seed), timeout=_positive("--timeout", args.timeout))
     if args.rate is None:
         given = CONCURRENCY if args.concurrency is None else args.concurrency
@@ -81,6 +83,7 @@ def _positive(flag: str, seconds: float) -> float:
 
 
 def _target(args: Namespace) -> Target:
+    """Return the pipeline or server that CONFIG names. Refuse flags that cannot apply to it."""
     if "://" not in args.config:
         if args.api_key is not None:
             raise InvalidRequest("--api-key is for a server's URL, which starts with http://")
@@ -106,13 +109,11 @@ def _rows(args: Namespace, target: Target, most: int | None) -> list[Row]:
 
 async def _measure(target: Target, rows: list[Row], plan: Plan, args: Namespace) -> int:
     """Run the load test and report on it, even after a signal or the loss of the server."""
-    if target.nodes:
-        note(f"loading {', '.join(node.name for node in target.nodes)}")
     await target.open()
     if count := args.warmup:
         clients = min(count, plan.concurrency or CONCURRENCY)
         brief = Plan(concurrency=clients, requests=count, seed=plan.seed, timeout=plan.timeout)
-        warmup = LoadGenerator(target, rows, brief)
+        warmup = LoadGenerator(target.send, rows, brief)
         await warmup.send_all()
         if failures := [each.failure for each in warmup.run.samples if each.failure]:
             note(f"{len(failures)} of {count} warm-up requests failed: {failures[0].message}")
@@ -122,7 +123,7 @@ async def _measure(target: Target, rows: list[Row], plan: Plan, args: Namespace)
     run, stopped = Run(before=(await target.load()).stages), None
     note(f"sending {how_many}, {how}; Ctrl-C reports early")
     try:
-        await LoadGenerator(target, rows, plan, run).send_all()
+        await LoadGenerator(target.send, rows, plan, run).send_all()
     except asyncio.CancelledError:
         stopped = "a signal"
     except InvalidRequest:
@@ -134,11 +135,12 @@ async def _measure(target: Target, rows: list[Row], plan: Plan, args: Namespace)
     with suppress(OmniError, asyncio.CancelledError):
         run.after = (await target.load()).stages
 
-    measured = figures(run, target.nodes)
+    measured = Figures(run, target.nodes)
     limit = bottleneck(measured)
     show(f"at {how}" if plan.rate else how, measured, limit)
     if args.json:
         report = {"format": 1, "plan": plan, "sent": run.sent, "stopped": stopped}
-        report |= asdict(measured) | {"bottleneck": limit}
-        args.json.write_bytes(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+        report |= vars(measured) | {"bottleneck": limit}
+        encoded = msgspec.json.encode(report, enc_hook=vars)
+        args.json.write_bytes(msgspec.json.format(encoded) + b"\n")
     return int(measured.finished < run.sent)

@@ -1,6 +1,6 @@
 """Computes a load test's figures from the samples of its requests.
 
-The fields of `Figures` and of the structs in it are the keys of the `--json` file.
+The attributes of `Figures` and of the objects in it are the keys of the `--json` file.
 """
 
 import math
@@ -13,6 +13,7 @@ import numpy as np
 from msgspec import Struct
 
 from ...orchestrator.observe.load import StageLoad
+from ...orchestrator.observe.timings import Timing
 
 OVERLOADED, INVALID, UNREACHABLE = "overloaded", "invalid_request", "unreachable"
 
@@ -25,14 +26,10 @@ class Node(Struct, frozen=True):
     each: bool = False
 
 
-class Times(Struct, frozen=True):
-    """One request's times in one stage. The first three count from when it was accepted."""
+class Times(Timing):
+    """One request's times in a stage that has ended."""
 
-    began_s: float
-    ended_s: float
-    first_s: float | None
-    queue_s: float
-    run_s: float
+    ended_s: float = 0
 
 
 class Failure(Struct, frozen=True):
@@ -91,22 +88,6 @@ class Seconds(Struct, frozen=True):
     mean: float
 
 
-class StageFigures(Struct, frozen=True):
-    """The figures of one stage."""
-
-    finished: int
-    queue: Seconds | None
-    run: Seconds | None
-    first_token: Seconds | None
-    tokens_per_s: float | None
-    replicas: int | None
-    mean_batch: float | None
-    utilisation: float | None  # the share of its replicas' time that went on steps
-    backlog: float  # the share of the run in which some request waited in its queue
-    share: float  # of the requests' time, counted from when the stages before it had ended
-    readers: list[str]  # the stages that read from it while it ran
-
-
 class Failures(Struct, frozen=True):
     """The number of failures of one kind, with the first one's message."""
 
@@ -114,99 +95,84 @@ class Failures(Struct, frozen=True):
     example: str
 
 
-class Figures(Struct, frozen=True):
+class Figures:
     """The figures of a load test. Rates and percentiles count only the requests that finished."""
 
-    seconds: float
-    finished: int
-    overloaded: int
-    failed: dict[str, Failures]
-    requests_per_s: float
-    tokens_per_s: float | None
-    latency: Seconds | None
-    first_token: Seconds | None
-    entrance: Seconds | None  # the wait for admission to the graph
-    entrance_backlog: float  # the share of the run in which some request waited for admission
-    outside_share: float  # of the requests' time, after they were sent and outside the pipeline
-    lateness: Seconds | None  # from due to sent
-    generator_cpu: float
-    generator_stalled: float
-    stages: dict[str, StageFigures]
+    def __init__(self, run: Run, nodes: Sequence[Node]) -> None:
+        good = [each for each in run.samples if each.failure is None]
+        failures = [each.failure for each in run.samples if each.failure]
+        kinds = Counter(failure.kind for failure in failures)
+        examples = {failure.kind: failure.message for failure in reversed(failures)}
+        total_s = sum(each.ended - each.due for each in good) or math.inf
+        inside_s = sum(max((t.ended_s for t in each.stages.values()), default=0) for each in good)
+
+        self.seconds = run.seconds
+        self.finished = len(good)
+        self.overloaded = kinds.pop(OVERLOADED, 0)
+        self.failed = {kind: Failures(count, examples[kind]) for kind, count in kinds.most_common()}
+        self.requests_per_s = len(good) / run.seconds
+        self.tokens_per_s = sum(sum(each.tokens.values()) for each in good) / run.seconds or None
+        self.latency = _seconds(each.ended - each.due for each in good)
+        self.first_token = _seconds(each.first - each.due for each in good if each.first)
+        # The wait for admission, and the share of the run in which some request was waiting for it.
+        self.entrance = _seconds(map(_admission_s, good))
+        self.entrance_backlog = _covered((s.sent, _admission_s(s)) for s in good) / run.seconds
+        # The share of the requests' time that was after they were sent, yet outside the pipeline.
+        self.outside_share = max(0, sum(s.ended - s.sent for s in good) - inside_s) / total_s
+        self.lateness = _seconds(each.sent - each.due for each in run.samples)
+        self.generator_cpu = run.cpu_s / run.seconds
+        self.generator_stalled = run.stalled_s / run.seconds
+        self.stages = {node.name: StageFigures(node, nodes, run, total_s) for node in nodes}
 
 
-def figures(run: Run, nodes: Sequence[Node]) -> Figures:
-    good = [each for each in run.samples if each.failure is None]
-    failures = [each.failure for each in run.samples if each.failure]
-    kinds = Counter(failure.kind for failure in failures)
-    overloaded = kinds.pop(OVERLOADED, 0)
-    examples = {failure.kind: failure.message for failure in reversed(failures)}
-    total_s = sum(each.ended - each.due for each in good) or math.inf
-    inside_s = sum(max((t.ended_s for t in each.stages.values()), default=0) for each in good)
-    return Figures(
-        seconds=run.seconds,
-        finished=len(good),
-        overloaded=overloaded,
-        failed={kind: Failures(count, examples[kind]) for kind, count in kinds.most_common()},
-        requests_per_s=len(good) / run.seconds,
-        tokens_per_s=sum(sum(each.tokens.values()) for each in good) / run.seconds or None,
-        latency=_seconds(each.ended - each.due for each in good),
-        first_token=_seconds(each.first - each.due for each in good if each.first is not None),
-        entrance=_seconds(map(_admission_s, good)),
-        entrance_backlog=_covered((each.sent, _admission_s(each)) for each in good) / run.seconds,
-        outside_share=max(0, sum(each.ended - each.sent for each in good) - inside_s) / total_s,
-        lateness=_seconds(each.sent - each.due for each in run.samples),
-        generator_cpu=run.cpu_s / run.seconds,
-        generator_stalled=run.stalled_s / run.seconds,
-        stages={node.name: _stage(node, nodes, run, total_s) for node in nodes},
-    )
+class StageFigures:
+    """The figures of one stage. `total_s` is the summed latency of the finished requests."""
 
+    def __init__(self, node: Node, nodes: Sequence[Node], run: Run, total_s: float) -> None:
+        name, good = node.name, [each for each in run.samples if each.failure is None]
+        timed = [(each, each.stages[name]) for each in good if name in each.stages]
+        own_s, queues, waits = 0.0, [], []
+        for each, times in timed:
+            # A stream's consumer is not charged for its producer's time.
+            ends = (each.stages[source].ended_s for source in node.after if source in each.stages)
+            own_s += max(0, times.ended_s - max([times.began_s, *ends]))
+            stay_s = times.ended_s - times.began_s
+            if node.each:  # its queue_s and run_s are sums over the items, and can exceed the stay
+                queues.append(times.queue_s)
+                wait_s = min(times.queue_s, stay_s)
+            else:
+                # queue_s misses the wait in the socket, for the end of a step that was under way.
+                queues.append(max(0, stay_s - times.run_s))
+                # A root stage's queue_s includes the wait for admission, which any stage can cause.
+                wait_s = times.queue_s if node.after else times.queue_s - times.began_s
+            waits.append((each.sent + times.began_s, wait_s))
 
-def _stage(node: Node, nodes: Sequence[Node], run: Run, total_s: float) -> StageFigures:
-    """Compute one stage's figures. `total_s` is the summed latency of the finished requests."""
-    name, good = node.name, [each for each in run.samples if each.failure is None]
-    requests = [(each, each.stages[name]) for each in good if name in each.stages]
-    own_s, queues, waits = 0.0, [], []
-    for each, times in requests:
-        # A stream's consumer is not charged for its producer's time.
-        ends = (each.stages[source].ended_s for source in node.after if source in each.stages)
-        own_s += max(0, times.ended_s - max([times.began_s, *ends]))
-        stay_s = times.ended_s - times.began_s
-        if node.each:  # its queue_s and run_s are sums over the items, and can exceed the stay
-            queues.append(times.queue_s)
-            wait_s = min(times.queue_s, stay_s)
-        else:
-            # queue_s misses the wait in the socket, for the end of a step that was under way.
-            queues.append(max(0, stay_s - times.run_s))
-            # A root stage's queue_s includes the wait for admission, which any stage can cause.
-            wait_s = times.queue_s if node.after else times.queue_s - times.began_s
-        waits.append((each.sent + times.began_s, wait_s))
-    readers = [
-        reader
-        for reader in (other.name for other in nodes if name in other.after)
-        if any(reader in s.stages and s.stages[reader].began_s < t.ended_s for s, t in requests)
-    ]
-    replicas = mean_batch = utilisation = None
-    if after := run.after.get(name):
-        before, replicas = run.before[name], after.replicas.count("ready")
-        if steps := after.steps - before.steps:
-            mean_batch = (after.stepped - before.stepped) / steps
-        utilisation = min(1, (after.busy_s - before.busy_s) / run.seconds / (replicas or 1))
-    return StageFigures(
-        finished=len(requests),
-        queue=_seconds(queues),
-        run=_seconds(t.run_s for _, t in requests),
-        first_token=_seconds(t.first_s - t.began_s for _, t in requests if t.first_s is not None),
-        tokens_per_s=sum(each.tokens.get(name, 0) for each in good) / run.seconds or None,
-        replicas=replicas,
-        mean_batch=mean_batch,
-        utilisation=utilisation,
-        backlog=_covered(waits) / run.seconds,
-        share=own_s / total_s,
-        readers=readers,
-    )
+        self.finished = len(timed)
+        self.queue = _seconds(queues)
+        self.run = _seconds(t.run_s for _, t in timed)
+        self.first_token = _seconds(t.first_s - t.began_s for _, t in timed if t.first_s)
+        self.tokens_per_s = sum(each.tokens.get(name, 0) for each in good) / run.seconds or None
+        self.replicas = self.mean_batch = self.utilisation = None
+        if after := run.after.get(name):
+            before, self.replicas = run.before[name], after.replicas.count("ready")
+            if steps := after.steps - before.steps:
+                self.mean_batch = (after.stepped - before.stepped) / steps
+            busy_s = (after.busy_s - before.busy_s) / (self.replicas or 1)
+            self.utilisation = min(1, busy_s / run.seconds)
+        # The share of the run in which some request waited in the stage's queue.
+        self.backlog = _covered(waits) / run.seconds
+        # The stage's share of the requests' time, counted from when the stages before it had ended.
+        self.share = own_s / total_s
+        # The stages that read from this one while it ran.
+        self.readers = [
+            reader
+            for reader in (other.name for other in nodes if name in other.after)
+            if any(reader in s.stages and s.stages[reader].began_s < t.ended_s for s, t in timed)
+        ]
 
 
 def _admission_s(sample: Sample) -> float:
+    """Return how long the request waited before its first stage began."""
     return min((times.began_s for times in sample.stages.values()), default=0)
 
 

@@ -5,39 +5,19 @@ import itertools
 import math
 import random
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
 
 from msgspec import Struct
 
-from ...orchestrator.observe.load import Load
 from ...transport.errors import InvalidRequest, OmniError
-from ..run.input_files import InputFile
 from ..run.rows import Row, derived_seed
-from .figures import INVALID, UNREACHABLE, Failure, Node, Run, Sample
+from .figures import INVALID, UNREACHABLE, Failure, Run, Sample
 
 TRIAL_ROWS = 8  # if this many prompts at the start are all invalid, the rest are not tried
 PAUSE_S = 0.1  # a client waits this long after a failure, or instant failures would make it spin
 TICK_S = 0.02  # the interval of the timer that measures how far this thread is behind
 BURST = 32  # the most overdue requests that are sent before any answer is read
-
-
-class Target(Protocol):
-    """What a load test sends its requests to."""
-
-    nodes: list[Node]  # the stages that will run, in the graph's order; known once it is open
-
-    def read(self, name: str, file: InputFile) -> Any:
-        """Return the file's content, in the form that `send` needs for the input `name`."""
-
-    async def open(self) -> None: ...
-    async def close(self) -> None: ...
-    async def load(self) -> Load:
-        """Return the stages' counters of steps and busy time."""
-
-    async def send(self, row: Row, seed: int, sample: Sample) -> None:
-        """Run one request. Fill in the sample's `first`, `stages` and `tokens`, or `failure`."""
 
 
 class Plan(Struct, kw_only=True):
@@ -61,7 +41,8 @@ def arrivals(rate: float, seed: int) -> Iterator[float]:
 class LoadGenerator:
     """Sends the rows in turn as the plan says, and collects the measurements in `run`."""
 
-    target: Target
+    # Runs one row with a seed, and fills in the sample's `first`, `stages`, `tokens` or `failure`.
+    send: Callable[[Row, int, Sample], Awaitable[None]]
     rows: Sequence[Row]
     plan: Plan
     run: Run = field(default_factory=Run)
@@ -86,6 +67,7 @@ class LoadGenerator:
             self.run.cpu_s = time.thread_time() - cpu_began
 
     def _tick(self, due: float) -> None:
+        """Add this timer's delay to `stalled_s`, and set the next timer."""
         now = time.perf_counter()
         self.run.stalled_s += max(0, now - due)
         self._timer = asyncio.get_running_loop().call_later(TICK_S, self._tick, now + TICK_S)
@@ -120,7 +102,7 @@ class LoadGenerator:
         sample = Sample(due, time.perf_counter())
         try:
             async with asyncio.timeout(plan.timeout):
-                await self.target.send(row, seed, sample)
+                await self.send(row, seed, sample)
         except TimeoutError:
             sample.failure = Failure("timeout", f"not done in the --timeout of {plan.timeout:g} s")
         sample.ended = time.perf_counter()

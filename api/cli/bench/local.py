@@ -12,13 +12,17 @@ from ...orchestrator.orchestrator import Orchestrator
 from ...orchestrator.results import ItemDone, Request, StageDone
 from ...transport.errors import OmniError
 from ...transport.messages import Chunk, TextDelta
+from ..logs import note
 from ..run.input_files import decode
 from ..run.rows import Row
 from .figures import Failure, Node, Sample, Times
 
 
 class Local:
-    """Starts the pipeline, and sends each request through its orchestrator."""
+    """Starts the pipeline, and sends each request through its orchestrator.
+
+    `nodes` lists the stages that will run, in the graph's order. `Remote` has the same interface.
+    """
 
     read = staticmethod(decode)
 
@@ -35,6 +39,7 @@ class Local:
         ]
 
     async def open(self) -> None:
+        note(f"loading {', '.join(node.name for node in self.nodes)}")
         await self._observer.omni.start()
 
     async def close(self) -> None:

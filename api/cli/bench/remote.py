@@ -19,7 +19,7 @@ from msgspec import Struct
 
 from ...orchestrator.observe.load import Load
 from ...transport.errors import InvalidRequest, OmniError, unknown
-from ..run.input_files import InputFile
+from ..run.input_files import InputFile, refused_at
 from ..run.rows import Row
 from .figures import INVALID, OVERLOADED, UNREACHABLE, Failure, Node, Sample, Times
 
@@ -74,10 +74,8 @@ class Remote:
 
     def __init__(self, url: str, api_key: str | None, want: list[str]) -> None:
         self._url = url.rstrip("/").removesuffix("/v1")
-        try:
+        with refused_at(url):
             self._generate = httpx2.URL(f"{self._url}/v1/generate")
-        except httpx2.InvalidURL as error:
-            raise InvalidRequest(f"{url}: {error}") from None
         if not self._generate.host or not 0 < (self._generate.port or 80) < 2**16:
             raise InvalidRequest(f"{url}: expected a URL such as http://127.0.0.1:8000")
         if api_key and not (api_key.isascii() and api_key.isprintable()):
@@ -120,6 +118,7 @@ class Remote:
         return await self._get("/v1/pipeline/load", Load)
 
     async def _get(self, path: str, kind: type[T]) -> T:
+        """Ask a route that runs no stage, and decode its answer as `kind`."""
         url = self._url + path
         try:
             async with asyncio.timeout(ANSWER_S), self._call("GET", url) as response:
@@ -155,6 +154,7 @@ class Remote:
     async def _call(
         self, method: str, url: httpx2.URL | str, body: bytes | None = None
     ) -> AsyncIterator[httpx2.Response]:
+        """Send a request on an idle connection, or on a new one if none is idle."""
         request = httpx2.Request(method, url, headers=self._headers, content=body)
         if not self._idle:
             self._idle.append(httpx2.AsyncHTTPTransport(self._ssl, limits=KEEP_ALIVE))
@@ -199,6 +199,7 @@ async def _follow(response: httpx2.Response, sample: Sample) -> None:
 
 
 def _refusal(status: int, body: bytes) -> Failure:
+    """Describe an error response, or an `error` event."""
     try:
         error = msgspec.json.decode(body, type=_Refusal).error
     except msgspec.DecodeError:  # from a proxy, perhaps

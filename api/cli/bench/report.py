@@ -1,7 +1,7 @@
 """Prints a load test's figures as tables."""
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from ..logs import printable
@@ -61,10 +61,9 @@ def _stages(figures: Figures) -> Table:
 
 
 def _table(names: tuple[str, ...], numbers: tuple[str, ...]) -> Table:
-    table = Table(*names, box=None, pad_edge=False)
-    for heading in numbers:
-        table.add_column(heading, justify="right")
-    return table
+    """Return a table with a column for each heading. Those in `numbers` are aligned right."""
+    right = (Column(heading, justify="right") for heading in numbers)
+    return Table(*names, *right, box=None, pad_edge=False)
 
 
 def _number(value: float) -> str:

@@ -44,24 +44,19 @@ def _calls(options: StageOptions) -> list[str]:
 
 
 def _revision(calls: list[str]) -> str:
+    """Hash the files that `calls` name, and the modules that a script imports from its folder."""
     sources: dict[Path, bytes] = {}
     for call in calls:
         source = call.rpartition(":")[0]
-        if source.endswith(".py"):
-            _read_with_imports(Path(source), Path(source).parent, sources)
-        elif path := _module_file(source):
+        waiting = [Path(source)] if source.endswith(".py") else []
+        if not waiting and (path := _module_file(source)):
             sources[path] = path.read_bytes()
+        for path in waiting:
+            if path not in sources and path.is_file():
+                sources[path] = path.read_bytes()
+                waiting += _imported(path, sources[path], Path(source).parent)
     hashes = sorted(hashlib.sha256(source).digest() for source in sources.values())
     return hashlib.sha256(b"".join(hashes)).hexdigest()[:16]
-
-
-def _read_with_imports(script: Path, folder: Path, sources: dict[Path, bytes]) -> None:
-    """Add a script to `sources`, with every module under `folder` that it imports at any depth."""
-    waiting = [script]
-    while waiting:
-        if (path := waiting.pop()) not in sources and path.is_file():
-            sources[path] = path.read_bytes()
-            waiting += _imported(path, sources[path], folder)
 
 
 def _imported(path: Path, source: bytes, folder: Path) -> Iterator[Path]:

@@ -112,10 +112,7 @@ class Batch:
         except* Aborted:
             pass  # a signal came while the stages were loading
         except* (OmniError, OSError) as group:
-            error: BaseException = group
-            while isinstance(error, BaseExceptionGroup):
-                error = error.exceptions[0]
-            raise error from None
+            raise group.exceptions[0] from None
 
     async def _take_rows(self, rows: Iterator[Row]) -> None:
         """Run one row after another from an iterator that all the tasks share."""
@@ -174,6 +171,7 @@ class Batch:
         )
 
     def _seed(self, row: Row) -> int:
+        """Return the row's own seed, or else one that follows from the run's."""
         if row.seed is not None:
             return row.seed
         return self._run_seed if len(self._ids) == 1 else derived_seed(self._run_seed, row.id)

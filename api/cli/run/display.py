@@ -136,9 +136,8 @@ class Display(logging.Handler):
         self.failed += record.error is not None
         for view in self._stages.values():
             view.running.pop(record.id, None)
-        heading = (
-            f"[{self.ended}/{self._total}] {_one_line(title or record.id)} (seed {record.seed})"
-        )
+        title = _one_line(title or record.id)
+        heading = f"[{self.ended}/{self._total}] {title} (seed {record.seed})"
         if record.error:
             self.say(f"{heading}\n  failed: {record.error['message']}", "red")
             return

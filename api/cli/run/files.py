@@ -63,13 +63,12 @@ class Saver:
             case bytes():
                 return self._write(stage, "bin", lambda file: file.write(value))
             case Audio():
-                return self._wav(stage, value.samples, value.wav) or self.store(
-                    value.samples, stage
-                )
+                name = self._wav(stage, value.samples, value.wav)
+                return name or self.store(value.samples, stage)
             case list() if _is_one_recording(value):
-                name = self.store(Audio.join(value), stage)
-                self.joined[name] = [clip.samples.shape[-1] for clip in value]
-                return name
+                joined = self.store(Audio.join(value), stage)
+                self.joined[joined] = [clip.samples.shape[-1] for clip in value]
+                return joined
             case list() | tuple() | set() | frozenset():
                 return [self.store(item, stage) for item in value]
             case MediaOutput():
@@ -145,6 +144,7 @@ def summary_of(output: Any) -> dict[str, Any]:
 
 
 def _set_fields(output: Struct) -> dict[str, Any]:
+    """Return the struct's fields, without the optional ones that are None."""
     required = {field.name for field in structs.fields(output) if field.required}
     return {k: v for k, v in structs.asdict(output).items() if v is not None or k in required}
 

@@ -66,6 +66,7 @@ def find(given: Paths, folder: Path) -> InputFiles:
 
 
 def _check(path: Path) -> InputFile:
+    """Hash the file, and find out whether it is a picture or a sound."""
     with refused_at(path):
         if not os.path.isfile(path):  # a pipe could be read only once
             raise ValueError("not a file" if os.path.exists(path) else "no such file")

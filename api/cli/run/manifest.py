@@ -74,6 +74,7 @@ class Manifest:
             os.close(descriptor)
 
     def check_unused(self) -> None:
+        """Refuse a folder that has a manifest, or a file that is named like a saved result."""
         if self._path.exists() or any(map(SAVED_FILE.fullmatch, os.listdir(self.folder))):
             advice = "add --resume, or choose another --out"
             raise InvalidRequest(f"{self.folder} holds earlier results: {advice}")

@@ -1,8 +1,7 @@
 """Verifies the rows that the first release wrote, whose digests have version 1.
 
-Such a row has one digest of all of a stage's options, and a local model's revision covers only
-the ends of its files. The hashes here must never change, or those jobs
-would no longer resume.
+Such a row has one digest of all of a stage's options, and a local model's revision covers only the
+ends of its files. The hashes here must never change, or those jobs would no longer resume.
 """
 
 import hashlib
@@ -29,20 +28,15 @@ def earlier_settings(
     Return them, and the keys for which the search found nothing. `in_file` holds the stages'
     options before `--set` is applied.
     """
-    stored, stages, unknown = dict(digests), {}, []
+    stored, stages, found = dict(digests), {}, {}
     for name, options in now.stages.items():
         key, candidates = f"stages.{name}", islice(_candidates(options, in_file[name]), _MAX_TRIES)
-        found = next((each for each in candidates if digest(each) == stored.get(key)), None)
-        stages[name] = found or options
-        unknown += [key] * (found is None)
-    if now.wanted:
-        unknown += ["--want"] * (stored.get("--want") != digest(sorted(now.wanted)))
-    else:
-        unknown += ["--want"] * ("--want" in stored)
-        unknown += ["outputs"] * (stored.get("outputs") != digest(sorted(now.outputs)))
-        names = {key.removeprefix("stages.") for key in stored if key.startswith("stages.")}
-        unknown += [f"stages.{name}" for name in sorted(names - now.stages.keys())]
-    return replace(now, stages=stages), unknown
+        stages[name] = next((c for c in candidates if digest(c) == stored.get(key)), options)
+        found[key] = digest(stages[name])
+    found["--want" if now.wanted else "outputs"] = digest(sorted(now.wanted or now.outputs))
+    # With `--want`, the row may also have digests of stages that this run does not need.
+    keys = found if now.wanted else found | stored
+    return replace(now, stages=stages), [key for key in keys if found.get(key) != stored.get(key)]
 
 
 def _candidates(now: Options, in_file: Options) -> Iterator[Options]:

@@ -86,6 +86,7 @@ def read_rows(prompts: list[str], file: Path | None, file_flags: list[str]) -> I
 
 
 def _build_row(entry: _Entry, shared_files: InputFiles, folder: Path) -> Row:
+    """Merge the entry's inputs and files, and compute its digest and id."""
     inputs = {"prompt": entry.inputs} if isinstance(entry.inputs, str) else entry.inputs or {}
     prompt = {} if entry.prompt is None else {"prompt": entry.prompt}
     own_files = find(entry.files or {}, folder)
@@ -130,11 +131,9 @@ def _read_entries(path: Path) -> Iterator[tuple[str, _Entry]]:
 
 
 def _parse_json(text: str) -> _Entry:
-    try:
+    with refused_at("expected one JSON object a line"):
         data = msgspec.json.decode(text, type=dict[str, Any] | str)
         json.loads(text, object_pairs_hook=_check_keys)  # msgspec would keep a key's last value
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"expected one JSON object a line: {error}") from None
     fields = {"prompt": data} if isinstance(data, str) else data
     # Not strict, because spreadsheets and data frames write the seed 7 as "7" or 7.0.
     return convert(fields, _Entry, InvalidRequest, strict=False)

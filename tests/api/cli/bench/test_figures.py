@@ -3,7 +3,7 @@
 import pytest
 
 from omnistage.cli.bench.bottleneck import bottleneck
-from omnistage.cli.bench.figures import Failure, Node, Run, Sample, Times, figures
+from omnistage.cli.bench.figures import Failure, Figures, Node, Run, Sample, Times
 from omnistage.orchestrator.observe.load import StageLoad
 
 CHAIN = [Node("a", []), Node("b", ["a"])]
@@ -25,7 +25,7 @@ def measured(samples, busy_s, nodes=CHAIN, replicas=1, cpu_s=0, stalled_s=0):
     for name, seconds in busy_s.items():
         run.before[name] = StageLoad(steps=7, stepped=9, busy_s=100, **idle)
         run.after[name] = StageLoad(steps=17, stepped=34, busy_s=100 + seconds, **idle)
-    return figures(run, nodes)
+    return Figures(run, nodes)
 
 
 def verdict(*arguments, **options):

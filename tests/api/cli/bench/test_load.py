@@ -46,7 +46,8 @@ ROWS = [Row("a", True, {}, {}, None, ""), Row("b", True, {}, {}, 7, "")]
 @pytest.mark.anyio
 async def test_a_rate_waits_for_no_answer_and_a_stall_counts_against_the_requests_it_delays():
     plan = Plan(rate=1000, requests=50, seed=3, timeout=30)
-    load = LoadGenerator(gate := Gate(50, stall=0.2), ROWS, plan)
+    gate = Gate(50, stall=0.2)
+    load = LoadGenerator(gate.send, ROWS, plan)
     await load.send_all()
     assert gate.most == 50 and load.run.stalled_s > 0.1
     samples = sorted(load.run.samples, key=lambda each: each.due)
@@ -59,7 +60,8 @@ async def test_a_rate_waits_for_no_answer_and_a_stall_counts_against_the_request
 @pytest.mark.anyio
 async def test_a_concurrency_is_held_and_the_prompts_take_turns():
     plan = Plan(concurrency=4, requests=10, seed=0, timeout=30)
-    await LoadGenerator(gate := Gate(4), ROWS, plan).send_all()
+    gate = Gate(4)
+    await LoadGenerator(gate.send, ROWS, plan).send_all()
     assert gate.most == 4 and [id for id, _ in gate.got] == ["a", "b"] * 5
     assert {seed for id, seed in gate.got if id == "b"} == {7}
     assert len({seed for id, seed in gate.got if id == "a"}) == 5
