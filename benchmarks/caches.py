@@ -1,4 +1,4 @@
-"""Each step cache on the toy at 30 steps, against the same stage without one."""
+"""Compares each step cache with no cache, on the embedded painter at 30 steps."""
 
 from contextlib import ExitStack
 from functools import partial

@@ -1,4 +1,4 @@
-"""Where one orchestrator tops out: stages that do nothing, against bare pyzmq to an echo."""
+"""Measures one orchestrator's limit with no-op stages, against an echo in bare pyzmq."""
 
 import asyncio
 import json
@@ -39,12 +39,15 @@ def chatter(deltas: int) -> Iterator[TextDelta]:
 
 
 async def _requests(omni: Orchestrator) -> int:
+    """Send no-op requests, and return how many came back right."""
     requests = ({"value": number} for number in range(REQUESTS))
     async with omni.generate_many(requests, concurrency=IN_FLIGHT) as outcomes:
         return sum([isinstance(r, Result) and r["f"].value == i async for i, r in outcomes])
 
 
 async def _deltas(omni: Orchestrator) -> int:
+    """Read many streams at once, and return the number of text deltas."""
+
     async def read() -> int:
         async with omni.stream({"deltas": DELTAS}) as events:
             return sum([isinstance(event, TextDelta) async for event in events])
@@ -53,6 +56,7 @@ async def _deltas(omni: Orchestrator) -> int:
 
 
 async def _arrays(omni: Orchestrator) -> int:
+    """Send large arrays to the stage and back, and return how many came back right."""
     async with omni.generate_many([{"value": _ARRAY}] * ARRAYS, concurrency=4) as outcomes:
         return sum(
             [isinstance(r, Result) and r["f"].value[-1] == _ARRAY[-1] async for _, r in outcomes]
@@ -61,6 +65,7 @@ async def _arrays(omni: Orchestrator) -> int:
 
 @contextmanager
 def _bare() -> Iterator[Callable[[Any, int, int], int]]:
+    """Yield a function that echoes a payload through pyzmq, and counts the answers."""
     with echoing(copy=False) as socket:
 
         def exchange(payload: Any, count: int, in_flight: int) -> int:
@@ -77,6 +82,7 @@ def _bare() -> Iterator[Callable[[Any, int, int], int]]:
 
 @contextmanager
 def _hosted(stage: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Run the stage under `omnistage stage`, and yield the options that attach to it."""
     with tempfile.TemporaryDirectory() as folder:
         (config := Path(folder, "p.yaml")).write_text(json.dumps({"stages": {"f": stage}}))
         (key := Path(folder, "key")).write_text(secrets.token_hex(32))
@@ -94,6 +100,7 @@ def _hosted(stage: dict[str, Any]) -> Iterator[dict[str, Any]]:
 def _measure(
     title: str, call: str, work: Work, count: int, peer: Callable[[], int], repeats: int
 ) -> None:
+    """Time `work` on a local and on an attached stage, and print the orchestrator's CPU time."""
     stage = {"type": "function", "call": f"{__name__}:{call}", "max_batch_size": IN_FLIGHT}
     stage["env"] = {"PYTHONPATH": os.pathsep.join(sys.path)}
     cpu_s: dict[str, list[float]] = {}

@@ -1,4 +1,4 @@
-"""Serving several adapters at once, and changing a running stage's weights."""
+"""Measures serving several adapters at once, and changing a running stage's weights."""
 
 import operator
 import random
@@ -23,10 +23,11 @@ from .text import MODEL
 
 ADAPTERS = ["a", "b", "c", "d"]
 PICTURES = 32
-PAINTING = PAINTER_DEFAULTS | {"num_inference_steps": 10}
+DEFAULTS = PAINTER_DEFAULTS | {"num_inference_steps": 10}
 
 
 def run_adapters(repeats: int, device: str) -> None:
+    """Time shuffled requests for four adapters, against the stock pipeline's `set_adapters`."""
     pipe = DiffusionPipeline.from_pretrained(PAINTER).to(device)
     pipe.set_progress_bar_config(disable=True)
     names = random.Random(0).sample(ADAPTERS * (PICTURES // len(ADAPTERS)), PICTURES)
@@ -35,13 +36,13 @@ def run_adapters(repeats: int, device: str) -> None:
     def paint(seeds: list[int]) -> dict[int, Any]:
         pipe.set_adapters(names[seeds[0]])
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        made = pipe([prompts[seed] for seed in seeds], generator=generators, **PAINTING)
+        made = pipe([prompts[seed] for seed in seeds], generator=generators, **DEFAULTS)
         return dict(zip(seeds, made.images, strict=True))
 
     def in_turn(_: int) -> list[Any]:
         return [paint([seed])[seed] for seed in range(PICTURES)]
 
-    def sorted_out(_: int) -> list[Any]:
+    def by_adapter(_: int) -> list[Any]:
         images: dict[int, Any] = {}
         for name in ADAPTERS:
             images |= paint([seed for seed in range(PICTURES) if names[seed] == name])
@@ -52,7 +53,7 @@ def run_adapters(repeats: int, device: str) -> None:
         return [result["p"].images[0] for result in all_at_once(omni, requests)]
 
     stage = {"type": "diffusion", "model": PAINTER, "device": device, "dtype": "float32"}
-    options = {"defaults": PAINTING, "max_batch_size": PICTURES}
+    options = {"defaults": DEFAULTS, "max_batch_size": PICTURES}
     with SyncOrchestrator({"stages": {"p": stage | options}}) as omni, TemporaryDirectory() as root:
         torch.manual_seed(0)
         layers = ["to_q", "to_k", "to_v", "to_out.0"]
@@ -62,19 +63,19 @@ def run_adapters(repeats: int, device: str) -> None:
             weights = get_peft_model_state_dict(pipe.transformer, adapter_name=name)
             pipe.save_lora_weights(Path(root, name), transformer_lora_layers=weights)
             omni.add_lora("p", name, Path(root, name))
-        contenders = {"one at a time": in_turn, "static batches": sorted_out, "omnistage": served}
+        contenders = {"one at a time": in_turn, "static batches": by_adapter, "omnistage": served}
         work = f"Toy, {PICTURES} pictures with {len(ADAPTERS)} adapters"
         race(work, dict(contenders), same_pictures, repeats)
 
 
 def run_weights(repeats: int, device: str) -> None:
-    """Each contender takes a trainer's new weights as far as the first answer from them."""
+    """Time each way from a trainer's new weights to the first answer that uses them."""
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
     norm = model.model.norm.weight.data
     stock = norm.clone()
 
     def trained(round: int) -> Any:
-        """Enough of a change that a stage with the last round's weights answers otherwise."""
+        """Change the weights enough that the last round's would give another answer."""
         norm.copy_(stock.roll(round + 1) * (-1) ** round)
         return model
 

@@ -9,15 +9,18 @@ WINDOW_S = 0.005
 
 
 class Job(NamedTuple):
+    """One request for a picture."""
+
     steps: int
     seed: int
 
 
 class DynamicBatcher:
-    """Requests can share a call only if they have the same number of steps.
+    """Batches whole requests on a thread. Only those with the same number of steps share a call.
 
-    In order: takes the oldest `size` requests, and makes a call for each step count among them.
-    `by_steps`: takes the oldest request, and up to `size` with its step count from the whole queue.
+    By default, the batcher takes the oldest `size` requests, and makes a call for each step count
+    among them. With `by_steps`, it takes the oldest request, and up to `size` with that step count
+    from the whole queue.
     """
 
     def __init__(self, call: Callable[[list[Job]], list[Any]], size: int, by_steps: bool) -> None:

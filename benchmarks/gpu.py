@@ -20,6 +20,7 @@ TOTAL_SECONDS = 430  # within the Makefile's GPU_SECONDS
 
 
 def run_text(repeats: int, device: str) -> None:
+    """Time the text stage against padded `generate`, on a Qwen3 with random weights."""
     import torch
     from transformers import AutoModelForCausalLM, Qwen3Config
 
@@ -43,7 +44,7 @@ def run_text(repeats: int, device: str) -> None:
     )
 
     def generated(work: list[tuple[list[int], int]], _: int) -> list[list[int]]:
-        """One padded batch, which runs until its longest answer is done."""
+        """Generate one padded batch, which runs until its longest answer is done."""
         longest = max(len(prompt) for prompt, _ in work)
         rows = torch.tensor([[0] * (longest - len(p)) + p for p, _ in work], device=device)
         made = model.generate(
@@ -77,6 +78,7 @@ def run_text(repeats: int, device: str) -> None:
 
 
 def run_diffusion(name: str, repeats: int, device: str) -> None:
+    """Run a case of large.py, or on a CPU a small stand-in for it."""
     import torch
 
     from . import large
@@ -102,7 +104,7 @@ CASES: dict[str, tuple[Callable[[int, str], None], float]] = {
 
 
 def _run_apart(arguments: list[str], seconds: float) -> str:
-    """Returns what went wrong, if anything did."""
+    """Run one case in a new process. Return what went wrong, or an empty string."""
     command = [sys.executable, "-u", "-m", "benchmarks.gpu", *arguments]
     with subprocess.Popen(command, start_new_session=True) as process:
         try:

@@ -1,4 +1,4 @@
-"""Models of real size with dummy weights on a GPU, against stock diffusers."""
+"""Compares models of real size, with dummy weights on a GPU, against stock diffusers."""
 
 import tempfile
 from collections.abc import Callable
@@ -21,6 +21,8 @@ from .real_sizes import save_configs
 
 @dataclass(frozen=True)
 class Case:
+    """A model, and the requests with which it is timed."""
+
     title: str
     save_configs: Callable[[str], object]  # writes the model's folder
     dtype: str
@@ -49,7 +51,7 @@ def run_sd15(repeats: int, device: str) -> None:
 
 
 def run_flux(repeats: int, device: str) -> None:
-    """Both contenders' weights, 63 GiB, are on the GPU at once."""
+    """Run the FLUX case. Both contenders' weights, 63 GiB, are on the GPU at once."""
     run(FLUX, repeats, _gpu(device))
 
 
@@ -81,7 +83,7 @@ def run(case: Case, repeats: int, device: str) -> None:
         return [result["p"].images[0] for result in results]
 
     def close(expected: list[Any], got: list[Any]) -> bool:
-        """Half precision rounds differently in a batch. Another seed's picture is the yardstick."""
+        """Compare with the gap between seeds, since half precision rounds otherwise in a batch."""
         a, b = np.array(expected, float), np.array(got, float)
         gaps.append((np.abs(a - b).mean(), np.abs(a - np.roll(a, 1, axis=0)).mean()))
         return bool(gaps[-1][0] < gaps[-1][1] / 10)

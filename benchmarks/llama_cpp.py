@@ -1,4 +1,4 @@
-"""llama.cpp's server, and a float32 GGUF for it that is written from a transformers model."""
+"""Finds llama.cpp's server, and writes a float32 GGUF for it from a transformers model."""
 
 import json
 import shutil
@@ -17,7 +17,7 @@ def server_program() -> str:
 
 
 def write_gguf(model: Any, tokenizer: Any, path: Path) -> None:
-    """For a Llama with plain RoPE and SmolLM's byte-level tokenizer."""
+    """Write a Llama that has plain RoPE and SmolLM's byte-level tokenizer."""
     config = model.config
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)

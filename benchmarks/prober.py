@@ -15,7 +15,7 @@ TIMEOUT_S = 30
 
 @contextmanager
 def probing(port: int) -> Iterator[list[float]]:
-    """Yields a list that has each probe's seconds once the block is over."""
+    """Yield a list, which holds each probe's seconds once the block has ended."""
     command, pipe = [sys.executable, __file__, str(port)], subprocess.PIPE
     seconds: list[float] = []
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0) as prober:
@@ -28,7 +28,7 @@ def probing(port: int) -> Iterator[list[float]]:
 
 
 def _probe(port: int) -> float:
-    """On a new connection, as a load balancer's would be."""
+    """Time one request on a new connection, as a load balancer would make it."""
     began, connection = time.perf_counter(), HTTPConnection("127.0.0.1", port, timeout=TIMEOUT_S)
     connection.request("GET", "/health", headers={"Connection": "close"})
     response = connection.getresponse()

@@ -1,4 +1,4 @@
-"""The shipped quick start, against the script that one would write without omnistage."""
+"""Compares the shipped quick start with the script that one would write without omnistage."""
 
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ Made = list[tuple[str, Any]]
 
 
 class PlainScript:
-    """`generate`, then the pipeline, one request at a time, on the same prompt and choices."""
+    """Calls `generate`, then the pipeline, for one request at a time, with the same prompt."""
 
     def __init__(self, device: str) -> None:
         stages: dict[str, Any] = load_config("quickstart").stages
@@ -45,7 +45,7 @@ class PlainScript:
         def new(tokens: torch.Tensor) -> tuple[int, ...]:
             return tuple(tokens[prompt.input_ids.shape[1] :].tolist())
 
-        def complete(tokens: torch.Tensor, _: Any) -> torch.Tensor:  # spares a forward for EOS
+        def complete(tokens: torch.Tensor, _: Any) -> torch.Tensor:  # saves the forward for EOS
             return torch.tensor([new(tokens[0]) in self.captions], device=tokens.device)
 
         tokens = self.model.generate(
@@ -69,7 +69,7 @@ def _same(expected: Made, got: Made) -> bool:
 
 def run(repeats: int, device: str) -> None:
     def work(count: int, round: int) -> list[tuple[str, int]]:
-        """Rounds alternate between two sets of sentences, so none finds its own in the cache."""
+        """Return a round's requests. Rounds alternate sentences, to miss the prefix cache."""
         numbers = range(round * count, (round + 1) * count)
         return [(SENTENCES[number % len(SENTENCES)][0], number) for number in numbers]
 

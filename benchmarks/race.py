@@ -20,9 +20,12 @@ def race(
     repeats: int,
     measure: Callable[[Any], float] | None = None,
 ) -> dict[str, list[Any]]:
-    """A contender takes the round's number. The first is the peer. Round 0 is a warm-up.
+    """Time each contender, print a table row for it, and return all the outputs by name.
 
-    `measure` reads seconds from an output, in place of its wall time. Returns all outputs."""
+    A contender is a function of the round's number, and round 0 is an untimed warm-up. The first
+    contender is the baseline, with whose output `same` compares the others'. `measure` reads
+    seconds from an output, in place of its wall time.
+    """
     names = list(contenders)
     seconds: dict[str, list[float]] = {name: [] for name in names}
     foreign, wall = dict.fromkeys(names, 0.0), dict.fromkeys(names, 0.0)
@@ -43,15 +46,15 @@ def race(
                 raise SystemExit(f"{work}: the outputs of {name} differ from those of {names[0]}")
     for name in names:
         ratios = [peer / own for peer, own in zip(seconds[names[0]], seconds[name], strict=True)]
-        spread = f" ({min(ratios):.2f}-{max(ratios):.2f})" * (name != names[0])
+        bounds = f" ({min(ratios):.2f}-{max(ratios):.2f})" * (name != names[0])
         load = max(0, foreign[name] / wall[name])
-        cells = (f"{median(seconds[name]):.3g}", f"{median(ratios):.2f}x{spread}", f"{load:.0%}")
+        cells = (f"{median(seconds[name]):.3g}", f"{median(ratios):.2f}x{bounds}", f"{load:.0%}")
         print(f"| {work} | {name} | {' | '.join(cells)} |", flush=True)
     return kept
 
 
 def _foreign_cpu_s() -> float:
-    """CPU time so far that was not this process's or its stages', the hypervisor's included."""
+    """Return the CPU time used so far by other processes than ours, and by the hypervisor."""
     machine, this = psutil.cpu_times(), psutil.Process()
     busy = machine.user + machine.nice + machine.system + getattr(machine, "steal", 0.0)
     ours = (this, *this.children(recursive=True))
@@ -59,11 +62,13 @@ def _foreign_cpu_s() -> float:
 
 
 def same_pictures(expected: Sequence[Any], got: Sequence[Any]) -> bool:
+    """Return whether every pixel is within 1 of 255."""
     pairs = zip(expected, got, strict=True)
     return all(np.abs(np.asarray(a, int) - np.asarray(b, int)).max() <= 1 for a, b in pairs)
 
 
 def all_at_once(omni: SyncOrchestrator, requests: Sequence[Request]) -> list[Result]:
+    """Submit all the requests together, and return their results in order."""
     results = {}
     with omni.generate_many(requests, concurrency=len(requests)) as outcomes:
         for index, outcome in outcomes:

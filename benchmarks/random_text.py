@@ -14,7 +14,7 @@ from omnistage.workers.model.tolerance import rounding_noise
 def save_random_model(
     config: Any, folder: Path | str, dtype: torch.dtype = torch.float32, device: str = "cpu"
 ) -> None:
-    """The model has no end token, and its words are `w0`, `w1` and so on."""
+    """Save a model that has no end token, and whose words are `w0`, `w1` and so on."""
     config.bos_token_id = config.eos_token_id = config.pad_token_id = None
     torch.manual_seed(0)
     with torch.device(device):
@@ -31,11 +31,12 @@ def random_prompts(seed: int, lengths: list[int], vocab_size: int) -> list[list[
 
 @torch.no_grad()
 def shortfalls(model: Any, prompt: list[int], answer: list[int]) -> list[float]:
-    """How far each token's logit in the stock `model` is below the best, where 1 is as far as
-    rounding can explain.
+    """Return how far each token's logit in the stock `model` is below the best one.
 
-    In 16 bits two correct greedy answers part at their first near tie, so they cannot be compared
-    token by token. This reads the answer itself through the model instead."""
+    A value of 1 is as far as rounding can explain. In 16 bits, two correct greedy answers diverge
+    at their first near tie, so they cannot be compared token by token. This function runs the
+    answer itself through the model instead.
+    """
 
     def logits() -> torch.Tensor:
         tokens = torch.tensor([prompt + answer[:-1]], device=model.device)

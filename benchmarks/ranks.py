@@ -1,4 +1,4 @@
-"""The toy painter on two ranks against one. Without GPUs, a core stands in for a device."""
+"""Compares the embedded painter on two ranks and on one. On a CPU, a core stands for a device."""
 
 from contextlib import ExitStack
 from functools import partial

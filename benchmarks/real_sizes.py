@@ -109,7 +109,7 @@ MODELS: dict[str, tuple[Callable[[], Any], dict[str, int]]] = {
 
 
 def save_configs(name: str, folder: Path | str) -> None:
-    """Writes Stable Diffusion 1.5 ("sd15") or FLUX.1-dev ("flux") as a diffusers folder."""
+    """Write Stable Diffusion 1.5 ("sd15") or FLUX.1-dev ("flux") as a diffusers folder."""
     if name not in MODELS:
         raise ValueError(f"unknown model {name!r}: expected one of {', '.join(MODELS)}")
     build, published = MODELS[name]

@@ -1,4 +1,4 @@
-"""Step batching on mixed step counts, against static and whole-request dynamic batches."""
+"""Compares step batching with static and dynamic batches, on mixed step counts."""
 
 import random
 import time
@@ -30,6 +30,8 @@ Server = Callable[[Job], Any]
 
 @dataclass
 class Model:
+    """A model, and the load with which it is timed."""
+
     title: str
     source: str
     defaults: dict[str, Any]
@@ -72,7 +74,7 @@ def _run(model: Model, repeats: int, device: str) -> None:
         return jobs
 
     def static(round: int) -> list[Any]:
-        """It knows all the work beforehand, and sorts it into full batches of the best size."""
+        """Sort all the work, known beforehand, into full batches of the best size."""
         jobs = work(round)
         images: dict[Job, Any] = {}
         for steps in STEPS:
@@ -83,6 +85,7 @@ def _run(model: Model, repeats: int, device: str) -> None:
         return [images[job] for job in jobs]
 
     def saturated(server: Server, round: int) -> list[Any]:
+        """Send a round's requests from a fixed number of clients, and note the throughput."""
         began = time.perf_counter()
         with ThreadPoolExecutor(model.clients) as clients:
             images = list(clients.map(server, work(round)))
@@ -91,6 +94,8 @@ def _run(model: Model, repeats: int, device: str) -> None:
         return images
 
     def arriving(server: Server, round: int) -> tuple[list[Any], list[float]]:
+        """Send requests at Poisson times. Return their pictures and their latencies."""
+
         def timed(job: Job, due: float) -> tuple[Any, float]:
             return server(job), time.perf_counter() - due
 
@@ -142,6 +147,7 @@ def _run(model: Model, repeats: int, device: str) -> None:
 
 
 def _best_size(batch: Callable[[list[Job]], Any], most: int) -> int:
+    """Return the batch size with the lowest measured time for each picture."""
     costs: dict[int, float] = {}
     for size in [size for size in (4, 8, 16, 32) if size <= most] * 3:
         began = time.perf_counter()

@@ -1,4 +1,4 @@
-"""256 chat streams at once from `omnistage serve`, against the same requests in one process."""
+"""Compares 256 chat streams from `omnistage serve` with the same requests in one process."""
 
 import asyncio
 import io
@@ -31,12 +31,14 @@ STREAMS = 256
 TOKENS = 16
 DELTAS = 1000
 LIMIT_S = 300  # for loading, and for a round
-ALIKE = 0.95  # batches differ with the order of arrival, and rounding can turn a near tie
+ALIKE = 0.95  # batches differ with the order of arrival, and rounding can flip a near tie
 IDLE_S = 3
 RESPONSIVE_S = 1  # Kubernetes' default for a probe
 
 
 class Round(NamedTuple):
+    """What one round of all the streams produced, and how long it took."""
+
     texts: list[str]
     seconds: float
     health: list[float] = []
@@ -44,8 +46,11 @@ class Round(NamedTuple):
 
 
 class Talker:
-    """Yields as fast as it can, once all the streams of its round are open. It is async, since a
-    plain generator takes a step of the scheduler for each delta, and would be the limit."""
+    """A stage that yields text as fast as it can, once all the streams of its round are open.
+
+    The stage is async, because a plain generator takes a step of the scheduler for each delta, and
+    would be the bottleneck.
+    """
 
     def __init__(self, streams: int, deltas: int) -> None:
         self._all_open, self._deltas = asyncio.Barrier(streams), deltas
@@ -67,7 +72,7 @@ def run(repeats: int, device: str) -> None:
 
 
 def _prompts(round: int) -> list[str]:
-    """Each once, so that only the chat template comes from the prefix cache."""
+    """Return new prompts, so that only the chat template comes from the prefix cache."""
     things = itertools.cycle(("ships", "bees", "towers", "rivers", "clocks", "foxes", "lamps"))
     return [f"{round * STREAMS + n} {next(things)}: what are they?" for n in range(STREAMS)]
 
@@ -86,7 +91,7 @@ def _compare(work: str, stage: dict[str, Any], tokens: int, repeats: int) -> Non
         server, port = served
 
         def through_server(round: int) -> Round:
-            # A Talker sees to this itself.
+            # A Talker waits for all the streams by itself.
             all_open = loop.get_loop().create_task(_until_all_are_open(port)) if is_model else None
             with probing(port) as health:
                 cpu_s = sum(server.cpu_times()[:2])
@@ -142,6 +147,7 @@ async def _direct(omni: Orchestrator, prompts: list[str]) -> Round:
 
 @contextmanager
 def _serving(config: dict[str, Any]) -> Iterator[tuple[psutil.Process, int]]:
+    """Run `omnistage serve` on a free port, and yield its process and that port."""
     with tempfile.TemporaryDirectory() as folder:
         file, log = Path(folder, "pipeline.yaml"), Path(folder, "log")
         file.write_text(json.dumps(config))
@@ -162,7 +168,7 @@ def _serving(config: dict[str, Any]) -> Iterator[tuple[psutil.Process, int]]:
 
 
 async def _served(port: int, prompts: list[str]) -> tuple[list[bytes | BaseException], float]:
-    """Each answer's bytes. They are parsed off the clock, or the client would be the limit."""
+    """Return each answer's bytes, and the seconds. Parsing them here would slow the client down."""
     options = {"model": "talk", "stream": True, "stream_options": {"include_usage": True}}
     bodies = [options | {"messages": [{"role": "user", "content": each}]} for each in prompts]
     began = time.perf_counter()
@@ -201,6 +207,7 @@ def _body(answer: bytes) -> bytes:
 def _texts(
     work: str, answers: list[bytes | BaseException], tokens: int, is_model: bool
 ) -> list[str]:
+    """Parse the answers, and exit if any was dropped."""
     texts, drops = [], []
     for answer in answers:
         try:
@@ -215,7 +222,7 @@ def _texts(
 
 
 def _text(stream: bytes, tokens: int, is_model: bool) -> str:
-    """Raises ValueError unless the stream is whole."""
+    """Return a chat stream's text. Raise ValueError unless the stream is whole."""
     lines = [line[6:] for line in stream.splitlines() if line.startswith(b"data: ")]
     if lines[-1:] != [b"[DONE]"]:
         raise ValueError(f"it ends without [DONE]: {stream[-300:]!r}")

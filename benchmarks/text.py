@@ -1,4 +1,4 @@
-"""The text stage, against transformers' padded batch `generate`."""
+"""Compares the text stage with transformers' `generate` on a padded batch."""
 
 import copy
 import operator
@@ -24,14 +24,14 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def mixed_requests(
     seed: int, count: int, read: tuple[int, int], written: tuple[int, int]
 ) -> tuple[list[str], list[int]]:
-    """Prompts, and how many tokens each asks for: spread evenly, and paired at random."""
+    """Return prompts and their answers' lengths. Both are spaced evenly, and paired at random."""
 
-    def spread(least: int, most: int) -> list[int]:
+    def evenly(least: int, most: int) -> list[int]:
         return [round(least + (most - least) * i / (count - 1)) for i in range(count)]
 
     rng, tokenizer = random.Random(seed), AutoTokenizer.from_pretrained(MODEL)
-    counts, prompts = rng.sample(spread(*written), count), []
-    for length in spread(*read):
+    counts, prompts = rng.sample(evenly(*written), count), []
+    for length in evenly(*read):
         story = ", then ".join(sentence for sentence, _, _ in rng.sample(SENTENCES, len(SENTENCES)))
         prompts.append(tokenizer.decode(tokenizer(story).input_ids[:length]))
     return prompts, counts
@@ -40,7 +40,7 @@ def mixed_requests(
 def padded_generate(
     model: Any, tokenizer: Any, prompts: list[str], counts: list[int]
 ) -> list[list[int]]:
-    """One batch, which runs until its longest answer is done. None ends early."""
+    """Generate one batch, which runs until its longest answer is done. No answer ends early."""
     model.generation_config.eos_token_id = None
     batch = tokenizer(prompts, padding=True, return_tensors="pt").to(model.device)
     made = model.generate(**batch, max_new_tokens=max(counts), do_sample=False)
@@ -72,8 +72,11 @@ def run(repeats: int, device: str) -> None:
 
 
 def run_chunks(repeats: int, device: str) -> None:
-    """The longest gap between a stream's tokens while a prompt of 1,000 tokens arrives, and what
-    that prompt then waits for its own first token."""
+    """Measure chunked prefill while a prompt of 1,000 tokens arrives.
+
+    The figures are the longest gap between another stream's tokens, and the time that the long
+    prompt waits for its own first token.
+    """
     story = ", then ".join(sentence for sentence, _, _ in SENTENCES)
     long = (AutoTokenizer.from_pretrained(MODEL)(story).input_ids * 1000)[:1000]
 

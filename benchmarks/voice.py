@@ -1,4 +1,4 @@
-"""`voice_chat`: from a spoken question to the first audio of a five-sentence answer."""
+"""Times `voice_chat`, from a spoken question to the first audio of a five-sentence answer."""
 
 import time
 from dataclasses import replace
@@ -28,23 +28,26 @@ PARAMS = {
 
 
 class Answer(NamedTuple):
+    """One answer's clips, and its times in seconds from the question."""
+
     heard_s: float
     first_s: float
     whole_s: float
-    silent_s: float  # that a player which starts at once would have to wait between sentences
+    silent_s: float  # the gaps between sentences, for a player that starts at the first clip
     clips: list[Audio]
 
 
 def sentences(text: str) -> list[str]:
-    cutter = Sentences()
-    return cutter.add(text) + cutter.finish()
+    """Split a whole text as a streaming edge would."""
+    splitter = Sentences()
+    return splitter.add(text) + splitter.finish()
 
 
 def _config(device: str, streaming: bool) -> Source:
     source = read_source("voice_chat")
     stages = {name: dict(options) for name, options in source.data["stages"].items()}
     stages["listener"]["device"] = stages["writer"]["device"] = device
-    if not streaming:  # it still speaks a sentence at a time, once the text is whole
+    if not streaming:  # the voice still speaks a sentence at a time, once the text is whole
         edge = {"from": "writer.text", "each": "benchmarks.voice:sentences"}
         stages["voice"]["inputs"] = {"text": edge}
     return replace(source, data=source.data | {"stages": stages})

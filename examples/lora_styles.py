@@ -37,7 +37,7 @@ BATCH = 4
 
 
 def train(pipe: FluxPipeline, pictures: list[Image.Image], folder: Path) -> None:
-    """Fits an adapter to one picture for each caption by flow matching, and saves it."""
+    """Fit an adapter to one picture for each caption by flow matching, and save it."""
     model, vae = pipe.transformer, pipe.vae
     with torch.no_grad():
         text, pooled, text_ids = pipe.encode_prompt(
@@ -56,7 +56,7 @@ def train(pipe: FluxPipeline, pictures: list[Image.Image], folder: Path) -> None
     for _ in range(TRAINING_STEPS):
         rows = torch.randperm(len(tokens))[:BATCH]
         clean, noise = tokens[rows], torch.randn_like(tokens[rows])
-        sigma = 0.5 + torch.rand(BATCH) / 2  # three-step sampling asks about no lower one
+        sigma = 0.5 + torch.rand(BATCH) / 2  # three-step sampling uses no lower sigma
         velocity = model(
             hidden_states=clean.lerp(noise, sigma[:, None, None]),
             timestep=sigma,
@@ -74,7 +74,7 @@ def train(pipe: FluxPipeline, pictures: list[Image.Image], folder: Path) -> None
 
 
 def make_adapters(folder: Path) -> None:
-    """A style's training set is the painter's own pictures, recoloured."""
+    """Train each style on the painter's own pictures, recoloured."""
     torch.manual_seed(0)
     pipe = FluxPipeline.from_pretrained(PAINTER)
     pictures = pipe(CAPTIONS, **REQUEST).images

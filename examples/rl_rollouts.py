@@ -24,7 +24,7 @@ CLIP = 1e-3  # far below PPO's 0.2, because a log-probability is a mean over 2,0
 
 
 def reward(image: Image.Image) -> float:
-    """Red minus blue in the upper half, from -1 to 1."""
+    """Return red minus blue in the upper half, from -1 to 1."""
     red, _, blue = np.asarray(image)[: image.height // 2].mean(axis=(0, 1)) / 255
     return float(red - blue)
 
@@ -44,7 +44,7 @@ class Trainer:
         self.image_ids = pipe._prepare_latent_image_ids(1, side, side, "cpu", torch.float32)
 
     def log_probs(self, rollouts: list[Trajectory]) -> Tensor:
-        """Of each rollout's steps under the present weights, by docs/diffusion.md's formula."""
+        """Return each step's log-probability under the current weights; see docs/diffusion.md."""
         latents = torch.stack([each.latents for each in rollouts])
         x, following = latents[:, :-1], latents[:, 1:]
         timesteps = torch.cat([each.timesteps for each in rollouts])
@@ -64,7 +64,7 @@ class Trainer:
         return step.log_prob(following).mean(dim=(2, 3))
 
     def learn(self, rollouts: list[Trajectory], rewards: Tensor) -> None:
-        """One pass over a group, with one step of the optimizer for each minibatch."""
+        """Make one pass over a group, with one step of the optimizer for each minibatch."""
         advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
         for start in range(0, len(rollouts), MINIBATCH):
             batch = rollouts[start : start + MINIBATCH]

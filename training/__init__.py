@@ -1,1 +1,1 @@
-"""How the embedded painter is made and checked."""
+"""Trains and checks the embedded painter. Read README.md first."""

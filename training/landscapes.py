@@ -19,6 +19,8 @@ Y = X[:, None]
 
 @dataclass(frozen=True)
 class Sky:
+    """The colours of one time of day, and the range of heights of its sun or moon."""
+
     zenith: Colour
     middle: Colour
     horizon: Colour
@@ -69,10 +71,11 @@ class Scene:
             self.paint(0.75 * cloud, (255, 255, 255) if sky == "noon" else self.haze)
 
     def paint(self, cover: Field, colour: Colour | Field) -> None:
+        """Blend a colour into the canvas. `cover` is its opacity at each pixel."""
         self.pixels += cover[..., None] * (np.asarray(colour, np.float32) - self.pixels)
 
     def lit(self, colour: Colour, distance: float) -> Field:
-        """A ground colour under this sky, fading into the haze with distance."""
+        """Return a ground colour under this sky, fading into the haze with distance."""
         own = np.multiply(colour, self.sky.light)
         return np.asarray(own + distance * (self.haze - own))
 

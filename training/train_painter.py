@@ -43,7 +43,7 @@ WORDS = [*SKY, *TERRAIN, "sky", "over"]
 
 
 def clip_tokenizer() -> Any:
-    """Byte-level BPE with just the merges that make each caption word one token."""
+    """Build a byte-level BPE with just the merges that make each caption word one token."""
     letters = sorted(ByteLevel.alphabet())
     tokens = [*letters, *(f"{letter}</w>" for letter in letters)]
     merges: list[tuple[str, str]] = []
@@ -118,8 +118,10 @@ def build_pipeline() -> Any:
 
 
 def orthogonal(update: Tensor) -> Tensor:
-    """Muon's Newton-Schulz step. torch.optim.Muon takes no convolutions, and works in bfloat16,
-    which most CPUs emulate slowly."""
+    """Apply Muon's Newton-Schulz step.
+
+    torch.optim.Muon takes no convolutions, and works in bfloat16, which most CPUs emulate slowly.
+    """
     x = update.flatten(1)
     tall = x.shape[0] > x.shape[1]
     x = (x.T if tall else x) / (x.norm() + 1e-7)
@@ -132,7 +134,7 @@ def orthogonal(update: Tensor) -> Tensor:
 def fit(
     model: nn.Module, loss: Callable[[int], Tensor], steps: int, rate: float, file: Path
 ) -> None:
-    """Muon for the hidden matrices and Adam for the rest; the rate falls to zero at the end."""
+    """Train with Muon for the hidden matrices and Adam for the rest, with checkpoints in `file`."""
     hidden = [
         weight
         for name, weight in model.named_parameters()
@@ -172,7 +174,7 @@ def fit(
 
 
 def train_vae(vae: Any, pictures: Tensor, steps: int, file: Path) -> Tensor:
-    """Returns the pictures' latents, scaled to unit variance."""
+    """Train the VAE, and return the pictures' latents, scaled to unit variance."""
     fast = copy.deepcopy(vae).to(memory_format=torch.channels_last)
 
     def loss(step: int) -> Tensor:
@@ -196,7 +198,7 @@ def train_vae(vae: Any, pictures: Tensor, steps: int, file: Path) -> Tensor:
 
 
 def train_denoiser(pipe: Any, latents: Tensor, steps: int, file: Path) -> None:
-    """Flow matching, with both text encoders trained alongside."""
+    """Train the transformer by flow matching, together with both text encoders."""
     tokens = pipe._pack_latents(latents, *latents.shape)
     side = latents.shape[-1] // 2
     image_ids = pipe._prepare_latent_image_ids(1, side, side, "cpu", torch.float32)

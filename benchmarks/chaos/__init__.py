@@ -1,1 +1,5 @@
-"""A seeded chaos run: requests against a graph whose replicas are killed and stopped at random."""
+"""A seeded chaos run: requests against a graph whose replicas are killed and stopped at random.
+
+Read run.py first. graphs.py has the pipelines and steps.py their functions. census.py counts
+memory, descriptors and shared memory between rounds, to find leaks.
+"""

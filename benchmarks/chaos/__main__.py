@@ -7,7 +7,7 @@ import time
 import uvloop
 
 from .graphs import GRAPHS
-from .storm import Storm, leaks
+from .run import ChaosRun, leaks
 
 MOST_GROWTH = 1.1  # of resident memory, from the first half's peak to the second's
 
@@ -20,19 +20,19 @@ parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
 
 logging.getLogger("omnistage").setLevel(logging.ERROR)
-storm, began = Storm(GRAPHS[args.graph](), args.seed), time.monotonic()
-uvloop.run(storm.run(args.requests, args.kills, args.rounds))
+chaos, began = ChaosRun(GRAPHS[args.graph](), args.seed), time.monotonic()
+uvloop.run(chaos.run(args.requests, args.kills, args.rounds))
 
 print(f"{args.graph}, seed {args.seed}, {time.monotonic() - began:.0f} s")
-print(", ".join(f"{name}: {count}" for name, count in sorted(storm.counts.items())))
+print(", ".join(f"{name}: {count}" for name, count in sorted(chaos.counts.items())))
 print("\n| Round | Orchestrator MB | Stages MB | Descriptors | Segments | Orphans | Processes |")
 print("|---" * 7 + "|")
-for number, each in enumerate(storm.censuses, 1):
+for number, each in enumerate(chaos.censuses, 1):
     print(f"| {number} | {' | '.join(f'{round(value, 1):g}' for value in each)} |")
 
-faults = storm.faults + leaks(storm.censuses)
+faults = chaos.faults + leaks(chaos.censuses)
 for name in ("own_mb", "stages_mb"):
-    series = [getattr(each, name) for each in storm.censuses]
+    series = [getattr(each, name) for each in chaos.censuses]
     early, late = max(series[: args.rounds // 2]), max(series[args.rounds // 2 :])
     if late > MOST_GROWTH * early:
         faults.append(f"{name} grew from {early:.0f} to {late:.0f}")

@@ -1,4 +1,4 @@
-"""What the orchestrator and its stages hold while they are at rest. Linux only."""
+"""Counts what the orchestrator and its stages hold while they are idle. Linux only."""
 
 import gc
 import os
@@ -11,16 +11,21 @@ SEGMENT = "/memfd:omnistage"
 
 
 class Census(NamedTuple):
+    """The memory, descriptors, shared memory segments and processes in use."""
+
     own_mb: float  # resident, without shared memory and files
     stages_mb: float
     descriptors: int  # the orchestrator's, without those of segments
-    segments: int  # that it maps, or holds to pass on
-    orphans: int  # of those, the ones that no living stage can lend again
+    segments: int  # that the orchestrator maps, or holds to pass on
+    orphans: int  # of those, the ones that no living stage can reuse
     processes: int
 
 
 def segments_of(pid: int) -> set[str]:
-    """Those that it shares. A stage's private view is of a segment that was passed on to it."""
+    """Return the inodes of the segments that a process maps as shared.
+
+    A private mapping is of a segment that another process passed on, and does not count.
+    """
     lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
     return {line.split()[4] for line in lines if SEGMENT in line and " rw-s " in line}
 

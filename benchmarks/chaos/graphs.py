@@ -18,6 +18,8 @@ HARDY = {"replicas": 2, "retries": 8, "heartbeat_timeout": 1, "max_restarts": 10
 
 @dataclass
 class Graph:
+    """A pipeline, its valid and malformed requests, and the part of a result that is compared."""
+
     config: Any
     request: Callable[[int], Request]
     malformed: list[Request]
@@ -26,7 +28,7 @@ class Graph:
 
 
 def same(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
-    """Pictures may differ by 1 of 255, as they do between batch sizes."""
+    """Compare two summaries. Pictures may differ by 1 of 255, as they do between batch sizes."""
     return all(
         np.abs(x.astype(int) - y).max() <= 1 if isinstance(x, np.ndarray) else x == y
         for x, y in zip(a, b, strict=True)
@@ -46,6 +48,8 @@ def stage(name: str, **options: Any) -> dict[str, Any]:
 
 
 def functions() -> Graph:
+    """Return a graph of three function stages with plain edges."""
+
     def summary(result: Result) -> tuple[Any, ...]:
         picture = result["paint"].value
         ends = int(picture[0]), int(picture[-1])
@@ -61,7 +65,7 @@ def functions() -> Graph:
 
 
 def streams() -> Graph:
-    """Each token is painted as it comes, and a last stage reads the pictures as they come."""
+    """Return a graph that paints each token as it comes, and streams the pictures on."""
 
     def summary(result: Result) -> tuple[Any, ...]:
         return "".join(result["write"].value), *result["fold"].value
@@ -78,7 +82,7 @@ def streams() -> Graph:
 
 
 def quickstart() -> Graph:
-    """The real writer and painter. The writer samples, so a retry has to get its draws right."""
+    """Return the real quick start. The writer samples, so a retry must repeat its draws."""
     source = read_source("quickstart")
     stages = {name: {**stage, **HARDY} for name, stage in source.data["stages"].items()}
     for name in ("writer", "painter"):  # replicas that restart would fight the others for cores

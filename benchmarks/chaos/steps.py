@@ -1,4 +1,4 @@
-"""Three stages that are quick, and whose every output depends on its request alone."""
+"""Quick function stages, whose every output depends only on its request."""
 
 import asyncio
 import random
@@ -21,7 +21,7 @@ def write(prompt: str) -> Iterator[TextDelta]:
 
 
 def paint(text: list[str]) -> list[Any]:
-    """Half of its arrays are large enough for shared memory."""
+    """Return an array for each text. Half of the arrays are large enough for shared memory."""
     if any("raise" in each for each in text):
         raise ValueError("on purpose")
     time.sleep(0.005)

@@ -1,5 +1,7 @@
-"""Races omnistage against its peers, and prints Markdown tables. Exits non-zero if any outputs
-differ. Needs the `bench` extra, and llama.cpp's server."""
+"""Times omnistage against its peers, and prints Markdown tables.
+
+Exits non-zero if any outputs differ. Needs the `bench` extra, and llama.cpp's server.
+"""
 
 import argparse
 import platform

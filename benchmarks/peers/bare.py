@@ -1,4 +1,4 @@
-"""Two hops in blocking pyzmq, with no framing, supervision or event loop: the floor."""
+"""The lower bound: two hops in blocking pyzmq, with no framing, supervision or event loop."""
 
 import subprocess
 import sys
@@ -19,7 +19,7 @@ while True:
 
 @contextmanager
 def echoing(copy: bool = True) -> Iterator[zmq.Socket[bytes]]:
-    """To a process that sends each message back. Copying is the faster for small ones."""
+    """Yield a socket to a process that echoes each message. `copy` is faster for small ones."""
     with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
         socket.set(zmq.LINGER, 0)
         socket.bind("ipc://*")
@@ -37,7 +37,7 @@ def two_hops() -> Iterator[Callable[[int, int], tuple[bool, float]]]:
         first, second = (stack.enter_context(echoing()) for _ in range(2))
 
         def exchange(count: int, at_once: int) -> tuple[bool, float]:
-            """Half of those in flight are at each hop. Answers come in order, so none is polled."""
+            """Keep half of the messages at each hop. Answers come in order, so none is polled."""
             ahead, behind, right = (at_once - 1) // 2, at_once - 1, 0
             began = time.perf_counter()
             for number in range(count + behind):

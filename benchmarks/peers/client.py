@@ -1,4 +1,4 @@
-"""The HTTP client for every server. A general one takes more CPU than a no-op server does."""
+"""A minimal HTTP client for every server. A general one takes more CPU than a no-op server."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -27,6 +27,8 @@ class Route(NamedTuple):
 
 
 class Connection(asyncio.Protocol):
+    """One keep-alive connection, which carries one request at a time."""
+
     _answer: asyncio.Future[bytes]
 
     def __init__(self, route: Route) -> None:

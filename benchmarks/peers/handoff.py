@@ -1,4 +1,4 @@
-"""A 64 MiB tensor from one stage to the next, against one copy and against Ray's object store."""
+"""Times a 64 MiB tensor between two stages, against one copy and Ray's object store."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -39,6 +39,8 @@ def run(repeats: int, device: str) -> list[Score]:
 def run_beside(
     repeats: int, device: str, others: Mapping[str, Callable[[int], Timed]] = {}
 ) -> dict[str, list[float]]:
+    """Time omnistage, a plain copy and the `others`. Return each one's seconds."""
+
     def stage(name: str, **options: object) -> dict[str, object]:
         return {"type": "function", "call": f"{tensors.__name__}:{name}", **options}
 

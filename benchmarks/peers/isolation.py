@@ -1,5 +1,8 @@
-"""A network with nothing but loopback. By default, Ray looks up cloud metadata and a public
-address, and its proxy listens on every interface."""
+"""Runs a program in a network namespace that has only loopback.
+
+By default, Ray looks up cloud metadata and a public address, and its proxy listens on every
+interface.
+"""
 
 import os
 import subprocess
@@ -12,7 +15,7 @@ from typing import Any, NoReturn
 import psutil
 from huggingface_hub.constants import HF_HUB_CACHE
 
-# The namespace of processes ends whatever is left behind.
+# The PID namespace kills any process that is left behind.
 UNSHARE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 UNSHARE += ["--map-root-user"] * (os.geteuid() != 0)
 _MARK = "OMNISTAGE_ISOLATED"
@@ -24,7 +27,7 @@ def is_isolated() -> bool:
 
 
 def isolated(command: Sequence[str], **how: Any) -> int:
-    """Returns its exit status. Its HOME is a new folder."""
+    """Run a command in new namespaces, with a new folder as its HOME. Return its exit status."""
     with tempfile.TemporaryDirectory(dir="/tmp") as home:  # Ray's sockets need a short path
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {
@@ -43,7 +46,7 @@ def isolated(command: Sequence[str], **how: Any) -> int:
 
 
 def run_isolated() -> NoReturn:
-    """This program, from its start."""
+    """Start this program again in isolation, and exit with its status."""
     if _MARK in os.environ:
         raise SystemExit("the new network has more than loopback")
     raise SystemExit(isolated(sys.orig_argv))

@@ -1,4 +1,4 @@
-"""The stage that does nothing, and the clients that time it. Stages import no more than this."""
+"""The no-op stage, and the clients that time it. A stage's process imports only this file."""
 
 import asyncio
 import time
@@ -16,8 +16,10 @@ def echo(value: Any) -> Any:
 async def exchange(
     client: Callable[[], AbstractAsyncContextManager[Ask]], count: int, at_once: int
 ) -> tuple[bool, float]:
-    """Whether every number came back, and the seconds for each. A client sends its next request
-    when its last one ends."""
+    """Return whether every number came back, and the seconds for each.
+
+    Each of the `at_once` clients sends its next request when its last one ends.
+    """
     numbers, right = iter(range(count)), 0
 
     async def run() -> None:

@@ -7,7 +7,7 @@ from litserve import LitAPI, LitServer
 
 from omnistage.stages.cpus import usable_cpus
 
-from .models import WINDOW_S, Both, Order
+from .models import WINDOW_S, Both, Job
 
 
 class Pictures(LitAPI):  # type: ignore[misc]
@@ -18,8 +18,8 @@ class Pictures(LitAPI):  # type: ignore[misc]
     def setup(self, device: str) -> None:
         self._models = Both(device, self.threads)
 
-    def predict(self, orders: list[Order]) -> Any:
-        return self._models(orders)
+    def predict(self, jobs: list[Job]) -> Any:
+        return self._models(jobs)
 
 
 if __name__ == "__main__":
@@ -27,7 +27,11 @@ if __name__ == "__main__":
     api = Pictures(max_batch_size=batch, batch_timeout=WINDOW_S, api_path="/predict")
     api.threads = max(1, usable_cpus() // workers)
     server = LitServer(
-        api, accelerator=accelerator, devices=1, workers_per_device=workers, timeout=False,
+        api,
+        accelerator=accelerator,
+        devices=1,
+        workers_per_device=workers,
+        timeout=False,
         fast_queue=True,
-    )  # fmt: skip
+    )
     server.run("127.0.0.1", port, 1, log_level="warning", generate_client_file=False)

@@ -8,6 +8,8 @@ from mosec import Server, Worker
 
 
 class Echo(Worker):  # type: ignore[misc]
+    """A stage that returns its input."""
+
     def deserialize(self, data: bytes) -> Any:
         return msgspec.json.decode(data)
 

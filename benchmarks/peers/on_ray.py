@@ -1,4 +1,4 @@
-"""Ray's side of each race. Arguments: the race, then what it takes."""
+"""Ray's side of each benchmark. The arguments are a function's name, then its own arguments."""
 
 import asyncio
 import signal
@@ -26,7 +26,7 @@ def deployed(kind: type, name: str = "", **resources: Any) -> Any:
 
 
 def hops() -> None:
-    """Through handles, with no HTTP: as omnistage's Python API."""
+    """Call two no-op deployments through handles, with no HTTP, like omnistage's Python API."""
 
     class Echo:
         async def __call__(self, value: int) -> Any:
@@ -45,7 +45,7 @@ def hops() -> None:
 
 
 def handoff(device: str) -> None:
-    """Between two actors. The reference is passed on, so this process never holds the tensor."""
+    """Pass a tensor between two actors. This process passes on only its reference."""
     from .tensors import Giver, touch
 
     class Toucher:
@@ -63,8 +63,11 @@ def handoff(device: str) -> None:
 
 
 def pictures(device: str, port: str, batch: str, replicas: str) -> None:
-    """Replicas that hold both models, or with 0, a deployment for each model. The cores are shared
-    out among them. A batch runs in a thread, which leaves the loop to queue the next."""
+    """Serve text to image, on replicas that hold both models, or with 0 on one for each model.
+
+    The cores are divided among the replicas. A batch runs in a thread, which leaves the event loop
+    free to queue the next one.
+    """
     from .models import WINDOW_S, Both, Painter, Writer
 
     count = int(replicas) or 2
@@ -76,8 +79,8 @@ def pictures(device: str, port: str, batch: str, replicas: str) -> None:
                 self._model = kind(device, threads)
 
             @serve.batch(max_batch_size=int(batch), batch_wait_timeout_s=WINDOW_S)  # type: ignore[untyped-decorator]
-            async def __call__(self, orders: list[Any]) -> Any:
-                return await asyncio.to_thread(self._model, orders)
+            async def __call__(self, jobs: list[Any]) -> Any:
+                return await asyncio.to_thread(self._model, jobs)
 
         deployment = deployed(Model, kind.__name__, num_gpus=gpus)
         # One batch runs and one fills; the router holds the rest for whichever is free first.
@@ -89,10 +92,10 @@ def pictures(device: str, port: str, batch: str, replicas: str) -> None:
             self._models = models
 
         async def __call__(self, request: Any) -> Any:
-            order = await request.json()
+            job = await request.json()
             for model in self._models:
-                order = await model.remote(order)
-            return order
+                job = await model.remote(job)
+            return job
 
     serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
     serve.run(deployed(Ingress).bind(*map(batched, [Both] if int(replicas) else [Writer, Painter])))

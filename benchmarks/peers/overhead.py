@@ -1,4 +1,4 @@
-"""Two stages that do nothing: what is left is the cost of passing a request along."""
+"""Measures the cost of passing a request along, with two stages that do nothing."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, nullcontext
@@ -42,6 +42,7 @@ def _both_right(theirs: bool, ours: bool) -> bool:
 
 
 def run_hops(repeats: int, device: str) -> list[Score]:
+    """Time the Python API against bare pyzmq and Ray Serve's handles."""
     with (
         ray_program("hops") as ray,
         bare.two_hops() as zmq,
@@ -59,11 +60,11 @@ def run_hops(repeats: int, device: str) -> list[Score]:
             return contest(f"Two no-op stages, {work}", contenders, 2 * repeats, _both_right)
 
         ray.ask(1, 1)
-        lone, crowd = timed("one at a time", 4000, 1), timed("64 at a time", 24_000, AT_ONCE)
+        lone, many = timed("one at a time", 4000, 1), timed("64 at a time", 24_000, AT_ONCE)
     return [
         score("One no-op request: bare pyzmq", lone["bare pyzmq"], lone["omnistage"], 1 / 2),
         score("One no-op request: Ray Serve", lone["Ray Serve"], lone["omnistage"], 10),
-        score("64 at a time: bare pyzmq", crowd["bare pyzmq"], crowd["omnistage, batched"], 1 / 3),
+        score("64 at a time: bare pyzmq", many["bare pyzmq"], many["omnistage, batched"], 1 / 3),
     ]
 
 
@@ -87,6 +88,7 @@ def _mosec(batch: int, wait_ms: int) -> Iterator[tuple[Program, Route]]:
 
 
 def run_http(repeats: int, device: str) -> list[Score]:
+    """Time `omnistage serve` against the best of Mosec's settings, and uvicorn alone."""
     work, count = "Two no-op stages over HTTP, 64 at a time", 8000
     settings = {
         f"Mosec, batches of {n}, {ms} ms": (n, ms) for n in (8, 16, 32, 64) for ms in (1, 10)

@@ -18,20 +18,20 @@ from ..race import same_pictures
 from ..steps import LOAD, PAINTER, PAINTER_DEFAULTS, STEPS
 from ..text import MODEL, mixed_requests
 from .client import Route
-from .models import Order
+from .models import Job
 from .programs import Program, free_port, module, omnistage_server, ray_program
 from .scores import Score, Timed, best, contest, score
 
 REQUESTS = 32  # for latency, and the most that any contender batches
-FLOOD = 3 * REQUESTS  # for throughput, so that filling and emptying count for little
+FLOOD = 3 * REQUESTS  # for throughput, so that the ramp up and down count for little
 OVERLOAD = 4  # times the best peer's throughput
 WORK = "Text to image"
 Server = tuple[Program, Route]
 Answers = list[dict[str, str]]
 
 
-def _orders(round: int, count: int = REQUESTS) -> list[Order]:
-    """Prompts of 8-48 tokens ask for 8-32 more."""
+def _jobs(round: int, count: int = REQUESTS) -> list[Job]:
+    """Return a round's requests. Prompts of 8-48 tokens ask for 8-32 more."""
     rng = random.Random(round)
     requests = rng.sample(
         [*zip(*mixed_requests(round, count, (8, 48), (8, 32)), strict=True)], count
@@ -59,12 +59,12 @@ def _litserve(device: str, batch: int, workers: int) -> Iterator[Server]:
 
 @contextmanager
 def _omnistage(device: str) -> Iterator[Server]:
-    def body(order: Order) -> Any:
+    def body(job: Job) -> Any:
         params = {
-            "w": {"max_tokens": order["tokens"]},
-            "p": {"num_inference_steps": order["steps"]},
+            "w": {"max_tokens": job["tokens"]},
+            "p": {"num_inference_steps": job["steps"]},
         }
-        return {"inputs": order["prompt"], "seed": order["seed"], "params": params}
+        return {"inputs": job["prompt"], "seed": job["seed"], "params": params}
 
     def read(got: Any) -> Any:
         outputs = got["outputs"]
@@ -81,26 +81,26 @@ def _omnistage(device: str) -> Iterator[Server]:
 
 
 def _warm(server: Program, route: Route) -> Server:
-    server.until(partial(route.attempt, _orders(0)[0]))
-    _arriving((server, route), _orders(0, 8), 100, 0)
+    server.until(partial(route.attempt, _jobs(0)[0]))
+    _arriving((server, route), _jobs(0, 8), 100, 0)
     return server, route
 
 
 def _arriving(
-    server: Server, orders: list[Order], rate: float, round: int
+    server: Server, jobs: list[Job], rate: float, round: int
 ) -> tuple[Answers, list[float], float]:
-    """The answers, their latencies, and the seconds from the first arrival to the last answer."""
+    """Send jobs at Poisson times. Return the answers, their latencies and the total seconds."""
     program, route = server
 
-    async def timed(order: Order, due: float) -> tuple[dict[str, str], float]:
+    async def timed(job: Job, due: float) -> tuple[dict[str, str], float]:
         await asyncio.sleep(due - time.perf_counter())
-        return await route.once(order), time.perf_counter() - due
+        return await route.once(job), time.perf_counter() - due
 
     async def send() -> tuple[Answers, list[float], float]:
         gaps, began = random.Random(round), time.perf_counter()
         due, sent = began, []
-        for order in orders:
-            sent.append(timed(order, due))
+        for job in jobs:
+            sent.append(timed(job, due))
             due += gaps.expovariate(rate)
         answers, latencies = zip(*await asyncio.gather(*sent), strict=True)
         return list(answers), list(latencies), time.perf_counter() - began
@@ -119,10 +119,11 @@ def _same(theirs: Answers, ours: Answers) -> bool:
 
 
 def _tuned(settings: dict[str, Any]) -> tuple[str, float]:
+    """Try each of a peer's settings. Return the fastest one's name and seconds for a request."""
     trials = {}
     for name, start in settings.items():
         with start() as server:
-            trials[name] = _arriving(server, _orders(0, 2 * REQUESTS), 1000, 0)[2] / (2 * REQUESTS)
+            trials[name] = _arriving(server, _jobs(0, 2 * REQUESTS), 1000, 0)[2] / (2 * REQUESTS)
     return (name := best(WORK, trials)), trials[name]
 
 
@@ -144,8 +145,8 @@ def run(repeats: int, device: str) -> list[Score]:
 
         def timed(title: str, count: int, rate: float, figure: Callable[..., float]) -> Any:
             def take(server: Server, round: int) -> Timed:
-                orders = _orders(round, count if round else len(STEPS))
-                answers, *times = _arriving(server, orders, rate, round)
+                jobs = _jobs(round, count if round else len(STEPS))
+                answers, *times = _arriving(server, jobs, rate, round)
                 return answers, figure(*times)
 
             contenders = {name: partial(take, server) for name, server in servers.items()}

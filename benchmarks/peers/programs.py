@@ -1,4 +1,4 @@
-"""A contender that is a program of its own."""
+"""Runs a contender as a separate program."""
 
 import json
 import os
@@ -28,16 +28,23 @@ def module(name: str) -> list[str]:
 
 
 class Program:
-    """With `polls`, all its processes are stopped between its turns, so that their idling costs
-    the other contenders nothing."""
+    """A process that is killed, with its children, when the `with` block ends.
+
+    With `polls`, the processes are stopped between their turns, so that their polling costs the
+    other contenders nothing.
+    """
 
     def __init__(self, *command: object, env: Mapping[str, str] = {}, polls: bool = False) -> None:
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._polls = polls
         self._process = subprocess.Popen(
-            [*map(str, command)], stdin=subprocess.PIPE, stdout=self._log, stderr=self._log,
-            env={**os.environ, **env}, text=True,
-        )  # fmt: skip
+            [*map(str, command)],
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=self._log,
+            env={**os.environ, **env},
+            text=True,
+        )
         self._read = 0
 
     def __enter__(self) -> Self:
@@ -59,6 +66,7 @@ class Program:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
+        """Let a program that `polls` run until the block ends."""
         if self._polls:
             self._each(psutil.Process.resume)
             time.sleep(1)  # for the timers that came due
@@ -67,7 +75,7 @@ class Program:
             self._each(psutil.Process.suspend)
 
     def until(self, attempt: Callable[[], Any]) -> Any:
-        """Its first result that is not None."""
+        """Repeat `attempt` until it returns something other than None, and return that."""
         deadline = time.monotonic() + START_S
         while time.monotonic() < deadline and self._process.poll() is None:
             with suppress(OSError):
@@ -78,7 +86,7 @@ class Program:
         raise SystemExit(f"{self._process.args!r} did not answer:\n{self._log.read()[-4000:]}")
 
     def ask(self, *question: Any) -> Any:
-        """Of a program that runs `answer`."""
+        """Send arguments to a program that runs `answer`, and return its reply."""
 
         def answered() -> Any:
             news = os.pread(self._log.fileno(), 2**26, self._read)
@@ -94,12 +102,13 @@ class Program:
 
 
 def ray_program(*arguments: object) -> Program:
-    """With the settings from Ray's pages on performance tuning and on serialization."""
+    """Start on_ray.py, with the settings from Ray's pages on tuning and on serialization."""
     env = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "1", "RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1"}
     return Program(*module("on_ray"), *arguments, env=env, polls=True)
 
 
 def answer(respond: Callable[..., Any]) -> None:
+    """Reply to each `Program.ask` with what `respond` returns for its arguments."""
     for line in sys.stdin:
         os.write(1, f"{_ANSWER}{json.dumps(respond(*json.loads(line)))}\n".encode())
 

@@ -1,4 +1,4 @@
-"""Queues so many requests at once in a new process, and answers with what each one cost."""
+"""A program that queues many requests at once, and answers with what each one cost."""
 
 import asyncio
 import time
@@ -20,7 +20,7 @@ def _resident() -> int:
 
 
 async def _costs(config: dict[str, Any], count: int) -> tuple[bool, float, float]:
-    """Whether all came back; seconds for each; and the growth in memory, of all processes."""
+    """Return whether all came back, and the seconds and the bytes of memory for each request."""
 
     async def is_right(number: int) -> Any:
         return (await omni.generate({"value": number}))["b"].value == number

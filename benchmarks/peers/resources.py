@@ -1,4 +1,4 @@
-"""What a long queue costs against a short one, and what an idle pipeline takes."""
+"""Measures the cost of a long queue against a short one, and of an idle pipeline."""
 
 import time
 from functools import partial
@@ -36,13 +36,13 @@ def run_queue(repeats: int, device: str) -> list[Score]:
 
 
 def _cpu_s(processes: list[psutil.Process]) -> float:
-    """From the scheduler, in nanoseconds: psutil counts ticks of 10 ms."""
+    """Return the processes' CPU seconds from the scheduler. psutil counts only ticks of 10 ms."""
     threads = (path for each in processes for path in Path(f"/proc/{each.pid}/task").iterdir())
     return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
 
 
 def run_idle(repeats: int, device: str) -> list[Score]:
-    """The quick start behind `omnistage serve`, once it has answered a request."""
+    """Measure the idle quick start behind `omnistage serve`, once it has answered a request."""
     route = Route(free_port(), "/v1/generate", lambda prompt: {"inputs": prompt})
     flags = [part for s in ("writer", "painter") for part in ("--set", f"{s}.device={device}")]
     with omnistage_server("quickstart", route.port, *flags) as server:
@@ -54,8 +54,8 @@ def run_idle(repeats: int, device: str) -> list[Score]:
             time.sleep(IDLE_S)
             shares.append((_cpu_s(processes) - before) / IDLE_S)
         megabytes = processes[0].memory_info().rss / 1e6
-    spread = f"{median(shares):.3%} ({min(shares):.3%}-{max(shares):.3%})"
-    print(f"| Idle | all {len(processes)} processes' share of a core | {spread} | | |")
+    figure = f"{median(shares):.3%} ({min(shares):.3%}-{max(shares):.3%})"
+    print(f"| Idle | all {len(processes)} processes' share of a core | {figure} | | |")
     print(f"| Idle | the server's resident MB | {megabytes:.0f} | | |")
     return [
         Score("Idle CPU: a limit of 0.1% of a core", [0.001 / share for share in shares], 1),

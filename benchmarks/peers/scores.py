@@ -1,4 +1,4 @@
-"""A race's ratios beside their target: as a table, and as a plot."""
+"""Shows each benchmark's ratios beside its target, as a table and as a plot."""
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -12,8 +12,10 @@ Timed = tuple[Any, float]  # outputs, and the seconds that count
 
 
 class Score(NamedTuple):
+    """omnistage's speed-up over one peer, and the target for it."""
+
     title: str
-    ratios: list[float]  # of each round; over 1, omnistage is the better
+    ratios: list[float]  # one for each round; above 1, omnistage is better
     target: float
 
 
@@ -23,7 +25,7 @@ def contest(
     repeats: int,
     same: Callable[[Any, Any], bool] = operator.eq,
 ) -> dict[str, list[float]]:
-    """Each contender's seconds, round by round."""
+    """Race contenders that time themselves. Return each one's seconds, round by round."""
     rounds = race(
         work, dict(contenders), lambda a, b: same(a[0], b[0]), repeats, operator.itemgetter(1)
     )
@@ -35,7 +37,7 @@ def score(title: str, theirs: Sequence[float], ours: Sequence[float], target: fl
 
 
 def best(work: str, trials: Mapping[str, float]) -> str:
-    """Of a peer's settings, the one that took the fewest seconds."""
+    """Print the trials of a peer's settings, and return the name of the fastest."""
     for name, seconds in trials.items():
         print(f"| {work}, tuning | {name} | {seconds:.3g} | | |", flush=True)
     return min(trials, key=trials.__getitem__)
@@ -44,9 +46,9 @@ def best(work: str, trials: Mapping[str, float]) -> str:
 def table(scores: Sequence[Score]) -> str:
     lines = ["| omnistage against | Ratio (range) | Target | |", "|---|---|---|---|"]
     for title, ratios, target in scores:
-        spread = f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
+        figure = f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
         verdict = "met" if median(ratios) >= target else "missed"
-        lines.append(f"| {title} | {spread} | {target:.2g}x | {verdict} |")
+        lines.append(f"| {title} | {figure} | {target:.2g}x | {verdict} |")
     return "\n".join(lines)
 
 

@@ -1,4 +1,4 @@
-"""The text stage, against transformers' continuous batching and llama.cpp's server, in float32."""
+"""Compares the text stage with transformers' continuous batching and llama.cpp, in float32."""
 
 import asyncio
 import tempfile
@@ -35,11 +35,13 @@ Writer = Callable[[Work], list[list[int]]]
 
 @contextmanager
 def _continuous(model: Any, page: int, batch_tokens: int) -> Iterator[Writer]:
-    """Its thread idles on a queue. Left to itself, it would take most of the memory."""
+    """Start transformers' continuous batching. By default, its cache would take most memory."""
     config = ContinuousBatchingConfig(
-        page_size=page, num_blocks=8192 // page, max_batch_tokens=batch_tokens,
+        page_size=page,
+        num_blocks=8192 // page,
+        max_batch_tokens=batch_tokens,
         allow_block_sharing=False,
-    )  # fmt: skip
+    )
     greedy = GenerationConfig(do_sample=False, eos_token_id=-1)
 
     def write(work: Work) -> list[list[int]]:

@@ -12,10 +12,10 @@ pytestmark = [pytest.mark.system, pytest.mark.skipif(sys.platform != "linux", re
 SCRIPT = """
 import asyncio
 from benchmarks.chaos.graphs import GRAPHS
-from benchmarks.chaos.storm import Storm, leaks
-storm = Storm(GRAPHS[{graph!r}](), seed=1)
-asyncio.run(storm.run({requests}, {kills}, rounds=2))
-print((storm.faults + leaks(storm.censuses), dict(storm.counts)))
+from benchmarks.chaos.run import ChaosRun, leaks
+chaos = ChaosRun(GRAPHS[{graph!r}](), seed=1)
+asyncio.run(chaos.run({requests}, {kills}, rounds=2))
+print((chaos.faults + leaks(chaos.censuses), dict(chaos.counts)))
 """
 
 
@@ -30,6 +30,6 @@ def test_under_chaos_every_request_ends_once_with_the_calm_runs_result(graph, re
     faults, counts = ast.literal_eval(output)
     assert faults == []
     assert counts["deaths"] == counts["SIGKILL"] + counts["SIGSTOP"] == kills + 2
-    assert counts["requests on board at a death"] > 0
+    assert counts["requests in a replica that died"] > 0
     assert counts["results compared"] > 0.7 * requests
-    assert min(counts[fate] for fate in ("dropped", "aborted", "malformed")) > 0
+    assert min(counts[kind] for kind in ("dropped", "aborted", "malformed")) > 0
