@@ -24,7 +24,9 @@ class ThinkerState:
 
     context: Context  # Set once the prompt is embedded.
 
-    def __init__(self, request: ThinkerRequest, inputs: Any, positions: Tensor, tokenizer: Any) -> None:
+    def __init__(
+        self, request: ThinkerRequest, inputs: Any, positions: Tensor, tokenizer: Any
+    ) -> None:
         self.request = request
         self.inputs = inputs  # The processor's output. None once the prompt is embedded.
         self.prompt = inputs.input_ids[0]

@@ -1,3 +1,5 @@
+"""The fixture that enters the folder in which a page's examples run."""
+
 import os
 import sys
 

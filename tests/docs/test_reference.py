@@ -13,7 +13,7 @@ import omnistage
 from docs import reference
 from omnistage.cli.arguments import parsers
 from omnistage.orchestrator.config.schema import _Document, load_config
-from omnistage.server.routes import admin, chat, completions, images, native, speech, status, videos
+from omnistage.server.routes import ENDPOINTS
 from omnistage.stages.options.common import Size
 from omnistage.stages.types import STAGE_TYPES
 from omnistage.stages.types.diffusion import OwnParams
@@ -114,8 +114,7 @@ def test_the_commands_that_it_maps_to_parse():
 
 
 def test_the_routes_that_it_maps_to_exist():
-    groups = (admin, chat, completions, images, native, speech, status, videos)
-    assert ours("Routes") <= {endpoint.path for group in groups for endpoint in group.ENDPOINTS}
+    assert ours("Routes") <= {endpoint.path for endpoint in ENDPOINTS}
 
 
 def test_its_example_is_a_whole_config(tmp_path):

@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -27,32 +26,17 @@ from omnistage import (
     SyncOrchestrator,
     TextDelta,
 )
-from omnistage.orchestrator.config.loading import read_source
 from omnistage.orchestrator.config.schema import load_config
 from tests.stage_configs import tiny_omni
+from tests.stage_configs.tiny_omni import SHORT, SYSTEM, config, params
 from tests.support import pids, together
 
-SHIPPED = read_source("qwen_omni")
-SYSTEM = SHIPPED.data["stages"]["thinker"]["system"]
-SHORT = {"thinker": {"max_tokens": 12}, "talker": {"max_tokens": 24}, "token2wav": {"num_steps": 3}}
 RANDOM = np.random.default_rng(0)
 WIDE, TALL = (
     Image.fromarray(RANDOM.integers(0, 256, shape, np.uint8))
     for shape in ((56, 140, 3), (200, 90, 3))
 )
 HUM, HISS = (Audio(RANDOM.uniform(-0.5, 0.5, length), 16_000) for length in (8_000, 40_000))
-
-
-def config(model, inline=True, **changes):
-    stages = {
-        name: stage | {"model": str(model), "inline": inline} | changes.get(name, {})
-        for name, stage in SHIPPED.data["stages"].items()
-    }
-    return replace(SHIPPED, data={"stages": stages})  # every stage is in a result
-
-
-def params(**changes):
-    return {name: own | changes.get(name, {}) for name, own in SHORT.items()}
 
 
 @pytest.fixture(scope="module")

@@ -1,3 +1,5 @@
+"""The shipped configs, the quick start's quality checks, and the training of its painter."""
+
 import inspect
 import json
 import subprocess
@@ -12,6 +14,7 @@ from omnistage import Request, SyncOrchestrator
 from omnistage.orchestrator.config.loading import read_source, shipped_names
 from omnistage.orchestrator.config.schema import load_config
 from omnistage.stage_configs.quickstart import caption as choose_caption
+from omnistage.workers.text import linear
 from tests.support import PAINTER, ROOT, distance, together
 from training.landscapes import KINDS, caption, draw
 from training.pixel_check import detail, read
@@ -74,25 +77,37 @@ def test_the_quick_start_takes_the_fewest_steps_that_pass_the_picture_checks():
         assert quality(steps - 1)[1] < 0.8
 
 
-def writer_passes(template):
-    config = {"stages": {"writer": QUICKSTART["writer"] | {"template": template}}}
-    with SyncOrchestrator(config) as omni:
-        results = together(omni, [sentence for sentence, _, _ in SENTENCES])
+@pytest.fixture
+def unpacked(monkeypatch):
+    """Inline stages skip the prepacking of their weights, which is half of the writer's start."""
+    monkeypatch.setattr(linear, "MAX_BYTES", 0)
+
+
+def writer(**options):
+    stage = QUICKSTART["writer"] | {"inline": True} | options
+    return SyncOrchestrator({"stages": {"writer": stage}})
+
+
+def passes(omni, template="{prompt}"):
+    results = together(omni, [template.format(prompt=sentence) for sentence, _, _ in SENTENCES])
     words = [result["writer"].text.split() for result in results]
     skies = sum(said[0] == sky for said, (_, sky, _) in zip(words, SENTENCES, strict=True))
     terrains = sum(said[-1] == kind for said, (_, _, kind) in zip(words, SENTENCES, strict=True))
     return skies >= 20 and terrains >= 29
 
 
-def test_the_writer_passes_its_check():
-    assert writer_passes(QUICKSTART["writer"]["template"])
+def test_the_writer_passes_its_check(unpacked):
+    with writer() as omni:
+        assert passes(omni)
 
 
 @pytest.mark.system
-def test_the_writer_needs_every_example_in_its_prompt():
+def test_the_writer_needs_every_example_in_its_prompt(unpacked):
     lines = QUICKSTART["writer"]["template"].splitlines()
-    for left_out in range(len(lines) - 1):
-        assert not writer_passes("\n".join(lines[:left_out] + lines[left_out + 1 :]))
+    with writer(template=None) as omni:
+        assert passes(omni, "\n".join(lines))
+        for left_out in range(len(lines) - 1):
+            assert not passes(omni, "\n".join(lines[:left_out] + lines[left_out + 1 :]))
 
 
 @pytest.mark.parametrize(
@@ -107,13 +122,14 @@ def test_the_sentences_own_word_wins(sentence, expected):
     assert choose_caption(sentence, "night sky over forest") == expected
 
 
-def test_the_quick_start_batches_both_models_and_a_recorded_seed_recreates_a_picture(tmp_path):
-    def run(out, *arguments, status=0):
-        command = [sys.executable, "-m", "omnistage", "run", "quickstart", "--out", out, *arguments]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == status, done.stderr
+def test_the_quick_start_batches_both_models_and_a_recorded_seed_recreates_a_picture(
+    cli, tmp_path, unpacked
+):
+    def run(out, *arguments):
+        inline = [f"--set={stage}.inline=true" for stage in QUICKSTART]
+        shown = cli("run", "quickstart", "--out", out, *inline, *arguments)
         lines = (tmp_path / out / "manifest.jsonl").read_text().splitlines()
-        return {r["inputs"]["prompt"]: r for r in map(json.loads, lines)}, done.stdout
+        return {r["inputs"]["prompt"]: r for r in map(json.loads, lines)}, shown
 
     def picture(out, record):
         (name,) = record["stages"]["painter"]["images"]
@@ -127,8 +143,8 @@ def test_the_quick_start_batches_both_models_and_a_recorded_seed_recreates_a_pic
         assert max(r["stages"][stage]["largest_batch"] for r in records.values()) > 1
 
     record = records[prompt := "a lighthouse under the stars"]
-    writer, painter = record["stages"]["writer"], record["stages"]["painter"]
-    assert (writer["text"], len(writer["revision"])) == ("night sky over sea", 40)
+    written, painter = record["stages"]["writer"], record["stages"]["painter"]
+    assert (written["text"], len(written["revision"])) == ("night sky over sea", 40)
     assert painter["params"]["guidance_scale"] == 3.5 and painter["seeds"] == [record["seed"]]
     again, shown = run("again", prompt, "--seed", str(record["seed"]))
     assert distance(picture("again", again[prompt]), picture("first", record)) <= 1
@@ -136,34 +152,27 @@ def test_the_quick_start_batches_both_models_and_a_recorded_seed_recreates_a_pic
 
 
 @pytest.mark.system
-def test_a_size_gives_the_same_pixels_as_in_python_and_resume_refuses_changed_weights(tmp_path):
+def test_a_size_gives_the_same_pixels_as_in_python_and_resume_refuses_changed_weights(
+    cli, tmp_path
+):
     pipe = diffusers.DiffusionPipeline.from_pretrained(PAINTER)
-    sizes = [f"--set=model.defaults.{name}=32" for name in ("height", "width")]
-    sizes += ["--set=model.defaults.num_inference_steps=1", "--set=model.step_execution=false"]
+    flags = [f"--set=model.defaults.{name}=32" for name in ("height", "width")]
+    flags += ["--set=model.defaults.num_inference_steps=1", "--set=model.step_execution=false"]
 
-    def run(*arguments):
+    def run(*arguments, status=0):
         pipe.transformer.proj_out.bias.data += 1
         pipe.save_pretrained(tmp_path / "model")
-        command = [
-            sys.executable,
-            "-m",
-            "omnistage",
-            "run",
-            "model",
-            "--out=out",
-            *sizes,
-            *arguments,
-        ]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        command = ["run", "model", "--out=out", "--set=model.inline=true"]
+        return cli(*command, *flags, *arguments, status=status)
 
-    assert run("a", "--seed=3").returncode == 0
+    run("a", "--seed=3")
     stage = {"type": "diffusion", "model": str(tmp_path / "model"), "inline": True}
     params = {"p": {"height": 32, "width": 32, "num_inference_steps": 1}}
     with SyncOrchestrator({"stages": {"p": stage | {"step_execution": False}}}) as omni:
         (image,) = omni.generate("a", seed=3, params=params)["p"].images
     (saved,) = (tmp_path / "out").glob("*.png")
     assert image.size == (32, 32) and distance(Image.open(saved), image) <= 1
-    assert "the model has changed" in run("a", "b", "--resume").stderr
+    assert "the model has changed" in run("a", "b", "--resume", status=2)
 
 
 @pytest.mark.system

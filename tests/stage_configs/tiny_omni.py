@@ -1,6 +1,7 @@
-"""Qwen2.5-Omni with tiny random weights, saved in the published checkpoints' layout."""
+"""Qwen2.5-Omni with tiny random weights, in the published checkpoints' layout, and its config."""
 
 import json
+from dataclasses import replace
 
 import torch
 from safetensors.torch import save_file
@@ -12,6 +13,11 @@ from transformers import (
     WhisperFeatureExtractor,
 )
 
+from omnistage.orchestrator.config.loading import read_source
+
+SHIPPED = read_source("qwen_omni")
+SYSTEM = SHIPPED.data["stages"]["thinker"]["system"]
+SHORT = {"thinker": {"max_tokens": 12}, "talker": {"max_tokens": 24}, "token2wav": {"num_steps": 3}}
 MARKS = {
     "audio_token": "<|AUDIO|>",
     "audio_bos_token": "<|audio_bos|>",
@@ -145,3 +151,15 @@ def _config(tokenizer):
             },
         },
     )
+
+
+def config(model, inline=True, **changes):
+    stages = {
+        name: stage | {"model": str(model), "inline": inline} | changes.get(name, {})
+        for name, stage in SHIPPED.data["stages"].items()
+    }
+    return replace(SHIPPED, data={"stages": stages})  # every stage is in a result
+
+
+def params(**changes):
+    return {name: own | changes.get(name, {}) for name, own in SHORT.items()}

@@ -1,3 +1,5 @@
+"""Encodes sound files in the formats that users have."""
+
 import io
 
 import av

@@ -1,3 +1,5 @@
+"""Small videos and tones, and decoders that read MP4 and WAV back without our code."""
+
 import io
 
 import av

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from omnistage import Audio, SyncOrchestrator
-from tests.stage_configs import test_qwen_omni, tiny_omni
+from tests.stage_configs import tiny_omni
 from tests.support import server_steps as steps
 from tests.support.server import content, embedded, events, png, step, url_of, user
 
@@ -196,8 +196,8 @@ def test_voice_chat_speaks_hears_and_talks_with_no_config():
 
 @pytest.mark.system
 def test_an_omni_model_takes_a_picture_and_a_sound_and_speaks(tmp_path):
-    source = test_qwen_omni.config(tiny_omni.build(tmp_path))
-    params = test_qwen_omni.params()
+    source = tiny_omni.config(tiny_omni.build(tmp_path))
+    params = tiny_omni.params()
     image, wav = Image.new("RGB", (56, 56), "blue"), steps.tone("hello").wav()
     with SyncOrchestrator(source) as omni:
         inputs = {"prompt": "Hi", "image": image, "audio": Audio.read(wav), "speaker": "Ethan"}
