@@ -3,13 +3,13 @@
 import base64
 import hashlib
 import io
-from collections.abc import Mapping
 from typing import Any
 
 from PIL import Image
 
 from ...stages.types.openai import OpenAIOptions, OpenAIRequest
 from ...stages.types.text import DEFAULT_MAX_TOKENS
+from ..runtime.engine import Job
 from ..text.input.messages import as_raw_prompt, build_messages
 
 # These parameters of a request go to the server unchanged.
@@ -24,21 +24,12 @@ def parameters(request: OpenAIRequest) -> dict[str, Any]:
     return {name: value for name, value in given.items() if name not in (request.extra_body or ())}
 
 
-def with_salt(fields: dict[str, Any], request: OpenAIRequest, salt: str | None) -> dict[str, Any]:
-    """Add vLLM's `cache_salt`, mixed with any in `extra_body`. A null there leaves it out."""
-    own = (request.extra_body or {}).get("cache_salt", "")
-    if salt is None or own is None:
-        return fields
-    return fields | {"cache_salt": hashlib.sha256(repr((salt, own)).encode()).hexdigest()}
-
-
-def body(
-    options: OpenAIOptions, model: str, request: OpenAIRequest, arguments: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Return the body's fields. `arguments` fill the stage's template."""
+def body(options: OpenAIOptions, model: str, job: Job[OpenAIRequest]) -> dict[str, Any]:
+    """Return the body's fields. A null in `extra_body` leaves that field out."""
+    request, extra = job.state, job.state.extra_body or {}
     fields = parameters(request)
     fields |= {"model": model, "stream": True, "stream_options": {"include_usage": True}}
-    messages, images = build_messages(request, options, arguments)
+    messages, images = build_messages(request, options, job.params | job.inputs)
     pictures = map(_as_part, images)
     for message in messages:
         if isinstance(parts := message["content"], list):
@@ -50,7 +41,10 @@ def body(
     if request.json_schema is not None:
         schema = {"name": "answer", "strict": True, "schema": request.json_schema}
         fields["response_format"] = {"type": "json_schema", "json_schema": schema}
-    fields |= request.extra_body or {}
+    fields |= extra
+    salts = job.cache_salt, extra.get("cache_salt", "")
+    if None not in salts:  # This field is vLLM's.
+        fields["cache_salt"] = hashlib.sha256(repr(salts).encode()).hexdigest()
     return {name: value for name, value in fields.items() if value is not None}
 
 

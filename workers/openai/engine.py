@@ -17,7 +17,7 @@ from ..function.coroutines import AsyncEngine
 from ..model.reasoning import opens_reasoning
 from ..runtime.engine import Job
 from ..runtime.scheduler import Limits
-from .body import body, parameters, with_salt
+from .body import body, parameters
 from .reply import Reply
 from .server import Outage, Server, Unauthorized, backoff
 
@@ -89,10 +89,9 @@ class OpenAIEngine(AsyncEngine[OpenAIRequest]):
 
     async def _answer(self, job: Job[OpenAIRequest], request: OpenAIRequest) -> None:
         # Encoding images takes long enough to stall the other streams, so it runs on a thread.
-        arguments = job.params | job.inputs
-        fields = await asyncio.to_thread(body, self._options, self._model, request, arguments)
+        fields = await asyncio.to_thread(body, self._options, self._model, job)
         try:
-            encoded = msgspec.json.encode(with_salt(fields, request, job.cache_salt))
+            encoded = msgspec.json.encode(fields)
         except TypeError as error:
             raise InvalidRequest(f"the request cannot be sent as JSON: {error}") from None
         path = "completions" if request.raw else "chat/completions"
@@ -131,7 +130,7 @@ class OpenAIEngine(AsyncEngine[OpenAIRequest]):
             await self.sent(job)
 
     def shut_down(self) -> None:
-        self.loop.run_until_complete(self._server.close())
+        self.loop.run_until_complete(self._server.client.aclose())
         super().shut_down()
 
 

@@ -57,16 +57,13 @@ class Server:
         headers.update(options.headers)
         if self._key:
             headers["Authorization"] = f"Bearer {self._key}"
-        self._client = httpx2.AsyncClient(
+        self.client = httpx2.AsyncClient(
             base_url=options.base_url,
             headers=headers,
             timeout=httpx2.Timeout(None, connect=options.connect_timeout),
             # The scheduler bounds the number of calls. Servers drop an idle connection after 5 s.
             limits=httpx2.Limits(keepalive_expiry=3),
         )
-
-    async def close(self) -> None:
-        await self._client.aclose()
 
     async def models(self) -> list[str]:
         async with self._call("GET", "models", self._options.connect_timeout) as (response, _):
@@ -114,7 +111,7 @@ class Server:
         try:
             async with (
                 asyncio.timeout(seconds) as deadline,
-                self._client.stream(method, path, content=body, headers=headers) as response,
+                self.client.stream(method, path, content=body, headers=headers) as response,
             ):
                 if not response.is_success:
                     said = response.headers.get("location") or await _body(response)

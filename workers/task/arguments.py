@@ -72,8 +72,6 @@ class Arguments:
     def checked(self, given: dict[str, Any]) -> dict[str, Any]:
         """Return a request's values in the pipeline's form, or raise `InvalidRequest`."""
         named = {"text" if name == "prompt" else name: value for name, value in given.items()}
-        if missing := [name for name in self._needs if name not in named]:
-            raise InvalidRequest(f"missing {missing[0]!r}")
         try:
             for name, value in named.items():
                 named[name] = self._value(name, value)

@@ -1,15 +1,13 @@
 """Checks an arriving request against the model, and builds its `Generation`."""
 
 import math
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
-
-import torch
 
 from ...stages.types.text import TextRequest
 from ...transport.errors import InvalidRequest
 from ..model.control.lora import Selection
-from ..model.reasoning import ReasoningSplitter, opens_reasoning
+from ..model.reasoning import END_THINK, THINK, ReasoningSplitter, opens_reasoning
 from ..runtime.engine import Job
 from .generation_config import default_max_tokens, prevents_beam_search
 from .input.prompt import PromptEncoder
@@ -17,13 +15,13 @@ from .output.answer import Answer, FreeAnswer
 from .output.choices import ChoiceAnswer, build_trie
 from .output.detokenizer import Detokenizer
 from .output.generation import Generation
-from .output.grammar import Grammars
+from .output.grammar import GrammarAnswer, token_table
 from .output.sampling import Sampler
 from .output.stops import Stops
 from .runners.handover import import_cache
 from .runners.modes import Mode
 from .runners.probe import Layout
-from .sequence import BeamSearch, Sequence, decoder_start
+from .sequence import BeamSearch, Sequence, decoder_sequence
 
 
 class GenerationBuilder:
@@ -39,7 +37,8 @@ class GenerationBuilder:
         self._eos = frozenset(eos if isinstance(eos, list) else [] if eos is None else [eos])
         self._special = frozenset(encoder.tokenizer.all_special_ids)
         self._trie = lru_cache(32)(partial(build_trie, encoder.tokenizer, encoder.vocab_size))
-        self._grammars = Grammars(encoder.tokenizer, self._eos)
+        # Building the table takes about a second, so the first request that needs it pays.
+        self._token_table = cache(partial(token_table, encoder.tokenizer, self._eos))
 
     def build(
         self, job: Job[Generation], request: TextRequest, lora: Selection, identity: str
@@ -58,12 +57,16 @@ class GenerationBuilder:
         wanted = self._max_tokens(request, prompt)
         encoder.check(prompt, room=0 if self._seq2seq else min(wanted, 1))
         self._check(request, prompt)
-        sequence = self._decoder_sequence(request, prompt) if self._seq2seq else prompt
+        constrained = bool(request.choices) or request.constrained
+        sequence = decoder_sequence(self._model, prompt, constrained) if self._seq2seq else prompt
         room = min(wanted, encoder.max_length - sequence.prompt_length)
         answer, room = self._answer(request, prompt, room)
         sequence.size, sequence.ended = sequence.prompt_length + room, not room
         sequence.ignore_eos, sequence.adapters = request.ignore_eos, lora
-        sequence.hidden_layers, sequence.salt = request.hidden_states or [], job.cache_salt
+        sequence.hidden_layers = request.hidden_states or []
+        # Equal tokens do not imply equal KV if an image, embeddings or another stage produced it.
+        if sequence.plain and encoder.options.prefix_reuse:
+            sequence.cache_key = lora, job.cache_salt
         sampler = Sampler(request, self._config, encoder.vocab_size)
         job.size = prompt.prompt_length + room
         job.settled_params = sampler.settled | {"max_tokens": wanted}
@@ -105,16 +108,6 @@ class GenerationBuilder:
             if not all(-count <= layer < count for layer in request.hidden_states):
                 raise InvalidRequest(f"hidden_states: expected layers from {-count} to {count - 1}")
 
-    def _decoder_sequence(self, request: TextRequest, prompt: Sequence) -> Sequence:
-        """Return an encoder-decoder model's sequence, which has the prompt as its source."""
-        source = prompt.inputs or {"input_ids": torch.tensor([prompt.tokens])}
-        if prompt.embeds is not None:
-            source = {"inputs_embeds": prompt.embeds[None]}
-        tokens, forced = [decoder_start(self._model)], self._config.forced_bos_token_id
-        if forced is not None and (request.choices or request.constrained):
-            tokens.append(forced)  # Neither choices nor a grammar would allow this token.
-        return Sequence(tokens, inputs=source, source_length=prompt.prompt_length)
-
     def _answer(self, request: TextRequest, prompt: Sequence, room: int) -> tuple[Answer, int]:
         """Return the answer, and the most tokens that it may take."""
         text, tokenizer = self._encoder.ending(prompt), self._encoder.tokenizer
@@ -138,7 +131,11 @@ class GenerationBuilder:
             eos=frozenset() if request.ignore_eos else self._eos,
             splitter=ReasoningSplitter(opens_reasoning(text)),
         )
-        return self._grammars.answer(request, text, free) if request.constrained else free, room
+        if not request.constrained:
+            return free, room
+        may_think = not free.splitter.thinking and not text.rstrip().endswith(END_THINK)
+        think = tokenizer.get_added_vocab().get(THINK) if may_think else None
+        return GrammarAnswer(request, self._token_table, free, think), room
 
     def _beam_search(
         self, job: Job[Generation], request: TextRequest, sampler: Sampler

@@ -52,7 +52,7 @@ class TextEngine(ControlledEngine[Generation]):
 
         capacity = self._kv_capacity(mode.token_bytes(model))
         encoder.max_length = min(encoder.max_length, capacity)
-        slots = self._slots = Slots(capacity, options.prefix_reuse)
+        slots = self._slots = Slots(capacity)
         self._runner = mode.runner(model, options, slots)
         self._builder = GenerationBuilder(model, encoder, mode)
         self.limits = Limits(1, self._runner.rows_per_step(), capacity)

@@ -1,7 +1,6 @@
 """Loads a peft LoRA adapter into a transformers model."""
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +38,6 @@ def load_adapter(model: Any, adapter: Adapter, layers: AdapterLayers) -> list[st
     weights = {key.removeprefix("base_model.model."): value for key, value in stored.items()}
     unmatched: list[str] = []
 
-    def named(keys: Iterable[str]) -> list[str]:
-        return sorted(key.replace(f".{adapter.id}", "") for key in keys)
-
     def load() -> None:
         try:
             inject_adapter_in_model(config, model, adapter.id)
@@ -49,10 +45,10 @@ def load_adapter(model: Any, adapter: Adapter, layers: AdapterLayers) -> list[st
             raise refuse_unmatched(list(weights)) from error
         own = _without_base_weights(model, weights)
         found = set_peft_model_state_dict(model, own, adapter.id)
-        unmatched.extend(named(found.unexpected_keys))
+        unmatched.extend(sorted(k.replace(f".{adapter.id}", "") for k in found.unexpected_keys))
         if len(unmatched) >= len(own):
             raise refuse_unmatched(list(own))
-        if missing := named(key for key in found.missing_keys if adapter.id in key):
+        if missing := sorted(key for key in found.missing_keys if adapter.id in key):
             raise InvalidRequest(f"it has no weights for {listed(missing)}")
 
     layers.insert(adapter.id, load, may_change=False)

@@ -2,23 +2,26 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
+from ...stages.options.common import Count
 from ..model.control.lora import Selection
 from ..runtime.finite import require_finite
 
 EMBEDDED = -1  # The id of a token that was given as an embedding.
 
 
-class Prefilled(NamedTuple):
-    """The result of a prefill that ran outside the packed forward."""
+class Prefilled(Struct):
+    """A prompt that was read outside the packed forward: by a stock forward, or another stage."""
 
-    layers: list[tuple[Tensor, Tensor]]  # Keys and values: [1, heads, tokens, dim].
-    logits: Tensor
-    next_position: int  # Less than the token count if an image's tokens share positions.
+    keys: Any  # [layers, 1, heads, tokens, dim]
+    values: Any
+    logits: Any  # For the next token.
+    next_position: Count  # Less than the token count if an image's tokens share positions.
 
 
 @dataclass
@@ -47,8 +50,8 @@ class Sequence:
     source_length: int = 0  # The tokens that an encoder-decoder model's encoder reads.
 
     ignore_eos: bool = False
-    adapters: Selection = ()  # Sequences share a step or a prefix only if these are equal.
-    salt: str | None = None  # Sequences share a prefix only if their `cache_salt` is equal.
+    adapters: Selection = ()  # Sequences share a step only if these are equal.
+    cache_key: Hashable = None  # Sequences share a prefix only if this is equal, and not None.
     hidden_layers: list[int] = field(default_factory=list)  # Whose hidden states to return.
     search: BeamSearch | None = None
 
@@ -62,33 +65,39 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
-        self._states: list[tuple[int, Tensor]] = []
+        self._states: list[Tensor] = []  # The wanted hidden states of each token.
 
     @property
     def plain(self) -> bool:
         """Whether the token ids are the whole prompt."""
         return not self.inputs and self.embeds is None and self.prefilled is None
 
-    @property
-    def cache_key(self) -> Hashable:
-        return self.adapters, self.salt
+    def stock_inputs(self) -> dict[str, Any]:
+        """Return a stock forward's arguments. They cover generated tokens only if it is `plain`."""
+        if self.embeds is not None:
+            return {"inputs_embeds": self.embeds[None]}
+        return self.inputs or {"input_ids": torch.tensor([self.tokens])}
 
     def keep_states(self, output: Any, start: int = 0, rows: slice = slice(None)) -> None:
         """Keep the wanted hidden states of a forward, whose `rows` are the tokens from `start`."""
         if self.hidden_layers:
             kept = [output.hidden_states[layer][..., rows, :] for layer in self.hidden_layers]
-            self._states.append((start, torch.stack(kept).cpu()))
+            self._states[start:] = torch.stack(kept).cpu().unbind(-2)  # A retry overwrites them.
 
     def hidden_states(self) -> list[Tensor]:
-        start, last = self._states[-1]
-        whole = last.new_empty(*last.shape[:-2], start + last.shape[-2], last.shape[-1])
-        for start, chunk in self._states:  # After a retry, later chunks overwrite earlier ones.
-            whole[..., start : start + chunk.shape[-2], :] = chunk
+        whole = torch.stack(self._states, -2)
         require_finite(whole, "the hidden states")
         return list(whole)
 
 
-def decoder_start(model: Any) -> int:
-    """Return the first decoder token of an encoder-decoder model."""
-    start = model.generation_config.decoder_start_token_id
-    return int(model.generation_config.bos_token_id if start is None else start)
+def decoder_sequence(model: Any, prompt: Sequence, constrained: bool = False) -> Sequence:
+    """Return an encoder-decoder model's sequence, which has `prompt` as its source.
+
+    A `constrained` answer starts after the token that the model forces, which neither choices nor
+    a grammar would allow."""
+    config = model.generation_config
+    start = config.decoder_start_token_id
+    tokens = [int(config.bos_token_id if start is None else start)]
+    if constrained and config.forced_bos_token_id is not None:
+        tokens.append(config.forced_bos_token_id)
+    return Sequence(tokens, inputs=prompt.stock_inputs(), source_length=prompt.prompt_length)

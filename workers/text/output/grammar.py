@@ -3,8 +3,7 @@
 import codecs
 import json
 import math
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,65 +14,49 @@ from torch import Tensor
 
 from ....stages.types.text import TextRequest
 from ....transport.errors import InvalidRequest, StageError
-from ...model.reasoning import END_THINK, THINK
 from .answer import Answer, FreeAnswer
 
 # Given a choice of whitespace, a small model may write nothing else.
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-@dataclass
-class Grammars:
-    """Compiles requests' grammars for one tokenizer."""
+def token_table(tokenizer: Any, eos: frozenset[int]) -> LLTokenizer:
+    try:
+        return from_tokenizer(tokenizer, eos_token=sorted(eos) or None)
+    except ValueError as error:
+        raise ValueError(f"the model's tokenizer is unsupported: {error}") from None
 
-    tokenizer: Any
-    eos: frozenset[int]
 
-    @cached_property
-    def _table(self) -> LLTokenizer:
-        """Building the table takes about a second, so the first request that needs it pays."""
+class GrammarAnswer(Answer):
+    """An answer that matches the request's grammar, after an optional reasoning block.
+
+    `thought` reads that block, and `think` is the token that may open it. The text is the very
+    bytes that were matched, because a tokenizer's `decode` may drop a space."""
+
+    def __init__(
+        self,
+        request: TextRequest,
+        table: Callable[[], LLTokenizer],
+        thought: FreeAnswer,
+        think: int | None,
+    ) -> None:
+        self.name = "regex" if request.json_schema is None else "json_schema"
         try:
-            return from_tokenizer(self.tokenizer, eos_token=sorted(self.eos) or None)
-        except ValueError as error:
-            raise ValueError(f"the model's tokenizer is unsupported: {error}") from None
-
-    def answer(self, request: TextRequest, prompt: str, thought: FreeAnswer) -> "GrammarAnswer":
-        """`thought` reads the reasoning block, if the answer has one."""
-        name = "regex" if request.json_schema is None else "json_schema"
-        try:
-            table = self._table
+            self.table = table()
             if request.json_schema is None:
                 grammar = LLMatcher.grammar_from_regex(request.regex or "")
             else:
                 schema = json.dumps(request.json_schema, allow_nan=False)
                 grammar = LLMatcher.grammar_from_json_schema(schema, defaults=_ONE_LINE)
         except (TypeError, ValueError) as error:
-            raise InvalidRequest(f"{name}: {error}") from None
+            raise InvalidRequest(f"{self.name}: {error}") from None
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(table, grammar, log_level=0, limits=limits)
-        if matcher.is_error():
-            raise InvalidRequest(f"{name}: {matcher.get_error().strip()}")
-        may_think = not thought.splitter.thinking and not prompt.rstrip().endswith(END_THINK)
-        think = self.tokenizer.get_added_vocab().get(THINK) if may_think else None
-        return GrammarAnswer(name, table, matcher, thought, think=think)
-
-
-@dataclass
-class GrammarAnswer(Answer):
-    """An answer that matches a grammar, after an optional reasoning block.
-
-    The text is the very bytes that were matched, because a tokenizer's `decode` may drop a space.
-    """
-
-    name: str  # The parameter: `json_schema` or `regex`.
-    table: LLTokenizer
-    matcher: LLMatcher
-    thought: FreeAnswer
-    think: int | None  # The token that may open a reasoning block.
-
-    def __post_init__(self) -> None:
-        self.splitter = self.thought.splitter
-        self.warnings = [f"{self.name}: {each}" for each in self.matcher.get_grammar_warnings()]
+        self.matcher = LLMatcher(self.table, grammar, log_level=0, limits=limits)
+        self._check(InvalidRequest)
+        warnings = [f"{self.name}: {each}" for each in self.matcher.get_grammar_warnings()]
+        super().__init__(splitter=thought.splitter, warnings=warnings)
+        self.thought = thought
+        self.think = think
         # These tokens may come next although they are no part of the text.
         self._outside = [] if self.think is None else [self.think]
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -95,9 +78,8 @@ class GrammarAnswer(Answer):
             self.thought.add(token)
             self.stopped = self.thought.stopped
             if not self.splitter.thinking:  # Models are trained to leave a blank line here.
-                self._outside = [
-                    t for gap in ("\n", "\n\n") for t in self.table.greedy_tokenize(gap)
-                ]
+                tokenize = self.table.greedy_tokenize
+                self._outside = tokenize("\n") + tokenize("\n\n")
         elif not outside or self.matcher.validate_tokens([token]):
             return [token], self._match(token)
         return [token], ""
@@ -109,9 +91,9 @@ class GrammarAnswer(Answer):
         self.stopped = ended or self.matcher.is_stopped()
         return "" if ended else self._decoder.decode(self.table.decode_bytes([token]))
 
-    def _check(self) -> None:
+    def _check(self, error_type: type[Exception] = StageError) -> None:
         if self.matcher.is_error():
-            raise StageError(f"{self.name}: {self.matcher.get_error().strip()}")
+            raise error_type(f"{self.name}: {self.matcher.get_error().strip()}")
 
     def finish(self) -> str:
         if not (self.splitter.thinking or self.stopped or self.matcher.is_accepting()):

@@ -3,10 +3,9 @@
 from typing import Any
 
 import torch
-from msgspec import Struct, structs
+from msgspec import structs
 from torch import Tensor
 
-from ....stages.options.common import Count
 from ....stages.options.convert import convert
 from ....transport.errors import InvalidRequest
 from ..sequence import EMBEDDED, Prefilled, Sequence
@@ -15,25 +14,19 @@ from .probe import Layout
 from .runner import Runner
 
 
-class _KVCacheValue(Struct):
+class _KVCacheValue(Prefilled):
     """The documented keys of `kv_cache`."""
 
-    keys: Any  # [layers, 1, heads, tokens, dim]
-    values: Any
     tokens: list[int]
-    logits: Any  # For the next token.
-    next_position: Count
     model: str  # Identifies the weights and adapters that computed the cache.
     continued: bool = False  # See `Sequence.continued`.
 
 
 def export_cache(runner: Runner, sequence: Sequence, logits: Tensor, model: str) -> dict[str, Any]:
     assert isinstance(runner, PackedRunner)
-    keys, values = runner.read_cache(sequence)
-    position = len(sequence.tokens) + sequence.shift
+    fields = structs.asdict(runner.read_cache(sequence, logits))
     continued = sequence.continued or len(sequence.tokens) > sequence.prompt_length
-    value = _KVCacheValue(keys, values, sequence.tokens, logits, position, model, continued)
-    return structs.asdict(value)
+    return fields | {"tokens": sequence.tokens, "model": model, "continued": continued}
 
 
 def import_cache(given: dict[str, Any], layout: Layout, vocab_size: int, model: str) -> Sequence:
@@ -45,9 +38,7 @@ def import_cache(given: dict[str, Any], layout: Layout, vocab_size: int, model: 
         _check(value, layout, vocab_size)
     except InvalidRequest as error:
         raise InvalidRequest(f"kv_cache: {error}") from None
-    layers = list(zip(value.keys, value.values, strict=True))
-    prefilled = Prefilled(layers, value.logits, value.next_position)
-    return Sequence(list(value.tokens), prefilled=prefilled, continued=value.continued)
+    return Sequence(list(value.tokens), prefilled=value, continued=value.continued)
 
 
 def _check(value: _KVCacheValue, layout: Layout, vocab_size: int) -> None:

@@ -11,7 +11,7 @@ from ...model.packed.cache import Span
 from ...runtime.device.memory import is_out_of_memory
 from ...runtime.engine import ALONE
 from ...runtime.scheduler import Need
-from ..sequence import Sequence
+from ..sequence import Prefilled, Sequence
 from .cuda_graphs import DecodeGraphs
 from .runner import STEP_TOKENS, Runner, checked_logits
 from .slots import Slot, Slots
@@ -43,7 +43,7 @@ class PackedRunner(Runner):
         slot = self._slot_of.get(sequence)
         if not slot and (sequence.inputs or sequence.prefilled):
             return ALONE
-        known = len(slot.tokens) if slot else self._best_prefix(sequence)[1]
+        known = len(slot.tokens) if slot else self._slots.best_prefix(sequence)[1]
         unread = len(sequence.tokens) - known
         sequence.prefill_rows = 0 if slot and unread <= 1 else min(unread, self._chunk)
         return Need(None if sequence.recomputing else sequence.adapters, sequence.prefill_rows)
@@ -76,8 +76,9 @@ class PackedRunner(Runner):
         if slot := self._slot_of.pop(sequence, None):
             self._slots.free(slot)
 
-    def read_cache(self, sequence: Sequence) -> tuple[Tensor, Tensor]:
-        return self._slots.cache.read(self._slot_of[sequence].index, len(sequence.tokens))
+    def read_cache(self, sequence: Sequence, logits: Tensor) -> Prefilled:
+        keys, values = self._slots.cache.read(self._slot_of[sequence].index, len(sequence.tokens))
+        return Prefilled(keys, values, logits, len(sequence.tokens) + sequence.shift)
 
     def _make_room(self, arrivals: list[Sequence]) -> None:
         try:
@@ -100,10 +101,10 @@ class PackedRunner(Runner):
             finally:
                 model.set_attn_implementation(PACKED)
         logits = checked_logits(prefilled.logits).clone()  # The sampler overwrites its logits.
-        self._take_slot(sequence)
+        self._assign_slot(sequence)
         slot, like = self._slot_of[sequence], (model.device, model.dtype)
-        layers = ((keys.to(*like), values.to(*like)) for keys, values in prefilled.layers)
-        self._slots.cache.write(slot.index, layers)
+        layers = zip(prefilled.keys, prefilled.values, strict=True)
+        self._slots.cache.write(slot.index, ((k.to(*like), v.to(*like)) for k, v in layers))
         slot.tokens = sequence.tokens[: sequence.prompt_length]
         sequence.cached_tokens = sequence.prompt_length if sequence.prefilled else 0
         sequence.shift = prefilled.next_position - sequence.prompt_length
@@ -165,41 +166,31 @@ class PackedRunner(Runner):
                 slot.tokens += sequence.tokens[start:]
                 decodes[sequence] = Span(slot.index, start, start + 1)
                 continue
-            donor = self._catch_up(sequence, slot) if slot else self._take_slot(sequence)
+            donor = self._assign_slot(sequence)
             slot, claim = self._slot_of[sequence], sequence.prefill_rows or 1
             start = min(len(slot.tokens), len(sequence.tokens) - 1)  # Logits need a token to read.
             slot.tokens[start:] = sequence.tokens[start : start + claim + spare]
             end = len(slot.tokens)
-            prefills[sequence] = Span(slot.index, start, end, donor.index if donor else None)
+            prefills[sequence] = Span(slot.index, start, end, donor)
             spare -= end - start - claim
         return decodes, prefills
 
-    def _take_slot(self, sequence: Sequence) -> Slot | None:
-        """Give the sequence a slot, and return the donor of its cached prefix."""
-        # Equal tokens do not imply equal KV if an image, embeddings or another stage produced it.
-        key = sequence.cache_key if sequence.plain else object()
-        self._slot_of[sequence], donor = self._slots.take(_reusable(sequence), sequence.size, key)
-        sequence.cached_tokens = min(len(self._slot_of[sequence].tokens), sequence.prompt_length)
-        return donor
+    def _assign_slot(self, sequence: Sequence) -> int | None:
+        """Give the sequence a slot if it has none, and skip as much of it as any slot has read.
 
-    def _catch_up(self, sequence: Sequence, slot: Slot) -> Slot | None:
-        """Skip ahead if another prompt has read more of a shared prefix. Return that donor."""
-        if len(slot.tokens) >= sequence.prompt_length:
+        Returns the index of the slot from which that prefix must still be copied."""
+        slot = self._slot_of.get(sequence)
+        if slot and len(slot.tokens) >= sequence.prompt_length:
             return None
-        donor, shared = self._best_prefix(sequence)
-        if shared <= len(slot.tokens):
+        donor, shared = self._slots.best_prefix(sequence)
+        if not slot:
+            slot = self._slot_of[sequence] = self._slots.take(sequence, donor, shared)
+            sequence.cached_tokens = 0
+        if not donor or shared <= len(slot.tokens):
             return None
         sequence.cached_tokens += min(shared, sequence.prompt_length) - len(slot.tokens)
         slot.tokens = sequence.tokens[:shared]
-        return donor
-
-    def _best_prefix(self, sequence: Sequence) -> tuple[Slot | None, int]:
-        return self._slots.best_prefix(_reusable(sequence), sequence.cache_key)
-
-
-def _reusable(sequence: Sequence) -> list[int]:
-    """Return the tokens that the prefix cache may serve. The cache has no hidden states."""
-    return sequence.tokens if sequence.plain and not sequence.hidden_layers else []
+        return None if donor is slot else donor.index
 
 
 def attention_of(model: Any) -> dict[str, Any]:

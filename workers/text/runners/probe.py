@@ -4,15 +4,17 @@ Each probe raises `Unservable` on failure, and leaves the model as it found it."
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...model.tolerance import agrees
-from ..sequence import EMBEDDED, Sequence, decoder_start
+from ..sequence import EMBEDDED, Sequence, decoder_sequence
 from .packed import PackedRunner, attention_of
 from .padded import PaddedRunner
+from .runner import Runner
 from .slots import Slots
 from .stock import StockRunner
 from .trial import Trial
@@ -43,7 +45,7 @@ def probe_packed(model: Any, max_length: int) -> Layout:
                 raise Unservable(f"its attention takes `{name}`")
         windows.add(arguments.get("sliding_window"))
 
-    trial, slots = Trial(model, _examples(model), [[0], [0, 1, 2]]), Slots(128, prefix_reuse=False)
+    trial, slots = Trial(model, _examples(model), [[0], [0, 1, 2]]), Slots(128)
     with _trying(model, "a packed forward"):
         runner = PackedRunner(model, slots)
         runner.inspect = inspect
@@ -63,7 +65,7 @@ def probe_packed(model: Any, max_length: int) -> Layout:
 
 def probe_images(model: Any, example: Sequence) -> None:
     """Check that packed forwards can continue from a stock forward of a prompt with an image."""
-    trial, slots = Trial(model, [example], [[0]]), Slots(2 * len(example.tokens) + 128, False)
+    trial, slots = Trial(model, [example], [[0]]), Slots(2 * len(example.tokens) + 128)
     with _trying(model, "a prompt with an image"):
         got = trial.run(PackedRunner(model, slots))
     with _trying(model, "a prompt with an image"):  # The stock attention is back by now.
@@ -85,25 +87,29 @@ def probe_padded(model: Any) -> bool:
 def can_interleave(model: Any) -> bool:
     """Return False for a model that keeps a request's state on its layers, like RecurrentGemma."""
 
-    def last_logits(prompts: list[list[int]]) -> Tensor | None:
-        runner, sequences = StockRunner(model), [_example(model, prompt) for prompt in prompts]
-        for sequence in 2 * sequences:
-            (logits,) = runner.forward([sequence])
-            sequence.tokens.append(5)
-        for sequence in sequences:
-            runner.release(sequence)
-        return logits
+    def last_logits(*prompts: list[int]) -> Tensor | None:
+        return _last_logits(StockRunner(model), 2 * [_example(model, each) for each in prompts])
 
-    alone, second = last_logits([[3, 4]]), last_logits([[6, 7], [3, 4]])
-    return agrees(second, alone, lambda: last_logits([[3, 4]]))
+    alone, second = last_logits([3, 4]), last_logits([6, 7], [3, 4])
+    return agrees(second, alone, lambda: last_logits([3, 4]))
+
+
+def _last_logits(runner: Runner, turns: list[Sequence]) -> Tensor | None:
+    """Step each of the `turns` alone, with a fixed next token, and return the last one's logits."""
+    for sequence in turns:
+        (logits,) = runner.forward([sequence])
+        sequence.tokens.append(5)
+    for sequence in turns:
+        runner.release(sequence)
+    return logits
 
 
 def _example(model: Any, prompt: list[int]) -> Sequence:
     """Return a sequence with room for a few more tokens."""
+    sequence = Sequence(list(prompt))
     if model.config.is_encoder_decoder:
-        source = {"input_ids": torch.tensor([prompt])}
-        return Sequence([decoder_start(model)], 8, ignore_eos=True, inputs=source)
-    return Sequence(list(prompt), len(prompt) + 3, ignore_eos=True)
+        sequence = decoder_sequence(model, sequence)
+    return replace(sequence, size=len(sequence.tokens) + 3, ignore_eos=True)
 
 
 def _examples(model: Any) -> list[Sequence]:
@@ -117,17 +123,12 @@ def _takes_embeds(model: Any, runner: PackedRunner, expected: Tensor) -> bool:
     """Return whether the first example's embeddings give its `expected` logits.
 
     Gemma 3n's do not, because it looks each token id up again in every layer."""
-    tokens = _examples(model)[0].tokens
-    embeds = model.get_input_embeddings()(torch.tensor(tokens, device=model.device))
-
-    def logits(tokens: list[int], embeds: Tensor | None = None) -> list[Tensor | None]:
-        sequence = Sequence(tokens, len(tokens), embeds=embeds)
-        rows = runner.forward([sequence])
-        runner.release(sequence)
-        return rows
-
+    example = _examples(model)[0]
+    embeds = model.get_input_embeddings()(torch.tensor(example.tokens, device=model.device))
+    embedded = Sequence([EMBEDDED] * len(embeds), len(embeds), embeds=embeds)
     with suppress(Exception):
-        return agrees(logits([EMBEDDED] * len(tokens), embeds), expected, lambda: logits(tokens))
+        got = _last_logits(runner, [embedded])
+        return agrees(got, expected, lambda: _last_logits(runner, [example]))
     return False
 
 

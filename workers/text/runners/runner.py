@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from torch import Tensor
+from transformers import BatchFeature
 
 from ...runtime.finite import NonFiniteOutput
 from ...runtime.scheduler import Need
@@ -39,10 +40,6 @@ def checked_logits(logits: Tensor) -> Tensor:
     return logits
 
 
-def to_model(inputs: dict[str, Any], model: Any) -> dict[str, Any]:
+def to_model(inputs: dict[str, Any], model: Any) -> Any:
     """Move the tensors in `inputs` to the model's device, and cast floats to its dtype."""
-
-    def move(tensor: Tensor) -> Tensor:
-        return tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
-
-    return {name: move(x) if isinstance(x, Tensor) else x for name, x in inputs.items()}
+    return BatchFeature(inputs).to(model.device, model.dtype)

@@ -7,10 +7,12 @@ The cache is resized only when an arriving request does not fit.
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import count
+from os.path import commonprefix
 
 import torch
 
 from ...model.packed.cache import KVCache, padded_length
+from ..sequence import Sequence
 
 
 @dataclass(eq=False)
@@ -21,16 +23,15 @@ class Slot:
     tokens: list[int] = field(default_factory=list)  # The tokens whose KV is in the slot.
     size: int = 0  # The tokens that its request reserved, or 0 while the slot is free.
     freed_at: int = 0
-    key: Hashable = ()  # Only a request with the same key may reuse the KV.
+    key: Hashable = None  # The `Sequence.cache_key` of its request.
 
 
 class Slots:
     """The slot allocator and prefix cache. `capacity` bounds the slots times their length."""
 
-    def __init__(self, capacity: int, prefix_reuse: bool) -> None:
+    def __init__(self, capacity: int) -> None:
         self.cache = KVCache()
         self.capacity = capacity
-        self._prefix_reuse = prefix_reuse
         self._slots: list[Slot] = []
         self._clock = count(1)
 
@@ -51,33 +52,32 @@ class Slots:
             del slot.tokens[length:]
         self._slots = kept + [Slot(index) for index in range(len(kept), slots)]
 
-    def best_prefix(self, tokens: list[int], key: Hashable) -> tuple[Slot | None, int]:
-        """Return the slot that shares the longest prefix with `tokens`, and that length.
+    def best_prefix(self, sequence: Sequence) -> tuple[Slot | None, int]:
+        """Return the slot that shares the longest prefix with the sequence, and that length.
 
-        The last token is never shared, because its logits are needed. A free slot wins a tie."""
-        best, most = None, 0
-        for slot in self._slots if self._prefix_reuse else ():
-            shared = min(_common(slot.tokens, tokens), len(tokens) - 1) if slot.key == key else 0
+        The last token is never shared, because its logits are needed, and the cache has no hidden
+        states. A free slot wins a tie."""
+        key, best, most = sequence.cache_key, None, 0
+        for slot in () if key is None or sequence.hidden_layers else self._slots:
+            shared = len(commonprefix([slot.tokens, sequence.tokens])) if slot.key == key else 0  # noqa: RUF071
+            shared = min(shared, len(sequence.tokens) - 1)
             if shared > most or (shared == most > 0 and not slot.size):
                 best, most = slot, shared
         return best, most
 
-    def take(self, tokens: list[int], size: int, key: Hashable) -> tuple[Slot, Slot | None]:
-        """Return a slot for `tokens`, and the donor from which its prefix must still be copied."""
-        donor, shared = self.best_prefix(tokens, key)
+    def take(self, sequence: Sequence, donor: Slot | None, shared: int) -> Slot:
+        """Return a slot with no tokens. `donor` and `shared` are the sequence's `best_prefix`."""
         if donor and not donor.size and 2 * shared >= len(donor.tokens):
             slot = donor  # Taking it over evicts little.
         else:
             slot = min((s for s in self._slots if not s.size), key=lambda s: s.freed_at)
-        slot.tokens, slot.size, slot.key = tokens[:shared], size, key
-        return slot, None if donor is slot else donor
+        slot.tokens, slot.size, slot.key = [], sequence.size, sequence.cache_key
+        return slot
 
     def free(self, slot: Slot) -> None:
-        slot.size = 0
-        if self._prefix_reuse:
-            slot.freed_at = next(self._clock)
-        else:
-            slot.tokens = []
+        slot.size, slot.freed_at = 0, next(self._clock)
+        if slot.key is None:  # Its KV is of no use to another request, so it is taken first.
+            slot.tokens, slot.freed_at = [], 0
 
     def wipe(self, slot: Slot) -> None:
         """Free a slot that may hold a NaN, which a mask would not hide from the next request."""
@@ -94,8 +94,3 @@ class Slots:
         """Take back the memory that `drop` freed."""
         self.cache.reserve()
         self._slots = self._slots or [Slot(index) for index in range(self.cache.slots)]
-
-
-def _common(a: list[int], b: list[int]) -> int:
-    differing = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return next(differing, min(len(a), len(b)))

@@ -57,7 +57,7 @@ class StockRunner(Runner):
 
     def _follow_sampler(self, sequence: Sequence) -> None:
         """Park with each step's scores, then force `generate` to take our sampler's token."""
-        positions = count(self._prompt(sequence)[0])
+        positions = count(self._first_position(sequence))
 
         def force_token(seen: Tensor, scores: Tensor) -> Tensor:
             position = next(positions)
@@ -84,22 +84,20 @@ class StockRunner(Runner):
         search.found = self._generate(sequence, pause, search.arguments)[0, starts[0] :].tolist()
         return torch.empty(0)
 
-    def _prompt(self, sequence: Sequence) -> tuple[int, dict[str, Any]]:
-        """Return how many of the tokens the prompt covers, and the prompt for `generate`."""
-        if sequence.plain:
-            return len(sequence.tokens), {"input_ids": torch.tensor([sequence.tokens])}
-        start = 1 if self.model.config.is_encoder_decoder else sequence.prompt_length
-        embeds = sequence.embeds
-        return start, sequence.inputs if embeds is None else {"inputs_embeds": embeds[None]}
+    def _first_position(self, sequence: Sequence) -> int:
+        """Return the index in `tokens` from which `generate` writes."""
+        if self.model.config.is_encoder_decoder:
+            return 1
+        return len(sequence.tokens) if sequence.plain else sequence.prompt_length
 
     def _generate(self, sequence: Sequence, processor: Any, arguments: dict[str, Any]) -> Any:
-        start, given = self._prompt(sequence)
+        given = sequence.stock_inputs()
         prompt = given["input_ids" if "input_ids" in given else "inputs_embeds"]
         given = {"attention_mask": torch.ones(prompt.shape[:2], dtype=torch.long), **given}
         return self.model.generate(
             **to_model(given, self.model),
             logits_processor=[processor],
-            max_new_tokens=sequence.size - start,
+            max_new_tokens=sequence.size - self._first_position(sequence),
             **arguments,
             **({"eos_token_id": torch.iinfo(torch.int32).max} if sequence.ignore_eos else {}),
         )
@@ -140,5 +138,5 @@ def prefill(model: Any, sequence: Sequence) -> Prefilled:
             output_hidden_states=bool(sequence.hidden_layers),
         )
     sequence.keep_states(output)
-    layers = [(layer.keys, layer.values) for layer in cache.layers]
-    return Prefilled(layers, output.logits[0, -1], next_position)
+    keys, values, _ = zip(*cache, strict=True)
+    return Prefilled(keys, values, output.logits[0, -1], next_position)

@@ -55,7 +55,8 @@ class Trial:
         expected = reference()
         if [each.shape for each in got] != [each.shape for each in expected]:
             return False
-        if self._model.dtype.itemsize < 4 and _has_experts(self._model):
+        has_experts = any("expert" in name for name, _ in self._model.named_parameters())
+        if has_experts and self._model.dtype.itemsize < 4:
             got = [*map(_without_the_worst, got, expected)]
         return agrees(got, expected, reference)
 
@@ -94,10 +95,6 @@ def _attention_outputs(model: Any) -> Iterator[list[Tensor]]:
             if type(module).__name__.endswith("Attention"):
                 hooks.enter_context(module.register_forward_hook(note))
         yield outputs
-
-
-def _has_experts(model: Any) -> bool:
-    return any("expert" in name for name, _ in model.named_parameters())
 
 
 def _without_the_worst(got: Tensor, expected: Tensor) -> Tensor:
