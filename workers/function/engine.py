@@ -125,6 +125,7 @@ class FunctionEngine(AsyncEngine[FunctionState]):
             job.need = ALONE
 
     def _call_batch(self, jobs: list[Job[FunctionState]]) -> None:
+        """Call a batched function with a list for each input, and give each job its row."""
         columns = {name: [job.inputs[name] for job in jobs] for name in jobs[0].inputs}
         arguments = jobs[0].params | columns
         if len(jobs) > 1:  # After an error, each request is tried alone on its original values.
@@ -142,6 +143,7 @@ class FunctionEngine(AsyncEngine[FunctionState]):
     async def _run_async(
         self, job: Job[FunctionState], work: Awaitable[Any] | AsyncGenerator[Any, Any]
     ) -> None:
+        """Await a coroutine, or stream the items of an async generator."""
         if not isinstance(work, AsyncGenerator):
             job.output = {"value": await work}
             return
@@ -185,7 +187,7 @@ def _check_event(event: StageEvent) -> None:
             return
         case Progress(Integral(), Integral(), str(), None):
             return
-    raise StageError(f"it yielded a {type(event).__name__} with a field of the wrong type")
+    raise StageError(f"the yielded {type(event).__name__} has a field of the wrong type")
 
 
 def _items(job: Job[FunctionState]) -> list[Any] | None:

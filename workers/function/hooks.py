@@ -33,6 +33,7 @@ class Hooks:
                 self._abandoned.append(call)
 
     def _call(self, option: str, value: Any) -> Any:
+        """Return a condition's truth value, or the list that an `each` function gives."""
         try:
             answer = self._hooks[option](value)
             if option.endswith(".call"):  # A condition. The other hooks are those of `each`.
@@ -42,7 +43,7 @@ class Hooks:
         except BaseException as error:
             raise StageError(f"{option} raised {type(error).__name__}: {error}") from error
         if not isinstance(answer, list | tuple):
-            raise StageError(f"{option}: what it returned is a {type(answer).__name__}, not a list")
+            raise StageError(f"{option}: its result is a {type(answer).__name__}, not a list")
         return answer
 
 

@@ -68,6 +68,7 @@ class OpenAIEngine(AsyncEngine[OpenAIRequest]):
         return model or served[0]
 
     async def _wait_for_models(self) -> list[str]:
+        """Return the server's models, retrying for up to `start_wait` seconds."""
         end = time.monotonic() + self._options.start_wait
         while True:
             try:
@@ -88,6 +89,7 @@ class OpenAIEngine(AsyncEngine[OpenAIRequest]):
         self.spawn(job, self._answer(job, job.state))
 
     async def _answer(self, job: Job[OpenAIRequest], request: OpenAIRequest) -> None:
+        """Make the job's call, and set its output."""
         # Encoding images takes long enough to stall the other streams, so it runs on a thread.
         fields = await asyncio.to_thread(body, self._options, self._model, job)
         try:
@@ -138,7 +140,7 @@ def _output(request: OpenAIRequest, reply: Reply) -> dict[str, Any]:
     """Return the stage's output, or raise if the reply is not a whole answer."""
     reason = "stop" if reply.finish_reason in STOP_REASONS else reply.finish_reason
     if reason not in ("stop", "length"):
-        raise StageError(f"it gave no whole answer: the finish reason is {reason!r:.60}")
+        raise StageError(f"the answer is incomplete: the finish reason is {reason!r:.60}")
     text, reasoning = reply.text.getvalue(), reply.splitter.reasoning
     if reply.splitter.thinking or (reason == "length" and reasoning and not text):
         raise StageError(
@@ -161,4 +163,4 @@ def _parsed(text: str, cut: bool) -> Any:
     try:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise StageError(f"it did not keep to json_schema: {error}") from None
+        raise StageError(f"the server did not keep to json_schema: {error}") from None

@@ -136,7 +136,7 @@ class Server:
                 event = msgspec.json.decode(sent.data, type=Event)
             except msgspec.DecodeError as error:
                 got = self._quote(sent.data)
-                raise StageError(f"an event is not a completion's ({error}): {got}") from None
+                raise StageError(f"an event is not a completion ({error}): {got}") from None
             if not event.error and event.object != "error":
                 return event
         code = _error(sent.data).get("code")
@@ -145,7 +145,7 @@ class Server:
     def _refusal(self, status: int | None, said: str, wait: float = 0) -> OmniError:
         """Return the error for a failed call. Its type says whether a retry may help."""
         what = "an error" if status is None else f"status {status}"
-        message = f"it answered with {what}: {self._quote(str(_error(said).get('message', said)))}"
+        message = f"the server sent {what}: {self._quote(str(_error(said).get('message', said)))}"
         if status is None or status in (408, 429) or status >= 500:
             return Outage(message, wait)
         if status == 401:
@@ -168,6 +168,7 @@ def backoff(first: float, failures: int) -> float:
 
 
 def _key(variable: str | None) -> str:
+    """Read the API key from an environment variable."""
     if variable is None:
         return ""
     if not (key := os.environ.get(variable, "").strip()):
@@ -179,6 +180,7 @@ def _key(variable: str | None) -> str:
 
 
 async def _body(response: httpx2.Response) -> str:
+    """Read a response as text, stopping after about `MAX_BODY` bytes."""
     body = bytearray()
     async for part in response.aiter_bytes():
         body += part

@@ -23,7 +23,7 @@ def inferred_task(config: dict[str, Any]) -> str:
         return task
     if name.endswith("Model") and "LMHead" not in name and "vocab_size" in config:
         return "feature-extraction"
-    raise ConfigError(f"task: it cannot be told for {name}, so set the stage's `task`")
+    raise ConfigError(f"task: cannot be inferred for {name}; set the stage's `task`")
 
 
 def load_pipeline(

@@ -97,6 +97,7 @@ class Merger:
         return self._unpadded(output) if generated else self._scores(output)
 
     def _together(self, calls: list[Call]) -> list[Any]:
+        """Make the calls as one batch, and return each call's own output."""
         first, lengths = calls[0], [_tokens(call) for call in calls]
         padded = [self._padded(call, max(lengths)) for call in calls]
         rows = join(padded, [(name,) for name in padded[0]])

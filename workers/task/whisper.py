@@ -33,6 +33,7 @@ def skip_silence(model: Any) -> None:
             starts.append(output[0][torch.arange(len(at)), at])
 
     def decode_window(**arguments: Any) -> Any:
+        """Decode a window as stock does, then blank the rows that hold no speech."""
         starts: list[Tensor] = []
         token = _starts.set(starts)
         try:

@@ -95,6 +95,7 @@ class GenerationBuilder:
         return default_max_tokens(self._config, prompt.prompt_length, self._encoder.max_length)
 
     def _check(self, request: TextRequest, prompt: Sequence) -> None:
+        """Refuse tensor inputs and outputs that this model or its mode cannot serve."""
         layout = self._mode.layout
         if prompt.embeds is not None and layout and not layout.takes_embeds:
             raise InvalidRequest("prompt_embeds: the model needs token ids; give a `prompt`")
@@ -140,6 +141,7 @@ class GenerationBuilder:
     def _beam_search(
         self, job: Job[Generation], request: TextRequest, sampler: Sampler
     ) -> BeamSearch | None:
+        """Return the generation config's beam search, or warn if the request rules it out."""
         beams, tokenizer = self._config.num_beams, self._encoder.tokenizer
         if name := prevents_beam_search(request):
             job.warnings.append(f"`{name}` takes one beam, in place of the model's {beams} beams")

@@ -107,6 +107,7 @@ class TextEngine(ControlledEngine[Generation]):
         return hash((len(tokens), *tokens[-1:]))
 
     def _output(self, job: Job[Generation], logits: torch.Tensor) -> dict[str, Any]:
+        """Return the job's output, with the fields and warnings that depend on the engine."""
         output, sequence = job.state.output(), job.state.sequence
         output["weight_version"] = self._weights.version
         short = len(output["token_ids"]) < job.settled_params["max_tokens"]
@@ -142,6 +143,7 @@ class TextEngine(ControlledEngine[Generation]):
         return min(psutil.virtual_memory().available, 16 * 2**30)
 
     def _load(self) -> Any:
+        """Load the model, and set `_refusal` if it can give only hidden states."""
         kwargs = self.load_kwargs
         model, loading_info = self._class.from_pretrained(
             self._options.model, dtype=self.dtype or "auto", output_loading_info=True, **kwargs

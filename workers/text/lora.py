@@ -65,6 +65,7 @@ def _without_base_weights(model: Any, weights: dict[str, Tensor]) -> dict[str, T
 
 
 def _check(config: Any) -> None:
+    """Refuse a peft config whose adapter cannot be switched for each request."""
     if config.peft_type != "LORA":
         raise InvalidRequest(f"it is of the type {config.peft_type.value}, not LORA")
     unserved = [name for name in _UNSERVED if getattr(config, name, None)]

@@ -188,7 +188,7 @@ async def test_a_batch_key_groups_requests_and_one_that_raises_fails_its_own_req
 
 async def test_an_event_with_a_wrong_field_fails_its_request_and_not_the_stage():
     async with Orchestrator(inline("wrong_event")) as omni, omni.stream({}) as events:
-        with pytest.raises(StageError, match="Progress with a field of the wrong type"):
+        with pytest.raises(StageError, match="Progress has a field of the wrong type"):
             await anext(events)
         assert omni.health()["f"][0].restarts == 0
 

@@ -421,8 +421,8 @@ def test_retries_are_bounded_and_the_error_names_server_and_cause(omni, mock, ou
         (refuses(429, Retry_After=formatdate(2**32, usegmt=True)), StageError, "asks to wait"),
         (answers(200, "<p>Log in</p>", "text/html"), StageError, "got text/html: <p>Log in"),
         (answers(200, {"choices": []}), StageError, "expected a stream.*application/json"),
-        (streams("data: {oh\n\n"), StageError, "not a completion's.*{oh"),
-        (streams(delta(5)), StageError, "not a completion's"),
+        (streams("data: {oh\n\n"), StageError, "not a completion .*{oh"),
+        (streams(delta(5)), StageError, "not a completion "),
         (says("a", finish="content_filter"), StageError, "finish reason is 'content_filter'"),
     ],
 )

@@ -263,7 +263,7 @@ def test_an_option_that_would_not_work_is_refused_before_loading(options, told):
 def test_a_task_that_the_model_was_not_trained_for_or_that_cannot_be_told_is_refused(model):
     with pytest.raises(ConfigError, match="BertModel, which was not trained for text-class"):
         inline(model("embedder"), task="sentiment-analysis").start()
-    with pytest.raises(ConfigError, match="cannot be told for ViTModel"):
+    with pytest.raises(ConfigError, match="cannot be inferred for ViTModel"):
         inline(model("image-embedder")).start()
 
 

@@ -125,7 +125,7 @@ def test_the_least_recently_used_adapter_is_unloaded_and_comes_back_by_itself(
         assert tokens(omni, "b") == before
 
 
-def test_an_adapter_in_use_is_spared_and_other_requests_wait_for_its_place(model, folders):
+def test_an_adapter_in_use_is_spared_and_other_requests_wait_until_it_is_free(model, folders):
     with writer(model, max_cpu_loras=1) as omni:
         omni.add_lora("w", "a", folders["a"])
         params = {"w": {"raw": True, "lora": "a", "max_tokens": 30_000}}

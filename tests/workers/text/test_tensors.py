@@ -168,7 +168,7 @@ def test_tensors_that_do_not_fit_are_refused(omni, cache):
     refusals = {
         r"keys: expected shape \(2, 1, 2, 33, 8\), got \(1,": changed(keys=cache["keys"][:1]),
         r"keys: expected shape \(2, 1, 2, 2, 8\)": changed(tokens=[1, 2], next_position=2),
-        "values: not all are finite": changed(values=cache["values"] / 0),
+        "values: they hold NaN or infinity": changed(values=cache["values"] / 0),
         "logits: expected a tensor": changed(logits=None),
         "tokens: expected ids below": changed(tokens=[10**6] * 33),
         "kv_cache: missing `keys`": of({"kv_cache": {}}),

@@ -51,6 +51,7 @@ def _extract_images(request: TextRequest | OpenAIRequest) -> tuple[Messages, lis
     found: list[Any] = []
 
     def bare(part: Any) -> Any:
+        """Check a part, and move its image to `found`."""
         if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
             raise InvalidRequest("messages: each part of a content is a mapping with a `type`")
         if kind in _UNSUPPORTED:
@@ -100,7 +101,7 @@ def _opened(image: Any) -> Image.Image:
             "a stage opens no other URL and no path"
         )
     if 0 in image.size:
-        raise InvalidRequest("images: one has no pixels")
+        raise InvalidRequest("images: an image has no pixels")
     try:
         return as_seen(image)
     except ValueError as error:

@@ -86,6 +86,7 @@ class PromptEncoder:
         return processor if usable else self.tokenizer
 
     def _apply_chat_template(self, messages: Messages, templater: Any) -> str:
+        """Render the messages. A tokenizer takes each content as text, and a processor as parts."""
         shaped = as_text if templater is self.tokenizer else as_parts
         messages = [{**message, "content": shaped(message["content"])} for message in messages]
         settings = {"add_generation_prompt": True, **self.options.chat_template_kwargs}
@@ -108,7 +109,7 @@ class PromptEncoder:
             expected, got = f"(1, tokens, {self._width})", tuple(given.shape)
             raise InvalidRequest(f"prompt_embeds: expected shape {expected}, got {got}")
         if not rows.isfinite().all():
-            raise InvalidRequest("prompt_embeds: not all are finite")
+            raise InvalidRequest("prompt_embeds: they hold NaN or infinity")
         return Sequence([EMBEDDED] * len(rows), embeds=rows)
 
     def _too_long(self, size: str) -> InvalidRequest:

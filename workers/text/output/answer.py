@@ -56,6 +56,7 @@ class FreeAnswer(Answer):
         return self._release(self.detokenizer.finish(), last=True)
 
     def _release(self, text: str, last: bool) -> str:
+        """Return the text that is neither reasoning nor the possible start of a stop string."""
         self._held += self.splitter.add(text, last)
         if self.stops.find(self.splitter.undecided)[1]:  # The text stops before a block can open.
             self._held += self.splitter.add("", last=True)

@@ -50,7 +50,7 @@ def build_trie(
         choices += [(f" {text}", output) for text, output in pairs if not text[0].isspace()]
     encoded = tokenizer([text for text, _ in choices], add_special_tokens=False).input_ids
     if not all(encoded):
-        raise InvalidRequest("choices: one of them has no tokens")
+        raise InvalidRequest("choices: a choice has no tokens")
     if (highest := max(map(max, encoded))) >= vocab_size:
         raise InvalidRequest(f"choices: the model lacks their token {highest}")
     return Node([(tokens, output) for tokens, (_, output) in zip(encoded, choices, strict=True)])

@@ -70,6 +70,7 @@ class Generation:
         return self._streamed.popleft()
 
     def _append(self, token: int) -> None:
+        """Add a token to the answer, stream its text, and end the sequence if it is complete."""
         sequence, answer = self.sequence, self.answer
         tokens, delta = answer.add(token)
         sequence.tokens += tokens
@@ -87,6 +88,7 @@ class Generation:
             self.outlet.emit(TextDelta(delta))
 
     def output(self) -> dict[str, Any]:
+        """Return the fields of a `TextOutput`."""
         sequence = self.sequence
         prompt = sequence.source_length or sequence.prompt_length
         tokens = sequence.tokens[sequence.prompt_length :]

@@ -21,6 +21,7 @@ _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_sep
 
 
 def token_table(tokenizer: Any, eos: frozenset[int]) -> LLTokenizer:
+    """Build llguidance's table of a tokenizer's tokens."""
     try:
         return from_tokenizer(tokenizer, eos_token=sorted(eos) or None)
     except ValueError as error:
@@ -85,6 +86,7 @@ class GrammarAnswer(Answer):
         return [token], ""
 
     def _match(self, token: int) -> str:
+        """Advance the grammar by one token, and return the token's text."""
         self.matcher.consume_token(token)
         self._check()
         ended = token in self.table.eos_tokens

@@ -75,6 +75,7 @@ class Sampler:
         return allowed[self._draw(logits[allowed])]
 
     def _penalise(self, logits: Tensor, sequence: Sequence) -> None:
+        """Apply the penalties and `logit_bias` in place."""
         self._seen.update(sequence.tokens[self._counted :])
         self._counted = len(sequence.tokens)
         if (penalty := self.settled["repetition_penalty"]) != 1:
@@ -92,6 +93,7 @@ class Sampler:
             logits.index_add_(0, *self._bias)
 
     def _draw(self, logits: Tensor) -> int:
+        """Apply the temperature and the filters, and return the index of the drawn token."""
         temperature, top_k = self.settled["temperature"], self.settled["top_k"]
         top_p, min_p = self.settled["top_p"], self.settled["min_p"]
         if temperature == 0:

@@ -23,6 +23,7 @@ class _KVCacheValue(Prefilled):
 
 
 def export_cache(runner: Runner, sequence: Sequence, logits: Tensor, model: str) -> dict[str, Any]:
+    """Return a running sequence's KV as the output `kv_cache`."""
     assert isinstance(runner, PackedRunner)
     fields = structs.asdict(runner.read_cache(sequence, logits))
     continued = sequence.continued or len(sequence.tokens) > sequence.prompt_length
@@ -42,6 +43,7 @@ def import_cache(given: dict[str, Any], layout: Layout, vocab_size: int, model: 
 
 
 def _check(value: _KVCacheValue, layout: Layout, vocab_size: int) -> None:
+    """Refuse a cache whose tokens, shapes or values do not fit this model."""
     tokens, layers = value.tokens, len(layout.head_shapes) // 2
     if not tokens or min(tokens) < EMBEDDED or max(tokens) >= vocab_size:
         raise InvalidRequest(f"tokens: expected ids below {vocab_size}")
@@ -55,4 +57,4 @@ def _check(value: _KVCacheValue, layout: Layout, vocab_size: int) -> None:
         if tensor.shape != shape:
             raise InvalidRequest(f"{name}: expected shape {shape}, got {tuple(tensor.shape)}")
         if name != "logits" and not torch.stack(tensor.aminmax()).isfinite().all():
-            raise InvalidRequest(f"{name}: not all are finite")
+            raise InvalidRequest(f"{name}: they hold NaN or infinity")

@@ -39,6 +39,7 @@ class Mode(NamedTuple):
         return int(2 * layers * width * model.dtype.itemsize)
 
     def runner(self, model: Any, options: TextOptions, slots: Slots) -> Runner:
+        """Build the mode's runner, and refuse the options that this mode would ignore."""
         if options.prefill_chunk and self.name != "packed":
             raise ConfigError(f"prefill_chunk: has no effect in the mode `{self.name}`")
         uses_graphs = self.uses_graphs(model, options)
@@ -89,6 +90,7 @@ def choose_mode(model: Any, encoder: PromptEncoder) -> Mode:
 
 
 def _image_example(encoder: PromptEncoder) -> Sequence:
+    """Return a short prompt with an image, for `probe_images`."""
     processor = encoder.vision.processor
     image = Image.radial_gradient("L").resize((256, 64)).convert("RGB")  # Flat, so few tiles.
     parts = [{"type": "image"}, {"type": "text", "text": "What is this?"}]

@@ -77,6 +77,7 @@ class PackedRunner(Runner):
             self._slots.free(slot)
 
     def read_cache(self, sequence: Sequence, logits: Tensor) -> Prefilled:
+        """Return a copy of the sequence's KV, with the `logits` of its next token."""
         keys, values = self._slots.cache.read(self._slot_of[sequence].index, len(sequence.tokens))
         return Prefilled(keys, values, logits, len(sequence.tokens) + sequence.shift)
 
@@ -111,6 +112,7 @@ class PackedRunner(Runner):
         return logits
 
     def _step(self, sequences: list[Sequence]) -> dict[Sequence, Tensor]:
+        """Read the sequences' next tokens in one forward, and return each one's last logits."""
         decodes, prefills = self._plan(sequences)
         spans = decodes | prefills
         logits = self.graphs.replay(decodes) if self.graphs and not prefills else None
@@ -120,6 +122,7 @@ class PackedRunner(Runner):
         return dict(zip(spans, checked_logits(logits), strict=True))
 
     def _run_model(self, spans: dict[Sequence, Span]) -> Tensor:
+        """Run the packed forward, and return the logits of each span's last token."""
         device = self._model.device
         positions = [p + s.shift for s, span in spans.items() for p in range(span.start, span.end)]
         bounds = accumulate((span.end - span.start for span in spans.values()), initial=0)

@@ -71,6 +71,7 @@ class PaddedRunner(Runner):
         return [rows[s] if read[s] == len(s.tokens) else None for s in sequences]
 
     def _encode(self, sequences: list[Sequence]) -> _Batch:
+        """Run the encoder on new sequences, and return their batch with an empty cache."""
         (name,) = sequences[0].inputs
         sources = pad_sequence([s.inputs[name][0] for s in sequences], batch_first=True)
         mask = _mask([s.source_length for s in sequences], self._model.device)
@@ -105,4 +106,5 @@ class PaddedRunner(Runner):
 
 
 def _mask(lengths: list[int], device: torch.device) -> Tensor:
+    """Return the attention mask of rows that are padded on the right."""
     return (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long().to(device)

@@ -91,6 +91,7 @@ class StockRunner(Runner):
         return len(sequence.tokens) if sequence.plain else sequence.prompt_length
 
     def _generate(self, sequence: Sequence, processor: Any, arguments: dict[str, Any]) -> Any:
+        """Call `generate` with `processor` as its last logits processor."""
         given = sequence.stock_inputs()
         prompt = given["input_ids" if "input_ids" in given else "inputs_embeds"]
         given = {"attention_mask": torch.ones(prompt.shape[:2], dtype=torch.long), **given}

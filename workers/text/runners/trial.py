@@ -52,6 +52,7 @@ class Trial:
         return [last(logits, [*map(len, self._answers)]).float().cpu(), *attended]
 
     def passes(self, got: Outcome, reference: Callable[[], Outcome]) -> bool:
+        """Return whether `got` equals the reference's outcome, within rounding noise."""
         expected = reference()
         if [each.shape for each in got] != [each.shape for each in expected]:
             return False
