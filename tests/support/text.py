@@ -126,3 +126,24 @@ def streamed(omni, request):
     with omni.stream(request.inputs, seed=request.seed, params=request.params) as events:
         *rest, result = events
     return [event.text for event in rest if isinstance(event, TextDelta)], result["w"]
+
+
+def check_greedy_output(omni, stock, mode, counts):
+    """`omni` has four batch slots, and the second of the five `counts` ends first."""
+    expected = [stock.greedy(prompt, count) for prompt, count in zip(PROMPTS, counts, strict=True)]
+    assert len({token for tokens in expected for token in tokens}) > 20
+    requests = [
+        ask(prompt, max_tokens=count) for prompt, count in zip(PROMPTS, counts, strict=True)
+    ]
+    assert omni.health()["w"][0].mode == mode
+    results = together(omni, requests)  # the fifth joins when the second leaves
+    assert [result["w"].token_ids for result in results] == expected
+    assert {r.stats["w"].largest_batch for r in results} == {4 if mode == "packed" else 1}
+    for request, tokens in zip(requests[:2], expected, strict=False):
+        (alone,) = answers(omni, request)
+        assert alone.token_ids == tokens
+        assert alone.text == stock.tokenizer.decode(tokens, skip_special_tokens=True)
+    (endless,) = answers(omni, ask("Hi", max_tokens=4, ignore_eos=True, logit_bias={2: 100}))
+    assert endless.token_ids == [2] * 4
+    (chosen,) = answers(omni, ask("Hi", choices=["the long way round", "a short cut"]))
+    assert chosen.text in ("the long way round", "a short cut")

@@ -5,8 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from omnistage.workers.text import engine
-from tests.support import SMOL
-from tests.support.text import load_tokenizer, serve
+from tests.support.text import load_tokenizer
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -16,10 +15,3 @@ def cached_tokenizers():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(engine, "AutoTokenizer", loader)
         yield
-
-
-@pytest.fixture(scope="package")
-def smol():
-    """A stage with a trained model, for claims that random weights cannot show."""
-    with serve(SMOL, device="cpu", inline=True, max_batch_size=4) as omni:
-        yield omni

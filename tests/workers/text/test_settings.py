@@ -136,6 +136,35 @@ def test_a_token_that_the_model_lacks_or_a_list_over_its_limit_is_refused(writer
     assert isinstance(refusal, InvalidRequest) and told in str(refusal)
 
 
+def test_penalties_and_bias(writer):
+    model, prompt, count = tiny(), PROMPTS[0], 24
+
+    def asking(**params):
+        return ask(prompt, max_tokens=count, ignore_eos=True, **params)
+
+    def stock(**settings):
+        return generated(model, prompt, max_new_tokens=count, eos_token_id=None, **settings)
+
+    def penalised(presence, frequency):
+        def penalty(seen, scores):
+            counts = torch.bincount(seen[0, len(prompt) :], minlength=scores.shape[1])
+            return scores - presence * (counts > 0) - frequency * counts
+
+        return stock(logits_processor=[penalty])
+
+    outputs = answers(
+        writer,
+        asking(),
+        asking(repetition_penalty=1.8),
+        asking(presence_penalty=0.5),
+        asking(frequency_penalty=0.5),
+        asking(logit_bias={"50": 100}),
+    )
+    expected = [stock(), stock(repetition_penalty=1.8), penalised(0.5, 0), penalised(0, 0.5)]
+    assert len(set(map(tuple, expected))) == 4
+    assert [output.token_ids for output in outputs] == [*expected, [50] * count]
+
+
 def test_a_prefix_is_shared_only_under_one_salt(writer):
     def cached(salt):
         short = {"w": {"max_tokens": 1}}

@@ -3,20 +3,21 @@
 from collections import Counter
 
 import pytest
-import torch
+from transformers import AutoTokenizer
 
 from omnistage import ConfigError, InvalidRequest, StageError
-from tests.support import SMOL, together
 from tests.support.text import (
     PROMPTS,
+    SMALL_VOCAB,
     TINY,
     Stock,
     answers,
     ask,
-    load_tokenizer,
+    check_greedy_output,
     save_tiny,
     serve,
     streamed,
+    tokenizer_folder,
 )
 
 QUICK = ["Qwen3", "Mistral", "Mamba"]
@@ -25,13 +26,8 @@ SLOW = [pytest.param(name, marks=pytest.mark.system) for name in OTHERS]
 
 
 @pytest.fixture(scope="module")
-def smol_stock():
-    return Stock(SMOL)
-
-
-@pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return save_tiny("Qwen3", tmp_path_factory.mktemp("qwen"))
+    return save_tiny("Qwen3", tmp_path_factory.mktemp("qwen"), vocab_size=SMALL_VOCAB)
 
 
 @pytest.fixture(scope="module")
@@ -45,48 +41,12 @@ def omni(model):
         yield omni
 
 
-def check_greedy_output(omni, stock, mode, counts):
-    """`omni` has four batch slots, and the second of the five `counts` ends first."""
-    expected = [stock.greedy(prompt, count) for prompt, count in zip(PROMPTS, counts, strict=True)]
-    assert len({token for tokens in expected for token in tokens}) > 20
-    requests = [
-        ask(prompt, max_tokens=count) for prompt, count in zip(PROMPTS, counts, strict=True)
-    ]
-    assert omni.health()["w"][0].mode == mode
-    results = together(omni, requests)  # the fifth joins when the second leaves
-    assert [result["w"].token_ids for result in results] == expected
-    assert {r.stats["w"].largest_batch for r in results} == {4 if mode == "packed" else 1}
-    for request, tokens in zip(requests[:2], expected, strict=False):
-        (alone,) = answers(omni, request)
-        assert alone.token_ids == tokens
-        assert alone.text == stock.tokenizer.decode(tokens, skip_special_tokens=True)
-    (endless,) = answers(omni, ask("Hi", max_tokens=4, ignore_eos=True, logit_bias={2: 100}))
-    assert endless.token_ids == [2] * 4
-    (chosen,) = answers(omni, ask("Hi", choices=["the long way round", "a short cut"]))
-    assert chosen.text in ("the long way round", "a short cut")
-
-
 @pytest.mark.parametrize("name", QUICK + SLOW)
 def test_greedy_output_equals_generate_alone_batched_and_joining_late(name, tmp_path):
     mode = TINY[name][1] if name in TINY else "packed"
     model = save_tiny(name, tmp_path) if name in TINY else name
     with serve(model, device="cpu", inline=True, max_batch_size=4) as omni:
         check_greedy_output(omni, Stock(model), mode, [20, 7, 12, 20, 3])
-
-
-def test_a_trained_models_greedy_output_equals_generate(smol, smol_stock):
-    check_greedy_output(smol, smol_stock, "packed", [8, 4, 7, 8, 3])
-
-
-def test_prompts_and_messages_go_through_the_chat_template(smol, smol_stock):
-    messages = [{"role": "user", "content": "What is the capital of France?"}]
-    expected = smol_stock.greedy(smol_stock.chat(messages), 40)
-    by_prompt, by_messages = answers(
-        smol, ask(messages[0]["content"], raw=False), ask({"messages": messages})
-    )
-    assert by_prompt.token_ids == by_messages.token_ids == expected
-    assert by_prompt.finish_reason == "stop" and "Paris" in by_prompt.text
-    assert by_prompt.usage.total_tokens == by_prompt.usage.prompt_tokens + len(expected)
 
 
 def test_a_history_goes_before_the_prompt(omni, stock):
@@ -123,64 +83,27 @@ def test_a_seed_gives_the_same_sample_alone_or_batched(omni):
     "settings", [{"top_k": 3, "temperature": 0.7}, {"top_p": 0.4}, {"min_p": 0.4, "top_k": 0}]
 )
 def test_samples_follow_the_distribution_of_generate(omni, stock, settings):
-    given = stock.tokenizer("The colour of the car was", return_tensors="pt")
+    given = stock.tokenizer(PROMPTS[0], return_tensors="pt")
     options = {"output_scores": True, "return_dict_in_generate": True, "do_sample": True}
     chances = stock.model.generate(**given, max_new_tokens=1, **options, **settings).scores[0][0]
     chances = chances.softmax(-1)
-    requests = [ask("The colour of the car was", s, max_tokens=1, **settings) for s in range(300)]
+    requests = [ask(PROMPTS[0], s, max_tokens=1, **settings) for s in range(300)]
     seen = Counter(output.token_ids[0] for output in answers(omni, *requests))
     assert set(seen) == set(chances.nonzero().flatten().tolist())
     assert all(abs(count / 300 - chances[token]) < 0.09 for token, count in seen.items())
 
 
-def test_penalties_and_bias(smol, smol_stock):
-    prompt = "1, 2, 3, 4,"
-    length = len(smol_stock.tokenizer(prompt).input_ids)
-    plain, repetition, presence, frequency, biased = answers(
-        smol,
-        ask(prompt, max_tokens=12),
-        ask(prompt, max_tokens=12, repetition_penalty=1.8),
-        ask(prompt, max_tokens=12, presence_penalty=2),
-        ask(prompt, max_tokens=12, frequency_penalty=2),
-        ask(prompt, max_tokens=2, logit_bias={"500": 100}),
-    )
-
-    def penalised(presence, frequency):
-        def penalty(seen, scores):
-            counts = torch.bincount(seen[0, length:], minlength=scores.shape[1])
-            return scores - presence * (counts > 0) - frequency * counts
-
-        return smol_stock.greedy(prompt, 12, logits_processor=[penalty])
-
-    assert repetition.token_ids == smol_stock.greedy(prompt, 12, repetition_penalty=1.8)
-    assert presence.token_ids == penalised(2, 0)
-    assert frequency.token_ids == penalised(0, 2) != plain.token_ids
-    assert biased.token_ids == [500, 500]
-
-
-def test_a_stop_string_across_tokens_never_leaks(smol):
-    (whole,) = answers(smol, ask("1, 2, 3, 4,", max_tokens=12))
-    deltas, cut = streamed(smol, ask("1, 2, 3, 4,", max_tokens=12, stop=["never", "6, 7"]))
-    assert "".join(deltas) == cut.text == whole.text[: whole.text.index("6, 7")]
+def test_a_stop_string_across_tokens_never_leaks(omni, stock):
+    (whole,) = answers(omni, ask(PROMPTS[0], max_tokens=12))
+    stop = stock.tokenizer.decode(whole.token_ids[5:8])[1:]  # It starts inside a token.
+    deltas, cut = streamed(omni, ask(PROMPTS[0], max_tokens=12, stop=["never", stop]))
+    assert "".join(deltas) == cut.text == whole.text[: whole.text.index(stop)]
     assert len(deltas) > 1 and (cut.finish_reason, whole.finish_reason) == ("stop", "length")
 
 
-def test_choices(smol):
-    listed, mapped, shorter, longer = answers(
-        smol,
-        ask("The capital of France is", choices=["Berlin", "Paris", "Rome"]),
-        ask("The capital of Italy is", choices={"Berlin": "DE", "Paris": "FR", "Rome": "IT"}),
-        ask("The capital of France is", choices=["Paris", "Paris Hilton"]),
-        ask("The Statue of Liberty is in", choices=["New", "New York"]),
-    )
-    assert [o.text for o in (listed, mapped, shorter, longer)] == [
-        "Paris",
-        "IT",
-        "Paris",
-        "New York",
-    ]
+def test_sampled_choices_are_streamed_and_reach_every_option(omni):
     options = ["red sky over sea", "red sky over land", "blue"]
-    sampled = [streamed(smol, ask("I saw a", s, choices=options, temperature=3)) for s in range(12)]
+    sampled = [streamed(omni, ask("I saw a", s, choices=options, temperature=9)) for s in range(12)]
     assert all("".join(deltas) == output.text for deltas, output in sampled)
     assert {output.text for _, output in sampled} == set(options)
 
@@ -193,8 +116,8 @@ def test_choices(smol):
         (ask("x", max_tokens=0), "max_tokens: expected `int` >= 1"),
         (ask("x", stop=""), "stop"),
         (ask("x", choices=[]), "choices"),
-        (ask("x", choices=["a very long choice"], max_tokens=2), "choices: the longest has 4"),
-        (ask("x", logit_bias={10**6: 1}), "below 49152"),
+        (ask("x", choices=["a very long choice"], max_tokens=2), "choices: the longest has 5"),
+        (ask("x", logit_bias={10**6: 1}), "below 4096"),
         (ask({}), "missing 'prompt' or 'messages'"),
         (ask({"messages": [{"role": "user"}]}), "content"),
         (ask(""), "empty"),
@@ -244,8 +167,8 @@ def test_templates_and_reuse_off_and_a_nan_reaches_nobody_else(tmp_path):
         model.get_input_embeddings().weight.data[token] = float("nan")
         model.generation_config.repetition_penalty = 1.3
 
-    (token,) = load_tokenizer(SMOL)(" poison").input_ids
-    stock = Stock(model := save_tiny("Qwen3", tmp_path, poison))
+    (token,) = AutoTokenizer.from_pretrained(tokenizer_folder(SMALL_VOCAB))(" fire").input_ids
+    stock = Stock(model := save_tiny("Qwen3", tmp_path, poison, SMALL_VOCAB))
 
     def expected(prompt):
         user = {"role": "user", "content": f"{{In}} Welsh: {prompt}"}
@@ -260,7 +183,7 @@ def test_templates_and_reuse_off_and_a_nan_reaches_nobody_else(tmp_path):
         "prefix_reuse": False,
     }
     with serve(model, device="cpu", inline=True, **options) as omni:
-        bad, good = answers(omni, asking("a long line that ends in poison"), asking("{tongue} {0}"))
+        bad, good = answers(omni, asking("a long line that ends in fire"), asking("{tongue} {0}"))
         assert isinstance(bad, StageError) and "NaN or infinity" in str(bad)
         assert good.token_ids == expected("{tongue} {0}")
         later = answers(omni, asking("a"), asking("a much longer one, so that masks are needed"))

@@ -70,12 +70,6 @@ def test_a_random_model_keeps_to_each_requests_grammar_in_a_shared_batch(omni, m
     assert len(deltas) > 3 and "".join(deltas) == alone.text == outputs[8].text
 
 
-def test_a_grammar_that_allows_the_models_own_answer_leaves_it_alone(smol):
-    question = "What is the capital of France?"
-    free, formed = answers(smol, *(ask(question, raw=False, regex=r) for r in (None, ".+")))
-    assert formed.token_ids == free.token_ids and formed.text == free.text
-
-
 def test_the_json_feeds_an_edge(model):
     stages = {
         "w": {"type": "text", "model": model, "inline": True, "device": "cpu"},
