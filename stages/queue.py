@@ -3,7 +3,7 @@
 A tenant is a client of the server. Without a server, every request has the tenant None."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -108,6 +108,15 @@ class FairQueue(Generic[T]):
         else:
             self._drop(priority, tenant)
         return item
+
+    def pop_all(self) -> Iterable[T]:
+        """Remove all items, and return them in the order of `pop`."""
+        levels = self._by_priority
+        if len(levels) != 1 or len(next(iter(levels.values()))) != 1:
+            return [self.pop() for _ in range(self.size)]
+        self.size = self._passed = 0
+        _, tenants = levels.popitem()
+        return tenants.popitem()[1].values()
 
     def _drop(self, priority: int, tenant: Tenant) -> None:
         """Delete a tenant's empty queue, and its priority if that has no other tenant."""

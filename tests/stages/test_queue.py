@@ -23,6 +23,16 @@ def test_a_queue_goes_by_priority_and_the_oldest_never_starves(moves):
         assert len(queue) == len(waiting)
 
 
+@given(st.lists(st.tuples(st.integers(0, 1), st.sampled_from("ab")), max_size=6))
+def test_popping_all_at_once_keeps_the_order(items):
+    at_once, one_by_one = FairQueue(), FairQueue()
+    for id, (priority, tenant) in enumerate(items):
+        at_once.add(id, id, priority, tenant)
+        one_by_one.add(id, id, priority, tenant)
+    assert list(at_once.pop_all()) == [one_by_one.pop() for _ in items]
+    assert not at_once and not list(at_once)
+
+
 def test_a_queue_serves_the_tenant_that_holds_least_and_keeps_each_tenants_order():
     shares = TenantShares()
     queue, served = FairQueue(shares), []

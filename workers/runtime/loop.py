@@ -188,7 +188,10 @@ class Worker:
         batch_size = 1 if jobs[0].need and jobs[0].need.minor else len(jobs)
         self._watchdog.start()
         try:
-            with self._calls.profiler.annotate_step(len(jobs)):
+            if annotate := self._calls.profiler.annotate:
+                with annotate(len(jobs)):
+                    self._engine.step(jobs)
+            else:
                 self._engine.step(jobs)
         except Exception as error:
             check_device(error)

@@ -1,7 +1,7 @@
 """Decides which requests share the next step. It uses no I/O, no clock and no tensors."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -63,6 +63,7 @@ class Scheduler:
         self._waiting: FairQueue[Entry] = FairQueue(self._shares)
         self._steps = 0
         self._has_priorities = False  # Some request has had a priority.
+        self._has_demands = False  # Some request has needed more than a batch slot.
         self._outranked_steps = 0  # Steps in a row at which a lower priority was kept waiting.
         self._memory_limit = math.inf  # The most requests that there was memory for.
 
@@ -70,6 +71,8 @@ class Scheduler:
         """Queue a request for admission."""
         self._entries[entry.id] = entry
         self._has_priorities |= entry.priority != 0
+        if entry.alone or entry.size or entry.adapters:
+            self._has_demands = True
         self._waiting.add(entry.id, entry, entry.priority, entry.tenant, front=entry.alone)
 
     def update(self, id: int, need: Need | None) -> None:
@@ -90,8 +93,7 @@ class Scheduler:
 
     def next(self) -> list[int]:
         """Return the ids of the next step's requests, or an empty list if none can step."""
-        while self._waiting.size and self._can_admit(self._waiting.first()):
-            entry = self._waiting.pop()
+        for entry in self._admissions() if self._waiting.size else ():
             entry.last_step = self._steps
             self._admitted[entry.id] = entry
             self._shares.take(entry.tenant)
@@ -104,14 +106,22 @@ class Scheduler:
                 entry.last_step, entry.has_stepped = self._steps, True
         return batch
 
-    def _can_admit(self, entry: Entry) -> bool:
-        """Return whether the first waiting request fits beside those that are admitted.
+    def _admissions(self) -> Iterator[Entry]:
+        """Take requests from the queue for as long as the first one fits.
 
         A smaller request never overtakes one that does not fit, because that one could starve."""
+        limits, waiting = self._limits, self._waiting
+        slots = min(limits.max_batch_size, self._memory_limit)
+        if len(self._entries) <= slots and not self._has_demands:
+            yield from waiting.pop_all()  # Checking each would add a tenth to a no-op request.
+        most = min(limits.max_batch_size + limits.spare, self._memory_limit)
+        while waiting.size and len(self._admitted) + 1 <= most and self._fits(waiting.first()):
+            yield waiting.pop()
+
+    def _fits(self, entry: Entry) -> bool:
+        """Return whether a request may join those that are admitted."""
         limits, others = self._limits, self._admitted.values()
         count = len(others) + 1
-        if count > self._memory_limit or count > limits.max_batch_size + limits.spare:
-            return False
         if count == 1:
             return True
         if entry.alone or next(iter(others)).alone:
@@ -138,7 +148,7 @@ class Scheduler:
         # Requests rank by priority, then by steps left, then by how long they have waited. One that
         # is overdue ranks as if it had the fewest steps left.
         overdue = self._steps - PATIENCE
-        ranking = sorted(
+        ranks = [
             (
                 -entry.priority,
                 -1 if entry.last_step <= overdue else entry.need.steps_left,
@@ -148,16 +158,17 @@ class Scheduler:
             )
             for id, entry in self._admitted.items()
             if entry.need is not None
-        )
-        if not ranking:
+        ]
+        if not ranks:
             return []
-        best = ranking[0]
-        self._outranked_steps = self._outranked_steps + 1 if ranking[-1][0] != best[0] else 0
+        best = min(ranks)
+        outranks_others = self._has_priorities and max(ranks)[0] != best[0]
+        self._outranked_steps = self._outranked_steps + 1 if outranks_others else 0
         if self._outranked_steps > PATIENCE:  # The request that has waited longest gets a turn.
-            best, self._outranked_steps = min(ranking, key=lambda rank: rank[2:]), 0
+            best, self._outranked_steps = min(ranks, key=lambda rank: rank[2:]), 0
         first_id, first = best[3:]
         batch, rows = [first_id], first.rows
-        for _, _, _, id, need in ranking if first.key is not None else ():
+        for _, _, _, id, need in sorted(ranks) if first.key is not None else ():
             fits = rows + need.rows <= self._limits.rows_per_step
             fits &= len(batch) + 1 <= self._memory_limit
             if fits and id != first_id and need.key == first.key:

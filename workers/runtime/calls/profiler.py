@@ -5,15 +5,14 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from ....transport.calls import StartProfile, StopProfile
 from ....transport.errors import InvalidRequest
 
-Annotator = Callable[[str], AbstractContextManager[Any]]  # Opens a named range in the trace.
-_NOT_PROFILING = nullcontext()
+Range = AbstractContextManager[Any]  # Shows the time in its block in the trace.
 _TORCH_PROFILER = threading.Lock()  # A process has one profiler, which inline stages share.
 
 
@@ -23,33 +22,30 @@ class Profiler:
     def __init__(self, label: str) -> None:
         self._label = label
         self._running = ExitStack()
-        self._annotate: Annotator | None = None  # None while no profiler runs.
-
-    def annotate_step(self, batch_size: int) -> AbstractContextManager[Any]:
-        """Return a context that shows a step in the trace, if a profiler is running."""
-        if self._annotate is None:
-            return _NOT_PROFILING
-        return self._annotate(f"step {next(self._steps)} (batch of {batch_size})")
+        # Returns the range for the next step, given its batch size. None while no profiler runs.
+        self.annotate: Callable[[int], Range] | None = None
 
     def start(self, call: StartProfile) -> None:
-        if self._annotate is not None:
+        if self.annotate is not None:
             raise InvalidRequest("a profile is running already; call stop_profile first")
-        self._steps = itertools.count(1)
-        self._annotate = self._running.enter_context(self._profiling(call))
+        named_range, steps = self._running.enter_context(self._profiling(call)), itertools.count(1)
+        self.annotate = lambda size: named_range(f"step {next(steps)} (batch of {size})")
 
     def stop(self, _: StopProfile | None = None) -> tuple[bool, Path | None]:
         """Return whether a profiler was running, and the trace file if it wrote one."""
-        was_running, self._annotate = self._annotate is not None, None
+        was_running, self.annotate = self.annotate is not None, None
         self._trace: Path | None = None
         self._running.close()
         return was_running, self._trace
 
     @contextmanager
-    def _profiling(self, call: StartProfile) -> Iterator[Annotator]:
-        """Run a profiler around the block. torch's leaves the path of its file in `_trace`."""
+    def _profiling(self, call: StartProfile) -> Iterator[Callable[[str], Range]]:
+        """Run a profiler around the block, and yield its function that opens a named range.
+
+        torch's profiler leaves the path of its file in `_trace`."""
         import torch
 
-        if call.profiler == "cuda" or call.folder is None:
+        if call.profiler == "cuda":
             if not torch.cuda.is_available():
                 raise InvalidRequest("profiler: 'cuda' needs a GPU, and this stage sees none")
             with torch.cuda.profiler.profile():
@@ -60,6 +56,7 @@ class Profiler:
         try:
             with torch.profiler.profile(**call.settings) as profile:  # The CPU and any accelerator.
                 yield torch.profiler.record_function
+            assert call.folder is not None
             self._trace = self._new_file(call.folder)
             profile.export_chrome_trace(str(self._trace))
         finally:
