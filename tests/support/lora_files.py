@@ -225,7 +225,7 @@ def bench(name, prepare=lambda pipe: None, **options):
     """Start a stage of this family. `prepare` does to a stock pipeline what the `options` do."""
     family, load, pipes = MODELS[name], engine.load_pipe, []
     stage = {"defaults": family.defaults, "rows_per_step": 8, "inline": True} | options
-    with mock.patch.object(engine, "load_pipe", lambda *a: pipes.append(load(*a)) or pipes[0]):
+    with mock.patch.object(engine, "load_pipe", lambda *a: pipes.append(load(*a)) or pipes[-1]):
         omni = serve(saved_model(name).name, **stage)
         omni.start()
     try:
