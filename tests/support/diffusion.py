@@ -25,7 +25,7 @@ def without_coder_trial():
     """Make inline stages skip the trial of merging their encoders and decoders.
 
     That trial is about half of a tiny model's warm-up."""
-    return mock.patch("omnistage.workers.diffusion.warmup.example._QUICK_CODER_S", 0)
+    return mock.patch("omnistage.workers.diffusion.warmup.example._QUICK_AUXILIARY_S", 0)
 
 
 @functools.cache

@@ -5,5 +5,6 @@ engine merges parked forwards that have equal batch keys into one. Read engine.p
 and merge.py. verify.py checks merged forwards, and pipeline.py inspects the stock pipeline.
 
 Around that core, load/ builds the pipeline, warmup/ finds out how far its requests can merge, and
-output/ collects results. accelerate/, cache/ and parallel/ apply the options for speed and memory.
+output/ collects results. accelerate/, cache/ and parallel/ apply the options for speed and memory,
+with the wrappers in calls.py and the description of a transformer in blocks.py.
 """

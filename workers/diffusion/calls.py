@@ -1,4 +1,7 @@
-"""Wraps the calls to a stock module or object, without changing its class for anyone else."""
+"""Wraps the calls to a stock module or object, without changing its class for anyone else.
+
+A wrapper is called as `wrapper(previous, *args, **kwargs)`, where `previous` is what it replaced.
+"""
 
 import functools
 from collections.abc import Callable
@@ -13,14 +16,27 @@ def subclass(stock: type, **members: Any) -> type:
     return type(stock.__name__, (stock,), names | members)
 
 
-def wrap_calls(module: Any, wrapper: Callable[[Function], Function]) -> None:
-    """Make `module(...)` call `wrapper(previous)(...)`, where `previous` is what it did before.
+def wrap_method(owner: Any, name: str, wrapper: Function) -> Function:
+    """Wrap one object's method, keeping its signature. Return the previous method."""
+    previous: Function = getattr(owner, name)
 
-    Replacing `forward` would not last: diffusers' offload hooks put back the one they found."""
+    @functools.wraps(previous)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(previous, *args, **kwargs)
+
+    setattr(owner, name, method)
+    return previous
+
+
+def wrap_calls(module: Any, wrapper: Function) -> Function:
+    """Wrap `module(...)`, and return what that called before.
+
+    Wrapping `forward` would not last: diffusers' offload hooks put back the one they found."""
+    previous: Function = vars(module).get("_wrapped_call", module.__call__)
     if "_wrapped_call" not in vars(module):
-        module._wrapped_call = module.__call__
         module.__class__ = _redirecting(module.__class__)
-    module._wrapped_call = wrapper(module._wrapped_call)
+    module._wrapped_call = functools.partial(wrapper, previous)
+    return previous
 
 
 @functools.cache  # Blocks of one kind must get one class, so that they share their compiled code.

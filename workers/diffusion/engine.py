@@ -33,7 +33,7 @@ from .load.lora import load_adapter, load_with_stock_loader
 from .load.pipeline import load_pipe, with_pipeline_class
 from .output.gather import gather
 from .output.tracing import TracedRun, needs_tracing
-from .parallel.plan import Plan
+from .parallel.plan import SHARDING_MODES, Plan
 from .pipeline import Pipeline
 from .request import DiffusionRequest, report_progress
 from .run import Run, advance_together
@@ -52,18 +52,15 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
 
     def __init__(self, options: DiffusionOptions, threads: int) -> None:
         super().__init__(options, threads)
-        self._options = options
         if options.offload and self.device.type == "cpu":
             raise ConfigError("offload: needs an accelerator, and this stage runs on the CPU")
-        plan = Plan(options.parallel, self.device) if options.rank_count > 1 else None
-        loads_on_cpu = options.offload or (plan and plan.shards)
+        loads_on_cpu = options.offload or SHARDING_MODES.intersection(options.parallel.modes)
         home = torch.device("cpu") if loads_on_cpu else self.device
         self._load = partial(load_pipe, options, self.dtype, home, self.load_kwargs)
         with LOADING:
             pipe = self._first_pipe = self.model = self._load()
-        if plan:
-            plan.apply(pipe)
         pipeline = self._pipeline = Pipeline(pipe, self.device)
+        plan = Plan(options.parallel, pipeline) if options.rank_count > 1 else None
         loras = self._loras = Loras(options, pipeline.components, partial(load_adapter, pipe))
         pipeline.parks = options.step_execution
         pipeline.activate, pipeline.adapts = loras.activate, loras.layers.adapts
@@ -82,36 +79,35 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
         self._serve(pipe, options)
 
     def open(self, job: Job[DiffusionRequest]) -> None:
+        """Check a request and create its runs. It may also serve as the warm-up example."""
         pipeline, given = self._pipeline, job.params | job.inputs
         check_names(given, pipeline.signature)  # The pipeline may have been swapped meanwhile.
         self._options.check_values(given, pipeline.signature)
         arguments, params = pipeline.arguments(given), pipeline.own_params(given)
         if job.outlet is None:
             params = structs.replace(params, preview_every=None)
-        traced = needs_tracing(pipeline, params)
+        new_run = partial(TracedRun, wanted=params) if needs_tracing(pipeline, params) else Run
         chosen = self._loras.select(params.lora)
         if self._warm_up.wanted and not self._open_jobs:
             try:
                 with self._default_adapter():
                     self._warm_up.run(arguments)
+                self._apply_verdict()
             except ConfigError:
                 raise
             except Exception:  # The request's own run reports the error.
                 log.info("this request cannot be the warm-up example", exc_info=True)
         timings = Timings()
-        runs = [
-            TracedRun(pipeline, arguments, seed, timings, params)
-            if traced
-            else Run(pipeline, arguments, seed, timings)
-            for seed in range(given["seed"], given["seed"] + params.n)
-        ]
+        seeds = range(given["seed"], given["seed"] + params.n)
+        runs = [new_run(pipeline, arguments, seed, timings) for seed in seeds]
         for run in runs:
             run.lora, run.cache_salt = chosen, job.cache_salt
-        job.state, job.adapters = DiffusionRequest(runs, params, chosen), frozenset(dict(chosen))
+        job.state, job.adapters = DiffusionRequest(runs, params), frozenset(dict(chosen))
         job.settled_params = {k: v for k, v in pipeline.defaults.items() if k not in given}
         self._open_jobs += 1
 
     def step(self, jobs: list[Job[DiffusionRequest]]) -> None:
+        """Take one forward for the jobs' parked runs, or else start a lone job's next runs."""
         runs = [run for job in jobs for run in job.state.next_runs]
         if not runs:
             self._start(jobs[0])
@@ -130,7 +126,7 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
         for run in job.state.runs:
             run.cancel()
         if job.state.lora_acquired:
-            self._loras.release(job.state.lora)
+            self._loras.release(job.state.runs[0].lora)
         # The heap's freed blocks seldom suit another picture size, so a new size trims them.
         if (size := self._options.batch_hint(job.inputs, job.params)) not in self._recent_sizes:
             self._recent_sizes.append(size)
@@ -140,10 +136,10 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
         return sum(run.forwards for run in job.state.runs)
 
     def _start(self, job: Job[DiffusionRequest]) -> None:
-        """Start the next runs of a request that has none parked, or has room for more."""
+        """Start a request's next runs. Its first step also loads its adapters."""
         request = job.state
         if not request.lora_acquired:
-            self._loras.acquire(request.lora)
+            self._loras.acquire(request.runs[0].lora)
             request.lora_acquired = True
             self._check_guidance(job)
         on_progress = partial(report_progress, job) if job.outlet else None
@@ -173,7 +169,7 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
         else:
             job.output = gather(runs, request.params, job.params | job.inputs, job.warnings)
             job.output["weight_version"] = self._weights.version
-            job.seconds, job.counts = runs[0].ledger.seconds(), dict(runs[0].ledger.counts)
+            job.seconds, job.counts = runs[0].timings.seconds(), dict(runs[0].timings.counts)
 
     def _failure_to_start(self, job: Job[DiffusionRequest], failure: Exception) -> Exception:
         """Return the error for a run that failed before its first forward."""
@@ -197,26 +193,23 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
         """Start serving `pipe`: report what it takes, and warm it up if there is an example."""
         pipeline = self._pipeline
         pipeline.adopt(pipe)
-        self._speedups.forget_pipeline()
         self._guidance = GuidanceCheck(pipeline)
-        self._verdict: Verdict | None = None
-        self._set_batch_size(1)
         self._set_ready(
             pipeline.signature,
             "exclusive",
-            "until a first request has served as the example",
             weight_bytes=weight_bytes(pipeline.modules),
             takes_lora=pipeline.takes_lora,
             schemas=pipeline.schemas,
             makes=pipeline.makes,
         )
         with self._default_adapter():
-            self._warm_up = WarmUp(options, pipeline, self._speedups, self._set_mode)
+            self._warm_up = WarmUp(options, pipeline, self._speedups)
         self.model, self._options = pipe, options
+        self._apply_verdict()
 
-    def _set_mode(self, verdict: Verdict) -> None:
+    def _apply_verdict(self) -> None:
         """Apply the warm-up's verdict to the scheduler's limits, and report it."""
-        self._verdict = verdict
+        verdict = self._warm_up.verdict
         if self._pipeline.has_stateful_hooks:  # An extension may add them after the warm-up.
             verdict = Verdict("exclusive", "its model has hooks that keep state between forwards")
         self.limits.rows_per_step = verdict.rows
@@ -259,7 +252,7 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
         return {name: getattr(pipe, name) for name in self._pipeline.components}
 
     def _let_go(self) -> None:
-        self._speedups.forget_prompts()
+        self._speedups.prompts.clear()
         if self._speedups.offload:
             self._speedups.offload.suspend()
 
@@ -267,5 +260,4 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
         if self._speedups.offload:
             self._speedups.offload.resume()
         self._pipeline.settle()
-        if self._verdict:
-            self._set_mode(self._verdict)
+        self._apply_verdict()

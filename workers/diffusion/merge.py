@@ -18,6 +18,7 @@ from ..model.rows import RowLayout, join, length
 from ..nested import CONTAINERS, Path, children
 from ..runtime.batch_keys import by_value
 from . import padding
+from .calls import Function
 
 # A component whose forward takes one of these is a denoiser.
 TIME_ARGUMENTS = ("timestep", "timesteps", "timestep_ratio", "t")
@@ -27,7 +28,7 @@ TIME_ARGUMENTS = ("timestep", "timesteps", "timestep_ratio", "t")
 class Call:
     """One parked forward. Calls with equal keys can merge, and a key of None merges with none."""
 
-    denoiser: "Denoiser"
+    model: "SharedModel"
     arguments: dict[str, Any]
     rows: int
     row_size: int = 1  # The number of elements in one row of the first argument.
@@ -38,24 +39,22 @@ class Call:
     @property
     def weight(self) -> float:
         """The rows that this call counts for against a step's limit."""
-        unit = self.denoiser.unit
+        unit = self.model.unit
         return self.rows * self.row_size / unit if unit else self.rows
 
 
-class Denoiser:
-    """One model of a pipeline, with what has been learnt about merging the calls to it.
+class SharedModel:
+    """A model that all runs share, with what has been learnt about merging the calls to it.
 
     `part` is "denoiser", "text_encoder", "encoder" or "decoder"; all merge in the same way.
     `like` has the signature of `forward`, if that is a wrapper which hides it."""
 
-    def __init__(
-        self, forward: Callable[..., Any], part: str = "denoiser", like: Any = None
-    ) -> None:
+    def __init__(self, forward: Function, part: str = "denoiser", like: Any = None) -> None:
         self.forward = forward
         self.part = part
         # A step cache keeps a run's tensors, so their shapes must not depend on the run's batch.
         self.steady = False
-        self._names = list(inspect.signature(like or forward).parameters)
+        self.names = list(inspect.signature(like or forward).parameters)  # The sample is first.
         # Most shared tensors are the same object at every step, so each is hashed only once.
         self._digests: MutableMapping[Tensor, tuple[int, Hashable]] = WeakIdKeyDictionary()
         self.forget()
@@ -66,7 +65,7 @@ class Denoiser:
         self.layout = RowLayout()
         self.unit = 0.0  # The elements that count as one row of a step; 0 for a row of any size.
         self.ragged = False  # Whether texts of different lengths may share a forward.
-        # Spreads a forward over ranks, given its arguments, the per-row paths and the row count.
+        # Splits a forward over ranks, given its arguments, the per-row paths and the row count.
         self.by_rows: Callable[[dict[str, Any], set[Path], int], Any] | None = None
         # For each `Call.kind`, the differences between rows that a merged forward got right.
         self.checked: dict[Hashable, set[Hashable]] = {}
@@ -78,14 +77,14 @@ class Denoiser:
 
     def rows(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         """Return a call's batch size, which is its first argument's length, or 0 if it has none."""
-        return length(args[0] if args else kwargs.get(self._names[0])) or 0
+        return length(args[0] if args else kwargs.get(self.names[0])) or 0
 
     def describe(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         """Work out a call's per-row arguments and its batch key."""
-        arguments = dict(zip(self._names, args, strict=False)) | kwargs
+        arguments = dict(zip(self.names, args, strict=False)) | kwargs
         if not (rows := self.rows(args, kwargs)):
             return Call(self, arguments, 1)
-        row = arguments[self._names[0]][0]
+        row = arguments[self.names[0]][0]
         call = Call(self, arguments, rows, max(row.numel(), 1) if isinstance(row, Tensor) else 1)
         # One timestep for each row lets requests at different steps share a forward.
         for name in TIME_ARGUMENTS:
@@ -124,11 +123,6 @@ class Denoiser:
         self.layout.observe(output, call.rows)
         return output
 
-    def with_another_text(self, call: Call) -> Call | None:
-        """Return the call with a text of another length, if it has a text that could be padded."""
-        arguments = padding.with_another_text(call.arguments, call.rows, self._names[0])
-        return None if arguments is None else self.describe((), arguments)
-
     def _padded(self, calls: list[Call]) -> list[dict[str, Any]]:
         each = [call.arguments for call in calls]
         mask = self.ragged and padding.mask_name(each[0], calls[0].rows)
@@ -140,7 +134,7 @@ class Denoiser:
             call.per_row.add(path)
             if isinstance(value, Tensor):
                 return "rows", value.shape[1:], value.dtype
-            if self.ragged and not self.steady and padding.is_texts(value, path, self._names[0]):
+            if self.ragged and not self.steady and padding.is_texts(value, path, self.names[0]):
                 return "rows", frozenset((row.shape[1:], row.dtype) for row in value)
             return "rows", frozenset(by_value(row, _shape_or_id) for row in value)
         if isinstance(value, Tensor):

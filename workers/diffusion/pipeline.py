@@ -25,7 +25,7 @@ from ..model.engine import global_generators
 from ..nested import map_leaves
 from .arguments import SIDES, as_annotated, as_pictures, kinds_of, resized
 from .calls import subclass
-from .merge import TIME_ARGUMENTS
+from .merge import TIME_ARGUMENTS, SharedModel
 
 # The arguments by which pipelines take the number of outputs, in order of preference.
 _COUNTS = [*(f"num_{kind}_per_prompt" for kind in ("images", "videos", "waveforms")), "batch_size"]
@@ -50,13 +50,14 @@ class Pipeline:
         self.device = device
         self.components = _models_of(pipe)
         self.modules = list(self.components.values())
-        self.denoisers = denoisers_of(pipe)
+        self.denoisers = {n: m for n, m in self.components.items() if _takes_timestep(m)}
         self.text_encoders = {n: m for n, m in self.components.items() if "text_encoder" in n}
         self.has_decoder = any(hasattr(module, "decode") for module in self.modules)
         self.sample_rate = _sample_rate(self.components)
         vae = getattr(self.components.get("vae"), "config", None)
         self._takes_alpha = 4 in (getattr(vae, n, 3) for n in ("in_channels", "input_channels"))
         self.global_generators = global_generators(device)
+        self.shared: list[SharedModel] = []  # `intercept` adds one for each call that it routes.
 
         # The engine and the speed-ups set these, which say how runs take their forwards.
         self.parks = True
@@ -73,6 +74,8 @@ class Pipeline:
         """Make runs call `pipe` from now on. Its models must be among the first pipeline's."""
         self.pipe = pipe
         self.settle()
+        for model in self.shared:  # Another pipeline class may call the models differently.
+            model.forget()
         # Only named parameters count, because **kwargs would swallow any misspelling.
         parameters = inspect.signature(pipe.__call__).parameters.values()
         named = {
@@ -164,7 +167,7 @@ class Pipeline:
         return pipe
 
     def settle(self) -> None:
-        """Take the shared models as they are now for the state that every call must leave."""
+        """Record the shared models' present state as the one that every call must leave."""
         pipe = self.pipe
         self.scheduler: Any = getattr(pipe, "scheduler", None)
         self._dtypes = [(m, m.dtype) for m in self.modules if hasattr(m, "dtype")]
@@ -203,14 +206,6 @@ class Pipeline:
                 module.to(dtype)
 
 
-def denoisers_of(pipe: Any) -> dict[str, Any]:
-    """Return the stock pipeline's models that take a timestep, by name."""
-    models = _models_of(pipe).items()
-    return {
-        n: m for n, m in models if inspect.signature(m.forward).parameters.keys() & TIME_ARGUMENTS
-    }
-
-
 def is_guidance(name: str) -> bool:
     """Return whether this argument is a guidance scale."""
     return name.endswith(("guidance_scale", "cfg_scale"))
@@ -230,6 +225,10 @@ def extras(result: Any) -> dict[str, Any]:
 
 def _models_of(pipe: Any) -> dict[str, Any]:
     return {name: c for name, c in pipe.components.items() if isinstance(c, torch.nn.Module)}
+
+
+def _takes_timestep(module: Any) -> bool:
+    return not inspect.signature(module.forward).parameters.keys().isdisjoint(TIME_ARGUMENTS)
 
 
 def _sample_rate(components: dict[str, Any]) -> int | None:

@@ -8,7 +8,6 @@ from msgspec import structs
 
 from ...stages.types.diffusion import OwnParams
 from ...transport.messages import Preview, Progress
-from ..model.control.lora import Selection
 from ..runtime.engine import ALONE, Job
 from ..runtime.scheduler import Need
 from .output.tracing import TracedRun
@@ -23,8 +22,7 @@ class DiffusionRequest:
 
     runs: list[Run]
     params: OwnParams
-    lora: Selection
-    lora_acquired: bool = False
+    lora_acquired: bool = False  # Whether it holds the adapters that all of its runs use.
     # The parked runs that take the request's next step. Empty if that step starts runs instead.
     next_runs: list[Run] = field(default_factory=list)
     reported_step: int = 0
@@ -59,9 +57,9 @@ class DiffusionRequest:
         if not parked:
             return ALONE if live else None
         # Runs at an encoder catch up, and runs at the decoder leave, before the next denoiser step.
-        lead, call = min(parked, key=lambda each: each[1].denoiser.part == "denoiser")
+        lead, call = min(parked, key=lambda each: each[1].model.part == "denoiser")
         key = call.key if mode == "merged" else None
-        minor, fit = call.denoiser.part != "denoiser", most_rows / call.weight
+        minor, fit = call.model.part != "denoiser", most_rows / call.weight
         at_first_step = key is not None and not minor and lead.forwards == 1
         if at_first_step and len(parked) < len(live) and len(parked) + 1 <= fit:
             return ALONE  # The denoiser has room for more runs than the encoder had, so start more.

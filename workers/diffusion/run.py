@@ -7,7 +7,7 @@ moves each run on by itself with `Run.advance`, or several at once with `advance
 import copy
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import partial, wraps
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -16,8 +16,8 @@ import torch
 from ..model.parking import ParkedCall, park
 from ..nested import leaves
 from ..runtime.finite import NonFiniteOutput, require_finite
-from .calls import Function, wrap_calls
-from .merge import Call, Denoiser
+from .calls import Function, wrap_calls, wrap_method
+from .merge import Call, SharedModel
 from .pipeline import Pipeline, media
 from .timings import Timings, timing
 from .verify import may_merge
@@ -42,7 +42,7 @@ class Run(ParkedCall):
         self.pipeline = pipeline
         self.arguments = arguments
         self.generator = torch.Generator("cpu").manual_seed(seed)
-        self.ledger = timings or Timings()
+        self.timings = timings or Timings()
 
         # The run's owner may set these before the first `advance`.
         self.parks = pipeline.parks
@@ -107,25 +107,25 @@ class Run(ParkedCall):
         if self.result is None or self.changed_the_model:
             self.pipeline.restore()
 
-    def component(self, coder: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def component(self, model: SharedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Answer the pipeline's call to an encoder or a decoder."""
-        if coder.part == "decoder":
+        if model.part == "decoder":
             require_finite([self._checksum, args], "the latents")
-        if coder.parks and self._may_park() and not self.pipeline.is_borrowed():
-            output = self._answer(coder.describe(args, kwargs), args, kwargs)
+        if model.parks and self._may_park() and not self.pipeline.is_borrowed():
+            output = self._answer(model.describe(args, kwargs), args, kwargs)
         else:
-            with _scopes([self], coder.part):
-                output = coder.forward(*args, **kwargs)
-        if coder.part == "decoder":  # The pipeline would clamp an infinity to white.
+            with _scopes([self], model.part):
+                output = model.forward(*args, **kwargs)
+        if model.part == "decoder":  # The pipeline would clamp an infinity to white.
             require_finite(output, "the decoder's output")
         return output
 
-    def forward(self, denoiser: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def forward(self, model: SharedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Answer the pipeline's call to a denoiser."""
         self.forwards += 1
         if self.forwards == 1 and self.pipeline.is_changed():
             self.changed_the_model = True
-        call = denoiser.describe(args, kwargs)
+        call = model.describe(args, kwargs)
         if call.key is not None:
             call.key = call.key, self.pipeline.step_key(self.step), self.lora
         output = self._answer(call, args, kwargs)
@@ -134,6 +134,7 @@ class Run(ParkedCall):
         return output
 
     def _may_park(self) -> bool:
+        """Return whether other runs may safely go on while this one waits where it is now."""
         # Other runs must not see a model that this call has changed.
         hides_change = self.changed_the_model and not self.exclusive
         # Autocast and grad mode belong to the thread, so they would leak into other runs.
@@ -145,38 +146,34 @@ class Run(ParkedCall):
         self.call = call
         if self._may_park() and (output := park()) is not None:
             return output
-        with _scopes([self], call.denoiser.part):
-            return call.denoiser.alone(call, args, kwargs)
+        with _scopes([self], call.model.part):
+            return call.model.alone(call, args, kwargs)
 
 
-def intercept(pipeline: Pipeline) -> list[Denoiser]:
+def intercept(pipeline: Pipeline) -> None:
     """Route the calls to the pipeline's models through the current `Run`, if there is one.
 
-    Returns an object for each model. Runs park only at the denoisers until the warm-up finds that
-    an encoder or a decoder is worth merging too."""
-    found = []
+    Runs park only at the denoisers until the warm-up finds that an encoder or a decoder is worth
+    merging too."""
 
-    def routed(part: str, like: Function, stock: Function) -> Function:
-        found.append(own := Denoiser(stock, part, like))
-
-        @wraps(like)
-        def call(*args: Any, **kwargs: Any) -> Any:
+    def route(part: str, module: Any, method: str = "forward") -> None:
+        def call(stock: Function, /, *args: Any, **kwargs: Any) -> Any:
             if not (run := Run.current()):
                 return stock(*args, **kwargs)
-            return (run.forward if part == "denoiser" else run.component)(own, args, kwargs)
+            return (run.forward if part == "denoiser" else run.component)(model, args, kwargs)
 
-        return call
+        own = wrap_calls(module, call) if part == "denoiser" else wrap_method(module, method, call)
+        model = SharedModel(own, part, like=getattr(module, method))
+        pipeline.shared.append(model)
 
     for name, module in pipeline.components.items():
         if name in pipeline.denoisers:
-            wrap_calls(module, partial(routed, "denoiser", module.forward))
+            route("denoiser", module)
         elif name in pipeline.text_encoders or name == "vocoder":
-            part = "decoder" if name == "vocoder" else "text_encoder"
-            module.forward = routed(part, module.forward, module.forward)
+            route("decoder" if name == "vocoder" else "text_encoder", module)
         elif hasattr(module, "encode") and hasattr(module, "decode"):
-            module.encode = routed("encoder", module.encode, module.encode)
-            module.decode = routed("decoder", module.decode, module.decode)
-    return found
+            route("encoder", module, "encode")
+            route("decoder", module, "decode")
 
 
 def advance_together(runs: list[Run]) -> None:
@@ -185,21 +182,21 @@ def advance_together(runs: list[Run]) -> None:
     runs[0].pipeline.activate(runs[0].lora)
     outputs: list[Any] = [None] * len(runs)
     if len(calls) > 1 and may_merge(calls, partial(_rolled_back, runs)):
-        with _scopes(runs, calls[0].denoiser.part):
-            outputs = calls[0].denoiser.merged(calls)
+        with _scopes(runs, calls[0].model.part):
+            outputs = calls[0].model.merged(calls)
     for run, output in zip(runs, outputs, strict=True):
         run.advance(output)
 
 
 def first_calls(pipeline: Pipeline, example: dict[str, Any]) -> list[Call]:
     """Run the example just far enough to return its first call to each denoiser that it uses."""
-    calls: dict[Denoiser, Call] = {}
+    calls: dict[SharedModel, Call] = {}
     run = Run(pipeline, example, 0)
     run.exclusive = run.parks = True
     while not run.over and len(calls) < len(pipeline.denoisers):
         run.advance()
         if run.call:
-            calls.setdefault(run.call.denoiser, run.call)
+            calls.setdefault(run.call.model, run.call)
     run.cancel()
     return list(calls.values())
 
@@ -208,7 +205,7 @@ def first_calls(pipeline: Pipeline, example: dict[str, Any]) -> list[Call]:
 def _scopes(runs: list[Run], part: str) -> Iterator[None]:
     """Time one forward of these runs, and set up the step cache and attention for a denoiser's."""
     pipeline = runs[0].pipeline
-    with timing(part, pipeline.device, {run.ledger for run in runs}), ExitStack() as stack:
+    with timing(part, pipeline.device, {run.timings for run in runs}), ExitStack() as stack:
         for scope in pipeline.scopes if part == "denoiser" else ():
             stack.enter_context(scope(runs))
         yield
@@ -221,7 +218,7 @@ class _RollBack(Exception):
 @contextmanager
 def _rolled_back(runs: list[Run], calls: list[Call]) -> Iterator[None]:
     """Set up a forward of `calls` that is only a check, and leaves no trace on their runs."""
-    with suppress(_RollBack), _scopes([r for r in runs if r.call in calls], calls[0].denoiser.part):
+    with suppress(_RollBack), _scopes([r for r in runs if r.call in calls], calls[0].model.part):
         yield
         raise _RollBack
 

@@ -6,7 +6,7 @@ Importing this module also passes each of diffusers' own warnings to the run tha
 import logging
 from typing import Any
 
-from .calls import subclass
+from .calls import Function, wrap_calls
 from .run import Run
 
 
@@ -25,21 +25,20 @@ logging.getLogger("diffusers").addHandler(_RunWarnings(logging.WARNING))
 
 def detect_in(tokenizer: Any) -> None:
     """Make the tokenizer note, on the current run, each text that it truncates."""
-    stock = type(tokenizer)
 
-    def call(self: Any, text: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def call(stock: Function, /, text: Any = None, *args: Any, **kwargs: Any) -> Any:
         texts = [text] if isinstance(text, str) else text
         plain = isinstance(texts, list) and all(isinstance(each, str) for each in texts)
         if plain and kwargs.get("truncation") and (run := Run.current()):
-            limit = kwargs.get("max_length") or self.model_max_length
+            limit = kwargs.get("max_length") or tokenizer.model_max_length
             special = kwargs.get("add_special_tokens", True)
             for each in filter(None, texts):
-                whole = stock.__call__(self, each, add_special_tokens=special, verbose=False)
+                whole = stock(each, add_special_tokens=special, verbose=False)
                 if (count := len(whole["input_ids"])) > limit:
                     run.truncations.append(f"a text of {count} tokens was truncated to {limit}")
-        return stock.__call__(self, text, *args, **kwargs)
+        return stock(text, *args, **kwargs)
 
-    tokenizer.__class__ = subclass(stock, __call__=call)
+    wrap_calls(tokenizer, call)
 
 
 def warnings_of(run: Run) -> list[str]:

@@ -28,22 +28,22 @@ Scope = Callable[[list[Call]], AbstractContextManager[object]]
 
 def may_merge(calls: list[Call], scope: Scope) -> bool:
     """Return whether a merged forward gives each of these calls its own output."""
-    component, kind = calls[0].denoiser, calls[0].kind
-    if kind in component.refused:
+    model, kind = calls[0].model, calls[0].kind
+    if kind in model.refused:
         return False
-    known = component.checked.get(kind, set())
+    known = model.checked.get(kind, set())
     differences = set(_differences(calls, known))
-    if kind in component.checked and differences <= known:
+    if kind in model.checked and differences <= known:
         return True
     try:
         verify_merge(calls, scope)
     except NonFiniteOutput:  # One request's overflow says nothing about the model.
         return False
     except Mismatch as how:
-        component.refused.add(kind)
-        log.warning("a merged forward of the %s %s, so such calls run alone", component.part, how)
+        model.refused.add(kind)
+        log.warning("a merged forward of the %s %s, so such calls run alone", model.part, how)
         return False
-    component.checked[kind] = known | differences
+    model.checked[kind] = known | differences
     return True
 
 
@@ -54,7 +54,7 @@ def verify_merge(calls: list[Call], scope: Scope = nullcontext) -> None:
         # The arguments are cloned because a forward may change them in place.
         own = [replace(c, arguments=map_leaves(c.arguments, Tensor.clone, Tensor)) for c in batch]
         with scope(batch):
-            return batch[0].denoiser.merged(own)
+            return batch[0].model.merged(own)
 
     def one_by_one() -> list[Any]:
         return [forward([call])[0] for call in calls]
@@ -62,7 +62,7 @@ def verify_merge(calls: list[Call], scope: Scope = nullcontext) -> None:
     expected = one_by_one()
     require_finite(expected, "a forward's output")
     verified(lambda: forward(calls), expected, one_by_one)
-    calls[0].denoiser.confirm(calls[0], expected[0])
+    calls[0].model.confirm(calls[0], expected[0])
 
 
 def _differences(calls: list[Call], known: set[Hashable]) -> Iterator[Hashable]:

@@ -33,6 +33,7 @@ class RowLayout:
     _shared: set[Path] = field(default_factory=set)
 
     def is_per_row(self, value: Any, path: Path, rows: int) -> bool:
+        """Return whether the value at `path` has a row for each sample, and learn from it."""
         if not isinstance(value, self.kinds):
             return False
         fits = length(value) == rows
@@ -87,13 +88,9 @@ def join(
 
 
 def select_rows(value: Any, per_row: Collection[Path], rows: list[int], path: Path = ()) -> Any:
-    """Keep only these rows. `rows` are consecutive, except that the last may repeat."""
-    if path in per_row and isinstance(value, list):
-        return [value[row] for row in rows]
-    if path in per_row and value is not None:
-        own = value[rows[0] : rows[-1] + 1]
-        repeats = len(rows) - len(own)
-        return torch.cat([own, *[own[-1:]] * repeats]) if repeats else own
+    """Keep only these rows, which may repeat, of the values at the `per_row` paths."""
+    if path in per_row:
+        return value if value is None else join([value[r : r + 1] for r in rows], [path], path)
     if not isinstance(value, CONTAINERS):
         return value
     return rebuilt(value, [select_rows(v, per_row, rows, (*path, k)) for k, v in children(value)])

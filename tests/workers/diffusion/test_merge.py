@@ -5,7 +5,7 @@ import pytest
 import torch
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
-from omnistage.workers.diffusion.merge import Denoiser
+from omnistage.workers.diffusion.merge import SharedModel
 from omnistage.workers.diffusion.pipeline import Pipeline
 from omnistage.workers.diffusion.run import Run, advance_together, intercept
 from omnistage.workers.diffusion.warmup.trial import choose_mode, shortened, solo
@@ -23,7 +23,7 @@ def describe(denoiser, rows, time, ids=(1.0, 2.0), scale=1.0):
 
 
 def test_lengths_that_match_the_batch_by_coincidence_are_not_split():
-    denoiser = Denoiser(forward)
+    denoiser = SharedModel(forward)
     lone = describe(denoiser, 1, 5)
     denoiser.layout.observe(forward(**lone.arguments), 1)
     pairs = [describe(denoiser, 2, 7), describe(denoiser, 2, 9)]  # as many rows as ids
@@ -79,7 +79,8 @@ def test_the_trial_finds_the_fastest_mode_that_is_right(fault, mode):
     if fault:
         fault(unet)
     pipeline = Pipeline(DDPMPipeline(unet, DDPMScheduler()), torch.device("cpu"))
-    assert intercept(pipeline)
+    intercept(pipeline)
+    assert pipeline.shared
     assert choose_mode(pipeline, *shortened(pipeline, {})).mode == mode
 
 
@@ -176,7 +177,7 @@ def test_one_requests_overflow_neither_spreads_nor_ends_merging():
 
 
 def test_one_odd_call_does_not_make_a_proven_argument_shared():
-    denoiser = Denoiser(forward)
+    denoiser = SharedModel(forward)
     call = describe(denoiser, 1, 5)
     denoiser.confirm(call, forward(**call.arguments))
     denoiser.describe((), call.arguments | {"sample": torch.rand(3, 4)})

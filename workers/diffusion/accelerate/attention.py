@@ -1,7 +1,6 @@
 """Applies the `attention` option: a diffusers backend each for self- and cross-attention."""
 
 import copy
-import functools
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -17,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from ....stages.types.diffusion_acceleration import AttentionOptions, selection
 from ....transport.errors import ConfigError, unknown
+from ..calls import Function, wrap_method
 from ..pipeline import Pipeline
 from ..run import Run
 
@@ -69,17 +69,17 @@ class Attention:
             processor._attention_backend = backend if enabled else None
 
     def _attach(self, layer: Any, backend: AttentionBackendName) -> None:
-        if hasattr(layer.processor, "_attention_backend"):
-            layer.processor = copy.copy(layer.processor)  # Layers may share one processor.
-            self._processors.append((layer.processor, backend))
-            return
-        stock = layer.forward
+        """Give a layer the backend: through its processor, or by redirecting torch's attention."""
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
+        def redirected(stock: Function, /, *args: Any, **kwargs: Any) -> Any:
             with _RedirectSdpa(backend) if self._enabled else nullcontext():
                 return stock(*args, **kwargs)
 
-        layer.forward = functools.wraps(stock)(forward)
+        if hasattr(layer.processor, "_attention_backend"):
+            layer.processor = copy.copy(layer.processor)  # Layers may share one processor.
+            self._processors.append((layer.processor, backend))
+        else:
+            wrap_method(layer, "forward", redirected)
 
 
 class _RedirectSdpa(TorchFunctionMode):

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ..cache.stock import blocks_of
+from ..blocks import blocks_of
 
 
 def compile_denoiser(model: Any, whole: bool) -> None:

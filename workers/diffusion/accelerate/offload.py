@@ -51,6 +51,7 @@ class Offload:
         self._suspended = True
 
     def resume(self) -> None:
+        """Put the layer-wise hooks on the denoisers' present layers."""
         for model in self._layerwise.values():
             # With a stream, diffusers pins the weights and fetches a block during the one before.
             apply_group_offloading(model, self.device, num_blocks_per_group=1, use_stream=self.pin)
@@ -91,6 +92,7 @@ class _ComponentHook(ModelHook):  # type: ignore[misc]
         return send_to_device((args, kwargs), self.execution_device)
 
     def onload(self) -> None:
+        """Copy the weights to the device, and keep the CPU's copies."""
         copies = self._cpu_copies = []
 
         def to_device(weight: Tensor) -> Tensor:
@@ -108,6 +110,7 @@ class _ComponentHook(ModelHook):  # type: ignore[misc]
             raise
 
     def offload(self) -> None:
+        """Put the CPU's copies back, which needs no transfer from the device."""
         if self._cpu_copies is not None:
             copies, self._cpu_copies = iter(self._cpu_copies), None
 

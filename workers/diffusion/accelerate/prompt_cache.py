@@ -4,7 +4,6 @@ The cache wraps each encoder, and not the pipeline's `encode_prompt`. Only the e
 its arguments alone, and this way a shared negative prompt is found beside any prompt."""
 
 import copy
-import functools
 from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from ...runtime.batch_keys import by_value
+from ..calls import Function
 from ..merge import digest
 from ..run import Run
 
@@ -30,32 +30,27 @@ class PromptCache:
         self._entries.clear()
         self.bytes = 0
 
-    def attach(self, encoder: Any) -> None:
-        """Make the encoder's `forward` use the cache, when a run calls it."""
-        forward = encoder.forward
-
-        @functools.wraps(forward)
-        def cached(*args: Any, **kwargs: Any) -> Any:
-            run = Run.current()
-            # An adapter changes the output, and neither it nor its scale is an argument.
-            if not run or not run.caches_prompts or run.pipeline.adapts(encoder):
-                return forward(*args, **kwargs)
-            try:
-                key = forward, run.cache_salt, by_value([args, kwargs], _tensor_key)
-            except TypeError:  # An argument such as a KV cache: the encoder is generating.
-                return forward(*args, **kwargs)
-            hit = key in self._entries
-            run.ledger.counts.update(prompt_cache_hits=int(hit), prompt_cache_misses=1 - hit)
-            if hit:
-                self._entries.move_to_end(key)
-                return copy.deepcopy(self._entries[key][0])  # Pipelines change outputs in place.
-            output = forward(*args, **kwargs)
-            self._store(key, output)
-            return output
-
-        encoder.forward = cached
+    def call(self, encoder: Any, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Wrap the encoder's `forward`. Only a run's calls use the cache."""
+        run = Run.current()
+        # An adapter changes the output, and neither it nor its scale is an argument.
+        if not run or not run.caches_prompts or run.pipeline.adapts(encoder):
+            return forward(*args, **kwargs)
+        try:
+            key = forward, run.cache_salt, by_value([args, kwargs], _tensor_key)
+        except TypeError:  # An argument such as a KV cache: the encoder is generating.
+            return forward(*args, **kwargs)
+        hit = key in self._entries
+        run.timings.counts.update(prompt_cache_hits=int(hit), prompt_cache_misses=1 - hit)
+        if hit:
+            self._entries.move_to_end(key)
+            return copy.deepcopy(self._entries[key][0])  # Pipelines change outputs in place.
+        output = forward(*args, **kwargs)
+        self._store(key, output)
+        return output
 
     def _store(self, key: Hashable, output: Any) -> None:
+        """Keep a copy of `output`, and evict the oldest entries until all fit the limit."""
         copies: dict[int, Any] = {}  # deepcopy's memo, which finds tensors inside any object.
         kept = copy.deepcopy(output, copies)
         storages = (c.untyped_storage() for c in copies.values() if isinstance(c, torch.Tensor))

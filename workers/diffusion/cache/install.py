@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ....stages.types.diffusion_acceleration import Cache, MagCache
+from ....stages.types.diffusion_acceleration import MagCache
 from ....transport.errors import ConfigError
+from ..blocks import Streams, blocks_of, skippable
+from ..pipeline import Pipeline
 from ..run import Run
 from . import residual, stock
 from .per_run import HookRunner
@@ -19,35 +21,31 @@ _INSTALLERS: dict[str, Callable[[Any, Any, HookRunner], object]] = {
 }
 
 
-class StepCache:
-    """An installed step cache. `scope` must surround every forward of a denoiser."""
-
-    def __init__(self, options: Cache, denoisers: dict[str, Any]) -> None:
-        runner = HookRunner(options.type)
-        self.scope = runner.scope
-        self.magnitudes = (
-            stock.Magnitudes(options, runner) if isinstance(options, MagCache) else None
-        )
-        if not (models := stock.skippable(denoisers).values()):
-            raise ConfigError("cache: none of this pipeline's components takes a timestep")
-        for model in models:
-            model.cache_context = _naming_the_branch
-            if options.type != "taylorseer":
-                _check_blocks(options, model)
-            if self.magnitudes:
-                self.magnitudes.apply(model)
-            else:
-                _INSTALLERS[options.type](options, model, runner)
+def install_cache(options: Any, pipeline: Pipeline) -> stock.Magnitudes | None:
+    """Install the cache that `options` describe. Return MagCache's object, for its calibration."""
+    runner = HookRunner(options.type)
+    pipeline.scopes.append(runner.scope)
+    magnitudes = stock.Magnitudes(options, runner) if isinstance(options, MagCache) else None
+    for model in skippable(pipeline.denoisers).values():
+        model.cache_context = _naming_the_branch
+        if options.type != "taylorseer":
+            _check_blocks(options.type, model)
+        if magnitudes:
+            magnitudes.apply(model)
+        else:
+            _INSTALLERS[options.type](options, model, runner)
+    return magnitudes
 
 
-def _check_blocks(options: Cache, model: Any) -> None:
-    if len(blocks := stock.blocks_of(model)) < 2:
+def _check_blocks(cache: str, model: Any) -> None:
+    """Refuse a model that has too few transformer blocks, or blocks of an unknown kind."""
+    if len(blocks := blocks_of(model)) < 2:
         raise ConfigError(
-            f"cache: {options.type} skips transformer blocks, and {type(model).__name__} "
+            f"cache: {cache} skips transformer blocks, and {type(model).__name__} "
             f"has {len(blocks) or 'none'}; taylorseer with `cache_identifiers` takes any module"
         )
     for block in blocks:
-        stock.Streams(block)  # Raises for a kind of block whose outputs are unknown.
+        Streams(block)  # Raises for a kind of block whose outputs are unknown.
 
 
 @contextmanager

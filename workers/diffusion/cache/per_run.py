@@ -74,10 +74,11 @@ class HookRunner:
             own.run.cache_state |= own.changes
             if own.calls:
                 skipped = own.calls - own.computed
-                own.run.ledger.counts.update(blocks_run=own.computed, blocks_skipped=skipped)
+                own.run.timings.counts.update(blocks_run=own.computed, blocks_skipped=skipped)
 
     def attach(self, module: Any, hook: Function) -> None:
-        wrap_calls(module, lambda stock: partial(self._call, stock, hook, RowLayout(Tensor)))
+        """Make the calls to `module` go through `hook`, once for each run."""
+        wrap_calls(module, partial(self._call, hook, RowLayout(Tensor)))
 
     def compute(self, *_: Any, **__: Any) -> Any:
         """Return the hooked module's output for the current run's rows."""
@@ -97,8 +98,9 @@ class HookRunner:
         return batch.narrow(0, sum(other.rows for other in before), self.current.rows)
 
     def _call(
-        self, stock: Function, hook: Function, layout: RowLayout, /, *args: Any, **kwargs: Any
+        self, hook: Function, layout: RowLayout, stock: Function, /, *args: Any, **kwargs: Any
     ) -> Any:
+        """Split a module's call among the runs' hooks, and join what the hooks return."""
         slices = self._present
         if not slices:
             return stock(*args, **kwargs)
@@ -149,7 +151,7 @@ def _slice_of(run: Run) -> RunSlice | None:
     call = run.call
     if call is None or (run.branch is None and not run.total):
         return None
-    step, position = run.cache_state.get(call.denoiser, (None, 0))
+    step, position = run.cache_state.get(call.model, (None, 0))
     position = position + 1 if step == run.step else 0
     branch = run.branch or position, call.rows, call.row_size
-    return RunSlice(run, call.rows, branch, {call.denoiser: (run.step, position)})
+    return RunSlice(run, call.rows, branch, {call.model: (run.step, position)})

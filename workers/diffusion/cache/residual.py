@@ -5,7 +5,7 @@ skipped, and what they added last time (their residual) is added again.
 """
 
 from dataclasses import dataclass, field
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,9 @@ from torch import Tensor
 
 from ....stages.types.diffusion_acceleration import DBCache, TeaCache, selection
 from ....transport.errors import ConfigError
+from ..blocks import Streams, block_lists
+from ..calls import Function, wrap_method
 from .per_run import HookRunner
-from .stock import Streams, block_lists
 
 
 @dataclass
@@ -61,6 +62,7 @@ class _ResidualCache:
         raise NotImplementedError
 
     def _front(self, streams: Streams, first: bool, last: bool, /, *args: Any, **kw: Any) -> Any:
+        """Run a front block. After the `last` one, decide whether this step skips the middle."""
         state, run = self._runner.current.state(self, _FRESH), self._runner.current.run
         if first:
             state.entered = streams.given(args, kw)
@@ -75,6 +77,7 @@ class _ResidualCache:
     def _middle(
         self, streams: Streams, number: int, first: bool, last: bool, /, *args: Any, **kw: Any
     ) -> Any:
+        """Run or skip a middle block of list `number`, whose `last` block handles the residual."""
         state = self._runner.current.state(self, _FRESH)
         if first:
             state.entered = streams.given(args, kw)
@@ -110,14 +113,13 @@ class Tea(_ResidualCache):
         layer = next((each for each in block.modules() if hasattr(each, "processor")), None)
         if layer is None:
             raise ConfigError(f"cache: tea finds no attention layer in {type(block).__name__}")
-        stock, note = layer.forward, torch.compiler.disable(self._note)
+        note = torch.compiler.disable(self._note)
 
-        @wraps(stock)
-        def forward(*args: Any, **kwargs: Any) -> Any:
+        def noting(stock: Function, /, *args: Any, **kwargs: Any) -> Any:
             note(args[0] if args else kwargs["hidden_states"])
             return stock(*args, **kwargs)
 
-        layer.forward = forward
+        wrap_method(layer, "forward", noting)
 
     def _note(self, modulated: Tensor) -> None:
         self._modulated = modulated

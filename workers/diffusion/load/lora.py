@@ -190,11 +190,3 @@ def _unmatched(stored: Tensors, inserted: Tensors) -> list[str]:
 
 def _first_values(tensor: Tensor, dtype: torch.dtype) -> Hashable:
     return tuple(tensor.flatten()[:8].to(dtype).float().nan_to_num().tolist())
-
-
-class DiffusionLoader:
-    def __init__(self, pipe: Any) -> None:
-        self.load = lambda adapter, layers: load_adapter(pipe, adapter, layers)
-
-
-read = load_with_stock_loader

@@ -59,6 +59,7 @@ def load_pipe(
 def _load(
     options: LoadingOptions, dtype: torch.dtype | None, device: torch.device, kwargs: Any
 ) -> Any:
+    """Load the components that the options change, and let diffusers load the others."""
     modules: dict[str, Any] = {}
     kind = DiffusionPipeline
     if options.pipeline_class:

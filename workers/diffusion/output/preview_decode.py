@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
-from ..merge import Denoiser
+from ..merge import SharedModel
 from ..pipeline import media
 from ..run import Run
 from .sampling import after_each_step, with_sample
@@ -28,15 +28,15 @@ class RecordedRun(Run):
         self._encoder_calls = itertools.count()
         return super().prepare()
 
-    def component(self, coder: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        output = super().component(coder, args, kwargs)
-        if coder.part != "decoder":
-            self.tape[coder, next(self._encoder_calls)] = output
+    def component(self, model: SharedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        output = super().component(model, args, kwargs)
+        if model.part != "decoder":
+            self.tape[model, next(self._encoder_calls)] = output
         return output
 
-    def forward(self, denoiser: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        output = super().forward(denoiser, args, kwargs)
-        self.tape[denoiser, denoiser.rows(args, kwargs)] = output
+    def forward(self, model: SharedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        output = super().forward(model, args, kwargs)
+        self.tape[model, model.rows(args, kwargs)] = output
         return output
 
     def decode(self, latents: Tensor, *, small: bool = False, **changes: Any) -> list[Any]:
@@ -62,7 +62,7 @@ class _Replay(Run):
     """Runs a recorded call again, straight through, to decode `latents`."""
 
     def __init__(self, run: RecordedRun, arguments: Any, latents: Tensor, small: bool) -> None:
-        super().__init__(run.pipeline, arguments, run.seed, run.ledger)
+        super().__init__(run.pipeline, arguments, run.seed, run.timings)
         self.parks = False
         self.lora, self.cache_salt = run.lora, run.cache_salt
         self._tape, self._latents, self._small = run.tape, latents, small
@@ -77,17 +77,17 @@ class _Replay(Run):
         if self.result is None:  # Processors stay, as the recorded run may have swapped them.
             self.pipeline.restore_dtypes()
 
-    def component(self, coder: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if coder.part != "decoder":
-            if (key := (coder, next(self._encoder_calls))) in self._tape:
+    def component(self, model: SharedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if model.part != "decoder":
+            if (key := (model, next(self._encoder_calls))) in self._tape:
                 return self._tape[key]
         elif self._small and args and args[0].ndim in (4, 5):
             args = _shrunk(args[0]), *args[1:]
-        return super().component(coder, args, kwargs)
+        return super().component(model, args, kwargs)
 
-    def forward(self, denoiser: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (key := (denoiser, denoiser.rows(args, kwargs))) not in self._tape:
-            self._tape[key] = denoiser.forward(*args, **kwargs)  # Only its shape matters.
+    def forward(self, model: SharedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (key := (model, model.rows(args, kwargs))) not in self._tape:
+            self._tape[key] = model.forward(*args, **kwargs)  # Only its shape matters.
         return self._tape[key]
 
 

@@ -15,7 +15,7 @@ from ..calls import subclass
 
 
 def is_plain_flow(scheduler: Any) -> bool:
-    """Whether it takes Euler steps along a velocity, from noise at sigma 1 to data at sigma 0."""
+    """Return whether a scheduler takes Euler steps from noise at sigma 1 to data at sigma 0."""
     euler = isinstance(scheduler, FlowMatchEulerDiscreteScheduler)
     return euler and not scheduler.config.invert_sigmas
 
@@ -60,7 +60,7 @@ class Step:
             self.sigmas = scheduler.sigmas[scheduler.step_index - 1 : scheduler.step_index + 1]
 
     def predict_clean(self) -> Any:
-        """Predict the finished sample, which shows far more than the noisy one. Last step only."""
+        """Predict the finished sample, for a preview. This must be the scheduler's latest step."""
         scheduler, sample, clean = self._scheduler, self.before, self.after
         kind = scheduler.config.get("prediction_type")
         if isinstance(self.clean, Tensor) and self.clean.shape == sample.shape:

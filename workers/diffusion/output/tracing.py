@@ -19,7 +19,7 @@ _UNTRACED = ("seed", "n", "fps", "lora")
 
 
 def needs_tracing(pipeline: Pipeline, wanted: OwnParams) -> bool:
-    """Whether a request needs a `TracedRun`. Refuse what this pipeline cannot give."""
+    """Return whether a request needs a `TracedRun`. Refuse what this pipeline cannot give."""
     asked = [name for name, on in structs.asdict(wanted).items() if on and name not in _UNTRACED]
     if asked and not pipeline.has_usual_step:
         raise InvalidRequest(f"{asked[0]}: this pipeline has no scheduler with the usual `step`")
@@ -50,6 +50,7 @@ class TracedRun(RecordedRun):
         return pipe
 
     def _record_step(self, scheduler: Any, given: dict[str, Any], output: Any) -> Any:
+        """Keep a scheduler step. Return its output, with SDE noise if the request asks for it."""
         step = Step(scheduler, given, output)
         if level := self._wanted.sde_noise_level:
             step.resample(level, self.generator)

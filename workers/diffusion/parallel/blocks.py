@@ -16,7 +16,7 @@ from ....transport.errors import ConfigError, StageError
 from ...nested import leaves, map_leaves
 from ...ranks.process_group import ProcessGroup
 from ...ranks.shards import WeightRef
-from ..cache.stock import Streams, blocks_of
+from ..blocks import Streams, blocks_of
 from ..calls import Function, wrap_calls
 
 
@@ -44,20 +44,16 @@ class BlockRange:
             elif index == start and group.rank:
                 wrap_calls(block, partial(self._first, streams))
 
-    def _skipped(self, streams: Streams, follows_ours: bool, _: Function) -> Function:
-        """Stand in for another rank's block."""
+    def _skipped(self, streams: Streams, is_next: bool, _: Any, /, *args: Any, **kw: Any) -> Any:
+        """Stand in for another rank's block. `is_next` says that it follows this rank's last."""
+        given = streams.given(args, kw)
+        if is_next:  # Its inputs include whatever the model does between two blocks.
+            self._outgoing = given
+        return streams.output([torch.full_like(x, torch.nan) for x in given])
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            given = streams.given(args, kwargs)
-            if follows_ours:  # Its inputs include whatever the model does between two blocks.
-                self._outgoing = given
-            return streams.output([torch.full_like(x, torch.nan) for x in given])
-
-        return call
-
-    def _first(self, streams: Streams, block: Function) -> Function:
+    def _first(self, streams: Streams, block: Function, /, *args: Any, **kwargs: Any) -> Any:
         """Give this rank's first block the tokens that the previous rank sent."""
-        return lambda *args, **kwargs: block(**streams.replaced(args, kwargs, self._incoming))
+        return block(**streams.replaced(args, kwargs, self._incoming))
 
     @contextmanager
     def passing(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ from ...model.tolerance import agrees, verified
 from ...nested import Path, leaves, map_leaves
 from ...ranks.process_group import ProcessGroup, world
 from ...runtime.device.memory import give_back, is_out_of_memory
-from ..merge import Call, Denoiser
+from ..merge import Call, SharedModel
 from .blocks import BlockRange
 from .sequence import SequenceSplit, TooShort
 
@@ -27,7 +27,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class ParallelForward:
     """Replaces a denoiser's forward with one that combines the parallel modes."""
 
-    denoiser: Denoiser
+    denoiser: SharedModel
     # The ranks whose collectives are inside the forward, so that they must all fail or none. The
     # others only exchange data around it, so one of those can fail alone and then tell the rest.
     inner: ProcessGroup
@@ -64,6 +64,7 @@ class ParallelForward:
         return select_rows(join(outputs, paths, OUTPUT), paths, list(range(rows)), OUTPUT)
 
     def _run(self, batches: list[Arguments]) -> list[Any]:
+        """Run this rank's micro-batches, and raise on every rank if any rank has failed."""
         outputs, failure = [], None
         for args, kwargs in batches:  # This goes on after a failure: the next rank expects all.
             try:
@@ -78,6 +79,7 @@ class ParallelForward:
         return self.blocks.from_last_rank(outputs) if self.blocks else outputs
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run one forward on this rank's tokens, or on all tokens if they cannot be split."""
         if self.sequence and self.sequence.usable and not self.is_changed():
             try:
                 with self.inner.together(), self.sequence.splitting():
@@ -116,6 +118,7 @@ class ParallelForward:
                 raise ConfigError(f"parallel: splitting the rows failed: {error}") from error
 
     def _check_sequence(self, split: SequenceSplit, call: Call, got: Any) -> None:
+        """Refuse a split of the tokens whose output, `got`, differs from an unsplit forward's."""
         refusal = f"parallel.{split.mode}: split as diffusers plans it, this pipeline's forward"
         if self._split_error:
             raise ConfigError(f"{refusal} raises {self._split_error!r}")

@@ -5,14 +5,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from ....stages.options.parallel import DiffusionParallel
 from ....transport.errors import ConfigError
 from ...ranks.process_group import ProcessGroup, world
-from ..cache.stock import skippable
-from ..merge import Call, Denoiser
-from ..pipeline import Pipeline, denoisers_of
+from ..blocks import skippable
+from ..merge import Call, SharedModel
+from ..pipeline import Pipeline
 from ..run import Run, first_calls
 from .blocks import BlockRange
 from .forward import ParallelForward
@@ -20,35 +19,22 @@ from .sequence import SequenceSplit
 from .sharding import apply_fsdp, apply_tensor_parallel, resetting_fsdp
 from .tiles import TileSplit
 
+# With these, the pipeline is loaded on the CPU, since the device may not fit the whole models.
+SHARDING_MODES = frozenset({"tensor", "pipeline", "hsdp"})
+
 
 class Plan:
     """Arranges the ranks in a grid with an axis for each mode, and applies the modes.
 
-    A stage calls `apply`, `intercept` and `check`, in that order, on all of its ranks."""
+    A stage creates it and then calls `intercept` and `check`, on all of its ranks."""
 
-    def __init__(self, parallel: DiffusionParallel, device: torch.device) -> None:
-        self.least_rows = parallel.grid["rows"]  # The rows that keep every rank busy.
-        self.shards = bool({"tensor", "pipeline", "hsdp"}.intersection(parallel.modes))
-        self._parallel, self._device = parallel, device
+    def __init__(self, parallel: DiffusionParallel, pipeline: Pipeline) -> None:
+        self._parallel, self._pipeline = parallel, pipeline
         self._groups = {str([world().members]): world()}
         self._blocks: dict[str, BlockRange] = {}
         self._sequences: dict[str, SequenceSplit] = {}
-        self._forwards: dict[Denoiser, ParallelForward] = {}
-
-    def _group(self, *axes: str) -> ProcessGroup:
-        """Return the group of the ranks that differ from this one only along these axes."""
-        sizes = self._parallel.grid
-        # The extra first axis has the ranks that only `hsdp` or `vae` adds. They split no forward.
-        grid = np.arange(world().size).reshape(-1, *sizes.values())
-        moved = np.moveaxis(grid, [1 + list(sizes).index(x) for x in axes], range(-len(axes), 0))
-        partition = moved.reshape(-1, math.prod(sizes[axis] for axis in axes)).tolist()
-        if str(partition) not in self._groups:
-            self._groups[str(partition)] = ProcessGroup(partition)
-        return self._groups[str(partition)]
-
-    def apply(self, pipe: Any) -> None:
-        """Shard the models, and only then move them to the device, which may not fit them whole."""
-        parallel, denoisers = self._parallel, denoisers_of(pipe)
+        self._forwards: dict[SharedModel, ParallelForward] = {}
+        denoisers, device = pipeline.denoisers, pipeline.device
         if not denoisers and (modes := [mode for mode in parallel.modes if mode != "vae"]):
             raise ConfigError(f"parallel.{modes[0]}: none of its components takes a timestep")
         if parallel.tensor > 1:
@@ -62,19 +48,31 @@ class Plan:
                 self._sequences[name] = SequenceSplit(model, mode, groups)
         if parallel.pipeline > 1:
             for name, model in skippable(denoisers).items():
-                self._blocks[name] = BlockRange(model, self._group("pipeline"), self._device)
+                self._blocks[name] = BlockRange(model, self._group("pipeline"), device)
         if parallel.shard > 1:
-            apply_fsdp(denoisers.values(), parallel.shard, self._device)
+            apply_fsdp(denoisers.values(), parallel.shard, device)
         if parallel.vae > 1:
-            TileSplit(getattr(pipe, "vae", None), parallel.vae)
-        if self.shards:
-            pipe.to(self._device)
+            TileSplit(getattr(pipeline.pipe, "vae", None), parallel.vae)
+        if SHARDING_MODES.intersection(parallel.modes):
+            pipeline.pipe.to(device)
 
-    def intercept(self, pipeline: Pipeline, denoisers: list[Denoiser]) -> None:
+    def _group(self, *axes: str) -> ProcessGroup:
+        """Return the group of the ranks that differ from this one only along these axes."""
+        sizes = self._parallel.grid
+        # The extra first axis has the ranks that only `hsdp` or `vae` adds. They split no forward.
+        grid = np.arange(world().size).reshape(-1, *sizes.values())
+        moved = np.moveaxis(grid, [1 + list(sizes).index(x) for x in axes], range(-len(axes), 0))
+        partition = moved.reshape(-1, math.prod(sizes[axis] for axis in axes)).tolist()
+        if str(partition) not in self._groups:
+            self._groups[str(partition)] = ProcessGroup(partition)
+        return self._groups[str(partition)]
+
+    def intercept(self) -> None:
         """Make the denoisers' forwards run over the ranks. This is their outermost wrapper."""
         if self._parallel.modes == ["vae"]:
             return
-        hsdp = self._parallel.shard > 1
+        pipeline, hsdp = self._pipeline, self._parallel.shard > 1
+        denoisers = [each for each in pipeline.shared if each.part == "denoiser"]
         for (name, model), denoiser in zip(pipeline.denoisers.items(), denoisers, strict=True):
             if hsdp:
                 denoiser.forward = partial(resetting_fsdp, model, denoiser.forward)
@@ -113,13 +111,13 @@ class Plan:
                 f"forward has {rows} row{'s' * (rows > 1)}: this pipeline runs its branches one "
                 "after another, or the warm-up example has no guidance. `data` splits any rows"
             )
-        if rows < self.least_rows and not merges:
+        if rows < self._parallel.grid["rows"] and not merges:
             raise ConfigError(
                 f"parallel.data: has no effect, as requests do not share a forward, and each has "
-                f"only {rows} of the {self.least_rows} rows that it takes"
+                f"only {rows} of the {self._parallel.grid['rows']} rows that it takes"
             )
         for call in calls:
-            self._forwards[call.denoiser].check(call)
+            self._forwards[call.model].check(call)
         return calls
 
 

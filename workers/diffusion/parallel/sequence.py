@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from diffusers.hooks import HookRegistry, ModelHook
+from diffusers.hooks import HookRegistry
 from diffusers.hooks.context_parallel import ContextParallelSplitHook, _get_submodule_by_name
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from torch import Tensor
 
 from ...ranks.process_group import ProcessGroup
+from ..calls import Function, wrap_method
 from .ring import ring_attention
 
 _MAX_CACHED_LENGTHS = 2**16
@@ -47,8 +48,18 @@ class SequenceSplit:
         for path, plan in model._cp_plan.items():
             found = _get_submodule_by_name(model, path)
             for module in found if isinstance(found, list) else [found]:
-                hook = _Split(plan, self) if isinstance(plan, dict) else _Gather(plan, self)
-                HookRegistry.check_if_exists_or_initialize(module).register_hook(hook, f"cp {path}")
+                if isinstance(plan, dict):
+                    hooks = HookRegistry.check_if_exists_or_initialize(module)
+                    hooks.register_hook(_Split(plan, self), f"cp {path}")
+                else:
+                    wrap_method(module, "forward", functools.partial(self._gathering, plan))
+
+    def _gathering(self, plan: Any, forward: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Run a module, and gather the outputs that `plan` names."""
+        output, plans = forward(*args, **kwargs), plan if isinstance(plan, list | tuple) else [plan]
+        pairs = zip([output] if isinstance(output, Tensor) else output, plans, strict=True)
+        full = tuple(self.gather(x, each.gather_dim) if each else x for x, each in pairs)
+        return full[0] if isinstance(output, Tensor) else full
 
     @contextmanager
     def splitting(self) -> Iterator[None]:
@@ -153,20 +164,6 @@ class _Split(ContextParallelSplitHook):  # type: ignore[misc]
         if plan.expected_dims not in (None, full.ndim):
             return full
         return self.parallel_config.shard(full, plan.split_dim)
-
-
-class _Gather(ModelHook):  # type: ignore[misc]
-    """Gathers the outputs that a plan names."""
-
-    def __init__(self, plan: Any, split: SequenceSplit) -> None:
-        super().__init__()
-        self._plan = plan if isinstance(plan, list | tuple) else [plan]
-        self._split = split
-
-    def post_forward(self, module: Any, output: Any) -> Any:
-        pairs = zip([output] if isinstance(output, Tensor) else output, self._plan, strict=True)
-        full = tuple(self._split.gather(x, plan.gather_dim) if plan else x for x, plan in pairs)
-        return full[0] if isinstance(output, Tensor) else full
 
 
 @functools.cache

@@ -38,6 +38,7 @@ class TileSplit:
         self._stock, vae.tiled_decode = vae.tiled_decode, self._decode
 
     def _decode(self, z: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Decode this rank's tiles, exchange them, and let the stock method blend them."""
         group, decoder, forward = world(), self._vae.decoder, self._vae.decoder.forward
         owners: list[int] = []  # The rank that owns each of the decoder's calls.
         own_tiles: list[Tensor] = []

@@ -52,7 +52,7 @@ def measure_rows(
             raise
         give_back()
     each = ", ".join(f"{1000 * cost:.3g} among {count}" for count, cost in costs.items())
-    log.info("%s, ms a request: %s", call.denoiser.part, each)
+    log.info("%s, ms a request: %s", call.model.part, each)
     enough = [count for count, cost in costs.items() if cost <= close * min(costs.values())]
     pays = bool(enough) and costs[1] >= least_gain * costs[min(enough)]
     return call.rows * (min(enough) if pays else 1)
@@ -60,7 +60,7 @@ def measure_rows(
 
 def _seconds(call: Call, requests: int, device: torch.device) -> float:
     began = time.perf_counter()
-    call.denoiser.merged([call] * requests)
+    call.model.merged([call] * requests)
     if device.type != "cpu":
         torch.accelerator.synchronize()
     return agreed(time.perf_counter() - began)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...nested import leaves, map_leaves
 from ...runtime.batch_keys import by_value
-from ..merge import Denoiser
+from ..merge import SharedModel
 from ..pipeline import Pipeline, is_guidance, media
 from ..run import Run
 
@@ -84,19 +84,19 @@ class _DryRun(Run):
             return []
         return [*self._seen, by_value(media(self.result), _summary)]
 
-    def component(self, coder: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if coder.part != "decoder":
-            return super().component(coder, args, kwargs)
+    def component(self, model: SharedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if model.part != "decoder":
+            return super().component(model, args, kwargs)
         self._seen.append(by_value([args, kwargs], _summary))
         raise _ReachedDecoder
 
-    def forward(self, denoiser: Denoiser, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def forward(self, model: SharedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.forwards += 1
         self.changed_the_model |= self.pipeline.is_changed()
         self._seen.append(by_value([args, kwargs], _summary))
-        key = denoiser, *(tensor.shape for tensor in leaves([args, kwargs], Tensor)[:1])
+        key = model, *(tensor.shape for tensor in leaves([args, kwargs], Tensor)[:1])
         if key not in self._shapes:
-            self._shapes[key] = denoiser.forward(*args, **kwargs)
+            self._shapes[key] = model.forward(*args, **kwargs)
         return map_leaves(self._shapes[key], self._random_like, Tensor)
 
     def _random_like(self, tensor: Tensor) -> Tensor:

@@ -15,7 +15,8 @@ from PIL import Image, ImageOps
 
 from ...model.tolerance import media_agrees
 from ...nested import map_leaves
-from ..merge import Call, Denoiser
+from .. import padding
+from ..merge import Call, SharedModel
 from ..pipeline import Pipeline, extras, is_guidance, media
 from ..run import Run, advance_together, first_calls
 from ..verify import verify_merge
@@ -67,7 +68,7 @@ def choose_mode(pipeline: Pipeline, example: dict[str, Any], first: Run) -> Verd
     for second in _unlike_runs(pipeline, example):
         # The most unlike request is the best test, but its calls may never have the same key.
         merges = _overlap([first, second], merge=True, head_start=True)
-        refused = any(call.denoiser.refused for call in calls)
+        refused = any(call.model.refused for call in calls)
         if merges != {} or refused:
             break
     if merges:
@@ -79,36 +80,36 @@ def choose_mode(pipeline: Pipeline, example: dict[str, Any], first: Run) -> Verd
     return Verdict("interleaved", "two runs' forwards never had the same batch key")
 
 
-def try_coders(pipeline: Pipeline, example: dict[str, Any], coders: list[Denoiser]) -> list[Call]:
+def try_auxiliaries(pipeline: Pipeline, example: Any, models: list[SharedModel]) -> list[Call]:
     """Return a call to each of these encoders and decoders that two runs can share unharmed."""
     try:
         second = solo(pipeline, example | _reworded(example), 1)
     except Exception:
         second = solo(pipeline, example, 1)
     references = [solo(pipeline, example), second]
-    for coder in coders:
-        coder.parks = True
+    for model in models:
+        model.parks = True
     try:
         solo(pipeline, example)  # This shows which of their arguments and outputs are per-row.
         merges = _overlap(references, merge=True, head_start=False) or {}
-        return [call for coder, call in merges.items() if coder in coders]
+        return [call for model, call in merges.items() if model in models]
     finally:
-        for coder in coders:
-            coder.parks = False
+        for model in models:
+            model.parks = False
 
 
 def _try_padding(call: Call) -> None:
     """Let a denoiser merge texts of different lengths, if that changes neither text's output."""
-    denoiser, steady = call.denoiser, call.denoiser.steady
-    denoiser.ragged, denoiser.steady = True, False
+    model, steady = call.model, call.model.steady
+    other = padding.with_another_text(call.arguments, call.rows, model.names[0])
+    if other is None:
+        return
+    model.ragged, model.steady = True, False
     try:
-        own = denoiser.describe((), call.arguments)
-        if other := denoiser.with_another_text(call):
-            verify_merge([own, other])
-        denoiser.ragged = other is not None
+        verify_merge([model.describe((), call.arguments), model.describe((), other)])
     except Exception:  # A mismatch, or an attention backend that takes no mask, for example.
-        denoiser.ragged = False
-    denoiser.steady = steady
+        model.ragged = False
+    model.steady = steady
 
 
 def _unlike_runs(pipeline: Pipeline, example: dict[str, Any]) -> Iterator[Run]:
@@ -155,13 +156,13 @@ def _reworded(example: dict[str, Any]) -> dict[str, Any]:
     return {"prompt": " ".join(reversed(prompt.split()))} if isinstance(prompt, str) else {}
 
 
-def _overlap(solos: list[Run], *, merge: bool, head_start: bool) -> dict[Denoiser, Call] | None:
+def _overlap(solos: list[Run], *, merge: bool, head_start: bool) -> dict[SharedModel, Call] | None:
     """Repeat two solo runs side by side; with `head_start`, at different steps.
 
     Returns a call to each model whose forwards merged, or None if either run failed or gave another
     result."""
     runs = a, b = [Run(each.pipeline, each.arguments, each.seed) for each in solos]
-    merges: dict[Denoiser, Call] = {}
+    merges: dict[SharedModel, Call] = {}
     try:
         a.advance()
         if head_start and not a.over:
@@ -169,7 +170,7 @@ def _overlap(solos: list[Run], *, merge: bool, head_start: bool) -> dict[Denoise
         b.advance()
         while live := [run for run in runs if not run.over]:
             if merge and a.call and b.call and a.call.key is not None and a.call.key == b.call.key:
-                merges.setdefault(a.call.denoiser, a.call)
+                merges.setdefault(a.call.model, a.call)
                 advance_together(runs)
             else:
                 min(live, key=_position).advance()
@@ -186,7 +187,7 @@ def _overlap(solos: list[Run], *, merge: bool, head_start: bool) -> dict[Denoise
 
 def _position(run: Run) -> tuple[int, bool]:
     """Order runs by progress. At an encoder is before the denoiser, and at the decoder after it."""
-    return run.forwards, bool(run.call and run.call.denoiser.part == "decoder")
+    return run.forwards, bool(run.call and run.call.model.part == "decoder")
 
 
 def _same(run: Run, reference: Run) -> bool:

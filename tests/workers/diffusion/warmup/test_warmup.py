@@ -8,7 +8,7 @@ import torch
 from diffusers import AutoencoderKL, FluxTransformer2DModel, QwenImageTransformer2DModel
 from transformers import T5EncoderModel
 
-from omnistage.workers.diffusion.merge import Call, Denoiser
+from omnistage.workers.diffusion.merge import Call, SharedModel
 from omnistage.workers.diffusion.warmup import batch_size as rows
 from omnistage.workers.diffusion.warmup import example as warm_up
 from tests.families import FAMILIES, TOLERANCE, gap
@@ -30,8 +30,8 @@ def two_block_flux(tmp_path_factory):
 
 def timed_as(monkeypatch, seconds):
     """`seconds` gives a forward's time from its part and its number of requests."""
-    monkeypatch.setattr(rows, "_seconds", lambda call, count, _: seconds(call.denoiser.part, count))
-    monkeypatch.setattr(warm_up, "_QUICK_CODER_S", float("inf"))
+    monkeypatch.setattr(rows, "_seconds", lambda call, count, _: seconds(call.model.part, count))
+    monkeypatch.setattr(warm_up, "_QUICK_AUXILIARY_S", float("inf"))
 
 
 def spy(monkeypatch, kind, name, change=lambda output, first: output):
@@ -65,7 +65,7 @@ def too_large(count):
 )
 def test_rows_are_capped_where_batching_stops_paying(monkeypatch, seconds, requests):
     timed_as(monkeypatch, lambda _, count: seconds(count))
-    call = Call(Denoiser(lambda sample: sample), {}, rows=2)
+    call = Call(SharedModel(lambda sample: sample), {}, rows=2)
     assert rows.measure_rows(call, torch.device("cpu"), 12) == 2 * requests
 
 

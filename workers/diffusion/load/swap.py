@@ -1,3 +1,0 @@
-from .pipeline import with_pipeline_class
-
-rebuilt = with_pipeline_class
