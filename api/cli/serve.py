@@ -39,9 +39,8 @@ def serve(source: Source, args: Namespace) -> int:
             raise ConfigError(f"--otel: {error}; install omnistage with its `otel` extra") from None
         tracing = Tracing()
     show_log(args.verbose)
-    with suppress(
-        ValueError, OSError
-    ):  # Each client takes a descriptor, and 1,024 is the usual limit.
+    # Each client takes a descriptor, and 1,024 is the usual limit.
+    with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with _listening(args.host, args.port) as listener:

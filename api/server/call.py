@@ -18,7 +18,6 @@ from .errors import invalid
 from .request.bodies import BodyReader, OpenAIBody, parse, split_extras, threaded_if_large
 from .request.building import RequestBuilder
 from .request.limits import check_request
-from .request.targets import Target
 from .request.uploads import Uploads, find_tagged
 from .response.answers import Answer, total_usage
 from .service import Service
@@ -63,11 +62,6 @@ class Call:
         for container, key, field, tag in found:
             container[key] = await self.uploads.value(field, tag, container[key][tag])
 
-    def builder(
-        self, body: OpenAIBody, *targets: Target, entry: str | None = None
-    ) -> RequestBuilder:
-        return RequestBuilder(self.observer, body, targets, entry)
-
     async def ask(
         self, builder: RequestBuilder, streamed: Collection[str] = (), choice: int = 0
     ) -> Answer:
@@ -79,7 +73,7 @@ class Call:
         self, request: Request, subgraph: Config | None = None, streamed: Collection[str] = ()
     ) -> ObservedRequest:
         """Check a request against the limits and submit it. Stages in `streamed` send events."""
-        service, route, user, salt = self.service, self._route, self._user, request.cache_salt
+        service, route, salt = self.service, self._route, request.cache_salt
         if self.owner and (request.priority or 0) > 0:
             raise invalid("priority", "expected 0 or less, since several API keys share the server")
         config = subgraph or self.observer.config
@@ -95,13 +89,13 @@ class Call:
             tenant=self.owner or self.id,
             cache_salt=f"{self.owner}:{salt or ''}" if self.owner else salt,
         )
-        # `on_end` does not refer to the call, since a video's request outlives it and its body.
-        headers = self.headers if service.tracing else {}
+        span = service.tracing and service.tracing.begin(route, self.headers, self._user)
 
+        # This does not refer to the call, since a video's request outlives the call and its body.
         def on_end(run: ObservedRequest, outcome: Outcome) -> None:
             service.metrics.on_end(route, run, outcome)
-            if service.tracing:
-                service.tracing.on_end(route, run, outcome, headers=headers, user=user)
+            if service.tracing and span:
+                service.tracing.end(span, run, outcome)
 
         streamed = service.always_streamed.union(streamed)
         self.runs.append(self.observer.submit(request, streamed, subgraph=subgraph, on_end=on_end))

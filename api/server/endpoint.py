@@ -37,7 +37,7 @@ class Endpoint:
     """One method of one path.
 
     `handler` takes the `Call`, and then the parsed body or query if the endpoint has one. It
-    returns a `Response`, a `Stream`, or data to send as JSON.
+    returns a `Response`, a `Stream`, or data to send as JSON, in which bytes become base64.
     """
 
     method: str
@@ -123,7 +123,7 @@ class PathApp:
         try:
             origins = service.options.allow_origins
             call.owner = service.access.check(endpoint.key, call.headers, origins)
-            if not service.serving and not endpoint.always_on:
+            if service.observer.state != "running" and not endpoint.always_on:
                 doing = "closing" if service.observer.state == "closed" else "loading its stages"
                 raise APIError(503, "unavailable", f"the server is {doing}", headers=RETRY_LATER)
             arguments = []
@@ -140,7 +140,7 @@ class PathApp:
             if status == DISCONNECTED:
                 await response(scope, receive, send_with_id)
         finally:
-            service.metrics.on_response(endpoint.path, status)
+            service.metrics.responses(endpoint.path, status).inc()
 
 
 async def _respond(call: Call, handling: Awaitable[Any], send: Send) -> None:

@@ -4,8 +4,7 @@ import asyncio
 import gc
 import logging
 import socket
-from contextlib import nullcontext, suppress
-from typing import Any
+from contextlib import suppress
 
 import uvicorn
 
@@ -22,20 +21,6 @@ _KEEP_ALIVE_S = 75  # Longer than clients' and proxies' own, or they would race 
 _LISTENERS = 32
 
 
-class _Server(uvicorn.Server):
-    """A uvicorn server that leaves the signals alone, and does not poll for its end."""
-
-    def __init__(self, config: uvicorn.Config) -> None:
-        super().__init__(config)
-        self.over = asyncio.Event()
-
-    def capture_signals(self) -> Any:
-        return nullcontext()
-
-    async def main_loop(self) -> None:
-        await self.over.wait()
-
-
 async def run(service: Service, listener: socket.socket, url: str, access_log: bool) -> int | None:
     """Serve until SIGINT or SIGTERM, and return the signal's number."""
     config = uvicorn.Config(
@@ -48,17 +33,19 @@ async def run(service: Service, listener: socket.socket, url: str, access_log: b
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=_FLUSH_S,
     )
-    server, signals, stop = _Server(config), Signals(), asyncio.Event()
+    # `Server.serve` would take over the signals and poll for its end, so its steps are taken here.
+    config.load()
+    server = uvicorn.Server(config)
+    server.lifespan = config.lifespan_class(config)
+    signals, stop = Signals(), asyncio.Event()
     loop = asyncio.get_running_loop()
     signals.install(lambda: loop.call_soon_threadsafe(stop.set))
 
     async def close_on_stop() -> None:
         await stop.wait()
-        service.serving = False
         await service.observer.omni.close()
 
-    listeners = [listener.dup() for _ in range(_LISTENERS)]
-    serving = asyncio.create_task(server.serve(listeners))
+    await server.startup([listener.dup() for _ in range(_LISTENERS)])
     closing = asyncio.create_task(close_on_stop())
     try:
         log.info("listening at %s; loading the stages", url)
@@ -69,13 +56,10 @@ async def run(service: Service, listener: socket.socket, url: str, access_log: b
             gc.set_threshold(20_000)
             routes = ", ".join([*service.targets, "generate"])
             log.info("ready at %s: model %r; routes: %s", url, service.model, routes)
-        await asyncio.wait([serving, closing], return_when=asyncio.FIRST_COMPLETED)
+        await stop.wait()
     finally:
         stop.set()
         await closing
-        server.over.set()
-        await serving
-        if service.tracing:
-            service.tracing.close()
+        await server.shutdown()
         signals.restore()
     return signals.received

@@ -34,7 +34,7 @@ class Metrics:
         counter = partial(metric, Counter)
         timer = partial(metric, partial(Histogram, buckets=_SECONDS))
         sizer = partial(metric, partial(Histogram, buckets=_SIZES))
-        self._responses = counter("http_responses", "Responses, by status", "route", "status")
+        self.responses = counter("http_responses", "Responses, by status", "route", "status")
         self._requests = counter("requests", "Requests that ran, by outcome", "route", "outcome")
         self._latency = timer("request_seconds", "From acceptance to the result", "route")
         self._first = timer("stage_time_to_first_token_seconds", "Since acceptance", "stage")
@@ -52,9 +52,6 @@ class Metrics:
     def _on_failure(self, failure: Failure) -> None:
         if failure.restart_in is not None:
             self._restarts(failure.stage).inc()
-
-    def on_response(self, route: str, status: int) -> None:
-        self._responses(route, status).inc()
 
     def on_end(self, route: str, run: ObservedRequest, outcome: Outcome) -> None:
         done = isinstance(outcome, Result)

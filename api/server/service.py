@@ -30,7 +30,6 @@ class Service:
         self.metrics = Metrics(observer, self.store)
         self.jobs: dict[str, tuple[Any, Task[None]]] = {}  # Unfinished videos and their tasks.
         self.targets: dict[str, Target] = {}
-        self.serving = False
         self.created = int(time.time())
         stages, origin = observer.config.stages, observer.config.origin
         self._models = {each.model for each in stages.values() if isinstance(each, ModelOptions)}
@@ -47,7 +46,6 @@ class Service:
     async def start(self) -> None:
         await self.observer.omni.start()
         self.targets = find_targets(self.observer)
-        self.serving = True
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.model and name not in self._models:

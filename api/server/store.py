@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from typing import Any, NamedTuple
 
 from ..transport.errors import InvalidRequest, Overloaded
@@ -27,10 +27,9 @@ class Store:
     def __init__(self, max_bytes: int, seconds: float) -> None:
         self._max_bytes = max_bytes
         self._seconds = seconds
-        self._entries: dict[Owner, OrderedDict[str, _Entry]] = {}
+        self._entries = defaultdict[Owner, OrderedDict[str, _Entry]](OrderedDict)
         self._held = Counter[Owner]()
-        self._owners: dict[str, Owner] = {}  # For the ids in `_entries` and `_reasons`.
-        self._reasons: OrderedDict[str, str] = OrderedDict()  # Why each file is gone.
+        self._reasons = OrderedDict[tuple[Owner, str], str]()  # Why each file is gone.
 
     @property
     def bytes(self) -> int:
@@ -48,10 +47,10 @@ class Store:
         self._evict(owner, needed)
 
     def _evict(self, owner: Owner, needed: int) -> None:
-        while self._entries and self.bytes + needed > self._max_bytes:
-            largest = max(self._entries, key=lambda o: self._held[o] + needed * (o == owner))
+        while (holders := +self._held) and self.bytes + needed > self._max_bytes:
+            largest = max(holders, key=lambda o: self._held[o] + needed * (o == owner))
             reason = f"newer files evicted it from max_stored, {self._max_bytes} bytes"
-            self.discard(next(iter(self._entries[largest])), reason)
+            self.discard(largest, next(iter(self._entries[largest])), reason)
 
     def put(self, owner: Owner, id: str, item: Any, size: int) -> int:
         """Store an item, and return when it expires, in seconds since the epoch."""
@@ -59,34 +58,29 @@ class Store:
         self._evict(owner, size)
         reason = f"it expired after keep_seconds, {self._seconds:g} s"
         loop = asyncio.get_running_loop()
-        expiry = loop.call_later(self._seconds, self.discard, id, reason)
-        self._entries.setdefault(owner, OrderedDict())[id] = _Entry(item, size, expiry)
+        expiry = loop.call_later(self._seconds, self.discard, owner, id, reason)
+        self._entries[owner][id] = _Entry(item, size, expiry)
         self._held[owner] += size
-        self._owners[id] = owner
         return int(time.time() + self._seconds)
 
     def get(self, caller: Owner, id: str) -> Any:
         """Return None for an unknown id or another owner's, and answer 410 for a dropped file."""
-        if id not in self._owners or caller not in (None, self._owners[id]):
-            return None
-        if id in self._reasons:
-            raise APIError(410, "gone", f"{id} is no longer stored: {self._reasons[id]}")
-        return self._entries[self._owners[id]][id].item
+        for owner in self._entries if caller is None else [caller]:
+            if reason := self._reasons.get((owner, id)):
+                raise APIError(410, "gone", f"{id} is no longer stored: {reason}")
+            if entry := self._entries[owner].get(id):
+                return entry.item
+        return None
 
     def items(self, owner: Owner) -> list[Any]:
-        return [entry.item for entry in self._entries.get(owner, OrderedDict()).values()]
+        return [entry.item for entry in self._entries[owner].values()]
 
-    def discard(self, id: str, reason: str | None = None) -> None:
+    def discard(self, owner: Owner, id: str, reason: str | None = None) -> None:
         """Remove an item. With a `reason`, a later `get` answers 410 and gives that reason."""
-        owner = self._owners[id]
         entry = self._entries[owner].pop(id)
         entry.expiry.cancel()
         self._held[owner] -= entry.size
-        if not self._entries[owner]:
-            del self._entries[owner]
-        if reason is None:
-            del self._owners[id]
-            return
-        self._reasons[id] = reason
+        if reason:
+            self._reasons[owner, id] = reason
         if len(self._reasons) > _MAX_REASONS:
-            del self._owners[self._reasons.popitem(last=False)[0]]
+            self._reasons.popitem(last=False)

@@ -1,6 +1,7 @@
-"""OpenTelemetry spans, made from a request's timings once it has ended. Needs the `otel` extra."""
+"""OpenTelemetry spans, made from a request's timings. Needs the `otel` extra."""
 
 import time
+from collections.abc import Mapping
 
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.propagate import extract
@@ -16,33 +17,31 @@ from .response.answers import total_usage
 
 
 class Tracing:
-    """Exports spans by OTLP. The usual OTEL_* variables say where they go, and how many do."""
+    """Exports spans by OTLP. The usual OTEL_* variables say where they go, and how many do.
+
+    The provider sends the remaining spans when the process exits.
+    """
 
     def __init__(self) -> None:
         named = Resource.create({SERVICE_NAME: "omnistage"})
-        self._provider = TracerProvider(resource=named.merge(OTELResourceDetector().detect()))
-        self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
-        self._tracer = self._provider.get_tracer("omnistage")
+        provider = TracerProvider(resource=named.merge(OTELResourceDetector().detect()))
+        provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+        self._tracer = provider.get_tracer("omnistage")
 
-    def on_end(
-        self,
-        route: str,
-        run: ObservedRequest,
-        outcome: Outcome,
-        *,
-        headers: dict[str, str],
-        user: str | None,
-    ) -> None:
-        """Export a span for the request, with a child for each stage."""
-        now = time.time_ns()
-        began = now - int(run.seconds * 1e9)
-        failure = outcome if isinstance(outcome, OmniError) else None
-        request = self._tracer.start_span(
-            f"POST {route}", extract(headers), SpanKind.SERVER, start_time=began
-        )
-        request.set_attributes({"http.route": route, "omnistage.request_id": run.id})
+    def begin(self, route: str, headers: Mapping[str, str], user: str | None) -> Span:
+        """Start a request's span, under the caller's `traceparent` if it sent one."""
+        request = self._tracer.start_span(f"POST {route}", extract(headers), SpanKind.SERVER)
+        request.set_attribute("http.route", route)
         if user:
             request.set_attribute("user.id", user[:256])
+        return request
+
+    def end(self, request: Span, run: ObservedRequest, outcome: Outcome) -> None:
+        """End a request's span, and add a child for each stage."""
+        seconds, now = run.seconds, time.time_ns()
+        began = now - int(seconds * 1e9)
+        failure = outcome if isinstance(outcome, OmniError) else None
+        request.set_attribute("omnistage.request_id", run.id)
         for stage, timing in run.stats.items():
             start = began + int(timing.began_s * 1e9)
             span = self._tracer.start_span(stage, set_span_in_context(request), start_time=start)
@@ -57,9 +56,6 @@ class Tracing:
             ended = now if timing.ended_s is None else began + int(timing.ended_s * 1e9)
             _end(span, ended, run.ends[stage].error if stage in run.ends else failure)
         _end(request, now, failure)
-
-    def close(self) -> None:
-        self._provider.shutdown()
 
 
 def _end(span: Span, at: int, error: OmniError | None) -> None:

@@ -1,6 +1,7 @@
 """The option `parallel`: how a replica's work and weights are divided among its ranks."""
 
 import math
+from itertools import product
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
@@ -12,20 +13,13 @@ Degree = Annotated[int, Meta(ge=1, le=MAX_RANKS)]
 
 _SPLIT_FORWARD = "its state is for whole forwards, and each rank runs a part of one"
 _SHARDED = "each rank holds a part of the weights"
-_NEED_WHOLE_WEIGHTS = dict.fromkeys(("offload", "quantization", "compile"), _SHARDED)
-# The options that each mode cannot go with, and why.
-_CONFLICTS = {
-    "data": {"cache": _SPLIT_FORWARD},
-    "cfg": {"cache": _SPLIT_FORWARD},
-    "ulysses": {"cache": _SPLIT_FORWARD},
-    "ring": {"cache": _SPLIT_FORWARD, "attention": "it needs a kernel that returns log-sum-exp"},
-    "pipeline": {"cache": _SPLIT_FORWARD, **_NEED_WHOLE_WEIGHTS},
-    "tensor": _NEED_WHOLE_WEIGHTS,
-    "hsdp": {
-        "cache": "FSDP changes the blocks' classes, by which it knows them",
-        **_NEED_WHOLE_WEIGHTS,
-    },
-}
+# Modes, the stage's options that they cannot go with, and why.
+_CONFLICTS = (
+    (("data", "cfg", "pipeline", "ring", "ulysses"), ("cache",), _SPLIT_FORWARD),
+    (("hsdp",), ("cache",), "FSDP changes the blocks' classes, by which it knows them"),
+    (("ring",), ("attention",), "it needs a kernel that returns log-sum-exp"),
+    (("pipeline", "tensor", "hsdp"), ("offload", "quantization", "compile"), _SHARDED),
+)
 
 
 class Hsdp(Struct, frozen=True, forbid_unknown_fields=True):
@@ -104,8 +98,8 @@ class DiffusionParallel(Struct, frozen=True, kw_only=True, forbid_unknown_fields
         for mode, others in (("hsdp", ("tensor", "pipeline")), ("pipeline", ("ulysses", "ring"))):
             if mode in modes and (clashes := [other for other in others if other in modes]):
                 raise ConfigError(f"parallel.{mode}: cannot go with `{clashes[0]}`")
-        for mode in modes:
-            for option, why in _CONFLICTS.get(mode, {}).items():
+        for mode, (conflicting, names, why) in product(modes, _CONFLICTS):
+            for option in names if mode in conflicting else ():
                 if getattr(options, option):
                     raise ConfigError(f"{option}: cannot go with `parallel.{mode}`: {why}")
         _check_no_device_map(options, ranks)

@@ -24,10 +24,10 @@ from omnistage.cli.main import main
 from omnistage.orchestrator.config import schema as config
 from omnistage.orchestrator.config.loading import read_source
 from omnistage.workers.text import linear
-from tests.api.server.support import serving
 from tests.docs.manual import PAGES, on
 from tests.support import PAINTER, SMOL, lora_files
 from tests.support.multimodal import Seeing, llava
+from tests.support.server import serving
 
 pytestmark = pytest.mark.system
 

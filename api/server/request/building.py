@@ -1,7 +1,7 @@
 """Maps the fields of an OpenAI route onto a request's inputs and its stages' parameters."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from copy import copy
 from typing import Any, Self
 
@@ -28,11 +28,7 @@ class RequestBuilder:
     """
 
     def __init__(
-        self,
-        observer: Observer,
-        body: OpenAIBody,
-        targets: Sequence[Target],
-        entry: str | None = None,
+        self, observer: Observer, body: OpenAIBody, *targets: Target, entry: str | None = None
     ) -> None:
         self._observer, self._body, self.target = observer, body, targets[0]
         outputs = [r.origin for t in targets for r in (t.output, t.revised_prompt) if r]

@@ -26,16 +26,14 @@ class Target(NamedTuple):
 
 def find_targets(observer: Observer) -> dict[str, Target]:
     """Return a target for each route that the pipeline can serve. Its stages must have loaded."""
-    config, found = observer.config, {}
+    config, candidates, found = observer.config, _candidates(observer), {}
     for name, route in structs.asdict(config.serve.routes).items():
         if route is False:
             continue
         given = Route() if route is True else route
         origin = given.output and parse(given.output, config.stages).origin
         upstream = config.graph.needed_for([origin]) if origin else config.stages
-        stage = given.stage or next(
-            (s for s in _candidates(observer)[name] if s in upstream), origin
-        )
+        stage = given.stage or next((s for s in candidates[name] if s in upstream), origin)
         try:
             if stage:
                 found[name] = _target(observer, name, stage, given)

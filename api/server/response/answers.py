@@ -29,8 +29,8 @@ class Answer:
         self.source, self._revised_prompt, self.run = target.output, target.revised_prompt, run
         self.stage = self.source.origin
         options = observer.config.stages[self.stage]
-        self._reads_deltas = self.source.path == (options.streams_text,)
-        self._reads_chunks = self.source.path == (options.streams_chunks,)
+        streams = {TextDelta: options.streams_text, Chunk: options.streams_chunks}
+        self._reads = {kind for kind, field in streams.items() if self.source.path == (field,)}
         self.streamed: set[int | None] = set()  # The items that have sent deltas or chunks.
 
     @property
@@ -56,10 +56,7 @@ class Answer:
         if isinstance(event, Result) or event.stage != self.stage:
             return []
         match event:
-            case TextDelta(value, _, item) if self._reads_deltas:
-                self.streamed.add(item)
-                return [value]
-            case Chunk(value, _, item) if self._reads_chunks:
+            case TextDelta(value, _, item) | Chunk(value, _, item) if type(event) in self._reads:
                 self.streamed.add(item)
                 return [value]
             case ItemDone(_, item, output) if item not in self.streamed:

@@ -30,12 +30,8 @@ async def encode_in_thread(encode: Callable[..., T], *arguments: Any) -> T:
         raise StageError(f"an output cannot be encoded: {error}") from error
 
 
-def b64(data: bytes) -> str:
-    return base64.b64encode(data).decode()
-
-
 def data_url(kind: str, data: bytes) -> str:
-    return f"data:{kind};base64,{b64(data)}"
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
 
 
 def image_file(picture: Any, format: str = "png", quality: int | None = None) -> bytes:

@@ -8,7 +8,7 @@ To add a route, write a handler in the file of its family:
     @router.add("POST", "/v1/summaries")
     async def summarize(call: Call, body: Summary) -> Any:
         '''Summarize a text.'''
-        builder = call.builder(body, call.service.target("chat"))
+        builder = RequestBuilder(call.observer, body, call.service.target("chat"))
         builder.put_prompt(f"Summarize this: {body.text}")
         builder.put_extras(call.extras)
         answer = await call.ask(builder)

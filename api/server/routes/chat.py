@@ -10,11 +10,12 @@ from ...orchestrator.observe.timings import ObservedRequest
 from ..call import Call
 from ..endpoint import EVENTS, JSON, Router
 from ..errors import check_supported, invalid
+from ..request.building import RequestBuilder
 from ..request.messages import Message, put_messages
 from ..request.targets import Target
 from ..response.answers import Answer
 from ..response.audio import FORMATS, AudioEncoder
-from ..response.rendering import b64, data_url, encode_in_thread, image_file
+from ..response.rendering import data_url, encode_in_thread, image_file
 from .speech import Voice, put_voice
 from .text import TextBody, Update, check_choices, respond
 
@@ -65,24 +66,15 @@ class Chat(TextBody, kw_only=True):
     response_format: ResponseFormat | None = None
     size: str | None = None
 
-    def join(self, updates: list[Update]) -> dict[str, Any]:
-        texts, images, transcript = [], [], []
-        message: dict[str, Any] = {"content": None, "refusal": None}
-        for delta in (update["delta"] for update in updates):
-            texts += [delta.pop("content")] if "content" in delta else []
-            for image in delta.pop("images", ()):
-                images.append({"type": "image_url", "image_url": image["image_url"]})
-            if "transcript" in delta.get("audio", ()):
-                transcript.append(delta.pop("audio")["transcript"])
-            message |= delta
-        if texts:
-            message["content"] = "".join(texts)
-        if images:  # vLLM-Omni's clients look for them in `content`.
-            text = [{"type": "text", "text": message["content"]}] if texts else []
-            message["content"] = [*images, *text]
+    def whole(self, choice: Update) -> dict[str, Any]:
+        message = {"content": None, "refusal": None} | choice.pop("delta")
+        if images := message.pop("images", None):  # vLLM-Omni's clients look for them in `content`.
+            parts = [{"type": "image_url", "image_url": image["image_url"]} for image in images]
+            text = message["content"]
+            message["content"] = parts if text is None else [*parts, {"type": "text", "text": text}]
         if "audio" in message:
-            message["audio"]["transcript"] = "".join(transcript)
-        return {"message": message}
+            message["audio"].setdefault("transcript", "")
+        return {"message": message} | choice
 
 
 @router.add("POST", "/v1/chat/completions", gives=(JSON, EVENTS))
@@ -92,7 +84,7 @@ async def chat(call: Call, body: Chat) -> Any:
     call.service.check_enabled("chat")
     targets = _wanted_targets(call, body)
     check_choices(call, body.n)
-    builder, wants_text = call.builder(body, *targets.values()), "text" in targets
+    builder, wants_text = RequestBuilder(call.observer, body, *targets.values()), "text" in targets
     writer, running = call.service.targets.get("chat"), builder.subgraph.stages
     if writer and not wants_text and writer.stage in running:
         # The language model runs anyway, for a later stage. Its text is the audio's transcript.
@@ -127,10 +119,8 @@ def _wanted_targets(call: Call, body: Chat) -> dict[str, Target]:
     offered = {kind: targets[route] for kind, route in _ROUTES.items() if route in targets}
     implied = {kind for kind, field in (("audio", body.audio), ("image", body.size)) if field}
     if body.modalities is None and {"text", "image"} <= offered.keys():
-        text, image = (
-            call.observer.ready(offered[kind].stage).signature for kind in ("text", "image")
-        )
-        if ((image.names | {"num_outputs_per_prompt"}) - text.names).intersection(call.extras):
+        takes = {kind: call.observer.ready(t.stage).signature.names for kind, t in offered.items()}
+        if ((takes["image"] | {"num_outputs_per_prompt"}) - takes["text"]) & call.extras.keys():
             implied.add("image")
     asked = body.modalities or [next(iter(offered), "text"), *implied]
     for kind in asked:
@@ -157,10 +147,10 @@ async def _updates(
             count += 1
         for clip in sound.chunks_in(event) if sound else ():
             if data := await encoder.add(clip):
-                yield {"delta": {"audio": {"data": b64(data)}}}
+                yield {"delta": {"audio": {"data": data}}}
     if sound:
         audio = {"id": f"audio_{run.id}", "expires_at": int(time.time())}
-        yield {"delta": {"audio": audio | {"data": b64(await encoder.finish())}}}
+        yield {"delta": {"audio": audio | {"data": await encoder.finish()}}}
     if words and wants_text and (reasoning := getattr(words.output, "reasoning", "")):
         yield {"delta": {"reasoning_content": reasoning}}
     reason = words.finish_reason if words else "stop"

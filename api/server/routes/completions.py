@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from ..call import Call
 from ..endpoint import EVENTS, JSON, Router
 from ..errors import invalid
+from ..request.building import RequestBuilder
 from ..response.answers import Answer
 from .text import TextBody, Update, check_choices, respond
 
@@ -21,9 +22,6 @@ class Completion(TextBody, kw_only=True):
 
     prompt: str | list[str | int | list[int]]
 
-    def join(self, updates: list[Update]) -> dict[str, Any]:
-        return {"text": "".join(update["text"] for update in updates)}
-
 
 @router.add("POST", "/v1/completions", gives=(JSON, EVENTS))
 async def complete(call: Call, body: Completion) -> Any:
@@ -35,7 +33,7 @@ async def complete(call: Call, body: Completion) -> Any:
     prompts, answers = [given] if is_one else given, []
     check_choices(call, len(prompts) * body.n)
     for prompt in prompts:
-        builder = call.builder(body, target)
+        builder = RequestBuilder(call.observer, body, target)
         builder.put_prompt(prompt)
         body.put_sampling(builder)
         builder.put_extras(call.extras)

@@ -38,7 +38,7 @@ class DiffusionBody(OpenAIBody, kw_only=True):
 
     def builder(self, call: Call, route: str) -> RequestBuilder:
         """Begin a request with these fields."""
-        builder = call.builder(self, call.service.target(route))
+        builder = RequestBuilder(call.observer, self, call.service.target(route))
         builder.put_prompt(self.prompt)
         builder.put_size(self.size)
         builder.put_optional("negative_prompt", self.negative_prompt, "")

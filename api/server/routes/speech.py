@@ -14,7 +14,6 @@ from ..errors import check_supported, invalid
 from ..request.bodies import OpenAIBody
 from ..request.building import RequestBuilder
 from ..response.audio import FORMATS, AudioEncoder
-from ..response.rendering import b64
 
 router = Router()
 MAX_CHARACTERS = 100_000
@@ -67,7 +66,7 @@ async def speak(call: Call, body: Speech) -> Any:
         raise invalid("input", f"stage {stage!r} takes no text by itself; ask for audio in a chat")
     if not body.input.strip():
         raise invalid("input", "it is empty; expected a text to speak")
-    builder = call.builder(body, target, entry=stage)
+    builder = RequestBuilder(call.observer, body, target, entry=stage)
     mapped, texts = builder.subgraph.graph.mapped, [body.input]
     if stage in mapped and not options.makes_media:  # A generator's text describes one sound.
         sentences = Sentences()
@@ -104,5 +103,5 @@ async def _encoded(
 
 async def _events(call: Call, chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
     async for chunk in chunks:
-        yield event({"type": "speech.audio.delta", "audio": b64(chunk)})
+        yield event({"type": "speech.audio.delta", "audio": chunk})
     yield event({"type": "speech.audio.done"} | call.warnings())

@@ -48,7 +48,7 @@ def _replica_states(call: Call) -> tuple[dict[str, list[str]], list[list[str]]]:
 async def health(call: Call) -> Response:
     """Say whether the server is ready."""
     states, required = _replica_states(call)
-    if (state := call.observer.state) == "running" and call.service.serving:
+    if (state := call.observer.state) == "running":
         state = "ready" if all("ready" in replicas for replicas in required) else "down"
     return json_response({"status": state, "stages": states}, 200 if state == "ready" else 503)
 

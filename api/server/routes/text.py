@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
+from functools import reduce
+from operator import add
 from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct, structs
@@ -46,9 +48,9 @@ class TextBody(OpenAIBody, kw_only=True):
             builder.put_optional(name, getattr(self, name), 0, {})
         builder.put_optional("stop", [] if self.stop == "" else self.stop, [])
 
-    def join(self, updates: list[Update]) -> dict[str, Any]:
-        """Return the fields that a choice has in a whole response, in place of its updates."""
-        raise NotImplementedError
+    def whole(self, choice: Update) -> dict[str, Any]:
+        """Convert a choice's joined updates to the fields that it has in a whole response."""
+        return choice
 
 
 def check_choices(call: Call, count: int) -> None:
@@ -74,11 +76,18 @@ async def respond(call: Call, body: TextBody, choices: list[AsyncIterator[Update
     if body.stream:
         return Stream(chunks())
     whole = []
-    for index, choice in enumerate(choices):
-        updates = [update async for update in choice]
-        ending = {"logprobs": None, "finish_reason": updates[-1]["finish_reason"]}
-        whole.append({"index": index} | body.join(updates) | ending)
+    for index, updates in enumerate(choices):
+        choice = body.whole(_joined([update async for update in updates]))
+        whole.append({"index": index, "logprobs": None} | choice)
     return common | {"choices": whole, "usage": _usage(call)} | call.warnings()
+
+
+def _joined(parts: list[Any]) -> Any:
+    """Join updates as a client of the stream would: field by field, concatenating their values."""
+    if isinstance(parts[0], dict):
+        names = dict.fromkeys(name for part in parts for name in part)
+        return {name: _joined([part[name] for part in parts if name in part]) for name in names}
+    return "".join(parts) if isinstance(parts[0], str) else reduce(add, parts)
 
 
 def _usage(call: Call) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from ..call import Call
 from ..endpoint import EVENTS, JSON, Router, Stream, event
 from ..errors import check_supported, invalid
 from ..request.bodies import File, OpenAIBody
+from ..request.building import RequestBuilder
 from ..response.answers import Answer
 
 router = Router()
@@ -35,7 +36,7 @@ class Transcription(OpenAIBody, kw_only=True):
 @router.add("POST", "/v1/audio/transcriptions", takes_forms=True, gives=_MEDIA_TYPES)
 async def transcribe(call: Call, body: Transcription) -> Any:
     """Transcribe speech."""
-    builder = call.builder(body, call.service.target("transcriptions"))
+    builder = RequestBuilder(call.observer, body, call.service.target("transcriptions"))
     format, given = body.response_format, body.timestamp_granularities
     units = {given} if isinstance(given, str) else set(given)
     timed = _TIMED_FORMATS if builder.declares("return_timestamps") and not body.stream else ()
@@ -62,9 +63,7 @@ async def transcribe(call: Call, body: Transcription) -> Any:
     spans = _spans(answer.run.outputs.get(builder.stage), clip.seconds)
     if format != "verbose_json":
         return PlainTextResponse(_subtitles(spans, format))
-    language = body.language or call.observer.config.stages[builder.stage].defaults.get(
-        "language", ""
-    )
+    language = body.language or builder.subgraph.stages[builder.stage].defaults.get("language", "")
     result |= {"task": "transcribe", "language": language, "duration": clip.seconds}
     if "word" in units:
         return result | {"words": [{"start": a, "end": b, "word": w} for a, b, w in spans]}

@@ -12,26 +12,18 @@ from starlette.responses import Response
 from ...orchestrator.config.references import ABSENT, follow
 from ...stages.options.outputs import MediaOutput
 from ...stages.types.diffusion import DEFAULT_FPS
-from ...transport.errors import StageError
+from ...transport.errors import Overloaded, StageError
 from ...transport.messages import Progress
 from ...transport.values.media import as_image, mp4
 from ...transport.values.references import dereference
 from ..auth import Owner
 from ..call import Call
 from ..endpoint import Router
-from ..errors import (
-    NO_RETRY,
-    RETRY_LATER,
-    APIError,
-    Problem,
-    as_api_error,
-    check_supported,
-    invalid,
-)
+from ..errors import NO_RETRY, APIError, Problem, as_api_error, check_supported, invalid
 from ..request.bodies import File
 from ..response.answers import Answer
 from ..response.rendering import encode_in_thread
-from ..store import Store
+from ..service import Service
 from .images import DiffusionBody
 
 router = Router()
@@ -124,8 +116,9 @@ class Job:
         width, height = as_image(frames[0]).size
         self.video.size, self.video.seconds = f"{width}x{height}", f"{len(frames) / fps:g}"
 
-    async def make_and_store(self, answer: Answer, store: Store) -> None:
-        video = self.video
+    async def make_and_store(self, answer: Answer, service: Service) -> None:
+        """Make the video, and move the job to the store, whether it has completed or failed."""
+        video, store = self.video, service.store
         try:
             await self.make(answer)
             store.make_room(self.owner, len(self.content))
@@ -134,6 +127,7 @@ class Job:
             video.status, video.error, self.content = "failed", as_api_error(error).problem, b""
         video.completed_at = int(time.time())
         video.expires_at = store.put(self.owner, video.id, self, len(self.content))
+        del service.jobs[video.id]
 
 
 async def _start(call: Call, body: VideoCreation) -> tuple[Job, Answer]:
@@ -190,12 +184,10 @@ def _find(call: Call) -> Job:
 async def create(call: Call, body: VideoCreation) -> Video:
     """Start a video."""
     if len(_unfinished(call)) >= MAX_JOBS:
-        raise APIError(429, "overloaded", f"{MAX_JOBS} videos are unfinished", headers=RETRY_LATER)
+        raise Overloaded(f"{MAX_JOBS} videos are unfinished")
     job, answer = await _start(call, body)
-    jobs = call.service.jobs
-    task = asyncio.create_task(job.make_and_store(answer, call.service.store))
-    jobs[job.video.id] = job, task
-    task.add_done_callback(lambda _: jobs.pop(job.video.id, None))
+    task = asyncio.create_task(job.make_and_store(answer, call.service))
+    call.service.jobs[job.video.id] = job, task
     # From here on the request ends with the task, and not with the call.
     task.add_done_callback(lambda _: answer.run.abort())
     call.runs.remove(answer.run)
@@ -218,16 +210,14 @@ async def list_videos(call: Call, query: Listing) -> Any:
         raise APIError(403, "needs_api_key", f"{problem}; ask for one by its id, or set --api-key")
     stored = [job for job in call.service.store.items(call.owner) if isinstance(job, Job)]
     jobs = sorted(stored + _unfinished(call), key=lambda job: job.created)
-    # A job that has just been stored may still count as unfinished too.
-    videos = {job.video.id: job.video for job in jobs}
-    ids = list(videos if query.order == "asc" else reversed(videos))
+    videos = [job.video for job in (jobs if query.order == "asc" else reversed(jobs))]
     if query.after is not None:
-        if query.after not in videos:
+        if query.after not in (ids := [video.id for video in videos]):
             raise invalid("after", f"there is no video {query.after!r}")
-        ids = ids[ids.index(query.after) + 1 :]
-    page = [videos[id] for id in ids[: query.limit]]
+        videos = videos[ids.index(query.after) + 1 :]
+    page = videos[: query.limit]
     ends = {"first_id": page[0].id if page else None, "last_id": page[-1].id if page else None}
-    return {"object": "list", "data": page, "has_more": len(ids) > len(page)} | ends
+    return {"object": "list", "data": page, "has_more": len(videos) > len(page)} | ends
 
 
 @router.add("GET", "/v1/videos/{video_id}")
@@ -242,8 +232,8 @@ async def delete(call: Call) -> Any:
     id = _find(call).video.id
     if unfinished := call.service.jobs.pop(id, None):
         unfinished[1].cancel()
-    if call.service.store.get(call.owner, id):
-        call.service.store.discard(id)
+    else:
+        call.service.store.discard(call.owner, id)
     return {"id": id, "object": "video.deleted", "deleted": True}
 
 

@@ -14,8 +14,8 @@ import pytest
 from PIL import Image
 
 from omnistage import Audio
-from tests.api.server.support import serving
 from tests.support import eventually, gone, lines
+from tests.support.server import serving
 
 STEPS = Path(__file__).parents[3] / "support/bench_steps.py"
 

@@ -1,5 +1,0 @@
-"""Moved to tests/support/server.py."""
-
-from tests.support.server import serving
-
-__all__ = ["serving"]
