@@ -122,7 +122,7 @@ class PathApp:
 
         try:
             origins = service.options.allow_origins
-            call.owner = service.access.check(endpoint.key, call.headers, origins)
+            call.owner = service.access.check(endpoint.key, call.http.headers, origins)
             if service.observer.state != "running" and not endpoint.always_on:
                 doing = "closing" if service.observer.state == "closed" else "loading its stages"
                 raise APIError(503, "unavailable", f"the server is {doing}", headers=RETRY_LATER)
