@@ -4,11 +4,13 @@ import logging
 import os
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
+import psutil
 import pytest
 
 from omnistage.workers.__main__ import importing
+from tests.support import fork_server
 
 with suppress(ImportError):  # `make test-gpu` runs in environments that have only pytest
     from hypothesis import settings
@@ -17,11 +19,39 @@ with suppress(ImportError):  # `make test-gpu` runs in environments that have on
     settings.load_profile("seeded")
 
 
+# These need the marker `real_processes`, and have it from here until their files do.
+UNMARKED = [
+    "tests/stages/launch/test_process.py",
+    "test_it_is_neither_ready_nor_alive_once_a_stage_is_given_up",
+    "test_it_binds_loopback_and_loads_no_model_library",
+    "test_a_signal_while_loading_ends_it",
+    "test_a_signal_refuses_new_calls_and_lets_streams_finish",
+    "test_ctrl_c_ends_check_run_cleanly",
+    "test_resume_after_a_signal_does_what_is_missing",
+    "test_ten_thousand_prompts_run_in_flat_memory",
+    "test_ctrl_c_reports_what_was_measured_and_leaves_no_process",
+    "test_memory_levels_off_over_500_image_sizes",
+]
+
+
 def pytest_configure(config):
-    """A stage on loopback stores its key under XDG_CONFIG_HOME, which must not be the user's."""
-    folder = tempfile.TemporaryDirectory()
-    config.add_cleanup(folder.cleanup)
-    os.environ["XDG_CONFIG_HOME"] = folder.name
+    stack = ExitStack()
+    config.add_cleanup(stack.close)
+    # A stage on loopback stores its key under XDG_CONFIG_HOME, which must not be the user's.
+    os.environ["XDG_CONFIG_HOME"] = stack.enter_context(tempfile.TemporaryDirectory())
+    if sys.platform != "linux" or config.getoption("device") != "cpu":
+        return
+    if hasattr(config, "workerinput"):  # xdist's workers share the servers of its main process.
+        folder = config.workerinput["fork_servers"]
+    else:
+        parallel = bool(config.getoption("numprocesses", None))
+        folder = stack.enter_context(fork_server.servers(eager=parallel))
+    fork_server.install(folder)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["fork_servers"] = fork_server.ForkingPopen.folder
 
 
 def pytest_addoption(parser):
@@ -70,6 +100,18 @@ def anyio_backend():
     return "asyncio"
 
 
+@pytest.fixture(autouse=True)
+def children_need_real_processes(monkeypatch):
+    """A forked process is not its starter's child, so a claim about all children would be empty."""
+    if fork_server.enabled:
+        reason = "a test that lists child processes needs the marker `real_processes`"
+        monkeypatch.setattr(psutil.Process, "children", lambda *_, **__: pytest.fail(reason))
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
+    listed = any(name in item.nodeid for name in UNMARKED)
+    fork_server.enabled = not (listed or item.get_closest_marker("real_processes"))
+    fork_server.function_server = "model" if item.get_closest_marker("preloaded_torch") else "stage"
     if item.get_closest_marker("cuda") and item.config.getoption("device") != "cuda":
         pytest.skip("needs a GPU")

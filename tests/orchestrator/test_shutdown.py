@@ -12,7 +12,7 @@ import pytest
 from omnistage import Aborted, Orchestrator
 from tests.support import eventually, function, gone, lines, loads, one, pids, soon
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.real_processes]
 
 
 async def test_closing_drains_what_can_finish_aborts_the_rest_and_takes_no_more(tmp_path):

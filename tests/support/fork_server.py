@@ -1,110 +1,278 @@
-"""Starts stage processes by forking a server that has already imported the model libraries.
+"""Starts the tests' processes by forking servers that have already done the imports.
 
-A model stage's process spends most of its start on imports, which adds up in tests with many ranks.
-A forked worker is still a process of its own, with its own environment, session and exit status.
-It has no GPU, and misses variables that are read only at start-up, such as glibc's.
+Imports are most of a stage's start: seconds for a model, and tenths of a second for a function.
+After `install`, `subprocess.Popen` forks stage processes, `python -m omnistage` and Python files.
+A forked process has the arguments, environment, folder, descriptors and session that were asked
+for, and its own exit status. It differs from a new interpreter in these ways:
+
+- Its parent is not the process that started it.
+- It has modules that it has not imported, and shares their memory and its hash seed with others.
+- It may see no GPU, and it misses variables that are read only at start-up, such as glibc's.
+  A change to one of `READ_AT_START` gets a new interpreter instead.
+
+Mark a test `real_processes` if its claim depends on any of this, or is about how a process starts.
+Mark it `preloaded_torch` if its function stages import torch, to fork them as models are forked.
 """
 
 import atexit
+import fcntl
 import functools
+import gc
 import importlib
+import inspect
 import json
 import os
+import runpy
+import select
 import signal
 import socket
 import subprocess
 import sys
-import traceback
-from unittest import mock
+import tempfile
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 
-from omnistage.workers.__main__ import importing, main
+# What each server imports. A function stage must not find torch imported, so it has its own.
+PRELOADED = {
+    "program": ["omnistage.cli.main", "omnistage.cli.serve", "PIL.Image", "numpy"],
+    "stage": ["omnistage.workers.__main__", "omnistage.workers.function.engine", "numpy"],
+    "model": [
+        "omnistage.workers.__main__",
+        "omnistage.workers.diffusion.engine",
+        "omnistage.workers.function.engine",
+        "omnistage.workers.ranks.lockstep",
+        "omnistage.workers.task.engine",
+        "omnistage.workers.text.engine",
+        "diffusers.pipelines.flux.pipeline_flux",
+        "diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion",
+        "torch.distributed.fsdp",
+        "transformers.models.llama.modeling_llama",
+    ],
+}
+READ_AT_START = ("HF_", "HOME", "LD_", "DIFFUSERS_", "TRANSFORMERS_", "PYTHONHASHSEED")
 
-PRELOADED = [
-    "omnistage.workers.diffusion.engine",
-    "omnistage.workers.ranks.lockstep",
-    "omnistage.workers.text.engine",
-    "diffusers.pipelines.flux.pipeline_flux",
-    "diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion",
-    "torch.distributed.fsdp",
-]
+# The running test's markers set these.
+enabled = True
+function_server = "stage"
+_stage_server = ContextVar("stage_server")  # Set while a launcher starts a stage's process.
 
 
-def forking():
-    """Return a context in which the process launcher forks its workers from the server."""
-    _server()
-    stand_in = mock.Mock(wraps=subprocess, Popen=_ForkedWorker)
-    return mock.patch("omnistage.stages.launch.process.subprocess", stand_in)
+@contextmanager
+def servers(*, eager):
+    """Run the servers, and yield the folder of their sockets.
+
+    Unless `eager`, a server imports nothing until its first request, which has to wait for that."""
+    with ExitStack() as stack:
+        # A socket's path holds about 100 bytes, which a long TMPDIR would use up.
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="forks-", dir="/tmp"))
+        # Threads and CUDA do not survive a fork.
+        env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        for name in PRELOADED:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+                listener.bind(f"{folder}/{name}")
+                listener.listen(128)
+                flags = ["-P"] if name == "program" else ["-P", "-u"]
+                server = subprocess.Popen(
+                    [sys.executable, *flags, __file__, str(listener.fileno()), str(int(eager))],
+                    env=env,
+                    stdin=subprocess.PIPE,
+                    pass_fds=[listener.fileno()],
+                )
+            stack.enter_context(server)
+            stack.callback(server.kill)
+        yield folder
+
+
+def install(folder):
+    """Make this process fork its children from the servers in `folder`."""
+    from omnistage.stages.launch import process
+    from omnistage.stages.options.common import ModelOptions
+
+    class ProcessLauncher(process.ProcessLauncher):
+        """Tells `ForkingPopen` which server suits the stage."""
+
+        def spawn(self, address):
+            is_model = isinstance(self.options, ModelOptions)
+            token = _stage_server.set("model" if is_model else function_server)
+            try:
+                super().spawn(address)
+            finally:
+                _stage_server.reset(token)
+
+    process.ProcessLauncher = ProcessLauncher
+    ForkingPopen.folder, ForkingPopen.settings = folder, _start_settings(os.environ)
+    subprocess.Popen = ForkingPopen
+
+
+def _start_settings(env):
+    return {name: value for name, value in env.items() if name.startswith(READ_AT_START)}
+
+
+class ForkingPopen(subprocess.Popen):
+    """Forks the commands that a server can run, and starts all others as usual."""
+
+    folder = settings = None  # The servers' sockets, and their values of `READ_AT_START`.
+    _report = None  # For a forked process, the connection on which its return code arrives.
+
+    def _execute_child(self, *arguments):
+        call = inspect.signature(super()._execute_child).bind(*arguments).arguments
+        env = dict(os.environ if call["env"] is None else call["env"])
+        if not (server := self._server_for(call, env)):
+            return super()._execute_child(*arguments)
+        standard = enumerate([call["p2cread"], call["c2pwrite"], call["errwrite"]])
+        descriptors = {number: number if fd == -1 else fd for number, fd in standard}
+        descriptors |= {fd: fd for fd in call["pass_fds"]}
+        request = {
+            "command": call["args"][1:],
+            "env": env,
+            "cwd": os.path.abspath(call["cwd"] or "."),
+            "numbers": list(descriptors),
+            "new_session": call["start_new_session"],
+        }
+        self._report = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._report.connect(f"{self.folder}/{server}")
+        message = json.dumps(request, default=os.fspath).encode()
+        socket.send_fds(self._report, [message], list(descriptors.values()))
+        self.pid = int(self._report.recv(32))
+        pipes = ["p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite"]
+        self._close_pipe_fds(*(call[name] for name in pipes))
+
+    def _server_for(self, call, env):
+        """Return the name of the server that can run this call, or None."""
+        if not enabled or call["preexec_fn"] or _start_settings(env) != self.settings:
+            return None
+        match call["args"]:
+            case [sys.executable, "-m", "omnistage", *_]:
+                return "program"
+            case [sys.executable, file, *_] if str(file).endswith(".py"):
+                return "program"
+        return _stage_server.get(None)
+
+    def poll(self):
+        return super().poll() if self._report is None else self._collect(0)
+
+    def wait(self, timeout=None):
+        if self._report is None:
+            return super().wait(timeout)
+        if self._collect(timeout) is None:
+            raise subprocess.TimeoutExpired(self.args, timeout)
+        return self.returncode
+
+    def _collect(self, timeout):
+        """Wait up to `timeout` for the return code, unless another thread is waiting for it."""
+        if self._waitpid_lock.acquire(timeout=-1 if timeout is None else max(timeout, 0)):
+            try:
+                if self.returncode is None and _readable([self._report], timeout):
+                    with self._report:
+                        self.returncode = int(self._report.recv(32))
+            finally:
+                self._waitpid_lock.release()
+        return self.returncode
+
+
+def _readable(files, timeout=None):
+    """Return the readable descriptors. Unlike `select.select`, this takes numbers over 1023."""
+    poll = select.poll()
+    for file in files:
+        poll.register(file, select.POLLIN)
+    return [fd for fd, _ in poll.poll(None if timeout is None else max(timeout, 0) * 1000)]
 
 
 @functools.cache
-def _server():
-    """Start the server, and return a socket to it. The server exits when that closes."""
-    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with theirs:
-        env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-        process = subprocess.Popen([sys.executable, "-P", "-u", __file__], stdin=theirs, env=env)
-    atexit.register(process.wait)
-    atexit.register(ours.close)
-    assert ours.recv(16) == b"ready"
-    return ours
+def _preload(name):
+    gc.disable()  # A collection would write to the pages that the forks share.
+    stderr = os.dup(2)
+    with open(os.devnull, "w") as null:  # The libraries warn about what this machine lacks.
+        os.dup2(null.fileno(), 2)
+    try:
+        for module in PRELOADED[name]:
+            importlib.import_module(module)
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+    gc.freeze()
+    gc.enable()
 
 
-class _ForkedWorker:
-    """Has the parts of `subprocess.Popen` that the process launcher uses."""
-
-    def __init__(self, command, *, env, pass_fds, **_):
-        (output, output_end), (report, report_end) = os.pipe(), os.pipe()
-        request = json.dumps([command[-3:-1], env, os.getcwd()]).encode()
-        socket.send_fds(_server(), [request], [*pass_fds, output_end, report_end])
-        os.close(output_end)
-        os.close(report_end)
-        self.stdout, self._report = os.fdopen(output, "rb"), os.fdopen(report)
-        self.pid = int(self._report.readline())
-
-    def wait(self):
-        with self._report:
-            return int(self._report.readline())
+def _serve(listener, name, eager):
+    """Fork for each request until stdin closes. Only the forked processes return from this."""
+    if eager:
+        _preload(name)
+    while 0 not in _readable([0, listener]):
+        _preload(name)
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the children.
+        with listener.accept()[0] as connection:
+            if os.fork() == 0:
+                listener.close()
+                return _fork_and_report(connection)
+    os._exit(0)
 
 
-def _serve():
-    with importing():
-        for name in PRELOADED:
-            importlib.import_module(name)
-    requests = socket.socket(fileno=0)
-    requests.send(b"ready")
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the children.
-    while (received := socket.recv_fds(requests, 2**20, 3))[0]:
-        request, descriptors, *_ = received
-        if os.fork() == 0:
-            try:
-                _run_worker(json.loads(request), *descriptors)
-            except BaseException:
-                traceback.print_exc()
-                os._exit(1)
-            os._exit(0)
-        for descriptor in descriptors:
-            os.close(descriptor)
-
-
-def _run_worker(request, lifeline, output, report):
-    """Fork the worker, and write its pid and then its return code to `report`."""
+def _fork_and_report(connection):
+    """Fork again, and return in the child. The parent reports the child's return code."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     if pid := os.fork():
-        os.close(output)
-        os.write(report, b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-        return
-    os.setsid()
-    os.write(report, b"%d\n" % os.getpid())
-    os.close(report)
-    os.dup2(output, 1)
-    os.dup2(output, 2)
-    arguments, env, folder = request
-    sys.argv[1:] = *arguments, str(lifeline)
-    os.environ.update(env)
-    os.chdir(folder)
-    main()
+        try:
+            connection.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        finally:
+            os._exit(0)
+    message, descriptors, *_ = socket.recv_fds(connection, 2**20, 16)
+    request = json.loads(message)
+    if request["new_session"]:
+        os.setsid()
+    connection.send(b"%d" % os.getpid())
+    return request, descriptors
+
+
+def _become(request, descriptors):
+    """Give this process the state that a new interpreter would have."""
+    numbers = request["numbers"]
+    moved = [fcntl.fcntl(fd, fcntl.F_DUPFD, max(numbers) + 1) for fd in descriptors]
+    for fd in descriptors:
+        os.close(fd)
+    for fd, number in zip(moved, numbers, strict=True):
+        os.dup2(fd, number)
+        os.close(fd)
+    os.chdir(request["cwd"])
+    os.environ.clear()
+    os.environ.update(request["env"])
+    tempfile.tempdir = None
+    paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    sys.path[:0] = [path for path in paths if path and path not in sys.path]
+    if random := sys.modules.get("numpy.random"):
+        random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+        torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+
+
+def _run(command, folder):
+    """Do what the interpreter does with these arguments."""
+    match command:
+        case ["-P", "-u", "-m", "omnistage.workers", *arguments]:
+            sys.argv[1:] = arguments
+            sys.modules["omnistage.workers.__main__"].main()
+            atexit._run_exitfuncs()
+            os._exit(0)  # Tearing down the model libraries would take a second.
+        case ["-m", module, *arguments]:
+            install(folder)
+            sys.argv[1:] = arguments
+            sys.path.insert(0, os.getcwd())
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
+        case [file, *_]:
+            install(folder)
+            sys.argv[:] = command
+            sys.path.insert(0, os.path.dirname(os.path.realpath(file)))
+            runpy.run_path(os.path.abspath(file), run_name="__main__")
+
+
+def _main():
+    listener = socket.socket(fileno=int(sys.argv[1]))
+    folder, name = os.path.split(listener.getsockname())
+    request, descriptors = _serve(listener, name, eager=sys.argv[2] == "1")
+    _become(request, descriptors)
+    _run(request["command"], folder)
 
 
 if __name__ == "__main__":
-    _serve()
+    _main()

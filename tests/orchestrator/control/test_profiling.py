@@ -11,7 +11,6 @@ import torch
 from omnistage import InvalidRequest, Orchestrator, StageError, SyncOrchestrator
 from omnistage.orchestrator import timeline
 from tests.support import function, one, together
-from tests.support.fork_server import forking
 from tests.support.painter import PAINTING, UNBATCHED, painter, picture
 from tests.support.text import SMALL_VOCAB, save_tiny
 from tests.support.text_lora import tokens, writer
@@ -68,8 +67,9 @@ def test_a_painters_profile_changes_no_picture_and_each_gets_a_file_of_its_own(t
     assert len(list(tmp_path.iterdir())) == 2
 
 
+@pytest.mark.preloaded_torch
 def test_each_replica_writes_its_own_trace_also_when_the_pipeline_closes(tmp_path):
-    with forking(), SyncOrchestrator(one("echo", replicas=2)) as omni:
+    with SyncOrchestrator(one("echo", replicas=2)) as omni:
         omni.start_profile("f", tmp_path)
         together(omni, ["a"] * 6)
     files = sorted(tmp_path.iterdir())

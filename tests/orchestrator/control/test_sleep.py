@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 
+import psutil
 import pytest
 
 from omnistage import (
@@ -142,9 +143,8 @@ def test_a_function_stage_keeps_its_own_methods_of_the_same_names():
 
 
 @pytest.mark.system
+@pytest.mark.real_processes
 def test_deep_sleep_gives_the_weights_memory_back_to_the_system():
-    import psutil
-
     with writer(SMOL, inline=False) as omni:
         before, (replica,) = tokens(omni), omni.health()["w"]
         process, weights = psutil.Process(replica.pid), replica.ranks[0].weight_bytes

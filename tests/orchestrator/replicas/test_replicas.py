@@ -1,3 +1,5 @@
+"""Routing among a stage's replicas, and scaling and restarting them under load."""
+
 import asyncio
 import itertools
 import os
@@ -29,6 +31,7 @@ async def test_requests_go_to_the_least_loaded_replica(tmp_path):
         assert await omni.rpc("f", "jobs") == [0, 0]
 
 
+@pytest.mark.preloaded_torch
 async def test_threads_go_to_the_stages_that_are_busy(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     stages = {
@@ -57,6 +60,7 @@ async def test_a_request_prefers_the_replica_that_can_batch_it(tmp_path):
         assert [pids(omni).index(r["f"].value) + 1 for r in await running] == sizes
 
 
+@pytest.mark.real_processes
 async def test_each_replica_has_its_own_devices_and_environment(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
     each = [{"devices": 1, "env": {"A": "own"}}, {"devices": [1, 0]}, {}]

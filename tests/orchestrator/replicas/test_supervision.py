@@ -1,3 +1,5 @@
+"""A replica that dies or hangs is restarted, and its requests are retried."""
+
 import asyncio
 import os
 import queue
@@ -220,6 +222,7 @@ async def test_the_heartbeat_finds_a_stopped_stage_and_its_request_goes_on():
     assert "heartbeat_timeout of 1 s" in str(failure.error)
 
 
+@pytest.mark.real_processes  # A fork would connect before the signal.
 async def test_a_stage_that_is_stopped_before_it_connects_is_found_too():
     async with Orchestrator(one("echo", heartbeat_timeout=1)) as omni:
         os.kill(first := pids(omni)[0], signal.SIGKILL)

@@ -1,7 +1,11 @@
+"""Busy stages share the CPU threads."""
+
 import pytest
 
 from omnistage import SyncOrchestrator
 from tests.support import eventually, function
+
+pytestmark = pytest.mark.preloaded_torch
 
 
 @pytest.fixture
