@@ -2,8 +2,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-# Two test files at a time, with a thread each: threads that wait for a core slow a model severalfold.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+# Three test files at a time keep two cores busy, because many tests wait. Each has one thread:
+# threads that wait for a core slow a model severalfold. tests/conftest.py orders the files.
+WORKERS ?= 3
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder \
+	--disable-plugin-autoload -p xdist -p timeout -p anyio -p hypothesispytest
 PACKAGE := build/package/omnistage
 FOLDERS := orchestrator stages transport workers stage_configs
 LLAMA_CPP := 9222
@@ -22,7 +25,7 @@ GPU_TESTS := $(addprefix tests/gpu/test_,equal_stock.py control.py speedups.py) 
 	$(addprefix tests/workers/diffusion/load/test_,loading.py quantize.py) \
 	$(addprefix tests/gpu/test_,quantize.py ranks.py) tests/workers/diffusion/accelerate/test_speedups.py
 
-.PHONY: run test docs lint bytecode test-system test-gpu bench bench-gpu bench-peers chaos gpu-package
+.PHONY: run test test-fast docs lint bytecode test-system test-gpu bench bench-gpu bench-peers chaos gpu-package
 
 run: .venv/.run
 	$(BIN)/omnistage run quickstart \
@@ -31,8 +34,11 @@ run: .venv/.run
 		"birds waking up in the oaks" \
 		"snowy peaks at sunset"
 
-test: lint bytecode
-	$(PYTEST) -m "not system" --ignore tests/gpu
+test: .venv/.dev
+	@$(MAKE) --no-print-directory --jobs=2 lint test-fast
+
+test-fast: bytecode
+	$(PYTEST) -m "not system" --ignore tests/gpu $(ARGS)
 
 # mypy and import-linter need the folders laid out as the one package that they install as.
 lint: .venv/.dev
@@ -42,12 +48,12 @@ lint: .venv/.dev
 	MYPYPATH=$(dir $(PACKAGE)) $(BIN)/mypy -p omnistage -p training -p benchmarks -m docs.reference
 	PYTHONPATH=$(dir $(PACKAGE)) $(BIN)/lint-imports --no-cache
 
-# The tests start hundreds of processes, which under PYTHONDONTWRITEBYTECODE would each compile it.
+# Under PYTHONDONTWRITEBYTECODE, each process that the tests start would compile the source again.
 bytecode: .venv/.dev
 	$(BIN)/python -m compileall -q api $(FOLDERS)
 
 test-system: bytecode $(PROGRAMS)
-	$(PYTEST) -m system
+	$(PYTEST) -m system $(ARGS)
 
 test-gpu: gpu-package
 	$(ON_GPU) -m pytest -p tests.gpu.plugin --device $(DEVICE) --verbosity=1 --tb=short \
