@@ -6,13 +6,12 @@ import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 
 from omnistage import Aborted, Orchestrator
 from tests.support import eventually, function, gone, lines, loads, one, pids, soon
 
-pytestmark = [pytest.mark.anyio, pytest.mark.real_processes]
+pytestmark = pytest.mark.anyio
 
 
 async def test_closing_drains_what_can_finish_aborts_the_rest_and_takes_no_more(tmp_path):
@@ -70,13 +69,14 @@ async def test_closing_with_messages_queued_for_a_stopped_stage_returns():
 
 
 ASYNC = """
-import asyncio
+import asyncio, signal
 from omnistage import Aborted, Orchestrator
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
 async def main():
     async with Orchestrator({config!r}, handle_signals={handled}) as omni:
         try:
             async with omni.stream({{}}) as events:
-                print(await anext(events), flush=True)
+                print(omni.health()["f"][0].pid, await anext(events), flush=True)
                 async for _ in events: pass
         except Aborted as error:
             print(error, omni.signal)
@@ -87,28 +87,29 @@ SYNC = SYNC.replace("async ", "").replace("Orchestrator", "SyncOrchestrator")
 
 
 @pytest.fixture
-def streaming(tmp_path_factory):
+def streaming(tmp_path, tmp_path_factory):
     """Starts a script, and returns it once it streams. Afterwards, nothing of it may remain."""
     temporary, started = tmp_path_factory.mktemp("t"), []
 
     def start(script, handled=True, heartbeat=10, **config):
         config = one("forever", heartbeat_timeout=heartbeat, max_restarts=0) | config
+        (file := tmp_path / "script.py").write_text(script.format(config=config, handled=handled))
         process = subprocess.Popen(
-            [sys.executable, "-c", script.format(config=config, handled=handled)],
+            [sys.executable, file],
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
             env={**os.environ, "TMPDIR": str(temporary)},
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
-        assert "tick" in process.stdout.readline()
-        started.append((process, psutil.Process(process.pid).children()))
+        stage, event = process.stdout.readline().split(maxsplit=1)
+        assert "tick" in event
+        started.append((process, int(stage)))
         return process
 
     yield start
-    for process, (stage,) in started:
+    for process, stage in started:
         process.kill()
-        eventually(lambda stage=stage: gone(stage.pid))
+        eventually(lambda stage=stage: gone(stage))
     assert not list(temporary.iterdir())
 
 
@@ -126,14 +127,15 @@ def test_a_signal_during_a_stream_drains_and_then_ends_it_with_an_error(streamin
 def test_a_second_signal_ends_it_at_once(streaming, script):
     process = streaming(script, drain_timeout=1000)
     process.send_signal(signal.SIGTERM)
-    with pytest.raises(subprocess.TimeoutExpired):
-        process.wait(0.5)
+    assert "have 1000 s to end" in process.stdout.readline() and process.poll() is None
     process.send_signal(signal.SIGINT)
     assert process.wait(60) == 130
 
 
 @pytest.mark.parametrize("script", [ASYNC, SYNC], ids=["async", "sync"])
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize(
+    "number", [pytest.param(signal.SIGTERM, marks=pytest.mark.real_processes), signal.SIGINT]
+)
 def test_without_handle_signals_a_signal_ends_the_script_as_ever(streaming, script, number):
     process = streaming(script, handled=False, drain_timeout=1000)
     process.send_signal(number)

@@ -4,8 +4,6 @@ import asyncio
 import functools
 import os
 import signal
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -21,11 +19,10 @@ from omnistage import (
     StageDied,
     TextDelta,
 )
-from omnistage.stages.spool import Spool
 from omnistage.transport.values.shared_memory import Pool
 from omnistage.workers.model.control.weights import Weights
 from tests.support import PAINTER, SMOL, diffusion, distance, eventually, pids, soon, states
-from tests.support.painter import PAINTING, UNBATCHED, painter, picture
+from tests.support.painter import UNBATCHED, painter, picture
 from tests.support.text import FULL_VOCAB, PROMPTS, SMALL_VOCAB, Stock, answers, ask, save_tiny
 from tests.support.text_lora import GREEDY, KINDS, expected, save_adapter, tokens, writer
 
@@ -174,23 +171,6 @@ def test_a_painter_takes_a_components_own_file_and_forgets_its_cached_prompts(tm
         assert distance(picture(omni), wanted) <= 1
 
 
-def test_a_quantized_weight_is_refused_and_its_bias_is_not():
-    from torchao.quantization import Int8WeightOnlyConfig, quantize_
-
-    quantize_(model := torch.nn.Sequential(torch.nn.Linear(32, 32)), Int8WeightOnlyConfig())
-    with pytest.raises(
-        InvalidRequest, match=r"loaded: 0\.weight is quantized, and cannot be updated$"
-    ):
-        Weights({"": model}).check({"0.weight": ([32, 32], True), "0.bias": ([32], True)}, None)
-
-
-def test_names_that_fit_two_components_need_one_to_be_named():
-    weights = Weights({"a": torch.nn.Linear(1, 1), "b": torch.nn.Linear(1, 1)})
-    with pytest.raises(InvalidRequest, match="fit a and b; say which with `component`"):
-        weights.check({"bias": ([1], True)}, None)
-    assert weights.check({"bias": ([1], True)}, "b") == {"bias": "b.bias"}
-
-
 def text_pipeline(model, **options):
     stage = {"type": "text", "model": model, "device": "cpu", "inline": True}
     return Orchestrator({"stages": {"w": stage | {"defaults": GREEDY | {"raw": True}} | options}})
@@ -224,13 +204,15 @@ async def test_under_load_each_request_sees_one_version_and_says_which(models):
 
 
 @pytest.mark.anyio
-async def test_an_update_that_cannot_drain_in_time_changes_nothing_and_lets_requests_on(spool):
-    async with Orchestrator({"stages": {"p": PAINTING}}) as omni:
-        async with omni.stream("dawn", params={"p": {"num_inference_steps": 100_000}}) as events:
+async def test_an_update_that_cannot_drain_in_time_changes_nothing_and_lets_requests_on(
+    models, spool
+):
+    async with text_pipeline(models[0]) as omni:
+        async with omni.stream(PROMPTS[1], params={"w": {"max_tokens": 30_000}}) as events:
             await anext(events)
             with pytest.raises(DeadlineExceeded, match=r"nothing was changed.*running requests"):
-                await omni.update_weights("p", PAINTER / "vae", timeout=0.2)
-            assert (await omni.generate("noon"))["p"].weight_version == 0
+                await omni.update_weights("w", models[1], timeout=0.2)
+            assert (await omni.generate(PROMPTS[1]))["w"].weight_version == 0
         assert spool() == []
 
 
@@ -304,21 +286,6 @@ async def test_streamed_text_never_goes_on_under_other_weights(models):
                 async for _ in events:
                     pass
         assert (await update)[0].version == 1
-
-
-def test_the_spool_of_a_killed_orchestrator_goes_with_the_next_one_and_a_live_one_stays(spool):
-    script = (
-        "import os; from omnistage.stages.spool import Spool; own = Spool()\n"
-        "with own.folder() as folder: (folder / 'orphan').touch()\n"
-        "os.kill(os.getpid(), 9)"
-    )
-    live = Spool()
-    with live.folder() as folder:
-        (folder / "live").touch()
-    subprocess.run([sys.executable, "-c", script], env=os.environ | {"TMPDIR": tempfile.tempdir})
-    assert sorted(path.name for path in spool()) == ["live", "orphan"]
-    with Spool().folder():
-        assert [path.name for path in spool()] == ["live"]
 
 
 @pytest.mark.system

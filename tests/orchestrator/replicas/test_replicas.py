@@ -60,7 +60,6 @@ async def test_a_request_prefers_the_replica_that_can_batch_it(tmp_path):
         assert [pids(omni).index(r["f"].value) + 1 for r in await running] == sizes
 
 
-@pytest.mark.real_processes
 async def test_each_replica_has_its_own_devices_and_environment(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
     each = [{"devices": 1, "env": {"A": "own"}}, {"devices": [1, 0]}, {}]

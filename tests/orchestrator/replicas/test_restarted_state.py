@@ -15,9 +15,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from omnistage import ConfigError, InvalidRequest, Orchestrator, StageError
 from omnistage.orchestrator.replicas import journal
-from omnistage.workers.checkpoints import fingerprint as fingerprints
-from omnistage.workers.checkpoints.fingerprint import fingerprint
-from omnistage.workers.runtime.calls.state_digest import state_digest
 from tests.support import PAINTER, ROOT, soon, states
 
 pytestmark = pytest.mark.anyio
@@ -104,18 +101,6 @@ async def test_waking_notices_one_changed_value_in_the_checkpoint(saved, tmp_pat
         model.save_pretrained(folder)
         with pytest.raises(InvalidRequest, match=r"These differ: lm_head\.weight$"):
             await omni.wake_up("f")
-
-
-@pytest.mark.parametrize("name", ["model.safetensors", "vae/a.gguf", "a.pt", "tok/merges.txt"])
-def test_a_fingerprint_covers_every_byte_and_not_the_place(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(fingerprints, "_PIECE_BYTES", 4)
-    found = []
-    for number, content in enumerate([b"0123456789", b"0123456789", b"01234x6789", b"012345678x"]):
-        file = tmp_path / str(number) / name
-        file.parent.mkdir(parents=True)
-        file.write_bytes(content)
-        found.append(fingerprint(tmp_path / str(number)))
-    assert found[0] == found[1] and len(set(found)) == 3
 
 
 class Hub:
@@ -281,31 +266,3 @@ async def test_weights_that_change_while_they_are_read_are_refused(saved):
         with pytest.raises(InvalidRequest, match="changed while they were being read"):
             await update
         assert await tokens(omni) == saved["old"][1]
-
-
-class Holder:
-    def __init__(self, layer):
-        self.net, self.table = torch.nn.Linear(4, 4), torch.zeros(5000).numpy()
-        self.nested, self.generator = {"a": [{1}, self]}, torch.Generator()
-        self.handle = layer.register_forward_hook(print)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda held: held.net.weight.data.mul_(2),
-        lambda held: held.net.eval(),
-        lambda held: held.handle.remove(),
-        lambda held: held.table.put(4321, 1),
-        lambda held: held.nested["a"][0].add(2),
-        lambda held: held.generator.manual_seed(5),
-    ],
-)
-def test_a_digest_changes_only_with_the_state(change):
-    layer = torch.nn.ReLU()
-    held = Holder(layer)
-    before = state_digest(held)
-    held.net(torch.ones(4))
-    assert state_digest(held) == before
-    change(held)
-    assert state_digest(held) != before

@@ -1,8 +1,11 @@
 """Busy stages share the CPU threads."""
 
 import pytest
+import torch
 
 from omnistage import SyncOrchestrator
+from omnistage.orchestrator.replicas import threads
+from omnistage.stages.types.function import FunctionOptions
 from tests.support import eventually, function
 
 pytestmark = pytest.mark.preloaded_torch
@@ -46,3 +49,14 @@ def test_the_step_after_an_ending_leaves_room_while_others_have_needed_it(omni, 
         next(outcomes)
     assert backlog(omni, tmp_path / "alone", 1) == [4]
     assert backlog(omni, tmp_path / "after", 6) == [4, 1, 1, 4, 4, 4]
+
+
+@pytest.mark.parametrize(("inline", "expected"), [(True, 3), (False, 8)])
+def test_only_inline_stages_keep_to_the_callers_threads(monkeypatch, inline, expected):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(threads, "usable_cpus", lambda: 8)
+    monkeypatch.setattr(threads, "_callers_threads", threads._callers_threads.__wrapped__)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    given = []
+    threads.ThreadShares([FunctionOptions(call="a:b", inline=inline)]).set_busy(given.append, True)
+    assert given == [expected]
