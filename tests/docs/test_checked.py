@@ -112,7 +112,12 @@ def test_pip_is_asked_for_this_package_and_its_extras(example):
     assert example.words[1:] in [["install", name] for name in valid]
 
 
-def test_the_one_diagram_names_files_that_exist():
+def test_the_architecture_page_and_its_diagram_name_files_and_classes_that_exist():
+    paths = re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "docs/architecture.md").read_text())
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
+
     (diagram,) = of("mermaid")
-    files = re.findall(r"[\w/]+\.py", diagram.text)
-    assert files and [name for name in files if not (ROOT / name).exists()] == []
+    labels = " ".join(re.findall(r'\b[A-Z]\["(.*?)"', diagram.text))
+    source = "".join((ROOT / path).read_text() for path in paths if path.endswith(".py"))
+    classes = set(re.findall(r"\b[A-Z]\w+", labels))
+    assert classes and classes <= set(re.findall(r"(?m)^class (\w+)", source))
