@@ -1,4 +1,4 @@
-"""Each parallel mode over NCCL. tests/workers/ranks runs the same modes on a CPU, over gloo."""
+"""Each parallel mode over NCCL. tests/workers runs the same modes on a CPU, over gloo."""
 
 import pytest
 import torch

@@ -40,8 +40,8 @@ def test_an_attention_backend_paints_the_same_picture(device, backend):
 def test_the_options_all_at_once_equal_a_lone_request_on_the_cpu(device, offload):
     cache = {"type": "db", "threshold": float("inf"), "max_continuous_cached_steps": 1}
     options = {"cache": cache, "prompt_cache_memory": "1MB", "attention": {"self": "native_math"}}
-    wishes = {"return_trajectory_decoded": True, "sde_noise_level": 0.5, "num_inference_steps": 9}
-    requests = [Request(SCENES[0], seed, {"p": wishes}) for seed in range(3)]
+    params = {"return_trajectory_decoded": True, "sde_noise_level": 0.5, "num_inference_steps": 9}
+    requests = [Request(SCENES[0], seed, {"p": params}) for seed in range(3)]
     with painter("cpu", **options) as omni:
         (alone,) = all_results(omni, requests[-1:])
     with painter(device, offload=offload, **options) as omni:

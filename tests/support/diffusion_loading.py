@@ -14,7 +14,7 @@ SMALL = {
     "height": 64,
     "width": 64,
     "max_sequence_length": 8,
-    "num_inference_steps": 3,
+    "num_inference_steps": 2,
 }
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 TRANSFORMER = PAINTER / "transformer" / WEIGHTS

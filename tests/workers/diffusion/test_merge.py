@@ -118,7 +118,14 @@ def split_product(layer, given, _):
     return sum(part @ weight.T for part, weight in halves) + layer.bias
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.float32,
+        pytest.param(torch.bfloat16, marks=pytest.mark.system),
+        pytest.param(torch.float16, marks=pytest.mark.system),
+    ],
+)
 @torch.no_grad()
 def test_the_trial_tells_rounding_from_a_mixed_up_row(dtype):
     honest = flux(dtype, lambda kwargs: kwargs)

@@ -109,7 +109,9 @@ def test_a_backend_runs_at_all_but_the_exempted_steps_and_layers(math_calls, sto
 
 
 @pytest.mark.parametrize("role", ["self", "cross"])
-@pytest.mark.parametrize("name", ["sd", "wan", pytest.param("ltx", marks=pytest.mark.system)])
+@pytest.mark.parametrize(
+    "name", ["sd", *(pytest.param(name, marks=pytest.mark.system) for name in ("wan", "ltx"))]
+)
 def test_a_backend_reaches_only_its_role_in_old_and_new_processors(name, role, math_calls):
     family = FAMILIES[name]
     # These sizes make more tokens than a text's 16, which tells the two roles apart.

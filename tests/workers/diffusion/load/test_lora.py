@@ -2,7 +2,7 @@
 `load_lora_weights` and `set_adapters`."""
 
 import functools
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import diffusers
 import pytest
@@ -13,6 +13,7 @@ from omnistage import ConfigError, InvalidRequest, Preview
 from omnistage.workers.diffusion import engine
 from tests.families import TOLERANCE, gap
 from tests.support import together
+from tests.support.diffusion import without_coder_trial
 from tests.support.diffusion_lora import (
     WORDS,
     A,
@@ -42,7 +43,10 @@ def flux(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sd(tmp_path_factory):
-    with stocked("sd", tmp_path_factory.mktemp("sd"), prompt_cache_memory="1MB") as stage:
+    with ExitStack() as stack:
+        with without_coder_trial():
+            folder = tmp_path_factory.mktemp("sd")
+            stage = stack.enter_context(stocked("sd", folder, prompt_cache_memory="1MB"))
         yield stage
 
 
@@ -59,6 +63,7 @@ def test_a_scale_leaves_nothing_behind_for_the_next(flux):
     assert gap(second, flux.stock(requests[1])) <= TOLERANCE
 
 
+@pytest.mark.system
 def test_fifty_cycles_of_one_adapter_two_and_none_change_no_output(flux):
     brief = {"num_inference_steps": 1, "output_type": "latent"}
     requests = [flux.ask(lora, 0, **brief) for lora in (A, {"a": 0.7, "b": 0.3}, None)]

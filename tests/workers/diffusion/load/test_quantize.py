@@ -30,7 +30,11 @@ LATENT = SMALL | {"output_type": "latent"}
 
 
 @pytest.mark.parametrize(
-    ("short", "name"), [("int8", "Int8WeightOnlyConfig"), ("fp8", "Float8WeightOnlyConfig")]
+    ("short", "name"),
+    [
+        ("int8", "Int8WeightOnlyConfig"),
+        pytest.param("fp8", "Float8WeightOnlyConfig", marks=pytest.mark.system),
+    ],
 )
 def test_int8_and_fp8_merge_steps_and_take_a_byte_a_weight(short, name, device):
     pipe = quantized(device, transformer=torchao(name), text_encoder=torchao(name, transformers))
@@ -74,6 +78,7 @@ def test_packed_weights_and_their_scales_do_not_decide_the_dtype(tmp_path):
     assert checkpoint_dtype(tmp_path, None) == torch.float16
 
 
+@pytest.mark.system
 def test_a_gguf_transformer_stays_packed_and_merges_steps(tmp_path, device):
     gguf = pytest.importorskip("gguf")
     file, q8 = str(tmp_path / "transformer.gguf"), gguf.GGMLQuantizationType.Q8_0
@@ -99,6 +104,7 @@ def test_a_gguf_transformer_stays_packed_and_merges_steps(tmp_path, device):
     assert saved == count * (4 - 34 / 32)  # a block of 32 weights has a two-byte scale
 
 
+@pytest.mark.system
 def test_bitsandbytes_quantizes_a_text_encoder_whose_checkpoint_then_loads(tmp_path, device):
     pytest.importorskip("bitsandbytes")
     # On a CPU with AVX512-BF16, bitsandbytes needs layers that are at least 64 wide.

@@ -18,6 +18,7 @@ from tests.support.diffusion import SMALL, Stock, ask, saved_family, serve
 from tests.support.painter import UNBATCHED
 from training.pixel_check import read
 
+pytestmark = pytest.mark.usefixtures("no_coder_trial")
 PROMPT = "sunset sky over mountains"
 
 
