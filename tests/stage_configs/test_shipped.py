@@ -77,18 +77,19 @@ def test_the_quick_start_takes_the_fewest_steps_that_pass_the_picture_checks():
         assert quality(steps - 1)[1] < 0.8
 
 
-@pytest.fixture
-def unpacked(monkeypatch):
-    """Inline stages skip the prepacking of their weights, which is half of the writer's start."""
-    monkeypatch.setattr(linear, "MAX_BYTES", 0)
+@pytest.fixture(scope="module")
+def writer():
+    """The quick start's writer without its template, which `passes` fills in."""
+    stage = QUICKSTART["writer"] | {"inline": True, "template": None}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(linear, "MAX_BYTES", 0)  # prepacking the weights is half of the start
+        omni = SyncOrchestrator({"stages": {"writer": stage}})
+        omni.start()
+    yield omni
+    omni.close()
 
 
-def writer(**options):
-    stage = QUICKSTART["writer"] | {"inline": True} | options
-    return SyncOrchestrator({"stages": {"writer": stage}})
-
-
-def passes(omni, template="{prompt}"):
+def passes(omni, template):
     results = together(omni, [template.format(prompt=sentence) for sentence, _, _ in SENTENCES])
     words = [result["writer"].text.split() for result in results]
     skies = sum(said[0] == sky for said, (_, sky, _) in zip(words, SENTENCES, strict=True))
@@ -96,18 +97,16 @@ def passes(omni, template="{prompt}"):
     return skies >= 20 and terrains >= 29
 
 
-def test_the_writer_passes_its_check(unpacked):
-    with writer() as omni:
-        assert passes(omni)
+@pytest.mark.system
+def test_the_writer_passes_its_check(writer):
+    assert passes(writer, QUICKSTART["writer"]["template"])
 
 
 @pytest.mark.system
-def test_the_writer_needs_every_example_in_its_prompt(unpacked):
+def test_the_writer_needs_every_example_in_its_prompt(writer):
     lines = QUICKSTART["writer"]["template"].splitlines()
-    with writer(template=None) as omni:
-        assert passes(omni, "\n".join(lines))
-        for left_out in range(len(lines) - 1):
-            assert not passes(omni, "\n".join(lines[:left_out] + lines[left_out + 1 :]))
+    for left_out in range(len(lines) - 1):
+        assert not passes(writer, "\n".join(lines[:left_out] + lines[left_out + 1 :]))
 
 
 @pytest.mark.parametrize(
@@ -122,12 +121,11 @@ def test_the_sentences_own_word_wins(sentence, expected):
     assert choose_caption(sentence, "night sky over forest") == expected
 
 
-def test_the_quick_start_batches_both_models_and_a_recorded_seed_recreates_a_picture(
-    cli, tmp_path, unpacked
-):
+@pytest.mark.system
+@pytest.mark.real_processes
+def test_the_quick_start_batches_both_models_and_a_recorded_seed_recreates_a_picture(cli, tmp_path):
     def run(out, *arguments):
-        inline = [f"--set={stage}.inline=true" for stage in QUICKSTART]
-        shown = cli("run", "quickstart", "--out", out, *inline, *arguments)
+        shown = cli("run", "quickstart", "--out", out, *arguments)
         lines = (tmp_path / out / "manifest.jsonl").read_text().splitlines()
         return {r["inputs"]["prompt"]: r for r in map(json.loads, lines)}, shown
 
@@ -146,7 +144,8 @@ def test_the_quick_start_batches_both_models_and_a_recorded_seed_recreates_a_pic
     written, painter = record["stages"]["writer"], record["stages"]["painter"]
     assert (written["text"], len(written["revision"])) == ("night sky over sea", 40)
     assert painter["params"]["guidance_scale"] == 3.5 and painter["seeds"] == [record["seed"]]
-    again, shown = run("again", prompt, "--seed", str(record["seed"]))
+    inline = [f"--set={stage}.inline=true" for stage in QUICKSTART]
+    again, shown = run("again", prompt, "--seed", record["seed"], *inline)
     assert distance(picture("again", again[prompt]), picture("first", record)) <= 1
     assert "writer: night sky over sea\npainter: 1/" in shown
 

@@ -41,6 +41,7 @@ def test_check_run_says_each_stages_mode_and_tries_the_example(folder):
     ],
     ids=["loading", "running"],
 )
+@pytest.mark.real_processes
 def test_ctrl_c_ends_check_run_cleanly(folder, code):
     (folder.path / "slow.py").write_text(code)
     folder.configure({"f": {"type": "function", "call": "./slow.py:f"}}, drain_timeout=0.1)

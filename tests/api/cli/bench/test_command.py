@@ -87,7 +87,7 @@ def test_the_slow_stage_is_named_with_figures_for_each_stage(target, bench):
 
 
 def test_an_async_stage_with_too_few_batch_slots_is_named(target, bench):
-    _, got = bench(target, "hi", "--want", "remote", "--rate", 500, "--requests", 20)
+    _, got = bench(target, "hi", "--want", "remote", "--concurrency", 20, "--requests", 20)
     assert got["bottleneck"]["stage"] == "remote" and got["stages"]["remote"]["utilisation"] < 0.5
 
 
@@ -117,7 +117,8 @@ def test_files_reach_the_stage(target, bench, tmp_path):
     (tmp_path / "a.wav").write_bytes(Audio(np.zeros(800), 8000).wav())
     (tmp_path / "rows.jsonl").write_text('{"files": {"audio": "a.wav"}}')
     flags = "--file", f"image={tmp_path}/a.jpg", "--prompts", tmp_path / "rows.jsonl"
-    assert bench(target, *flags, "--want", "files", "--requests", 2)[1]["finished"] == 2
+    _, got = bench(target, *flags, "--want", "files", "--rate", 500, "--requests", 2)
+    assert got["finished"] == 2
 
 
 def test_failures_are_counted_by_kind_and_fail_the_run(target, bench):
@@ -213,6 +214,7 @@ def logging_config(tmp_path):
     return {"stages": {"f": stage("work", inline=False, seconds=0.05, log=str(tmp_path / "log"))}}
 
 
+@pytest.mark.real_processes
 def test_ctrl_c_reports_what_was_measured_and_leaves_no_process(tmp_path):
     (tmp_path / "p.yaml").write_text(json.dumps(logging_config(tmp_path)))
     with started(tmp_path / "p.yaml", tmp_path) as process:

@@ -38,7 +38,12 @@ def test_a_prompt_that_kills_its_stage_or_cannot_be_saved_loses_no_other(folder)
     assert failed == {"kill", "flat"} and len(folder.records()) == 4
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT])
+# After these signals, the command waits some seconds for the stuck stage before it kills it.
+SLOW = [pytest.param(n, marks=pytest.mark.system) for n in (signal.SIGTERM, signal.SIGINT)]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, *SLOW])
+@pytest.mark.real_processes
 def test_resume_after_a_signal_does_what_is_missing(folder, number):
     folder.use_picture(inline=False, drain_timeout=0.1)
     prompts = [*"abc", "gated", *"def"]
@@ -88,6 +93,7 @@ def test_seeds_differ_by_row_and_do_not_depend_on_order(folder):
 
 
 @pytest.mark.system
+@pytest.mark.real_processes
 def test_ten_thousand_prompts_run_in_flat_memory(folder):
     folder.use_picture(inline=False)
     sizes = []
