@@ -555,6 +555,7 @@ def test_many_requests_that_end_at_any_moment_leave_no_connection_busy(omni, moc
     assert omni.generate("Hi")["f"].text == "fine"
 
 
+@pytest.mark.real_processes
 def test_the_key_is_in_no_error_log_manifest_or_check(mock, tmp_path):
     (tmp_path / "p.yaml").write_text(json.dumps(config(mock.url, api_key_env="KEY", inline=False)))
     echo = f"{'x' * 490} {KEY} is wrong"

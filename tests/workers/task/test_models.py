@@ -108,6 +108,7 @@ def test_generate_takes_only_its_settings(whisper, speech, key):
         whisper.generate({"audio": speech[0], "generate_kwargs": {key: "en"}})
 
 
+@pytest.mark.real_processes
 def test_the_command_line_transcribes_an_mp3_given_only_the_models_name(speech, tmp_path):
     mp3 = encoded(np.stack([speech[1].mono(44_100)] * 2), 44_100, "mp3", "mp3")
     (tmp_path / "question.mp3").write_bytes(mp3)

@@ -66,11 +66,10 @@ def classifier(served):
     ],
 )
 def test_a_task_is_told_from_its_model_and_a_batch_changes_no_result(
-    model, name, task, input, values, params
+    model, served, name, task, input, values, params
 ):
-    with inline(model(name)) as omni:
-        assert omni.health()["t"][0].reason.startswith(task)
-        results = together(omni, asking(input, values, **params))
+    assert served(name).health()["t"][0].reason.startswith(task)
+    results = together(served(name), asking(input, values, **params))
     assert batches(results) == [3, 3, 3]
     assert_stock(results, task, model(name), values, **params)
 
@@ -104,23 +103,22 @@ def test_a_model_that_refuses_batches_is_asked_only_once(model):
     assert_stock(results, "text-classification", model("unbatchable"), ["a cat", "the dog"] * 2)
 
 
-def test_pictures_with_other_labels_or_clips_of_other_lengths_do_not_merge(model):
-    with inline(model("clip")) as omni:
-        others = asking("image", IMAGES[:1], candidate_labels="sea, mat, dog")
-        results = together(omni, asking("image", IMAGES[:2], **LABELS) + others)
+def test_pictures_with_other_labels_or_clips_of_other_lengths_do_not_merge(model, served):
+    others = asking("image", IMAGES[:1], candidate_labels="sea, mat, dog")
+    results = together(served("clip"), asking("image", IMAGES[:2], **LABELS) + others)
     assert batches(results) == [2, 2, 1]
     task, labels = "zero-shot-image-classification", ["sea", "mat", "dog"]
     assert_stock(results[2:], task, model("clip"), IMAGES[:1], candidate_labels=labels)
     clips = [*CLIPS[:2], Audio(RANDOM.uniform(-1, 1, (2, 9000)), 44_100)]
-    with inline(model("transcriber")) as omni:
-        results = together(omni, asking("audio", clips))
+    results = together(served("transcriber"), asking("audio", clips))
     assert batches(results) == [2, 2, 1]
     assert_stock(results, SPEECH, model("transcriber"), clips)
 
 
-def test_a_long_clip_reaches_a_ctc_model_in_chunks(model):
+def test_a_long_clip_reaches_a_ctc_model_in_chunks(model, served):
     clip = Audio(RANDOM.uniform(-1, 1, 16_000 * 31), 16_000)
-    with inline(model("transcriber")) as omni, rows_through("Wav2Vec2Encoder") as rows:
+    omni = served("transcriber")
+    with rows_through("Wav2Vec2Encoder") as rows:
         result = omni.generate({"audio": clip.wav()})
     assert rows == [1, 1]
     assert_stock(
