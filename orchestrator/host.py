@@ -148,7 +148,7 @@ class Host:
             case Done(id) | Failed(id) | Dropped(id) | Reply(id):
                 if (added := self._open.pop(id, None)) and isinstance(message, Done):
                     message = structs.replace(message, params=added | message.params)
-                self._policy.clear()
+                self._policy.reset_strikes()
                 self._changed |= isinstance(message, Reply | Failed) and message.changed
         if self._peer is not None and (self._serving or isinstance(message, Downloading)):
             self._listener.send(self._peer, message)

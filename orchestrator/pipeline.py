@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import logging
 import signal
-import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -80,9 +79,9 @@ class Pipeline:
         ):
             raise Overloaded(f"{config.max_requests} requests are running, which is max_requests")
         for name, params in checked.params.items():
-            # Whether the request can do without the other stages is known only later.
+            # Only the stages that must run can refuse it now. The rest are asked when they start.
             if not self.pools[name].options.optional and name not in config.graph.skippable:
-                self.pools[name].check_accepts(sys.maxsize, params)
+                self.pools[name].check_accepts(checked.number, params)
         runner = RequestRunner(checked, self, subscription, on_end)
         admission.add(runner)
         return runner

@@ -138,7 +138,7 @@ class Change:
             }
             if answers:
                 pool.desired.apply(call)
-                pool.desired.epoch += drain
+                pool.desired.model_changes += drain
             for replica, error in zip(replicas, outcomes.values(), strict=True):
                 left_behind = bool(answers) and isinstance(error, OmniError)
                 unknown = isinstance(error, DeadlineExceeded)

@@ -63,7 +63,7 @@ async def _send(change: Change, call: Rpc) -> list[Any]:
     async def work() -> list[Any]:
         change.check_awake(call.method)
         async with change.safe_point(drain=True) as replicas:
-            pool.desired.epoch += 1
+            pool.desired.model_changes += 1
             return await pool.replica_set.call(call, timeout, replicas)
 
     return await change.in_turn(work)

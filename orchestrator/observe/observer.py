@@ -64,4 +64,4 @@ class Observer:
     def load(self) -> Load:
         admission = self._pipeline.admission
         stages = {name: meter.load(self._pools[name]) for name, meter in self.meters.items()}
-        return Load(len(admission.requests), len(admission), stages)
+        return Load(len(admission.requests), admission.queued, stages)

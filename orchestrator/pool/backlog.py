@@ -1,6 +1,6 @@
 """Bounds the memory that one stage's outputs take while their requests wait for other stages."""
 
-from .stage_request import Owner
+from .stage_request import RequestOwner
 
 MAX_BACKLOG_BYTES = 512 * 2**20
 MIN_COUNTED_BYTES = 64 * 2**10  # `max_active` bounds smaller outputs well enough
@@ -14,11 +14,11 @@ class Backlog:
     branches with full backlogs cannot wait for each other."""
 
     def __init__(self) -> None:
-        self.holders: dict[Owner, int] = {}
+        self.holders: dict[RequestOwner, int] = {}
         self.full = False
         self._bytes = 0
 
-    def add(self, request: Owner, size: int, replicas: int) -> None:
+    def add(self, request: RequestOwner, size: int, replicas: int) -> None:
         """Count `size` more bytes, or fewer if it is negative. However large the outputs are, there
         is room for one request at each of the pipeline's `replicas`, so that all can work."""
         if held := self.holders.pop(request, 0) + size:
@@ -30,5 +30,5 @@ class Backlog:
         return min(map(rank, self.holders))
 
 
-def rank(request: Owner) -> tuple[int, int]:
+def rank(request: RequestOwner) -> tuple[int, int]:
     return -request.priority, request.number

@@ -3,10 +3,10 @@
 import time
 
 from .pool import StagePool
-from .stage_request import Owner
+from .stage_request import RequestOwner
 
 
-def is_blocked_by(pool: StagePool, owner: Owner) -> bool:
+def is_blocked_by(pool: StagePool, owner: RequestOwner) -> bool:
     """Return whether other requests wait at a stage for a slot or backlog that `owner` holds."""
     others_queued = any(each.owner is not owner for each in pool.queued())
     if others_queued and pool.backlog.full and owner in pool.backlog.holders:

@@ -12,7 +12,7 @@ from ...stages.types.function import FunctionOptions
 from ...transport.errors import DeadlineExceeded
 from ...transport.messages import Submit
 from .pool import StagePool
-from .stage_request import Owner, StageRequest
+from .stage_request import RequestOwner, StageRequest
 
 CALLS_AT_ONCE = 256
 # A call that outruns `step_timeout` fails alone. The process ends only if it then stays
@@ -39,7 +39,7 @@ def hook_options(options: StageOptions) -> FunctionOptions | None:
 
 
 def hook_request(
-    owner: Owner, guarded: StagePool, hooks: StagePool, inputs: dict[str, Any]
+    owner: RequestOwner, guarded: StagePool, hooks: StagePool, inputs: dict[str, Any]
 ) -> StageRequest:
     """Return a call to `hooks`, which fails after the `step_timeout` of the `guarded` stage."""
     message = Submit(id=next(ids), inputs=inputs, params={}, stream=False)

@@ -10,7 +10,7 @@ from ...stages.client import StageClient, ids
 from ...transport.codec import shared_value
 from ...transport.messages import Share
 from ...transport.values.copying import size_of
-from .stage_request import Owner, StageRequest
+from .stage_request import RequestOwner, StageRequest
 
 MIN_SHARED_BYTES = 16 * 2**10
 
@@ -28,11 +28,11 @@ class Maps:
     wait until no map is partly done."""
 
     def __init__(self) -> None:
-        self.started: set[Owner] = set()  # the requests of which an item has reached a replica
+        self.started: set[RequestOwner] = set()  # those of which an item has reached a replica
         self.finishing: asyncio.Event | None = None  # exists while `finish` waits
-        self._shared: dict[Owner, _Map] = {}
+        self._shared: dict[RequestOwner, _Map] = {}
 
-    def begin(self, owner: Owner, inputs: dict[str, Any], params: dict[str, Any]) -> None:
+    def begin(self, owner: RequestOwner, inputs: dict[str, Any], params: dict[str, Any]) -> None:
         share = Share(next(ids), _large(inputs), _large(params))
         if share.inputs or share.params:
             self._shared[owner] = _Map(share)
@@ -52,7 +52,7 @@ class Maps:
             message, inputs=message.inputs | inputs, params=message.params | params
         )
 
-    def end(self, owner: Owner) -> None:
+    def end(self, owner: RequestOwner) -> None:
         self.started.discard(owner)
         if self.finishing:
             self.finishing.set()

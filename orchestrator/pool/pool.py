@@ -10,20 +10,10 @@ from ...stages.options.common import StageOptions
 from ...stages.options.lora import scales
 from ...stages.queue import FairQueue, TenantShares
 from ...transport.errors import InvalidRequest, StageAsleep, StageDied, StageError, copy_of, unknown
-from ...transport.messages import (
-    Done,
-    Dropped,
-    Emit,
-    Failed,
-    Ready,
-    Report,
-    Signature,
-    Stepped,
-    Taken,
-)
+from ...transport.messages import Done, Emit, Failed, Ready, Signature, Stepped
 from ...transport.values.references import dereference
 from ..replicas.desired_state import TAGS, DesiredState
-from ..replicas.replica import Replica
+from ..replicas.replica import Ending, Replica
 from ..replicas.replica_set import ReplicaSet
 from ..replicas.threads import ThreadShares
 from ..results import Failure
@@ -35,8 +25,8 @@ from .stage_request import CREDIT_STEP, MAX_REPLAY_BYTES, InputBuffer, StageRequ
 
 
 class StagePool:
-    """A queue in front of one stage's replicas. Each submitted request ends with one call of its
-    owner's `on_done` or `on_error`, unless it is cancelled first.
+    """A queue in front of one stage's replicas. A `request` here is a `StageRequest`. Unless it
+    is cancelled, each ends with one call of `on_done` or `on_error` on its owner, a RequestRunner.
 
     `on_change` is called when a replica is ready, was removed, or has died. `followed` says that a
     later stage reads this one's outputs, which then pass through as references."""
@@ -67,8 +57,8 @@ class StagePool:
         self._plugin_reads_inputs = _plugin_overrides(options, "batch_hint")
         self._shares = TenantShares()  # of the requests at replicas
         self._queue: FairQueue[StageRequest] = FairQueue(self._shares)
-        # After one death the likely cause is elsewhere, so the lost requests are batched as usual.
-        # After two, or before a last attempt, each runs alone, so that the cause fails by itself.
+        # A suspect is a request that may be killing replicas. It runs alone, so that it takes no
+        # other with it. A request becomes one after two deaths, or for its last retry.
         self._suspects: FairQueue[StageRequest] = FairQueue()
         self._suspect_after = max(1, min(2, options.retries))
         self._dispatching = False
@@ -210,12 +200,12 @@ class StagePool:
             owner = request.owner
             if owner in self.maps.started:
                 return request
-            if ahead and (rank(owner) <= ahead or not owner.waits_for_backlog()):
+            if ahead and (rank(owner) <= ahead or not owner.can_be_held_back()):
                 return request
         return None
 
     def _send(self, request: StageRequest, replica: Replica) -> None:
-        if request.tokens and request.epoch != self.desired.epoch:
+        if request.tokens and request.model_changes != self.desired.model_changes:
             why = "and the model has changed since, so the text that was streamed cannot go on"
             self._give_up(request, f": its replica died, {why}")
             return
@@ -225,7 +215,7 @@ class StagePool:
                 request, f": its replica died after over {MAX_REPLAY_BYTES >> 20} MiB {why}"
             )
             return
-        request.epoch = self.desired.epoch
+        request.model_changes = self.desired.model_changes
         try:
             if request.item is not None:
                 self.maps.prepare(request, replica.client)
@@ -243,49 +233,41 @@ class StagePool:
 
     # From the replicas.
 
-    def on_message(self, replica: Replica, request: StageRequest | None, message: Report) -> None:
-        """Pass a replica's report to the request's owner. `request` is None if it was cancelled."""
-        if request is not None and request.replica is None:  # the message has ended the attempt
+    def on_ending(self, replica: Replica, request: StageRequest | None, message: Ending) -> None:
+        """An attempt has ended and freed its batch slot. `request` is None if it was cancelled."""
+        if request is not None:
             self._shares.release(request.message.tenant)
-        try:
-            if request is None:
-                if isinstance(message, Stepped):
-                    self._on_step(replica, message)
-            elif type(message) is Emit:
-                self._on_emit(request, message)
-                return
-            elif type(message) is Done:
-                stats = message.stats
-                structs.force_setattr(stats, "queue_s", stats.queue_s + request.queue_s)
-                request.owner.on_done(request, self._output(message), message)
-            elif isinstance(message, Failed):
-                request.owner.on_error(request, replica.client.error(message.fault))
-            elif isinstance(message, Dropped):  # the request ran out of memory, and starts over
-                request.message = structs.replace(
-                    request.message, oom_batch_size=message.oom_batch_size
-                )
-                self._send(request, replica)
-            elif isinstance(message, Taken) and request.input:
-                request.input.taken = True
-                request.owner.on_taken(request, message.count)
-        except Exception as error:
-            if request is None:
-                reported(error, self.name)
-            else:
+            try:
+                if isinstance(message, Done):
+                    stats = message.stats
+                    structs.force_setattr(stats, "queue_s", stats.queue_s + request.queue_s)
+                    request.owner.on_done(request, self._output(message), message)
+                elif isinstance(message, Failed):
+                    request.owner.on_error(request, replica.client.error(message.fault))
+                else:  # A request that nobody cancelled is dropped only for lack of memory.
+                    size = message.oom_batch_size
+                    request.message = structs.replace(request.message, oom_batch_size=size)
+                    self._send(request, replica)
+            except Exception as error:
                 self.fail(request, error)
         if self._queue.size or self._suspects.size:
             self.dispatch()
 
-    def _on_emit(self, request: StageRequest, emit: Emit) -> None:
+    def on_emit(self, request: StageRequest, emit: Emit) -> None:
         request.mark, cost = emit.mark, emit.mark.cost
         request.tokens += emit.tokens
-        # Reading an event earns no credit until a whole step is due. A stream counts every event.
+        # Ask for an ack only once CREDIT_STEP bytes lack credit. A streaming edge acks every event.
         due = cost - request.credit >= CREDIT_STEP
         if due and self.is_paused(request):
             request.owner.on_pause(self.name)
         request.owner.on_event(request, emit.event, cost if due or request.message.piped else 0)
 
-    def _on_step(self, replica: Replica, step: Stepped) -> None:
+    def on_taken(self, request: StageRequest, count: int) -> None:
+        if request.input:
+            request.input.taken = True
+            request.owner.on_taken(request, count)
+
+    def on_step(self, replica: Replica, step: Stepped) -> None:
         for id in step.ids:
             if request := replica.requests.get(id):
                 request.first_step_reported = True
@@ -304,9 +286,9 @@ class StagePool:
     def on_ready(self, replica: Replica) -> None:
         assert replica.ready is not None
         self.ready, self.signature = replica.ready, replica.ready.signature
-        self.on_removed()
+        self.on_replicas_changed()
 
-    def on_removed(self) -> None:
+    def on_replicas_changed(self) -> None:
         self._on_change(self, None)
         self.dispatch()
 
@@ -321,16 +303,16 @@ class StagePool:
                 self._queue_of(request).add(
                     request.id, request, request.priority, tenant, front=True
                 )
-        for request in lost:
+        for request in lost:  # A second pass, since owners may dispatch when they hear of it.
             if len(request.died_on) > self.options.retries:
-                self._blame(request, failure)
+                self._fail_out_of_retries(request, failure)
             elif request.input:
                 request.input.taken = False
                 request.owner.on_requeued(request)
         self._on_change(self, failure)
         self.dispatch()
 
-    def _blame(self, request: StageRequest, failure: Failure) -> None:
+    def _fail_out_of_retries(self, request: StageRequest, failure: Failure) -> None:
         self._excuse_replicas(request)
         message = str(failure.error)
         if self.options.retries:
@@ -341,8 +323,9 @@ class StagePool:
         request.owner.on_error(request, copy_of(failure.error, message))
 
     def _excuse_replicas(self, request: StageRequest) -> None:
+        """Stop counting the deaths that a request may have caused against the restart budget."""
         for replica in request.died_on:
-            replica.policy.clear()
+            replica.restart_policy.reset_strikes()
 
     def _queue_of(self, request: StageRequest) -> FairQueue[StageRequest]:
         return self._suspects if len(request.died_on) >= self._suspect_after else self._queue

@@ -26,29 +26,29 @@ MAX_REPLAY_BYTES = 64 * 2**20
 CREDIT_STEP = STREAM_WINDOW // 2  # a stage is sent credit for this much at a time
 
 
-class Owner(Protocol):
-    """The pipeline request that a stage request belongs to. No method of it raises."""
+class RequestOwner(Protocol):
+    """The `RequestRunner` that a stage request belongs to. None of its methods raises."""
 
-    number: int  # rises with arrival
+    number: int  # its place in the order of arrival
     priority: int
 
-    def on_event(self, source: "StageRequest", event: StageEvent, cost: int) -> None:
+    def on_event(self, call: "StageRequest", event: StageEvent, cost: int) -> None:
         """The stage emitted an event. Unless `cost` is 0, it awaits `grant_credit(cost)`."""
 
-    def on_done(self, source: "StageRequest", output: Any, done: Done) -> None: ...
+    def on_done(self, call: "StageRequest", output: Any, done: Done) -> None: ...
 
-    def on_error(self, source: "StageRequest", error: OmniError) -> None: ...
+    def on_error(self, call: "StageRequest", error: OmniError) -> None: ...
 
-    def on_taken(self, source: "StageRequest", count: int) -> None:
+    def on_taken(self, call: "StageRequest", count: int) -> None:
         """The stage has taken the first `count` chunks of the streamed input."""
 
-    def on_requeued(self, source: "StageRequest") -> None:
+    def on_requeued(self, call: "StageRequest") -> None:
         """The replica died, and the request is queued for another attempt."""
 
     def on_pause(self, stage: str) -> None:
         """The stage has stopped working on the request until its events are read."""
 
-    def waits_for_backlog(self) -> bool: ...
+    def can_be_held_back(self) -> bool: ...
 
 
 class InputBuffer:
@@ -88,7 +88,7 @@ class StageRequest(Struct, eq=False, kw_only=True):
     be submitted again if the replica dies."""
 
     id: int
-    owner: Owner
+    owner: RequestOwner
     stage: str
     item: int | None = None  # its index in a map
     message: Submit
@@ -102,7 +102,7 @@ class StageRequest(Struct, eq=False, kw_only=True):
     # The current attempt.
     replica: Replica | None = None
     queue_s: float = 0.0
-    epoch: int = 0  # of the stage's model, when the request was sent
+    model_changes: int = 0  # the stage's count of them when the request was sent
     first_step_reported: bool = False
 
     # What a later attempt needs.

@@ -24,7 +24,7 @@ class DesiredState:
     def __init__(self, options: StageOptions) -> None:
         self.lock = asyncio.Lock()  # Held while a change is made, and while a replica catches up.
         self.holding = False  # The stage is draining for a change, so no request is dispatched.
-        self.epoch = 0  # Counts the changes that would have affected a running request.
+        self.model_changes = 0  # Counts the changes that would have affected a running request.
         self.spool = Spool()
         self.pins: dict[str, str] = {}  # Identify the weights that the first replica loaded.
         self.journal = Journal()

@@ -13,11 +13,13 @@ from ...transport.messages import (
     Abort,
     Done,
     Dropped,
+    Emit,
     Failed,
     Ready,
     Report,
     Stepped,
     Submit,
+    Taken,
     Threads,
 )
 from ..results import Failure
@@ -29,6 +31,8 @@ from .threads import ThreadShares
 # whose last request took under QUICK_S gains more by starting early, while the rest are prepared.
 # So it gets a frame after every EARLY_FRAME requests.
 QUICK_S, EARLY_FRAME = 0.001, 32
+Ending = Done | Failed | Dropped
+_ENDINGS = (Done, Failed, Dropped)
 
 
 class HeldRequest(Protocol):
@@ -40,7 +44,7 @@ class HeldRequest(Protocol):
     def submit(self) -> Submit: ...
 
 
-class Owner(Protocol):
+class ReplicaOwner(Protocol):
     """The stage pool, as its replicas see it."""
 
     name: str
@@ -50,13 +54,12 @@ class Owner(Protocol):
     keeps_references: bool
 
     def on_ready(self, replica: "Replica") -> None: ...
-
-    def on_message(self, replica: "Replica", request: Any, message: Report, /) -> None:
-        """`request` is None if it was aborted. After an ending, it has left the replica."""
-
+    def on_emit(self, request: Any, emit: Emit, /) -> None: ...
+    def on_taken(self, request: Any, count: int, /) -> None: ...
+    def on_step(self, replica: "Replica", step: Stepped) -> None: ...
+    def on_ending(self, replica: "Replica", request: Any, message: Ending, /) -> None: ...
     def on_death(self, replica: "Replica", lost: list[Any], failure: Failure) -> None: ...
-
-    def on_removed(self) -> None: ...
+    def on_replicas_changed(self) -> None: ...
 
 
 class Replica:
@@ -65,13 +68,13 @@ class Replica:
     client: StageClient  # Of the current process.
     thread_count: int
 
-    def __init__(self, index: int, threads: ThreadShares, owner: Owner) -> None:
+    def __init__(self, index: int, threads: ThreadShares, owner: ReplicaOwner) -> None:
         self.index = index
         self.threads = threads
         self.owner = owner
         self.options = owner.options.of_replica(index)
         self.label = f"stage {owner.name!r} (replica {index})"
-        self.policy = RestartPolicy(self.options.max_restarts, self.options.restart_backoff)
+        self.restart_policy = RestartPolicy(self.options.max_restarts, self.options.restart_backoff)
         self.changed = asyncio.Event()  # Wakes `wait_until`.
 
         self.state = "starting"
@@ -120,16 +123,19 @@ class Replica:
     def on_report(self, message: Report) -> None:
         """Pass a report to the owner, with the request that it is about."""
         self.active_at = time.monotonic()
-        # Here and in the pool, `type(...) is` saves the time that `isinstance` takes to say no.
-        if type(message) is Done or type(message) is Failed or type(message) is Dropped:
-            if request := self.requests.pop(message.id, None):
-                request.replica = None
+        if type(message) is Emit:  # Quicker than `isinstance`, for the message of every token.
+            if request := self.requests.get(message.id):
+                self.owner.on_emit(request, message)
+        elif isinstance(message, _ENDINGS):
             self._on_ending(message)
-        else:
-            request = None if isinstance(message, Stepped) else self.requests.get(message.id)
-        self.owner.on_message(self, request, message)
+        elif isinstance(message, Stepped):
+            self.owner.on_step(self, message)
+        elif isinstance(message, Taken) and (request := self.requests.get(message.id)):
+            self.owner.on_taken(request, message.count)
 
-    def _on_ending(self, message: Done | Failed | Dropped) -> None:
+    def _on_ending(self, message: Ending) -> None:
+        if request := self.requests.pop(message.id, None):
+            request.replica = None
         self._quick = self.isolating = False
         if isinstance(message, Done):
             self._quick, self.failures_in_a_row = message.stats.run_s < QUICK_S, 0
@@ -137,11 +143,12 @@ class Replica:
                 message.warnings.append(self.warning)
         elif isinstance(message, Failed) and message.fault.kind == "StageError":
             self.failures_in_a_row += 1
-        if self.policy.strikes and not isinstance(message, Dropped):
-            self.policy.clear()
+        if self.restart_policy.strikes and not isinstance(message, Dropped):
+            self.restart_policy.reset_strikes()
         self.set_load(self.load - 1)
         if not self.requests:
             self.changed.set()
+        self.owner.on_ending(self, request, message)
 
     def set_load(self, load: int) -> None:
         """Set the number of requests at the process. A busy replica gets a share of the CPU."""

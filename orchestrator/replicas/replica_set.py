@@ -11,7 +11,7 @@ from ...transport.calls import Call, Rpc
 from ...transport.errors import Aborted, InvalidRequest, OmniError, copy_of
 from ..results import ReplicaHealth
 from .journal import JournalEntry
-from .replica import Owner, Replica
+from .replica import Replica, ReplicaOwner
 from .supervisor import Supervisor
 from .threads import ThreadShares
 
@@ -22,7 +22,7 @@ T = TypeVar("T")
 class ReplicaSet:
     """Owns a stage's replicas and their supervisors. Changes to them run one at a time."""
 
-    def __init__(self, threads: ThreadShares, owner: Owner) -> None:
+    def __init__(self, threads: ThreadShares, owner: ReplicaOwner) -> None:
         self._threads = threads
         self._owner = owner
         self.replicas: list[Replica] = []  # In order of index.
@@ -108,7 +108,7 @@ class ReplicaSet:
             self.replicas.remove(replica)
             del self._supervisors[replica]
         self._leaving = []
-        self._owner.on_removed()
+        self._owner.on_replicas_changed()
 
     async def restart(self, drain_s: float | None) -> None:
         """Replace each replica's process, one at a time."""

@@ -14,7 +14,7 @@ class RestartPolicy:
     backoff_s: float
     strikes: int = 0  # Deaths in a row that no request is known to have caused.
 
-    def clear(self) -> None:
+    def reset_strikes(self) -> None:
         """Forget the strikes: the replica has answered a request, or a request was the cause."""
         self.strikes = 0
 
@@ -24,7 +24,7 @@ class RestartPolicy:
         A death is `excused` if a request is its likely cause. It then costs no strike, so that bad
         requests cannot take a stage down."""
         if served_s >= STABLE_S:
-            self.clear()
+            self.reset_strikes()
         if excused:
             return 0.0 if self.budget else None
         self.strikes += 1

@@ -85,7 +85,7 @@ class Supervisor:
                 why = f"loaded other weights than the stage has been serving: {found}"
                 self.replica.client.kill(why)
                 return False
-            self._desired.epoch += 1
+            self._desired.model_changes += 1
         self._desired.pins, self._sets_pins = self._desired.pins | pins, False
         return True
 
@@ -100,7 +100,7 @@ class Supervisor:
         warning = f"replica {replica.index} lacks the state that RPCs had set: {lost}"
         replica.warning = warning if lost else ""
         if replica.state == "failed":  # An attached stage has come back.
-            replica.policy.clear()
+            replica.restart_policy.reset_strikes()
         self._enter("ready")
         self._owner.on_ready(replica)
 
@@ -124,7 +124,7 @@ class Supervisor:
             if self.calls.planned_load:
                 self.calls.planned_load, self._load_error = False, error
             if replica.ready is not None:  # A first load that fails is the config's fault.
-                delay = replica.policy.on_death(served_s, excused=excused)
+                delay = replica.restart_policy.on_death(served_s, excused=excused)
                 self._plan_restart(delay, error)
             self._enter("failed" if delay is None else "restarting")
         pid = replica.client.link.pids[0]
@@ -137,7 +137,7 @@ class Supervisor:
         if delay is not None:
             self._restarts += 1
             self._relaunch_after(delay)
-        elif self.replica.options.run_site.address and self.replica.policy.budget:
+        elif self.replica.options.run_site.address and self.replica.restart_policy.budget:
             self._relaunch_after(RECONNECT_S)
 
     async def drain(self, limit: float | None) -> None:
@@ -159,7 +159,7 @@ class Supervisor:
         """Start a new process after `drain`. With `sets_pins`, local weights may have changed."""
         self._sets_pins, self._load_error = sets_pins, None
         self._restarts += 1
-        self.replica.policy.clear()
+        self.replica.restart_policy.reset_strikes()
         self._enter("restarting")
         self._relaunch(fresh=True)
 

@@ -14,7 +14,7 @@ Ack = Callable[[], None]
 """A reader calls this once it has taken an event, so that the event's producer may go on."""
 
 
-class Submit(Struct, frozen=True):
+class SendToStage(Struct, frozen=True):
     """Send a request to a stage."""
 
     stage: str
@@ -38,7 +38,7 @@ class Feed(Struct, frozen=True):
     ended: bool
 
 
-class Credit(Struct, frozen=True):
+class GrantCredit(Struct, frozen=True):
     """Tell a stage request that its events have been read up to `cost`."""
 
     stage: str
@@ -68,20 +68,20 @@ class EndMap(Struct, frozen=True):
     stage: str
 
 
-class Hold(Struct, frozen=True):
+class AdjustBacklog(Struct, frozen=True):
     """Count `size` more bytes in a stage's backlog, or fewer if it is negative."""
 
     stage: str
     size: int
 
 
-class Pause(Struct, frozen=True):
+class StartStallTimer(Struct, frozen=True):
     """Start the stall timer of a stage that waits for a reader."""
 
     stage: str
 
 
-class Emit(Struct, frozen=True):
+class NotifyCaller(Struct, frozen=True):
     """Give the caller an event. Once the caller takes it, `ack` goes to `RequestState.on_read`."""
 
     event: ObservedEvent
@@ -94,6 +94,5 @@ class Finish(Struct, frozen=True):
     outcome: Outcome
 
 
-Action = (
-    Submit | CallHook | Feed | Credit | Cancel | BeginMap | EndMap | Hold | Pause | Emit | Finish
-)
+_ForStages = SendToStage | CallHook | Feed | GrantCredit | Cancel | BeginMap | EndMap
+Action = _ForStages | AdjustBacklog | StartStallTimer | NotifyCaller | Finish

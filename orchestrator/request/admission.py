@@ -40,8 +40,9 @@ class Admission(Generic[R]):
         self._active_priorities: dict[int, int] = defaultdict(int)
         self._admitting = False
 
-    def __len__(self) -> int:
-        """Return the number of queued requests."""
+    @property
+    def queued(self) -> int:
+        """The number of requests that wait to start."""
         return len(self._queue)
 
     def resize(self, capacity: int) -> None:

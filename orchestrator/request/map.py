@@ -12,7 +12,7 @@ from ...transport.errors import OmniError, copy_of
 from ...transport.messages import STREAM_WINDOW, Chunk, Done, StageEvent, StageStats, TextDelta
 from ...transport.values.copying import size_of
 from ..results import ItemDone
-from .actions import Ack, BeginMap, Cancel, EndMap, Pause
+from .actions import Ack, BeginMap, Cancel, EndMap, StartStallTimer
 from .nodes import Node, Parent, StageView, Values
 from .streams import Stream
 
@@ -79,7 +79,7 @@ class MapNode(Node):
         if not self._waiting or index - self._used >= 2 * self._view.capacity:
             return False
         if self.paused:
-            self.parent.act(Pause(self.stage))
+            self.parent.act(StartStallTimer(self.stage))
             return False
         item = self._waiting.popleft()
         own = {self._stream.input: item} if self._stream else item

@@ -28,7 +28,7 @@ from .state import RequestState, Subscription
 _NO_POOLS: frozenset[StagePool] = frozenset()
 
 
-class Stages(Protocol):
+class PipelineView(Protocol):
     """The parts of the running pipeline that a request uses."""
 
     pools: dict[str, StagePool]
@@ -40,13 +40,14 @@ class Stages(Protocol):
 class RequestRunner:
     """One request, from its submission until `on_end` gets its Result or its error, exactly once.
 
-    Everything happens in callbacks, so a hand-off between stages costs no task switch. Every event
-    passes through `_apply`, which turns any exception into this request's error."""
+    Everything happens in callbacks, so a hand-off between stages costs no task switch. Every input
+    passes through `_apply`, which turns any exception into this request's error. A `call` here is a
+    `StageRequest`: one call of one stage."""
 
     def __init__(
         self,
         request: CheckedRequest,
-        stages: Stages,
+        pipeline: PipelineView,
         subscription: Subscription | None,
         on_end: Callable[[Outcome], None],
     ) -> None:
@@ -56,7 +57,7 @@ class RequestRunner:
         self.priority = request.priority
         self.tenant = request.tenant
         self._read_at = 0.0
-        self._stages = stages
+        self._pipeline = pipeline
         self._subscription = subscription
         self._resolves = not (subscription and subscription.observing)
         self._on_end: Callable[[Outcome], None] | None = on_end
@@ -68,8 +69,8 @@ class RequestRunner:
         self._trace: RequestTrace | None = None
         # The deadline's timer is under None, and a paused stage's stall timer under its name.
         self._timers: dict[str | None, asyncio.TimerHandle] = {}
-        if stages.timeline and stages.timeline.recording:
-            self._trace = RequestTrace(stages.timeline, request.id, self._arrived)
+        if pipeline.timeline and pipeline.timeline.recording:
+            self._trace = RequestTrace(pipeline.timeline, request.id, self._arrived)
         if (timeout := request.timeout) is not None:
             late = DeadlineExceeded(f"request {request.id!r} did not finish within {timeout:g} s")
             self._timers[None] = asyncio.get_running_loop().call_later(timeout, self.fail, late)
@@ -77,7 +78,7 @@ class RequestRunner:
     def start(self) -> None:
         """Start the root stages."""
         # Created here, not in __init__, to keep queued requests cheap for the garbage collector.
-        self._state = RequestState(self.request, self._stages.pools, self._subscription)
+        self._state = RequestState(self.request, self._pipeline.pools, self._subscription)
         self._running: dict[tuple[str, int | None], StageRequest] = {}
         self._started = True
         self._apply(self._state.start)
@@ -93,43 +94,43 @@ class RequestRunner:
         else:
             self._finish(error)
 
-    # Events from the stage pools. `Owner` in pool/stage_request.py describes them.
+    # Reports from the stage pools. `RequestOwner` in pool/stage_request.py describes them.
 
-    def on_event(self, source: StageRequest, event: StageEvent, cost: int) -> None:
-        self._apply(self._state.on_event, source.stage, source.item, event, cost)
+    def on_event(self, call: StageRequest, event: StageEvent, cost: int) -> None:
+        self._apply(self._state.on_event, call.stage, call.item, event, cost)
 
-    def on_done(self, source: StageRequest, output: Any, done: Done) -> None:
-        self._forget(source.stage, source.item, "done")
-        self._apply(self._state.on_done, source.stage, source.item, output, done)
+    def on_done(self, call: StageRequest, output: Any, done: Done) -> None:
+        self._forget(call.stage, call.item, "done")
+        self._apply(self._state.on_done, call.stage, call.item, output, done)
 
-    def on_error(self, source: StageRequest, error: OmniError) -> None:
-        self._forget(source.stage, source.item, type(error).__name__)
-        self._apply(self._state.on_error, source.stage, source.item, error)
+    def on_error(self, call: StageRequest, error: OmniError) -> None:
+        self._forget(call.stage, call.item, type(error).__name__)
+        self._apply(self._state.on_error, call.stage, call.item, error)
 
-    def on_taken(self, source: StageRequest, count: int) -> None:
+    def on_taken(self, call: StageRequest, count: int) -> None:
         self._read_at = time.monotonic()
-        self._apply(self._state.on_taken, source.stage, count)
+        self._apply(self._state.on_taken, call.stage, count)
 
-    def on_requeued(self, source: StageRequest) -> None:
-        self._apply(self._state.on_requeued, source.stage)
+    def on_requeued(self, call: StageRequest) -> None:
+        self._apply(self._state.on_requeued, call.stage)
 
     def on_pause(self, stage: str) -> None:
-        self._apply(self._state.act, actions.Pause(stage))
+        self._apply(self._state.act, actions.StartStallTimer(stage))
 
-    def waits_for_backlog(self) -> bool:
-        return self._state.waits_for_backlog()
+    def can_be_held_back(self) -> bool:
+        return self._state.can_be_held_back()
 
     # Actions.
 
-    def _apply(self, event: Callable[..., None], *args: Any) -> None:
-        """Give the state one event, and perform the actions that follow from it.
+    def _apply(self, handler: Callable[..., None], *args: Any) -> None:
+        """Give the state one input, and perform the actions that follow from it.
 
-        An action can cause another event at once, as when a stage is down. The state takes that
-        event, and the outer call performs its actions, so that actions keep their order."""
+        An action can cause another input at once, as when a stage is down. The state takes that
+        input, and the outer call performs its actions, so that actions keep their order."""
         pending, outermost = self._state.actions, not self._performing
         self._performing = True
         try:
-            event(*args)
+            handler(*args)
         except Exception as error:
             self._on_crash(error)
         if not outermost:
@@ -150,28 +151,28 @@ class RequestRunner:
 
     def _perform(self, action: actions.Action) -> None:
         # The actions of every request and token come first, as `match` is slow with class patterns.
-        if type(action) is actions.Emit:
-            self._emit(action)
-        elif type(action) is actions.Submit:
-            self._submit(action)
+        if type(action) is actions.NotifyCaller:
+            self._notify_caller(action)
+        elif type(action) is actions.SendToStage:
+            self._send_to_stage(action)
         elif type(action) is actions.Finish:
             self._finish(action.outcome)
         else:
-            self._perform_other(action, self._stages.pools)
+            self._perform_other(action, self._pipeline.pools)
 
     def _perform_other(self, action: actions.Action, pools: dict[str, StagePool]) -> None:
         match action:
-            case actions.Credit(stage, item, cost):
+            case actions.GrantCredit(stage, item, cost):
                 self._read_at = time.monotonic()
-                if running := self._running.get((stage, item)):
-                    running.grant_credit(cost)
+                if call := self._running.get((stage, item)):
+                    call.grant_credit(cost)
             case actions.Feed(stage, chunks, ended) if (stage, None) in self._running:
                 pools[stage].feed(self._running[stage, None], chunks, ended)
             case actions.Cancel(stage, item, outcome):
-                if running := self._forget(stage, item, outcome):
-                    (self._stages.hooks if running.is_hook else pools)[stage].cancel(running)
+                if call := self._forget(stage, item, outcome):
+                    (self._pipeline.hooks if call.is_hook else pools)[stage].cancel(call)
             case actions.CallHook(stage, option, value) if stage in self._state.nodes:
-                hooks = self._stages.hooks[stage]
+                hooks = self._pipeline.hooks[stage]
                 call = hook_request(self, pools[stage], hooks, {"option": option, "value": value})
                 self._running[stage, None] = call
                 hooks.submit(call)
@@ -179,39 +180,40 @@ class RequestRunner:
                 pools[stage].maps.begin(self, inputs, params)
             case actions.EndMap(stage):
                 pools[stage].maps.end(self)
-            case actions.Hold(stage, size):
-                self._hold(pools[stage], size)
-            case actions.Pause(stage):
+            case actions.AdjustBacklog(stage, size):
+                self._adjust_backlog(pools[stage], size)
+            case actions.StartStallTimer(stage):
                 self._read_at = time.monotonic()
                 if stage not in self._timers:
                     self._check_stall_in(pools[stage].options.stall_timeout, stage)
 
-    def _submit(self, action: actions.Submit) -> None:
-        stage, item, message, pools = action.stage, action.item, action.message, self._stages.pools
+    def _send_to_stage(self, action: actions.SendToStage) -> None:
+        stage, item, message = action.stage, action.item, action.message
+        pools = self._pipeline.pools
         if stage not in self._state.nodes:  # an earlier action has led to the stage's end
             return
         before = self.request.config.graph.before[stage]
         arrived = self._arrived if item is None and not before else time.perf_counter()
-        running = self._running[stage, item] = StageRequest(
+        call = self._running[stage, item] = StageRequest(
             id=message.id, owner=self, stage=stage, item=item, message=message, arrived=arrived
         )
         if self._trace:
-            running.span = self._trace.add(stage, running.id, arrived, before)
-            running.message = structs.replace(message, timed=True)
-        pools[stage].submit(running)
+            call.span = self._trace.add(stage, call.id, arrived, before)
+            call.message = structs.replace(message, timed=True)
+        pools[stage].submit(call)
         if message.inlet:  # a stream is under way, so no backlog holds this request back now
             for other in list(self._state.nodes):
                 pools[other].dispatch()
 
     def _forget(self, stage: str, item: int | None, outcome: str) -> StageRequest | None:
-        if running := self._running.pop((stage, item), None):
-            if running.timer:
-                running.timer.cancel()
-            if running.span:
-                running.span.end(outcome)
-        return running
+        if call := self._running.pop((stage, item), None):
+            if call.timer:
+                call.timer.cancel()
+            if call.span:
+                call.span.end(outcome)
+        return call
 
-    def _emit(self, action: actions.Emit) -> None:
+    def _notify_caller(self, action: actions.NotifyCaller) -> None:
         assert self._subscription is not None
         event = action.event
         if self._resolves and not isinstance(event, TextDelta):
@@ -227,9 +229,9 @@ class RequestRunner:
         if ack:
             self._apply(self._state.on_read, ack)
 
-    def _hold(self, pool: StagePool, size: int) -> None:
+    def _adjust_backlog(self, pool: StagePool, size: int) -> None:
         self._backlogs |= {pool}
-        replicas = sum(len(each.replicas) for each in self._stages.pools.values())
+        replicas = sum(len(each.replicas) for each in self._pipeline.pools.values())
         pool.backlog.add(self, size, replicas)
         if size < 0:
             pool.dispatch()
@@ -243,14 +245,14 @@ class RequestRunner:
 
         A paused request keeps its batch slots, since it may hold state that cannot be rebuilt."""
         del self._timers[stage]
-        pools = self._stages.pools
+        pools = self._pipeline.pools
         own = (each for each in self._running.values() if each.stage == stage)
         if not (self._state.is_paused(stage) or any(map(pools[stage].is_paused, own))):
             return
         limit = pools[stage].options.stall_timeout
         if (left := self._read_at + limit - time.monotonic()) > 0:
             self._check_stall_in(left, stage)
-        elif self._stages.admission or any(is_blocked_by(p, self) for p in pools.values()):
+        elif self._pipeline.admission.queued or any(is_blocked_by(p, self) for p in pools.values()):
             message = (
                 f"stage {stage!r}: its stream was not read for the stall_timeout of {limit:g} s, "
                 "while other requests waited"
@@ -269,9 +271,10 @@ class RequestRunner:
             if self._resolves and isinstance(outcome, Result):
                 outcome = _resolved(outcome)
             elif self._resolves and isinstance(outcome, OmniError):
-                outcome.outputs = _resolved(outcome.outputs)
-        except StageError as error:
-            outcome = error
+                outputs, outcome.outputs = outcome.outputs, {}
+                outcome.outputs = _resolved(outputs)
+        except StageError as error:  # It must not hide the error of a request that had failed.
+            outcome = error if isinstance(outcome, Result) else outcome
         try:
             on_end(outcome)
         except Exception as error:  # whatever ended this request may be serving others
@@ -288,8 +291,8 @@ class RequestRunner:
         if self._progressed:
             self._progressed.set()
         for pool in self._backlogs:
-            self._hold(pool, -pool.backlog.holders.get(self, 0))
-        self._stages.admission.remove(self)
+            self._adjust_backlog(pool, -pool.backlog.holders.get(self, 0))
+        self._pipeline.admission.remove(self)
 
     # Questions from control calls, which wait for the requests that were made before them.
 

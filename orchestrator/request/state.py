@@ -15,7 +15,16 @@ from ..config.arguments import CheckedRequest
 from ..config.references import REQUEST
 from ..pool.backlog import MIN_COUNTED_BYTES
 from ..results import ItemDone, Outcome, Result, StageBegan, StageDone, StageEnded
-from .actions import Ack, Action, Credit, Emit, Finish, Hold, Pause, Submit
+from .actions import (
+    Ack,
+    Action,
+    AdjustBacklog,
+    Finish,
+    GrantCredit,
+    NotifyCaller,
+    SendToStage,
+    StartStallTimer,
+)
 from .conditions import ConditionNode
 from .map import MapNode
 from .nodes import CallNode, ConsumerNode, Node, StageView, Values
@@ -28,12 +37,14 @@ class Subscription(Struct, frozen=True):
     on_event: Callable[[Any, Ack], None]  # gets each event, and an ack for when it is read
     streamed: Collection[str]  # the stages that report deltas, chunks, progress and previews
     keep_items: bool = False  # a generator's output lists its items, whatever their size
-    observing: bool = False  # the caller is an Observer, which also gets StageBegan and StageEnded
+    # The caller is an Observer. It also gets StageBegan and StageEnded, and its steps are timed.
+    # Its inputs are not copied, and it gets value references as they are.
+    observing: bool = False
 
 
 class RequestState:
-    """Decides what happens next to one request. Each event is a method call, which appends to
-    `actions`. The last action is always one `Finish`, and by then all stage requests are cancelled.
+    """Decides what happens next to one request. Each input is a method call, which appends to
+    `actions`. The last action is always one `Finish`, after a `Cancel` for whatever still runs.
 
     A stage is first waiting, then has a node, and then has ended: it completed, was skipped, or
     failed. A failure ends the whole request unless the stage is `optional`."""
@@ -59,16 +70,17 @@ class RequestState:
         self._warnings: list[str] = []
         self._skipped: list[str] = []
 
-    # Events. Those of a stage that has ended are ignored.
+    # Inputs. Those from a stage that has ended are ignored.
 
     def start(self) -> None:
         for stage in self._graph.roots:
             self._start_if_ready(stage)
 
     def on_event(self, stage: str, item: int | None, event: StageEvent, cost: int) -> None:
-        """A stage request emitted an event. With a `cost`, it needs credit once that is read."""
+        """A stage request streamed an event, such as a token. Unless it is 0, `cost` is the bytes
+        streamed so far, which the stage must be told of once the event is read."""
         if node := self.nodes.get(stage):
-            ack = partial(self.act, Credit(stage, item, cost)) if cost else None
+            ack = partial(self.act, GrantCredit(stage, item, cost)) if cost else None
             node.on_event(item, event, ack)
 
     def on_done(self, stage: str, item: int | None, output: Any, done: Done) -> None:
@@ -106,11 +118,11 @@ class RequestState:
         node = self.nodes.get(stage)
         return node is not None and (node.paused or self._overflows(stage))
 
-    def waits_for_backlog(self) -> bool:
-        """Return whether a stage with a full backlog may hold this request back.
+    def can_be_held_back(self) -> bool:
+        """Return whether a stage with a full backlog may delay this request.
 
-        The last stage may not, as its output leaves at once. Nor may any while a stream is under
-        way, whose two ends hold batch slots that the backlog's holders may need."""
+        Not if only one stage is left, since its output leaves at once. Nor during a stream, whose
+        stages hold batch slots that other requests need in order to empty the backlog."""
         streaming = any(stream.live for stream in self._streams.values())
         return len(self.unfinished) > 1 and not streaming
 
@@ -151,12 +163,12 @@ class RequestState:
             self.fail_stage(stage, error)
             return
         if self._observing:
-            self.act(Emit(StageBegan(stage)))
+            self.act(NotifyCaller(StageBegan(stage)))
         for consumer in self._graph.consumers[stage]:
             if consumer in self.unfinished:
                 self._open_stream(stage, consumer)
         node = self.nodes[stage] = self._node_for(stage, inputs, items)
-        node.start()
+        node.start()  # The node calls `submit` for each stage request that it needs.
 
     def _check_arguments(self, stage: str, inputs: Values, items: list[Values] | None) -> None:
         """Drop the defaults that inputs override, and raise if the stage would refuse the rest."""
@@ -196,12 +208,12 @@ class RequestState:
         return CallNode(self, stage, inputs, params)
 
     def submit(self, stage: str, item: int | None, inputs: Values, params: Values) -> None:
-        """Ask for one stage request, and tell the stage which of its results will be read."""
+        """Send one stage request, for a node. The message says which results will be read."""
         request, subscription = self._request, self._subscription
-        whole = item is None
-        piped = whole and bool(self._streams and self._streams.fed_by(stage))
-        stream = self._streams.get(stage) if whole else None
-        keep_items = subscription is None or subscription.keep_items or not whole
+        is_map_item = item is not None  # Then the map, not the stage, reads and feeds any streams.
+        piped = bool(self._streams and not is_map_item and self._streams.fed_by(stage))
+        incoming = None if is_map_item else self._streams.get(stage)
+        keep_items = subscription is None or subscription.keep_items or is_map_item
         message = messages.Submit(
             id=next(ids),
             inputs=inputs,
@@ -213,11 +225,11 @@ class RequestState:
             followed=not self.unfinished.isdisjoint(self._graph.after[stage]),
             piped=piped,
             output_wanted=not piped or self._output_is_read(stage),
-            inlet=stream.input if stream else None,
+            inlet=incoming.input if incoming else None,
             tenant=request.tenant,
             cache_salt=request.cache_salt,
         )
-        self.actions.append(Submit(stage, item, message))
+        self.actions.append(SendToStage(stage, item, message))
 
     def _is_awaited(self, stage: str) -> bool:
         """Return whether a later stage reads the finished output, and not just its stream."""
@@ -236,7 +248,7 @@ class RequestState:
     def show(self, stage: str, event: StageEvent, ack: Ack | None) -> None:
         """Give an event to the caller alone."""
         if self._subscription:
-            self.act(Emit(structs.replace(event, stage=stage), ack))
+            self.act(NotifyCaller(structs.replace(event, stage=stage), ack))
 
     def publish_event(self, stage: str, event: StageEvent, ack: Ack | None) -> None:
         """Give an event to the caller and to the stage's consumers."""
@@ -257,7 +269,7 @@ class RequestState:
         `on_shown` once the caller has taken it."""
         self._warnings += [f"item {item.item}: stage {item.stage!r}: {each}" for each in warnings]
         if self._subscription:
-            self.act(Emit(item, on_shown))
+            self.act(NotifyCaller(item, on_shown))
         values = self._streams.values_of_output(item.stage, item.output)
         self._streams.put(values, after_all(len(values), on_used))
 
@@ -277,9 +289,9 @@ class RequestState:
             self._start_if_ready(consumer)
 
     def _on_buffer(self, producer: str, size: int) -> None:
-        self.act(Hold(producer, size))
+        self.act(AdjustBacklog(producer, size))
         if self._overflows(producer):
-            self.act(Pause(producer))
+            self.act(StartStallTimer(producer))
 
     # Ending a stage.
 
@@ -291,9 +303,10 @@ class RequestState:
         for warning in done.warnings:
             self._warnings.append(f"stage {stage!r}: {warning}")
         if len(self.unfinished) > 1 and (size := size_of(output)) >= MIN_COUNTED_BYTES:
-            self.act(Hold(stage, size))
+            self.act(AdjustBacklog(stage, size))
         if self._subscription:
-            self.act(Emit(StageDone(stage, output, done.stats, self._request.params[stage])))
+            params = self._request.params[stage]
+            self.act(NotifyCaller(StageDone(stage, output, done.stats, params)))
         self._end_stage(stage, "done")
 
     def skip(self, stage: str) -> None:
@@ -311,7 +324,7 @@ class RequestState:
             self._end_stage(stage, "failed", error)
             return
         if self._observing:
-            self.act(Emit(StageEnded(stage, "failed", error)))
+            self.act(NotifyCaller(StageEnded(stage, "failed", error)))
         self.fail(error)
 
     def _cancel(self, stage: str, outcome: str) -> None:
@@ -322,7 +335,7 @@ class RequestState:
         """Start what waited for a stage, or finish the request after its last stage."""
         self.unfinished.remove(stage)
         if self._observing:
-            self.act(Emit(StageEnded(stage, outcome, error)))
+            self.act(NotifyCaller(StageEnded(stage, outcome, error)))
         if self._streams:
             self._end_streams(self._streams, stage, error)
         if self.unfinished:

@@ -51,7 +51,7 @@ class _RankWorker(Worker):
         self._codec.max_bytes = 2**63  # Every message has passed the channel's limit already.
         # A transform may not be deterministic, so rank 0 runs it before it broadcasts.
         self._transform_inputs = self._transforms.apply_all
-        self._transforms = Transforms(structs.replace(load.options, inputs=None))
+        self._transforms = Transforms(structs.replace(load.options, inputs=None), self._watchdog)
         # The loop's response to an error must be the same on all ranks, so they agree on errors.
         engine_open, engine_step = engine.open, engine.step
 

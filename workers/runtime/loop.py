@@ -1,7 +1,7 @@
 """A stage's main loop: receive messages, schedule a batch, step the engine, report the results.
 
 A request is opened by `_open`, advanced by `_step` as often as its engine needs, and answered by
-`_finish`. After each step, `_report` decides which of the two comes next.
+`_finish`. After each step, `_report` decides whether the request steps again or is finished.
 """
 
 import logging
@@ -30,7 +30,7 @@ from ...transport.messages import (
 from ..checkpoints import pins
 from .calls.dispatch import CallDispatcher
 from .device.errors import check_device
-from .device.memory import give_back, is_out_of_memory, peak_memory_mb
+from .device.memory import free_cached_memory, is_out_of_memory, peak_memory_mb
 from .engine import Engine, Job
 from .faults import fault_of
 from .finite import NonFiniteOutput, require_finite
@@ -60,7 +60,7 @@ class Worker:
         self._jobs: dict[int, Job[Any]] = {}
         self._scheduler = Scheduler(engine.limits)
         self._watchdog = Watchdog(None if options.inline else options.step_timeout)
-        self._transforms = Transforms(options)
+        self._transforms = Transforms(options, self._watchdog)
         self._threads = ThreadCount()
         self._calls = CallDispatcher(
             channel, engine, load, watchdog=self._watchdog, jobs=self._jobs
@@ -83,7 +83,7 @@ class Worker:
         idle = not (self._jobs or self._engine.has_own_work())
         if idle:
             self._watchdog.disarm()
-        if (messages := self._channel.receive(idle)) is not None:
+        if (messages := self._channel.receive(block=idle)) is not None:
             for message in messages:
                 self._handle(message)
         elif batch := self._scheduler.next():
@@ -92,7 +92,7 @@ class Worker:
             self._wait()
 
     def _handle(self, message: Message) -> None:
-        """Act on one message. `Submit` is tested first, because each miss takes time."""
+        """Act on one message. `Submit` comes first, because each failed class pattern is slow."""
         match message:
             case Submit():
                 self._open(Job(message, self._channel))
@@ -102,9 +102,7 @@ class Worker:
                 was_full = job.outlet.full
                 job.outlet.take_credit(cost)
                 if was_full and not job.outlet.full:
-                    job.step_began = time.perf_counter()
-                    self._engine.unpause(job)
-                    self._scheduler.update(id, job.need)
+                    self._unpause(job)
             case Abort(id) if id in self._jobs:
                 self._close(self._jobs[id])
                 self._channel.send(Dropped(id))
@@ -117,9 +115,9 @@ class Worker:
 
     def _open(self, job: Job[Any]) -> None:
         """Let the engine check a new request, and queue it in the scheduler."""
-        self._watchdog.start(self._options.init_timeout)  # A first request may be the warm-up.
         try:
             job.inputs = self._transforms.apply_all(job.inputs, job.submit.inlet)
+            self._watchdog.start(self._options.init_timeout)  # An engine may warm up on a request.
             self._engine.open(job)
         except Exception as error:
             self._fail(job, error)
@@ -152,6 +150,17 @@ class Worker:
         self._watchdog.stop()
         self._report([job])
 
+    def _unpause(self, job: Job[Any]) -> None:
+        """Resume a job whose reader has caught up."""
+        job.step_began = time.perf_counter()
+        self._watchdog.start()
+        try:
+            self._engine.unpause(job)
+        except Exception as error:
+            job.error = error
+        self._watchdog.stop()
+        self._report([job])
+
     def _run(self, batch: list[int]) -> None:
         """Take the step that the scheduler picked. With several ranks, all of them take it."""
         self._threads.before_step()
@@ -171,10 +180,11 @@ class Worker:
         if not is_out_of_memory(error):
             return min([self._step([job]) for job in jobs])
         del error  # Its traceback holds the step's tensors.
-        give_back()
+        free_cached_memory()
         middle = len(jobs) // 2
         halves = [self._step(jobs[:middle]), self._step(jobs[middle:])]
-        if fitted := min(halves) and max(halves):
+        fitted = max(halves) if all(halves) else 0
+        if fitted:
             self._shrink(len(jobs), fitted)
         return fitted
 
@@ -235,7 +245,7 @@ class Worker:
         if oom:
             for job in oom:
                 job.error = MemoryError()  # The original's traceback holds tensors.
-            give_back()
+            free_cached_memory()
 
     def _finish(self, job: Job[Any]) -> None:
         """Send the job's output or its error, and close it."""

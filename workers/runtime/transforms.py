@@ -8,12 +8,14 @@ from typing import Any
 from ...stages.callables import find_hook
 from ...stages.options.common import StageOptions
 from ...transport.errors import InvalidRequest, StageError
+from .watchdog import Watchdog
 
 
 class Transforms:
-    """A stage's transform functions, by the name of their input."""
+    """A stage's transform functions, by the name of their input. Each has the `step_timeout`."""
 
-    def __init__(self, options: StageOptions) -> None:
+    def __init__(self, options: StageOptions, watchdog: Watchdog) -> None:
+        self._watchdog = watchdog
         self._by_input = {
             name: find_hook(f"inputs.{name}.transform", edge.transform)
             for name, edge in options.edges.items()
@@ -30,6 +32,7 @@ class Transforms:
     def apply(self, name: str, value: Any) -> Any:
         if name not in self._by_input:
             return value
+        self._watchdog.start()
         try:
             return self._by_input[name](value)
         except InvalidRequest:

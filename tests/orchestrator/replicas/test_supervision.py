@@ -43,7 +43,7 @@ def test_only_a_replicas_own_deaths_in_a_row_spend_the_budget(budget, history):
     policy, in_a_row = RestartPolicy(budget, 1), 0
     for event in history:
         if event == "answer":
-            policy.clear()
+            policy.reset_strikes()
             in_a_row = 0
             continue
         in_a_row += event == "own"

@@ -12,6 +12,7 @@ from omnistage import (
     DeadlineExceeded,
     InvalidRequest,
     Request,
+    StageDied,
     StageError,
     SyncOrchestrator,
 )
@@ -47,6 +48,14 @@ def test_a_transform_runs_in_the_receiving_stage_and_fails_only_its_request():
     assert last["f"].value == ["B", None]
     assert isinstance(broken, StageError) and "inputs.a.transform raised Attr" in str(broken)
     assert isinstance(refused, InvalidRequest) and "not that word" in str(refused)
+
+
+def test_a_transform_that_hangs_has_only_the_step_timeout(tmp_path):
+    inputs = {"value": {"from": "request.gate", "transform": hook("wait_for")}}
+    stage = step("echo", inputs=inputs, step_timeout=0.2, retries=0)
+    with SyncOrchestrator({"stages": {"f": stage}}) as omni, pytest.raises(StageDied) as raised:
+        omni.generate({"gate": str(tmp_path / "never")}, timeout=60)
+    assert "step_timeout of 0.2 s" in str(raised.value)
 
 
 def test_a_condition_skips_a_whole_branch_and_a_join_takes_the_other():

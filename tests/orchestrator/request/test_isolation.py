@@ -14,6 +14,7 @@ from omnistage.orchestrator.pool.pool import StagePool
 from omnistage.orchestrator.request.state import RequestState
 from omnistage.stages.types.function import FunctionOptions
 from omnistage.transport.values.copying import snapshot
+from omnistage.workers.function.engine import FunctionEngine
 from tests.support import soon
 from tests.support.inline import each, step
 
@@ -135,3 +136,32 @@ async def test_an_exception_in_the_orchestrator_fails_only_its_request(
         outcomes = await asyncio.gather(*calls, return_exceptions=True)
     assert [type(each) for each in outcomes] == [Result, Result, StageError, Result, Result]
     assert "TypeError: planted" in str(outcomes[2])
+
+
+async def test_an_unreadable_output_does_not_hide_the_error_of_a_failed_request(monkeypatch):
+    def unreadable(value):
+        raise OSError("too many open files")
+
+    stages = {"a": step("held"), "b": step("held", inputs={"value": "a.value.titel"})}
+    async with Orchestrator({"stages": stages}) as omni:
+        monkeypatch.setattr("omnistage.orchestrator.request.runner.dereference", unreadable)
+        with pytest.raises(StageError, match="did you mean 'title'") as raised:
+            await omni.generate({"value": {"title": 1}})
+        assert raised.value.outputs == {}
+        with pytest.raises(StageError, match=r"an output cannot be read: .*too many open files"):
+            await omni.generate({"value": {"titel": 1}})
+
+
+async def test_an_engine_that_cannot_resume_a_paused_stream_fails_only_that_request(monkeypatch):
+    def broken(self, job):
+        raise TypeError("planted")
+
+    monkeypatch.setattr(FunctionEngine, "unpause", broken)
+    async with Orchestrator({"stages": {"f": step("numbers")}}) as omni:
+        async with omni.stream({"n": 5000}, timeout=30) as events:
+            [replica] = omni._pipeline.pools["f"].replicas
+            await soon(lambda: any(each.window_is_full for each in replica.requests.values()))
+            with pytest.raises(StageError, match="planted"):
+                [event async for event in events]
+        assert (await omni.generate({"n": 2}))["f"].value == [0, 1]
+        assert omni.health()["f"][0].restarts == 0

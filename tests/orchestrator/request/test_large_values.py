@@ -32,6 +32,7 @@ with SyncOrchestrator({"stages": stages, "outputs": ["sum"]}) as omni:
 """
 
 
+@pytest.mark.system
 def test_the_orchestrator_neither_maps_nor_decodes_what_passes_through():
     output = subprocess.check_output([sys.executable, "-c", SCRIPT], cwd=ROOT, text=True)
     has_torch, has_mapped, peak_kib = output.split()
@@ -105,6 +106,7 @@ def test_an_output_that_cannot_be_mapped_fails_its_request_alone(monkeypatch):
         assert omni.generate(request, outputs=["sum"])["sum"].value == MIB
 
 
+@pytest.mark.real_processes
 def test_a_dead_stages_segment_lasts_only_as_long_as_a_value_in_it():
     stages = {"make": step("make"), "sum": step("total", inputs=READS)}
     before = census.take()

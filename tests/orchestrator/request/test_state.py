@@ -114,7 +114,7 @@ class World:
         while self.state.actions:
             assert not self.outcomes, "an action came after Finish"
             match self.state.actions.pop(0):
-                case actions.Submit(stage, item, message):
+                case actions.SendToStage(stage, item, message):
                     assert (stage, item) not in self.submitted
                     self.submitted[stage, item] = self.running[stage, item] = Running(message)
                     at_once = sum(name == stage for name, _ in self.running)
@@ -125,7 +125,7 @@ class World:
                 case actions.Feed(stage, chunks, ended):
                     self.running[stage, None].chunks += chunks
                     self.running[stage, None].input_ended |= ended
-                case actions.Credit(stage, item, cost) if (stage, item) in self.running:
+                case actions.GrantCredit(stage, item, cost) if (stage, item) in self.running:
                     own = self.running[stage, item]
                     own.credit = max(own.credit, cost)
                 case actions.Cancel(stage, item):
@@ -135,10 +135,10 @@ class World:
                     self.maps.add(stage)
                 case actions.EndMap(stage):
                     self.maps.discard(stage)
-                case actions.Hold(stage, size):
+                case actions.AdjustBacklog(stage, size):
                     self.held[stage] += size
                     assert self.held[stage] >= 0
-                case actions.Emit(event, ack):
+                case actions.NotifyCaller(event, ack):
                     self.events.append(event)
                     self.unread += [ack] if ack else []
                 case actions.Finish(outcome):

@@ -14,7 +14,7 @@ from ...model.rows import OUTPUT, join, select_rows
 from ...model.tolerance import agrees, verified
 from ...nested import Path, leaves, map_leaves
 from ...ranks.process_group import ProcessGroup, world
-from ...runtime.device.memory import give_back, is_out_of_memory
+from ...runtime.device.memory import free_cached_memory, is_out_of_memory
 from ..merge import Call, SharedModel
 from .blocks import BlockRange
 from .sequence import SequenceSplit, TooShort
@@ -131,6 +131,6 @@ class ParallelForward:
             if not is_out_of_memory(error):
                 raise
             log.warning("the split forward is unchecked: a whole one does not fit in memory")
-            give_back()
+            free_cached_memory()
         finally:
             split.usable = True

@@ -7,7 +7,7 @@ import time
 import torch
 
 from ...ranks.process_group import agreed
-from ...runtime.device.memory import give_back, is_out_of_memory
+from ...runtime.device.memory import free_cached_memory, is_out_of_memory
 from ..merge import Call
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def measure_rows(
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        give_back()
+        free_cached_memory()
     each = ", ".join(f"{1000 * cost:.3g} among {count}" for count, cost in costs.items())
     log.info("%s, ms a request: %s", call.model.part, each)
     enough = [count for count, cost in costs.items() if cost <= close * min(costs.values())]

@@ -13,7 +13,7 @@ import torch
 
 from ....transport import calls
 from ...checkpoints import pins
-from ...runtime.device.memory import give_back
+from ...runtime.device.memory import free_cached_memory
 from ...runtime.engine import State
 from ..engine import LOADING, ModelEngine
 from .lora import Loras
@@ -113,7 +113,7 @@ class ControlledEngine(ModelEngine[State]):
 
     def _memory_report(self, before: int) -> dict[str, Any]:
         """Return this rank's fields of a `SleepAck`, given the bytes that it held before."""
-        give_back()
+        free_cached_memory()
         held = self._held_bytes()
         return {
             "device": str(self.device),

@@ -34,7 +34,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return type(error).__name__ == "OutOfMemoryError" or any(w in str(error) for w in words)
 
 
-def give_back() -> None:
+def free_cached_memory() -> None:
     """Free what a failed step left in reference cycles and in the device's cache."""
     gc.collect()
     trim_heap()
