@@ -35,7 +35,7 @@ class GenerationBuilder:
         self._config = model.generation_config
         eos = self._config.eos_token_id
         self._eos = frozenset(eos if isinstance(eos, list) else [] if eos is None else [eos])
-        self._special = frozenset(encoder.tokenizer.all_special_ids)
+        self._is_special = cache(partial(_is_special, encoder.tokenizer))
         self._trie = lru_cache(32)(partial(build_trie, encoder.tokenizer, encoder.vocab_size))
         # Building the table takes about a second, so the first request that needs it pays.
         self._token_table = cache(partial(token_table, encoder.tokenizer, self._eos))
@@ -126,9 +126,9 @@ class GenerationBuilder:
             stop = self._config.stop_strings
         end = prompt.tokens[-4:] if prompt.continued and not self._seq2seq else []
         free = FreeAnswer(
-            Detokenizer(tokenizer, [t for t in end if t >= 0 and t not in self._special]),
+            Detokenizer(tokenizer, [t for t in end if t >= 0 and not self._is_special(t)]),
             Stops([stop] if isinstance(stop, str) else stop or []),
-            special=self._special,
+            is_special=self._is_special,
             eos=frozenset() if request.ignore_eos else self._eos,
             splitter=ReasoningSplitter(opens_reasoning(text)),
         )
@@ -150,3 +150,13 @@ class GenerationBuilder:
         # `generate` would build a table over all tokens for each new list of stop strings.
         stops = {"tokenizer": tokenizer} if request.stop is None else {"stop_strings": None}
         return BeamSearch(sampler.as_arguments() | stops, request.seed or 0)
+
+
+def _is_special(tokenizer: Any, token: int) -> bool:
+    """Return whether `skip_special_tokens` drops a token, unless the splitter needs it.
+
+    A tokenizer may flag many more tokens than its `all_special_ids` list."""
+    text = tokenizer.decode([token])
+    if text in (THINK, END_THINK):
+        return token in tokenizer.all_special_ids
+    return bool(text != tokenizer.decode([token], skip_special_tokens=True))

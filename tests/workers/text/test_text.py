@@ -95,7 +95,8 @@ def test_samples_follow_the_distribution_of_generate(omni, stock, settings):
 
 def test_a_stop_string_across_tokens_never_leaks(omni, stock):
     (whole,) = answers(omni, ask(PROMPTS[0], max_tokens=12))
-    stop = stock.tokenizer.decode(whole.token_ids[5:8])[1:]  # It starts inside a token.
+    three_tokens = stock.tokenizer.decode(whole.token_ids[5:8], skip_special_tokens=True)
+    stop = three_tokens[1:]  # It starts inside a token.
     deltas, cut = streamed(omni, ask(PROMPTS[0], max_tokens=12, stop=["never", stop]))
     assert "".join(deltas) == cut.text == whole.text[: whole.text.index(stop)]
     assert len(deltas) > 1 and (cut.finish_reason, whole.finish_reason) == ("stop", "length")
@@ -129,6 +130,14 @@ def test_a_bad_request_fails_alone_and_says_why(omni, request_, told):
     bad, good = answers(omni, request_, ask("Hi", max_tokens=1))
     assert isinstance(bad, InvalidRequest) and told in str(bad)
     assert len(good.token_ids) == 1
+
+
+def test_a_special_token_that_the_config_does_not_list_adds_no_text(omni, stock):
+    token = stock.tokenizer.convert_tokens_to_ids("<jupyter_script>")
+    assert token not in stock.tokenizer.all_special_ids
+    [output] = answers(omni, ask("Hi", max_tokens=2, logit_bias={token: 100}))
+    assert output.token_ids == [token, token]
+    assert output.text == stock.tokenizer.decode(output.token_ids, skip_special_tokens=True) == ""
 
 
 def test_an_abort_leaves_its_neighbours_as_they_were(omni, stock):

@@ -1,7 +1,7 @@
 """Turns sampled tokens into an answer's text, in deltas that never have to be taken back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -41,14 +41,14 @@ class FreeAnswer(Answer):
 
     detokenizer: Detokenizer
     stops: Stops
-    special: frozenset[int] = frozenset()  # These tokens add no text.
+    is_special: Callable[[int], bool] = lambda token: False  # Such a token adds no text.
     eos: frozenset[int] = frozenset()
     _held = ""  # Text that may be the start of a stop string.
 
     def add(self, token: int) -> tuple[list[int], str]:
         if token in self.eos:
             self.stopped = True
-        elif token not in self.special:
+        elif not self.is_special(token):
             return [token], self._release(self.detokenizer.add(token), last=False)
         return [token], ""
 
