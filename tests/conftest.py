@@ -19,6 +19,17 @@ with suppress(ImportError):  # `make test-gpu` runs in environments that have on
     settings.load_profile("seeded")
 
 
+# A parallel run starts with these folders and files, so that it does not end with one long file.
+SLOWEST = [
+    "tests/api/server/test_openapi.py",
+    "tests/orchestrator/test_chaos.py",
+    "tests/stages/launch/remote/",
+    "tests/docs/",
+    "tests/examples/",
+    "tests/stage_configs/",
+    "tests/workers/ranks/",
+    "tests/workers/",
+]
 # These need the marker `real_processes`, and have it from here until their files do.
 UNMARKED = [
     "tests/stages/launch/test_process.py",
@@ -26,10 +37,6 @@ UNMARKED = [
     "test_it_binds_loopback_and_loads_no_model_library",
     "test_a_signal_while_loading_ends_it",
     "test_a_signal_refuses_new_calls_and_lets_streams_finish",
-    "test_ctrl_c_ends_check_run_cleanly",
-    "test_resume_after_a_signal_does_what_is_missing",
-    "test_ten_thousand_prompts_run_in_flat_memory",
-    "test_ctrl_c_reports_what_was_measured_and_leaves_no_process",
     "test_memory_levels_off_over_500_image_sizes",
 ]
 
@@ -69,6 +76,16 @@ def pytest_collection():
     """Keeps the garbage collector from walking the model libraries again and again."""
     with importing():
         return (yield)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    def place(item):
+        matches = (n for n, prefix in enumerate(SLOWEST) if item.nodeid.startswith(prefix))
+        return next(matches, len(SLOWEST))
+
+    if hasattr(config, "workerinput"):
+        items.sort(key=place)
 
 
 @pytest.fixture
