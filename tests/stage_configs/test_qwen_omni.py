@@ -31,6 +31,11 @@ from tests.stage_configs import tiny_omni
 from tests.stage_configs.tiny_omni import SHORT, SYSTEM, config, params
 from tests.support import pids, together
 
+SHORT_IN_STOCK = {
+    "thinker_max_new_tokens": 12,
+    "talker_max_new_tokens": 24,
+    "token2wav_num_steps": 3,
+}
 RANDOM = np.random.default_rng(0)
 WIDE, TALL = (
     Image.fromarray(RANDOM.integers(0, 256, shape, np.uint8))
@@ -86,8 +91,7 @@ class Stock:
 
     def check(self, result, request, seed, speaker="Chelsie", padding=1, **settings):
         inputs = self.inputs(**request, padding=padding)
-        short = {"thinker_max_new_tokens": 12, "talker_max_new_tokens": 24}
-        settings = short | {"token2wav_num_steps": 3} | settings
+        settings = SHORT_IN_STOCK | settings
         torch.manual_seed(seed)
         tokens, wave = self.model.generate(**inputs, speaker=speaker, **settings)
         prompt_length = inputs["input_ids"].shape[1]
@@ -385,11 +389,12 @@ def test_three_processes_equal_generate_also_when_one_is_killed_midway(folder, s
 @pytest.mark.system
 def test_the_command_line_writes_the_text_and_a_wav_file(folder, stock, tmp_path):
     settings = [f"--set={stage}.model={folder}" for stage in SHORT]
+    settings += [f"--set={stage}.defaults={json.dumps(own)}" for stage, own in SHORT.items()]
     command = [sys.executable, "-m", "omnistage", "run", "qwen_omni", "Hello there", "--seed=1"]
     subprocess.run([*command, "--out=out", *settings], cwd=tmp_path, check=True)
     record = json.loads((tmp_path / "out/manifest.jsonl").read_text())
     torch.manual_seed(record["seed"])
-    tokens, wave = stock.model.generate(**stock.inputs("Hello there"))
+    tokens, wave = stock.model.generate(**stock.inputs("Hello there"), **SHORT_IN_STOCK)
     assert stock.tokenizer.decode(tokens[0], skip_special_tokens=True).endswith(
         "assistant\n" + record["stages"]["thinker"]["text"]
     )
