@@ -11,15 +11,9 @@ from tests.families import FAMILIES, TOLERANCE, gap, masked_image, one_image, su
 from tests.support import ROOT, together
 from tests.support.diffusion import saved_family, serve
 
+pytestmark = pytest.mark.usefixtures("small_edits")
 # A process takes seconds to start, so only one family for each kind of output gets one.
 IN_A_PROCESS = {"sd-inpaint", "wan-two", "stable-audio"}
-
-
-@pytest.fixture(autouse=True)
-def small_edits(monkeypatch):
-    """Qwen-Image-Edit scales every input to a megapixel, which would double this file's time."""
-    module = "diffusers.pipelines.qwenimage.pipeline_qwenimage_edit_plus"
-    monkeypatch.setattr(f"{module}.VAE_IMAGE_SIZE", 256 * 256)
 
 
 def stretched(family, i, factor):

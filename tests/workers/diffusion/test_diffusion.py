@@ -113,13 +113,13 @@ def test_step_execution_off_runs_whole_calls(stock):
 @pytest.mark.system
 def test_ddpm_equals_stock_alone_batched_and_joining_late():
     stock = Stock(DDPM, {}, revision="main")
-    requests = [ask({}, seed, num_inference_steps=steps) for seed, steps in enumerate([3, 5, 4])]
+    requests = [ask({}, seed, num_inference_steps=steps) for seed, steps in enumerate([2, 4, 3])]
     with serve(DDPM, rows_per_step=4, inline=True) as omni:
         (replica,) = omni.health()["p"]
         assert replica.mode == "merged" and len(replica.revision) == 40
         assert stock.check_together(omni, requests[:1]) == [1]
         assert stock.check_together(omni, requests) == [3, 3, 3]
-        stock.check_joining(omni, ask({}, 7, num_inference_steps=8), requests[0])
+        stock.check_joining(omni, ask({}, 7, num_inference_steps=6), requests[0])
 
 
 @pytest.mark.system
@@ -179,7 +179,8 @@ def test_a_call_that_changes_the_shared_model_disturbs_nobody(tmp_path, warm_sca
     warmup = {"prompt": "sky", "pag_scale": warm_scale}
     with serve(model, defaults=defaults, warmup=warmup, rows_per_step=8, inline=True) as omni:
         assert omni.health()["p"][0].mode == mode
-        with omni.stream("dawn", params={"p": {"num_inference_steps": 200}}) as events:
+        steps = 200 if mode == "exclusive" else 20  # Beside others, such a call runs to its end.
+        with omni.stream("dawn", params={"p": {"num_inference_steps": steps}}) as events:
             next(events)  # aborted with its processors swapped in
         requests = [
             ask("noon", 1, pag_scale=0),

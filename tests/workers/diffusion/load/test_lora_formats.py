@@ -271,6 +271,7 @@ WITH_LOADERS = {
     ("name", "make"),
     cases(COMMON) + cases(OTHERS, pytest.mark.system) + cases(WITH_LOADERS, pytest.mark.system),
 )
+@pytest.mark.usefixtures("small_edits")
 def test_a_format_paints_as_in_stock_and_all_its_keys_match(stages, name, make, tmp_path):
     stage = stages(name)
     torch.manual_seed(0)
