@@ -115,6 +115,8 @@ def embedded(config, api_keys=(), admin_key=None, ready=True):
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
+    # Unlike uvloop, asyncio leaves Nagle's algorithm on here, which delays each response by 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     listening = asyncio.run_coroutine_threadsafe(web.serve([listener]), loop)
     try:

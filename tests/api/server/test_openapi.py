@@ -33,6 +33,8 @@ def test_no_request_that_the_document_suggests_or_forbids_gets_a_5xx(tmp_path, m
     stages["filmer"] |= {"defaults": wan.defaults | small}
     limits = {"max_pixels": 64 * 64, "max_steps": 4, "max_frames": 9, "max_n": 2}
     monkeypatch.chdir(tmp_path)  # The admin routes are given relative paths.
+    # A random name is a valid hub id for an adapter, and must not be looked up.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with embedded({"stages": stages, "serve": limits}, admin_key="root") as server:
         command = [
             Path(sys.executable).with_name("schemathesis"),
