@@ -20,6 +20,7 @@ from tests.support.server import (
 )
 
 
+@pytest.mark.real_processes
 def test_it_binds_loopback_and_loads_no_model_library(talking):
     chat(talking, "hello")
     process = psutil.Process(talking.process.pid)
@@ -40,6 +41,7 @@ def test_it_is_alive_while_it_loads_and_ready_after(tmp_path):
         assert server.http.get("/health").json() == {"status": "ready", "stages": {"f": ["ready"]}}
 
 
+@pytest.mark.real_processes
 def test_it_is_neither_ready_nor_alive_once_a_stage_is_given_up(tmp_path):
     with serving(talker(tmp_path, max_restarts=0)) as server:
         for child in psutil.Process(server.process.pid).children():
@@ -49,6 +51,7 @@ def test_it_is_neither_ready_nor_alive_once_a_stage_is_given_up(tmp_path):
         assert "is down" in refusal(server.http.post(CHAT, json={"messages": user("x")}), 503)
 
 
+@pytest.mark.real_processes
 def test_a_signal_while_loading_ends_it(tmp_path):
     config = {"stages": {"f": step("Loads", init_kwargs={"gate": tmp_path / "gate"})}}
     with serving(config, ready=False) as server:
@@ -57,6 +60,7 @@ def test_a_signal_while_loading_ends_it(tmp_path):
         assert "Traceback" not in server.log.read_text()
 
 
+@pytest.mark.real_processes
 def test_a_signal_refuses_new_calls_and_lets_streams_finish(tmp_path):
     with serving(talker(tmp_path, {"drain_timeout": 120}, replicas=2)) as server:
         children = [child.pid for child in psutil.Process(server.process.pid).children()]

@@ -6,11 +6,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from transformers import AutoTokenizer
 
 from tests import families
 from tests.support import PAINTER
 from tests.support.server import embedded, step
-from tests.support.text import save_tiny
+from tests.support.text import SMALL_VOCAB, save_tiny
 
 EXAMPLES = os.environ.get("FUZZ_EXAMPLES", "40")
 
@@ -20,16 +21,19 @@ EXAMPLES = os.environ.get("FUZZ_EXAMPLES", "40")
 def test_no_request_that_the_document_suggests_or_forbids_gets_a_5xx(tmp_path, monkeypatch):
     wan = families.FAMILIES["wan"]
     wan.build().save_pretrained(tmp_path / "wan")
+    writer = save_tiny("Qwen3", tmp_path / "writer", vocab_size=SMALL_VOCAB)
+    # The fuzzer's usual prompt is empty. With a BOS token, a completion can still run on that.
+    AutoTokenizer.from_pretrained(writer, add_bos_token=True).save_pretrained(writer)
     text = {"inputs": {"prompt": "request.prompt"}}
     model = {"device": "cpu", "inline": True, **text}
     small = {"num_inference_steps": 2, "height": 16, "width": 16, "max_sequence_length": 8}
     stages = {
-        "writer": {"type": "text", "model": save_tiny("Qwen3", tmp_path / "llama"), **model},
+        "writer": {"type": "text", "model": writer, **model},
         "painter": {"type": "diffusion", "model": PAINTER, "defaults": small, **model},
         "filmer": {"type": "diffusion", "model": tmp_path / "wan", **model},
         "voice": step("tone", inputs={"text": "writer.text"}),
     }
-    stages["writer"] |= {"max_model_len": 96, "defaults": {"max_tokens": 4}}
+    stages["writer"] |= {"max_model_len": 160, "defaults": {"max_tokens": 4}}
     stages["filmer"] |= {"defaults": wan.defaults | small}
     limits = {"max_pixels": 64 * 64, "max_steps": 4, "max_frames": 9, "max_n": 2}
     monkeypatch.chdir(tmp_path)  # The admin routes are given relative paths.

@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers.utils import cached_file
 
 from omnistage import Orchestrator, SyncOrchestrator
 from omnistage.orchestrator.observe.observer import Observer
@@ -15,7 +16,7 @@ from omnistage.server.auth import Access
 from omnistage.server.service import Service
 from tests.support import SMOL
 from tests.support.server import embedded, png, url_of, user
-from tests.support.text import Stock, save_tiny
+from tests.support.text import SMALL_VOCAB, Stock, save_tiny
 
 TURNS = [
     {"role": "system", "content": "Answer in one word."},
@@ -29,7 +30,7 @@ GREEDY = {"model": "tiny", "max_tokens": 6, "temperature": 0}
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return save_tiny("Qwen3", tmp_path_factory.mktemp("chat") / "tiny")
+    return save_tiny("Qwen3", tmp_path_factory.mktemp("chat") / "tiny", vocab_size=SMALL_VOCAB)
 
 
 @pytest.fixture(scope="module")
@@ -144,7 +145,7 @@ def test_what_the_model_cannot_read_is_a_400(server, content, told, stream):
 
 
 def test_what_the_chat_template_refuses_is_a_400(tmp_path):
-    save_tiny("Qwen3", tmp_path)
+    save_tiny("Qwen3", tmp_path, vocab_size=SMALL_VOCAB)
     (tmp_path / "chat_template.jinja").write_text(
         "{{ raise_exception('no system role') if messages[0].role == 'system' else 'Hello' }}"
     )
@@ -164,16 +165,20 @@ def test_an_openai_stage_can_call_it_with_a_history(server, stock):
 
 
 @pytest.mark.system
-def test_a_picture_in_a_chat_equals_generate():
+def test_a_picture_in_a_chat_equals_generate(tmp_path):
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
-    image = Image.new("RGB", (512, 32), "red")  # a strip is cut into few tiles
+    processor = AutoProcessor.from_pretrained(name)
+    processor.image_processor.do_image_splitting = False  # Each tile takes seconds to encode.
+    processor.save_pretrained(tmp_path)
+    for file in ("config.json", "generation_config.json", "model.safetensors"):
+        (tmp_path / file).symlink_to(cached_file(name, file))
+    image = Image.new("RGB", (512, 32), "red")
     question = {"type": "text", "text": "What colour is this?"}
-    with embedded(name) as server:
+    with embedded(tmp_path) as server:
         part = {"type": "image_url", "image_url": {"url": url_of(png(image)), "detail": "auto"}}
-        asked = GREEDY | {"model": name, "messages": user([part, question])}
+        asked = GREEDY | {"model": tmp_path.name, "messages": user([part, question])}
         answer = server.openai.chat.completions.create(**asked)
         assert "image" in server.http.get("/v1/pipeline").json()["inputs"]
-    processor = AutoProcessor.from_pretrained(name)
     text = processor.apply_chat_template(
         user([{"type": "image"}, question]), add_generation_prompt=True
     )

@@ -17,6 +17,7 @@ from safetensors.torch import save_file
 from omnistage import SyncOrchestrator
 from tests import families
 from tests.support import PAINTER, distance, eventually, lora_files
+from tests.support.diffusion import without_coder_trial
 from tests.support.server import (
     embedded,
     events,
@@ -43,7 +44,7 @@ CAPTION = "night sky over sea"
 
 @pytest.fixture(scope="module")
 def server():
-    with embedded(CONFIG, admin_key="root") as running:
+    with without_coder_trial(), embedded(CONFIG, admin_key="root") as running:
         yield running
 
 
