@@ -30,15 +30,6 @@ SLOWEST = [
     "tests/workers/ranks/",
     "tests/workers/",
 ]
-# These need the marker `real_processes`, and have it from here until their files do.
-UNMARKED = [
-    "tests/stages/launch/test_process.py",
-    "test_it_is_neither_ready_nor_alive_once_a_stage_is_given_up",
-    "test_it_binds_loopback_and_loads_no_model_library",
-    "test_a_signal_while_loading_ends_it",
-    "test_a_signal_refuses_new_calls_and_lets_streams_finish",
-    "test_memory_levels_off_over_500_image_sizes",
-]
 
 
 def pytest_configure(config):
@@ -127,8 +118,7 @@ def children_need_real_processes(monkeypatch):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    listed = any(name in item.nodeid for name in UNMARKED)
-    fork_server.enabled = not (listed or item.get_closest_marker("real_processes"))
+    fork_server.enabled = not item.get_closest_marker("real_processes")
     fork_server.function_server = "model" if item.get_closest_marker("preloaded_torch") else "stage"
     if item.get_closest_marker("cuda") and item.config.getoption("device") != "cuda":
         pytest.skip("needs a GPU")

@@ -20,6 +20,7 @@ import functools
 import gc
 import importlib
 import inspect
+import io
 import json
 import os
 import runpy
@@ -71,9 +72,8 @@ def servers(*, eager):
             with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
                 listener.bind(f"{folder}/{name}")
                 listener.listen(128)
-                flags = ["-P"] if name == "program" else ["-P", "-u"]
                 server = subprocess.Popen(
-                    [sys.executable, *flags, __file__, str(listener.fileno()), str(int(eager))],
+                    [sys.executable, "-P", __file__, str(listener.fileno()), str(int(eager))],
                     env=env,
                     stdin=subprocess.PIPE,
                     pass_fds=[listener.fileno()],
@@ -236,6 +236,7 @@ def _become(request, descriptors):
     os.chdir(request["cwd"])
     os.environ.clear()
     os.environ.update(request["env"])
+    _reopen_output(unbuffered="-u" in request["command"][:2] or "PYTHONUNBUFFERED" in os.environ)
     tempfile.tempdir = None
     paths = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     sys.path[:0] = [path for path in paths if path and path not in sys.path]
@@ -244,6 +245,21 @@ def _become(request, descriptors):
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
         torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+
+
+def _reopen_output(unbuffered):
+    """The server's streams remember whether its own output was a file, a pipe or a terminal."""
+    for fd, name in ((1, "stdout"), (2, "stderr")):
+        old, raw = getattr(sys, name), io.FileIO(fd, "w", closefd=False)
+        new = io.TextIOWrapper(
+            raw if unbuffered else io.BufferedWriter(raw),
+            old.encoding,
+            old.errors,
+            line_buffering=fd == 2 or raw.isatty(),
+            write_through=unbuffered,
+        )
+        setattr(sys, name, new)
+        setattr(sys, f"__{name}__", new)
 
 
 def _run(command, folder):

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks only on L
 BOTH_WAYS = [True, pytest.param(False, marks=pytest.mark.real_processes)]
 REPORT = """
 import json, os, sys, tempfile
+assert not sys.stdout.seekable()
 descriptors = sorted(map(int, os.listdir("/proc/self/fd")))[:-1]
 seen = [dict(os.environ), os.getcwd(), tempfile.gettempdir(), sys.argv[1:], input(), descriptors]
 print(json.dumps([os.getppid(), os.getsid(0) == os.getpid(), *seen]))

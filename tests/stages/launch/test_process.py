@@ -18,7 +18,7 @@ from omnistage import Orchestrator, StageDied, SyncOrchestrator
 from tests.support import eventually, gone, loads, one, pids, soon
 from tests.support.faults import fragile
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.real_processes]
 
 
 SCRIPT = """

@@ -256,6 +256,7 @@ def test_a_truncation_is_a_warning_even_where_the_pipeline_says_nothing(tmp_path
 
 
 @pytest.mark.system
+@pytest.mark.real_processes
 def test_memory_levels_off_over_500_image_sizes():
     sizes = list(itertools.product(range(16, 16 * 24, 16), repeat=2))
     random.Random(0).shuffle(sizes)
