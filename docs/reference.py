@@ -20,9 +20,9 @@ from msgspec import inspect as types
 from omnistage.orchestrator.config.schema import _Document
 from omnistage.stages.options.common import ModelOptions, Placement, Size, StageOptions
 from omnistage.stages.options.edges import Condition, Edge
+from omnistage.stages.options.launch import Resources
 from omnistage.stages.options.parallel import DiffusionParallel, Hsdp, TextParallel
 from omnistage.stages.options.serving import Route, Routes, ServeOptions
-from omnistage.stages.options.sites import Resources
 from omnistage.stages.types import STAGE_TYPES
 from omnistage.stages.types.diffusion import DiffusionOptions, OwnParams
 from omnistage.stages.types.diffusion_acceleration import AttentionOptions, Cache, Selector

@@ -13,7 +13,7 @@ from ..stages.client import GONE_S
 from ..stages.cpus import usable_cpus
 from ..stages.launch.start import launch
 from ..stages.options.common import StageOptions, size_in_bytes
-from ..stages.options.sites import Site
+from ..stages.options.launch import Site
 from ..stages.pins import conflicts, hub_pins
 from ..transport.calls import Call, ListLoras, PublicControl
 from ..transport.codec import EncodeError

@@ -18,7 +18,7 @@ from contextlib import contextmanager
 from setproctitle import setproctitle
 
 from ..stages.callables import own_the_process
-from ..stages.options.sites import KEY_VARIABLE
+from ..stages.options.launch import KEY_VARIABLE
 from ..transport.channel import Channel
 from ..transport.messages import Died
 from ..transport.tcp.channel import TcpChannel

@@ -10,7 +10,7 @@ from ..orchestrator.config.loading import Source
 from ..orchestrator.config.schema import load_stage
 from ..orchestrator.host import Host
 from ..orchestrator.signals import Signals
-from ..stages.options.sites import key_for
+from ..stages.options.launch import key_for
 from ..transport.errors import ConfigError
 from ..transport.tcp.addresses import endpoint
 from .logs import show_log

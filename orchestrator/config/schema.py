@@ -15,8 +15,8 @@ from msgspec import Meta, Struct, structs
 
 from ...stages.options.common import Count, StageOptions, check_names
 from ...stages.options.convert import convert
+from ...stages.options.launch import LauncherName, Site
 from ...stages.options.serving import Route, ServeOptions
-from ...stages.options.sites import LauncherName, Site
 from ...stages.types import STAGE_TYPES, stage_type
 from ...stages.types.text import TextRequest
 from ...transport.errors import ConfigError, InvalidRequest, a_stage, unknown

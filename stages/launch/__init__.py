@@ -6,6 +6,6 @@ worker in a `Link` (`link.py`), which is the same for all launchers. `ranks.py` 
 replica that has several ranks.
 
 To add a launcher, write a subclass of `Launcher` in a new file here, and add it to `LAUNCHERS` in
-`stages/options/sites.py`, which lists the values of the option `launcher`. `inline.py` is the
+`stages/options/launch.py`, which lists the values of the option `launcher`. `inline.py` is the
 smallest example, and `ray.py` shows how to run the stage's process on another machine.
 """

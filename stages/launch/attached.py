@@ -6,7 +6,7 @@ from typing import Self
 from ...transport.errors import ConfigError, StageDied
 from ...transport.messages import Load
 from ...transport.tcp.channel import TcpChannel
-from ..options.sites import KEY_VARIABLE, key_for
+from ..options.launch import KEY_VARIABLE, key_for
 from .launcher import Launcher
 
 

@@ -26,7 +26,7 @@ from ...transport.messages import Load
 from ...transport.tcp.addresses import Endpoint
 from ...transport.tcp.channel import TcpChannel
 from ..options.common import ModelOptions, StageOptions
-from ..options.sites import KEY_VARIABLE, Resources
+from ..options.launch import KEY_VARIABLE, Resources
 from .environment import NODE, VISIBLE, environment
 from .launcher import ExitStatus, Launcher
 from .process import ProcessLauncher, log

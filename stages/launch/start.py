@@ -10,7 +10,7 @@ from ...transport.errors import ConfigError
 from ...transport.messages import Load
 from ..callables import name_of
 from ..options.common import StageOptions
-from ..options.sites import LAUNCHERS
+from ..options.launch import LAUNCHERS
 from .attached import AttachedLauncher
 from .inline import InlineLauncher
 from .launcher import Launcher

@@ -14,8 +14,8 @@ from ...transport.errors import ConfigError, InvalidRequest, unknown
 from ...transport.messages import Signature
 from ...transport.values.copying import MAX_VALUE_BYTES
 from .edges import Condition, Edge
+from .launch import LauncherName, Resources, Site
 from .outputs import MediaOutput
-from .sites import LauncherName, Resources, Site
 
 MAX_SEED = 2**63 - 1
 MAX_REPLICAS = 256

@@ -6,7 +6,7 @@ import pytest
 
 from omnistage import ConfigError, Orchestrator
 from omnistage.stages.launch import inline
-from omnistage.stages.options.sites import LAUNCHERS
+from omnistage.stages.options.launch import LAUNCHERS
 from tests.support import one
 
 pytestmark = pytest.mark.anyio

@@ -4,7 +4,7 @@ import pytest
 
 from omnistage import ConfigError, SyncOrchestrator
 from omnistage.orchestrator.config.schema import load_config
-from omnistage.stages.options.sites import key_for
+from omnistage.stages.options.launch import key_for
 from tests.support import function
 
 

@@ -1,4 +1,4 @@
-"""The options that put a stage on another machine: an address to attach to, or Ray."""
+"""The options that say where a stage runs: its launcher, or an address to attach to."""
 
 import os
 import secrets
