@@ -13,7 +13,7 @@ def prose(path):
 
 
 def anchors(path):
-    """As GitHub makes them."""
+    """Return the anchors that GitHub makes from a page's headings."""
     headings = re.findall(r"(?m)^#+ (.*)", prose(path))
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 

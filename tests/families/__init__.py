@@ -96,7 +96,7 @@ class Family:
         return pipe
 
     def request(self, i, **params):
-        """For a stage named `p` that has our `defaults`. Neighbours differ in all but size."""
+        """Return request `i` for a stage `p` with our `defaults`. Only its size is constant."""
         own = {"num_inference_steps": STEPS[i % 4]}
         # Without a negative prompt, `true_cfg_scale` does nothing, and a stage refuses it.
         if self.guidance == "guidance_scale" or (self.guidance and NEGATIVE_PROMPTS[i % 4]):
@@ -226,7 +226,7 @@ FAMILIES = {
 
 
 def support_table():
-    """As in docs/diffusion.md."""
+    """Return the table of families that docs/diffusion.md shows."""
     lines = ["| Family | Pipeline class | Inputs tested | Output | Mode |", "|---|---|---|---|---|"]
     for family in FAMILIES.values():
         inputs = [

@@ -1,4 +1,9 @@
-"""What many tests share."""
+"""Code that several test files share.
+
+This file has the small helpers. `steps.py` and the `*_steps.py` files hold the functions that test
+stages run, and `fork_server.py` starts the tests' processes. Most other files are named after the
+kind of stage that they start, and also compute what the stock library gives for the same request.
+"""
 
 import time
 from pathlib import Path
@@ -19,27 +24,27 @@ def function(name, **options):
 
 
 def one(name, **options):
-    """A pipeline whose only stage, `f`, is this function."""
+    """Return the config of a pipeline whose only stage, `f`, is this function of steps.py."""
     return {"stages": {"f": function(name, **options)}}
 
 
 def together(omni, requests):
-    """Submits all at once to a SyncOrchestrator; returns the outcomes in order."""
+    """Submit the requests at once to a SyncOrchestrator, and return the outcomes in order."""
     with omni.generate_many(requests, concurrency=len(requests)) as outcomes:
         return [outcome for _, outcome in sorted(outcomes, key=lambda pair: pair[0])]
 
 
 def distance(a, b):
-    """The largest difference between two images, of 255."""
+    """Return the largest difference between two images' values, from 0 to 255."""
     assert a.size == b.size
     return np.abs(np.asarray(a, int) - np.asarray(b, int)).max()
 
 
 def eventually(condition, seconds=30):
-    """For what another process does in its own time, with no event to wait on."""
+    """Poll until `condition` holds. Use this only where there is no event to wait on."""
     deadline = time.monotonic() + seconds
     while not condition():
-        assert time.monotonic() < deadline, "it never happened"
+        assert time.monotonic() < deadline, f"the condition did not hold within {seconds} s"
         time.sleep(0.01)
 
 
@@ -51,7 +56,7 @@ def gone(pid):
 
 
 async def soon(condition, seconds=30):
-    """`eventually`, with the caller's loop running."""
+    """Like `eventually`, but keeps the event loop running."""
     with anyio.fail_after(seconds):
         while not condition():
             await anyio.sleep(0.01)

@@ -8,7 +8,7 @@ QUERIES = [[11, 12, 13, 14]]
 
 
 class CachePipeline(StableDiffusionPipeline):
-    """Its text encoder is the language model. It reads a few tokens that follow the cached ones."""
+    """Encodes a few tokens after the cached ones, with the language model as its text encoder."""
 
     def __call__(self, kv_cache, negative_kv_cache, num_inference_steps, generator):
         return super().__call__(

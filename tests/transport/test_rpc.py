@@ -1,3 +1,5 @@
+"""Calls to a stage's methods: their answers, errors and timeouts."""
+
 import asyncio
 
 import pytest

@@ -11,10 +11,16 @@ from tests.support import PAINTER, ROOT, distance, one, together
 from tests.support.diffusion import SMALL, ask
 from tests.support.own_classes import MirrorPipeline
 from tests.support.painter import PAINTING, painter, picture
-from tests.support.text import PROMPTS, Stock, save_tiny
+from tests.support.text import PROMPTS, SMALL_VOCAB, Stock, save_tiny
 from tests.support.text_lora import GREEDY, expected, tokens, writer
 
 EXTENSIONS, OWN = ROOT / "tests/support/extensions.py", ROOT / "tests/support/own_classes.py"
+
+
+def save_pair(folder, edit):
+    """Save a tiny model, and a copy that `edit` has changed."""
+    edits = {"old": None, "new": edit}
+    return [save_tiny("Qwen3", folder / name, each, SMALL_VOCAB) for name, each in edits.items()]
 
 
 def test_only_an_extensions_declared_methods_can_be_called():
@@ -47,8 +53,7 @@ def test_a_bad_extension_is_refused_at_the_start(name, told):
 @pytest.mark.anyio
 async def test_an_extension_changes_a_model_only_between_requests_and_no_cache_hides_it(tmp_path):
     name = "model.layers.0.self_attn.v_proj.weight"
-    old = save_tiny("Qwen3", tmp_path / "old")
-    new = save_tiny("Qwen3", tmp_path / "new", lambda own: own.get_parameter(name).data.neg_())
+    old, new = save_pair(tmp_path, lambda own: own.get_parameter(name).data.neg_())
     stage = {"type": "text", "model": old, "device": "cpu", "inline": True}
     stage |= {"defaults": GREEDY | {"raw": True}, "worker_extension": f"{EXTENSIONS}:Surgeon"}
     async with Orchestrator({"stages": {"w": stage}}) as omni:
@@ -70,7 +75,7 @@ def test_an_extensions_edits_outlast_deep_sleep_unless_an_update_is_newer(tmp_pa
         for name in (first, second):
             model.get_parameter(name).data.neg_()
 
-    old, new = save_tiny("Qwen3", tmp_path / "old"), save_tiny("Qwen3", tmp_path / "new", negated)
+    old, new = save_pair(tmp_path, negated)
     stock, wanted = Stock(old).model.state_dict(), expected(new, {}, {}, PROMPTS[1])
     with writer(old, worker_extension=f"{EXTENSIONS}:Surgeon") as omni:
         assert tokens(omni) != wanted

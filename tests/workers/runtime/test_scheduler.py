@@ -1,3 +1,5 @@
+"""The scheduler's choice of each step's batch, under random arrivals."""
+
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule

@@ -9,7 +9,7 @@ import pytest
 from omnistage import Progress, SyncOrchestrator, TextDelta
 from tests.stages.launch.remote.support import KEY, hosting, require_isolation, step
 from tests.support import eventually
-from tests.workers.ranks.support import Painter
+from tests.support.ranks import Painter
 
 ADDRESS = "tcp://192.0.2.2:7000"
 

@@ -15,7 +15,7 @@ from ray.cluster_utils import Cluster
 from omnistage import ConfigError, Result, StageDied, SyncOrchestrator
 from tests.stages.launch.remote.support import require_isolation, step
 from tests.support import eventually, gone, pids, states, together
-from tests.workers.ranks.support import Painter
+from tests.support.ranks import Painter
 
 NODE = {"num_cpus": 2, "object_store_memory": 80 * 2**20, "node_ip_address": "127.0.0.1"}
 

@@ -25,7 +25,7 @@ from tests.families import gap
 from tests.stages.launch.remote.support import KEY, STEPS, hosting, step
 from tests.support import eventually, function, gone, pids, states, together
 from tests.support.rank_lora import save_adapter
-from tests.workers.ranks.support import Painter
+from tests.support.ranks import Painter
 
 NOTEBOOK = f"{STEPS}:Notebook"
 

@@ -72,7 +72,7 @@ def clip(model, prefix):
 
 
 def plain(pipe):
-    """For the denoiser and each CLIP encoder."""
+    """Return an adapter's weights for the denoiser and each CLIP encoder."""
     loadable = [name for name in pipe._lora_loadable_modules if pipe.components.get(name)]
     names = [name for name in loadable if name != "transformer_2"]
     return pairs(own_shapes(pipe, **{n: CLIP if "text" in n else ATTENTION for n in names}))

@@ -119,7 +119,7 @@ def test_a_trajectory_holds_the_stock_pipelines_every_step(painter, stock):
 
 
 def velocities(stock, trajectory):
-    """As a trainer would: the stock model on the trajectory's latents."""
+    """Run the stock model on the trajectory's latents, as a trainer would."""
     text, pooled, text_ids = stock.pipe.encode_prompt(PROMPT, None, max_sequence_length=8)
     ids, count = FluxPipeline._prepare_latent_image_ids(1, 8, 8, "cpu", torch.float32), 6
     return stock.pipe.transformer(

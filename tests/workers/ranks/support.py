@@ -1,3 +1,0 @@
-from tests.support.ranks import Painter
-
-__all__ = ["Painter"]
