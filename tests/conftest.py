@@ -24,6 +24,7 @@ SLOWEST = [
     "tests/api/server/test_openapi.py",
     "tests/orchestrator/test_chaos.py",
     "tests/stages/launch/remote/",
+    "tests/workers/runtime/test_recovery.py",
     "tests/docs/",
     "tests/examples/",
     "tests/stage_configs/",

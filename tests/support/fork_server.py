@@ -85,21 +85,20 @@ def servers(*, eager):
 
 def install(folder):
     """Make this process fork its children from the servers in `folder`."""
-    from omnistage.stages.launch import process
+    from omnistage.stages.launch.process import ProcessLauncher
     from omnistage.stages.options.common import ModelOptions
 
-    class ProcessLauncher(process.ProcessLauncher):
-        """Tells `ForkingPopen` which server suits the stage."""
+    spawn = ProcessLauncher.spawn
 
-        def spawn(self, address):
-            is_model = isinstance(self.options, ModelOptions)
-            token = _stage_server.set("model" if is_model else function_server)
-            try:
-                super().spawn(address)
-            finally:
-                _stage_server.reset(token)
+    def spawn_from_server(launcher, address):
+        is_model = isinstance(launcher.options, ModelOptions)
+        token = _stage_server.set("model" if is_model else function_server)
+        try:
+            spawn(launcher, address)
+        finally:
+            _stage_server.reset(token)
 
-    process.ProcessLauncher = ProcessLauncher
+    ProcessLauncher.spawn = spawn_from_server  # Ray would pickle a subclass, and this module too.
     ForkingPopen.folder, ForkingPopen.settings = folder, _start_settings(os.environ)
     subprocess.Popen = ForkingPopen
 
