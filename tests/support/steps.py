@@ -137,6 +137,9 @@ class Barrier:
             raise
         return prompt
 
+    async def waiting(self):
+        return self.barrier.n_waiting
+
     async def was_cancelled(self):
         return await self.cancelled.wait()
 

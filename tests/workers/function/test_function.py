@@ -49,8 +49,8 @@ async def test_async_calls_run_side_by_side_and_an_abort_cancels_one():
     async with Orchestrator(inline("Barrier", init_kwargs={"parties": 3})) as omni:
         assert await values(omni, [(word, {}) for word in "abc"]) == ["a", "b", "c"]
         async with omni.stream("left waiting"):
-            for _ in range(20):  # lets the call reach its await
-                await omni.rpc("f", "jobs")
+            while await omni.rpc("f", "waiting") != [1]:  # until the call has reached its await
+                await asyncio.sleep(0.01)
         assert await omni.rpc("f", "was_cancelled", timeout=20) == [True]
 
 
