@@ -1,5 +1,6 @@
 """Builds the Starlette application from the table of endpoints."""
 
+from collections.abc import Awaitable
 from typing import Any
 
 from starlette.applications import Starlette
@@ -8,6 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .call import Call
 from .endpoint import Endpoint, PathApp, error_response
@@ -25,11 +27,24 @@ def application(service: Service) -> Starlette:
 
     endpoints = [e for e in ENDPOINTS if e.key != "admin" or service.access.has_key("admin")]
     endpoints.append(Endpoint("GET", "/openapi.json", openapi, summary="This document"))
-    paths: dict[str, dict[str, Endpoint]] = {}
-    for endpoint in endpoints:
-        paths.setdefault(endpoint.path, {})[endpoint.method] = endpoint
-    routes = [Route(path, PathApp(service, own), methods=own) for path, own in paths.items()]
+    routes, fixed = [], dict[tuple[Any, Any], ASGIApp]()
+    for path in dict.fromkeys(endpoint.path for endpoint in endpoints):
+        path_app = PathApp(service, {e.method: e for e in endpoints if e.path == path})
+        routes.append(Route(path, path_app, methods=path_app.endpoints))
+        fixed |= {(method, path): path_app for method in path_app.endpoints if "{" not in path}
+
+    def shortcut(router: ASGIApp) -> ASGIApp:
+        """Send a call with a fixed path straight to it, past Starlette's layers and search.
+
+        Those take about 5% of a no-op request's time over HTTP."""
+
+        def dispatch(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+            return fixed.get((scope.get("method"), scope.get("path")), router)(scope, receive, send)
+
+        return dispatch
+
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_route})
+    app.add_middleware(shortcut)
     if origins := service.options.allow_origins:
         app.add_middleware(CORSMiddleware, origins, ["*"], ["*"], expose_headers=["*"])
     return app

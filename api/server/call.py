@@ -41,6 +41,8 @@ class Call:
         self.uploads = Uploads(service.options)
         # Uploads that are already in shared memory, so that several choices share one copy.
         self._references: dict[int, tuple[Any, Any]] = {}
+        raw = reversed(http.scope["headers"])  # The first header of a name counts.
+        self.headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in raw}
 
     async def read(self, kind: type[Struct], takes_forms: bool) -> Struct:
         """Receive the body, and parse it as `kind`."""
@@ -87,7 +89,7 @@ class Call:
             tenant=self.owner or self.id,
             cache_salt=f"{self.owner}:{salt or ''}" if self.owner else salt,
         )
-        span = service.tracing and service.tracing.begin(route, self.http.headers, self._user)
+        span = service.tracing and service.tracing.begin(route, self.headers, self._user)
 
         # This does not refer to the call, since a video's request outlives the call and its body.
         def on_end(run: ObservedRequest, outcome: Outcome) -> None:

@@ -28,6 +28,7 @@ DISCONNECTED = 499  # Proxies log this status for a client that left before its 
 # A task that waits for a disconnect costs a tenth of a quick request, so it starts only after this.
 _DISCONNECT_CHECK_S = 0.05
 _UNBUFFERED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+_JSON_TYPE = b"content-type", JSON.encode()
 _encode = msgspec.json.Encoder().encode
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Any]])
 
@@ -122,7 +123,7 @@ class PathApp:
 
         try:
             origins = service.options.allow_origins
-            call.owner = service.access.check(endpoint.key, call.http.headers, origins)
+            call.owner = service.access.check(endpoint.key, call.headers, origins)
             if service.observer.state != "running" and not endpoint.always_on:
                 doing = "closing" if service.observer.state == "closed" else "loading its stages"
                 raise APIError(503, "unavailable", f"the server is {doing}", headers=RETRY_LATER)
@@ -162,9 +163,13 @@ async def _respond(call: Call, handling: Awaitable[Any], send: Send) -> None:
         with scope:
             if isinstance(result := await handling, Stream):
                 await _stream(result, send)
-            else:
-                response = result if isinstance(result, Response) else json_response(result)
-                await response(call.http.scope, receive, send)
+            elif isinstance(result, Response):
+                await result(call.http.scope, receive, send)
+            else:  # The usual answer is sent without the cost of building a Response.
+                body = _encode(result)
+                headers = [(b"content-length", b"%d" % len(body)), _JSON_TYPE]
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
+                await send({"type": "http.response.body", "body": body})
     finally:
         listener.cancel()
         for run in call.runs:

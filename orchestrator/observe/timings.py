@@ -11,6 +11,8 @@ from ..request.mailbox import Mailbox
 from ..request.runner import RequestRunner
 from ..results import ItemDone, ObservedEvent, Outcome, Result, StageBegan, StageDone, StageEnded
 
+_FIRST_OUTPUTS = (TextDelta, Chunk, ItemDone)
+
 
 class Timing(Struct):
     """One request's time at one stage. The first three count from when the request was made."""
@@ -89,20 +91,20 @@ class ObservedRequest:
             yield event
 
     def on_event(self, event: ObservedEvent, on_read: Callable[[], None] | None) -> None:
-        match event:
-            case TextDelta() | Chunk() | ItemDone() if self.stats[event.stage].first_s is None:
-                self.stats[event.stage].first_s = self.seconds
-            case StageBegan(stage):
-                self.stats[stage] = Timing(self.seconds)
-            case StageDone(stage, output, stats):
-                self.outputs[stage], timing = output, self.stats[stage]
-                timing.queue_s, timing.run_s = stats.queue_s, stats.run_s
-                timing.largest_batch = stats.largest_batch
-                timing.peak_memory_mb = stats.peak_memory_mb
-            case StageEnded(stage):
-                self.ends[stage] = event
-                if stage in self.stats:
-                    self.stats[stage].ended_s = self.seconds
+        # Every stage of every request passes here, and `match` is slow with class patterns.
+        if type(event) is StageBegan:
+            self.stats[event.stage] = Timing(self.seconds)
+        elif type(event) is StageDone:
+            self.outputs[event.stage] = event.output
+            timing, stats = self.stats[event.stage], event.stats
+            timing.queue_s, timing.run_s = stats.queue_s, stats.run_s
+            timing.largest_batch, timing.peak_memory_mb = stats.largest_batch, stats.peak_memory_mb
+        elif type(event) is StageEnded:
+            self.ends[event.stage] = event
+            if event.stage in self.stats:
+                self.stats[event.stage].ended_s = self.seconds
+        elif isinstance(event, _FIRST_OUTPUTS) and self.stats[event.stage].first_s is None:
+            self.stats[event.stage].first_s = self.seconds
         if self._keeps_events:
             self._events.put(event, on_read)
         elif on_read:

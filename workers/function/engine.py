@@ -59,6 +59,7 @@ class FunctionEngine(AsyncEngine[FunctionState]):
             raise ConfigError(f"call: {options.call} is not a function, or a class with __call__")
         self.model = target
         self._batched = options.batched
+        self._last_need = ALONE  # Requests that share one Need are quick to compare.
         self._batch_key = options.batch_key and find("batch_key", options.batch_key)
 
         if torch := sys.modules.get("torch"):
@@ -87,7 +88,9 @@ class FunctionEngine(AsyncEngine[FunctionState]):
                 own = by_value(self._batch_key(**job.params, **job.inputs), lambda value: value)
                 hash(own)  # An error here fails this request. In the scheduler, it ends the stage.
             params = by_value(job.params) if job.params else None
-            job.need = Need((frozenset(job.inputs), params, own))
+            if (key := (frozenset(job.inputs), params, own)) != self._last_need.key:
+                self._last_need = Need(key)
+            job.need = self._last_need
 
     def step(self, jobs: list[Job[FunctionState]]) -> None:
         if self._batched:
