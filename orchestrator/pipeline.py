@@ -80,8 +80,9 @@ class Pipeline:
             raise Overloaded(f"{config.max_requests} requests are running, which is max_requests")
         for name, params in checked.params.items():
             # Only the stages that must run can refuse it now. The rest are asked when they start.
-            if not self.pools[name].options.optional and name not in config.graph.skippable:
-                self.pools[name].check_accepts(checked.number, params)
+            pool = self.pools[name]
+            if not pool.options.optional and name not in config.graph.skippable:
+                pool.check_accepts(checked.number, params)
         runner = RequestRunner(checked, self, subscription, on_end)
         admission.add(runner)
         return runner

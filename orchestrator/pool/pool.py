@@ -84,7 +84,7 @@ class StagePool:
             still = " and ".join(tag for tag in TAGS if tag in self.desired.asleep)
             how = f"asleep ({still}): call wake_up" if still else "going to sleep"
             raise StageAsleep(f"stage {self.name!r} is {how}", stage=self.name)
-        if (chosen := params.get("lora")) is not None and self.ready.takes_lora:
+        if params and (chosen := params.get("lora")) is not None and self.ready.takes_lora:
             try:
                 names = scales(chosen)
             except InvalidRequest as error:

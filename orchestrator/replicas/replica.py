@@ -152,10 +152,10 @@ class Replica:
 
     def set_load(self, load: int) -> None:
         """Set the number of requests at the process. A busy replica gets a share of the CPU."""
-        was_busy, self.load, self._lowest_priority = self.load > 0, load, None
-        if self.shares_threads and was_busy != (load > 0):
+        if self.shares_threads and (self.load > 0) != (load > 0):
             fixed = (self.options.threads or 0) * self.options.rank_count
-            self.threads.set_busy(self._set_threads, not was_busy, fixed)
+            self.threads.set_busy(self._set_threads, load > 0, fixed)
+        self.load, self._lowest_priority = load, None
 
     def _set_threads(self, count: int) -> None:
         if count != self.thread_count:

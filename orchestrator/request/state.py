@@ -30,6 +30,9 @@ from .map import MapNode
 from .nodes import CallNode, ConsumerNode, Node, StageView, Values
 from .streams import NO_STREAMS, Stream, Streams, after_all
 
+Items = list[Values] | None  # The inputs of each item, if a stage maps over lists.
+Incoming = Stream | None  # The stream that a stage reads, if any.
+
 
 class Subscription(Struct, frozen=True):
     """The events that a caller wants before the result."""
@@ -155,10 +158,11 @@ class RequestState:
         else:
             self.run(stage, inputs, None)
 
-    def run(self, stage: str, inputs: Values, items: list[Values] | None) -> None:
-        """Run a stage whose conditions hold. `items` are those of its `each` lists."""
+    def run(self, stage: str, inputs: Values, items: Items) -> None:
+        """Run a stage whose conditions hold."""
+        stream = self._streams.get(stage)
         try:
-            self._check_arguments(stage, inputs, items)
+            self._check_arguments(stage, inputs, items, stream)
         except InvalidRequest as error:
             self.fail_stage(stage, error)
             return
@@ -167,15 +171,14 @@ class RequestState:
         for consumer in self._graph.consumers[stage]:
             if consumer in self.unfinished:
                 self._open_stream(stage, consumer)
-        node = self.nodes[stage] = self._node_for(stage, inputs, items)
+        node = self.nodes[stage] = self._node_for(stage, inputs, items, stream)
         node.start()  # The node calls `submit` for each stage request that it needs.
 
-    def _check_arguments(self, stage: str, inputs: Values, items: list[Values] | None) -> None:
+    def _check_arguments(self, stage: str, inputs: Values, items: Items, stream: Incoming) -> None:
         """Drop the defaults that inputs override, and raise if the stage would refuse the rest."""
         view, params = self._stages[stage], self._request.params[stage]
         if view.options.seeded and inputs.get("seed") is None:
             inputs.pop("seed", None)
-        stream = self._streams.get(stage)
         names: Collection[str] = [*inputs, stream.input] if stream else inputs
         if params:
             for name in names:
@@ -190,8 +193,8 @@ class RequestState:
             raise InvalidRequest(f"stage {stage!r}: {error}{causes}", stage=stage) from None
         view.check_accepts(self._request.number, params)
 
-    def _node_for(self, stage: str, inputs: Values, items: list[Values] | None) -> Node:
-        params, stream = self._request.params[stage], self._streams.get(stage)
+    def _node_for(self, stage: str, inputs: Values, items: Items, stream: Incoming) -> Node:
+        params = self._request.params[stage]
         if stage in self._graph.mapped:
             streams = stream or self._streams.fed_by(stage)
             return MapNode(
@@ -212,7 +215,7 @@ class RequestState:
         request, subscription = self._request, self._subscription
         is_map_item = item is not None  # Then the map, not the stage, reads and feeds any streams.
         piped = bool(self._streams and not is_map_item and self._streams.fed_by(stage))
-        incoming = None if is_map_item else self._streams.get(stage)
+        incoming = self._streams.get(stage) if self._streams and not is_map_item else None
         keep_items = subscription is None or subscription.keep_items or is_map_item
         message = messages.Submit(
             id=next(ids),

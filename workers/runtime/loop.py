@@ -92,10 +92,11 @@ class Worker:
             self._wait()
 
     def _handle(self, message: Message) -> None:
-        """Act on one message. `Submit` comes first, because each failed class pattern is slow."""
+        """Act on one message. `Submit` comes before the `match`, whose class patterns are slow."""
+        if type(message) is Submit:
+            self._open(Job(message, self._channel))
+            return
         match message:
-            case Submit():
-                self._open(Job(message, self._channel))
             case InputChunks(id) if id in self._jobs:
                 self._feed(self._jobs[id], message)
             case Credit(id, cost) if (job := self._jobs.get(id)) and job.outlet:

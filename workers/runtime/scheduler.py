@@ -97,7 +97,7 @@ class Scheduler:
             entry.last_step = self._steps
             self._admitted[entry.id] = entry
             self._shares.take(entry.tenant)
-        batch = self._pick_batch() if self._admitted else []
+        batch = (self._single_calls() or self._pick_batch()) if self._admitted else []
         if batch:
             self._steps += 1
             self._memory_limit += 1 / REGROWTH_STEPS
@@ -137,14 +137,23 @@ class Scheduler:
         slots = limits.max_batch_size
         return count <= slots or self._shares.gets_spare(entry.tenant, slots, limits.spare)
 
+    def _single_calls(self) -> list[int]:
+        """Return the next batch if it is plain without ranking the requests, and otherwise nothing.
+
+        That is so for function calls of one step, for which ranking would add a tenth."""
+        entries = self._admitted.values()
+        oldest = next(iter(entries))
+        need = oldest.need
+        if self._has_priorities or oldest.has_stepped or need is None or need.steps_left:
+            return []
+        if need.key is None:
+            return [oldest.id]
+        alike = [entry.id for entry in entries if entry.need is need and not entry.has_stepped]
+        rows_fit = len(alike) * need.rows <= self._limits.rows_per_step
+        return alike if rows_fit and len(entries) == len(alike) <= self._memory_limit else []
+
     def _pick_batch(self) -> list[int]:
         """Pick the request that ranks first, and fill its step with requests of the same key."""
-        # Nothing can outrank the oldest request when it is one unbatched call. Skipping the sort
-        # then saves about 5 µs for each of 64 concurrent no-op requests.
-        oldest = next(iter(self._admitted.values()))
-        is_one_call = oldest.need and oldest.need.key is None and not oldest.need.steps_left
-        if is_one_call and not (oldest.has_stepped or self._has_priorities):
-            return [oldest.id]
         # Requests rank by priority, then by steps left, then by how long they have waited. One that
         # is overdue ranks as if it had the fewest steps left.
         overdue = self._steps - PATIENCE
