@@ -6,6 +6,8 @@ A request is opened by `_open`, advanced by `_step` as often as its engine needs
 
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ...stages.options.common import StageOptions
@@ -103,7 +105,9 @@ class Worker:
                 was_full = job.outlet.full
                 job.outlet.take_credit(cost)
                 if was_full and not job.outlet.full:
-                    self._unpause(job)
+                    job.step_began = time.perf_counter()
+                    with self._resuming(job):
+                        self._engine.unpause(job)
             case Abort(id) if id in self._jobs:
                 self._close(self._jobs[id])
                 self._channel.send(Dropped(id))
@@ -141,22 +145,17 @@ class Worker:
         assert job.inlet is not None and job.submit.inlet is not None
         if job.inlet.starved:
             job.step_began = time.perf_counter()
-        self._watchdog.start()
-        try:
+        with self._resuming(job):
             chunks = [self._transforms.apply(job.submit.inlet, chunk) for chunk in more.chunks]
             job.inlet.put(chunks, more.ended)
             self._engine.on_input(job)
-        except Exception as error:
-            job.error = error
-        self._watchdog.stop()
-        self._report([job])
 
-    def _unpause(self, job: Job[Any]) -> None:
-        """Resume a job whose reader has caught up."""
-        job.step_began = time.perf_counter()
+    @contextmanager
+    def _resuming(self, job: Job[Any]) -> Iterator[None]:
+        """Run the block under the watchdog, and report on the job. An error fails only this job."""
         self._watchdog.start()
         try:
-            self._engine.unpause(job)
+            yield
         except Exception as error:
             job.error = error
         self._watchdog.stop()
