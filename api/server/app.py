@@ -36,7 +36,7 @@ def application(service: Service) -> Starlette:
     def shortcut(router: ASGIApp) -> ASGIApp:
         """Send a call with a fixed path straight to it, past Starlette's layers and search.
 
-        Those take about 5% of a no-op request's time over HTTP."""
+        Those take about 4% of a no-op request's time over HTTP."""
 
         def dispatch(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
             return fixed.get((scope.get("method"), scope.get("path")), router)(scope, receive, send)
