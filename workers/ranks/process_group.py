@@ -73,14 +73,14 @@ class ProcessGroup:
             return
         report = torch.tensor([section, is_out_of_memory(error)])
         reports = [torch.empty_like(report) for _ in self.members]
-        now = time.monotonic()
-        timeout = timedelta(seconds=GRACE_S + now - began)
+        gathering = dist.all_gather(reports, report, self._errors, async_op=True)
         try:
-            dist.all_gather(reports, report, self._errors, async_op=True).wait(timeout)
+            gathering.wait(timedelta(seconds=GRACE_S + time.monotonic() - began))
             if all(other.equal(report) for other in reports):
                 return
         except RuntimeError as cause:
-            if time.monotonic() - now < timeout.total_seconds():  # A connection broke.
+            # A broken connection completes the collective, and a timeout leaves it pending.
+            if gathering.is_completed():
                 peer_lost(cause)
         raise Diverged(f"it alone raised {type(error).__name__}: {error}") from error
 
