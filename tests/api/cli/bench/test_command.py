@@ -87,7 +87,8 @@ def test_the_slow_stage_is_named_with_figures_for_each_stage(target, bench):
 
 
 def test_an_async_stage_with_too_few_batch_slots_is_named(target, bench):
-    _, got = bench(target, "hi", "--want", "remote", "--concurrency", 20, "--requests", 20)
+    # The queue must last for most of the run, even where a busy machine is slow to connect.
+    _, got = bench(target, "hi", "--want", "remote", "--concurrency", 20, "--requests", 60)
     assert got["bottleneck"]["stage"] == "remote" and got["stages"]["remote"]["utilisation"] < 0.5
 
 
