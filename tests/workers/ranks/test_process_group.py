@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
@@ -11,7 +12,7 @@ from omnistage.workers.ranks import process_group
 
 
 def join(rank, rendezvous):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
     process_group.world()
 
