@@ -81,6 +81,14 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
+def spool(tmp_path, monkeypatch):
+    """Lists the files that orchestrators keep."""
+    (folder := tmp_path / "tmp").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    return lambda: [path for path in folder.glob("omnistage-spool-*/**/*") if path.is_file()]
+
+
+@pytest.fixture
 def cli(monkeypatch, capsys, tmp_path):
     """Runs the command line in this process, from `tmp_path`, and returns what it printed."""
     from omnistage.cli.main import main

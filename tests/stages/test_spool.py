@@ -8,13 +8,7 @@ import tempfile
 from omnistage.stages.spool import Spool
 
 
-def test_the_spool_of_a_killed_orchestrator_goes_with_the_next_one_and_a_live_one_stays(
-    tmp_path, monkeypatch
-):
-    def files():
-        return sorted(p.name for p in tmp_path.glob("omnistage-spool-*/**/*") if p.is_file())
-
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+def test_the_spool_of_a_killed_orchestrator_goes_with_the_next_one_and_a_live_one_stays(spool):
     script = (
         "import os; from omnistage.stages.spool import Spool; own = Spool()\n"
         "with own.folder() as folder: (folder / 'orphan').touch()\n"
@@ -24,6 +18,6 @@ def test_the_spool_of_a_killed_orchestrator_goes_with_the_next_one_and_a_live_on
     with live.folder() as folder:
         (folder / "live").touch()
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"TMPDIR": tempfile.tempdir})
-    assert files() == ["live", "orphan"]
+    assert sorted(path.name for path in spool()) == ["live", "orphan"]
     with Spool().folder():
-        assert files() == ["live"]
+        assert [path.name for path in spool()] == ["live"]

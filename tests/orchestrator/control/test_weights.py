@@ -4,7 +4,6 @@ import asyncio
 import functools
 import os
 import signal
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -41,14 +40,6 @@ def save_models(folder, vocab_size):
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     return save_models(tmp_path_factory.mktemp("models"), SMALL_VOCAB)
-
-
-@pytest.fixture
-def spool(tmp_path, monkeypatch):
-    """Lists the files that orchestrators keep."""
-    (folder := tmp_path / "tmp").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    return lambda: [path for path in folder.glob("omnistage-spool-*/**/*") if path.is_file()]
 
 
 @functools.cache
