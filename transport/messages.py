@@ -198,6 +198,12 @@ class Step(Tagged, frozen=True):
     marks: list[int]
 
 
+class Preempt(Tagged, frozen=True):
+    """The scheduler takes a request's memory back. Rank 0 passes this on to the other ranks."""
+
+    id: int
+
+
 class Threads(Tagged, frozen=True):
     """Use this many CPU threads from now on."""
 
@@ -329,7 +335,8 @@ class Release(Tagged, frozen=True):
     segments: list[int]
 
 
-ToStage = Load | Submit | Share | InputChunks | Credit | Abort | Call | Step | Threads | Shutdown
+ToStage = Load | Submit | Share | InputChunks | Credit | Abort | Call | Threads | Shutdown
+ToRanks = Step | Preempt
 Report = Emit | Taken | Stepped | Done | Failed | Dropped  # What becomes of a request.
 FromStage = Hello | Downloading | Ready | Report | Reply | Died
-Message = ToStage | FromStage | Rendezvous | Release
+Message = ToStage | ToRanks | FromStage | Rendezvous | Release

@@ -83,7 +83,9 @@ def _read_yaml(path: Path) -> Any:
 def _one_stage(model: str, path: Path) -> Source:
     """Describe a pipeline that has only this model. The files at `path` tell the stage's type."""
     kind = "text"
-    if path.is_file() or (path / "model_index.json").exists():
+    if path.is_file():
+        kind = "text" if path.suffix == ".gguf" else "diffusion"
+    elif (path / "model_index.json").exists():
         kind = "diffusion"
     elif not (path / "config.json").exists():
         raise ConfigError(f"{model}: not a model, as it has no model_index.json or config.json")

@@ -281,10 +281,11 @@ class ModelOptions(StageOptions, frozen=True, kw_only=True):
     """The options of every stage that loads a model."""
 
     seeded: ClassVar[bool] = True
-    takes_files: ClassVar[bool] = False  # `model` may be a single file of weights.
+    takes_files: ClassVar[tuple[str, ...]] = ()  # The suffixes of files that `model` may be.
 
     model: str
-    """A hub id or a folder; for a diffusion stage also a [single file](loading.md#single-files)."""
+    """A hub id or a folder. A diffusion stage also takes a [single file](loading.md#single-files),
+    and a text stage a [GGUF file](text.md#quantization)."""
     revision: str | None = None
     """A hub model's branch, tag or commit. Default: `main`."""
     trust_remote_code: bool | None = None
@@ -329,7 +330,7 @@ class ModelOptions(StageOptions, frozen=True, kw_only=True):
             raise ConfigError(f"revision: is for a hub id, and the model is {model}")
         lora = self.lora_path
         if lora is not None:
-            lora = located_model("lora_path", lora, folder, takes_files=True)
+            lora = located_model("lora_path", lora, folder, WEIGHT_FILES)
         elif self.lora_scale is not None:
             raise ConfigError("lora_scale: has no effect without `lora_path`")
         return structs.replace(super().resolved(folder), model=model, lora_path=lora)
@@ -346,16 +347,16 @@ def check_no_dtype(option: str, load_kwargs: Mapping[str, Any]) -> None:
         raise ConfigError(f"{option}.{own.pop()}: use the `dtype` option instead")
 
 
-def located_model(option: str, model: str, folder: Path, takes_files: bool) -> str:
+def located_model(option: str, model: str, folder: Path, suffixes: tuple[str, ...]) -> str:
     """Return the absolute path of a local model, or else its hub id."""
     path = folder / os.path.expanduser(model)
     if model and os.path.isdir(path):
         return str(path.resolve())
-    if takes_files and model.endswith(WEIGHT_FILES) and os.path.isfile(path):
+    if model.endswith(suffixes) and os.path.isfile(path):
         # Loaders go by the suffix, which the target of a link in the hub's cache lacks.
         return str(path.parent.resolve() / path.name)
     if not HUB_ID.fullmatch(model) or model.endswith(".safetensors"):
-        wanted = "a folder or a file of weights" if takes_files else "a folder"
+        wanted = "a folder or a file of weights" if suffixes else "a folder"
         raise ConfigError(f"{option}: {model!r} is not a hub id, and {path} is not {wanted}")
     return model
 

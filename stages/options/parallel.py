@@ -122,6 +122,8 @@ class TextParallel(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     def check(self, options: Any) -> None:
         if min(self.tensor, self.expert) not in (1, self.ranks):
             raise ConfigError("parallel.expert: uses the ranks of `tensor`, so they must be equal")
+        if self.ranks > 1 and options.quantization:
+            raise ConfigError(f"quantization: cannot go with `parallel`: {_SHARDED}")
         _check_no_device_map(options, self.ranks)
 
 

@@ -7,12 +7,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from msgspec import Meta, Struct, field, structs
 
 from ...transport.errors import ConfigError, unknown
-from ..options.common import ModelOptions, check_no_dtype, located_code, located_model
+from ..options.common import WEIGHT_FILES, ModelOptions, check_no_dtype, located_code, located_model
+from ..options.quantization import TORCHAO_SHORTHANDS as SHORTHANDS
 
 BACKENDS = ("torchao", "bitsandbytes", "gguf", "modelopt")
-# These quantize only the weights, because a scale taken from the activations would make a request's
-# result depend on the other requests in its batch.
-SHORTHANDS = {"int8": "Int8WeightOnlyConfig", "fp8": "Float8WeightOnlyConfig"}
 
 
 class Component(Struct, frozen=True, forbid_unknown_fields=True):
@@ -36,7 +34,9 @@ class Component(Struct, frozen=True, forbid_unknown_fields=True):
         model = self.model
         return structs.replace(
             self,
-            model=None if model is None else located_model(f"{option}.model", model, folder, True),
+            model=None
+            if model is None
+            else located_model(f"{option}.model", model, folder, WEIGHT_FILES),
             kind=_located_class(f"{option}.class", self.kind, folder),
             load_kwargs=_located_config(f"{option}.load_kwargs", self.load_kwargs, folder),
         )
@@ -45,7 +45,7 @@ class Component(Struct, frozen=True, forbid_unknown_fields=True):
 class LoadingOptions(ModelOptions, frozen=True, kw_only=True):
     """The fields of `DiffusionOptions` that say how the pipeline is loaded."""
 
-    takes_files: ClassVar[bool] = True
+    takes_files: ClassVar = WEIGHT_FILES
 
     variant: str | None = None
     """The weight files to read, such as `fp16`."""
@@ -167,4 +167,4 @@ def _located_config(option: str, kwargs: dict[str, Any], folder: Path) -> dict[s
     """Locate `config`, the folder or hub id that holds the configs for a single file."""
     if not isinstance(config := kwargs.get("config"), str):
         return kwargs
-    return kwargs | {"config": located_model(f"{option}.config", config, folder, False)}
+    return kwargs | {"config": located_model(f"{option}.config", config, folder, ())}

@@ -15,6 +15,7 @@ from ...transport.messages import Signature
 from ...transport.values.audio import Audio
 from ..options.common import ModelOptions, Seed
 from ..options.convert import convert
+from ..options.quantization import check_quantization
 
 
 class Task(NamedTuple):
@@ -148,8 +149,11 @@ class TaskOptions(ModelOptions, frozen=True, kw_only=True, tag="task"):
     task: str | None = None
     """One of transformers' [task pipelines](tasks.md#inputs-and-parameters), such as
     `automatic-speech-recognition`. Default: from the model's class in `config.json`."""
+    quantization: str | dict[str, Any] | None = None
+    """`int8`, `int4`, `fp8`, or a back end with [its settings](text.md#quantization)."""
 
     def resolved(self, folder: Path) -> Self:
+        check_quantization(self.quantization, self.load_kwargs)
         defaults = ModelOptions(model=self.model)
         for name in ("lora_path", "lora_scale", "max_cpu_loras"):
             if getattr(self, name) != getattr(defaults, name):

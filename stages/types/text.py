@@ -15,9 +15,9 @@ from ...transport.errors import InvalidRequest
 from ..options.common import Count, Index, ModelOptions, Seed, Size, size_in_bytes
 from ..options.lora import Choice
 from ..options.parallel import Ranked, TextParallel
+from ..options.quantization import check_quantization
 from .prompted import PromptedOptions
 
-DEFAULT_MAX_TOKENS = 256
 MAX_STOPS, MAX_CHOICES, MAX_CHOICE_CHARACTERS = 1024, 10_000, 250_000
 SUMMARY_FIELDS = ("text", "finish_reason", "usage", "seed", "reasoning", "json")
 Words = Annotated[str, Meta(min_length=1)]
@@ -37,7 +37,7 @@ class TextRequest(Struct, frozen=True):
     """Skip the chat template."""
     max_tokens: Annotated[int, Meta(ge=0, le=2**31)] | None = None
     """The most tokens to generate. 0 only prefills, for `hidden_states` or `return_kv_cache`.
-    Default: the model's `max_new_tokens` or `max_length`, else 256."""
+    Default: the model's `max_new_tokens` or `max_length`, else up to `max_model_len`."""
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     """0 is greedy. Any other value, or setting `top_p`, `top_k` or `min_p`, turns sampling on.
     Default: the model's."""
@@ -155,6 +155,7 @@ class TextOptions(Ranked, PromptedOptions, ModelOptions, frozen=True, kw_only=Tr
 
     output_type: ClassVar[type[Struct]] = TextOutput
     engine: ClassVar[str] = "omnistage.workers.text.engine:TextEngine"
+    takes_files: ClassVar = (".gguf",)
     request_type: ClassVar = TextRequest
     encoded_prompts: ClassVar = frozenset({"prompt_embeds", "kv_cache"})
     shadowed_by_template: ClassVar = _ARGUMENTS[_ARGUMENTS.index("lora") :]
@@ -175,9 +176,8 @@ class TextOptions(Ranked, PromptedOptions, ModelOptions, frozen=True, kw_only=Tr
     answer that this limit truncates gets a warning. Default: the model's, or what the KV budget
     holds."""
     kv_cache_memory: Size | None = None
-    """The most memory for each rank's KV cache, allocated as needed. A request waits if the number
-    of running requests times the longest one would exceed it. Default: a quarter of free memory; on
-    a CPU at most 4 GiB."""
+    """The most memory for each rank's [KV cache](text.md#memory), allocated as needed. Default: a
+    quarter of free memory; on a CPU at most 4 GiB."""
     prefix_reuse: bool = True
     """Reuse the KV cache of a prefix that the prompt shares with an earlier or running request, if
     the two have the same `cache_salt`."""
@@ -189,8 +189,10 @@ class TextOptions(Ranked, PromptedOptions, ModelOptions, frozen=True, kw_only=Tr
     parallel: TextParallel = TextParallel()
     """Runs each replica on several ranks."""
     cuda_graphs: bool | None = None
-    """Run decode steps as [CUDA graphs](text.md#on-a-gpu). Default: where possible, unless there is
-    a `worker_extension`."""
+    """Run decode steps as [CUDA graphs](text.md#replayed-steps). `false` also turns off their
+    counterpart on a CPU. Default: where possible, unless there is a `worker_extension`."""
+    quantization: str | dict[str, Any] | None = None
+    """`int8`, `int4`, `fp8`, or a back end with [its settings](text.md#quantization)."""
 
     @property
     def takes_lora(self) -> bool:
@@ -198,6 +200,7 @@ class TextOptions(Ranked, PromptedOptions, ModelOptions, frozen=True, kw_only=Tr
 
     def resolved(self, folder: Path) -> Self:
         self.parallel.check(self)
+        check_quantization(self.quantization, self.load_kwargs)
         if (memory := self.kv_cache_memory) is not None:
             memory = size_in_bytes("kv_cache_memory", memory)
         return structs.replace(super().resolved(folder), kv_cache_memory=memory)

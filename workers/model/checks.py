@@ -1,9 +1,10 @@
-"""Checks that the text and task engines share: a checkpoint's weights, and a request's tokens."""
+"""Checks that model engines share: a checkpoint's weights, a request's tokens, a config's keys."""
 
+import inspect
 from collections.abc import Collection
 from typing import Any
 
-from ...transport.errors import InvalidRequest
+from ...transport.errors import ConfigError, InvalidRequest, unknown
 
 
 def missing_weights(loading_info: dict[str, Any]) -> set[str]:
@@ -26,3 +27,12 @@ def check_token_id(highest: int, vocab_size: int, subject: str) -> None:
         raise InvalidRequest(
             f"{subject} has the token {highest}, and the model's token ids are below {vocab_size}"
         )
+
+
+def check_keys(option: str, given: dict[str, Any], function: Any) -> None:
+    """Refuse a key that is no named parameter of `function`, whose **kwargs would hide a typo."""
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.kind is not p.VAR_KEYWORD]
+    for key in given:
+        if key not in names:
+            raise ConfigError(f"{option}.{key}: {unknown('key', key, names)}")

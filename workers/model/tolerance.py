@@ -79,11 +79,6 @@ def media_agrees(got: Any, expected: Any, repeat: Callable[[], Any] | None) -> b
     return agrees(mine, theirs, lambda: _media_tensors(repeat()))
 
 
-def replay_agrees(got: Tensor, expected: Tensor) -> bool:
-    """Return whether the logits of a replayed CUDA graph match those of the step it recorded."""
-    return torch.allclose(got, expected, rtol=0.02, atol=0.1, equal_nan=True)
-
-
 def distance(one: Tensor, other: Tensor) -> float:
     """Return the Euclidean distance. Equal infinities, as of banned tokens, count as equal."""
     one, other = one.float(), other.to(one.device).float()

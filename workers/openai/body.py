@@ -8,10 +8,10 @@ from typing import Any
 from PIL import Image
 
 from ...stages.types.openai import OpenAIOptions, OpenAIRequest
-from ...stages.types.text import DEFAULT_MAX_TOKENS
 from ..runtime.engine import Job
 from ..text.input.messages import as_raw_prompt, build_messages
 
+DEFAULT_MAX_TOKENS = 256
 # These parameters of a request go to the server unchanged.
 _SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias")
 _FORWARDED = (*_SAMPLING, "stop", "seed")

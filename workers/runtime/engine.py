@@ -37,7 +37,6 @@ class Job(Generic[State]):
 
         # The engine sets these.
         self.need: Need | None = ALONE  # None while the job cannot step.
-        self.size = 0  # Counts against `Limits.capacity`.
         self.adapters: frozenset[Hashable] = frozenset()  # These stay loaded while the job runs.
         self.output: dict[str, Any] | None = None
         self.error: BaseException | None = None
@@ -83,7 +82,7 @@ class Engine(ABC, Generic[State]):
 
     @abstractmethod
     def open(self, job: Job[State]) -> None:
-        """Check a request that has just arrived, and set its state, size and first need."""
+        """Check a request that has just arrived, and set its state and first need."""
 
     @abstractmethod
     def step(self, jobs: list[Job[State]]) -> None:
@@ -94,6 +93,11 @@ class Engine(ABC, Generic[State]):
     @abstractmethod
     def close(self, job: Job[State]) -> None:
         """Free what an opened job holds, however it ended."""
+
+    def preempt(self, job: Job[State]) -> None:
+        """Free a job's memory and set its need, because `Limits.fits` refused it.
+
+        The job waits for admission again, and must then give the same output."""
 
     def on_loaded(self) -> None:
         """Do any work that belongs between `__init__` and the first request."""

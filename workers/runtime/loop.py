@@ -23,6 +23,7 @@ from ...transport.messages import (
     InputChunks,
     Load,
     Message,
+    Preempt,
     Shutdown,
     StageStats,
     Stepped,
@@ -60,7 +61,7 @@ class Worker:
         self._engine = engine
         self._options = options
         self._jobs: dict[int, Job[Any]] = {}
-        self._scheduler = Scheduler(engine.limits)
+        self._scheduler = Scheduler(engine.limits, lambda id: self._handle(Preempt(id)))
         self._watchdog = Watchdog(None if options.inline else options.step_timeout)
         self._transforms = Transforms(options, self._watchdog)
         self._threads = ThreadCount()
@@ -111,6 +112,9 @@ class Worker:
             case Abort(id) if id in self._jobs:
                 self._close(self._jobs[id])
                 self._channel.send(Dropped(id))
+            case Preempt(id):
+                with self._resuming(job := self._jobs[id]):
+                    self._engine.preempt(job)
             case Threads(count):
                 self._threads.set_share(count)
             case Rpc() | Control():
@@ -131,7 +135,6 @@ class Worker:
             entry = Entry(
                 job.id,
                 job.need,
-                size=job.size,
                 priority=job.submit.priority,
                 alone=job.submit.oom_batch_size > 0,
                 adapters=job.adapters,

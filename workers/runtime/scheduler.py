@@ -1,7 +1,7 @@
 """Decides which requests share the next step. It uses no I/O, no clock and no tensors."""
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,7 +27,8 @@ class Limits:
 
     max_batch_size: int  # Requests admitted at once.
     rows_per_step: float = math.inf  # A request with more rows than this steps alone.
-    capacity: float = math.inf  # Bounds the admitted requests times the largest of their sizes.
+    # Says whether there is memory for the next steps of the requests with these ids.
+    fits: Callable[[Collection[int]], bool] | None = None
     adapters: float = math.inf  # Bounds the admitted requests' adapters plus the `pinned` ones.
     pinned: frozenset[Hashable] = frozenset()
     spare: int = 0  # Batch slots beyond `max_batch_size`, for tenants that others would shut out.
@@ -38,7 +39,6 @@ class Entry(Struct, gc=False):
 
     id: int
     need: Need | None
-    size: int = 0  # Counts against `Limits.capacity`.
     priority: int = 0
     alone: bool = False  # The request is admitted first, and no other is admitted beside it.
     adapters: frozenset[Hashable] = frozenset()
@@ -53,10 +53,14 @@ class Scheduler:
 
     Admission goes by priority, then fair share, then arrival. A step goes to the highest priority,
     then to the fewest steps left. Nothing starves: among equal priorities, a request that can step
-    does so within PATIENCE + max_batch_size steps, and otherwise within about their product."""
+    does so within PATIENCE + max_batch_size steps, and otherwise within about their product.
 
-    def __init__(self, limits: Limits) -> None:
+    When the admitted requests outgrow `Limits.fits`, the newest of the lowest priority goes back to
+    the front of the queue, and `on_preempt` gets its id."""
+
+    def __init__(self, limits: Limits, on_preempt: Callable[[int], None] = lambda _: None) -> None:
         self._limits = limits
+        self._on_preempt = on_preempt
         self._entries: dict[int, Entry] = {}
         self._admitted: dict[int, Entry] = {}
         self._shares = TenantShares()  # Counts the admitted requests.
@@ -71,7 +75,7 @@ class Scheduler:
         """Queue a request for admission."""
         self._entries[entry.id] = entry
         self._has_priorities |= entry.priority != 0
-        if entry.alone or entry.size or entry.adapters:
+        if entry.alone or entry.adapters or self._limits.fits:
             self._has_demands = True
         self._waiting.add(entry.id, entry, entry.priority, entry.tenant, front=entry.alone)
 
@@ -97,6 +101,10 @@ class Scheduler:
             entry.last_step = self._steps
             self._admitted[entry.id] = entry
             self._shares.take(entry.tenant)
+        while (
+            self._limits.fits and len(self._admitted) > 1 and not self._limits.fits(self._admitted)
+        ):
+            self._preempt()
         batch = (self._single_calls() or self._pick_batch()) if self._admitted else []
         if batch:
             self._steps += 1
@@ -126,16 +134,27 @@ class Scheduler:
             return True
         if entry.alone or next(iter(others)).alone:
             return False
-        if limits.capacity < math.inf:
-            largest = max(entry.size, *(other.size for other in others))
-            if count * largest > limits.capacity:
-                return False
         if entry.adapters:
             adapters = limits.pinned.union(entry.adapters, *(other.adapters for other in others))
             if len(adapters) > limits.adapters:
                 return False
         slots = limits.max_batch_size
-        return count <= slots or self._shares.gets_spare(entry.tenant, slots, limits.spare)
+        if count > slots and not self._shares.gets_spare(entry.tenant, slots, limits.spare):
+            return False
+        if limits.fits is None:
+            return True
+        # Requests of a lower priority will be preempted for it.
+        staying = [other.id for other in others if other.priority >= entry.priority]
+        return not staying or limits.fits([*staying, entry.id])
+
+    def _preempt(self) -> None:
+        """Queue an admitted request again. Within a priority, the largest tenant loses one."""
+        held = self._shares.held
+        entry = max(self._admitted.values(), key=lambda e: (-e.priority, held[e.tenant], e.id))
+        del self._admitted[entry.id]
+        self._shares.release(entry.tenant)
+        self._waiting.add(entry.id, entry, entry.priority, entry.tenant, front=True)
+        self._on_preempt(entry.id)
 
     def _single_calls(self) -> list[int]:
         """Return the next batch if it is plain without ranking the requests, and otherwise nothing.

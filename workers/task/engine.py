@@ -17,6 +17,7 @@ from ...transport.errors import InvalidRequest
 from ...transport.values.audio import Audio
 from ..model.checks import check_token_id
 from ..model.engine import LOADING, ModelEngine, global_generators
+from ..model.quantize import Quantizer
 from ..nested import leaves
 from ..runtime.engine import Job
 from ..runtime.finite import require_finite
@@ -41,10 +42,13 @@ class TaskEngine(ModelEngine[Run]):
         config, _ = PreTrainedConfig.get_config_dict(source, **kwargs)
         task = self._task = options.task or inferred_task(config)
         with LOADING:
+            quantizer = Quantizer(options.quantization, config, self.device, self.dtype)
+            kwargs = quantizer.load_kwargs | kwargs
             stock = load_pipeline(task, source, kwargs, device=self.device, dtype=self.dtype)
             model = self.model = stock.model
             check_head(model, config.get("architectures") or [], task)
             self._random_pooler = check_weights(model, source, kwargs, task)
+            quantizer.quantize(model)
         model.register_forward_hook(_check_output)
         self._attention = model.config._attn_implementation
         self._vocab_size = _vocab_size(model)

@@ -9,18 +9,19 @@ from ...transport.errors import InvalidRequest
 from ..model.control.lora import Selection
 from ..model.reasoning import END_THINK, THINK, ReasoningSplitter, opens_reasoning
 from ..runtime.engine import Job
-from .generation_config import default_max_tokens, prevents_beam_search
+from .generation_config import default_max_tokens, has_processors, prevents_beam_search
 from .input.prompt import PromptEncoder
 from .output.answer import Answer, FreeAnswer
 from .output.choices import ChoiceAnswer, build_trie
 from .output.detokenizer import Detokenizer
 from .output.generation import Generation
 from .output.grammar import GrammarAnswer, token_table
+from .output.processors import Processors
 from .output.sampling import Sampler
 from .output.stops import Stops
 from .runners.handover import import_cache
 from .runners.modes import Mode
-from .runners.probe import Layout
+from .runners.packed_probe import Layout
 from .sequence import BeamSearch, Sequence, decoder_sequence
 
 
@@ -33,6 +34,8 @@ class GenerationBuilder:
         self._mode = mode
         self._seq2seq = model.config.is_encoder_decoder
         self._config = model.generation_config
+        self._has_processors = has_processors(self._config)
+        self._longest_whole = mode.runner.longest(whole=True)
         eos = self._config.eos_token_id
         self._eos = frozenset(eos if isinstance(eos, list) else [] if eos is None else [eos])
         self._is_special = cache(partial(_is_special, encoder.tokenizer))
@@ -43,7 +46,7 @@ class GenerationBuilder:
     def build(
         self, job: Job[Generation], request: TextRequest, lora: Selection, identity: str
     ) -> Generation:
-        """Build the job's state, and set its size and settled parameters.
+        """Build the job's state, and set its settled parameters.
 
         `identity` names the weights from which a given `kv_cache` must come."""
         encoder = self._encoder
@@ -54,12 +57,15 @@ class GenerationBuilder:
         else:
             layout = self._cache_layout("kv_cache")
             prompt = import_cache(request.kv_cache, layout, encoder.vocab_size, identity)
-        wanted = self._max_tokens(request, prompt)
-        encoder.check(prompt, room=0 if self._seq2seq else min(wanted, 1))
+        wanted, limit = self._max_tokens(request, prompt), encoder.max_length
+        prompt.returns_cache = request.return_kv_cache
+        if prompt.needs_whole_cache:
+            limit = min(limit, self._longest_whole)
+        encoder.check(prompt, limit, room=0 if self._seq2seq or wanted == 0 else 1)
         self._check(request, prompt)
         constrained = bool(request.choices) or request.constrained
         sequence = decoder_sequence(self._model, prompt, constrained) if self._seq2seq else prompt
-        room = min(wanted, encoder.max_length - sequence.prompt_length)
+        room = min(limit if wanted is None else wanted, limit - sequence.prompt_length)
         answer, room = self._answer(request, prompt, room)
         sequence.size, sequence.ended = sequence.prompt_length + room, not room
         sequence.ignore_eos, sequence.adapters = request.ignore_eos, lora
@@ -67,13 +73,16 @@ class GenerationBuilder:
         # Equal tokens do not imply equal KV if an image, embeddings or another stage produced it.
         if sequence.plain and encoder.options.prefix_reuse:
             sequence.cache_key = lora, job.cache_salt
-        sampler = Sampler(request, self._config, encoder.vocab_size)
-        job.size = prompt.prompt_length + room
+        sampler = Sampler(request, sequence, self._config, encoder.vocab_size)
         job.settled_params = sampler.settled | {"max_tokens": wanted}
         job.warnings += answer.warnings
+        generation = Generation(request, sequence, sampler, answer, job.outlet)
         if room and (self._config.num_beams or 1) > 1:
             sequence.search = self._beam_search(job, request, sampler)
-        return Generation(request, sequence, sampler=sampler, answer=answer, outlet=job.outlet)
+        if self._has_processors and room and not sequence.search:
+            penalty, sampler.repetition_penalty = sampler.repetition_penalty, 1
+            generation.processors = Processors(self._model, request, sequence, penalty)
+        return generation
 
     def _cache_layout(self, name: str) -> Layout:
         """Return the KV's layout, or refuse the parameter `name` if it cannot be handed over."""
@@ -87,7 +96,7 @@ class GenerationBuilder:
             return layout
         raise InvalidRequest(f"{name}: {why}")
 
-    def _max_tokens(self, request: TextRequest, prompt: Sequence) -> int:
+    def _max_tokens(self, request: TextRequest, prompt: Sequence) -> int | None:
         if request.max_tokens is not None:
             return request.max_tokens
         if self._seq2seq:  # The decoder starts with one token, and has no context to fill.
@@ -146,7 +155,6 @@ class GenerationBuilder:
         if name := prevents_beam_search(request):
             job.warnings.append(f"`{name}` takes one beam, in place of the model's {beams} beams")
             return None
-        job.size *= beams
         # `generate` would build a table over all tokens for each new list of stop strings.
         stops = {"tokenizer": tokenizer} if request.stop is None else {"stop_strings": None}
         return BeamSearch(sampler.as_arguments() | stops, request.seed or 0)

@@ -1,11 +1,12 @@
 """The text engine. A step is one forward for all running requests, prefills and decodes alike."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
 import psutil
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedConfig
 
 from ...stages.options.schemas import text_arguments
 from ...stages.types.text import TextOptions, TextRequest
@@ -14,6 +15,8 @@ from ..model.control.engine import ControlledEngine
 from ..model.control.lora import Loras, Selection
 from ..model.control.parameters import Modules
 from ..model.engine import LOADING
+from ..model.native.library import start_loading
+from ..model.quantize import Quantizer
 from ..ranks.process_group import agreed
 from ..runtime.engine import Job
 from ..runtime.scheduler import Limits
@@ -21,13 +24,14 @@ from .builder import GenerationBuilder
 from .generation_config import apply_overrides
 from .input.prompt import PromptEncoder
 from .linear import prepack, unpack
-from .loading import load_vision, model_class, why_it_cannot_generate
+from .loading import load_vision, located, model_class, why_it_cannot_generate
 from .lora import load_adapter
 from .output.generation import Generation
+from .output.sampling import sample
 from .parallel import distributed_config
 from .runners.handover import export_cache
 from .runners.modes import choose_mode
-from .runners.slots import Slots
+from .sequence import Sequence
 
 
 class TextEngine(ControlledEngine[Generation]):
@@ -36,10 +40,16 @@ class TextEngine(ControlledEngine[Generation]):
     def __init__(self, options: TextOptions, threads: int) -> None:
         super().__init__(options, threads)
         self._options = options
-        hub = self.hub_kwargs | {"trust_remote_code": self.load_kwargs["trust_remote_code"]}
-        tokenizer = AutoTokenizer.from_pretrained(options.model, **hub)
+        if self.device.type == "cpu":
+            start_loading()
+        self._source = located(options, self.load_kwargs)
+        hub = self.hub_kwargs | self._source
+        hub["trust_remote_code"] = self.load_kwargs["trust_remote_code"]
+        tokenizer = AutoTokenizer.from_pretrained(**hub)
         with LOADING:
-            self._class = model_class(options, hub)
+            config, _ = PreTrainedConfig.get_config_dict(**hub)
+            self._quantizer = Quantizer(options.quantization, config, self.device, self.dtype)
+            self._class = model_class(options, config, hub["trust_remote_code"])
             if options.rank_count > 1:
                 self.load_kwargs["distributed_config"] = distributed_config(options, hub)
             model = self.model = self._load()
@@ -47,18 +57,16 @@ class TextEngine(ControlledEngine[Generation]):
         apply_overrides(model.generation_config, options.generation_config)
         encoder = self._encoder = PromptEncoder(model, tokenizer, vision, options)
         prepack(model)
-        mode = choose_mode(model, encoder)
+        mode = choose_mode(model, encoder, options)
         self._loras = Loras(options, {"": model}, partial(load_adapter, model))
 
-        capacity = self._kv_capacity(mode.token_bytes(model))
-        encoder.max_length = min(encoder.max_length, capacity)
-        slots = self._slots = Slots(capacity)
-        self._runner = mode.runner(model, options, slots)
+        runner = self._runner = mode.runner
+        self._set_kv_budget()
         self._builder = GenerationBuilder(model, encoder, mode)
-        self.limits = Limits(1, self._runner.rows_per_step(), capacity)
-        self._set_batch_size(options.max_batch_size if mode.interleaves else 1)
-        # Only the mode `packed` keeps its KV in the slots.
-        self.methods = {"kv_cache_bytes": lambda: slots.cache.held_bytes() if mode.layout else None}
+        self._sequences: dict[int, Sequence] = {}
+        self.limits = Limits(1, runner.rows_per_step(), fits=self._fits)
+        self._set_batch_size(1 if mode.name == "exclusive" else options.max_batch_size)
+        self.methods = {"kv_cache_bytes": runner.held_bytes}
 
         no_images = f"it takes no images: {vision.refusal}" if vision.failed else ""
         reason = "; ".join(filter(None, (self._refusal, mode.reason, no_images)))
@@ -74,9 +82,9 @@ class TextEngine(ControlledEngine[Generation]):
             raise InvalidRequest(self._refusal)
         lora = self._loras.select(request.lora)
         job.state = self._builder.build(job, request, lora, self._identity(lora))
-        job.size = min(job.size, self._slots.capacity)  # A search with many beams then runs alone.
         job.adapters = frozenset(dict(lora))
         job.need = self._runner.need(job.state.sequence)
+        self._sequences[job.id] = job.state.sequence
 
     def step(self, jobs: list[Job[Generation]]) -> None:
         for job in jobs:
@@ -86,37 +94,70 @@ class TextEngine(ControlledEngine[Generation]):
         self._loras.activate(jobs[0].state.sequence.adapters)
         with torch.inference_mode():
             rows = self._runner.forward([job.state.sequence for job in jobs])
-            for job, logits in zip(jobs, rows, strict=True):
+            ready = {job: row for job, row in zip(jobs, rows, strict=True) if row is not None}
+            tokens = self._sample({job: row for job, row in ready.items() if job.state.samples})
+            for job in (job for job in jobs if job.error is None):
                 try:
-                    if logits is not None and job.state.advance(logits):
-                        job.output = self._output(job, logits)
+                    if job in ready and job.state.advance(ready[job], tokens.get(job)):
+                        job.output = self._output(job, ready[job])
                     else:
                         job.need = self._runner.need(job.state.sequence)
                 except Exception as error:
                     job.error = error
         self.limits.rows_per_step = self._runner.rows_per_step()
 
+    def preempt(self, job: Job[Generation]) -> None:
+        self._release(job)
+        job.state.sequence.preempted = True
+        job.need = self._runner.need(job.state.sequence)
+
     def close(self, job: Job[Generation]) -> None:
-        self._runner.release(job.state.sequence)
-        self.limits.rows_per_step = self._runner.rows_per_step()
-        if job.state.holds_adapters:
-            self._loras.release(job.state.sequence.adapters)
+        self._release(job)
+        del self._sequences[job.id]
 
     def mark(self, job: Job[Generation]) -> int:
         tokens = job.state.sequence.tokens
         return hash((len(tokens), *tokens[-1:]))
 
+    def _fits(self, ids: Collection[int]) -> bool:
+        return self._runner.fits([self._sequences[id] for id in ids])
+
+    def _release(self, job: Job[Generation]) -> None:
+        self._runner.release(job.state.sequence)
+        self.limits.rows_per_step = self._runner.rows_per_step()
+        if job.state.holds_adapters:
+            self._loras.release(job.state.sequence.adapters)
+            job.state.holds_adapters = False
+
+    def _sample(self, rows: dict[Job[Generation], torch.Tensor]) -> dict[Job[Generation], int]:
+        """Return each job's next token. A job whose bans raise gets that error."""
+        if not rows:
+            return {}
+        try:
+            logits = torch.stack(list(rows.values())).float()
+            for job, own in zip(rows, logits, strict=True):
+                try:
+                    job.state.restrict(own)
+                except Exception as error:
+                    job.error = error
+            samplers = [job.state.sampler for job in rows]
+            tokens = sample(logits, samplers, self.model.generation_config)
+        except Exception:  # The jobs will take this step again, but the runner has moved on.
+            for job in rows:
+                self.preempt(job)
+            raise
+        return dict(zip(rows, tokens, strict=True))
+
     def _output(self, job: Job[Generation], logits: torch.Tensor) -> dict[str, Any]:
         """Return the job's output, with the fields and warnings that depend on the engine."""
         output, sequence = job.state.output(), job.state.sequence
         output["weight_version"] = self._weights.version
-        short = len(output["token_ids"]) < job.settled_params["max_tokens"]
+        wanted, count = job.settled_params["max_tokens"], len(output["token_ids"])
         forced_eos = self.model.generation_config.forced_eos_token_id  # Forced at `max_tokens`.
-        if not short and output["token_ids"][-1:] == [forced_eos]:
+        if len(sequence.tokens) == sequence.size and output["token_ids"][-1:] == [forced_eos]:
             output["finish_reason"] = "length"
-        if output["finish_reason"] == "length" and short:
-            limit = self._encoder.max_length
-            job.warnings.append(f"the text was cut at max_model_len ({limit} tokens)")
+        if output["finish_reason"] == "length" and (wanted is None or count < wanted):
+            job.warnings.append(f"the text was cut at max_model_len ({sequence.size} tokens)")
         if job.state.request.return_kv_cache:
             identity = self._identity(sequence.adapters)
             output["kv_cache"] = export_cache(self._runner, sequence, logits, identity)
@@ -127,15 +168,16 @@ class TextEngine(ControlledEngine[Generation]):
         adapters = "".join(f" with {adapter.path} at {float(scale)}" for adapter, scale in lora)
         return f"{self.revision} (weight version {self._weights.version}){adapters}"
 
-    def _kv_capacity(self, token_bytes: int) -> int:
-        """Return how many tokens the KV budget holds. All ranks use the smallest rank's budget."""
+    def _set_kv_budget(self) -> None:
+        """Bound the KV's bytes, and so a request's tokens. All ranks use the smallest budget."""
         budget = int(self._options.kv_cache_memory or -agreed(-self._free_memory()) // 4)
-        if (capacity := budget // token_bytes) < (self._options.max_model_len or 2):
+        self._runner.set_budget(budget)
+        if (longest := self._runner.longest()) < (self._options.max_model_len or 2):
             raise ConfigError(
-                f"kv_cache_memory: {budget} bytes hold {capacity} tokens, and one request may "
+                f"kv_cache_memory: {budget} bytes hold {longest} tokens, and one request may "
                 f"need {self._encoder.max_length}; raise it, or lower max_model_len"
             )
-        return capacity
+        self._encoder.max_length = min(self._encoder.max_length, longest)
 
     def _free_memory(self) -> int:
         if self.device.type in ("cuda", "xpu"):
@@ -144,15 +186,17 @@ class TextEngine(ControlledEngine[Generation]):
 
     def _load(self) -> Any:
         """Load the model, and set `_refusal` if it can give only hidden states."""
-        kwargs = self.load_kwargs
+        kwargs = self._quantizer.load_kwargs | self.load_kwargs | self._source
+        dtype = "auto" if self._quantizer.any_dtype else self.dtype or "auto"
         model, loading_info = self._class.from_pretrained(
-            self._options.model, dtype=self.dtype or "auto", output_loading_info=True, **kwargs
+            dtype=dtype, output_loading_info=True, **kwargs
         )
         why = why_it_cannot_generate(model, loading_info)
         self._refusal = why and (
             f"the model cannot write text: {why}. Use it in a task stage, or ask only for "
             "`hidden_states` with `max_tokens: 0`"
         )
+        self._quantizer.quantize(model)
         placed = kwargs.keys() & {"device_map", "distributed_config"}
         return model if placed else model.to(self.device)
 
@@ -160,11 +204,11 @@ class TextEngine(ControlledEngine[Generation]):
         return {"": self._load()}
 
     def _let_go(self) -> None:
-        self._slots.drop()
+        self._runner.drop()
         unpack(self.model)
 
     def _take_up(self) -> None:
         prepack(self.model)
 
     def _reserve_kv_cache(self) -> None:
-        self._slots.reserve()
+        self._runner.reserve()

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from ...stages.types.text import DEFAULT_MAX_TOKENS, TextRequest
+from ...stages.types.text import TextRequest
 from ...transport.errors import ConfigError, InvalidRequest, unknown
 
 # Applied in every mode, by the sampler and by the answer.
@@ -16,26 +16,27 @@ _OURS = (
     *("epsilon_cutoff", "eta_cutoff", "repetition_penalty", "max_length", "max_new_tokens"),
     *("stop_strings", "bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"),
 )
-# Applied by `generate`, so each needs the mode `stock`.
-_GENERATE_ONLY = (
+# Applied in every mode, by transformers' own logits processors.
+PROCESSORS = (
     *("bad_words_ids", "begin_suppress_tokens", "encoder_no_repeat_ngram_size", "guidance_scale"),
     *("encoder_repetition_penalty", "exponential_decay_length_penalty", "forced_bos_token_id"),
     *("forced_eos_token_id", "min_length", "min_new_tokens", "no_repeat_ngram_size"),
-    *("sequence_bias", "suppress_tokens", "num_beams"),
+    *("sequence_bias", "suppress_tokens"),
 )
-# These tune a beam search, or say how `generate` computes. They stay for the mode `stock`.
+# These are for a beam search, which `generate` runs, or say whether `generate` keeps a cache.
 _PASSED_ON = (
-    *("length_penalty", "early_stopping", "renormalize_logits", "use_cache", "cache_config"),
-    *("cache_implementation", "max_cache_len", "compile_config", "disable_compile"),
-    *("continuous_batching_config", "prefill_chunk_size", "transformers_version"),
+    *("num_beams", "length_penalty", "early_stopping", "renormalize_logits", "use_cache"),
+    "transformers_version",
 )
-# Speculation and extra outputs leave the text as it is, and would disturb a stepped `generate`.
-# `remove_invalid_values` would hide a NaN, which is an error here.
+# These leave the text as it is, and would disturb a stepped `generate`: speculation, extra outputs,
+# compilation and kinds of cache. `remove_invalid_values` would hide a NaN, which is an error here.
 _CLEARED = (
     *("use_mtp", "is_assistant", "num_assistant_tokens", "num_assistant_tokens_schedule"),
     *("assistant_confidence_threshold", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
     *("assistant_early_exit", "assistant_lookbehind", "target_lookbehind", "speculation_type"),
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
+    *("cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size"),
+    *("compile_config", "disable_compile", "continuous_batching_config"),
     *("return_dict_in_generate", "remove_invalid_values"),
 )
 # Request parameters that need our sampler at every token.
@@ -62,7 +63,7 @@ def apply_overrides(config: GenerationConfig, overrides: Mapping[str, Any]) -> N
         setattr(config, name, value)
     for name in _CLEARED:
         setattr(config, name, None)
-    unapplied = names.difference(_OURS, _GENERATE_ONLY, _PASSED_ON)
+    unapplied = names.difference(_OURS, PROCESSORS, _PASSED_ON)
     if refused := sorted(name for name in unapplied if _is_set(config, name)):
         raise ConfigError(
             f"generation_config: a text stage cannot apply {', '.join(refused)}. To go without, "
@@ -71,19 +72,24 @@ def apply_overrides(config: GenerationConfig, overrides: Mapping[str, Any]) -> N
 
 
 def needs_generate(config: GenerationConfig) -> str | None:
-    """Return a setting of `config` that only the model's own `generate` applies, if any."""
-    return next((name for name in _GENERATE_ONLY if _is_set(config, name)), None)
+    """Return a setting of `config` that calls the model itself, and so needs its stock cache."""
+    return next((name for name in ("num_beams", "guidance_scale") if _is_set(config, name)), None)
 
 
-def default_max_tokens(config: GenerationConfig, prompt_length: int, context: float) -> int:
-    """Return the default for `max_tokens`.
+def has_processors(config: GenerationConfig) -> bool:
+    return any(_is_set(config, name) for name in PROCESSORS)
+
+
+def default_max_tokens(config: GenerationConfig, prompt_length: int, context: float) -> int | None:
+    """Return the default for `max_tokens`, or None if the answer may fill the context.
 
     A `max_length` that only repeats a causal model's `context` says nothing about an answer."""
-    most = DEFAULT_MAX_TOKENS
     if config.max_new_tokens is not None:
         most = config.max_new_tokens
     elif _is_set(config, "max_length") and config.max_length < context:
         most = config.max_length - prompt_length
+    else:
+        return None
     if most < 1:
         raise InvalidRequest(
             "max_tokens: give it, since the model's generation config leaves no room for an "

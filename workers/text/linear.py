@@ -1,6 +1,6 @@
-"""Faster float32 linear layers on an x86 CPU: the weights are laid out once for a matrix library.
+"""Faster float32 linear layers on an x86 CPU: the weights are laid out once for a matrix kernel.
 
-The operators are private to torch, and this is the only file that uses them.
+That is our native kernel or, without a C compiler, one of two operators that are private to torch.
 """
 
 import platform
@@ -13,6 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from ..model.control.parameters import ADAPTER_PREFIX
 from ..model.engine import weight_bytes
+from ..model.native.library import library
+from ..model.native.weights import PackedWeight, QuantizedWeight
 
 MAX_BYTES = 4 * 2**30  # Larger models are skipped, because the prepacked weights are a second copy.
 MIN_NARROW = 2**16  # Smaller weights, counted in elements, stay in 32 bits.
@@ -21,15 +23,10 @@ _HAS_FBGEMM = torch.backends.quantized.engine in ("x86", "fbgemm")
 
 def prepack(model: Any) -> None:
     """Replace the forward of each plain linear layer, if the model and the machine suit it."""
-    if (
-        model.device.type == "cpu"
-        and model.dtype == torch.float32
-        and platform.machine() == "x86_64"
-        and torch.backends.mkldnn.is_available()
-        and weight_bytes([model]) <= MAX_BYTES
-    ):
+    if _suits(model):
         for name, module in model.named_modules():
             plain = type(module) in (nn.Linear, Conv1D) and type(module.weight) is nn.Parameter
+            plain = plain and module.weight.dtype == torch.float32
             planned = getattr(module.forward, "__name__", "") == "tp_forward"  # Has collectives.
             if plain and not planned and ADAPTER_PREFIX not in name:
                 weight = module.weight if type(module) is nn.Linear else module.weight.T
@@ -43,15 +40,35 @@ def unpack(model: Any) -> None:
             del module.forward
 
 
+def is_native(model: Any) -> bool:
+    """Return whether the model's linear layers run on the native kernel."""
+    kinds = {type(weight) for weight in model.parameters()} - {nn.Parameter}
+    return kinds == {QuantizedWeight} or (not kinds and _suits(model) and library() is not None)
+
+
+def _suits(model: Any) -> bool:
+    return bool(
+        model.device.type == "cpu"
+        and model.dtype == torch.float32
+        and platform.machine() == "x86_64"
+        and torch.backends.mkldnn.is_available()
+        and weight_bytes([model]) <= MAX_BYTES
+    )
+
+
 def _packed(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     """Return a forward that uses a prepacked copy of the weight.
 
     A decode step spends its time reading weights. Those from a 16-bit checkpoint are therefore kept
-    in 16 bits, and FBGEMM widens them as it reads. Its arithmetic is still float32."""
-    if _HAS_FBGEMM and weight.numel() >= MIN_NARROW and _fits_half(weight):
-        narrow = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+    in 16 bits, and the kernel widens them as it reads. Its arithmetic is still float32."""
+    narrow = weight.numel() >= MIN_NARROW and _fits_half(weight)
+    if library():
+        packed = PackedWeight.of(weight, 16 if narrow else 32)
+        return lambda rows: packed.linear(rows, bias)
+    if narrow and _HAS_FBGEMM:
+        halves = torch.ops.quantized.linear_prepack_fp16(weight, bias)
         widening = torch.ops.quantized.linear_dynamic_fp16.default
-        return lambda rows: widening(rows, narrow)
+        return lambda rows: widening(rows, halves)
     blocked = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
     linear = torch.ops.mkldnn._linear_pointwise.default
     return lambda rows: linear(rows, blocked, bias, "none", [], "")

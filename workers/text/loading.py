@@ -1,5 +1,7 @@
 """Chooses the transformers class that loads a model, and finds out what the model can do."""
 
+import importlib.util
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +13,7 @@ from ...transport.errors import ConfigError
 from ..model.checks import describe_missing, missing_weights
 
 ENCODER_TOKENS = 4096  # The limit if the config has none. An encoder's memory grows as its square.
+_LENGTHS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 
 
 @dataclass
@@ -28,13 +31,22 @@ class Vision:
         self.refusal, self.failed = why, True
 
 
-def model_class(options: TextOptions, hub: dict[str, Any]) -> Any:
+def located(options: TextOptions, load_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments that name the model to any of transformers' loaders."""
+    source, file = options.model, load_kwargs.get("gguf_file")
+    if os.path.isfile(source):
+        source, file = os.path.split(source)
+    if file and importlib.util.find_spec("gguf") is None:
+        raise ConfigError("model: a GGUF file needs the package gguf: pip install gguf")
+    return {"pretrained_model_name_or_path": source} | ({"gguf_file": file} if file else {})
+
+
+def model_class(options: TextOptions, config: dict[str, Any], trusts_code: bool) -> Any:
     """Return the `AutoModelFor...` class that suits the checkpoint and the `vision` option."""
-    config, _ = transformers.PreTrainedConfig.get_config_dict(options.model, **hub)
     kind, own = config.get("model_type"), config.get("auto_map", {})
 
     def loads(name: str, names: Any) -> bool:
-        return kind in names or (name in own and hub["trust_remote_code"])
+        return kind in names or (name in own and trusts_code)
 
     takes_images = loads(
         "AutoModelForImageTextToText", auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
@@ -54,7 +66,8 @@ def model_class(options: TextOptions, hub: dict[str, Any]) -> Any:
 
 def max_length(config: Any, options: TextOptions) -> int:
     """Return the most tokens in a request: `max_model_len`, or else the model's own limit."""
-    longest = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+    text = config.get_text_config()
+    longest = next(filter(None, (getattr(text, name, None) for name in _LENGTHS)), 0)
     if 0 < longest < (options.max_model_len or 0):
         raise ConfigError(f"max_model_len: the model reads at most {longest} tokens")
     unbounded = ENCODER_TOKENS if config.is_encoder_decoder else 2**20
@@ -93,7 +106,7 @@ def load_vision(options: TextOptions, hub: dict[str, Any], loader: Any, model: A
         )
     vision = Vision(primary=primary)
     try:
-        vision.processor = transformers.AutoProcessor.from_pretrained(options.model, **hub)
+        vision.processor = transformers.AutoProcessor.from_pretrained(**hub)
         if not hasattr(vision.processor, "image_processor"):
             raise OSError("the model has no image processor")
     except Exception as error:  # The processor may need a package that text does not.

@@ -50,13 +50,16 @@ class Sequence:
     source_length: int = 0  # The tokens that an encoder-decoder model's encoder reads.
 
     ignore_eos: bool = False
+    returns_cache: bool = False
     adapters: Selection = ()  # Sequences share a step only if these are equal.
     cache_key: Hashable = None  # Sequences share a prefix only if this is equal, and not None.
     hidden_layers: list[int] = field(default_factory=list)  # Whose hidden states to return.
     search: BeamSearch | None = None
 
     cached_tokens: int = 0
-    shift: int = 0  # A generated token's position id, less its index in `tokens`.
+    preempted: bool = False
+    shift: int = 0  # A token's position id less its index in `tokens`, from `shifted_from` on.
+    shifted_from: int = 0
     ended: bool = False  # The answer is complete. One more step may read its last tokens.
     prefill_rows: int = 0  # The prompt tokens that it has asked to read in its next packed step.
     # A sequence that was in a failed forward steps alone until its KV is recomputed. Otherwise the
@@ -72,11 +75,24 @@ class Sequence:
         """Whether the token ids are the whole prompt."""
         return not self.inputs and self.embeds is None and self.prefilled is None
 
-    def stock_inputs(self) -> dict[str, Any]:
-        """Return a stock forward's arguments. They cover generated tokens only if it is `plain`."""
+    @property
+    def needs_whole_cache(self) -> bool:
+        """Whether it ever holds the KV of tokens that have left a sliding window."""
+        return bool(self.returns_cache or self.inputs or self.prefilled)
+
+    def positions(self, start: int, end: int) -> list[int]:
+        return [at + self.shift * (at >= self.shifted_from) for at in range(start, end)]
+
+    def count_cached(self, start: int, end: int) -> None:
+        """Note that the KV of these tokens was reused. A preempted sequence has its count."""
+        if not self.preempted:
+            self.cached_tokens += end - start
+
+    def stock_inputs(self, count: int) -> dict[str, Any]:
+        """Return a stock forward's arguments: `count` tokens if it is `plain`, else its prompt."""
         if self.embeds is not None:
             return {"inputs_embeds": self.embeds[None]}
-        return self.inputs or {"input_ids": torch.tensor([self.tokens])}
+        return self.inputs or {"input_ids": torch.tensor([self.tokens[:count]])}
 
     def keep_states(self, output: Any, start: int = 0, rows: slice = slice(None)) -> None:
         """Keep the wanted hidden states of a forward, whose `rows` are the tokens from `start`."""
@@ -100,4 +116,5 @@ def decoder_sequence(model: Any, prompt: Sequence, constrained: bool = False) ->
     tokens = [int(config.bos_token_id if start is None else start)]
     if constrained and config.forced_bos_token_id is not None:
         tokens.append(config.forced_bos_token_id)
-    return Sequence(tokens, inputs=prompt.stock_inputs(), source_length=prompt.prompt_length)
+    length = prompt.prompt_length
+    return Sequence(tokens, inputs=prompt.stock_inputs(length), source_length=length)

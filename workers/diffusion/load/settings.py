@@ -6,7 +6,8 @@ from typing import Any
 from diffusers import SchedulerMixin
 
 from ....stages.types.diffusion_loading import LoadingOptions
-from ....transport.errors import ConfigError, unknown
+from ....transport.errors import ConfigError
+from ...model.checks import check_keys
 from .components import find_class
 
 # A multistep scheduler prefers each of these spacings to its flow sigmas, and so ignores its shift.
@@ -28,15 +29,6 @@ def apply_settings(pipe: Any, options: LoadingOptions, modules: dict[str, Any]) 
         _enable_vae_feature(pipe, "slicing", {})
     if (tiling := options.vae_tiling) is not False:
         _enable_vae_feature(pipe, "tiling", {} if tiling is True else tiling)
-
-
-def check_keys(option: str, given: dict[str, Any], function: Any) -> None:
-    """Refuse a key that is no named parameter of `function`, whose **kwargs would hide a typo."""
-    parameters = inspect.signature(function).parameters.values()
-    names = [p.name for p in parameters if p.kind is not p.VAR_KEYWORD]
-    for key in given:
-        if key not in names:
-            raise ConfigError(f"{option}.{key}: {unknown('key', key, names)}")
 
 
 def _enable_vae_feature(pipe: Any, feature: str, arguments: dict[str, Any]) -> None:

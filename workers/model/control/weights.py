@@ -237,6 +237,8 @@ def _move(layer: nn.Module, device: torch.device) -> None:
 
 def _is_quantized(tensor: Tensor) -> bool:
     packed = isinstance(tensor, nn.Parameter) and tensor.dtype.itemsize == 1
+    # An embedding may be tied to a head that was quantized, which an update would not reach.
+    packed |= hasattr(tensor, "has_quantized_copy")
     return packed or type(local(tensor)) not in (nn.Parameter, Tensor)
 
 

@@ -1,161 +1,277 @@
-"""The KV cache's storage: one slot for each request, written in place.
+"""The paged KV cache.
 
-Attention reaches the cache only through a `CacheView`, and callers describe a forward as `Span`s.
-The memory layout is therefore private to this file. Callers decide which request gets which slot.
+A page holds the keys and values of a few tokens, in all layers that have the same sliding window.
+A request's `PageTable` lists its pages. Tables with a common prefix share its pages, and a shared
+page is copied before it is written. Storage grows as pages are needed, up to a budget.
 """
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-LENGTH_STEP = 128  # Slots grow by at least this many tokens.
+Window = int | None  # A sliding window in tokens, or None for full attention.
+GROWTH = 1.25  # Growing copies a pool, so it takes some spare pages.
 
 
-class Span(NamedTuple):
-    """The tokens that one request adds in a forward: offsets `start` to `end` of its slot."""
+@dataclass(eq=False, slots=True)
+class Page:
+    """A page that is in use. Its index changes when its pool shrinks."""
 
-    slot: int
-    start: int
-    end: int
-    donor: int | None = None  # The slot from which to copy the offsets before `start`.
+    index: int
+    users: int = 1
+
+
+FREED = Page(0)  # Stands in a table for a page that has left the sliding window.
+
+
+@dataclass(eq=False)
+class PageTable:
+    """One request's pages in each pool, and the tokens whose KV they hold."""
+
+    key: Hashable = None  # Tables share a prefix only if this is equal, and not None.
+    keeps_all: bool = False  # No page is freed when it leaves a sliding window.
+    tokens: list[int] = field(default_factory=list)
+    pages: dict[Window, list[Page]] = field(default_factory=dict)
+    # Shared pages that the next forward must copy to this table's own: the source, then the copy.
+    copies: dict[Window, tuple[Page, Page]] = field(default_factory=dict)
+
+
+class Layer:
+    """One attention layer's keys and values, each shaped [slot, head, dim]."""
+
+    def __init__(self, window: Window, key: Tensor, value: Tensor) -> None:
+        self.window = window
+        self.buffers = [new.new_empty(0, *new.shape[1:]) for new in (key, value)]
+        self.token_bytes = key[0].nbytes + value[0].nbytes
+        # The native kernel reads the buffers' addresses here, so its recordings outlive a resize.
+        self.addresses = torch.zeros(2, dtype=torch.int64)
+
+    def resize(self, slots: int) -> None:
+        for at, old in enumerate(self.buffers):
+            new = self.buffers[at] = _resized(old, slots)
+            self.addresses[at] = new.data_ptr()
+
+
+class Pool:
+    """The pages of the layers that have one window."""
+
+    def __init__(self, page_size: int) -> None:
+        self.page_size = page_size
+        self.layers: list[Layer] = []
+        self.page_bytes = self.capacity = 0
+        self.used: dict[int, Page] = {}
+        self._free: list[int] = []
+
+    def add(self, layer: Layer) -> None:
+        layer.resize(self.capacity * self.page_size)
+        self.layers.append(layer)
+        self.page_bytes += layer.token_bytes * self.page_size
+
+    def take(self) -> Page:
+        index = self._free.pop()
+        page = self.used[index] = Page(index)
+        return page
+
+    def release(self, pages: Iterable[Page]) -> None:
+        for page in pages:
+            if page is not FREED:
+                page.users -= 1
+                if not page.users:
+                    self._free.append(self.used.pop(page.index).index)
+
+    def slots(self, page: Page, count: int) -> slice:
+        """Return the slots of a page's first `count` tokens."""
+        return slice(page.index * self.page_size, page.index * self.page_size + count)
+
+    def resize(self, capacity: int) -> None:
+        """Change the number of pages. A failure leaves the pool valid, at the smaller size."""
+        holes = (index for index in self._free if index < capacity)
+        for page in [page for page in self.used.values() if page.index >= capacity]:
+            source = self.slots(self.used.pop(page.index), self.page_size)
+            page.index = next(holes)
+            self.used[page.index] = page
+            for buffer in (buffer for layer in self.layers for buffer in layer.buffers):
+                buffer[self.slots(page, self.page_size)] = buffer[source]
+        self._set_capacity(min(capacity, self.capacity))
+        for layer in self.layers:
+            layer.resize(capacity * self.page_size)
+        self._set_capacity(capacity)
+
+    def _set_capacity(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._free = [index for index in reversed(range(capacity)) if index not in self.used]
 
 
 class KVCache:
-    """Keys and values for `slots` requests of up to `length` tokens each.
+    """All layers' pages. The first forward adds the layers, so no config has to describe them.
 
-    A layer's buffers are created by its first write, so no model config has to describe them."""
+    With `fused`, attention uses FlashAttention's paged kernel, which needs large pages."""
 
-    def __init__(self) -> None:
-        self.slots = self.length = 0
-        self.on_move: Callable[[], None] = lambda: None  # Runs before the buffers are replaced.
-        self._buffers: list[Tensor] = []  # Keys and values alternate: [slot, head, offset, dim].
-        self._dropped: list[tuple[torch.Size, torch.dtype, torch.device]] = []
+    def __init__(self, fused: bool = False) -> None:
+        self.fused = fused
+        self.page_size = 256 if fused else 8
+        self.budget = math.inf  # In bytes.
+        self.layers: list[Layer] = []  # In the order in which a forward calls them.
+        self.pools: dict[Window, Pool] = {}
+        self.moves = 0  # Counts the times that buffers were replaced.
+        self._dropped: dict[Window, int] = {}
 
-    def views(self, spans: Iterable[Span], device: torch.device) -> list["CacheView"]:
-        """Return views that cover `spans` in order. Single tokens in adjacent slots share one."""
-        groups: list[list[Span]] = []
-        joinable_slot = None
-        for span in spans:
-            single = span.end - span.start == 1 and span.donor is None
-            if not single or span.slot != joinable_slot:
-                groups.append([])
-            groups[-1].append(span)
-            joinable_slot = span.slot + 1 if single else None
-        views = []
-        for group in groups:
-            offsets = torch.tensor([range(span.start, span.end) for span in group], device=device)
-            length = max(span.end for span in group)
-            views.append(CacheView(self, group[0].slot, offsets, length, donor=group[0].donor))
-        return views
+    def add_layer(self, window: Window, key: Tensor, value: Tensor) -> None:
+        """Add a layer whose heads and dim are those of these [token, head, dim] tensors."""
+        self.layers.append(layer := Layer(window, key, value))
+        self.pools.setdefault(window, Pool(self.page_size)).add(layer)
 
-    def layer(self, index: int, key: Tensor, value: Tensor) -> list[Tensor]:
-        """Return a layer's two buffers. New ones take heads and dim from `key` and `value`."""
-        if 2 * index == len(self._buffers):
-            for new in (key, value):
-                shape = self.slots, new.shape[1], self.length, new.shape[-1]
-                self._buffers.append(new.new_zeros(shape))
-        return self._buffers[2 * index : 2 * index + 2]
+    # A table's life.
 
-    def write(self, slot: int, layers: Iterable[tuple[Tensor, Tensor]]) -> None:
-        """Fill a slot from each layer's keys and values, shaped [1, head, offset, dim]."""
-        for index, pair in enumerate(layers):
-            for buffer, new in zip(self.layer(index, *pair), pair, strict=True):
-                buffer[slot, :, : new.shape[2]] = new[0]
+    def can_lend(self, donor: PageTable, count: int, keeps_all: bool) -> bool:
+        """Return whether `donor` still has the pages with which to go on from `count` tokens."""
+        return all(
+            pages[0 if keeps_all else self._first_page(window, count)] is not FREED
+            for window, pages in donor.pages.items()
+            if window and self._first_page(window, count) < len(pages)
+        )
 
-    def read(self, slot: int, length: int) -> tuple[Tensor, Tensor]:
-        """Return copies of a slot's keys and values, shaped [layer, 1, head, offset, dim]."""
-        own = [buffer[slot, None, :, :length] for buffer in self._buffers]
+    def borrow(self, table: PageTable, donor: PageTable, count: int) -> None:
+        """Replace the table's content with the first `count` tokens of the donor's."""
+        self.release(table)
+        table.tokens = donor.tokens[:count]
+        for window, pages in donor.pages.items():
+            first = 0 if table.keeps_all else self._first_page(window, count)
+            table.pages[window] = [FREED] * first + pages[first : self._pages(count)]
+            for page in table.pages[window][first:]:
+                page.users += 1
+
+    def has_room(self, table: PageTable, end: int) -> bool:
+        """Return whether the budget has the pages for the table to reach `end` tokens."""
+        counts = self._counts_with(table, len(table.tokens), end)
+        return self._bytes(counts) <= self.budget
+
+    def extend(self, table: PageTable, start: int, end: int) -> None:
+        """Give the table pages of its own for the tokens from `start` to `end`."""
+        counts = self._counts_with(table, start, end)
+        if any(count > self.pools[window].capacity for window, count in counts.items()):
+            self._grow(counts)
+        for window, pool in self.pools.items():
+            pages = table.pages.setdefault(window, [])
+            if self._must_copy(pages, start):
+                table.copies[window] = pages[-1], pool.take()
+                pages[-1] = table.copies[window][1]
+            pages += [pool.take() for _ in range(self._pages(end) - len(pages))]
+
+    def settle(self, table: PageTable) -> None:
+        """After a forward, free the pages that it copied, and those behind a sliding window."""
+        self._release_copied(table)
+        for window, pages in () if table.keeps_all else table.pages.items():
+            # One token more than the next step needs, so that the same prompt can come again.
+            last = self._first_page(window, len(table.tokens) - 1) - 1
+            while last >= 0 and pages[last] is not FREED:
+                self.pools[window].release([pages[last]])
+                pages[last], last = FREED, last - 1
+
+    def release(self, table: PageTable, keep: int = 0) -> None:
+        """Free the table's pages, except those of its first `keep` tokens."""
+        self._release_copied(table)
+        del table.tokens[keep:]
+        for window, pages in table.pages.items():
+            self.pools[window].release(pages[self._pages(keep) :])
+            del pages[self._pages(keep) :]
+
+    # Copying whole tables in and out.
+
+    def write(self, table: PageTable, layers: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Fill a table's pages from each layer's keys and values, shaped [1, head, token, dim]."""
+        slots = self._slots(table)
+        for layer, pair in zip(self.layers, layers, strict=True):
+            for buffer, new in zip(layer.buffers, pair, strict=True):
+                buffer[slots[layer.window]] = new[0].transpose(0, 1).to(buffer)
+
+    def read(self, table: PageTable) -> tuple[Tensor, Tensor]:
+        """Return copies of a table's keys and values, shaped [layer, 1, head, token, dim]."""
+        slots = self._slots(table)
+        own = [b[slots[x.window]].transpose(0, 1)[None] for x in self.layers for b in x.buffers]
         return torch.stack(own[::2]), torch.stack(own[1::2])
 
-    def zero(self, slot: int) -> None:
-        for buffer in self._buffers:
-            buffer[slot].zero_()
+    # Memory.
 
-    def resize(self, slots: int, length: int, kept: list[tuple[int, int]]) -> None:
-        """Replace the buffers. `kept` gives the old slot and token count of each new slot.
-
-        A failure leaves only some layers resized. Each of those already has its `kept` tokens."""
-        self.on_move()
-        for number, old in enumerate(self._buffers):
-            new = old.new_zeros(slots, old.shape[1], length, old.shape[3])
-            for slot, (old_slot, used) in enumerate(kept):
-                new[slot, :, :used] = old[old_slot, :, :used]
-            self._buffers[number] = new
-        self.slots, self.length = slots, length
-
-    def drop(self, remember: bool = True) -> None:
-        """Free the buffers. With `remember`, `reserve` can allocate the same again."""
-        if remember and self._buffers:
-            self._dropped = [(b.shape, b.dtype, b.device) for b in self._buffers]
-        self.on_move()
-        self.slots, self.length, self._buffers = 0, 0, []
-
-    def reserve(self) -> None:
-        """Allocate empty buffers of the size that `drop` freed."""
-        if self._dropped and not self._buffers:
-            self._buffers = [torch.zeros(s, dtype=t, device=d) for s, t, d in self._dropped]
-            self.slots, _, self.length, _ = self._buffers[0].shape
+    def bytes_for(self, tokens: int, step: float = math.inf) -> int:
+        """Return the most that a table takes on its way to `tokens`, reading `step` at a time."""
+        return sum(
+            pool.page_bytes * self._pages(min(tokens, (window or tokens) + step + self.page_size))
+            for window, pool in self.pools.items()
+        )
 
     def held_bytes(self) -> int:
-        return sum(buffer.nbytes for buffer in self._buffers)
+        return self._bytes({window: pool.capacity for window, pool in self.pools.items()})
 
-    def head_shapes(self) -> list[tuple[int, int]]:
-        """Return the heads and dim of each layer's keys, then of its values, layer by layer."""
-        return [(buffer.shape[1], buffer.shape[3]) for buffer in self._buffers]
+    def drop(self) -> None:
+        """Free the storage, which no table may use. `reserve` can allocate the same again."""
+        if self.held_bytes():
+            self._dropped = {window: pool.capacity for window, pool in self.pools.items()}
+        self.resize(dict.fromkeys(self.pools, 0))
+
+    def reserve(self) -> None:
+        if not self.held_bytes():
+            self.resize(self._dropped)
+
+    @torch.inference_mode()
+    def resize(self, capacities: dict[Window, int]) -> None:
+        """Give the pools these numbers of pages. Those that shrink go first."""
+        self.moves += 1
+        for window in sorted(capacities, key=lambda w: capacities[w] - self.pools[w].capacity):
+            if capacities[window] != self.pools[window].capacity:
+                self.pools[window].resize(capacities[window])
+
+    def _grow(self, counts: dict[Window, int]) -> None:
+        """Make room for `counts` pages. If the budget is short, the pools share what is spare."""
+        if (needed := self._bytes(counts)) > self.budget:
+            raise MemoryError(f"the KV cache needs {needed} bytes, which is over kv_cache_memory")
+        wanted = {
+            window: pool.capacity
+            if counts[window] <= pool.capacity
+            else max(counts[window], math.ceil(GROWTH * pool.capacity))
+            for window, pool in self.pools.items()
+        }
+        share = min(1, (self.budget - needed) / max(1, self._bytes(wanted) - needed))
+        self.resize({w: count + int(share * (wanted[w] - count)) for w, count in counts.items()})
+
+    def _counts_with(self, table: PageTable, start: int, end: int) -> dict[Window, int]:
+        """Return how many pages each pool would have in use after `extend`."""
+        counts = {}
+        for window, pool in self.pools.items():
+            pages = table.pages.get(window, [])
+            new = self._pages(end) - len(pages) + self._must_copy(pages, start)
+            counts[window] = len(pool.used) + new
+        return counts
+
+    def _must_copy(self, pages: list[Page], start: int) -> bool:
+        return start < len(pages) * self.page_size and pages[-1].users > 1
+
+    def _release_copied(self, table: PageTable) -> None:
+        while table.copies:
+            window, (source, _) = table.copies.popitem()
+            self.pools[window].release([source])
+
+    def _slots(self, table: PageTable) -> dict[Window, Tensor]:
+        offsets = torch.arange(len(table.tokens))
+        indices = {w: torch.tensor([page.index for page in own]) for w, own in table.pages.items()}
+        size = self.page_size
+        return {w: own[offsets // size] * size + offsets % size for w, own in indices.items()}
+
+    def _bytes(self, counts: dict[Window, int]) -> int:
+        return sum(self.pools[window].page_bytes * count for window, count in counts.items())
+
+    def _pages(self, tokens: float) -> int:
+        return math.ceil(tokens / self.page_size)
+
+    def _first_page(self, window: Window, position: int) -> int:
+        """Return the first page that the token at `position` attends to."""
+        return max(0, position - window + 1) // self.page_size if window else 0
 
 
-@dataclass
-class CacheView:
-    """The adjacent slots that one attention call writes and reads, for the length of one forward.
-
-    A view has either one slot with any number of new tokens, or one new token in each slot."""
-
-    cache: KVCache
-    first_slot: int
-    offsets: Tensor  # Where the new tokens go: [slots, tokens].
-    length: int  # How many offsets attention reads.
-    donor: int | None = None
-    # For CUDA graphs, whose shapes are fixed: [slots, 1, 1], False for slots to leave unchanged.
-    active: Tensor | None = None
-
-    def __post_init__(self) -> None:
-        end = self.first_slot + len(self.offsets)
-        slots = torch.arange(self.first_slot, end, device=self.offsets.device)
-        self._written = slots, slice(None), self.offsets.flatten()
-        self._read = slice(self.first_slot, end), slice(None), slice(self.length)
-        self._layer = 0
-        self._masks: dict[int | None, Tensor] = {}  # By sliding window.
-
-    def update(self, key: Tensor, value: Tensor) -> list[Tensor]:
-        """Store the next layer's new [token, head, dim] tensors. Return all its keys and values."""
-        buffers = self.cache.layer(self._layer, key, value)
-        self._layer += 1
-        for buffer, new in zip(buffers, (key, value), strict=True):
-            # Copied layer by layer, because an earlier view of this forward may fill the donor.
-            if self.donor is not None:
-                prefix = self.length - len(new)
-                buffer[self.first_slot, :, :prefix] = buffer[self.donor, :, :prefix]
-            if self.active is not None:
-                new = new.where(self.active, buffer[self._written])
-            buffer[self._written] = new
-        return [buffer[self._read] for buffer in buffers]
-
-    def mask(self, window: int | None, like: Tensor) -> Tensor | None:
-        """Return the additive causal mask, or None if every key is visible."""
-        if self.offsets.numel() == 1 and window is None and self.active is None:
-            return None
-        if window not in self._masks:
-            behind = self.offsets[:, None, :, None] - torch.arange(self.length, device=like.device)
-            hidden = (behind < 0) | (behind >= (window or self.length))
-            self._masks[window] = like.new_zeros(hidden.shape).masked_fill_(hidden, -math.inf)
-        return self._masks[window]
-
-
-def padded_length(tokens: int) -> int:
-    """Round a slot's length up, by a step that grows with it, so that resizing is rare."""
-    step = max(LENGTH_STEP, 1 << tokens.bit_length() >> 3)
-    return math.ceil(tokens / step) * step
+def _resized(buffer: Tensor, slots: int) -> Tensor:
+    new = buffer.new_empty(slots, *buffer.shape[1:])
+    new[: len(buffer)] = buffer[:slots]
+    return new

@@ -3,13 +3,15 @@
 This suits the language model inside a larger model, whose inputs are more than token ids."""
 
 from typing import Any, NamedTuple
+from weakref import ref
 
 import torch
 from torch import Tensor
 
 from ...runtime.scheduler import Need
 from .attention import PACKED, packed_forward
-from .cache import CacheView, KVCache, Span, padded_length
+from .batch import Batch, Span
+from .cache import KVCache, PageTable
 
 CHUNK = 512  # The most embeddings of one request in a step.
 
@@ -18,13 +20,12 @@ class Context:
     """One request's KV cache, and the embeddings that the decoder reads next.
 
     `positions` are the prompt's position ids, in one row or in one row for each axis. Later tokens
-    count on from the last. The context owns its cache, so dropping the context frees the memory."""
+    count on from the last. Dropping the context frees its pages for other requests."""
 
     def __init__(self, embeds: Tensor, positions: Tensor) -> None:
         self.unread = embeds  # [tokens, width]
         self.length = 0  # Tokens read so far.
         self._positions = positions
-        self._cache = KVCache()
 
     @property
     def rows(self) -> int:
@@ -38,12 +39,6 @@ class Context:
         offsets = torch.arange(self.length, self.length + self.rows)
         known = offsets.clamp(max=self._positions.shape[-1] - 1)
         return self._positions[..., known] + offsets - known
-
-    def _next_view(self) -> CacheView:
-        end = self.length + self.rows
-        if end > self._cache.length:
-            self._cache.resize(1, padded_length(end), kept=[(0, self.length)])
-        return self._cache.views([Span(0, self.length, end)], self.unread.device)[0]
 
 
 class Reading(NamedTuple):
@@ -61,23 +56,40 @@ class Decoder:
 
     def __init__(self, model: Any, head: torch.nn.Module) -> None:
         self._model, self._head = model, head
+        self._cache = KVCache()
+        self._tables: dict[ref[Context], PageTable] = {}
         model.set_attn_implementation(PACKED)
 
     def step(self, contexts: list[Context]) -> list[Reading]:
         """Read each context's next `rows` embeddings. A step that raises advances no context."""
         embeds = [context.unread[: context.rows] for context in contexts]
         positions = torch.cat([context._next_positions() for context in contexts], -1)
+        spans = self._spans(contexts)
         output = packed_forward(
             self._model,
-            [context._next_view() for context in contexts],
+            Batch.of(self._cache, spans, embeds[0].device),
             inputs_embeds=torch.cat(embeds)[None],
             position_ids=positions.unsqueeze(-2).to(embeds[0].device),
         )
         hidden = output.last_hidden_state[0].split([context.rows for context in contexts])
         logits = self._head(torch.stack([states[-1] for states in hidden])).float().cpu()
+        for span in spans:
+            span.table.tokens += [0] * (span.end - span.start)
+            self._cache.settle(span.table)
         readings = []
         for context, read, states, scores in zip(contexts, embeds, hidden, logits, strict=True):
             context.length += len(read)
             context.unread = context.unread[len(read) :]
             readings.append(Reading(read, states, None if len(context.unread) else scores))
         return readings
+
+    def _spans(self, contexts: list[Context]) -> list[Span]:
+        """Free the pages of dropped contexts, and allocate those of the next step."""
+        for dropped in [each for each in self._tables if each() is None]:
+            self._cache.release(self._tables.pop(dropped))
+        spans = []
+        for context in contexts:
+            table, start = self._tables.setdefault(ref(context), PageTable()), context.length
+            self._cache.extend(table, start, start + context.rows)
+            spans.append(Span(table, start, start + context.rows, decodes=context.rows == 1))
+        return spans

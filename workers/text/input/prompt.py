@@ -44,7 +44,7 @@ class PromptEncoder:
             raise InvalidRequest("messages: the model has no chat template; give it a `prompt`")
         text = self._apply_chat_template(messages, templater) if chat else as_raw_prompt(messages)
         if len(text) > self.max_length * self._longest_token:  # Not worth tokenizing.
-            raise self._too_long(f"{len(text)} characters")
+            raise _too_long(f"{len(text)} characters", self.max_length)
         continued = not chat or "continue_final_message" in self.options.chat_template_kwargs
         if inputs := self.process_images(text, images) if images else {}:
             tokens = inputs["input_ids"][0].tolist()
@@ -62,10 +62,10 @@ class PromptEncoder:
         except (ValueError, IndexError, StopIteration) as error:
             raise InvalidRequest(f"images: the model's processor refused them: {error!r}") from None
 
-    def check(self, prompt: Sequence, room: int) -> None:
+    def check(self, prompt: Sequence, limit: int, room: int) -> None:
         """Refuse a prompt that the model cannot read, or that leaves fewer than `room` tokens."""
-        if len(prompt.tokens) + room > self.max_length:
-            raise self._too_long(f"{len(prompt.tokens)} tokens")
+        if len(prompt.tokens) + room > limit:
+            raise _too_long(f"{len(prompt.tokens)} tokens", limit)
         if not prompt.tokens:
             raise InvalidRequest("the prompt is empty")
         # The model replaces an image's placeholder, so that token needs no embedding.
@@ -112,6 +112,8 @@ class PromptEncoder:
             raise InvalidRequest("prompt_embeds: they hold NaN or infinity")
         return Sequence([EMBEDDED] * len(rows), embeds=rows)
 
-    def _too_long(self, size: str) -> InvalidRequest:
-        limit = f"max_model_len is {self.max_length} tokens, the answer included"
-        return InvalidRequest(f"the prompt has {size}, and {limit}")
+
+def _too_long(size: str, limit: int) -> InvalidRequest:
+    return InvalidRequest(
+        f"the prompt has {size}, and max_model_len is {limit} tokens, the answer included"
+    )

@@ -20,11 +20,7 @@ class Answer(ABC):
     stopped = False
 
     def restrict(self, logits: Tensor) -> None:  # noqa: B027
-        """Ban tokens in place. This is for answers that allow too many tokens to list."""
-
-    def allowed(self) -> list[int] | None:
-        """Return the tokens that may come next, or None for all."""
-        return None
+        """Ban, in place, the tokens that may not come next."""
 
     @abstractmethod
     def add(self, token: int) -> tuple[list[int], str]:

@@ -2,11 +2,14 @@
 
 Where the trie does not branch, tokens are appended without asking the model."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from os.path import commonprefix
 from typing import Any
+
+from torch import Tensor
 
 from ....transport.errors import InvalidRequest
 from .answer import Answer
@@ -63,9 +66,12 @@ class ChoiceAnswer(Answer):
     _node: Node
     _sent = 0  # Characters.
 
-    def allowed(self) -> list[int] | None:
+    def restrict(self, logits: Tensor) -> None:
         # Where one choice ends inside another, any token that leaves the longer picks the shorter.
-        return list(self._node.children) if self._node.output is None else None
+        if self._node.output is None:
+            allowed = list(self._node.children)
+            scores = logits[allowed]
+            logits.fill_(-math.inf)[allowed] = scores
 
     def add(self, token: int) -> tuple[list[int], str]:
         node, tokens = self._node, []

@@ -15,7 +15,8 @@ from ....transport.messages import TextDelta
 from ...runtime.outlet import Outlet
 from ..sequence import Sequence
 from .answer import Answer
-from .sampling import Sampler
+from .processors import Processors
+from .sampling import NO_TOKEN, Sampler
 
 
 @dataclass
@@ -27,20 +28,32 @@ class Generation:
     sampler: Sampler
     answer: Answer
     outlet: Outlet | None
+    processors: Processors | None = None
     holds_adapters = False
     _text = ""
 
     def __post_init__(self) -> None:
         self._scored = self.request.logprobs or self.request.top_logprobs > 0
-        self._scores: list[tuple[float, Tensor, Tensor]] = []
+        self._scores: list[tuple[Tensor, Tensor, Tensor]] = []
         # Text that was streamed before a crash stands, and the model continues from its tokens.
         # Log-probabilities need each token's logits, so then every token takes its step again.
         self._streamed = deque(self.outlet.tokens if self.outlet else ())
         while self._streamed and not self._scored:
-            self._append(self._replay_token())
+            self._append(self._streamed.popleft())
 
-    def advance(self, logits: Tensor) -> bool:
-        """Take a step's logits, and return whether the output is ready.
+    @property
+    def samples(self) -> bool:
+        """Whether the next token is drawn from the logits."""
+        return not (self.sequence.ended or self.sequence.search or self._streamed)
+
+    def restrict(self, logits: Tensor) -> None:
+        """Apply the generation config's processors and the answer's bans, in place."""
+        if self.processors:
+            self.processors.apply(logits)
+        self.answer.restrict(logits)
+
+    def advance(self, logits: Tensor, token: int | None) -> bool:
+        """Take a step's logits and the token that it `samples`. Return whether the output is ready.
 
         Hidden states and the KV cache cover the last token too, which takes one more step."""
         sequence = self.sequence
@@ -52,22 +65,21 @@ class Generation:
                 if not sequence.ended:
                     self._append(token)
             return not sequence.hidden_layers
-        logprobs = logits.log_softmax(-1) if self._scored else None  # Before any penalty or ban.
-        if self._streamed:
-            token = self._replay_token()
-        else:
-            self.answer.restrict(logits)
-            token = self.sampler.pick(logits, sequence, self.answer.allowed())
-            if self.outlet:
-                self.outlet.tokens.append(token)
-        if logprobs is not None:
-            self._scores.append((float(logprobs[token]), *logprobs.topk(self.request.top_logprobs)))
+        if token is None:
+            token = self._streamed.popleft()
+        elif token == NO_TOKEN:
+            raise StageError(
+                "the model has no token that may come next: its generation config, `choices`, "
+                "`json_schema` and `regex` ban all between them"
+            )
+        elif self.outlet:
+            self.outlet.tokens.append(token)
+        if self._scored:
+            logprobs = logits.float().log_softmax(-1)  # Before any penalty or ban.
+            top = logprobs.topk(self.request.top_logprobs)
+            self._scores.append((logprobs[token].clone(), *top))
         self._append(token)
         return sequence.ended and not sequence.hidden_layers and not self.request.return_kv_cache
-
-    def _replay_token(self) -> int:
-        self.sampler.skip(self.answer.allowed())
-        return self._streamed.popleft()
 
     def _append(self, token: int) -> None:
         """Add a token to the answer, stream its text, and end the sequence if it is complete."""
@@ -103,10 +115,10 @@ class Generation:
             "json": None if self.request.json_schema is None else json.loads(self._text),
         }
         if self._scores:
-            chosen, top, ids = zip(*self._scores, strict=True)
-            output["logprobs"] = torch.tensor(chosen)
+            chosen, top, ids = (torch.stack(each).cpu() for each in zip(*self._scores, strict=True))
+            output["logprobs"] = chosen
             if self.request.top_logprobs:
-                output |= {"top_logprobs": torch.stack(top), "top_token_ids": torch.stack(ids)}
+                output |= {"top_logprobs": top, "top_token_ids": ids}
         if sequence.hidden_layers:
             output["hidden_states"] = sequence.hidden_states()
         return output

@@ -70,8 +70,7 @@ class GrammarAnswer(Answer):
         banned = np.ones(len(logits), bool)  # A model may have more logits than its tokenizer.
         banned[: len(allowed)] = allowed == 0
         banned[self._outside] = False
-        if logits.masked_fill_(torch.from_numpy(banned), -math.inf).max() == -math.inf:
-            raise StageError(f"{self.name}: the model has no token that may come next")
+        logits.masked_fill_(torch.from_numpy(banned).to(logits.device), -math.inf)
 
     def add(self, token: int) -> tuple[list[int], str]:
         outside, self._outside = token in self._outside, []

@@ -1,5 +1,6 @@
-"""Samples one request's next token on the CPU."""
+"""Samples the next token of all of a step's requests in one batch, on the model's device."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ from transformers import EpsilonLogitsWarper, EtaLogitsWarper, TopHLogitsWarper,
 
 from ....stages.types.text import TextRequest
 from ....transport.errors import InvalidRequest
-from ..sequence import EMBEDDED, Sequence
+from ..sequence import Sequence
 
+NO_TOKEN = -1  # What `sample` gives for a row in which every token is banned.
 # What `generate` uses when neither the request nor the generation config has a value.
 _NEUTRAL = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 # The filters that only a generation config can set, in the order in which `generate` applies them.
@@ -19,15 +21,17 @@ _CUTOFFS: dict[str, Any] = {
     "epsilon_cutoff": EpsilonLogitsWarper,
     "eta_cutoff": EtaLogitsWarper,
 }
+_BLOCK = 256  # Tokens in a block of `_race`.
 
 
 class Sampler:
-    """Applies penalties and filters, then draws a token.
+    """One request's sampling parameters, and the tokens that its penalties apply to.
 
-    Each request has its own random generator, so other requests never change its draws. `settled`
-    holds the parameters in effect, after the defaults of the model's generation config."""
+    `settled` holds the parameters in effect, after the defaults of the generation config."""
 
-    def __init__(self, request: TextRequest, config: Any, vocab_size: int) -> None:
+    def __init__(
+        self, request: TextRequest, sequence: Sequence, config: Any, vocab_size: int
+    ) -> None:
         self.settled: dict[str, Any] = {"seed": request.seed}
         for name, neutral in _NEUTRAL.items():
             sources = (getattr(request, name), getattr(config, name, None), neutral)
@@ -35,22 +39,15 @@ class Sampler:
         asked = (request.temperature, request.top_k, request.top_p, request.min_p)
         if not config.do_sample and all(value is None for value in asked):
             self.settled["temperature"] = 0.0
-        self._random = np.random.default_rng(request.seed)
+        self.repetition_penalty = self.settled["repetition_penalty"]
+        self._sequence, self._counted = sequence, 0
+        self._seen: set[int] = set()
+        self._generated = Counter[int]()
         self._presence = request.presence_penalty or 0.0
         self._frequency = request.frequency_penalty or 0.0
-        bias = {int(token): bias for token, bias in (request.logit_bias or {}).items()}
-        if max(bias, default=0) >= vocab_size:
+        self._bias = {int(token): bias for token, bias in (request.logit_bias or {}).items()}
+        if max(self._bias, default=0) >= vocab_size:
             raise InvalidRequest(f"logit_bias: the model's token ids are below {vocab_size}")
-        self._bias = (torch.tensor([*bias]), torch.tensor([*bias.values()])) if bias else None
-        self._top_h = config.top_h and TopHLogitsWarper(config.top_h)
-        self._cutoffs = [
-            warper(value)
-            for name, warper in _CUTOFFS.items()
-            if 0 < (value := getattr(config, name) or 0) < 1
-        ]
-        self._seen: set[int] = set()
-        self._counted = 0
-        self._skipped: list[int | None] = []
 
     def as_arguments(self) -> dict[str, Any]:
         """Return the settled parameters as `generate` takes them."""
@@ -59,63 +56,110 @@ class Sampler:
         given = {name: self.settled[name] for name in _NEUTRAL}
         return given | {"do_sample": True, "top_k": max(given["top_k"], 0)}
 
-    def skip(self, allowed: list[int] | None) -> None:
-        """Skip the draw of a token that an earlier attempt picked, so that later draws match."""
-        if self.settled["temperature"]:
-            self._skipped.append(None if allowed is None else len(allowed))
+    @property
+    def penalises(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self._presence or self._frequency or self._bias)
 
-    def pick(self, logits: Tensor, sequence: Sequence, allowed: list[int] | None) -> int:
-        """Return the next token, from among `allowed` if that is given. Overwrites `logits`."""
-        for count in self._skipped:
-            self._random.standard_exponential(count or len(logits))
-        self._skipped.clear()
-        self._penalise(logits, sequence)
-        if allowed is None:
-            return self._draw(logits)
-        return allowed[self._draw(logits[allowed])]
-
-    def _penalise(self, logits: Tensor, sequence: Sequence) -> None:
-        """Apply the penalties and `logit_bias` in place."""
-        self._seen.update(sequence.tokens[self._counted :])
-        self._counted = len(sequence.tokens)
-        if (penalty := self.settled["repetition_penalty"]) != 1:
-            self._seen.discard(EMBEDDED)
-            # An image's placeholder may have no logit.
-            seen = torch.tensor(list(self._seen), dtype=torch.long)
-            seen = seen[seen < len(logits)]
-            scores = logits[seen]
-            logits[seen] = torch.where(scores < 0, scores * penalty, scores / penalty)
+    def penalties(self, width: int) -> tuple[dict[int, float], dict[int, float]]:
+        """Return by token what to divide its logit by, and then what to add to it."""
+        tokens, start = self._sequence.tokens, self._sequence.prompt_length
+        if self.repetition_penalty != 1:  # An embedding or an image's placeholder has no logit.
+            self._seen.update(token for token in tokens[self._counted :] if 0 <= token < width)
         if self._presence or self._frequency:
-            generated = torch.tensor(sequence.tokens[sequence.prompt_length :], dtype=torch.long)
-            tokens, counts = generated.unique(return_counts=True)
-            logits[tokens] -= self._presence + self._frequency * counts
-        if self._bias:
-            logits.index_add_(0, *self._bias)
+            self._generated.update(tokens[max(start, self._counted) :])
+        self._counted, added = len(tokens), dict(self._bias)
+        for token, count in self._generated.items():
+            added[token] = added.get(token, 0) - self._presence - self._frequency * count
+        return dict.fromkeys(self._seen, self.repetition_penalty), added
 
-    def _draw(self, logits: Tensor) -> int:
-        """Apply the temperature and the filters, and return the index of the drawn token."""
-        temperature, top_k = self.settled["temperature"], self.settled["top_k"]
-        top_p, min_p = self.settled["top_p"], self.settled["min_p"]
-        if temperature == 0:
-            return int(logits.numpy().argmax())
-        # This is an exponential race, with each draw tied to a token id. Unlike a walk along the
-        # cumulative distribution, it lets a rounding error change the winner only in a near tie.
-        waits = self._random.standard_exponential(len(logits))
-        tokens = torch.arange(len(logits))
-        if self._top_h:
-            logits = logits.masked_fill(_dropped(self._top_h, logits / temperature), -torch.inf)
-        if top_k > 0 or top_p < 1:
-            logits, tokens = logits.topk(top_k if 0 < top_k < len(logits) else len(logits))
-        chances = ((logits.double() - logits.max()) / temperature).softmax(-1)
-        if top_p < 1:
-            chances[chances.cumsum(-1) - chances >= top_p] = 0
-        chances[chances < min_p * chances.max()] = 0
-        for cutoff in self._cutoffs:
-            chances[_dropped(cutoff, chances.log())] = 0
-        return int(tokens[(chances / torch.from_numpy(waits)[tokens]).argmax()])
+    def waits(self, count: int) -> Any:
+        """Return exponential draws that depend only on the seed and on the token's position.
+
+        So no neighbour, device, retry or preemption changes them."""
+        position = len(self._sequence.tokens) - self._sequence.prompt_length
+        random = np.random.default_rng([(self.settled["seed"] or 0) % 2**64, position])
+        return random.standard_exponential(count, np.float32) + 1e-30
 
 
-def _dropped(warper: Any, logits: Tensor) -> Tensor:
-    """Return a mask of the tokens that one of transformers' warpers bans."""
-    scores: Tensor = warper(None, logits[None])[0]
-    return scores.isneginf()
+def sample(logits: Tensor, samplers: list[Sampler], config: Any) -> list[int]:
+    """Return a token for each row of float32 `logits`, which this overwrites."""
+    if penalties := {
+        at: s.penalties(logits.shape[1]) for at, s in enumerate(samplers) if s.penalises
+    }:
+        _penalise(logits, penalties)
+    # On a CPU, numpy finds the largest value several times as fast as torch.
+    tokens = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+    peaks = logits.gather(1, tokens[:, None])
+    if rows := [at for at, sampler in enumerate(samplers) if sampler.settled["temperature"]]:
+        drawing = slice(None) if len(rows) == len(samplers) else rows
+        own = [samplers[at] for at in rows]
+        chances = _chances(logits[drawing].sub_(peaks[drawing]), own, config)
+        tokens[drawing] = _race(chances, own)
+    return tokens.where(peaks[:, 0].isfinite(), NO_TOKEN).tolist()
+
+
+def _penalise(logits: Tensor, penalties: dict[int, tuple[dict[int, float], ...]]) -> None:
+    flat, width = logits.view(-1), logits.shape[1]
+
+    def entries(kind: int) -> tuple[Tensor, Tensor]:
+        own = [(row, each[kind]) for row, each in penalties.items()]
+        where = np.concatenate([np.fromiter(values, np.int64) + row * width for row, values in own])
+        what = np.concatenate([np.fromiter(values.values(), np.float32) for _, values in own])
+        return torch.from_numpy(where).to(flat.device), torch.from_numpy(what).to(flat.device)
+
+    seen, factors = entries(0)
+    scores = flat[seen]
+    flat[seen] = torch.where(scores < 0, scores * factors, scores / factors)
+    flat.index_add_(0, *entries(1))
+
+
+def _chances(scores: Tensor, samplers: list[Sampler], config: Any) -> Tensor:
+    """Apply the temperature and the filters to scores that peak at 0. The best token gets 1."""
+    width, settings = scores.shape[1], [sampler.settled for sampler in samplers]
+    counts = [each["top_k"] if 0 < each["top_k"] < width else width for each in settings]
+    columns = [[max(each["temperature"], 1e-30), each["top_p"], each["min_p"]] for each in settings]
+    temperature, top_p, least = scores.new_tensor(columns).T[..., None]
+    scores.div_(temperature)
+    if config.top_h:
+        scores = TopHLogitsWarper(config.top_h)(None, scores)
+    chances = scores.exp_()
+    pairs = zip(counts, settings, strict=True)
+    if ranked := max(count if count < width or each["top_p"] < 1 else 0 for count, each in pairs):
+        largest, count = (
+            _largest(chances, ranked),
+            torch.tensor(counts, device=scores.device)[:, None],
+        )
+        largest.masked_fill_(torch.arange(ranked, device=scores.device) >= count, 0)
+        totals = largest.cumsum(-1)
+        within_p = (totals - largest < top_p * totals[:, -1:]).sum(-1, keepdim=True)
+        kept = torch.where(top_p < 1, within_p, count)
+        last = largest.gather(1, kept.clamp(1, ranked) - 1)
+        least = least.maximum(last.where(kept < width, 0))
+    chances.masked_fill_(chances < least, 0)
+    for name, warper in _CUTOFFS.items():
+        if 0 < (value := getattr(config, name) or 0) < 1:
+            chances = warper(value)(None, chances.log()).exp()
+    return chances
+
+
+def _largest(values: Tensor, count: int) -> Tensor:
+    """Return each row's `count` largest values, in falling order."""
+    if not values.is_cpu:
+        return values.topk(count).values
+    rows = values.numpy()  # numpy sorts with vector instructions, and torch does not.
+    rows = np.partition(rows, -count)[:, -count:] if count < rows.shape[1] else rows
+    return torch.from_numpy(np.sort(rows)).flip(-1)
+
+
+def _race(chances: Tensor, samplers: list[Sampler]) -> Tensor:
+    """Draw a token from each row: by an exponential race among blocks, then within the winner.
+
+    Unlike a walk along the cumulative distribution, a race lets a rounding error change the result
+    only in a near tie. Two rounds need far fewer random numbers than one."""
+    padded = torch.nn.functional.pad(chances, (0, -chances.shape[1] % _BLOCK))
+    blocks = padded.view(len(chances), -1, _BLOCK)
+    waits = np.stack([sampler.waits(blocks.shape[1] + _BLOCK) for sampler in samplers])
+    outer, inner = torch.from_numpy(waits).to(chances.device).split([blocks.shape[1], _BLOCK], 1)
+    winners = (blocks.sum(-1) / outer).argmax(-1)
+    within = blocks[torch.arange(len(blocks), device=blocks.device), winners]
+    return winners * _BLOCK + (within / inner).argmax(-1)

@@ -1,5 +1,5 @@
-"""The three ways to compute a step's logits. Start with `runner.py`, their interface.
+"""The two ways to compute a step's logits. Start with `runner.py`, their interface.
 
-`packed.py` is the fast path, supported by `slots.py`, `cuda_graphs.py` and `handover.py`.
-`padded.py` batches encoder-decoder models, and `stock.py` runs any model through `generate`.
-`modes.py` picks one at load, after `probe.py` and `trial.py` have compared it with stock."""
+`packed.py` is the fast path, supported by `graphs.py` and `handover.py`. `merged.py` batches any
+model's own `generate`. `modes.py` picks one at load, after `packed_probe.py` and `merged_probe.py`
+have compared it with stock in a trial (`trial.py`)."""

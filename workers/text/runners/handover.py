@@ -10,7 +10,7 @@ from ....stages.options.convert import convert
 from ....transport.errors import InvalidRequest
 from ..sequence import EMBEDDED, Prefilled, Sequence
 from .packed import PackedRunner
-from .probe import Layout
+from .packed_probe import Layout
 from .runner import Runner
 
 

@@ -1,96 +1,105 @@
-"""Chooses a model's mode, which is the kind of runner that serves it."""
+"""Chooses a model's runner, and names its mode, which says what its requests share."""
 
-import logging
 from typing import Any, NamedTuple
 
+import torch
 from PIL import Image
 
 from ....stages.types.text import TextOptions
 from ....transport.errors import ConfigError
+from ...model.merged.merger import Merger
 from ..generation_config import needs_generate
 from ..input.prompt import PromptEncoder
+from ..linear import is_native
 from ..sequence import Sequence
-from .cuda_graphs import DecodeGraphs
+from .graphs import DecodeGraphs
+from .merged import MergedRunner
+from .merged_probe import probe_merged
 from .packed import PackedRunner
-from .padded import PaddedRunner
-from .probe import Layout, Unservable, can_interleave, probe_images, probe_packed, probe_padded
+from .packed_probe import Layout, probe_images, probe_packed
 from .runner import Runner
-from .slots import Slots
-from .stock import StockRunner
-
-log = logging.getLogger(__name__)
+from .trial import Unservable
 
 
 class Mode(NamedTuple):
-    """How a model runs: `packed`, `padded` or `stock`, and the reason for any limit."""
+    """How a model runs: `packed`, `layers`, `linear` or `exclusive`, and why not a faster way."""
 
     name: str
+    runner: Runner
     reason: str = ""
     layout: Layout | None = None  # Only the mode `packed` has one.
-    interleaves: bool = True
-
-    def token_bytes(self, model: Any) -> int:
-        """Return the size of one token's KV. Outside `packed`, this is an upper estimate."""
-        if self.layout:
-            return self.layout.token_bytes
-        config = model.config.get_text_config()
-        layers = getattr(config, "num_hidden_layers", 1)
-        width = getattr(config, "hidden_size", 0) or model.get_input_embeddings().weight.shape[1]
-        return int(2 * layers * width * model.dtype.itemsize)
-
-    def runner(self, model: Any, options: TextOptions, slots: Slots) -> Runner:
-        """Build the mode's runner, and refuse the options that this mode would ignore."""
-        if options.prefill_chunk and self.name != "packed":
-            raise ConfigError(f"prefill_chunk: has no effect in the mode `{self.name}`")
-        uses_graphs = self.uses_graphs(model, options)
-        if self.name != "packed":
-            return PaddedRunner(model) if self.name == "padded" else StockRunner(model)
-        chunk = options.prefill_chunk or (128 if model.device.type == "cpu" else 512)
-        runner = PackedRunner(model, slots, chunk)
-        runner.graphs = DecodeGraphs(model, slots.cache) if uses_graphs else None
-        return runner
-
-    def uses_graphs(self, model: Any, options: TextOptions) -> bool:
-        """Decide on CUDA graphs. An extension turns the default off: graphs skip its hooks."""
-        devices = {weight.device for weight in model.parameters()}
-        able = self.name == "packed" and options.rank_count == 1
-        able &= model.device.type == "cuda" and len(devices) == 1
-        if options.cuda_graphs is None:
-            return able and not options.worker_extension
-        if options.cuda_graphs and not able:
-            raise ConfigError("cuda_graphs: needs the mode `packed`, on one CUDA device")
-        return options.cuda_graphs
 
 
-def choose_mode(model: Any, encoder: PromptEncoder) -> Mode:
-    """Return the fastest mode that passes its probe."""
-    vision = encoder.vision
+def choose_mode(model: Any, encoder: PromptEncoder, options: TextOptions) -> Mode:
+    """Return the fastest mode that passes its probe. Refuse the options that it would ignore."""
+    runner: Runner
     try:
-        if name := needs_generate(model.generation_config):
-            raise Unservable(f"its generation config sets `{name}`")
-        if model.config.is_encoder_decoder:
-            if vision.processor:
-                raise Unservable("its encoder takes images")
-            ragged = probe_padded(model)
-            return Mode("padded", "" if ragged else "only answers of equal length share a step")
-        layout = probe_packed(model, encoder.max_length)
-        try:
-            if vision.processor:
-                probe_images(model, _image_example(encoder))
-        except Unservable as why:
-            if vision.primary:
-                raise
-            vision.disable(f"{why}; `vision: true` serves them, with no shared steps")
-        return Mode("packed", layout=layout)
+        layout = _packed_layout(model, encoder)
+        runner = PackedRunner(model, layout.cache)
+        mode = Mode("packed", runner, layout=layout)
     except Unservable as why:
-        interleaves = can_interleave(model)
-        reason = str(why) if interleaves else f"{why}; it serves one request at a time"
-        log.warning("each request runs by itself on a stock cache: %s", reason)
-        return Mode("stock", reason, interleaves=interleaves)
+        runner = MergedRunner(model)
+        mode = _merged_mode(runner, encoder, str(why))
+        if options.prefill_chunk and not runner.chunks:
+            raise ConfigError("prefill_chunk: this model reads a prompt in one forward") from None
+    runner.chunk = options.prefill_chunk or (128 if model.device.type == "cpu" else 512)
+    if uses_graphs(model, options, mode.name) and isinstance(runner, PackedRunner):
+        runner.graphs = DecodeGraphs(model, runner.cache)
+    return mode
+
+
+def uses_graphs(model: Any, options: TextOptions, mode: str) -> bool:
+    """Decide on replaying decode steps. An extension turns the default off: graphs skip hooks."""
+    devices = {weight.device for weight in model.parameters()}
+    able = mode == "packed" and options.rank_count == 1 and len(devices) == 1
+    on_cuda = model.device.type == "cuda"
+    if options.cuda_graphs is None:
+        return able and (on_cuda or is_native(model)) and not options.worker_extension
+    if options.cuda_graphs and not (able and on_cuda):
+        raise ConfigError("cuda_graphs: needs the mode `packed`, on one CUDA device")
+    return options.cuda_graphs
+
+
+def _packed_layout(model: Any, encoder: PromptEncoder) -> Layout:
+    if name := needs_generate(model.generation_config):
+        raise Unservable(f"its generation config sets `{name}`")
+    if model.config.is_encoder_decoder:
+        raise Unservable("it is an encoder-decoder model")
+    layout, vision = probe_packed(model, encoder.max_length), encoder.vision
+    try:
+        if vision.processor:
+            probe_images(model, layout, _image_example(encoder))
+    except Unservable as why:
+        if vision.primary:
+            raise
+        vision.disable(f"{why}; `vision: true` serves them")
+    return layout
+
+
+def _merged_mode(runner: MergedRunner, encoder: PromptEncoder, reason: str) -> Mode:
+    layers = set(runner.merger.stackable)
+    try:
+        with_image = _image_example(encoder) if encoder.vision.processor else None
+    except Unservable:
+        with_image = None
+    if not probe_merged(runner, encoder.max_length, with_image):
+        return Mode("exclusive", runner, f"{reason}; requests that overlap disturb each other")
+    name = "linear" if layers.isdisjoint(runner.merger.stackable) else "layers"
+    return Mode(name, runner, "; ".join([reason, *_exceptions(runner.model, runner.merger)]))
+
+
+def _exceptions(model: torch.nn.Module, merger: Merger) -> list[str]:
+    """Describe the modules of which requests share only parts."""
+    names = {module: name for name, module in model.named_modules()}
+    first = {(type(m), why): m for m, why in reversed(merger.demoted.items())}
+    return [
+        f"{names[module]} and its like share only their parts, as {why}"
+        for (_, why), module in reversed(first.items())
+    ]
 
 
 def _image_example(encoder: PromptEncoder) -> Sequence:
-    """Return a short prompt with an image, for `probe_images`."""
+    """Return a short prompt with an image, for the probes."""
     processor = encoder.vision.processor
     image = Image.radial_gradient("L").resize((256, 64)).convert("RGB")  # Flat, so few tiles.
     parts = [{"type": "image"}, {"type": "text", "text": "What is this?"}]
@@ -102,4 +111,4 @@ def _image_example(encoder: PromptEncoder) -> Sequence:
         inputs = encoder.process_images(text, [image])
     except Exception as error:
         raise Unservable(f"no example with an image could be made: {error}") from error
-    return Sequence(inputs["input_ids"][0].tolist(), inputs=inputs, ignore_eos=True)
+    return Sequence(inputs["input_ids"][0].tolist(), inputs=inputs)

@@ -1,136 +1,219 @@
 """The fast path: one packed forward serves all requests, prompts and next tokens alike."""
 
-from itertools import accumulate, pairwise
+from bisect import bisect
+from collections.abc import Callable, Collection
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
-from ...model.packed.attention import PACKED, Inspector, packed_forward
-from ...model.packed.cache import Span
+from ...model.packed.attention import PACKED, packed_forward
+from ...model.packed.batch import Batch, Span, length_class
+from ...model.packed.cache import KVCache, PageTable
 from ...runtime.device.memory import is_out_of_memory
 from ...runtime.engine import ALONE
 from ...runtime.scheduler import Need
 from ..sequence import Prefilled, Sequence
-from .cuda_graphs import DecodeGraphs
-from .runner import STEP_TOKENS, Runner, checked_logits
-from .slots import Slot, Slots
-from .stock import prefill
+from .graphs import DecodeGraphs
+from .runner import KEPT_PREFIXES, STEP_TOKENS, Runner, checked_logits, shared_length, to_model
 
 
 class PackedRunner(Runner):
-    """Continuous batching with chunked prefill and prefix caching.
+    """Continuous batching on a paged KV cache, with chunked prefill and prefix caching.
 
-    While any request is decoding, a step takes at most `chunk` prompt tokens. A decoding request
-    counts as zero rows, so it is in every step."""
+    A finished request's page table is kept until its pages are needed: that is the prefix cache."""
 
     graphs: DecodeGraphs | None = None
-    inspect: Inspector | None = None  # Set by the probe at load.
+    inspect: Callable[[dict[str, Any]], None] | None = None  # Set by the probe at load.
 
-    def __init__(self, model: Any, slots: Slots, chunk: int = STEP_TOKENS) -> None:
-        self._model = model
-        self._slots = slots
-        self._chunk = chunk
-        self._slot_of: dict[Sequence, Slot] = {}
-        self._decoding: set[Sequence] = set()
+    def __init__(self, model: Any, cache: KVCache) -> None:
+        super().__init__(model)
+        self.cache = cache
+        self._tables: dict[Sequence, PageTable] = {}
+        self._finished: list[PageTable] = []  # The oldest first.
+        self._intact: dict[Sequence, int] = {}  # The tokens that outlive a failure of this step.
         self._stock_attention = attention_of(model)
         model.set_attn_implementation(PACKED)
 
-    def rows_per_step(self) -> int:
-        return self._chunk if self._decoding else max(self._chunk, STEP_TOKENS)
-
     def need(self, sequence: Sequence) -> Need:
-        slot = self._slot_of.get(sequence)
-        if not slot and (sequence.inputs or sequence.prefilled):
+        table = self._tables.get(sequence)
+        if not table and (sequence.inputs or sequence.prefilled):
             return ALONE
-        known = len(slot.tokens) if slot else self._slots.best_prefix(sequence)[1]
+        known = len(table.tokens) if table else self._best_prefix(sequence)[1]
         unread = len(sequence.tokens) - known
-        sequence.prefill_rows = 0 if slot and unread <= 1 else min(unread, self._chunk)
+        sequence.prefill_rows = 0 if table and unread <= 1 else min(unread, self.chunk)
         return Need(None if sequence.recomputing else sequence.adapters, sequence.prefill_rows)
 
     def forward(self, sequences: list[Sequence]) -> list[Tensor | None]:
-        known = {s: len(self._slot_of[s].tokens) for s in sequences if s in self._slot_of}
-        if arrivals := [s for s in sequences if s not in known]:
-            self._make_room(arrivals)
+        self._intact = {s: len(self._tables[s].tokens) for s in sequences if s in self._tables}
         try:
-            logits = {s: self._load_prefill(s) for s in arrivals if s.inputs or s.prefilled}
+            prefilled = (
+                s for s in sequences if s not in self._tables and (s.inputs or s.prefilled)
+            )
+            logits = {s: self._load_prefill(s) for s in prefilled}
             if rest := [s for s in sequences if s not in logits]:
                 logits |= self._step(rest)
         except Exception as error:
-            out_of_memory = is_out_of_memory(error)
-            for sequence in sequences:
-                if out_of_memory and sequence in known:  # Its earlier KV is still valid.
-                    del self._slot_of[sequence].tokens[known[sequence] :]
-                elif slot := self._slot_of.pop(sequence, None):  # It is recomputed from its tokens.
-                    self._slots.wipe(slot)
-                sequence.recomputing |= not out_of_memory
+            self._roll_back(sequences, is_out_of_memory(error))
             raise
-        caught_up = {s for s in sequences if len(self._slot_of[s].tokens) == len(s.tokens)}
-        self._decoding |= caught_up
-        for sequence in caught_up:
-            sequence.recomputing = False
-        return [logits[s] if s in caught_up else None for s in sequences]
+        for sequence in sequences:
+            self.cache.settle(table := self._tables[sequence])
+            if len(table.tokens) < len(sequence.tokens):
+                del logits[sequence]
+            else:
+                self.decoding.add(sequence)
+                sequence.recomputing = False
+        return [logits.get(sequence) for sequence in sequences]
 
     def release(self, sequence: Sequence) -> None:
-        self._decoding.discard(sequence)
-        if slot := self._slot_of.pop(sequence, None):
-            self._slots.free(slot)
+        self.decoding.discard(sequence)
+        if (table := self._tables.pop(sequence, None)) is None:
+            return
+        if table.key is None:
+            self.cache.release(table)
+            return
+        self._finished.append(table)
+        if len(self._finished) > KEPT_PREFIXES:
+            self.cache.release(self._finished.pop(0))
 
     def read_cache(self, sequence: Sequence, logits: Tensor) -> Prefilled:
         """Return a copy of the sequence's KV, with the `logits` of its next token."""
-        keys, values = self._slots.cache.read(self._slot_of[sequence].index, len(sequence.tokens))
+        keys, values = self.cache.read(self._tables[sequence])
+        logits = logits.to("cpu", torch.float32, copy=True)
         return Prefilled(keys, values, logits, len(sequence.tokens) + sequence.shift)
 
-    def _make_room(self, arrivals: list[Sequence]) -> None:
-        try:
-            self._slots.make_room([sequence.size for sequence in arrivals])
-        except Exception:  # Only some layers were resized, so every sequence starts again.
-            self._slots.drop(remember=False)
-            self._slot_of.clear()
-            raise
+    # Memory.
 
-    def _load_prefill(self, sequence: Sequence) -> Tensor:
-        """Fill a slot from a handed-over cache, or from a stock forward of a prompt with images.
+    def set_budget(self, budget: int) -> None:
+        self.cache.budget = budget
 
-        Images may bring masks, positions and features for inner layers, which only the model's own
-        attention applies."""
-        model = self._model
-        if (prefilled := sequence.prefilled) is None:
-            model.set_attn_implementation(self._stock_attention)
-            try:
-                prefilled = prefill(model, sequence)
-            finally:
-                model.set_attn_implementation(PACKED)
-        logits = checked_logits(prefilled.logits).clone()  # The sampler overwrites its logits.
-        self._assign_slot(sequence)
-        slot, like = self._slot_of[sequence], (model.device, model.dtype)
-        layers = zip(prefilled.keys, prefilled.values, strict=True)
-        self._slots.cache.write(slot.index, ((k.to(*like), v.to(*like)) for k, v in layers))
-        slot.tokens = sequence.tokens[: sequence.prompt_length]
-        sequence.cached_tokens = sequence.prompt_length if sequence.prefilled else 0
-        sequence.shift = prefilled.next_position - sequence.prompt_length
-        return logits
+    def fits(self, sequences: Collection[Sequence]) -> bool:
+        cache = self.cache
+        total = sum(self._bytes_for(len(s.tokens), s.needs_whole_cache) for s in sequences)
+        # While a shared page is copied, its source may have no other user left.
+        total += cache.bytes_for(1) * sum(s not in self.decoding for s in sequences)
+        if total > cache.budget and None in cache.pools:  # Count each shared page once.
+            pages = [page for sequence in sequences for page in self._read_pages(sequence)]
+            total -= cache.pools[None].page_bytes * (len(pages) - len(set(pages)))
+        return total <= cache.budget
+
+    def longest(self, whole: bool = False) -> int:
+        lengths = range(1, 2**31)
+        return bisect(lengths, self.cache.budget, key=lambda n: self._bytes_for(n, whole))
+
+    def held_bytes(self) -> int:
+        return self.cache.held_bytes()
+
+    def drop(self) -> None:
+        while self._finished:
+            self.cache.release(self._finished.pop())
+        self.cache.drop()
+        if self.graphs:
+            self.graphs.clear()
+
+    def reserve(self) -> None:
+        self.cache.reserve()
+
+    def _bytes_for(self, tokens: int, whole: bool) -> int:
+        return self.cache.bytes_for(tokens, tokens if whole else self._longest_span())
+
+    def _longest_span(self) -> int:
+        """A sliding window frees its pages between forwards, so one forward may not be long."""
+        slides = any(self.cache.pools)
+        return self.chunk if slides else max(self.chunk, STEP_TOKENS)
+
+    def _read_pages(self, sequence: Sequence) -> list[Any]:
+        """Return the full pages that the sequence has, or will borrow, for full attention."""
+        table, count = self._tables.get(sequence), 0
+        if table:
+            count = len(table.tokens)
+        if count < sequence.prompt_length and (best := self._best_prefix(sequence))[1] > count:
+            table, count = best
+        return table.pages[None][: count // self.cache.page_size] if table else []
+
+    def _extend(self, table: PageTable, tokens: list[int]) -> Span:
+        """Allocate pages for more tokens, at the cost of the oldest prefixes."""
+        start = len(table.tokens)
+        while self._finished and not self.cache.has_room(table, start + len(tokens)):
+            self.cache.release(self._finished.pop(0))
+        self.cache.extend(table, start, start + len(tokens))
+        table.tokens += tokens
+        return Span(table, start, len(table.tokens))
+
+    def _roll_back(self, sequences: list[Sequence], out_of_memory: bool) -> None:
+        """Undo a failed step. After any other error than memory, the KV may hold a NaN."""
+        for sequence in sequences:
+            sequence.recomputing |= not out_of_memory
+            if out_of_memory and sequence in self._intact:
+                self.cache.release(self._tables[sequence], keep=self._intact[sequence])
+            elif table := self._tables.pop(sequence, None):
+                self.decoding.discard(sequence)
+                self.cache.release(table)
+
+    # A step.
 
     def _step(self, sequences: list[Sequence]) -> dict[Sequence, Tensor]:
         """Read the sequences' next tokens in one forward, and return each one's last logits."""
-        decodes, prefills = self._plan(sequences)
-        spans = decodes | prefills
-        logits = self.graphs.replay(decodes) if self.graphs and not prefills else None
+        spans = self._plan(sequences)
+        logits = self.graphs.replay(spans) if self.graphs else None
         if logits is None:
             logits = self._run_model(spans)
-        # Fetching the logits is the step's only wait for the device.
         return dict(zip(spans, checked_logits(logits), strict=True))
+
+    def _plan(self, sequences: list[Sequence]) -> dict[Sequence, Span]:
+        """Return the step's spans. A prompt gets its `prefill_rows`, and any that are spare."""
+        spans: dict[Sequence, Span] = {}
+        for sequence in sorted(sequences, key=lambda each: length_class(len(each.tokens))):
+            table = self._tables.get(sequence)
+            if table and len(table.tokens) == len(sequence.tokens) - 1:
+                spans[sequence] = self._extend(table, sequence.tokens[-1:])._replace(decodes=True)
+        spare = max(0, self.rows_per_step() - sum(s.prefill_rows for s in sequences))
+        prefills = [sequence for sequence in sequences if sequence not in spans]
+        for sequence in sorted(prefills, key=lambda each: each not in self._tables):
+            table, claim = self._table_with_prefix(sequence), sequence.prefill_rows or 1
+            start, count = len(table.tokens), min(claim + spare, self._longest_span())
+            span = spans[sequence] = self._extend(table, sequence.tokens[start : start + count])
+            spare -= span.end - span.start - claim
+        return spans
+
+    def _table_with_prefix(self, sequence: Sequence) -> PageTable:
+        """Return the sequence's table, with as much of its prompt as any table has read."""
+        if (table := self._tables.get(sequence)) is None:
+            table = self._tables[sequence] = PageTable(sequence.cache_key, sequence.returns_cache)
+        if (own := len(table.tokens)) < sequence.prompt_length:
+            donor, shared = self._best_prefix(sequence)
+            if donor and shared > own:
+                self._intact.pop(sequence, None)
+                self.cache.borrow(table, donor, shared)
+                sequence.count_cached(own, shared)
+        return table
+
+    def _best_prefix(self, sequence: Sequence) -> tuple[PageTable | None, int]:
+        """Return the table that shares the longest prefix with the sequence, and that length.
+
+        The last token is never shared, because its logits are needed. The cache has no hidden
+        states."""
+        key, best, most = sequence.cache_key, None, 0
+        tables = chain(self._tables.values(), self._finished)
+        for table in () if key is None or sequence.hidden_layers else tables:
+            if table.key == key:
+                shared = min(shared_length(table.tokens, sequence.tokens), len(sequence.tokens) - 1)
+                if shared > most and self.cache.can_lend(table, shared, sequence.returns_cache):
+                    best, most = table, shared
+        return best, most
 
     def _run_model(self, spans: dict[Sequence, Span]) -> Tensor:
         """Run the packed forward, and return the logits of each span's last token."""
-        device = self._model.device
-        positions = [p + s.shift for s, span in spans.items() for p in range(span.start, span.end)]
-        bounds = accumulate((span.end - span.start for span in spans.values()), initial=0)
-        rows = [slice(*pair) for pair in pairwise(bounds)]
+        device = self.model.device
+        batch = Batch.of(self.cache, list(spans.values()), device)
+        batch.inspect = self.inspect
+        positions = [p for s, span in spans.items() for p in s.positions(span.start, span.end)]
+        rows = [slice(*pair) for pair in pairwise(batch.bounds)]
         output = packed_forward(
-            self._model,
-            self._slots.cache.views(spans.values(), device),
-            self.inspect,
+            self.model,
+            batch,
             **self._inputs(spans, rows),
             position_ids=torch.tensor([positions], device=device),
             logits_to_keep=torch.tensor([own.stop - 1 for own in rows], device=device),
@@ -144,56 +227,57 @@ class PackedRunner(Runner):
     def _inputs(self, spans: dict[Sequence, Span], rows: list[slice]) -> dict[str, Tensor]:
         """Return the packed row as token ids, or as embeddings if any prompt was given as such."""
         tokens = [t for sequence, s in spans.items() for t in sequence.tokens[s.start : s.end]]
-        ids = torch.tensor([tokens], device=self._model.device)
+        ids = torch.tensor([tokens], device=self.model.device)
         if min(tokens) >= 0:
             return {"input_ids": ids}
-        embeds = self._model.get_input_embeddings()(ids.clamp(min=0))
+        embeds = self.model.get_input_embeddings()(ids.clamp(min=0))
         for (sequence, span), own in zip(spans.items(), rows, strict=True):
             if sequence.embeds is not None:
                 given = sequence.embeds[span.start : span.end]
                 embeds[0, own][: len(given)] = given
         return {"inputs_embeds": embeds}
 
-    def _plan(self, sequences: list[Sequence]) -> tuple[dict[Sequence, Span], dict[Sequence, Span]]:
-        """Give new sequences their slots, and return the step's decodes and prefills.
+    def _load_prefill(self, sequence: Sequence) -> Tensor:
+        """Fill a table from a handed-over cache, or from a stock forward of a prompt with images.
 
-        A prompt gets its `prefill_rows`, plus any that the others left unused."""
-        arrivals = [s for s in sequences if s not in self._slot_of]
-        running = [s for s in sequences if s in self._slot_of]
-        spare = max(0, self.rows_per_step() - sum(s.prefill_rows for s in sequences))
-        decodes: dict[Sequence, Span] = {}
-        prefills: dict[Sequence, Span] = {}
-        for sequence in sorted(running, key=lambda s: self._slot_of[s].index) + arrivals:
-            slot = self._slot_of.get(sequence)
-            if slot and (start := len(slot.tokens)) == len(sequence.tokens) - 1:
-                slot.tokens += sequence.tokens[start:]
-                decodes[sequence] = Span(slot.index, start, start + 1)
-                continue
-            donor = self._assign_slot(sequence)
-            slot, claim = self._slot_of[sequence], sequence.prefill_rows or 1
-            start = min(len(slot.tokens), len(sequence.tokens) - 1)  # Logits need a token to read.
-            slot.tokens[start:] = sequence.tokens[start : start + claim + spare]
-            end = len(slot.tokens)
-            prefills[sequence] = Span(slot.index, start, end, donor)
-            spare -= end - start - claim
-        return decodes, prefills
+        Images may bring masks, positions and features for inner layers, which only the model's own
+        attention applies."""
+        if (prefilled := sequence.prefilled) is None:
+            self.model.set_attn_implementation(self._stock_attention)
+            try:
+                prefilled = _prefill(self.model, sequence)
+            finally:
+                self.model.set_attn_implementation(PACKED)
+        logits = checked_logits(prefilled.logits.to(self.model.device))
+        table = self._tables[sequence] = PageTable(keeps_all=sequence.returns_cache)
+        self._extend(table, sequence.tokens[: sequence.prompt_length])
+        self.cache.write(table, zip(prefilled.keys, prefilled.values, strict=True))
+        sequence.cached_tokens = sequence.prompt_length if sequence.prefilled else 0
+        sequence.shift = prefilled.next_position - sequence.prompt_length
+        return logits
 
-    def _assign_slot(self, sequence: Sequence) -> int | None:
-        """Give the sequence a slot if it has none, and skip as much of it as any slot has read.
 
-        Returns the index of the slot from which that prefix must still be copied."""
-        slot = self._slot_of.get(sequence)
-        if slot and len(slot.tokens) >= sequence.prompt_length:
-            return None
-        donor, shared = self._slots.best_prefix(sequence)
-        if not slot:
-            slot = self._slot_of[sequence] = self._slots.take(sequence, donor, shared)
-            sequence.cached_tokens = 0
-        if not donor or shared <= len(slot.tokens):
-            return None
-        sequence.cached_tokens += min(shared, sequence.prompt_length) - len(slot.tokens)
-        slot.tokens = sequence.tokens[:shared]
-        return None if donor is slot else donor.index
+def _prefill(model: Any, sequence: Sequence) -> Prefilled:
+    """Read a prompt with images in one stock forward."""
+    next_position = sequence.prompt_length
+
+    def note_positions(decoder: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        nonlocal next_position
+        if (positions := kwargs.get("position_ids")) is not None:
+            next_position = int(positions.max()) + 1
+
+    cache = DynamicCache()  # Without a config, it keeps tokens that have left a sliding window.
+    with model.get_decoder().register_forward_pre_hook(note_positions, with_kwargs=True):
+        output = model(
+            **to_model(sequence.inputs, model),
+            cache=cache,
+            use_cache=True,
+            logits_to_keep=1,
+            output_hidden_states=bool(sequence.hidden_layers),
+        )
+    sequence.keep_states(output)
+    keys, values, _ = zip(*cache, strict=True)
+    return Prefilled(keys, values, output.logits[0, -1], next_position)
 
 
 def attention_of(model: Any) -> dict[str, Any]:

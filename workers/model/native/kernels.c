@@ -1,0 +1,315 @@
+// Linear layers, paged attention and elementwise arithmetic in float32, for AVX2 and AVX-512.
+//
+// `run` executes a list of instructions. An instruction is WORDS 64-bit words: a kernel's number,
+// then the fields of that kernel's struct. A row's result never depends on the other rows.
+#include <immintrin.h>
+#include <math.h>
+#include <omp.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+#ifdef __AVX512BW__
+#define LANES 16
+#define widen_half(p) ((floats)_mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(p))))
+#define dot_pairs(a, b) ((ints)_mm512_madd_epi16((__m512i)(a), (__m512i)(b)))
+#else
+#define LANES 8
+#define widen_half(p) ((floats)_mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(p))))
+#define dot_pairs(a, b) ((ints)_mm256_madd_epi16((__m256i)(a), (__m256i)(b)))
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define VECTOR __attribute__((vector_size(4 * LANES), aligned(2), may_alias))
+typedef float floats VECTOR;
+typedef int32_t ints VECTOR;
+typedef int16_t shorts VECTOR;
+typedef int64_t word;
+
+enum { WORDS = 24 };
+enum { LINEAR, ATTENTION, MEAN, COPY, ADD, MUL, RSQRT, SILU };
+enum { PANEL = 2 * LANES };  // The outputs whose weights are stored together.
+enum { GROUP = 32 };         // The quantized weights that share a scale.
+enum { TILE = 6 };           // The most rows whose sums fit in registers.
+enum { AHEAD = 2048 };       // How many bytes ahead to prefetch weights.
+const word panel = PANEL;
+
+// e to the x within 2e-7, in a form that the compiler can vectorize.
+INLINE float exponential(float x) {
+  float bounded = x < -87.f ? -87.f : x > 88.f ? 88.f : x;
+  float n = __builtin_rintf(bounded * 1.44269504f);
+  float r = bounded - n * 0.693359375f + n * 2.12194440e-4f, sum = 1 / 5040.f;
+  sum = (((sum * r + 1 / 720.f) * r + 1 / 120.f) * r + 1 / 24.f) * r + 1 / 6.f;
+  union { int32_t bits; float value; } power = {((int32_t)n + 127) << 23};
+  return (((sum * r + .5f) * r + 1) * r + 1) * (x < -87.f ? 0 : power.value);
+}
+
+// Linear layers. weights.py describes the layout of `weights` and `scales`.
+
+typedef struct {
+  float *y;
+  word padded;
+  const float *x;
+  word rows, inputs, outputs, bits;
+  const char *weights;
+  const uint16_t *scales;
+  const float *bias;
+} Linear;
+
+INLINE void float_tile(floats sums[][2], const float *x, word inputs, const char *weights,
+                       const int rows, const int bits) {
+  floats total[TILE][2] = {0};
+  for (word k = 0; k < inputs; k++, weights += PANEL * bits / 8) {
+    __builtin_prefetch(weights + AHEAD);
+    floats left = bits == 16 ? widen_half(weights) : ((floats *)weights)[0];
+    floats right = bits == 16 ? widen_half(weights + 2 * LANES) : ((floats *)weights)[1];
+    UNROLLED for (int r = 0; r < rows; r++) {
+      total[r][0] += x[r * inputs + k] * left;
+      total[r][1] += x[r * inputs + k] * right;
+    }
+  }
+  UNROLLED for (int r = 0; r < rows; r++) sums[r][0] = total[r][0], sums[r][1] = total[r][1];
+}
+
+// `x` holds pairs of 16-bit integers, which multiply twice as fast as floats.
+INLINE void integer_tile(floats sums[][2], const int32_t *x, word inputs, const char *weights,
+                         const uint16_t *scales, const int rows, const int bits) {
+  memset(sums, 0, rows * sizeof *sums);
+  for (word group = 0; group < inputs / GROUP; group++, scales += PANEL) {
+    ints total[TILE][2] = {0};
+    _Pragma("GCC unroll 1")
+    for (int step = 0; step < bits; step++, weights += 4 * PANEL) {
+      __builtin_prefetch(weights + AHEAD);
+      UNROLLED for (int above = 16 - bits; above >= 0; above -= bits, x++) {
+        shorts left = ((shorts *)weights)[0] << above >> (16 - bits);
+        shorts right = ((shorts *)weights)[1] << above >> (16 - bits);
+        UNROLLED for (int r = 0; r < rows; r++) {
+          ints pair = x[r * inputs / 2] + (ints){0};
+          total[r][0] += dot_pairs(pair, left);
+          total[r][1] += dot_pairs(pair, right);
+          __asm__("" : "+v"(total[r][0]), "+v"(total[r][1]));  // Reordering would spill them.
+        }
+      }
+    }
+    UNROLLED for (int side = 0; side < 2; side++) {
+      floats scale = widen_half(scales + side * LANES);
+      UNROLLED for (int r = 0; r < rows; r++)
+        sums[r][side] += __builtin_convertvector(total[r][side], floats) * scale;
+    }
+  }
+}
+
+// Round a row to 16-bit integers, and return their unit. A NaN or an infinity makes the unit NaN.
+static float round_row(int16_t *rounded, const float *x, word count) {
+  float peak = 1e-30f, poison = 0;
+#pragma omp simd reduction(max : peak) reduction(+ : poison)
+  for (word k = 0; k < count; k++) peak = fabsf(x[k]) > peak ? fabsf(x[k]) : peak, poison += x[k] * 0;
+#pragma omp simd
+  for (word k = 0; k < count; k++) rounded[k] = (int32_t)__builtin_rintf(x[k] * (32767 / peak));
+  return peak / 32767 + poison;
+}
+
+// Compute one panel of `rows` rows. Each case of the switch gets code with constant loop bounds.
+static void tile(const Linear *op, const void *x, const float *units, float *y, word column,
+                 word rows) {
+  floats sums[TILE][2];
+  const char *weights = op->weights + column * op->inputs * op->bits / 8;
+  const uint16_t *scales = op->scales + column * op->inputs / GROUP;
+#define CASE(n)                                                                   \
+  case n:                                                                         \
+    if (op->bits == 32) float_tile(sums, x, op->inputs, weights, n, 32);          \
+    if (op->bits == 16) float_tile(sums, x, op->inputs, weights, n, 16);          \
+    if (op->bits == 8) integer_tile(sums, x, op->inputs, weights, scales, n, 8);  \
+    if (op->bits == 4) integer_tile(sums, x, op->inputs, weights, scales, n, 4);  \
+    break;
+  switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
+  for (word r = 0; r < rows; r++) {
+    const float *sum = (float *)sums[r], unit = units ? units[r] : 1;
+    float *out = y + r * op->outputs + column;
+#pragma omp simd
+    for (word c = 0; c < MIN(PANEL, op->outputs - column); c++)
+      out[c] = sum[c] * unit + (op->bias ? op->bias[column + c] : 0);
+  }
+}
+
+static int linear(const Linear *op, word live, int threads) {
+  word rows = op->padded ? live : op->rows, panels = (op->outputs + PANEL - 1) / PANEL;
+  word row_bytes = op->inputs * (op->bits < 16 ? 2 : 4);
+  float *units = op->bits < 16 ? malloc(rows * (4 + row_bytes) + 1) : NULL;
+  if (op->bits < 16 && !units) return 1;
+  char *x = units ? (char *)(units + rows) : (char *)op->x;
+  // A block of rows stays in the L2 cache while all panels pass it.
+  word block = TILE * (8 + 192 * 1024 / TILE / row_bytes / 2);
+  word share = rows > TILE ? 2 : (panels + 4 * threads - 1) / (4 * threads);
+  memset(op->y + rows * op->outputs, 0, (op->rows - rows) * op->outputs * 4);
+  if (units && rows == 1) units[0] = round_row((int16_t *)x, op->x, op->inputs);
+#pragma omp parallel num_threads(threads) if (rows * op->inputs * op->outputs > 1 << 15)
+  {
+    if (units && rows > 1) {
+#pragma omp for
+      for (word r = 0; r < rows; r++)
+        units[r] = round_row((int16_t *)(x + r * row_bytes), op->x + r * op->inputs, op->inputs);
+    }
+#pragma omp for collapse(2) schedule(dynamic, share) nowait
+    for (word first = 0; first < rows; first += block)
+      for (word p = 0; p < panels; p++) {
+        word end = MIN(first + block, rows), tiles = (end - first + TILE - 1) / TILE;
+        for (word r = first, count; r < end; r += count, tiles--) {
+          count = (end - r) / tiles;
+          tile(op, x + r * row_bytes, units ? units + r : NULL, op->y + r * op->outputs, p * PANEL,
+               count);
+        }
+      }
+  }
+  free(units);
+  return 0;
+}
+
+// Attention for one new token in each row, whose key and value it also stores.
+
+typedef struct {
+  float *y;
+  word padded;
+  const float *query, *key, *value;  // Each is [row, head, dim].
+  float **pools;                     // The addresses of the keys and values: [slot, head, dim].
+  const int32_t *pages, *lengths;    // [row, width] and [row]. A length counts the new token.
+  word rows, width, page, heads, kv_heads, key_dim, value_dim, window;
+  const float *sinks;
+  double scale, softcap;
+} Attention;
+
+enum { KEYS = 32 };  // The keys whose scores are computed together.
+
+INLINE float dot(const float *a, const float *b, word count) {
+  floats sums = {0};
+  word i = 0;
+  for (; i + LANES <= count; i += LANES) sums += *(floats *)(a + i) * *(floats *)(b + i);
+  __m128 *parts = (__m128 *)&sums, four = parts[0];
+  for (int part = 1; part < LANES / 4; part++) four += parts[part];
+  four += _mm_movehl_ps(four, four);
+  float sum = four[0] + four[1];
+  for (; i < count; i++) sum += a[i] * b[i];
+  return sum;
+}
+
+// Add the values, each times its weight, to `y` times `decay`.
+INLINE void mix(float *y, float decay, const float *weights, const float **values, word count,
+                word dim) {
+  word d = 0;
+  for (; d + 4 * LANES <= dim; d += 4 * LANES) {
+    floats sums[4];
+    UNROLLED for (int v = 0; v < 4; v++) sums[v] = ((floats *)(y + d))[v] * decay;
+    for (word t = 0; t < count; t++)
+      UNROLLED for (int v = 0; v < 4; v++) sums[v] += weights[t] * ((floats *)(values[t] + d))[v];
+    UNROLLED for (int v = 0; v < 4; v++) ((floats *)(y + d))[v] = sums[v];
+  }
+  for (word i = d; i < dim; i++) y[i] *= decay;
+  for (word t = 0; d < dim && t < count; t++)
+    for (word i = d; i < dim; i++) y[i] += weights[t] * values[t][i];
+}
+
+// Attend with the heads that share one KV head. The softmax is online, as in FlashAttention.
+INLINE void attend(const Attention *op, word row, word kv_head, const word key_dim,
+                   const word value_dim) {
+  word group = op->heads / op->kv_heads, first = row * op->heads + kv_head * group;
+  word length = op->lengths[row], own = row * op->kv_heads + kv_head;
+  int shift = __builtin_ctzll(op->page);
+  const int32_t *pages = op->pages + row * op->width;
+#define SLOT(t) ((((word)pages[(t) >> shift] << shift) + ((t) & (op->page - 1))) * op->kv_heads + kv_head)
+  memcpy(op->pools[0] + SLOT(length - 1) * key_dim, op->key + own * key_dim, 4 * key_dim);
+  memcpy(op->pools[1] + SLOT(length - 1) * value_dim, op->value + own * value_dim, 4 * value_dim);
+  float peaks[group], totals[group], scores[KEYS], scale = op->scale, softcap = op->softcap;
+  for (word h = 0; h < group; h++) {
+    peaks[h] = op->sinks ? op->sinks[kv_head * group + h] : -INFINITY;
+    totals[h] = op->sinks != NULL;
+  }
+  for (word start = op->window && length > op->window ? length - op->window : 0; start < length;
+       start += KEYS) {
+    word count = MIN(KEYS, length - start);
+    const float *keys[KEYS], *values[KEYS];
+    for (word t = 0; t < count; t++) {
+      keys[t] = op->pools[0] + SLOT(start + t) * key_dim;
+      values[t] = op->pools[1] + SLOT(start + t) * value_dim;
+      for (word d = 0; d < key_dim; d += 16) __builtin_prefetch(keys[t] + d);
+    }
+    for (word h = 0; h < group; h++) {
+      float peak = peaks[h], total = 0;
+      for (word t = 0; t < count; t++) {
+        for (word d = 0; h == 0 && d < value_dim; d += 16) __builtin_prefetch(values[t] + d);
+        scores[t] = dot(op->query + (first + h) * key_dim, keys[t], key_dim) * scale;
+        if (softcap) scores[t] = tanhf(scores[t] / softcap) * softcap;
+        peak = scores[t] > peak ? scores[t] : peak;
+      }
+#pragma omp simd reduction(+ : total)
+      for (word t = 0; t < count; t++) total += scores[t] = exponential(scores[t] - peak);
+      float decay = exponential(peaks[h] - peak);
+      peaks[h] = peak, totals[h] = totals[h] * decay + total;
+      mix(op->y + (first + h) * value_dim, decay, scores, values, count, value_dim);
+    }
+  }
+  for (word h = 0; h < group; h++)
+    for (word d = 0; d < value_dim; d++) op->y[(first + h) * value_dim + d] /= totals[h];
+}
+
+static void attention(const Attention *op, word live, int threads) {
+  word rows = op->padded ? live : op->rows;
+  memset(op->y, 0, op->rows * op->heads * op->value_dim * 4);
+#pragma omp parallel for num_threads(threads) schedule(dynamic)
+  for (word task = 0; task < rows * op->kv_heads; task++) {
+    word row = task / op->kv_heads, kv_head = task % op->kv_heads;
+    if (op->key_dim == 64 && op->value_dim == 64) attend(op, row, kv_head, 64, 64);
+    else attend(op, row, kv_head, op->key_dim, op->value_dim);
+  }
+}
+
+// Arithmetic on strided tensors of four dimensions. MEAN reduces the last one.
+
+typedef struct {
+  float *y;
+  const float *a, *b;
+  word shape[4], y_stride[4], a_stride[4], b_stride[4];
+} Elementwise;
+
+INLINE void line(word kernel, float *y, word ys, const float *a, word as, const float *b, word bs,
+                 word count) {
+#define EACH(value) _Pragma("omp simd") for (word i = 0; i < count; i++) y[i * ys] = (value); break
+  float sum = 0;
+  switch (kernel) {
+    case COPY: EACH(a[i * as]);
+    case ADD: EACH(a[i * as] + b[i * bs]);
+    case MUL: EACH(a[i * as] * b[i * bs]);
+    case RSQRT: EACH(1 / __builtin_sqrtf(a[i * as]));
+    case SILU: EACH(a[i * as] / (1 + exponential(-a[i * as])));
+    case MEAN:
+#pragma omp simd reduction(+ : sum)
+      for (word i = 0; i < count; i++) sum += a[i * as];
+      *y = sum / count;
+  }
+}
+
+static void elementwise(word kernel, const Elementwise *op) {
+  const word *n = op->shape, *ys = op->y_stride, *as = op->a_stride, *bs = op->b_stride;
+  for (word i = 0; i < n[0]; i++)
+    for (word j = 0; j < n[1]; j++)
+      for (word k = 0; k < n[2]; k++) {
+        float *y = op->y + i * ys[0] + j * ys[1] + k * ys[2];
+        const float *a = op->a + i * as[0] + j * as[1] + k * as[2];
+        const float *b = op->b + i * bs[0] + j * bs[1] + k * bs[2];
+        if (ys[3] == 1 && as[3] == 1 && bs[3] == 1) line(kernel, y, 1, a, 1, b, 1, n[3]);
+        else if (ys[3] == 1 && as[3] == 1 && bs[3] == 0) line(kernel, y, 1, a, 1, b, 0, n[3]);
+        else line(kernel, y, ys[3], a, as[3], b, bs[3], n[3]);
+      }
+}
+
+// Return nonzero if memory ran out. An instruction that is `padded` computes only `live` rows.
+int run(const word *instruction, word count, word live, int threads) {
+  for (; count--; instruction += WORDS) {
+    const void *op = instruction + 1;
+    if (*instruction == ATTENTION) attention(op, live, threads);
+    else if (*instruction != LINEAR) elementwise(*instruction, op);
+    else if (linear(op, live, threads)) return 1;
+  }
+  return 0;
+}
