@@ -16,8 +16,10 @@ def server_program() -> str:
     raise FileNotFoundError("llama-server is not on PATH; `make test-system` installs it")
 
 
-def write_gguf(model: Any, tokenizer: Any, path: Path) -> None:
-    """Write a Llama that has plain RoPE and SmolLM's byte-level tokenizer."""
+def write_gguf(
+    model: Any, tokenizer: Any, path: Path, kind: Any = gguf.GGMLQuantizationType.F32
+) -> None:
+    """Write a Llama that has plain RoPE and SmolLM's byte-level tokenizer. Matrices get `kind`."""
     config = model.config
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_file_type(gguf.LlamaFileType.ALL_F32)
@@ -52,7 +54,9 @@ def write_gguf(model: Any, tokenizer: Any, path: Path) -> None:
             # transformers rotates a head's two halves against each other; llama.cpp, neighbours.
             halves = weight.reshape(-1, 2, config.head_dim // 2, config.hidden_size)
             weight = halves.swapaxes(1, 2).reshape(weight.shape)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight)
+        own = kind if weight.ndim == 2 else gguf.GGMLQuantizationType.F32
+        stored = names.get_name(name, try_suffixes=[".weight"])
+        writer.add_tensor(stored, gguf.quantize(weight, own), raw_dtype=own)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

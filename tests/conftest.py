@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import sys
 import tempfile
 from contextlib import ExitStack, suppress
@@ -131,3 +132,15 @@ def pytest_runtest_setup(item):
     fork_server.function_server = "model" if item.get_closest_marker("preloaded_torch") else "stage"
     if item.get_closest_marker("cuda") and item.config.getoption("device") != "cuda":
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def native_kernels():
+    """Skip on a machine that cannot have them. Where it can, failing to build them is a fault."""
+    import torch
+
+    from omnistage.workers.model.native.library import library
+
+    if not torch.backends.cpu.get_cpu_capability().startswith("AVX") or not shutil.which("cc"):
+        pytest.skip("needs AVX2 and a C compiler")
+    assert library()

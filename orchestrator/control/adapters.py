@@ -9,7 +9,7 @@ from typing import Any
 
 import anyio.to_thread
 
-from ...stages.options.common import located_model
+from ...stages.options.common import WEIGHT_FILES, located_model
 from ...stages.options.lora import PEFT_CONFIG, Lora, adapter_file
 from ...transport.calls import AddLora, ListLoras, PinLora, RemoveLora, ResolveRevision
 from ...transport.errors import InvalidRequest, StageError
@@ -88,10 +88,12 @@ def _locate_adapter(path: Any, load_kwargs: dict[str, Any]) -> str:
     For a local folder, `subfolder` and `weight_name` move from `load_kwargs` into the path."""
     if not isinstance(path, str | os.PathLike):
         raise InvalidRequest(f"path: expected a file, a folder or a hub id, got {path!r}")
-    found = located(located_model, "path", os.fspath(path), Path.cwd(), True)
+    found = located(located_model, "path", os.fspath(path), Path.cwd(), WEIGHT_FILES)
     if os.path.isdir(found):
         inner = [str(load_kwargs.pop(key, None) or "") for key in ("subfolder", "weight_name")]
-        found = located(located_model, "path", os.path.join(found, *inner), Path.cwd(), True)
+        found = located(
+            located_model, "path", os.path.join(found, *inner), Path.cwd(), WEIGHT_FILES
+        )
     return found
 
 

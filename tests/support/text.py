@@ -37,9 +37,9 @@ TINY = {  # architecture: its settings, and the mode that it should get
         SHAPE | {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
         "packed",
     ),
-    "Mamba": ({"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}, "stock"),
-    "RecurrentGemma": (SHAPE | {"num_hidden_layers": 3, "lru_width": 32}, "stock"),
-    "Bloom": ({"hidden_size": 32, "n_layer": 2, "n_head": 4}, "stock"),
+    "Mamba": ({"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4}, "layers"),
+    "RecurrentGemma": (SHAPE | {"num_hidden_layers": 3, "lru_width": 32}, "linear"),
+    "Bloom": ({"hidden_size": 32, "n_layer": 2, "n_head": 4}, "linear"),
 }
 
 
@@ -138,7 +138,7 @@ def check_greedy_output(omni, stock, mode, counts):
     assert omni.health()["w"][0].mode == mode
     results = together(omni, requests)  # the fifth joins when the second leaves
     assert [result["w"].token_ids for result in results] == expected
-    assert {r.stats["w"].largest_batch for r in results} == {4 if mode == "packed" else 1}
+    assert {r.stats["w"].largest_batch for r in results} == {4}
     for request, tokens in zip(requests[:2], expected, strict=False):
         (alone,) = answers(omni, request)
         assert alone.token_ids == tokens

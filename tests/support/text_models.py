@@ -1,10 +1,12 @@
 """Tiny random language models whose tokens are the words w0 to w63. They load in milliseconds."""
 
+import random
+
 import torch
 import transformers as hf
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from omnistage import SyncOrchestrator
+from omnistage import Request, SyncOrchestrator
 
 SHAPE = {
     "vocab_size": 64,
@@ -36,6 +38,22 @@ def tiny(kind="llama", maker=hf.AutoModelForCausalLM, **settings):
     for weight in model.parameters():  # large enough that every input shows in the output
         weight += 0.2 * torch.randn_like(weight)
     return model
+
+
+def greedy(model, prompt, count):
+    """Stock's next `count` tokens, with no end token."""
+    ids = torch.tensor([prompt])
+    settings = {"max_new_tokens": count, "do_sample": False, "eos_token_id": 2**30}
+    return model.generate(ids, attention_mask=torch.ones_like(ids), **settings)[0, -count:].tolist()
+
+
+def prompt_of(length, seed=0):
+    return random.Random(seed).choices(range(3, 64), k=length)
+
+
+def asking(prompt, count, priority=0, **params):
+    params = {"w": {"max_tokens": count, "ignore_eos": True, **params}}
+    return Request({"prompt": prompt}, 0, params, priority=priority)
 
 
 def serving(model, folder, tokenizer=None, **options):

@@ -1,12 +1,14 @@
 """The engine that runs a user's function, generator or class.
 
-A step is one call, one item of a generator, or one chunk of a streamed input. Async functions and
-generators take one step to start, and then run on the engine's event loop.
+A step is one call, one item of a generator, or one chunk of a streamed input. Generators that are
+quick share a step, so that their items travel together. Async functions and generators take one
+step to start, and then run on the engine's event loop.
 """
 
 import inspect
 import re
 import sys
+import time
 import traceback
 from collections.abc import AsyncGenerator, Awaitable, Generator, Mapping, Sized
 from contextlib import aclosing
@@ -29,6 +31,8 @@ from .coroutines import AsyncEngine
 from .reader import Reader
 
 MAX_KEPT_BYTES = 64 * 2**20  # Of streamed items, unless the request asks to keep them all.
+QUICK_S = 1e-4  # An item that takes less than this costs less than sending it alone.
+_QUICK_ITEM = Need("quick generators", minor=True)
 
 
 class FunctionState(Struct):
@@ -95,6 +99,8 @@ class FunctionEngine(AsyncEngine[FunctionState]):
     def step(self, jobs: list[Job[FunctionState]]) -> None:
         if self._batched:
             self._call_batch(jobs)
+        elif jobs[0].need is _QUICK_ITEM:
+            self._advance_generators(jobs)
         elif reader := jobs[0].state.reader:  # Without a batch key, each job is stepped alone.
             reader.step(lambda: self._advance(jobs[0]))
         else:
@@ -111,11 +117,18 @@ class FunctionEngine(AsyncEngine[FunctionState]):
                 self.spawn(job, self._run_async(job, value))
                 return
             job.state.generator = value
-        try:
-            _on_yield(job, next(job.state.generator))
-        except StopIteration as end:
-            job.output = {"value": _items(job) if end.value is None else end.value}
-        job.need = None if job.paused else ALONE
+        _take_item(job, job.state.generator)
+
+    def _advance_generators(self, jobs: list[Job[FunctionState]]) -> None:
+        """Take an item from each. After a slow one, the step ends so that messages are handled."""
+        for job in jobs:
+            assert job.state.generator is not None
+            try:
+                _take_item(job, job.state.generator)
+            except Exception as error:  # Raising would take another item from the earlier jobs.
+                job.error = error
+            if job.need is not _QUICK_ITEM:
+                return
 
     def unpause(self, job: Job[FunctionState]) -> None:
         super().unpause(job)
@@ -164,6 +177,16 @@ class FunctionEngine(AsyncEngine[FunctionState]):
                     running.close()
             except Exception:  # The request is over, so only the log can show the error.
                 traceback.print_exc()
+
+
+def _take_item(job: Job[FunctionState], generator: Generator[Any, Any, Any]) -> None:
+    began = time.perf_counter()
+    try:
+        _on_yield(job, next(generator))
+    except StopIteration as end:
+        job.output = {"value": _items(job) if end.value is None else end.value}
+    quick = time.perf_counter() - began < QUICK_S and not job.state.reader
+    job.need = None if job.paused else _QUICK_ITEM if quick else ALONE
 
 
 def _on_yield(job: Job[FunctionState], item: Any) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import psutil
 import torch
+from msgspec import structs
 from transformers import AutoTokenizer, PreTrainedConfig
 
 from ...stages.options.schemas import text_arguments
@@ -39,15 +40,15 @@ class TextEngine(ControlledEngine[Generation]):
 
     def __init__(self, options: TextOptions, threads: int) -> None:
         super().__init__(options, threads)
-        self._options = options
         if self.device.type == "cpu":
             start_loading()
-        self._source = located(options, self.load_kwargs)
-        hub = self.hub_kwargs | self._source
-        hub["trust_remote_code"] = self.load_kwargs["trust_remote_code"]
-        tokenizer = AutoTokenizer.from_pretrained(**hub)
+        source, file = located(options.model, self.load_kwargs)
+        options = self._options = structs.replace(options, model=source)
+        self.load_kwargs |= file
+        hub = self.hub_kwargs | file | {"trust_remote_code": self.load_kwargs["trust_remote_code"]}
+        tokenizer = AutoTokenizer.from_pretrained(source, **hub)
         with LOADING:
-            config, _ = PreTrainedConfig.get_config_dict(**hub)
+            config, _ = PreTrainedConfig.get_config_dict(source, **hub)
             self._quantizer = Quantizer(options.quantization, config, self.device, self.dtype)
             self._class = model_class(options, config, hub["trust_remote_code"])
             if options.rank_count > 1:
@@ -186,10 +187,10 @@ class TextEngine(ControlledEngine[Generation]):
 
     def _load(self) -> Any:
         """Load the model, and set `_refusal` if it can give only hidden states."""
-        kwargs = self._quantizer.load_kwargs | self.load_kwargs | self._source
+        kwargs = self._quantizer.load_kwargs | self.load_kwargs
         dtype = "auto" if self._quantizer.any_dtype else self.dtype or "auto"
         model, loading_info = self._class.from_pretrained(
-            dtype=dtype, output_loading_info=True, **kwargs
+            self._options.model, dtype=dtype, output_loading_info=True, **kwargs
         )
         why = why_it_cannot_generate(model, loading_info)
         self._refusal = why and (

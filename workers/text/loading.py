@@ -31,14 +31,14 @@ class Vision:
         self.refusal, self.failed = why, True
 
 
-def located(options: TextOptions, load_kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Return the arguments that name the model to any of transformers' loaders."""
-    source, file = options.model, load_kwargs.get("gguf_file")
-    if os.path.isfile(source):
-        source, file = os.path.split(source)
-    if file and importlib.util.find_spec("gguf") is None:
+def located(model: str, load_kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Return the hub id or folder that transformers' loaders take, and their `gguf_file`."""
+    source, file = os.path.split(model) if os.path.isfile(model) else (model, None)
+    if not (file := file or load_kwargs.get("gguf_file")):
+        return source, {}
+    if importlib.util.find_spec("gguf") is None:
         raise ConfigError("model: a GGUF file needs the package gguf: pip install gguf")
-    return {"pretrained_model_name_or_path": source} | ({"gguf_file": file} if file else {})
+    return source, {"gguf_file": file}
 
 
 def model_class(options: TextOptions, config: dict[str, Any], trusts_code: bool) -> Any:
@@ -106,7 +106,7 @@ def load_vision(options: TextOptions, hub: dict[str, Any], loader: Any, model: A
         )
     vision = Vision(primary=primary)
     try:
-        vision.processor = transformers.AutoProcessor.from_pretrained(**hub)
+        vision.processor = transformers.AutoProcessor.from_pretrained(options.model, **hub)
         if not hasattr(vision.processor, "image_processor"):
             raise OSError("the model has no image processor")
     except Exception as error:  # The processor may need a package that text does not.

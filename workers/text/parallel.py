@@ -14,7 +14,7 @@ _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 def distributed_config(options: TextOptions, hub: dict[str, Any]) -> Any:
     """Check that the model can be split as the options ask, and return the config for that."""
     parallel = options.parallel
-    config = AutoConfig.from_pretrained(**hub).get_text_config()
+    config = AutoConfig.from_pretrained(options.model, **hub).get_text_config()
     counts = {
         "tensor": ("attention heads", getattr(config, "num_attention_heads", None)),
         "expert": ("experts", next(filter(None, (getattr(config, n, 0) for n in _EXPERTS)), None)),

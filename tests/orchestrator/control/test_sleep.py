@@ -83,7 +83,7 @@ def test_a_writer_wakes_tag_by_tag_with_its_adapter_and_the_room_for_its_cache(t
     adapter = save_adapter(model, tmp_path / "a", **KINDS["head"])
     with writer(model) as omni:
         omni.add_lora("w", "a", adapter)
-        before, (cache,) = (tokens(omni), tokens(omni, "a")), omni.rpc("w", "kv_cache_bytes")
+        before = tokens(omni), tokens(omni, "a")
         for level in (1, 2, 1):
             assert omni.rpc("w", "sleep", level=level)[0].asleep == ["weights", "kv_cache"]
         with pytest.raises(StageAsleep, match="add_lora needs its weights"):
@@ -95,6 +95,7 @@ def test_a_writer_wakes_tag_by_tag_with_its_adapter_and_the_room_for_its_cache(t
             tokens(omni)
         omni.wake_up("w", "kv_cache")
         assert (tokens(omni), tokens(omni, "a"), tokens(omni, "b")) == (*before, before[1])
+        (cache,) = omni.rpc("w", "kv_cache_bytes")
         omni.sleep("w", 2)
         assert omni.rpc("w", "kv_cache_bytes") == [0]
         omni.wake_up("w")

@@ -15,7 +15,7 @@ from diffusers import AutoencoderKL, FluxPipeline, FluxTransformer2DModel, Stabl
 from transformers import AutoTokenizer
 
 from omnistage import Aborted, Progress, StageError, SyncOrchestrator, TextDelta
-from omnistage.workers.text.runners.slots import Slots
+from omnistage.workers.model.packed.cache import Layer
 from tests.support import PAINTER, SMOL, diffusion, distance, function, pids, text, together
 from tests.support.diffusion import SMALL
 from tests.support.text import PROMPTS, answers, ask, save_tiny, streamed
@@ -61,7 +61,7 @@ def test_text_goes_on_from_the_tokens_that_were_sent_with_the_same_draws(name, t
     sampled = {"temperature": 1.5, "top_k": 0, "frequency_penalty": 1}
     choices = [" ".join(words) for words in itertools.product(["red", "green"], repeat=7)]
     with text.serve(
-        save_tiny(name, tmp_path), device="cpu", inline=True, prefix_reuse=False
+        save_tiny(name, tmp_path), device="cpu", inline=True, prefix_reuse=False, cuda_graphs=False
     ) as omni:
         for request in (
             ask("Hi", 1, max_tokens=20, **sampled),
@@ -113,27 +113,27 @@ def test_a_killed_writer_and_a_killed_painter_finish_with_the_same_text_and_pict
 @pytest.mark.parametrize("where", ["decode", "cache"])
 def test_a_text_stage_that_runs_out_of_memory_goes_on(qwen, before, where):
     before(transformers.Qwen3ForCausalLM, "forward")
-    hooks, stock, shortages = before(Slots, "make_room"), text.Stock(qwen), []
+    hooks, stock, shortages = before(Layer, "resize"), text.Stock(qwen), []
 
     def in_decode(input_ids, position_ids=None, **_):
         if position_ids is not None and position_ids.min() > 2 and input_ids.shape[1] > 2:
             shortages.append(input_ids.shape[1])
             run_out_of_memory()
 
-    def in_cache(sizes):
-        if len(sizes) > 2 or max(sizes) > 100:
-            shortages.append(sizes)
+    def in_cache(slots):
+        if slots > 300 or (slots > 40 and not shortages):
+            shortages.append(slots)
             run_out_of_memory()
 
     expected = [stock.greedy(prompt, 12) for prompt in PROMPTS[:4]]
     requests = [ask(prompt, max_tokens=12) for prompt in PROMPTS[:4]]
-    with text.serve(qwen, device="cpu", inline=True, prefix_reuse=False) as omni:
-        hooks.update({"forward": in_decode} if where == "decode" else {"make_room": in_cache})
+    with text.serve(qwen, device="cpu", inline=True, prefix_reuse=False, cuda_graphs=False) as omni:
+        hooks.update({"forward": in_decode} if where == "decode" else {"resize": in_cache})
         assert [output.token_ids for output in answers(omni, *requests)] == expected
         assert len(shortages) == 1
         if where == "cache":
             first, large, *rest = answers(
-                omni, requests[0], ask("Hi", max_tokens=200), *requests[1:]
+                omni, requests[0], ask("Hi there. " * 120, max_tokens=2), *requests[1:]
             )
             assert isinstance(large, StageError) and "can't allocate memory" in str(large)
             assert [output.token_ids for output in (first, *rest)] == expected

@@ -15,7 +15,7 @@ class Serving(RuleBasedStateMachine):
 
     @initialize(size=st.integers(1, 5), rows=st.integers(1, 8), capacity=st.integers(10, 40))
     def start(self, size, rows, capacity):
-        self.limits = Limits(size, rows, capacity)
+        self.limits = Limits(size, rows, lambda ids: sum(self.sizes[id] for id in ids) <= capacity)
         self.scheduler = Scheduler(self.limits)
         self.needs, self.sizes, self.passed_over = {}, {}, {}
         self.admitted = []
@@ -25,7 +25,7 @@ class Serving(RuleBasedStateMachine):
     def arrive(self, need, size):
         self.arrived += 1
         self.needs[self.arrived], self.sizes[self.arrived] = need, size
-        self.scheduler.add(Entry(self.arrived, need, size))
+        self.scheduler.add(Entry(self.arrived, need))
 
     @precondition(lambda self: self.needs)
     @rule(pick=st.integers(0, 100))
@@ -46,8 +46,7 @@ class Serving(RuleBasedStateMachine):
     def step(self, steps):
         for id in [id for id in self.needs if id not in self.admitted]:
             more = [*self.admitted, id]
-            largest = max(self.sizes[each] for each in more)
-            if len(more) > self.limits.max_batch_size or len(more) * largest > self.limits.capacity:
+            if len(more) > self.limits.max_batch_size or not self.limits.fits(more):
                 break
             self.admitted = more
         able = [id for id in self.admitted if self.needs[id] is not None]
@@ -68,6 +67,41 @@ class Serving(RuleBasedStateMachine):
 
 
 TestServing = Serving.TestCase
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(1, 8), st.integers(1, 12)), max_size=10))
+def test_growing_requests_stay_within_memory_and_the_least_important_makes_room(requests):
+    sizes, holding = {id: size for id, (_, size, _) in enumerate(requests)}, set()
+    left = {id: steps for id, (_, _, steps) in enumerate(requests)}
+
+    def preempt(id):
+        assert all((requests[id][0], -id) <= (requests[other][0], -other) for other in holding)
+        holding.discard(id)
+
+    scheduler = Scheduler(Limits(4, fits=lambda ids: sum(map(sizes.get, ids)) <= 20), preempt)
+    for id, (priority, _, _) in enumerate(requests):
+        scheduler.add(Entry(id, Need("k"), priority=priority))
+    while batch := scheduler.next():
+        holding.update(batch)
+        assert sum(sizes[id] for id in holding) <= 20
+        for id in batch:
+            sizes[id], left[id] = sizes[id] + 1, left[id] - 1
+            if not left[id]:
+                scheduler.remove(id)
+                holding.remove(id)
+    assert not any(left.values())
+
+
+def test_a_higher_priority_that_arrives_takes_the_memory_of_a_lower_one():
+    preempted = []
+    scheduler = Scheduler(Limits(4, fits=lambda ids: len(ids) <= 2), preempted.append)
+    for id in (1, 2, 3):
+        scheduler.add(Entry(id, Need("k")))
+    assert scheduler.next() == [1, 2]
+    scheduler.add(Entry(4, Need("k"), priority=1))
+    assert scheduler.next() == [4, 1] and preempted == [2]
+    scheduler.remove(4)
+    assert sorted(scheduler.next()) == [1, 2]
 
 
 def test_a_short_job_passes_a_long_one_and_both_end():

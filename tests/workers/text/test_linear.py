@@ -20,8 +20,11 @@ from omnistage.workers.text import linear
         (lambda w: torch.cat([w[:-1], w[-1:] * 2**-20]).bfloat16().float(), False),
     ],
 )
+@pytest.mark.parametrize("compiler", [True, False])
 @torch.inference_mode()
-def test_only_weights_that_lose_nothing_are_kept_in_16_bits(weights, narrow):
+def test_only_weights_that_lose_nothing_are_kept_in_16_bits(weights, narrow, compiler, monkeypatch):
+    if not compiler:
+        monkeypatch.setattr(linear, "library", lambda: None)
     torch.manual_seed(0)
     weight, rows = weights(torch.randn(1100, 256)), torch.randn(1, 7, 256)
     bias = torch.randn(1100) * weight.abs().mean(1)

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import re
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ import transformers as hf
 from PIL import Image
 
 from omnistage import ConfigError, InvalidRequest, TextDelta
-from omnistage.workers.text.output.sampling import Sampler
+from omnistage.workers.text import engine
 from tests.support import together
 from tests.support.multimodal import IDS, TOWER, Seeing, llava, saved, template, tokenizer_with
 from tests.support.text import (
@@ -27,10 +26,10 @@ from tests.support.text_tensors import close, of
 
 T5 = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4}
 BART = {"d_model": 32, "encoder_layers": 2, "decoder_layers": 2, "forced_eos_token_id": None}
-PAIRS = {  # its config, and the mode and the reason that it should get
-    "T5": (hf.T5Config(**T5, tie_word_embeddings=False), "padded", "^$"),
-    "Bart": (hf.BartConfig(**BART), "padded", "equal length"),
-    "ForcingBart": (hf.BartConfig(**BART), "stock", "forced_bos_token_id"),
+PAIRS = {
+    "T5": hf.T5Config(**T5, tie_word_embeddings=False),
+    "Bart": hf.BartConfig(**BART),
+    "ForcingBart": hf.BartConfig(**BART),
 }
 
 
@@ -47,7 +46,7 @@ def check_abort(omni, doomed, other, expected):
 
 
 def check_crash(omni, request, expected, monkeypatch):
-    stock, picks = Sampler.pick, []
+    stock, picks = engine.sample, []
 
     def crash_at_the_fourth(*args):
         picks.append(None)
@@ -55,7 +54,7 @@ def check_crash(omni, request, expected, monkeypatch):
             raise SystemExit
         return stock(*args)
 
-    monkeypatch.setattr(Sampler, "pick", crash_at_the_fourth)
+    monkeypatch.setattr(engine, "sample", crash_at_the_fourth)
     deltas, output = streamed(omni, request)
     assert (output.token_ids, "".join(deltas)) == (expected, output.text)
     assert len(picks) == len(expected) + 1  # it went on from the three that were sent
@@ -65,7 +64,7 @@ def check_crash(omni, request, expected, monkeypatch):
     "name", ["T5", *(pytest.param(n, marks=pytest.mark.system) for n in ("Bart", "ForcingBart"))]
 )
 def test_an_encoder_decoder_equals_generate_batched_and_joining_late(name, tmp_path, monkeypatch):
-    config, mode, reason = PAIRS[name]
+    config = PAIRS[name]
     tokenizer = hf.AutoTokenizer.from_pretrained(tokenizer_folder(SMALL_VOCAB))
     tokenizer.chat_template = None
     config.update(IDS | {"vocab_size": len(tokenizer), "decoder_start_token_id": 1})
@@ -84,12 +83,11 @@ def test_an_encoder_decoder_equals_generate_batched_and_joining_late(name, tmp_p
     requests = [of(p, max_tokens=n, **penalty) for p, n in zip(PROMPTS, counts, strict=True)]
     with serve(str(tmp_path), device="cpu", inline=True, max_batch_size=4) as omni:
         (health,) = omni.health()["w"]
-        assert health.mode == mode and re.search(reason, health.reason)
+        assert health.mode == "layers" and "encoder-decoder" in health.reason
         results = together(omni, requests)  # the fifth joins when the second leaves
         assert [result["w"].token_ids for result in results] == expected
         assert [r["w"].usage.prompt_tokens for r in results] == [s.shape[1] for s in sources]
-        assert results[0].stats["w"].largest_batch == (1 if mode == "stock" else 4)
-        assert (results[4].stats["w"].largest_batch > 1) == (name == "T5")
+        assert results[0].stats["w"].largest_batch == 4 and results[4].stats["w"].largest_batch > 1
         check_abort(omni, requests[3], requests[0], expected[0])
         check_crash(omni, requests[1], expected[1], monkeypatch)
 
@@ -194,7 +192,8 @@ def seeing(inputs, **params):
         pytest.param(llava, {}, "packed", marks=pytest.mark.system),
         pytest.param(qwen2_vl, {}, "packed", marks=pytest.mark.system),
         pytest.param(idefics3, {}, "packed", marks=pytest.mark.system),
-        pytest.param(llava, {"no_repeat_ngram_size": 3}, "stock", marks=pytest.mark.system),
+        pytest.param(llava, {"no_repeat_ngram_size": 3}, "packed", marks=pytest.mark.system),
+        pytest.param(qwen2_vl, {}, "layers", marks=pytest.mark.system),
     ],
 )
 def test_the_same_text_with_other_images_equals_generate(
@@ -203,6 +202,8 @@ def test_the_same_text_with_other_images_equals_generate(
     stock = Seeing.tiny(family, tmp_path, **generation)
     if family is qwen2_vl:
         monkeypatch.setattr(hf.AutoProcessor, "from_pretrained", lambda *_, **__: stock.processor)
+    if mode != "packed":  # Each request then needs its own copy of the model's position offset.
+        monkeypatch.setattr(type(stock.model), "is_backend_compatible", lambda _: False)
     a, b = picture(0), picture(1)
     chats = [user(a, "What is it?"), user(b, "What is it?"), user("Is", b, "like", a, "?")]
     expected = [stock.greedy(chat) for chat in chats]
@@ -214,10 +215,10 @@ def test_the_same_text_with_other_images_equals_generate(
     ]
     with serve(str(tmp_path), device="cpu", inline=True) as omni:
         (health,) = omni.health()["w"]
-        assert health.mode == mode and bool(health.reason) == (mode == "stock")
+        assert health.mode == mode and bool(health.reason) == (mode != "packed")
         results = together(omni, requests)
         assert [result["w"].token_ids for result in results] == expected
-        assert results[0].stats["w"].largest_batch == (3 if mode == "packed" else 1)
+        assert results[0].stats["w"].largest_batch == 3
         assert [answers(omni, request)[0].token_ids for request in requests] == expected
         check_abort(omni, requests[0], requests[1], expected[1])
         sampled = [of(requests[0].inputs, seed, max_tokens=6, temperature=9) for seed in (1, 2)]

@@ -7,8 +7,9 @@ import transformers as hf
 from omnistage import ConfigError, InvalidRequest, Request, StageError
 from omnistage.stages.types.text import TextRequest
 from omnistage.workers.text.generation_config import apply_overrides
-from omnistage.workers.text.output.sampling import Sampler
+from omnistage.workers.text.output.sampling import Sampler, sample
 from omnistage.workers.text.sequence import Sequence
+from tests.support import together
 from tests.support.text import answers, streamed
 from tests.support.text_models import serving, tiny, words
 
@@ -58,11 +59,9 @@ def test_a_models_cutoff_leaves_the_tokens_that_generate_leaves(settings):
         prompt, max_new_tokens=1, output_scores=True, return_dict_in_generate=True
     )
     left = set(made.scores[0][0].isfinite().nonzero().flatten().tolist())
-    sampler, logits = (
-        Sampler(TextRequest(seed=0), model.generation_config, 64),
-        model(prompt).logits,
-    )
-    drawn = {sampler.pick(logits[0, -1].clone(), Sequence([5, 6], 3), None) for _ in range(300)}
+    config, logits = model.generation_config, model(prompt).logits[0, -1]
+    samplers = [Sampler(TextRequest(seed=n), Sequence([5, 6]), config, 64) for n in range(300)]
+    drawn = set(sample(logits.repeat(300, 1), samplers, config))
     assert drawn == left and len(left) < 20
 
 
@@ -77,6 +76,52 @@ def test_a_models_length_and_stop_strings_are_a_requests_defaults(others, tmp_pa
         )
     assert stopped.token_ids == tokens[:3]
     assert (cut.token_ids, whole.token_ids) == (tokens[:7], tokens)
+
+
+PROCESSED = [
+    {"sequence_bias": [[[7], 3.0], [[7, 9], 9.0]], "repetition_penalty": 1.4},
+    {"no_repeat_ngram_size": 1, "bad_words_ids": [[12], [30, 31]], "forced_eos_token_id": 2},
+    {"suppress_tokens": [*range(8, 50)], "begin_suppress_tokens": [*range(50, 60)]},
+    {"sequence_bias": [[[2], 20.0]], "min_new_tokens": 5, "encoder_repetition_penalty": 3.0},
+    {"exponential_decay_length_penalty": (3, 1.9), "encoder_no_repeat_ngram_size": 1},
+    {"guidance_scale": 3.0},
+]
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [*(("llama", each) for each in PROCESSED), ("mamba", PROCESSED[1]), ("t5", PROCESSED[3])],
+    ids=str,
+)
+def test_a_models_logits_processors_apply_in_shared_steps(kind, settings, tmp_path):
+    model = tiny(kind)
+    model.generation_config.update(max_new_tokens=12, eos_token_id=2)
+    plain = [generated(model, prompt) for prompt in PROMPTS]
+    model.generation_config.update(**settings)
+    expected = [generated(model, prompt) for prompt in PROMPTS]
+    assert expected != plain
+    with serving(model, tmp_path) as omni:
+        results = together(omni, [*map(ask, PROMPTS)])
+        packs = kind == "llama" and "guidance_scale" not in settings
+        assert omni.health()["w"][0].mode == ("packed" if packs else "layers")
+    assert [result["w"].token_ids for result in results] == expected
+    assert results[0].stats["w"].largest_batch == 2
+
+
+def test_a_request_whose_every_token_is_banned_fails_alone(tmp_path):
+    model = tiny()
+    model.generation_config.update(max_new_tokens=3, suppress_tokens=[8, 9])
+    with serving(model, tmp_path) as omni:
+        banned, other = answers(omni, ask("w5", choices=["w8", "w9"]), ask([5, 6]))
+    assert isinstance(banned, StageError) and "no token that may come next" in str(banned)
+    assert other.token_ids == generated(model, [5, 6])
+
+
+def test_without_max_tokens_an_answer_runs_to_the_context_limit(tmp_path):
+    with serving(tiny(max_position_embeddings=400), tmp_path) as omni:
+        result = omni.generate({"prompt": [5, 6]}, params={"w": {"ignore_eos": True}})
+    assert (result["w"].usage.total_tokens, result["w"].finish_reason) == (400, "length")
+    assert result.warnings == ["stage 'w': the text was cut at max_model_len (400 tokens)"]
 
 
 def test_an_end_that_the_model_forces_at_max_tokens_is_reported_as_a_cut(tmp_path):
@@ -201,9 +246,9 @@ def test_a_checkpoint_that_lacks_a_layer_does_not_load(tmp_path):
     ("kind", "settings", "mode"),
     [
         ("llama", {}, "packed"),
-        ("t5", {}, "padded"),
-        ("llama", {"suppress_tokens": [3], "remove_invalid_values": True}, "stock"),
-        ("llama", {"num_beams": 2}, "stock"),
+        ("t5", {}, "layers"),
+        ("llama", {"suppress_tokens": [3], "remove_invalid_values": True}, "packed"),
+        ("llama", {"num_beams": 2}, "layers"),
     ],
 )
 def test_a_nan_fails_only_its_own_request(kind, settings, mode, tmp_path):

@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers import DynamicCache
 
-from omnistage import ConfigError, InvalidRequest, SyncOrchestrator
+from omnistage import InvalidRequest, SyncOrchestrator
 from tests.support import together
 from tests.support.text import PROMPTS, SMALL_VOCAB, answers, ask, save_tiny, serve, streamed
 from tests.support.text_tensors import Reference, close, of
@@ -33,7 +33,7 @@ def stock(model):
 
 @pytest.fixture(scope="module")
 def omni(model):
-    with serve(model, device="cpu", inline=True, prefill_chunk=CHUNK) as omni:
+    with serve(model, device="cpu", inline=True, prefill_chunk=CHUNK, cuda_graphs=False) as omni:
         yield omni
 
 
@@ -112,7 +112,7 @@ def test_embeddings_of_one_length_never_share_a_prefix(omni, stock):
 
 
 def test_a_decode_stage_gives_a_single_stages_tokens_and_reads_no_prompt(omni, model, forwards):
-    stage = {"type": "text", "model": model, "device": "cpu", "inline": True}
+    stage = {"type": "text", "model": model, "device": "cpu", "inline": True, "cuda_graphs": False}
     stages = {
         "prefill": stage | {"defaults": {"max_tokens": 0, "return_kv_cache": True}},
         "w": stage | {"inputs": {"kv_cache": "prefill.kv_cache"}},
@@ -196,7 +196,7 @@ def test_a_cache_from_other_weights_of_the_same_shape_is_refused(cache, tmp_path
         omni.generate({"kv_cache": cache})
 
 
-def test_the_stock_path_gives_what_it_can_and_refuses_the_rest(cache, tmp_path):
+def test_a_recurrent_model_gives_what_it_can_and_refuses_the_rest(cache, tmp_path):
     stock, prompt = (
         Reference(model := save_tiny("Mamba", tmp_path, vocab_size=SMALL_VOCAB)),
         ids(9, 12),
@@ -217,9 +217,7 @@ def test_the_stock_path_gives_what_it_can_and_refuses_the_rest(cache, tmp_path):
         close(output.hidden_states, [read.hidden_states[-1], read.hidden_states[1]])
         close(output.logprobs, read.logits[0, 11:-1].log_softmax(-1)[range(4), made])
     assert "return_kv_cache: it needs the mode `packed`" in str(gives)
-    assert isinstance(takes, InvalidRequest) and "runs as `stock`" in str(takes)
-    with pytest.raises(ConfigError, match="prefill_chunk: has no effect"):
-        serve(model, inline=True, prefill_chunk=8).start()
+    assert isinstance(takes, InvalidRequest) and "runs as `layers`" in str(takes)
 
 
 def test_a_stream_is_in_every_step_while_long_prompts_pass_in_chunks(omni, stock, forwards):

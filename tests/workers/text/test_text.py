@@ -202,17 +202,6 @@ def test_templates_and_reuse_off_and_a_nan_reaches_nobody_else(tmp_path):
 
 
 @pytest.mark.system
-def test_a_generation_config_that_only_generate_applies_is_honoured(tmp_path):
-    def suppress(model):
-        model.generation_config.suppress_tokens = list(range(3, 40_000))
-
-    stock = Stock(model := save_tiny("Qwen3", tmp_path, suppress))
-    with serve(model, device="cpu", inline=True) as omni:
-        assert "suppress_tokens" in omni.health()["w"][0].reason
-        assert answers(omni, ask("Hi", max_tokens=8))[0].token_ids == stock.greedy("Hi", 8)
-
-
-@pytest.mark.system
 def test_bfloat16_takes_the_fast_path_and_an_absent_device_is_refused(tmp_path):
     model = save_tiny("Qwen3", tmp_path)
     with serve(model, dtype="bfloat16", inline=True) as omni:

@@ -34,6 +34,7 @@ class MergedCall(ParkedCall):
     stack_key: Hashable = None
     module_state: list[Any] = []
     members: Sequence["MergedCall"] = ()  # For a stacked forward, the calls that it serves.
+    module: nn.Module | None = None  # And its module.
     shares_linear = True
 
 
@@ -50,11 +51,13 @@ class _Forward(NamedTuple):
 class Merger:
     """Advances calls of one model. `stackable` starts as the layers, and `demote` narrows it."""
 
-    def __init__(self, model: nn.Module, layers: Iterable[nn.Module]) -> None:
-        self.module_state = ModuleState(model)
-        self.stackable = dict.fromkeys(layers)
+    def __init__(self, model: nn.Module, layers: Iterable[nn.Module], state: ModuleState) -> None:
+        self.module_state = state
+        self.layers = list(layers)
+        self.stackable = dict.fromkeys(self.layers)
         self.stacked: set[nn.Module] = set()  # The modules that have run stacked.
         self.demoted: dict[nn.Module, str] = {}  # Each with the reason.
+        self.extra_padding = 0  # With this, a trial imitates a stack that has a long call in it.
         # Parents come before their children, and layers in their order.
         self.order = {module: at for at, module in enumerate(model.modules())}
         self._linear = [module for module in self.order if isinstance(module, _LINEAR)]
@@ -140,6 +143,7 @@ class _Step:
         """Start a call for the stacked forward, so that its linear layers are shared in turn."""
         call = MergedCall(partial(self._stacked_outputs, group))
         call.members, call.shares_linear = [each.call for each in group], not self._one_stack
+        call.module = group[0].module
         self.stacked_calls.append(call)
         self._resume(call, None)
 
@@ -149,7 +153,7 @@ class _Step:
             return [function(*args, **kwargs)]
         rows = [len(_first_tensor(forward)) for forward in group]
         if (key := (*rows, *(forward.call for forward in group))) not in self._stacks:
-            self._stacks[key] = Stack(rows, self._earlier, self.states)
+            self._stacks[key] = Stack(rows, self._earlier, self.states, self._merger.extra_padding)
         stack = self._stacks[key]
         try:
             args = stack.join([forward.args for forward in group])

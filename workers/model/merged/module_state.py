@@ -14,16 +14,14 @@ _ABSENT = object()
 class ModuleState:
     """The attributes and buffers that a model's calls assign to."""
 
-    def __init__(self, model: Module) -> None:
-        self._model = model
+    def __init__(self) -> None:
         self._places: list[tuple[dict[str, Any], str]] = []
         self.owners: set[Module] = set()
 
     @contextmanager
-    def discovering(self) -> Iterator[None]:
+    def discovering(self, model: Module) -> Iterator[None]:
         """Note every attribute that the block assigns to."""
-        modules = self._model.modules()
-        before = [(m, own, dict(own)) for m in modules for own in (vars(m), m._buffers)]
+        before = [(m, own, dict(own)) for m in model.modules() for own in (vars(m), m._buffers)]
         yield
         for module, own, old in before:
             for name, value in own.items():

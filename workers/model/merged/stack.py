@@ -8,7 +8,7 @@ module as each call's own, so a fault that begins only at late positions cannot 
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from torch import Tensor
 from ...nested import CONTAINERS, children, leaves, map_leaves, rebuilt
 
 _PLAIN = (int, float, str, type(None), torch.dtype, torch.device, torch.Size)
+# Where a tensor comes from: the module's arguments, a cache's `update`, or the rest of a cache.
+Source = Literal["argument", "keys", "state"]
 States = dict[Any, Tensor]  # Stacked states, by the addresses and shapes of their rows' views.
 
 
@@ -26,9 +28,13 @@ class Unstackable(Exception):
 class Stack:
     """Joins and splits the values of calls that have `rows` rows each, during one step.
 
-    `earlier` has the states that the last step stacked, and `states` gets those of this one."""
+    `earlier` has the states that the last step stacked, and `states` gets those of this one. A
+    tensor that is padded at all gets `extra_padding` more."""
 
-    def __init__(self, rows: list[int], earlier: States, states: States) -> None:
+    def __init__(
+        self, rows: list[int], earlier: States, states: States, extra_padding: int
+    ) -> None:
+        self._extra_padding = extra_padding
         self.rows, self.total = rows, sum(rows)
         self.slices = [slice(*pair) for pair in pairwise(accumulate(rows, initial=0))]
         self._earlier, self._states = earlier, states
@@ -36,8 +42,8 @@ class Stack:
         self._joined: dict[tuple[int, ...], tuple[Tensor, Sequence[Tensor]]] = {}
         self._padded: dict[int, Sequence[Tensor]] = {}
 
-    def join(self, values: Sequence[Any], source: str = "argument") -> Any:
-        """Return one value for all calls. `source` is "argument", or else a use of a `_Fanout`."""
+    def join(self, values: Sequence[Any], source: Source = "argument") -> Any:
+        """Return one value for all calls."""
         first = values[0]
         if all(value is first for value in values):
             return first
@@ -52,7 +58,12 @@ class Stack:
         if isinstance(first, tuple):
             return rebuilt(first, [self.join(each, source) for each in zip(*values, strict=True)])
         if not isinstance(first, Tensor):
-            return _Fanout(self, values)
+            # `update` returns tensors that are only read, and a dict argument holds more arguments.
+            holds_arguments = source == "argument" and (isinstance(first, dict) or callable(first))
+            updates = getattr(first, "__name__", "") == "update"
+            return _Fanout(
+                self, values, "keys" if updates else source if holds_arguments else "state"
+            )
         if source == "state":
             return self._shared_state(values)
         if source == "keys":  # Not remembered, because all layers' keys would then exist twice.
@@ -116,6 +127,7 @@ class Stack:
             return torch.cat(list(tensors), axis)
         if axis or len(uneven) > 1 or (keys_only and (first.ndim, uneven) != (4, [2])):
             raise Unstackable(f"a tensor of shape {tuple(first.shape)} cannot be padded")
+        shape[uneven[0]] += self._extra_padding
         is_mask = first.is_floating_point() and uneven == [first.ndim - 1]
         whole = first.new_full([self.total, *shape[1:]], is_mask and torch.finfo(first.dtype).min)
         for tensor, rows in zip(tensors, self.slices, strict=True):
@@ -133,12 +145,10 @@ class _Fanout:
 
     __slots__ = ("_each", "_source", "_stack")
     _each: Sequence[Any]
-    _source: str
+    _source: Source
     _stack: Stack
 
-    def __init__(self, stack: Stack, each: Sequence[Any]) -> None:
-        # A cache's `update` returns tensors that are only read, and that are new in every step.
-        source = "keys" if getattr(each[0], "__name__", "") == "update" else "state"
+    def __init__(self, stack: Stack, each: Sequence[Any], source: Source) -> None:
         for name, value in (("_each", each), ("_source", source), ("_stack", stack)):
             object.__setattr__(self, name, value)
 
@@ -151,7 +161,7 @@ class _Fanout:
         return self._stack.join([function(own, *a, **k) for own, a, k in given], self._source)
 
     def __getattr__(self, name: str) -> Any:
-        return self._stack.join([getattr(own, name) for own in self._each], "state")
+        return self._stack.join([getattr(own, name) for own in self._each], self._source)
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._apply(setattr, name, value)
@@ -160,13 +170,13 @@ class _Fanout:
         return self._apply(lambda own, *a, **k: own(*a, **k), *args, **kwargs)
 
     def __getitem__(self, key: Any) -> Any:
-        return self._stack.join([own[key] for own in self._each], "state")
+        return self._stack.join([own[key] for own in self._each], self._source)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.__getattr__("__setitem__")(key, value)
 
     def __iter__(self) -> Iterator[Any]:
-        return (self._stack.join(each, "state") for each in zip(*self._each, strict=True))
+        return (self._stack.join(each, self._source) for each in zip(*self._each, strict=True))
 
     def __len__(self) -> int:
         return int(self._apply(len))

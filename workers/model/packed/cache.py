@@ -42,6 +42,7 @@ class PageTable:
 class Layer:
     """One attention layer's keys and values, each shaped [slot, head, dim]."""
 
+    @torch.inference_mode(False)  # An ordinary tensor can be written in either mode.
     def __init__(self, window: Window, key: Tensor, value: Tensor) -> None:
         self.window = window
         self.buffers = [new.new_empty(0, *new.shape[1:]) for new in (key, value)]
@@ -49,6 +50,7 @@ class Layer:
         # The native kernel reads the buffers' addresses here, so its recordings outlive a resize.
         self.addresses = torch.zeros(2, dtype=torch.int64)
 
+    @torch.inference_mode(False)
     def resize(self, slots: int) -> None:
         for at, old in enumerate(self.buffers):
             new = self.buffers[at] = _resized(old, slots)
@@ -216,7 +218,6 @@ class KVCache:
         if not self.held_bytes():
             self.resize(self._dropped)
 
-    @torch.inference_mode()
     def resize(self, capacities: dict[Window, int]) -> None:
         """Give the pools these numbers of pages. Those that shrink go first."""
         self.moves += 1

@@ -14,6 +14,7 @@ from transformers import GenerationMixin
 
 from ...model.engine import global_generators
 from ...model.merged.merger import MergedCall, Merger, layers_of
+from ...model.merged.module_state import ModuleState
 from ...model.packed.batch import length_class
 from ...model.parking import park
 from ...nested import CONTAINERS, children
@@ -28,6 +29,7 @@ from .runner import KEPT_PREFIXES, Runner, checked_logits, to_model
 _PLAIN = dict.fromkeys((*PROCESSORS, "stop_strings", "renormalize_logits")) | {
     "do_sample": False,
     "num_beams": 1,
+    "min_length": 0,
     "repetition_penalty": 1.0,
     "eos_token_id": torch.iinfo(torch.int32).max,
 }
@@ -49,6 +51,7 @@ class _Generate(MergedCall):
 
     cache: Any = None
     read = 0  # The tokens that are in the cache.
+    scans_by_token = False
     decodes = False  # The prompt has been read.
     measured: tuple[int, int] | None = None  # A number of tokens, and the cache's bytes at those.
 
@@ -78,6 +81,8 @@ class _Generate(MergedCall):
     def on_forward(self, module: Any, inputs: dict[str, Any], output: Any) -> None:
         """Note the cache, and end the step after each chunk of a prompt but the last."""
         self.cache = getattr(output, "cache", self.cache)
+        if self.scans_by_token and self.cache is not None:
+            self.cache.get_recurrent_states_to_keep = _all_states
         if module is self.model and "prefill_chunk_size" in self.options and not self.decodes:
             self.read += inputs["input_ids"].shape[1]
             if self.read < self.first:
@@ -120,13 +125,15 @@ class MergedRunner(Runner):
     """Steps `generate` calls together. The probe at load sets what the model allows."""
 
     chunks = False  # A prompt may be read in several forwards.
+    # Mamba's scan of a chunk starts from zero. Asked for each token's state, it uses the cache's.
+    scans_by_token = False
     resumes = False  # `generate` can go on from a finished request's cache.
     fixed_bytes = token_bytes = 0  # A cache takes at most the first, and the second for each token.
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, state: ModuleState | None = None) -> None:
         super().__init__(model)
         decoder = model.get_decoder() if model.config.is_encoder_decoder else model
-        self.merger = Merger(model, layers_of(decoder))
+        self.merger = Merger(model, layers_of(decoder), state or ModuleState())
         self._budget = math.inf
         self._calls: dict[Sequence, _Generate] = {}
         self._finished: list[_Finished] = []  # The oldest first.
@@ -190,6 +197,7 @@ class MergedRunner(Runner):
         elif self._in_chunks(sequence):  # Otherwise the tokens so far are forced, one in each step.
             first, options = len(sequence.tokens), {"prefill_chunk_size": self.chunk}
         call = self._calls[sequence] = _Generate(self.model, sequence, first, options)
+        call.scans_by_token = self.scans_by_token
         matches = [
             (len(each.tokens), at)
             for at, each in enumerate(self._finished if self._reuses(sequence) else ())
@@ -250,6 +258,10 @@ class MergedRunner(Runner):
 def _hook(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
     if (call := _Generate.current()) is not None:
         call.on_forward(module, kwargs, output)
+
+
+def _all_states(layer_idx: int | None = None) -> int:
+    return 2**31
 
 
 def _tensors(cache: Any) -> list[Tensor]:

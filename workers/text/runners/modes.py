@@ -2,12 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from PIL import Image
 
 from ....stages.types.text import TextOptions
 from ....transport.errors import ConfigError
-from ...model.merged.merger import Merger
 from ..generation_config import needs_generate
 from ..input.prompt import PromptEncoder
 from ..linear import is_native
@@ -32,16 +30,16 @@ class Mode(NamedTuple):
 
 def choose_mode(model: Any, encoder: PromptEncoder, options: TextOptions) -> Mode:
     """Return the fastest mode that passes its probe. Refuse the options that it would ignore."""
-    runner: Runner
     try:
         layout = _packed_layout(model, encoder)
-        runner = PackedRunner(model, layout.cache)
-        mode = Mode("packed", runner, layout=layout)
+        mode = Mode("packed", PackedRunner(model, layout.cache), layout=layout)
     except Unservable as why:
-        runner = MergedRunner(model)
-        mode = _merged_mode(runner, encoder, str(why))
-        if options.prefill_chunk and not runner.chunks:
-            raise ConfigError("prefill_chunk: this model reads a prompt in one forward") from None
+        mode = _merged_mode(model, encoder, str(why))
+    runner = mode.runner
+    if options.prefill_chunk and isinstance(runner, MergedRunner) and not runner.chunks:
+        raise ConfigError(
+            "prefill_chunk: has no effect, as this model reads a prompt in one forward"
+        )
     runner.chunk = options.prefill_chunk or (128 if model.device.type == "cpu" else 512)
     if uses_graphs(model, options, mode.name) and isinstance(runner, PackedRunner):
         runner.graphs = DecodeGraphs(model, runner.cache)
@@ -76,26 +74,22 @@ def _packed_layout(model: Any, encoder: PromptEncoder) -> Layout:
     return layout
 
 
-def _merged_mode(runner: MergedRunner, encoder: PromptEncoder, reason: str) -> Mode:
-    layers = set(runner.merger.stackable)
+def _merged_mode(model: Any, encoder: PromptEncoder, reason: str) -> Mode:
     try:
         with_image = _image_example(encoder) if encoder.vision.processor else None
     except Unservable:
         with_image = None
-    if not probe_merged(runner, encoder.max_length, with_image):
+    runner, overlaps = probe_merged(model, encoder.max_length, with_image)
+    if not overlaps:
         return Mode("exclusive", runner, f"{reason}; requests that overlap disturb each other")
-    name = "linear" if layers.isdisjoint(runner.merger.stackable) else "layers"
-    return Mode(name, runner, "; ".join([reason, *_exceptions(runner.model, runner.merger)]))
-
-
-def _exceptions(model: torch.nn.Module, merger: Merger) -> list[str]:
-    """Describe the modules of which requests share only parts."""
-    names = {module: name for name, module in model.named_modules()}
-    first = {(type(m), why): m for m, why in reversed(merger.demoted.items())}
-    return [
-        f"{names[module]} and its like share only their parts, as {why}"
-        for (_, why), module in reversed(first.items())
-    ]
+    merger = runner.merger
+    name = "linear" if merger.stackable.keys().isdisjoint(merger.layers) else "layers"
+    if demoted := next((layer for layer in merger.layers if layer in merger.demoted), None):
+        path = next(path for path, module in model.named_modules() if module is demoted)
+        reason += (
+            f"; {path} and layers like it are shared only in part, as {merger.demoted[demoted]}"
+        )
+    return Mode(name, runner, reason)
 
 
 def _image_example(encoder: PromptEncoder) -> Sequence:

@@ -1,5 +1,6 @@
 """The fast path: one packed forward serves all requests, prompts and next tokens alike."""
 
+import math
 from bisect import bisect
 from collections.abc import Callable, Collection
 from itertools import chain, pairwise
@@ -91,7 +92,11 @@ class PackedRunner(Runner):
 
     def fits(self, sequences: Collection[Sequence]) -> bool:
         cache = self.cache
-        total = sum(self._bytes_for(len(s.tokens), s.needs_whole_cache) for s in sequences)
+        span = self._longest_span()
+        total = sum(
+            cache.bytes_for(len(s.tokens), math.inf if s.needs_whole_cache else span)
+            for s in sequences
+        )
         # While a shared page is copied, its source may have no other user left.
         total += cache.bytes_for(1) * sum(s not in self.decoding for s in sequences)
         if total > cache.budget and None in cache.pools:  # Count each shared page once.
@@ -100,8 +105,10 @@ class PackedRunner(Runner):
         return total <= cache.budget
 
     def longest(self, whole: bool = False) -> int:
-        lengths = range(1, 2**31)
-        return bisect(lengths, self.cache.budget, key=lambda n: self._bytes_for(n, whole))
+        span = math.inf if whole else self._longest_span()
+        return bisect(
+            range(1, 2**31), self.cache.budget, key=lambda n: self.cache.bytes_for(n, span)
+        )
 
     def held_bytes(self) -> int:
         return self.cache.held_bytes()
@@ -116,13 +123,16 @@ class PackedRunner(Runner):
     def reserve(self) -> None:
         self.cache.reserve()
 
-    def _bytes_for(self, tokens: int, whole: bool) -> int:
-        return self.cache.bytes_for(tokens, tokens if whole else self._longest_span())
-
     def _longest_span(self) -> int:
-        """A sliding window frees its pages between forwards, so one forward may not be long."""
-        slides = any(self.cache.pools)
-        return self.chunk if slides else max(self.chunk, STEP_TOKENS)
+        """Return the most tokens that one sequence reads in a step.
+
+        A sliding window frees its pages only between steps, so a small budget needs short ones."""
+        most = max(self.chunk, STEP_TOKENS)
+        return (
+            most
+            if 4 * self.cache.bytes_for(most) <= self.cache.budget or not any(self.cache.pools)
+            else self.chunk
+        )
 
     def _read_pages(self, sequence: Sequence) -> list[Any]:
         """Return the full pages that the sequence has, or will borrow, for full attention."""

@@ -6,10 +6,10 @@ import re
 import jsonschema
 import pytest
 import torch
-import transformers
 from transformers import AutoTokenizer
 
 from omnistage import InvalidRequest, StageError, SyncOrchestrator
+from omnistage.workers.text import engine
 from tests.support import function, together
 from tests.support.text import (
     SMALL_VOCAB,
@@ -113,7 +113,7 @@ def test_a_bad_grammar_is_refused_with_its_cause(omni, params, told):
 def test_the_grammar_holds_across_a_crash(omni, monkeypatch):
     request = ask("Hi", 3, json_schema=SCENES, temperature=2)
     _, calm = streamed(omni, request)
-    stock, calls = transformers.Qwen3Model.forward, []
+    stock, calls = engine.sample, []
 
     def crash_at_the_ninth(*args, **kwargs):
         calls.append(None)
@@ -121,7 +121,7 @@ def test_the_grammar_holds_across_a_crash(omni, monkeypatch):
             raise SystemExit
         return stock(*args, **kwargs)
 
-    monkeypatch.setattr(transformers.Qwen3Model, "forward", crash_at_the_ninth)
+    monkeypatch.setattr(engine, "sample", crash_at_the_ninth)
     deltas, output = streamed(omni, request)
     assert omni.health()["w"][0].restarts == 1
     assert (output.token_ids, "".join(deltas)) == (calm.token_ids, calm.text)

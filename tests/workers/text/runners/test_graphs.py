@@ -1,6 +1,7 @@
 """Decode steps that are captured once and then replayed.
 
-A CPU has no CUDA graphs, so a recording of torch's operators stands in for one."""
+Each test runs on the CPU's own replay, and on a recording of torch's operators that stands in for
+a CUDA graph."""
 
 import logging
 
@@ -10,7 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from omnistage import ConfigError
-from omnistage.workers.text.runners import cuda_graphs, modes
+from omnistage.workers.model.native import replay as native
+from omnistage.workers.model.packed import attention
+from omnistage.workers.text import linear
+from omnistage.workers.text.runners import graphs, modes
 from tests.support.text import PROMPTS, SMALL_VOCAB, Stock, answers, ask, save_tiny, serve
 
 
@@ -36,25 +40,30 @@ class Graph(TorchDispatchMode):
                     old.copy_(new)
 
 
-@pytest.fixture
-def replays(monkeypatch):
+def capture_as_cuda_does(step, rows):
+    with Graph() as graph:
+        logits = step()
+    return lambda _: graph.replay() or logits
+
+
+@pytest.fixture(params=["native", "like CUDA"])
+def replays(request, monkeypatch):
     """The number of rows in each replay."""
-    rows = []
+    counts, stock = [], native.capture if request.param == "native" else capture_as_cuda_does
 
-    def capture(step, inputs):
-        with Graph() as graph:
-            logits = step(inputs)
+    def capture(step, rows):
+        run = stock(step, rows)
+        return lambda live: counts.append(rows) or run(live)
 
-        def replay():
-            rows.append(len(inputs))
-            graph.replay()
-            return logits
-
-        return replay
-
-    monkeypatch.setattr(cuda_graphs, "capture", capture)
-    monkeypatch.setattr(modes.Mode, "uses_graphs", lambda *_: True)
-    return rows
+    if request.param == "native":
+        request.getfixturevalue("native_kernels")
+        monkeypatch.setattr(native, "capture", capture)
+    else:
+        monkeypatch.setattr(graphs, "capture_on", lambda _: capture)
+        monkeypatch.setattr(modes, "uses_graphs", lambda *_: True)
+        monkeypatch.setattr(attention, "library", lambda: None)
+        monkeypatch.setattr(linear, "MAX_BYTES", 0)
+    return counts
 
 
 @pytest.mark.parametrize("name", ["Qwen3", "Gemma2"])
@@ -68,11 +77,11 @@ def test_replayed_steps_equal_generate_and_spare_the_prefix_cache(name, tmp_path
     with serve(model, device="cpu", inline=True) as omni:
         assert [output.token_ids for output in answers(omni, *requests)] == expected
         assert len(replays) >= max(counts) - 2 and max(replays) == 8
-        again = answers(omni, *requests)  # from slots that idled through the others' steps
+        again = answers(omni, *requests)  # from pages that idled through the others' steps
         assert [output.token_ids for output in again] == expected
-        assert again[1].usage.cached_tokens == again[1].usage.prompt_tokens - 1
+        assert again[0].usage.cached_tokens == again[0].usage.prompt_tokens - 1
         # It outgrows the first length, and the buffers that the first records wrote to.
-        long = "one two three " * 40
+        long = "one two three " * 83
         assert answers(omni, ask(long, max_tokens=16))[0].token_ids == stock.greedy(long, 16)
 
         omni.sleep("w", level=2)
@@ -84,15 +93,22 @@ def test_replayed_steps_equal_generate_and_spare_the_prefix_cache(name, tmp_path
         assert watched.token_ids == expected[0] and not replays
 
 
-def test_a_model_that_reads_a_tensor_decodes_as_ever(tmp_path, replays, monkeypatch, caplog):
+@pytest.mark.parametrize(
+    "scaled",
+    [lambda x: x * bool(x.any()), lambda x: torch.tensor(x.tolist())],
+    ids=["seen", "unseen"],
+)
+def test_a_model_that_reads_a_tensor_decodes_as_ever(
+    scaled, tmp_path, replays, monkeypatch, caplog
+):
     stock = Stock(model := save_tiny("Qwen3", tmp_path, vocab_size=SMALL_VOCAB))
     norm = type(stock.model.model.norm)
     forward = norm.forward
-    monkeypatch.setattr(norm, "forward", lambda self, x: forward(self, x) * bool(x.any()))
+    monkeypatch.setattr(norm, "forward", lambda self, x: forward(self, scaled(x)))
     with caplog.at_level(logging.WARNING), serve(model, device="cpu", inline=True) as omni:
         (output,) = answers(omni, ask(PROMPTS[1], max_tokens=6))
-    assert output.token_ids == stock.greedy(PROMPTS[1], 6) and not replays
-    assert caplog.text.count("decoding without CUDA graphs") == 1
+    assert output.token_ids == stock.greedy(PROMPTS[1], 6) and len(replays) <= 1
+    assert caplog.text.count("decode steps are not replayed") == 1
 
 
 def test_cuda_graphs_are_refused_on_a_cpu(tmp_path):
