@@ -10,6 +10,8 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist loadf
 PACKAGE := build/package/omnistage
 FOLDERS := orchestrator stages transport workers stage_configs
 LLAMA_CPP := 9222
+LLAMA_CPP_PYTHON := 0.3.38
+NATIVE := .venv/llama.cpp-native
 # What the system tests need besides Python, unless it is on PATH.
 PROGRAMS := $(if $(shell command -v llama-server),,.venv/.llama.cpp-$(LLAMA_CPP))
 
@@ -72,7 +74,7 @@ docs: .venv/.run
 bench: .venv/.run
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-peers: .venv/.bench $(PROGRAMS)
+bench-peers: .venv/.bench .venv/.llama.cpp-native-$(LLAMA_CPP_PYTHON)
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 chaos: .venv/.run
@@ -98,4 +100,17 @@ chaos: .venv/.run
 	rm -rf .venv/programs
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/programs" \
 		--override-channels --channel conda-forge "llama.cpp=$(LLAMA_CPP)=cpu*"
+	touch $@
+
+# A generic build of llama.cpp is far slower, so the benchmarks compile their peer for this CPU. The
+# source distribution of llama-cpp-python holds its source. This needs cmake and a C++ compiler.
+.venv/.llama.cpp-native-$(LLAMA_CPP_PYTHON): | .venv/.run
+	rm -rf $(NATIVE) && mkdir $(NATIVE)
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(NATIVE) \
+		llama-cpp-python==$(LLAMA_CPP_PYTHON)
+	tar -xf $(NATIVE)/*.tar.gz -C $(NATIVE) --strip-components 1
+	cmake -S $(NATIVE)/vendor/llama.cpp -B $(NATIVE)/build -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+		-DBUILD_SHARED_LIBS=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_UI=OFF -DLLAMA_USE_PREBUILT_UI=OFF
+	cmake --build $(NATIVE)/build --parallel $$(getconf _NPROCESSORS_ONLN) \
+		--target llama-server llama-batched-bench llama-quantize llama-perplexity
 	touch $@

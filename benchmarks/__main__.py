@@ -13,6 +13,7 @@ from . import (
     caches,
     ceiling,
     control,
+    hybrid,
     large,
     quickstart,
     ranks,
@@ -27,6 +28,7 @@ from .race import HEADING
 SUITES: dict[str, Callable[[int, str], object]] = {
     "quickstart": quickstart.run,
     "text": text.run,
+    "hybrid": hybrid.run,
     "chunks": text.run_chunks,
     "steps": steps.run_painter,
     "caches": caches.run,

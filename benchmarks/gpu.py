@@ -27,7 +27,7 @@ def run_text(repeats: int, device: str) -> None:
     from omnistage import Request, SyncOrchestrator
 
     from .race import all_at_once, race
-    from .random_text import random_prompts, save_random_model, shortfalls
+    from .random_text import padded_answers, random_prompts, save_random_model, shortfalls
 
     title, layers, width, words = ("Qwen3-0.6B", 28, 1024, 151_936)
     if device == "cpu":
@@ -44,16 +44,7 @@ def run_text(repeats: int, device: str) -> None:
     )
 
     def generated(work: list[tuple[list[int], int]], _: int) -> list[list[int]]:
-        """Generate one padded batch, which runs until its longest answer is done."""
-        longest = max(len(prompt) for prompt, _ in work)
-        rows = torch.tensor([[0] * (longest - len(p)) + p for p, _ in work], device=device)
-        made = model.generate(
-            rows,
-            attention_mask=(rows != 0).long(),
-            max_new_tokens=max(count for _, count in work),
-            do_sample=False,
-        )
-        return [row[:n] for row, (_, n) in zip(made[:, longest:].tolist(), work, strict=True)]
+        return padded_answers(model, work)
 
     def served(work: list[tuple[list[int], int]], _: int) -> list[list[int]]:
         requests = [Request({"prompt": p}, params={"w": {"max_tokens": n}}) for p, n in work]
@@ -75,6 +66,58 @@ def run_text(repeats: int, device: str) -> None:
                 contenders["omnistage"] = partial(served, work)
                 race(f"{title}, {label}", contenders, partial(greedy, work), repeats)
             print(f"| {title} | omnistage's mode: {omni.health()['w'][0].mode} | | | |")
+
+
+def run_streams(repeats: int, device: str) -> None:
+    """Time 64 streams against transformers' continuous batching, on a Llama with random weights."""
+    import torch
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    from omnistage import Request, SyncOrchestrator
+
+    from .peers.text import continuous_batching
+    from .race import all_at_once, race
+    from .random_text import random_prompts, save_random_model, shortfalls
+
+    title, layers, width, words, tokens = ("Llama-3.2-1B", 16, 2048, 128_256, 128)
+    if device == "cpu":
+        title, layers, width, words, tokens = ("Tiny Llama", 1, 64, 512, 4)
+    config = LlamaConfig(
+        vocab_size=words,
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_hidden_layers=layers,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+    )
+    prompts = random_prompts(0, [tokens] * 64, words)
+
+    def served(_: int) -> list[list[int]]:
+        requests = [Request({"prompt": p}, params={"w": {"max_tokens": tokens}}) for p in prompts]
+        return [result["w"].token_ids for result in all_at_once(omni, requests)]
+
+    def greedy(_: Any, answers: list[list[int]]) -> bool:
+        pairs = zip(prompts, answers, strict=True)
+        return all(len(a) == tokens and max(shortfalls(stock, p, a)) <= 1 for p, a in pairs)
+
+    with tempfile.TemporaryDirectory() as folder:
+        save_random_model(config, folder, torch.bfloat16, device)
+        load = partial(AutoModelForCausalLM.from_pretrained, folder, dtype=torch.bfloat16)
+        stock, peer = load().to(device), load().to(device)  # The peer's attention is replaced.
+        stage = {"type": "text", "model": folder, "device": device, "dtype": "bfloat16"}
+        stage_options = stage | {"prefix_reuse": False, "max_batch_size": 64}
+        with (
+            SyncOrchestrator({"stages": {"w": stage_options}}) as omni,
+            continuous_batching(peer, 256, 2048, cache_tokens=64 * 512) as write,
+        ):
+            contenders: dict[str, Any] = {
+                "transformers' continuous batching": lambda _: write(
+                    [(p, tokens) for p in prompts]
+                ),
+                "omnistage": served,
+            }
+            race(f"{title}, 64 streams", contenders, greedy, repeats)
 
 
 def run_diffusion(name: str, repeats: int, device: str) -> None:
@@ -99,6 +142,7 @@ def run_diffusion(name: str, repeats: int, device: str) -> None:
 CASES: dict[str, tuple[Callable[[int, str], None], float]] = {
     "sd15": (partial(run_diffusion, "sd15"), 180),
     "text": (run_text, 150),
+    "streams": (run_streams, 120),
     "flux": (partial(run_diffusion, "flux"), TOTAL_SECONDS),
 }
 

@@ -1,4 +1,4 @@
-"""Finds llama.cpp's server, and writes a float32 GGUF for it from a transformers model."""
+"""Finds llama.cpp's programs, and writes a GGUF for it from a transformers model."""
 
 import json
 import shutil
@@ -7,13 +7,21 @@ from typing import Any
 
 import gguf
 
-INSTALLED = Path(__file__).parents[1] / ".venv/programs/bin/llama-server"  # by the Makefile
+# The Makefile installs a generic server for the tests, and compiles the benchmarks' peer.
+INSTALLED = Path(__file__).parents[1] / ".venv/programs/bin/llama-server"
+NATIVE = Path(__file__).parents[1] / ".venv/llama.cpp-native/build/bin"
 
 
 def server_program() -> str:
     if program := shutil.which("llama-server") or shutil.which(INSTALLED):
         return program
     raise FileNotFoundError("llama-server is not on PATH; `make test-system` installs it")
+
+
+def native_program(name: str) -> str:
+    if program := shutil.which(NATIVE / name):
+        return program
+    raise FileNotFoundError(f"{name} is not in {NATIVE}; `make bench-peers` compiles it")
 
 
 def write_gguf(

@@ -48,3 +48,14 @@ def shortfalls(model: Any, prompt: list[int], answer: list[int]) -> list[float]:
         noise = (logits() - expected).abs().max()
     chosen = expected[range(len(answer)), answer]
     return ((expected.amax(-1) - chosen) / (3 * noise)).tolist()
+
+
+def padded_answers(model: Any, work: list[tuple[list[int], int]]) -> list[list[int]]:
+    """Generate one padded batch, which runs until its longest answer is done."""
+    longest = max(len(prompt) for prompt, _ in work)
+    rows = torch.tensor([[0] * (longest - len(p)) + p for p, _ in work], device=model.device)
+    most = max(count for _, count in work)
+    made = model.generate(
+        rows, attention_mask=(rows != 0).long(), max_new_tokens=most, do_sample=False
+    )
+    return [row[:n] for row, (_, n) in zip(made[:, longest:].tolist(), work, strict=True)]

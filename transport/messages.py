@@ -87,7 +87,7 @@ class StageStats(Struct, frozen=True, array_like=True):
         return hash((self.queue_s, self.run_s))
 
 
-class Mark(Struct, frozen=True, array_like=True):
+class Mark(Struct, frozen=True, array_like=True, gc=False):
     """A position in a request's stream. A retry continues from the last one."""
 
     counts: tuple[int, int, int] = (0, 0, 0)  # Deltas and chunks; Progress; Preview.
@@ -251,7 +251,7 @@ class Ready(Tagged, frozen=True):
     pins: dict[str, str] = {}  # The commits and fingerprints that this process loaded.
 
 
-class Emit(Tagged, frozen=True):
+class Emit(Tagged, frozen=True, gc=False):
     """One event of a request's stream, and the stream's position after it."""
 
     id: int

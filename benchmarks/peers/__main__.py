@@ -1,6 +1,7 @@
 """Times omnistage against its peers, and prints Markdown tables.
 
-Exits non-zero if any outputs differ. Needs the `bench` extra, and llama.cpp's server.
+Exits non-zero if any outputs differ. Needs the `bench` extra, and the llama.cpp that
+`make bench-peers` compiles.
 """
 
 import argparse
@@ -14,8 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from omnistage.stages.cpus import usable_cpus
 
 from ..race import HEADING
-from ..text import MODEL
-from . import handoff, overhead, pictures, resources, text
+from . import handoff, overhead, pictures, resources, text, widths
 from .isolation import is_isolated, run_isolated
 from .scores import plot, table
 
@@ -25,6 +25,8 @@ SUITES = {
     "handoff": handoff.run,
     "pictures": pictures.run,
     "text": text.run,
+    "widths": widths.run,
+    "fp8": widths.run_fp8,
     "queue": resources.run_queue,
     "idle": resources.run_idle,
 }
@@ -39,7 +41,8 @@ args = parser.parse_args()
 
 if not is_isolated():
     for loader in (AutoTokenizer, AutoModelForCausalLM):  # while the hub is within reach
-        loader.from_pretrained(MODEL)
+        for model in widths.MODELS:
+            loader.from_pretrained(model)
     run_isolated()
 
 torch.set_num_threads(usable_cpus())

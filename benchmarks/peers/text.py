@@ -21,7 +21,7 @@ from transformers import (
 from omnistage import Request, SyncOrchestrator
 from omnistage.stages.cpus import usable_cpus
 
-from ..llama_cpp import server_program, write_gguf
+from ..llama_cpp import native_program, write_gguf
 from ..race import all_at_once
 from ..text import MODEL, mixed_requests
 from .client import Route
@@ -34,11 +34,13 @@ Writer = Callable[[Work], list[list[int]]]
 
 
 @contextmanager
-def _continuous(model: Any, page: int, batch_tokens: int) -> Iterator[Writer]:
+def continuous_batching(
+    model: Any, page: int, batch_tokens: int, cache_tokens: int = 8192
+) -> Iterator[Writer]:
     """Start transformers' continuous batching. By default, its cache would take most memory."""
     config = ContinuousBatchingConfig(
         page_size=page,
-        num_blocks=8192 // page,
+        num_blocks=cache_tokens // page,
         max_batch_tokens=batch_tokens,
         allow_block_sharing=False,
     )
@@ -67,7 +69,14 @@ def _llama_cpp(weights: Path, device: str, flash: str, unified: bool) -> Iterato
 
     route = Route(free_port(), "/completion", body, lambda got: got["tokens"])
     with Program(
-        *(server_program(), "--model", weights, "--offline", "--threads", usable_cpus()),
+        *(
+            native_program("llama-server"),
+            "--model",
+            weights,
+            "--offline",
+            "--threads",
+            usable_cpus(),
+        ),
         *("--host", "127.0.0.1", "--port", route.port, "--parallel", 16, "--ctx-size", 8192),
         *("--cache-type-k", "f32", "--cache-type-v", "f32", "--cache-ram", 0),
         *("--flash-attn", flash, "--kv-unified" if unified else "--no-kv-unified"),
@@ -111,7 +120,7 @@ def run(repeats: int, device: str) -> list[Score]:
         write_gguf(model, tokenizer, weights := Path(folder, "model.gguf"))
         model.to(device)
         continuous = {
-            f"transformers, {n} tokens a step": partial(_continuous, model, 32, n)
+            f"transformers, {n} tokens a step": partial(continuous_batching, model, 32, n)
             for n in (128, 256, 512)
         }
         llama_cpp = {

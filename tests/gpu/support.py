@@ -27,6 +27,7 @@ SHAPE = {
 ARCHITECTURES = {
     "Qwen3": SHAPE,
     "Gemma2": SHAPE | {"sliding_window": 16, "attn_logit_softcapping": 2.0},
+    "Lfm2": SHAPE | {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
     "Qwen3Moe": SHAPE | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
 }
 PROMPTS = random_prompts(0, [3, 40, 9, 150, 1], SHAPE["vocab_size"])

@@ -50,6 +50,17 @@ def test_the_painter_merges_steps_and_equals_stock(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+def test_a_hybrid_writer_shares_its_layers_and_equals_stock(device, dtype, tmp_path):
+    writer = Writer("Lfm2", tmp_path)
+    with serve("text", tmp_path, device, dtype=dtype) as omni:
+        (replica,) = omni.health()["p"]
+        assert replica.mode == "layers", replica.reason
+        results = writer.write(omni)
+    assert largest_batch(results) >= len(PROMPTS) - 1
+    writer.check(results, device, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", ["Qwen3", "Gemma2"])
 def test_a_writer_packs_its_requests_and_equals_stock(device, name, dtype, tmp_path, monkeypatch):
     replay, replays = torch.cuda.CUDAGraph.replay, []

@@ -358,3 +358,10 @@ class Sleeper:
 
     def stop_profile(self):
         return "mine"
+
+
+def count_until(n, fails_at):
+    for number in range(n):
+        if number == fails_at:
+            raise ValueError(number)
+        yield number

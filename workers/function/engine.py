@@ -191,17 +191,22 @@ def _take_item(job: Job[FunctionState], generator: Generator[Any, Any, Any]) -> 
 
 def _on_yield(job: Job[FunctionState], item: Any) -> None:
     """Stream an item, as a Chunk unless it is an event, and keep it for the function's value."""
-    event = item if isinstance(item, StageEvent) else Chunk(item)
+    is_text = type(item) is TextDelta  # The usual item skips the slower checks of its class.
+    event = item if is_text or isinstance(item, StageEvent) else Chunk(item)
     state, size = job.state, 0
     if job.outlet:
-        if event is item:
+        if event is item and not (is_text and _is_plain_text(item)):
             _check_event(event)
         size = job.outlet.emit(event, paced=True)
-    if isinstance(event, Chunk | TextDelta) and state.items is not None:
-        state.items.append(event.value if isinstance(event, Chunk) else event.text)
+    if state.items is not None and (is_text or isinstance(event, Chunk | TextDelta)):
+        state.items.append(event.text if isinstance(event, TextDelta) else event.value)
         state.item_bytes += size + 64  # About what Python needs for a small object.
         if state.item_bytes > MAX_KEPT_BYTES and not job.submit.keep_items:
             state.items = None
+
+
+def _is_plain_text(delta: Any) -> bool:
+    return type(delta.text) is type(delta.stage) is str and delta.item is None
 
 
 def _check_event(event: StageEvent) -> None:

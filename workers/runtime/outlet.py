@@ -13,6 +13,7 @@ from ...transport.messages import (
 )
 
 LEAST_COST = STREAM_WINDOW // 1024  # A window holds at most 1,024 events, however small.
+_KINDS = {Progress: 1, Preview: 2}  # Indices into `Mark.counts`. Deltas and chunks have 0.
 _START = Resume(Mark(), [], 0)
 
 
@@ -47,7 +48,7 @@ class Outlet:
 
         Only `paced` events, and those that a later stage reads, count against the window. The
         others are small, and there is at most one for each step."""
-        kind = 1 if isinstance(event, Progress) else 2 if isinstance(event, Preview) else 0
+        kind = _KINDS.get(type(event), 0)
         size, checksum = self._channel.codec.measure(event, self._checksum)
         sent = self._sent
         self._made[kind] += 1
@@ -57,12 +58,9 @@ class Outlet:
             if self._made[0] == sent.counts[0] and checksum != sent.checksum:
                 raise StreamDiverged
         if self._made[kind] > sent.counts[kind]:
-            items, progress, previews = map(max, self._made, sent.counts)
-            mark = self._sent = Mark(
-                (items, progress, previews),
-                checksum if kind == 0 else sent.checksum,
-                sent.cost + paced * max(size, LEAST_COST),
-            )
+            counts = (*sent.counts[:kind], self._made[kind], *sent.counts[kind + 1 :])
+            cost = sent.cost + max(size, LEAST_COST) if paced else sent.cost
+            mark = self._sent = Mark(counts, sent.checksum if kind else checksum, cost)  # type: ignore[arg-type]
             self._channel.send(Emit(self._id, event, mark, self.tokens[self._tokens_sent :]))
             self._tokens_sent = len(self.tokens)
             self.take_credit(self._credit)

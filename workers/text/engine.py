@@ -40,7 +40,7 @@ class TextEngine(ControlledEngine[Generation]):
 
     def __init__(self, options: TextOptions, threads: int) -> None:
         super().__init__(options, threads)
-        if self.device.type == "cpu":
+        if self.device.type == "cpu" and self.dtype == torch.float32:
             start_loading()
         source, file = located(options.model, self.load_kwargs)
         options = self._options = structs.replace(options, model=source)
@@ -109,7 +109,6 @@ class TextEngine(ControlledEngine[Generation]):
 
     def preempt(self, job: Job[Generation]) -> None:
         self._release(job)
-        job.state.sequence.preempted = True
         job.need = self._runner.need(job.state.sequence)
 
     def close(self, job: Job[Generation]) -> None:

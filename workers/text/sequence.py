@@ -57,7 +57,6 @@ class Sequence:
     search: BeamSearch | None = None
 
     cached_tokens: int = 0
-    preempted: bool = False
     shift: int = 0  # A token's position id less its index in `tokens`, from `shifted_from` on.
     shifted_from: int = 0
     ended: bool = False  # The answer is complete. One more step may read its last tokens.
@@ -84,9 +83,9 @@ class Sequence:
         return [at + self.shift * (at >= self.shifted_from) for at in range(start, end)]
 
     def count_cached(self, start: int, end: int) -> None:
-        """Note that the KV of these tokens was reused. A preempted sequence has its count."""
-        if not self.preempted:
-            self.cached_tokens += end - start
+        """Note that these tokens' KV was reused, unless it is being rebuilt for the answer."""
+        if len(self.tokens) == self.prompt_length:
+            self.cached_tokens = (self.cached_tokens if start else 0) + end - start
 
     def stock_inputs(self, count: int) -> dict[str, Any]:
         """Return a stock forward's arguments: `count` tokens if it is `plain`, else its prompt."""

@@ -18,6 +18,8 @@ from omnistage import (
     StageError,
     TextDelta,
 )
+from omnistage.transport.codec import Codec
+from omnistage.workers.function import engine
 from tests.support import STEPS, eventually, lines, one
 from tests.support.faults import fragile, outcomes
 
@@ -52,6 +54,24 @@ async def test_async_calls_run_side_by_side_and_an_abort_cancels_one():
             while await omni.rpc("f", "waiting") != [1]:  # until the call has reached its await
                 await asyncio.sleep(0.01)
         assert await omni.rpc("f", "was_cancelled", timeout=20) == [True]
+
+
+async def test_quick_generators_share_frames_and_one_that_raises_fails_alone(monkeypatch):
+    frame, sizes = Codec.frame, []
+    monkeypatch.setattr(engine, "QUICK_S", 60)
+    monkeypatch.setattr(
+        Codec, "frame", lambda self, own: sizes.append(len(own)) or frame(self, own)
+    )
+
+    async def read(**inputs):
+        async with omni.stream(inputs) as events:
+            return [event.value async for event in events if isinstance(event, Chunk)]
+
+    async with Orchestrator(inline("count_until")) as omni:
+        streams = [read(n=300, fails_at=100 if at == 3 else None) for at in range(8)]
+        outcomes = await asyncio.gather(*streams, return_exceptions=True)
+    assert isinstance(outcomes.pop(3), StageError) and outcomes == [[*range(300)]] * 7
+    assert len(sizes) < 400
 
 
 @pytest.mark.parametrize("name", ["count", "count_async"])

@@ -1,5 +1,7 @@
 """The KV budget bounds the bytes that are really held, and running out of it changes no output."""
 
+import time
+
 import pytest
 from msgspec import structs
 
@@ -86,10 +88,14 @@ def test_the_lowest_priority_is_preempted_and_resumes_with_the_same_output(
     assert set(preempted) == {0} and results[1].stats["w"].largest_batch == 3
 
 
-def test_a_preempted_stream_repeats_nothing(tmp_path, preempted):
-    model, low, high = tiny(), asking(prompt_of(5), 1500), asking(prompt_of(1500, 1), 3, priority=1)
+def test_a_preempted_stream_repeats_nothing(tmp_path, preempted, monkeypatch):
+    step = TextEngine.step  # The stream is slow until it has been preempted.
+    monkeypatch.setattr(
+        TextEngine, "step", lambda *a: time.sleep(0.02 * (not preempted)) or step(*a)
+    )
+    model, low, high = tiny(), asking(prompt_of(5), 300), asking(prompt_of(300, 1), 3, priority=1)
     with (
-        serving(model, tmp_path, kv_cache_memory=1520 * TOKEN, cuda_graphs=False) as omni,
+        serving(model, tmp_path, kv_cache_memory=320 * TOKEN) as omni,
         omni.stream(low.inputs, params=low.params) as events,
     ):
         first = [next(events) for _ in range(20)]
@@ -97,4 +103,4 @@ def test_a_preempted_stream_repeats_nothing(tmp_path, preempted):
         *rest, result = events
     assert preempted == [0] and urgent.token_ids == greedy(model, high.inputs["prompt"], 3)
     assert "".join(e.text for e in first + rest if isinstance(e, TextDelta)) == result["w"].text
-    assert result["w"].token_ids[:200] == greedy(model, low.inputs["prompt"], 200)
+    assert result["w"].token_ids == greedy(model, low.inputs["prompt"], 300)

@@ -74,7 +74,7 @@ class Merger:
         """Let go of the stacked states, after a call has left."""
         self._states = {}
 
-    def advance(self, calls: list[MergedCall]) -> list[Any]:
+    def advance(self, calls: Sequence[MergedCall]) -> list[Any]:
         """Resume each call until it parks itself or returns, and return what each gave.
 
         After an exception, none of the calls can go on."""
@@ -106,7 +106,7 @@ class _Step:
         self._waiting: dict[nn.Module, list[_Forward]] = defaultdict(list)
         self._stacks: dict[Hashable, Stack] = {}
 
-    def run(self, calls: list[MergedCall]) -> None:
+    def run(self, calls: Sequence[MergedCall]) -> None:
         for call in calls:
             self._resume(call, None)
         while (

@@ -7,6 +7,7 @@ What cannot be presented exactly raises `Unstackable`. In particular, a cache's 
 module as each call's own, so a fault that begins only at late positions cannot hide here."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, Literal
 
@@ -100,7 +101,7 @@ class Stack:
         if (whole := self._states.get(key, self._earlier.get(key))) is None:
             whole = self._concatenated(tensors, keys_only=True)
             for tensor, rows in zip(tensors, self.slices, strict=True):
-                tensor.set_(_last(whole[rows], tensor.shape).expand_as(tensor))
+                tensor.data = _last(whole[rows], tensor.shape)
             key = tuple((tensor.data_ptr(), tensor.shape) for tensor in tensors)
         self._states[key] = whole
         return whole
@@ -117,12 +118,9 @@ class Stack:
         if self.total > len(tensors):  # Beams may share one row of positions.
             before, after = first.shape[:axis], axis + 1
             tensors = [t.expand(*before, n, *t.shape[after:]) for t, n in pairs]
-        shape = [max(sizes) for sizes in zip(*(t.shape for t in tensors), strict=True)]
-        uneven = [
-            dim
-            for dim, size in enumerate(shape)
-            if dim != axis and any(tensor.shape[dim] != size for tensor in tensors)
-        ]
+        sizes = [*zip(*{tensor.shape for tensor in tensors}, strict=True)]
+        shape = [*map(max, sizes)]
+        uneven = [dim for dim, each in enumerate(sizes) if dim != axis and min(each) < shape[dim]]
         if not uneven:
             return torch.cat(list(tensors), axis)
         if axis or len(uneven) > 1 or (keys_only and (first.ndim, uneven) != (4, [2])):
@@ -137,7 +135,9 @@ class Stack:
 
 
 def _last(padded: Tensor, shape: torch.Size) -> Tensor:
-    return padded[tuple(slice(whole - own, None) for whole, own in zip(padded.shape, shape))]  # noqa: B905
+    return padded[
+        tuple(slice(size - own, None) for size, own in zip(padded.shape, shape, strict=True))
+    ]
 
 
 class _Fanout:
@@ -153,7 +153,7 @@ class _Fanout:
             object.__setattr__(self, name, value)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(self._each[0])
 
     def _apply(self, function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -200,13 +200,16 @@ class _PerCall(Tensor):
         made._each, made._stack = each, stack
         return made
 
+    def _own(self, call: int) -> Tensor:
+        return self._each[call]
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = args, kwargs or {}
         stack = leaves(given, cls)[0]._stack
         results = []
         for call in range(len(stack.rows)):
-            own_args, own_kwargs = map_leaves(given, lambda value, at=call: value._each[at], cls)
+            own_args, own_kwargs = map_leaves(given, partial(cls._own, call=call), cls)
             results.append(func(*own_args, **own_kwargs))
         first = results[0]
         if first is None or (args and first is args[0]):

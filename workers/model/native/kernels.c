@@ -186,7 +186,7 @@ INLINE float dot(const float *a, const float *b, word count) {
   floats sums = {0};
   word i = 0;
   for (; i + LANES <= count; i += LANES) sums += *(floats *)(a + i) * *(floats *)(b + i);
-  __m128 *parts = (__m128 *)&sums, four = parts[0];
+  __m128_u *parts = (__m128_u *)&sums, four = parts[0];
   for (int part = 1; part < LANES / 4; part++) four += parts[part];
   four += _mm_movehl_ps(four, four);
   float sum = four[0] + four[1];

@@ -34,7 +34,7 @@ class _Recorder(TorchDispatchMode):
     """Lists the calls that write to memory. It keeps every tensor, so addresses stay unique."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[_Call] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -95,7 +95,7 @@ def _reusing_memory(calls: list[_Call], result: Tensor) -> list[_Call]:
     tensors = [[(each, _address(each)) for each in leaves(call[1:], Tensor)] for call in calls]
     last_use = {address: at for at, own in enumerate(tensors) for _, address in own}
     homes: dict[int, Any] = {}
-    free = defaultdict(list)  # Storages, by size.
+    free: dict[int, list[Any]] = defaultdict(list)  # Storages, by size.
     for at, call in enumerate(calls):
         for storage in map(Tensor.untyped_storage, call.created):
             if storage.data_ptr() not in (0, _address(result)):

@@ -78,6 +78,8 @@ def _native(batch: Batch, layer: Layer, scoring: Scoring, *new: Tensor) -> Tenso
     """Store the decoding tokens' keys and values, and attend. `new` has the query first."""
     query, key, value = (tensor.contiguous() for tensor in new)
     (rows, heads, key_dim), (_, kv_heads, value_dim) = query.shape, value.shape
+    if [key.shape[1:], value.shape[1:]] != [buffer.shape[1:] for buffer in layer.buffers]:
+        raise RuntimeError("the model called its attention layers in another order")
     pages, output = batch.pages[layer.window], query.new_empty(rows, heads, value_dim)
     sinks = None if scoring.sinks is None else scoring.sinks.float().contiguous()
     launch(

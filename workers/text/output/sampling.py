@@ -1,6 +1,7 @@
 """Samples the next token of all of a step's requests in one batch, on the model's device."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,7 @@ def sample(logits: Tensor, samplers: list[Sampler], config: Any) -> list[int]:
     return tokens.where(peaks[:, 0].isfinite(), NO_TOKEN).tolist()
 
 
-def _penalise(logits: Tensor, penalties: dict[int, tuple[dict[int, float], ...]]) -> None:
+def _penalise(logits: Tensor, penalties: Mapping[int, tuple[dict[int, float], ...]]) -> None:
     flat, width = logits.view(-1), logits.shape[1]
 
     def entries(kind: int) -> tuple[Tensor, Tensor]:
@@ -162,4 +163,5 @@ def _race(chances: Tensor, samplers: list[Sampler]) -> Tensor:
     outer, inner = torch.from_numpy(waits).to(chances.device).split([blocks.shape[1], _BLOCK], 1)
     winners = (blocks.sum(-1) / outer).argmax(-1)
     within = blocks[torch.arange(len(blocks), device=blocks.device), winners]
-    return winners * _BLOCK + (within / inner).argmax(-1)
+    tokens: Tensor = winners * _BLOCK + (within / inner).argmax(-1)
+    return tokens

@@ -2,6 +2,7 @@
 
 A step advances each call by one forward, and a `Merger` lets those forwards share layers."""
 
+import logging
 import math
 from collections.abc import Collection
 from contextlib import suppress
@@ -15,7 +16,6 @@ from transformers import GenerationMixin
 from ...model.engine import global_generators
 from ...model.merged.merger import MergedCall, Merger, layers_of
 from ...model.merged.module_state import ModuleState
-from ...model.packed.batch import length_class
 from ...model.parking import park
 from ...nested import CONTAINERS, children
 from ...runtime.engine import ALONE
@@ -25,6 +25,8 @@ from ..generation_config import PROCESSORS
 from ..sequence import BeamSearch, Sequence
 from .runner import KEPT_PREFIXES, Runner, checked_logits, to_model
 
+log = logging.getLogger(__name__)
+
 # These are off in `generate`, because our sampler and answer apply them.
 _PLAIN = dict.fromkeys((*PROCESSORS, "stop_strings", "renormalize_logits")) | {
     "do_sample": False,
@@ -33,6 +35,7 @@ _PLAIN = dict.fromkeys((*PROCESSORS, "stop_strings", "renormalize_logits")) | {
     "repetition_penalty": 1.0,
     "eos_token_id": torch.iinfo(torch.int32).max,
 }
+_FREE_PADDING = 128  # In tokens. Padding this much costs less than a second stack.
 _MEASURE_EVERY = 32  # In tokens. Walking a cache takes about as long as a small layer.
 
 
@@ -61,6 +64,10 @@ class _Generate(MergedCall):
         generators = global_generators(model.device) if search else ()
         super().__init__(None, generators, search.seed if search else 0)
         self.model, self.sequence, self.first, self.options = model, sequence, first, options
+
+    @property
+    def length(self) -> int:
+        return self.read + self.sequence.source_length
 
     def run(self) -> Tensor:
         if search := self.sequence.search:
@@ -138,8 +145,8 @@ class MergedRunner(Runner):
         self._calls: dict[Sequence, _Generate] = {}
         self._finished: list[_Finished] = []  # The oldest first.
         for module in model.modules():  # Some models pass `generate` on to one inside them.
-            if isinstance(module, GenerationMixin) and _hook not in module._forward_hooks.values():  # type: ignore[attr-defined]
-                module.register_forward_hook(_hook, with_kwargs=True)  # type: ignore[attr-defined]
+            if isinstance(module, GenerationMixin) and _hook not in module._forward_hooks.values():
+                module.register_forward_hook(_hook, with_kwargs=True)
 
     def need(self, sequence: Sequence) -> Need:
         if sequence.ended:
@@ -155,14 +162,15 @@ class MergedRunner(Runner):
             return [_read_hidden_states(self.model, sequences[0])]
         calls = [self._calls.get(s) or self._start(s) for s in sequences]
         self._evict()
-        for call in calls:
-            length = length_class(call.read + call.sequence.source_length)
-            call.stack_key = length if call.decodes and call.cache is not None else None
+        _form_stacks(calls)
+        demoted = len(self.merger.demoted)
         try:
             rows: list[Tensor | None] = self.merger.advance(calls)
             if logits := [row for row in rows if row is not None and len(row)]:
                 checked_logits(torch.stack(logits))
-        except Exception:
+        except Exception as error:
+            if len(self.merger.demoted) > demoted and self._budget < math.inf:  # Not in a trial.
+                log.warning("some layers are no longer shared whole, after %r", error)
             for call in calls:
                 call.cache, call.sequence.recomputing = None, True
                 self.release(call.sequence)
@@ -184,7 +192,7 @@ class MergedRunner(Runner):
         self.merger.forget()
         if self._reuses(sequence) and call.cache is not None:
             for tensor in _tensors((call.cache, call.module_state)):
-                tensor.set_(tensor.clone())  # A view would keep a whole stack in memory.
+                tensor.data = tensor.clone()  # A view would keep a whole stack in memory.
             state = call.cache, call.module_state, self._bytes_of(call)
             finished = _Finished(sequence.cache_key, sequence.tokens[: call.read], *state)
             self._finished = [*self._finished[1 - KEPT_PREFIXES :], finished]
@@ -226,6 +234,7 @@ class MergedRunner(Runner):
 
     def longest(self, whole: bool = False) -> int:
         spare = max(0, self._budget - self.fixed_bytes)
+        spare /= 1 + self.model.config.is_encoder_decoder  # The limit applies to each side.
         return int(min(2**31, spare // self.token_bytes if self.token_bytes else spare * 2**31))
 
     def held_bytes(self) -> int:
@@ -253,6 +262,16 @@ class MergedRunner(Runner):
 
     def _bytes_of(self, call: _Generate) -> int:
         return sum(tensor.nbytes for tensor in _tensors((call.cache, call.module_state)))
+
+
+def _form_stacks(calls: list[_Generate]) -> None:
+    """Give decoding calls of similar length one key, so that padding at most doubles a long one."""
+    shortest = -math.inf
+    for call in sorted(calls, key=lambda call: call.length):
+        call.stack_key = None
+        if call.decodes and call.cache is not None:
+            shortest = shortest if call.length <= 2 * shortest + _FREE_PADDING else call.length
+            call.stack_key = shortest
 
 
 def _hook(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:

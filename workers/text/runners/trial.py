@@ -72,7 +72,8 @@ class Trial:
 
     def uncached(self, **arguments: Callable[[], Any]) -> Outcome:
         """Compute the outcome in one stock forward for each request. `arguments` make its own."""
-        outcome, logits = defaultdict(list), []
+        outcome: Outcome = defaultdict(list)
+        logits: list[Tensor] = []
         for example, answer in zip(self._examples, self._answers, strict=True):
             ids = torch.tensor([example.tokens + answer[:-1]], device=self._model.device)
             given = {name: make() for name, make in arguments.items()}

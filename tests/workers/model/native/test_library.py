@@ -28,6 +28,7 @@ def test_without_a_compiler_a_stage_gives_the_same_text_and_says_why_it_is_slowe
     assert "no-such-compiler" in caplog.text
 
 
+@pytest.mark.system
 def test_a_second_process_needs_no_compiler(unloaded, monkeypatch):
     assert library._load()
     monkeypatch.setenv("PATH", "")
