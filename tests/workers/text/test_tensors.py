@@ -232,7 +232,8 @@ def test_a_stream_is_in_every_step_while_long_prompts_pass_in_chunks(omni, stock
     assert len(lone) == 400  # nobody was waiting for it
     assert [max(step) for step in steps] == list(range(400, 400 + len(steps)))
     assert max(map(len, steps)) == 1 + CHUNK
-    assert sum(len(step) - 1 for step in steps) == 300 + 200 + 3 * 20  # what is shared, once
+    # What is shared is read once, but for a last chunk that has left the first reader's window.
+    assert 0 <= sum(len(step) - 1 for step in steps) - (300 + 200 + 3 * 20) < 2 * CHUNK
 
 
 def test_prompts_fill_whole_steps_while_nothing_decodes(omni, forwards):

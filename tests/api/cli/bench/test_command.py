@@ -35,7 +35,7 @@ PIPELINE = {
         "slow": stage("work", {"prompt": "writer.value"}, seconds=0.025),
         "quick": stage("work", {"prompt": "slow.value"}),
         "remote": stage("wait", {"prompt": "writer.value"}, batch=2, seconds=0.1),
-        "reader": stage("read", {"chunks": TOKENS}, seconds=0.01),
+        "reader": stage("read", {"chunks": TOKENS}, seconds=0.05),
         "barrier": stage("Barrier", {"prompt": "request.prompt"}, batch=300),
         "files": stage("expect", FILES, size=[3, 2], rate=8000),
     }
