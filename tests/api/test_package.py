@@ -107,6 +107,7 @@ def test_an_installed_package_runs_the_quick_start_from_any_folder(way, tmp_path
     shutil.rmtree(source)
     (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
     assert {path.name.split("-")[0] for path in packages.iterdir()} == {"omnistage"}
+    assert (packages / "omnistage/workers/model/native/kernels.c").is_file()
     # Borrows the dependencies. A path added this way does not bring the editable install along.
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     run(tmp_path / "env/bin/omnistage", "run", "quickstart", "noon by the sea")

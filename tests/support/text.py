@@ -1,5 +1,6 @@
 """Tiny random causal models with a real tokenizer, their stock outputs, and a stage, `w`."""
 
+import copy
 import functools
 import json
 import shutil
@@ -101,7 +102,10 @@ class Stock:
 
     def greedy(self, text, count, **options):
         given = self.tokenizer(text, return_tensors="pt")
-        made = self.model.generate(**given, max_new_tokens=count, do_sample=False, **options)
+        # RecurrentGemma would start a prompt of one token from the last call's state.
+        stateful = self.model.config.model_type == "recurrent_gemma"
+        model = copy.deepcopy(self.model) if stateful else self.model
+        made = model.generate(**given, max_new_tokens=count, do_sample=False, **options)
         return made[0, given.input_ids.shape[1] :].tolist()
 
     def chat(self, messages):

@@ -121,9 +121,11 @@ class _Step:
 
     def _resume(self, call: MergedCall, value: Any) -> None:
         state = self._merger.module_state
-        state.restore(call.module_state)
+        swaps = state.owners and not call.members
+        if swaps:
+            state.restore(call.module_state)
         given = call.resume(value)
-        if state.owners and not call.members:
+        if swaps:
             call.module_state = state.save()
         if type(given) is _Forward:
             self._waiting[given.module].append(given)

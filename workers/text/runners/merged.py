@@ -159,6 +159,7 @@ class MergedRunner(Runner):
 
     def forward(self, sequences: list[Sequence]) -> list[Tensor | None]:
         if sequences[0].ended:
+            self.merger.module_state.restore([])
             return [_read_hidden_states(self.model, sequences[0])]
         calls = [self._calls.get(s) or self._start(s) for s in sequences]
         self._evict()

@@ -45,15 +45,21 @@ def probe_packed(model: Any, max_length: int) -> Layout:
     if may_use_flash(model):
         with suppress(Unservable):
             return _probe(model, max_length, KVCache(fused=True))
-    return _probe(model, max_length, KVCache())
+    try:
+        return _probe(model, max_length, KVCache())
+    except Unservable:
+        _probe(model, max_length, KVCache(), late=False)
+        raise Unservable(
+            "a packed forward differs from a stock one at late positions (see max_model_len)"
+        ) from None
 
 
 def may_use_flash(model: Any) -> bool:
     return bool(model.device.type == "cuda" and model.dtype.itemsize == 2)
 
 
-def _probe(model: Any, max_length: int, cache: KVCache) -> Layout:
-    trial = Trial(model, examples(model, max_length))
+def _probe(model: Any, max_length: int, cache: KVCache, late: bool = True) -> Layout:
+    trial = Trial(model, examples(model, max_length if late else 0))
     with _trying(model, "a packed forward"):
         runner = PackedRunner(model, cache)
         runner.inspect = _check_arguments

@@ -66,7 +66,7 @@ def test_rope_that_changes_at_a_late_position_rules_out_packing_and_chunks():
     rope |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     model = tiny(rope_parameters=rope, max_position_embeddings=8192)
     assert probe_packed(model, 4096)
-    with pytest.raises(Unservable, match="differs from a stock one"):
+    with pytest.raises(Unservable, match="at late positions"):
         probe_packed(model, 8192)
     assert probe_merged(model, 4096, None)[0].chunks
     assert not probe_merged(model, 8192, None)[0].chunks
