@@ -48,7 +48,7 @@ def table(scores: Sequence[Score]) -> str:
     for title, ratios, target in scores:
         figure = f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
         verdict = "met" if median(ratios) >= target else "missed"
-        lines.append(f"| {title} | {figure} | {target:.2g}x | {verdict} |")
+        lines.append(f"| {title} | {figure} | {target:.3g}x | {verdict} |")
     return "\n".join(lines)
 
 

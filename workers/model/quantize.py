@@ -17,7 +17,7 @@ from .native.library import library
 from .native.weights import GROUP, PackedWeight, QuantizedWeight
 
 _GRANULARITIES = ("PerRow", "PerTensor")
-_BITS = {"int8": 8, "int4": 4}
+_FORMATS = {"int8": (8, True), "int4": (4, True), "fp8": (8, False)}  # Bits, and whether integers.
 
 
 class Quantizer:
@@ -42,7 +42,7 @@ class Quantizer:
         self._settings = dict(given) if isinstance(given, dict) else {}
         self._backend = self._settings.pop("backend", given and "torchao")
         on_cpu = device.type == "cpu" and dtype == torch.float32
-        if isinstance(given, str) and given in _BITS and on_cpu and library():
+        if isinstance(given, str) and on_cpu and library():
             self._backend, self.any_dtype = "native", True
         elif self._backend and importlib.util.find_spec(self._backend) is None:
             raise ConfigError(f"quantization: needs {self._backend}: pip install {self._backend}")
@@ -59,7 +59,7 @@ class Quantizer:
             return
         _replace_conv1d(model)
         if self._backend == "native":
-            _quantize_natively(model, _BITS[str(self._given)])
+            _quantize_natively(model, *_FORMATS[str(self._given)])
         else:
             settings = self._settings or self._shorthand(model.dtype)
             torchao_quantize("quantization", model, settings, self._device)
@@ -75,8 +75,8 @@ class Quantizer:
         return {"quant_type": "Int4WeightOnlyConfig", "group_size": GROUP} | packing
 
 
-def _quantize_natively(model: Any, bits: int) -> None:
-    """Quantize for the native kernel, and widen the rest to float32. The head keeps 8 bits."""
+def _quantize_natively(model: Any, bits: int, integers: bool) -> None:
+    """Quantize for the native kernel, and widen the rest to float32. The head gets int8."""
     head = model.get_output_embeddings()
     kept = model._keep_in_fp32_modules or ()
     layers = [
@@ -89,7 +89,7 @@ def _quantize_natively(model: Any, bits: int) -> None:
         raise ConfigError(f"quantization: no linear layer's inputs are a multiple of {GROUP}")
     for layer in layers:
         layer.weight.has_quantized_copy = True  # type: ignore[attr-defined]
-        packed = PackedWeight.of(layer.weight, 8 if layer is head else bits)
+        packed = PackedWeight.of(layer.weight, *((8, True) if layer is head else (bits, integers)))
         layer.weight = nn.Parameter(QuantizedWeight(packed), requires_grad=False)
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_floating_point() and tensor.dtype != torch.float32:

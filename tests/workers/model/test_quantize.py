@@ -59,6 +59,16 @@ def test_native_integers_equal_stock_on_the_rounded_weights(kind, bits, native_k
         check_batching_reuse_and_sleep(omni, [greedy(reference, p, 12) for p in PROMPTS])
 
 
+def test_native_fp8_is_within_its_rounding_of_the_whole_model(native_kernels, tmp_path):
+    model = tiny(**WIDE, num_hidden_layers=1)
+    with serving(model, tmp_path, quantization="fp8") as omni:
+        assert size(omni) < 4 * model.num_parameters() / 2.5
+        (read,) = answers(omni, asking(PROMPTS[1], 0, hidden_states=[-1]))
+        check_batching_reuse_and_sleep(omni, None)
+    expected = model.model(torch.tensor(PROMPTS[1:])).last_hidden_state
+    assert 0.01 < (read.hidden_states[0] - expected).norm() / expected.norm() < 0.25
+
+
 def test_an_adapter_applies_over_integers_and_an_update_of_them_is_refused(
     native_kernels, tmp_path
 ):

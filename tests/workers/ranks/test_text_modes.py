@@ -27,6 +27,17 @@ def mixture(monkeypatch):
     monkeypatch.setitem(TINY, "Qwen3Moe", (EXPERTS, "packed"))
 
 
+def test_ranks_preempt_the_same_request(tmp_path):
+    stock = Stock(folder := save_tiny("Qwen3", tmp_path, vocab_size=SMALL_VOCAB))
+    with serve(folder, parallel={"tensor": 2}, kv_cache_memory=80 * 128) as omni:  # 80 tokens
+        results = together(omni, [ask(PROMPTS[at], max_tokens=40) for at in (0, 2, 4)])
+        assert omni.health()["w"][0].restarts == 0
+    assert [r["w"].token_ids for r in results] == [
+        stock.greedy(PROMPTS[at], 40) for at in (0, 2, 4)
+    ]
+    assert results[0].stats["w"].largest_batch == 3
+
+
 def check(omni, stock):
     requests = [ask(prompt, max_tokens=10, temperature=0) for prompt in PROMPTS]
     made = [output.token_ids for output in answers(omni, *requests)]

@@ -12,10 +12,12 @@
 #ifdef __AVX512BW__
 #define LANES 16
 #define widen_half(p) ((floats)_mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(p))))
+#define widen_bytes(p) _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)(p)))
 #define dot_pairs(a, b) ((ints)_mm512_madd_epi16((__m512i)(a), (__m512i)(b)))
 #else
 #define LANES 8
 #define widen_half(p) ((floats)_mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(p))))
+#define widen_bytes(p) _mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)(p)))
 #define dot_pairs(a, b) ((ints)_mm256_madd_epi16((__m256i)(a), (__m256i)(b)))
 #endif
 
@@ -26,6 +28,7 @@
 typedef float floats VECTOR;
 typedef int32_t ints VECTOR;
 typedef int16_t shorts VECTOR;
+typedef int16_t halves __attribute__((vector_size(2 * LANES), may_alias));
 typedef int64_t word;
 
 enum { WORDS = 24 };
@@ -52,19 +55,25 @@ typedef struct {
   float *y;
   word padded;
   const float *x;
-  word rows, inputs, outputs, bits;
+  word rows, inputs, outputs, bits, integers;
   const char *weights;
   const uint16_t *scales;
   const float *bias;
 } Linear;
+
+// Load floats of any width. A float8's bits, moved into a float16, give its value over 256.
+INLINE floats widen(const char *weights, const int bits) {
+  if (bits != 8) return bits == 16 ? widen_half(weights) : *(floats *)weights;
+  halves moved = (halves)widen_bytes(weights) << 7 & ~0x4000;
+  return widen_half(&moved);
+}
 
 INLINE void float_tile(floats sums[][2], const float *x, word inputs, const char *weights,
                        const int rows, const int bits) {
   floats total[TILE][2] = {0};
   for (word k = 0; k < inputs; k++, weights += PANEL * bits / 8) {
     __builtin_prefetch(weights + AHEAD);
-    floats left = bits == 16 ? widen_half(weights) : ((floats *)weights)[0];
-    floats right = bits == 16 ? widen_half(weights + 2 * LANES) : ((floats *)weights)[1];
+    floats left = widen(weights, bits), right = widen(weights + LANES * bits / 8, bits);
     UNROLLED for (int r = 0; r < rows; r++) {
       total[r][0] += x[r * inputs + k] * left;
       total[r][1] += x[r * inputs + k] * right;
@@ -116,16 +125,19 @@ static void tile(const Linear *op, const void *x, const float *units, float *y, 
                  word rows) {
   floats sums[TILE][2];
   const char *weights = op->weights + column * op->inputs * op->bits / 8;
-  const uint16_t *scales = op->scales + column * op->inputs / GROUP;
-#define CASE(n)                                                                   \
-  case n:                                                                         \
-    if (op->bits == 32) float_tile(sums, x, op->inputs, weights, n, 32);          \
-    if (op->bits == 16) float_tile(sums, x, op->inputs, weights, n, 16);          \
-    if (op->bits == 8) integer_tile(sums, x, op->inputs, weights, scales, n, 8);  \
-    if (op->bits == 4) integer_tile(sums, x, op->inputs, weights, scales, n, 4);  \
+  const uint16_t *scales = op->scales + column * (op->integers ? op->inputs / GROUP : 1);
+#define CASE(n)                                                                       \
+  case n:                                                                             \
+    if (op->bits == 32) float_tile(sums, x, op->inputs, weights, n, 32);              \
+    else if (op->bits == 16) float_tile(sums, x, op->inputs, weights, n, 16);         \
+    else if (!op->integers) float_tile(sums, x, op->inputs, weights, n, 8);           \
+    else if (op->bits == 8) integer_tile(sums, x, op->inputs, weights, scales, n, 8); \
+    else integer_tile(sums, x, op->inputs, weights, scales, n, 4);                    \
     break;
   switch (rows) { CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) }
   for (word r = 0; r < rows; r++) {
+    for (int side = 0; op->scales && !op->integers && side < 2; side++)
+      sums[r][side] *= widen_half(scales + side * LANES);
     const float *sum = (float *)sums[r], unit = units ? units[r] : 1;
     float *out = y + r * op->outputs + column;
 #pragma omp simd
@@ -136,9 +148,9 @@ static void tile(const Linear *op, const void *x, const float *units, float *y, 
 
 static int linear(const Linear *op, word live, int threads) {
   word rows = op->padded ? live : op->rows, panels = (op->outputs + PANEL - 1) / PANEL;
-  word row_bytes = op->inputs * (op->bits < 16 ? 2 : 4);
-  float *units = op->bits < 16 ? malloc(rows * (4 + row_bytes) + 1) : NULL;
-  if (op->bits < 16 && !units) return 1;
+  word row_bytes = op->inputs * (op->integers ? 2 : 4);
+  float *units = op->integers ? malloc(rows * (4 + row_bytes) + 1) : NULL;
+  if (op->integers && !units) return 1;
   char *x = units ? (char *)(units + rows) : (char *)op->x;
   // A block of rows stays in the L2 cache while all panels pass it.
   word block = TILE * (8 + 192 * 1024 / TILE / row_bytes / 2);

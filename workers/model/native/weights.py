@@ -1,7 +1,8 @@
-"""Lays out a linear layer's weights for the native kernel, in 32, 16, 8 or 4 bits.
+"""Lays out a linear layer's weights for the native kernel, as floats or as integers.
 
 The outputs are cut into panels, and a panel is stored input by input, so the kernel reads memory in
-order. Quantized weights have a float16 scale for every 32 inputs, as in llama.cpp's Q8_0 and Q4_0.
+order. Integers have a float16 scale for every 32 inputs, as in llama.cpp's Q8_0 and Q4_0. Floats of
+8 bits have one for each output.
 """
 
 import ctypes
@@ -16,27 +17,33 @@ from ...nested import map_leaves
 from .library import Kernel, launch, library
 
 GROUP = 32
+_FLOATS = {32: torch.float32, 16: torch.float16, 8: torch.float8_e4m3fn}
 _ROWS_AT_ONCE = 512  # Keeps the temporary tensors of packing within the CPU's cache.
 
 
 class PackedWeight(NamedTuple):
     """A matrix of `outputs` rows and `inputs` columns in the kernel's layout."""
 
-    words: Tensor  # [panel, input, output], or if quantized, [panel, group, step, output, pair]
-    scales: Tensor | None  # [panel, group, output]
+    words: Tensor  # [panel, input, output], or for integers, [panel, group, step, output, pair]
+    scales: Tensor | None  # [panel, group, output]. Floats of 8 bits have one group.
     outputs: int
     inputs: int
     bits: int
+    integers: bool
 
     @classmethod
-    def of(cls, weight: Tensor, bits: int) -> Self:
+    def of(cls, weight: Tensor, bits: int, integers: bool = False) -> Self:
         panel = ctypes.c_int64.in_dll(library(), "panel").value
         words, scales = [], []
         for rows in weight.detach().split(_ROWS_AT_ONCE):
             rows = functional.pad(rows.float(), (0, 0, 0, -len(rows) % panel))
             panels = rows.reshape(-1, panel, rows.shape[1])
-            if bits >= 16:
-                words.append((panels.half() if bits == 16 else panels).mT)
+            if bits == 8 and not integers:  # The kernel reads each value as 1/256 of itself.
+                scale = (panels.abs().amax(-1, keepdim=True) * 256 / 448).half()
+                panels = (panels * 256 / scale).nan_to_num_(0).clamp_(-448, 448)
+                scales.append(scale.mT)
+            if not integers:
+                words.append(panels.to(_FLOATS[bits]).mT)
                 continue
             levels, scale = _quantized(panels.unflatten(-1, (-1, GROUP)), bits)
             # A 16-bit word holds every other input of a step, so that the kernel multiplies pairs.
@@ -46,13 +53,15 @@ class PackedWeight(NamedTuple):
             words.append(joined.permute(0, 2, 3, 1, 4))
             scales.append(scale[..., 0].mT)
         all_scales = torch.cat(scales).contiguous() if scales else None
-        return cls(torch.cat(words).contiguous(), all_scales, len(weight), weight.shape[1], bits)
+        return cls(
+            torch.cat(words).contiguous(), all_scales, len(weight), weight.shape[1], bits, integers
+        )
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if has_torch_function_unary(x):  # `rounding_noise` looks for matrix products in this way.
             output: Tensor = handle_torch_function(PackedWeight.linear, (x,), self, x, bias)
             return output
-        words, scales, outputs, inputs, bits = self
+        words, scales, outputs, inputs, bits, integers = self
         if x.shape[-1] != inputs or x.dtype != torch.float32 or not x.is_cpu:
             raise RuntimeError(
                 f"a linear layer expected {inputs} float32 values in each row, on the CPU; "
@@ -62,11 +71,16 @@ class PackedWeight(NamedTuple):
         if bias is not None and (bias.dtype, bias.stride()) != (torch.float32, (1,)):
             bias = bias.float().contiguous()
         x = x.contiguous()
-        launch(Kernel.LINEAR, y, False, x, rows, inputs, outputs, bits, words, scales, bias)
+        launch(
+            Kernel.LINEAR, y, False, x, rows, inputs, outputs, bits, integers, words, scales, bias
+        )
         return y
 
     def dequantized(self) -> Tensor:
         assert self.scales is not None
+        if not self.integers:
+            values = self.words.float() * self.scales.float() / 256
+            return values.mT.reshape(-1, self.inputs)[: self.outputs]
         shifts = range(16 - self.bits, -1, -self.bits)
         levels = torch.stack([self.words << above >> 16 - self.bits for above in shifts], -2)
         values = levels.permute(0, 3, 1, 2, 4, 5).flatten(3) * self.scales.mT[..., None].float()
