@@ -25,7 +25,7 @@ from .builder import GenerationBuilder
 from .generation_config import apply_overrides
 from .input.prompt import PromptEncoder
 from .linear import prepack, unpack
-from .loading import load_vision, located, model_class, why_it_cannot_generate
+from .loading import load_vision, located, model_class, naming_bad_gguf, why_it_cannot_generate
 from .lora import load_adapter
 from .output.generation import Generation
 from .output.sampling import sample
@@ -46,7 +46,8 @@ class TextEngine(ControlledEngine[Generation]):
         options = self._options = structs.replace(options, model=source)
         self.load_kwargs |= file
         hub = self.hub_kwargs | file | {"trust_remote_code": self.load_kwargs["trust_remote_code"]}
-        tokenizer = AutoTokenizer.from_pretrained(source, **hub)
+        with naming_bad_gguf(file):
+            tokenizer = AutoTokenizer.from_pretrained(source, **hub)
         with LOADING:
             config, _ = PreTrainedConfig.get_config_dict(source, **hub)
             self._quantizer = Quantizer(options.quantization, config, self.device, self.dtype)
@@ -188,9 +189,10 @@ class TextEngine(ControlledEngine[Generation]):
         """Load the model, and set `_refusal` if it can give only hidden states."""
         kwargs = self._quantizer.load_kwargs | self.load_kwargs
         dtype = "auto" if self._quantizer.any_dtype else self.dtype or "auto"
-        model, loading_info = self._class.from_pretrained(
-            self._options.model, dtype=dtype, output_loading_info=True, **kwargs
-        )
+        with naming_bad_gguf(kwargs):
+            model, loading_info = self._class.from_pretrained(
+                self._options.model, dtype=dtype, output_loading_info=True, **kwargs
+            )
         why = why_it_cannot_generate(model, loading_info)
         self._refusal = why and (
             f"the model cannot write text: {why}. Use it in a task stage, or ask only for "

@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +41,18 @@ def located(model: str, load_kwargs: dict[str, Any]) -> tuple[str, dict[str, Any
     if importlib.util.find_spec("gguf") is None:
         raise ConfigError("model: a GGUF file needs the package gguf: pip install gguf")
     return source, {"gguf_file": file}
+
+
+@contextmanager
+def naming_bad_gguf(load_kwargs: dict[str, Any]) -> Iterator[None]:
+    """Name the file, since numpy's own error for one that is cut short is about an array."""
+    try:
+        yield
+    except ValueError as error:
+        if not (file := load_kwargs.get("gguf_file")):
+            raise
+        problem = f"transformers cannot read {file}; is it a whole GGUF file? {error}"
+        raise ConfigError(f"model: {problem}") from error
 
 
 def model_class(options: TextOptions, config: dict[str, Any], trusts_code: bool) -> Any:

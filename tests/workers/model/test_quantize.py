@@ -137,6 +137,10 @@ def test_a_gguf_file_equals_transformers_own_load_of_it(tmp_path):
         with SyncOrchestrator({"stages": {"w": stage | own}}) as omni:
             check_batching_reuse_and_sleep(omni, [greedy(stock, prompt, 12) for prompt in PROMPTS])
     assert SyncOrchestrator(str(file)).config.stages["model"].engine.endswith("TextEngine")
+    for damaged in (file.read_bytes()[:-5000], b""):
+        (other := tmp_path / "damaged.gguf").write_bytes(damaged)
+        with pytest.raises(ConfigError, match=r"cannot read damaged\.gguf"):
+            SyncOrchestrator({"stages": {"w": stage | {"model": str(other)}}}).start()
 
 
 def test_a_task_stage_is_quantized_in_the_same_way(native_kernels, tmp_path):
