@@ -24,10 +24,10 @@ def run_text(repeats: int, device: str) -> None:
     import torch
     from transformers import AutoModelForCausalLM, Qwen3Config
 
-    from omnistage import Request, SyncOrchestrator
+    from omnistage import SyncOrchestrator
 
-    from .race import all_at_once, race
-    from .random_text import padded_answers, random_prompts, save_random_model, shortfalls
+    from .race import race, served_answers
+    from .random_text import all_greedy, padded_answers, random_prompts, save_random_model
 
     title, layers, width, words = ("Qwen3-0.6B", 28, 1024, 151_936)
     if device == "cpu":
@@ -43,17 +43,6 @@ def run_text(repeats: int, device: str) -> None:
         tie_word_embeddings=True,
     )
 
-    def generated(work: list[tuple[list[int], int]], _: int) -> list[list[int]]:
-        return padded_answers(model, work)
-
-    def served(work: list[tuple[list[int], int]], _: int) -> list[list[int]]:
-        requests = [Request({"prompt": p}, params={"w": {"max_tokens": n}}) for p, n in work]
-        return [result["w"].token_ids for result in all_at_once(omni, requests)]
-
-    def greedy(work: list[tuple[list[int], int]], _: Any, answers: list[list[int]]) -> bool:
-        pairs = zip(work, answers, strict=True)
-        return all(len(a) == n and max(shortfalls(model, p, a)) <= 1 for (p, n), a in pairs)
-
     with tempfile.TemporaryDirectory() as folder:
         save_random_model(config, folder, torch.bfloat16, device)
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
@@ -62,9 +51,11 @@ def run_text(repeats: int, device: str) -> None:
             prompts = random_prompts(0, [200 - 10 * i for i in range(16)], words)
             mixed = [(prompt, 128 - 8 * (7 * i % 16)) for i, prompt in enumerate(prompts)]
             for label, work in (("16 mixed requests", mixed), ("one request", mixed[:1])):
-                contenders: dict[str, Any] = {"padded generate": partial(generated, work)}
-                contenders["omnistage"] = partial(served, work)
-                race(f"{title}, {label}", contenders, partial(greedy, work), repeats)
+                contenders: dict[str, Any] = {
+                    "padded generate": lambda _, work=work: padded_answers(model, work),
+                    "omnistage": lambda _, work=work: served_answers(omni, work),
+                }
+                race(f"{title}, {label}", contenders, partial(all_greedy, model, work), repeats)
             print(f"| {title} | omnistage's mode: {omni.health()['w'][0].mode} | | | |")
 
 
@@ -73,11 +64,11 @@ def run_streams(repeats: int, device: str) -> None:
     import torch
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    from omnistage import Request, SyncOrchestrator
+    from omnistage import SyncOrchestrator
 
     from .peers.text import continuous_batching
-    from .race import all_at_once, race
-    from .random_text import random_prompts, save_random_model, shortfalls
+    from .race import race, served_answers
+    from .random_text import all_greedy, random_prompts, save_random_model
 
     title, layers, width, words, tokens = ("Llama-3.2-1B", 16, 2048, 128_256, 128)
     if device == "cpu":
@@ -91,15 +82,7 @@ def run_streams(repeats: int, device: str) -> None:
         num_key_value_heads=8,
         tie_word_embeddings=True,
     )
-    prompts = random_prompts(0, [tokens] * 64, words)
-
-    def served(_: int) -> list[list[int]]:
-        requests = [Request({"prompt": p}, params={"w": {"max_tokens": tokens}}) for p in prompts]
-        return [result["w"].token_ids for result in all_at_once(omni, requests)]
-
-    def greedy(_: Any, answers: list[list[int]]) -> bool:
-        pairs = zip(prompts, answers, strict=True)
-        return all(len(a) == tokens and max(shortfalls(stock, p, a)) <= 1 for p, a in pairs)
+    work = [(prompt, tokens) for prompt in random_prompts(0, [tokens] * 64, words)]
 
     with tempfile.TemporaryDirectory() as folder:
         save_random_model(config, folder, torch.bfloat16, device)
@@ -112,12 +95,10 @@ def run_streams(repeats: int, device: str) -> None:
             continuous_batching(peer, 256, 2048, cache_tokens=64 * 512) as write,
         ):
             contenders: dict[str, Any] = {
-                "transformers' continuous batching": lambda _: write(
-                    [(p, tokens) for p in prompts]
-                ),
-                "omnistage": served,
+                "transformers' continuous batching": lambda _: write(work),
+                "omnistage": lambda _: served_answers(omni, work),
             }
-            race(f"{title}, 64 streams", contenders, greedy, repeats)
+            race(f"{title}, 64 streams", contenders, partial(all_greedy, stock, work), repeats)
 
 
 def run_diffusion(name: str, repeats: int, device: str) -> None:

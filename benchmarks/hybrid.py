@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from omnistage import Request, SyncOrchestrator
+from omnistage import SyncOrchestrator
 
-from .race import all_at_once, race
+from .race import race, served_answers
 from .random_text import padded_answers, random_prompts, save_random_model
 
 SHAPE = {
@@ -40,19 +40,15 @@ def _race(family: str, config: Any, repeats: int, device: str) -> None:
     counts = random.Random(0).sample([8 + 56 * i // 15 for i in range(16)], 16)
     work = list(zip(prompts, counts, strict=True))
 
-    def served(_: int) -> list[list[int]]:
-        requests = [Request({"prompt": p}, params={"w": {"max_tokens": n}}) for p, n in work]
-        return [result["w"].token_ids for result in all_at_once(omni, requests)]
-
     with tempfile.TemporaryDirectory() as folder:
         save_random_model(config, folder, torch.bfloat16)  # as published
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
         contenders: dict[str, Any] = {
             "one at a time": lambda _: [padded_answers(model, [each])[0] for each in work],
             "padded generate": lambda _: padded_answers(model, work),
-            "omnistage": served,
         }
         stage = {"type": "text", "model": folder, "device": device, "dtype": "float32"}
         with SyncOrchestrator({"stages": {"w": stage | {"prefix_reuse": False}}}) as omni:
+            contenders["omnistage"] = lambda _: served_answers(omni, work)
             title = f"{family} of {model.num_parameters() / 1e6:.0f}M, 16 mixed requests"
             race(title, contenders, operator.eq, repeats)

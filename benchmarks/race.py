@@ -76,3 +76,9 @@ def all_at_once(omni: SyncOrchestrator, requests: Sequence[Request]) -> list[Res
                 raise outcome
             results[index] = outcome
     return [results[index] for index in range(len(requests))]
+
+
+def served_answers(omni: SyncOrchestrator, work: list[tuple[list[int], int]]) -> list[list[int]]:
+    """Ask the text stage `w` for each prompt's number of tokens, all at once."""
+    requests = [Request({"prompt": p}, params={"w": {"max_tokens": n}}) for p, n in work]
+    return [result["w"].token_ids for result in all_at_once(omni, requests)]

@@ -50,6 +50,14 @@ def shortfalls(model: Any, prompt: list[int], answer: list[int]) -> list[float]:
     return ((expected.amax(-1) - chosen) / (3 * noise)).tolist()
 
 
+def all_greedy(
+    model: Any, work: list[tuple[list[int], int]], _baseline: Any, answers: list[list[int]]
+) -> bool:
+    """Return whether each answer has its full length, and is greedy to within rounding."""
+    pairs = zip(work, answers, strict=True)
+    return all(len(a) == n and max(shortfalls(model, p, a)) <= 1 for (p, n), a in pairs)
+
+
 def padded_answers(model: Any, work: list[tuple[list[int], int]]) -> list[list[int]]:
     """Generate one padded batch, which runs until its longest answer is done."""
     longest = max(len(prompt) for prompt, _ in work)

@@ -18,11 +18,11 @@ from transformers import (
     GenerationConfig,
 )
 
-from omnistage import Request, SyncOrchestrator
+from omnistage import SyncOrchestrator
 from omnistage.stages.cpus import usable_cpus
 
 from ..llama_cpp import native_program, write_gguf
-from ..race import all_at_once
+from ..race import served_answers
 from ..text import MODEL, mixed_requests
 from .client import Route
 from .programs import Program, free_port
@@ -88,14 +88,10 @@ def _llama_cpp(weights: Path, device: str, flash: str, unified: bool) -> Iterato
 
 @contextmanager
 def _omnistage(device: str) -> Iterator[Writer]:
-    def write(work: Work) -> list[list[int]]:
-        requests = [Request({"prompt": p}, params={"w": {"max_tokens": n}}) for p, n in work]
-        return [result["w"].token_ids for result in all_at_once(omni, requests)]
-
     stage = {"type": "text", "model": MODEL, "device": device, "dtype": "float32"}
     options = {"prefix_reuse": False, "defaults": {"ignore_eos": True}}
     with SyncOrchestrator({"stages": {"w": stage | options}}) as omni:
-        yield write
+        yield partial(served_answers, omni)
 
 
 def run(repeats: int, device: str) -> list[Score]:
