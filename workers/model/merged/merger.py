@@ -109,9 +109,8 @@ class _Step:
     def run(self, calls: Sequence[MergedCall]) -> None:
         for call in calls:
             self._resume(call, None)
-        while (
-            self._waiting
-        ):  # The calls that are furthest behind go first, so the others meet them.
+        while self._waiting:
+            # The calls that are furthest behind go first, so the others meet them.
             module = min(self._waiting, key=self._merger.order.__getitem__)
             linear, groups = isinstance(module, _LINEAR), defaultdict(list)
             for forward in self._waiting.pop(module):

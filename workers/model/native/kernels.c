@@ -4,7 +4,6 @@
 // then the fields of that kernel's struct. A row's result never depends on the other rows.
 #include <immintrin.h>
 #include <math.h>
-#include <omp.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>

@@ -212,6 +212,9 @@ class KVCache:
         """Free the storage, which no table may use. `reserve` can allocate the same again."""
         if self.held_bytes():
             self._dropped = {window: pool.capacity for window, pool in self.pools.items()}
+        self.free_storage()
+
+    def free_storage(self) -> None:
         self.resize(dict.fromkeys(self.pools, 0))
 
     def reserve(self) -> None:

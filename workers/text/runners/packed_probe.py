@@ -74,7 +74,7 @@ def _probe(model: Any, max_length: int, cache: KVCache, late: bool = True) -> La
     with _trying(model, "a stock forward"), _watching_lengths(model) as new_cache:
         if not cache.layers or trial.judge(partial(trial.uncached, cache=new_cache))(got):
             raise Unservable("a packed forward differs from a stock one")
-    cache.resize(dict.fromkeys(cache.pools, 0))
+    cache.free_storage()
     return Layout(cache, len(logits), takes_embeds)
 
 
@@ -85,7 +85,7 @@ def probe_images(model: Any, layout: Layout, example: Sequence) -> None:
         try:
             got = trial.run(PackedRunner(model, layout.cache))
         finally:
-            layout.cache.resize(dict.fromkeys(layout.cache.pools, 0))
+            layout.cache.free_storage()
     with _trying(model, "a prompt with an image"):  # The stock attention is back by now.
         if trial.judge(partial(trial.run, MergedRunner(model)))(got):
             raise Unservable("after an image, a packed forward differs from a stock one")

@@ -21,7 +21,6 @@ from ...nested import leaves
 from ..sequence import Sequence, decoder_sequence
 from .runner import Runner
 
-Steps = list[list[int]]  # The indices of the requests in each step.
 Key = tuple[Module, int]  # A module, and which of its calls in one forward.
 # What the modules return in the decodes, and last the model's logits in all steps. Each list has a
 # flat tensor for every request and step.
