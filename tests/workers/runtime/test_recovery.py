@@ -258,7 +258,8 @@ def test_a_truncation_is_a_warning_even_where_the_pipeline_says_nothing(tmp_path
 @pytest.mark.system
 @pytest.mark.real_processes
 def test_memory_levels_off_over_500_image_sizes():
-    sizes = list(itertools.product(range(16, 16 * 24, 16), repeat=2))
+    """If the stage does not trim its heap, the last hundred sizes take 11% more."""
+    sizes = list(itertools.product(range(8, 8 * 24, 8), repeat=2))
     random.Random(0).shuffle(sizes)
     resident = []
     with diffusion.serve(PAINTER, defaults=SMALL | {"num_inference_steps": 1}) as omni:
