@@ -24,9 +24,7 @@ def run_text(repeats: int, device: str) -> None:
     import torch
     from transformers import AutoModelForCausalLM, Qwen3Config
 
-    from omnistage import SyncOrchestrator
-
-    from .race import race, served_answers
+    from .race import race, served_answers, text_stage
     from .random_text import all_greedy, padded_answers, random_prompts, save_random_model
 
     title, layers, width, words = ("Qwen3-0.6B", 28, 1024, 151_936)
@@ -46,8 +44,7 @@ def run_text(repeats: int, device: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         save_random_model(config, folder, torch.bfloat16, device)
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
-        stage = {"type": "text", "model": folder, "device": device, "dtype": "bfloat16"}
-        with SyncOrchestrator({"stages": {"w": stage | {"prefix_reuse": False}}}) as omni:
+        with text_stage(folder, device, "bfloat16") as omni:
             prompts = random_prompts(0, [200 - 10 * i for i in range(16)], words)
             mixed = [(prompt, 128 - 8 * (7 * i % 16)) for i, prompt in enumerate(prompts)]
             for label, work in (("16 mixed requests", mixed), ("one request", mixed[:1])):
@@ -64,10 +61,8 @@ def run_streams(repeats: int, device: str) -> None:
     import torch
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    from omnistage import SyncOrchestrator
-
     from .peers.text import continuous_batching
-    from .race import race, served_answers
+    from .race import race, served_answers, text_stage
     from .random_text import all_greedy, random_prompts, save_random_model
 
     title, layers, width, words, tokens = ("Llama-3.2-1B", 16, 2048, 128_256, 128)
@@ -88,10 +83,8 @@ def run_streams(repeats: int, device: str) -> None:
         save_random_model(config, folder, torch.bfloat16, device)
         load = partial(AutoModelForCausalLM.from_pretrained, folder, dtype=torch.bfloat16)
         stock, peer = load().to(device), load().to(device)  # The peer's attention is replaced.
-        stage = {"type": "text", "model": folder, "device": device, "dtype": "bfloat16"}
-        stage_options = stage | {"prefix_reuse": False, "max_batch_size": 64}
         with (
-            SyncOrchestrator({"stages": {"w": stage_options}}) as omni,
+            text_stage(folder, device, "bfloat16", max_batch_size=64) as omni,
             continuous_batching(peer, 256, 2048, cache_tokens=64 * 512) as write,
         ):
             contenders: dict[str, Any] = {

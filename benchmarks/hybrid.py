@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from omnistage import SyncOrchestrator
-
-from .race import race, served_answers
+from .race import race, served_answers, text_stage
 from .random_text import padded_answers, random_prompts, save_random_model
 
 SHAPE = {
@@ -47,8 +45,7 @@ def _race(family: str, config: Any, repeats: int, device: str) -> None:
             "one at a time": lambda _: [padded_answers(model, [each])[0] for each in work],
             "padded generate": lambda _: padded_answers(model, work),
         }
-        stage = {"type": "text", "model": folder, "device": device, "dtype": "float32"}
-        with SyncOrchestrator({"stages": {"w": stage | {"prefix_reuse": False}}}) as omni:
+        with text_stage(folder, device, "float32") as omni:
             contenders["omnistage"] = lambda _: served_answers(omni, work)
             title = f"{family} of {model.num_parameters() / 1e6:.0f}M, 16 mixed requests"
             race(title, contenders, operator.eq, repeats)

@@ -78,6 +78,12 @@ def all_at_once(omni: SyncOrchestrator, requests: Sequence[Request]) -> list[Res
     return [results[index] for index in range(len(requests))]
 
 
+def text_stage(model: str, device: str, dtype: str, **options: Any) -> SyncOrchestrator:
+    """Serve a model as the stage `w`. It reuses no prefix, so each round does all of its work."""
+    stage = {"type": "text", "model": model, "device": device, "dtype": dtype}
+    return SyncOrchestrator({"stages": {"w": stage | {"prefix_reuse": False} | options}})
+
+
 def served_answers(omni: SyncOrchestrator, work: list[tuple[list[int], int]]) -> list[list[int]]:
     """Ask the text stage `w` for each prompt's number of tokens, all at once."""
     requests = [Request({"prompt": p}, params={"w": {"max_tokens": n}}) for p, n in work]

@@ -16,7 +16,7 @@ from omnistage import Request, SyncOrchestrator, TextDelta
 from omnistage.workers.text.linear import prepack
 from training.sentences import SENTENCES
 
-from .race import all_at_once, race
+from .race import all_at_once, race, text_stage
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -65,9 +65,7 @@ def run(repeats: int, device: str) -> None:
     if device == "cpu":  # shows how much of the gain is our linear layers, and not our batching
         prepack(packed := copy.deepcopy(model))
         contenders["padded generate on our prepacked weights"] = partial(padded, packed)
-    stage = {"type": "text", "model": MODEL, "device": device, "dtype": "float32"}
-    options = {"prefix_reuse": False, "defaults": {"raw": True, "ignore_eos": True}}
-    with SyncOrchestrator({"stages": {"w": stage | options}}) as omni:
+    with text_stage(MODEL, device, "float32", defaults={"raw": True, "ignore_eos": True}) as omni:
         race("Text, 16 mixed requests", contenders | {"omnistage": served}, operator.eq, repeats)
 
 
@@ -99,9 +97,7 @@ def run_chunks(repeats: int, device: str) -> None:
 
     def serve(**options: Any) -> SyncOrchestrator:
         defaults = {"raw": True, "ignore_eos": True, "max_tokens": 32}
-        stage = {"type": "text", "model": MODEL, "device": device, "dtype": "float32"}
-        options |= {"prefix_reuse": False, "defaults": defaults}
-        return SyncOrchestrator({"stages": {"w": stage | options}})
+        return text_stage(MODEL, device, "float32", defaults=defaults, **options)
 
     with serve(prefill_chunk=1024) as whole, serve() as chunked:
         contenders: dict[str, Any] = {

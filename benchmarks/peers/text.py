@@ -18,11 +18,10 @@ from transformers import (
     GenerationConfig,
 )
 
-from omnistage import SyncOrchestrator
 from omnistage.stages.cpus import usable_cpus
 
 from ..llama_cpp import native_program, write_gguf
-from ..race import served_answers
+from ..race import served_answers, text_stage
 from ..text import MODEL, mixed_requests
 from .client import Route
 from .programs import Program, free_port
@@ -88,9 +87,7 @@ def _llama_cpp(weights: Path, device: str, flash: str, unified: bool) -> Iterato
 
 @contextmanager
 def _omnistage(device: str) -> Iterator[Writer]:
-    stage = {"type": "text", "model": MODEL, "device": device, "dtype": "float32"}
-    options = {"prefix_reuse": False, "defaults": {"ignore_eos": True}}
-    with SyncOrchestrator({"stages": {"w": stage | options}}) as omni:
+    with text_stage(MODEL, device, "float32", defaults={"ignore_eos": True}) as omni:
         yield partial(served_answers, omni)
 
 
