@@ -59,7 +59,7 @@ class Quantizer:
             return
         _replace_conv1d(model)
         if self._backend == "native":
-            _quantize_natively(model, *_FORMATS[str(self._given)])
+            _quantize_natively(model, str(self._given))
         else:
             settings = self._settings or self._shorthand(model.dtype)
             torchao_quantize("quantization", model, settings, self._device)
@@ -75,7 +75,7 @@ class Quantizer:
         return {"quant_type": "Int4WeightOnlyConfig", "group_size": GROUP} | packing
 
 
-def _quantize_natively(model: Any, bits: int, integers: bool) -> None:
+def _quantize_natively(model: Any, kind: str) -> None:
     """Quantize for the native kernel, and widen the rest to float32. The head gets int8."""
     head = model.get_output_embeddings()
     kept = model._keep_in_fp32_modules or ()
@@ -89,7 +89,7 @@ def _quantize_natively(model: Any, bits: int, integers: bool) -> None:
         raise ConfigError(f"quantization: no linear layer's inputs are a multiple of {GROUP}")
     for layer in layers:
         layer.weight.has_quantized_copy = True  # type: ignore[attr-defined]
-        packed = PackedWeight.of(layer.weight, *((8, True) if layer is head else (bits, integers)))
+        packed = PackedWeight.of(layer.weight, *_FORMATS["int8" if layer is head else kind])
         layer.weight = nn.Parameter(QuantizedWeight(packed), requires_grad=False)
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.is_floating_point() and tensor.dtype != torch.float32:
