@@ -94,12 +94,12 @@ def test_replayed_steps_equal_generate_and_spare_the_prefix_cache(name, tmp_path
 
 
 @pytest.mark.parametrize(
-    "scaled",
-    [lambda x: x * bool(x.any()), lambda x: torch.tensor(x.tolist())],
+    ("scaled", "most_replays"),  # A read that the recording cannot see shows in the first replay.
+    [(lambda x: x * bool(x.any()), 0), (lambda x: torch.tensor(x.tolist()), 1)],
     ids=["seen", "unseen"],
 )
 def test_a_model_that_reads_a_tensor_decodes_as_ever(
-    scaled, tmp_path, replays, monkeypatch, caplog
+    scaled, most_replays, tmp_path, replays, monkeypatch, caplog
 ):
     stock = Stock(model := save_tiny("Qwen3", tmp_path, vocab_size=SMALL_VOCAB))
     norm = type(stock.model.model.norm)
@@ -107,7 +107,7 @@ def test_a_model_that_reads_a_tensor_decodes_as_ever(
     monkeypatch.setattr(norm, "forward", lambda self, x: forward(self, scaled(x)))
     with caplog.at_level(logging.WARNING), serve(model, device="cpu", inline=True) as omni:
         (output,) = answers(omni, ask(PROMPTS[1], max_tokens=6))
-    assert output.token_ids == stock.greedy(PROMPTS[1], 6) and len(replays) <= 1
+    assert output.token_ids == stock.greedy(PROMPTS[1], 6) and len(replays) <= most_replays
     assert caplog.text.count("decode steps are not replayed") == 1
 
 
