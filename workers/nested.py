@@ -4,7 +4,9 @@ Subclasses count as containers too, so a model's output object keeps its class. 
 treats unregistered subclasses as leaves, and stages that run without torch also need this walk.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 # The keys and indices that lead from the outermost container to one value.
@@ -39,3 +41,18 @@ def map_leaves(value: Any, function: Callable[[Any], Any], kind: Any = object) -
     if isinstance(value, CONTAINERS):
         return rebuilt(value, [map_leaves(child, function, kind) for _, child in children(value)])
     return function(value) if isinstance(value, kind) else value
+
+
+def map_at(
+    value: Any, paths: Collection[Path], function: Callable[[Any], Any], path: Path = ()
+) -> Any:
+    """Return `value` with `function` applied at these paths, except where there is None."""
+    if path in paths:
+        return value if value is None else function(value)
+    if not isinstance(value, CONTAINERS):
+        return value
+    return rebuilt(value, [map_at(v, paths, function, (*path, k)) for k, v in children(value)])
+
+
+def value_at(value: Any, path: Path) -> Any:
+    return reduce(getitem, path, value)

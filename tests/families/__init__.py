@@ -178,7 +178,6 @@ FAMILIES = {
         "Stable Diffusion, PAG",
         "StableDiffusionPAGPipeline",
         parts.stable_diffusion,
-        mode="exclusive",
     ),
     "sdxl": Family("SDXL", "StableDiffusionXLPipeline", parts.sdxl),
     "sd3": Family("Stable Diffusion 3", "StableDiffusion3Pipeline", parts.sd3, _IMAGE),

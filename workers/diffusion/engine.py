@@ -7,7 +7,7 @@ The warm-up gives the stage one of three modes. In `merged`, requests share forw
 import logging
 from collections import deque
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -31,6 +31,7 @@ from . import truncation
 from .accelerate.speedups import Speedups
 from .load.lora import load_adapter, load_with_stock_loader
 from .load.pipeline import load_pipe, with_pipeline_class
+from .merge import Call
 from .output.gather import gather
 from .output.tracing import TracedRun, needs_tracing
 from .parallel.plan import SHARDING_MODES, Plan
@@ -40,11 +41,15 @@ from .run import Run, advance_together
 from .timings import Timings
 from .warmup.example import WarmUp
 from .warmup.guidance import GuidanceCheck
-from .warmup.trial import Verdict
+from .warmup.verdict import Verdict
 
 log = logging.getLogger(__name__)
 # What a pipeline raises when it trips over an argument that it does not check.
 _MISUSES = (TypeError, LookupError, AttributeError, ArithmeticError)
+
+
+def _each_rows_adapters(loras: Loras, calls: list[Call]) -> AbstractContextManager[None]:
+    return loras.by_rows([(call.settings["lora"], call.rows) for call in calls])
 
 
 class DiffusionEngine(ControlledEngine[DiffusionRequest]):
@@ -64,6 +69,7 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
         loras = self._loras = Loras(options, pipeline.components, partial(load_adapter, pipe))
         pipeline.parks = options.step_execution
         pipeline.activate, pipeline.adapts = loras.activate, loras.layers.adapts
+        pipeline.scopes.append(partial(_each_rows_adapters, loras))
         self._speedups = Speedups(options, pipeline, plan)
         self.methods = self._speedups.methods
         if self._speedups.offload:
@@ -88,20 +94,15 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
             params = structs.replace(params, preview_every=None)
         new_run = partial(TracedRun, wanted=params) if needs_tracing(pipeline, params) else Run
         chosen = self._loras.select(params.lora)
-        if self._warm_up.wanted and not self._open_jobs:
-            try:
-                with self._default_adapter():
-                    self._warm_up.run(arguments)
-                self._apply_verdict()
-            except ConfigError:
-                raise
-            except Exception:  # The request's own run reports the error.
-                log.info("this request cannot be the warm-up example", exc_info=True)
+        if not self._open_jobs:
+            with self._default_adapter():
+                self._warm_up.offer(arguments)
+            self._apply_verdict()
         timings = Timings()
         seeds = range(given["seed"], given["seed"] + params.n)
         runs = [new_run(pipeline, arguments, seed, timings) for seed in seeds]
         for run in runs:
-            run.lora, run.cache_salt = chosen, job.cache_salt
+            run.lora, run.cache_salt, run.slicer = chosen, job.cache_salt, self._speedups.slicer
         job.state, job.adapters = DiffusionRequest(runs, params), frozenset(dict(chosen))
         job.settled_params = {k: v for k, v in pipeline.defaults.items() if k not in given}
         self._open_jobs += 1
@@ -115,6 +116,8 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
             advance_together(runs)
         else:
             jobs[0].state.step_alone()
+        if self._findings != self._count_findings():  # A check of a merged forward has failed.
+            self._apply_verdict()
         for job in jobs:
             try:
                 self._after_step(job)
@@ -143,7 +146,7 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
             request.lora_acquired = True
             self._check_guidance(job)
         on_progress = partial(report_progress, job) if job.outlet else None
-        request.start(self.ready.mode, self.limits.rows_per_step, on_progress)
+        request.start(self._merges, self.limits.rows_per_step, on_progress)
 
     def _check_guidance(self, job: Job[DiffusionRequest]) -> None:
         """Refuse guidance that would be ignored. Only warn if the stage's own config gives it."""
@@ -164,7 +167,7 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
         for run in runs:
             if run.failure:
                 raise run.failure if run.forwards else self._failure_to_start(job, run.failure)
-        if (need := request.plan_step(self.ready.mode, self.limits.rows_per_step)) is not None:
+        if (need := request.plan_step(self._merges, self.limits.rows_per_step)) is not None:
             job.need = need
         else:
             job.output = gather(runs, request.params, job.params | job.inputs, job.warnings)
@@ -210,13 +213,17 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
     def _apply_verdict(self) -> None:
         """Apply the warm-up's verdict to the scheduler's limits, and report it."""
         verdict = self._warm_up.verdict
-        if self._pipeline.has_stateful_hooks:  # An extension may add them after the warm-up.
+        if self._pipeline.state.has_stateful_hooks:  # An extension may add them after the warm-up.
             verdict = Verdict("exclusive", "its model has hooks that keep state between forwards")
+        self._merges, self._findings = bool(verdict.calls), self._count_findings()
         self.limits.rows_per_step = verdict.rows
         self._set_batch_size(1 if verdict.mode == "exclusive" else self._options.max_batch_size)
         if verdict.reason != self.ready.reason:
             self.ready = structs.replace(self.ready, mode=verdict.mode, reason=verdict.reason)
             log.info("mode %s: %s", verdict.mode, verdict.reason)
+
+    def _count_findings(self) -> int:
+        return sum(len(m.refused) + len(m.layout.tied) for m in self._pipeline.shared)
 
     @contextmanager
     def _default_adapter(self) -> Iterator[None]:
@@ -237,7 +244,7 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
             check_names([*options.defaults, *(options.inputs or ())], self._pipeline.signature)
             self._serve(pipe, options)
         except Exception as error:
-            self._pipeline.restore()
+            self._pipeline.state.restore_dtypes()
             self._serve(self.model, self._options)
             if isinstance(error, ConfigError | InvalidRequest):
                 problem = f"{call.pipeline_class} cannot serve this stage: {error}"

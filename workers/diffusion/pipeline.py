@@ -9,13 +9,12 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from diffusers import DiffusionPipeline
 from diffusers.configuration_utils import FrozenDict
+from diffusers.guiders.guider_utils import BaseGuidance
 
 from ...stages.options.schemas import NOTHING, Schema, arguments_of, choices, schema_of
 from ...stages.types.diffusion import OwnParams
@@ -25,7 +24,10 @@ from ..model.engine import global_generators
 from ..nested import map_leaves
 from .arguments import SIDES, as_annotated, as_pictures, kinds_of, resized
 from .calls import subclass
-from .merge import TIME_ARGUMENTS, SharedModel
+from .layout import TIME_ARGUMENTS
+from .merge import Call, SharedModel
+from .progress import count_steps_of
+from .state import SharedState
 
 # The arguments by which pipelines take the number of outputs, in order of preference.
 _COUNTS = [*(f"num_{kind}_per_prompt" for kind in ("images", "videos", "waveforms")), "batch_size"]
@@ -61,12 +63,13 @@ class Pipeline:
 
         # The engine and the speed-ups set these, which say how runs take their forwards.
         self.parks = True
-        # Each is entered around every denoiser forward, with the runs that share it.
-        self.scopes: list[Callable[[list[Any]], AbstractContextManager[None]]] = []
+        # Each is entered around every denoiser forward, with the calls that share it.
+        self.scopes: list[Callable[[list[Call]], AbstractContextManager[None]]] = []
         # Runs share a forward only if this is equal for their step numbers.
         self.step_key: Callable[[int], Hashable] = lambda step: None
         self.activate: Callable[[Any], None] = lambda lora: None
         self.default_lora: Any = ()
+        self.default_ip_adapter_scale: Any = None
         self.adapts: Callable[[Any], bool] = lambda module: False  # Whether it has a LoRA layer.
         self.adopt(pipe)
 
@@ -74,6 +77,7 @@ class Pipeline:
         """Make runs call `pipe` from now on. Its models must be among the first pipeline's."""
         self.pipe = pipe
         self.settle()
+        count_steps_of(private_copies(pipe, FrozenDict))
         for model in self.shared:  # Another pipeline class may call the models differently.
             model.forget()
         # Only named parameters count, because **kwargs would swallow any misspelling.
@@ -82,11 +86,10 @@ class Pipeline:
             p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
         }
         self.takes_generator = "generator" in named
-        self.count_argument = next((name for name in _COUNTS if name in named), None)
         self.makes = "audio" if self.sample_rate else "image"
         if _VIDEO_ARGUMENTS & named.keys():
             self.makes = "video"
-        ours = ("generator", "return_dict", self.count_argument)
+        ours = ("generator", "return_dict", next((name for name in _COUNTS if name in named), None))
         given = [(n, p) for n, p in named.items() if n not in ours and not n.startswith("callback")]
         self._parameters = dict(given)
         # The parameters that the engine acts on, which do not reach the pipeline.
@@ -158,52 +161,28 @@ class Pipeline:
         fraction = strength if isinstance(strength, int | float) and strength > 0 else 1
         return arguments | {"num_inference_steps": math.ceil(steps / fraction)}
 
-    def private_copy(self, progress_bar: Callable[..., Any]) -> Any:
-        """Return a stock pipeline for one call, which shares only the models."""
+    def private_copy(self) -> tuple[Any, list[Any]]:
+        """Return a stock pipeline for one call, which shares only the models, and its guiders."""
         pipe, *inside = private_copies(self.pipe, FrozenDict)
-        for each in [pipe, *(each for each in inside if isinstance(each, DiffusionPipeline))]:
-            vars(each)["progress_bar"] = progress_bar
         object.__setattr__(pipe, "__class__", self._class)
-        return pipe
+        return pipe, [each for each in inside if isinstance(each, BaseGuidance)]
 
     def settle(self) -> None:
         """Record the shared models' present state as the one that every call must leave."""
         pipe = self.pipe
         self.scheduler: Any = getattr(pipe, "scheduler", None)
-        self._dtypes = [(m, m.dtype) for m in self.modules if hasattr(m, "dtype")]
-        self._first_dtypes = [(m, w.dtype) for m in self.modules for w in islice(m.parameters(), 1)]
-        layers = [layer for module in self.modules for layer in module.modules()]
-        self._processors = [(x, x.processor) for x in layers if hasattr(x, "set_processor")]
-        hooks = (x._diffusers_hook.hooks.values() for x in layers if hasattr(x, "_diffusers_hook"))
-        self.has_stateful_hooks = any(hook._is_stateful for each in hooks for hook in each)
+        self.state = SharedState(self.modules)
         # The stock versions of these two members walk every layer of every model at every call.
         members = {"_execution_device": pipe._execution_device}
-        if not self.has_stateful_hooks and not getattr(pipe, "_all_hooks", None):
+        if not self.state.has_stateful_hooks and not getattr(pipe, "_all_hooks", None):
             members["maybe_free_model_hooks"] = lambda _: None
         self._class = subclass(type(pipe), **members)
-
-    def is_changed(self) -> bool:
-        """Return whether a call has swapped the shared attention processors, as PAG does."""
-        return any(layer.processor is not own for layer, own in self._processors)
 
     def is_borrowed(self) -> bool:
         """Return whether a call may have changed an encoder or a decoder for a while.
 
         SDXL upcasts its VAE to decode, and `encode_prompt` scales a text encoder's LoRA layers."""
-        recast = any(next(m.parameters()).dtype != dtype for m, dtype in self._first_dtypes)
-        return recast or any(map(self.adapts, self.text_encoders.values()))
-
-    def restore(self) -> None:
-        """Undo what a call that ended early may have left on the shared models."""
-        for layer, own in self._processors:
-            if layer.processor is not own:
-                layer.set_processor(own)
-        self.restore_dtypes()
-
-    def restore_dtypes(self) -> None:
-        for module, dtype in self._dtypes:
-            if module.dtype != dtype:
-                module.to(dtype)
+        return self.state.is_recast() or any(map(self.adapts, self.text_encoders.values()))
 
 
 def is_guidance(name: str) -> bool:

@@ -12,6 +12,7 @@ from ..runtime.engine import ALONE, Job
 from ..runtime.scheduler import Need
 from .output.tracing import TracedRun
 from .run import Run, advance_together
+from .slices import BETWEEN_SLICES
 
 
 @dataclass
@@ -27,15 +28,15 @@ class DiffusionRequest:
     next_runs: list[Run] = field(default_factory=list)
     reported_step: int = 0
 
-    def start(self, mode: str, most_rows: float, on_progress: Callable[[], None] | None) -> None:
+    def start(self, merges: bool, most_rows: float, on_progress: Callable[[], None] | None) -> None:
         """Start as many runs as one forward has rows for."""
         rows = 0.0
         for run in self.runs:
             if run.over or run.call:
                 continue
-            run.exclusive, run.on_progress = mode == "exclusive", on_progress
+            run.on_progress = on_progress
             run.advance()
-            if run.call is None or mode != "merged":
+            if run.call is None or not merges or run.call.key is BETWEEN_SLICES:
                 return
             rows += run.call.weight
             if rows + run.call.weight > most_rows:
@@ -49,7 +50,7 @@ class DiffusionRequest:
         for run in self.next_runs:
             run.advance()
 
-    def plan_step(self, mode: str, most_rows: float) -> Need | None:
+    def plan_step(self, merges: bool, most_rows: float) -> Need | None:
         """Pick `next_runs` and return what their step needs, or None once all runs are over."""
         self.next_runs = []
         live = [run for run in self.runs if not run.over]
@@ -58,7 +59,10 @@ class DiffusionRequest:
             return ALONE if live else None
         # Runs at an encoder catch up, and runs at the decoder leave, before the next denoiser step.
         lead, call = min(parked, key=lambda each: each[1].model.part == "denoiser")
-        key = call.key if mode == "merged" else None
+        if call.key is BETWEEN_SLICES:
+            self.next_runs = [lead]
+            return Need(BETWEEN_SLICES, rows=0, minor=True, yields=True)
+        key = call.key if merges else None
         minor, fit = call.model.part != "denoiser", most_rows / call.weight
         at_first_step = key is not None and not minor and lead.forwards == 1
         if at_first_step and len(parked) < len(live) and len(parked) + 1 <= fit:

@@ -4,15 +4,16 @@ A value is *per-row* when its first axis, or its length as a list, is the batch.
 concatenated and sliced. Every other value is *shared*: all calls have the same one.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..nested import CONTAINERS, Path, children, map_leaves, rebuilt
+from ..nested import CONTAINERS, Path, children, map_at, map_leaves, rebuilt
 
 # The path of a forward's output. Its arguments start at the empty path.
 OUTPUT: Path = (None,)
@@ -24,22 +25,16 @@ Wholes = dict[tuple[int, ...], tuple[Any, list[Any]]]
 class RowLayout:
     """Learns which of one function's arguments and outputs are per-row.
 
-    A value of one of the `kinds` is per-row if it is as long as the batch, unless its path was ever
-    seen with another length: position ids and lists of residuals match a batch by coincidence. A
-    path in `proven` has passed a check of a merged forward, so one odd call does not demote it."""
+    A tensor is per-row if it is as long as the batch, unless its path was ever seen with another
+    length: position ids match a batch by coincidence."""
 
-    kinds: Any = (Tensor, list)
-    proven: set[Path] = field(default_factory=set)
     _shared: set[Path] = field(default_factory=set)
 
     def is_per_row(self, value: Any, path: Path, rows: int) -> bool:
         """Return whether the value at `path` has a row for each sample, and learn from it."""
-        if not isinstance(value, self.kinds):
-            return False
-        fits = length(value) == rows
-        if not fits and path not in self.proven:
+        if isinstance(value, Tensor) and length(value) != rows:
             self._shared.add(path)
-        return fits and path not in self._shared
+        return isinstance(value, Tensor) and path not in self._shared
 
     def observe(self, value: Any, rows: int, path: Path = OUTPUT) -> set[Path]:
         """Learn from a value that has `rows` rows, and return its per-row paths."""
@@ -62,11 +57,18 @@ class RowLayout:
         return [value] * len(sizes)
 
 
+def concatenated(values: list[Any]) -> Any:
+    """Concatenate tensors or lists."""
+    return torch.cat(values) if isinstance(values[0], Tensor) else [r for v in values for r in v]
+
+
 def join(
     values: list[Any],
     per_row: Collection[Path] | None,
     path: Path = (),
+    *,
     wholes: Wholes | None = None,
+    concatenate: Callable[[list[Any]], Any] = concatenated,
 ) -> Any:
     """Concatenate values of one structure at the `per_row` paths; take the rest from the first.
 
@@ -78,22 +80,18 @@ def join(
     else:
         concatenates = path in per_row and first is not None
     if concatenates:
-        if wholes and (whole := wholes.get(tuple(map(id, values)))):
-            return whole[0]
-        return torch.cat(values) if isinstance(first, Tensor) else [r for v in values for r in v]
+        whole = wholes.get(tuple(map(id, values))) if wholes else None
+        return whole[0] if whole else concatenate(values)
     if not isinstance(first, CONTAINERS):
         return first
+    inner = partial(join, wholes=wholes, concatenate=concatenate)
     keys = (key for key, _ in children(first))
-    return rebuilt(first, [join([v[k] for v in values], per_row, (*path, k), wholes) for k in keys])
+    return rebuilt(first, [inner([v[k] for v in values], per_row, (*path, k)) for k in keys])
 
 
-def select_rows(value: Any, per_row: Collection[Path], rows: list[int], path: Path = ()) -> Any:
+def select_rows(value: Any, per_row: Collection[Path], rows: list[int]) -> Any:
     """Keep only these rows, which may repeat, of the values at the `per_row` paths."""
-    if path in per_row:
-        return value if value is None else join([value[r : r + 1] for r in rows], [path], path)
-    if not isinstance(value, CONTAINERS):
-        return value
-    return rebuilt(value, [select_rows(v, per_row, rows, (*path, k)) for k, v in children(value)])
+    return map_at(value, per_row, lambda batch: concatenated([batch[r : r + 1] for r in rows]))
 
 
 def padded_row(output: Any, index: int, lengths: list[int]) -> Any:

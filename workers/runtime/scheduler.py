@@ -19,6 +19,7 @@ class Need(NamedTuple):
     rows: float = 1
     steps_left: int = 0
     minor: bool = False  # A side step, such as text encoding. It does not count in `largest_batch`.
+    yields: bool = False  # A slice of long work. Other requests get a step between two of these.
 
 
 @dataclass
@@ -66,6 +67,7 @@ class Scheduler:
         self._shares = TenantShares()  # Counts the admitted requests.
         self._waiting: FairQueue[Entry] = FairQueue(self._shares)
         self._steps = 0
+        self._yielding = False  # The last step was one that `yields`.
         self._has_priorities = False  # Some request has had a priority.
         self._has_demands = False  # Some request has needed more than a batch slot.
         self._outranked_steps = 0  # Steps in a row at which a lower priority was kept waiting.
@@ -189,12 +191,15 @@ class Scheduler:
         ]
         if not ranks:
             return []
+        if self._yielding:
+            ranks = [rank for rank in ranks if not rank[4].yields] or ranks
         best = min(ranks)
         outranks_others = self._has_priorities and max(ranks)[0] != best[0]
         self._outranked_steps = self._outranked_steps + 1 if outranks_others else 0
         if self._outranked_steps > PATIENCE:  # The request that has waited longest gets a turn.
             best, self._outranked_steps = min(ranks, key=lambda rank: rank[2:]), 0
         first_id, first = best[3:]
+        self._yielding = first.yields
         batch, rows = [first_id], first.rows
         for _, _, _, id, need in sorted(ranks) if first.key is not None else ():
             fits = rows + need.rows <= self._limits.rows_per_step

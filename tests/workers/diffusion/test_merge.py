@@ -1,5 +1,7 @@
 """The merge rule and the trial, on made-up denoisers that have the hazards of real ones."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 from omnistage.workers.diffusion.merge import SharedModel
 from omnistage.workers.diffusion.pipeline import Pipeline
 from omnistage.workers.diffusion.run import Run, advance_together, intercept
+from omnistage.workers.diffusion.verify import find_layout, may_merge
 from omnistage.workers.diffusion.warmup.trial import choose_mode, shortened, solo
 from tests.families import FAMILIES, TOLERANCE, gap
 
@@ -19,21 +22,68 @@ def forward(sample, timestep, ids, extra):
 def describe(denoiser, rows, time, ids=(1.0, 2.0), scale=1.0):
     extra = {"rows": torch.rand(rows, 3), "scale": scale}
     arguments = {"ids": torch.tensor(ids), "extra": extra}
-    return denoiser.describe((torch.rand(rows, 4), torch.tensor(time)), arguments)
+    return denoiser.describe(
+        denoiser.call((torch.rand(rows, 4), torch.full((rows,), time)), arguments)
+    )
 
 
 def test_lengths_that_match_the_batch_by_coincidence_are_not_split():
     denoiser = SharedModel(forward)
-    lone = describe(denoiser, 1, 5)
-    denoiser.layout.observe(forward(**lone.arguments), 1)
-    pairs = [describe(denoiser, 2, 7), describe(denoiser, 2, 9)]  # as many rows as ids
-    for calls in (pairs, [lone, describe(denoiser, 1, 3)]):  # as many rows as outputs
-        assert calls[0].key == calls[1].key
+    assert find_layout(describe(denoiser, 2, 5))  # as many rows as ids
+    for rows in (2, 1):  # as many rows as outputs, in a lone call and then in a merged one
+        calls = [describe(denoiser, rows, 7), describe(denoiser, rows, 9)]
+        assert calls[0].key == calls[1].key and may_merge(calls, nullcontext)
         for call, (parts, rest) in zip(calls, denoiser.merged(calls), strict=True):
             torch.testing.assert_close(parts, forward(**call.arguments)[0])
             assert rest == "shared"
-    assert describe(denoiser, 2, 7, ids=(1.0, 3.0)).key != pairs[0].key
-    assert describe(denoiser, 2, 7, scale=0.3).key != pairs[0].key
+    key = describe(denoiser, 2, 7).key
+    assert describe(denoiser, 2, 7, ids=(1.0, 3.0)).key != key
+    assert describe(denoiser, 2, 7, scale=0.3).key != key
+
+
+def folding_frames(sample, timestep, text):
+    return (sample.flatten(0, 1) * text).unflatten(0, sample.shape[:2]) + timestep.view(-1, 1, 1)
+
+
+def cutting_branches(sample, timestep, text):
+    plain, perturbed = (sample * text[:, None] + timestep.view(-1, 1, 1)).chunk(2)
+    return torch.cat([plain, -perturbed])
+
+
+def broadcasting(sample, timestep, text):
+    return sample * text[:, None] + timestep.view(-1, 1, 1)
+
+
+def repeating(sample, timestep, text):
+    return sample * text.repeat(len(sample), 1)[:, None] + timestep.view(-1, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("model", "texts", "merges"),
+    [
+        (folding_frames, 6, True),
+        (cutting_branches, 2, True),
+        (broadcasting, 1, True),
+        (repeating, 1, False),
+    ],
+)
+def test_a_layout_is_found_by_trying(model, texts, merges):
+    def call(time, text):
+        return denoiser.describe(denoiser.call((torch.rand(2, 3, 4), torch.tensor(time), text), {}))
+
+    denoiser, text = SharedModel(model), torch.rand(texts, 4)
+    assert find_layout(call(1, text))
+    assert (call(1, text).key == call(1, text + 1).key) == merges
+    calls = [call(time, text + time * merges) for time in range(3)]
+    assert may_merge(calls, nullcontext)
+    for each, output in zip(calls, denoiser.merged(calls), strict=True):
+        torch.testing.assert_close(output, model(**each.arguments))
+
+
+def test_lists_of_numbers_in_another_order_do_not_share_a_forward():
+    denoiser = SharedModel(lambda sample, weights: sample)
+    calls = (denoiser.call((torch.rand(2, 4), each), {}) for each in ([1, 0.5], [0.5, 1]))
+    assert len({denoiser.describe(call).key for call in calls}) == 2
 
 
 def mixing_rows(unet):
@@ -157,7 +207,6 @@ def in_step(pipeline, requests):
 @torch.no_grad()
 def test_a_mix_up_that_the_trial_cannot_show_is_caught_on_the_first_real_batch():
     pipeline = flux(torch.float32, taking_the_first_row_of("pooled_projections"))
-    pipeline.count_argument = None  # Flux does not repeat embeddings that it is given
     text = {"prompt_embeds": torch.randn(1, 8, 32), "prompt": None}
     one, other = (
         FLUX | text | {"pooled_prompt_embeds": torch.full((1, 32), value), "num_inference_steps": 3}
@@ -166,6 +215,9 @@ def test_a_mix_up_that_the_trial_cannot_show_is_caught_on_the_first_real_batch()
     assert choose_mode(pipeline, *shortened(pipeline, one)).mode == "merged"
     runs, shared = in_step(pipeline, [one, other])
     assert shared == 1
+    (denoiser,) = (model for model in pipeline.shared if model.part == "denoiser")
+    assert denoiser.layout.tied == {"pooled_projections"}
+    assert in_step(pipeline, [one, one])[1] == 3
     for run in runs:
         assert (
             gap(run.result.images[0], solo(pipeline, run.arguments).result.images[0]) <= TOLERANCE
@@ -183,9 +235,8 @@ def test_one_requests_overflow_neither_spreads_nor_ends_merging():
     assert in_step(pipeline, [good, good])[1] == 3
 
 
-def test_one_odd_call_does_not_make_a_proven_argument_shared():
+def test_one_odd_call_does_not_make_an_argument_shared():
     denoiser = SharedModel(forward)
-    call = describe(denoiser, 1, 5)
-    denoiser.confirm(call, forward(**call.arguments))
-    denoiser.describe((), call.arguments | {"sample": torch.rand(3, 4)})
+    odd = describe(denoiser, 1, 5).arguments | {"sample": torch.rand(3, 4)}
+    denoiser.describe(denoiser.call((), odd))
     assert describe(denoiser, 1, 5).key == describe(denoiser, 1, 7).key

@@ -18,17 +18,17 @@ def test_a_split_keeps_containers_and_a_join_undoes_it():
     whole = {"out": BaseModelOutput(states), "pair": Pair(["a", "b", "c"], "shared")}
     first, rest = layout.split(whole, [1, 2], ())
     assert torch.equal(rest["out"].last_hidden_state, states[1:])
-    assert (first["pair"], rest["pair"].rows) == (Pair(["a"], "shared"), ["b", "c"])
+    assert first["pair"] == rest["pair"] == whole["pair"]
     joined = join([first, rest], layout.observe(whole, 3, ()))
     assert torch.equal(joined["out"].last_hidden_state, states) and joined["pair"] == whole["pair"]
 
 
 def test_untouched_slices_join_without_a_copy():
     states, ids, wholes = torch.rand(3, 2), torch.arange(5), {}
-    first, rest = RowLayout(torch.Tensor).split((states, ids), [1, 2], (), wholes)
-    joined = join([first, rest], None, (), wholes)
+    first, rest = RowLayout().split((states, ids), [1, 2], (), wholes)
+    joined = join([first, rest], None, (), wholes=wholes)
     assert joined[0] is states and joined[1] is ids
-    changed, _ = join([first, (rest[0] * 0, ids)], None, (), wholes)
+    changed, _ = join([first, (rest[0] * 0, ids)], None, (), wholes=wholes)
     assert torch.equal(changed[0], states[0]) and not changed[1:].any()
 
 

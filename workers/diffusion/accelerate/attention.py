@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from ....stages.types.diffusion_acceleration import AttentionOptions, selection
 from ....transport.errors import ConfigError, unknown
 from ..calls import Function, wrap_method
+from ..merge import Call
 from ..pipeline import Pipeline
-from ..run import Run
 
 _SDPA = torch.nn.functional.scaled_dot_product_attention
 _ACTIVATION_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -53,9 +53,9 @@ class Attention:
         return step in self._skip_steps
 
     @contextmanager
-    def scope(self, runs: list[Run]) -> Iterator[None]:
+    def scope(self, calls: list[Call]) -> Iterator[None]:
         """Wrap one forward. Its runs are all exempt or none is, as that is in the batch key."""
-        if exempt := self.is_exempt(runs[0].step):
+        if exempt := self.is_exempt(calls[0].run.step):
             self._switch(False)
         try:
             yield

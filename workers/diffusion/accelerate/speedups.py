@@ -12,6 +12,7 @@ from ..calls import wrap_method
 from ..parallel.plan import Plan
 from ..pipeline import Pipeline
 from ..run import Run, intercept
+from ..slices import Slicer
 from .attention import Attention
 from .compiling import compile_denoiser
 from .offload import Offload
@@ -59,6 +60,9 @@ class Speedups:
         intercept(pipeline)
         for model in pipeline.shared:
             model.steady = bool(options.cache)
+            model.mixes = not (options.cache or options.compile or plan)
+        # A step would evict an offloaded VAE, and ranks would each end a slice at another layer.
+        self.slicer = None if options.offload or plan else Slicer(pipeline)
         parts = ["decoder"] if options.prompt_cache_memory else ["decoder", "text_encoder"]
         # With offload none may park: a run may use a component's weights right after calling it.
         self.auxiliaries = [m for m in pipeline.shared if m.part in parts and not options.offload]

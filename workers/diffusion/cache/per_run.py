@@ -20,6 +20,7 @@ from ...model.parking import ParkedCall, park
 from ...model.rows import OUTPUT, RowLayout, Wholes, join
 from ...runtime.device.memory import is_out_of_memory
 from ..calls import Function, wrap_calls
+from ..merge import Call
 from ..run import Run
 
 
@@ -61,10 +62,10 @@ class HookRunner:
         self._failure: Exception | None = None  # A module's own error, on its way through a hook.
 
     @contextmanager
-    def scope(self, runs: list[Run]) -> Iterator[None]:
+    def scope(self, calls: list[Call]) -> Iterator[None]:
         """Surround one forward of a denoiser, and keep the runs' new states if it succeeds."""
-        slices = [own for run in runs if (own := _slice_of(run))]
-        self._present = slices if len(slices) == len(runs) else []
+        slices = [own for call in calls if (own := _slice_of(call))]
+        self._present = slices if len(slices) == len(calls) else []
         try:
             yield
         finally:
@@ -78,7 +79,7 @@ class HookRunner:
 
     def attach(self, module: Any, hook: Function) -> None:
         """Make the calls to `module` go through `hook`, once for each run."""
-        wrap_calls(module, partial(self._call, hook, RowLayout(Tensor)))
+        wrap_calls(module, partial(self._call, hook, RowLayout()))
 
     def compute(self, *_: Any, **__: Any) -> Any:
         """Return the hooked module's output for the current run's rows."""
@@ -129,7 +130,7 @@ class HookRunner:
         finally:
             for call in hooks:
                 call.cancel()
-        return join(outputs, None, OUTPUT, wholes)
+        return join(outputs, None, OUTPUT, wholes=wholes)
 
     def _run(self, hook: Function, own: RunSlice, args: Any, kwargs: Any) -> Any:
         """Call the hook for one run. An error of the hook's own means that the cache is unfit."""
@@ -144,12 +145,12 @@ class HookRunner:
             raise ConfigError(f"cache: {self._name} does not fit this model: {problem}") from error
 
 
-def _slice_of(run: Run) -> RunSlice | None:
+def _slice_of(call: Call) -> RunSlice | None:
     """Return the run's slice, or None if its branch of guidance cannot be told.
 
     A branch that the pipeline does not name is known by its position among the step's forwards."""
-    call = run.call
-    if call is None or (run.branch is None and not run.total):
+    run = call.run
+    if run.branch is None and not run.total:
         return None
     step, position = run.cache_state.get(call.model, (None, 0))
     position = position + 1 if step == run.step else 0

@@ -36,7 +36,7 @@ class RecordedRun(Run):
 
     def forward(self, model: SharedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         output = super().forward(model, args, kwargs)
-        self.tape[model, model.rows(args, kwargs)] = output
+        self.tape[model, model.call(args, kwargs).rows] = output
         return output
 
     def decode(self, latents: Tensor, *, small: bool = False, **changes: Any) -> list[Any]:
@@ -65,6 +65,7 @@ class _Replay(Run):
         super().__init__(run.pipeline, arguments, run.seed, run.timings)
         self.parks = False
         self.lora, self.cache_salt = run.lora, run.cache_salt
+        self.scheduler = run.scheduler
         self._tape, self._latents, self._small = run.tape, latents, small
         self._encoder_calls = itertools.count()
 
@@ -72,10 +73,6 @@ class _Replay(Run):
         pipe = super().prepare()
         after_each_step(pipe.scheduler, lambda _, out: with_sample(out, self._latents.clone()))
         return pipe
-
-    def clean_up(self) -> None:
-        if self.result is None:  # Processors stay, as the recorded run may have swapped them.
-            self.pipeline.restore_dtypes()
 
     def component(self, model: SharedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if model.part != "decoder":
@@ -86,7 +83,7 @@ class _Replay(Run):
         return super().component(model, args, kwargs)
 
     def forward(self, model: SharedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (key := (model, model.rows(args, kwargs))) not in self._tape:
+        if (key := (model, model.call(args, kwargs).rows)) not in self._tape:
             self._tape[key] = model.forward(*args, **kwargs)  # Only its shape matters.
         return self._tape[key]
 

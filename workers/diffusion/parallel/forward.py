@@ -10,12 +10,13 @@ from typing import Any
 from torch import Tensor
 
 from ....transport.errors import ConfigError
-from ...model.rows import OUTPUT, join, select_rows
-from ...model.tolerance import agrees, verified
+from ...model.rows import join, select_rows
+from ...model.tolerance import Mismatch, agrees, verified
 from ...nested import Path, leaves, map_leaves
 from ...ranks.process_group import ProcessGroup, world
 from ...runtime.device.memory import free_cached_memory, is_out_of_memory
 from ..merge import Call, SharedModel
+from ..verify import find_layout
 from .blocks import BlockRange
 from .sequence import SequenceSplit, TooShort
 
@@ -54,14 +55,14 @@ class ParallelForward:
         size = -(-per_rank // self.blocks.group.size) if self.blocks else per_rank
         batches = [own[start : start + size] for start in range(0, per_rank, size)]
         outputs = self._run([((), select_rows(arguments, per_row, batch)) for batch in batches])
-        paths = self.denoiser.layout.observe(outputs[0], size)
-        output = join(outputs, paths, OUTPUT) if len(outputs) > 1 else outputs[0]
+        paths = self.denoiser.outputs
+        output = join(outputs, paths) if len(outputs) > 1 else outputs[0]
         if self.data.size == 1:
             return output
         gathered = [self.data.all_gather(tensor) for tensor in leaves(output, Tensor)]
         by_rank = [iter(tensors) for tensors in zip(*gathered, strict=True)]
         outputs = [map_leaves(output, partial(next, tensors), Tensor) for tensors in by_rank]
-        return select_rows(join(outputs, paths, OUTPUT), paths, list(range(rows)), OUTPUT)
+        return select_rows(join(outputs, paths), paths, list(range(rows)))
 
     def _run(self, batches: list[Arguments]) -> list[Any]:
         """Run this rank's micro-batches, and raise on every rank if any rank has failed."""
@@ -104,11 +105,13 @@ class ParallelForward:
             self._check_sequence(self.sequence, call, expected)
         if self.data.size == 1 and not self.blocks:
             return
-        denoiser.by_rows = self._by_rows
         copies = 2 if call.rows == 1 else 1  # A single row would not be split.
         try:
+            if not (described := find_layout(call)):
+                raise Mismatch(f"a merged forward {denoiser.refused[call.kind]}")
+            denoiser.by_rows = self._by_rows
             verified(
-                lambda: denoiser.merged([call] * copies),
+                lambda: denoiser.merged([described] * copies),
                 expected * copies,
                 lambda: [denoiser.forward(**call.arguments)] * copies,
             )

@@ -82,7 +82,7 @@ class Plan:
                 data=self._group("rows"),
                 sequence=self._sequences.get(name),
                 blocks=self._blocks.get(name),
-                is_changed=pipeline.is_changed,
+                is_changed=lambda: pipeline.state.is_swapped(),
             )
 
     def check(self, first: Run, merges: bool) -> list[Call]:
@@ -93,7 +93,7 @@ class Plan:
         if not self._forwards:
             return []
         splitting = [m for m in self._parallel.modes if m in ("data", "cfg", "ulysses", "ring")]
-        if first.changed_the_model and splitting:
+        if first.swapped_processors and splitting:
             raise ConfigError(
                 f"parallel.{splitting[0]}: this pipeline's call swaps the model's attention "
                 "processors, so its forwards cannot be split"

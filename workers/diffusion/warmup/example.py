@@ -7,11 +7,13 @@ from ....stages.options.common import check_names
 from ....stages.types.diffusion import DiffusionOptions
 from ....transport.errors import ConfigError
 from ...ranks.process_group import agreed
+from ...runtime.device.memory import free_cached_memory, is_out_of_memory
 from ..accelerate.speedups import Speedups
 from ..merge import Call
 from ..pipeline import Pipeline
 from .batch_size import measure_rows
-from .trial import Verdict, choose_mode, shortened, solo, try_auxiliaries
+from .trial import choose_mode, shortened, solo, try_auxiliaries
+from .verdict import Verdict
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +27,8 @@ _NO_EXAMPLE = "until a first request has served as the example"
 class WarmUp:
     """Warms a pipeline up on the configured example, or on a guessed one, when it is created.
 
-    Many pipelines need inputs that cannot be guessed. `wanted` then stays true, and the engine
-    passes a request to `run` as the example. `verdict` has the mode to run in."""
+    Many pipelines need inputs that cannot be guessed, and a trial may be stopped by an error. The
+    engine therefore calls `offer` with each request that finds the stage idle."""
 
     def __init__(self, options: DiffusionOptions, pipeline: Pipeline, speedups: Speedups) -> None:
         self.options, self.pipeline, self.speedups = options, pipeline, speedups
@@ -36,21 +38,25 @@ class WarmUp:
             "max_batch_size is 1": options.max_batch_size == 1,
         }
         self._obstacle = next((why for why, holds in obstacles.items() if holds), None)
-        self.verdict = Verdict("exclusive", self._obstacle or _NO_EXAMPLE)
+        self._verdict = Verdict("exclusive", self._obstacle or _NO_EXAMPLE)
+        self._attempts = 0  # The trials that an error has stopped.
+        self._offers_to_skip = 0
 
         given = options.warmup
         example = options.defaults | ({"prompt": given} if isinstance(given, str) else given or {})
         if given is None and "prompt" in pipeline.signature.names:
             example.setdefault("prompt", "night sky")
         sped_up = options.cache or options.compile or options.attention or options.offload
-        self.wanted = bool(given is not None or not self._obstacle or sped_up or speedups.plan)
+        self._wanted = bool(given is not None or not self._obstacle or sped_up or speedups.plan)
         try:
-            if self.wanted:
+            if self._wanted:
                 check_names(example, pipeline.signature)
-                self.run(pipeline.arguments(example))
+                self._run(pipeline.arguments(example))
         except ConfigError:
             raise
         except Exception as error:
+            if given is not None and is_out_of_memory(error):
+                raise
             if given is not None:
                 raise ConfigError(f"warmup: {error}") from error
             if options.parallel.cfg > 1:
@@ -60,19 +66,44 @@ class WarmUp:
                 ) from error
             log.info("the first request will be the warm-up example: a guess gave %r", error)
 
-    def run(self, example: dict[str, Any]) -> None:
+    @property
+    def verdict(self) -> Verdict:
+        """The mode to run in. Its reason includes what real batches have shown since the trial."""
+        return self._verdict.amended(m for m in self.pipeline.shared if m.part == "denoiser")
+
+    def offer(self, example: dict[str, Any]) -> None:
+        """Warm up on a request's arguments, if a warm-up is still wanted and is due."""
+        self._offers_to_skip -= 1
+        if not self._wanted or self._offers_to_skip >= 0:
+            return
+        try:
+            self._run(example)
+        except ConfigError:
+            raise
+        except Exception:  # The request's own run reports the error.
+            log.info("this request cannot be the warm-up example", exc_info=True)
+
+    def _run(self, example: dict[str, Any]) -> None:
         """Warm up on these arguments of the pipeline. Raises if the pipeline refuses them."""
         short, first = shortened(self.pipeline, example)
         self.speedups.calibrate(example, first)
-        verdict = self.verdict if self._obstacle else choose_mode(self.pipeline, short, first)
-        merges = verdict.mode == "merged"
-        calls = plan.check(first, merges) if (plan := self.speedups.plan) else []
-        if merges:
-            rows = self._rows_per_step([c for c in calls if c.model.checked] or [*verdict.calls])
+        verdict = self._verdict if self._obstacle else choose_mode(self.pipeline, short, first)
+        calls = plan.check(first, bool(verdict.calls)) if (plan := self.speedups.plan) else []
+        if verdict.calls:
+            calls = [c for c in calls if c.model.checked] or [*verdict.calls]
+            rows = self._rows_per_step(calls)
             self._merge_auxiliaries(short, rows)
-            verdict = Verdict("merged", f"{verdict.reason}; up to {rows} rows a step", rows)
+            reason = f"{verdict.reason}; up to {rows} rows a step"
+            if rows < 2 * calls[-1].rows:
+                reason += ", which is one request like the example"
+            verdict = verdict._replace(reason=reason, rows=rows)
         self.speedups.prompts.clear()
-        self.verdict, self.wanted = verdict, False
+        if self.pipeline.device.type != "cpu":  # torch would keep the trial's peak for good.
+            free_cached_memory()
+        self._verdict = verdict
+        # An error may never go away, so each further trial waits four times as long as the last.
+        self._wanted, self._offers_to_skip = not self.verdict.final, 4**self._attempts - 1
+        self._attempts += 1
 
     def _rows_per_step(self, calls: list[Call]) -> int:
         """Return the configured limit or else measure one, given a call to each denoiser."""

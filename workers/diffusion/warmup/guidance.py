@@ -92,7 +92,6 @@ class _DryRun(Run):
 
     def forward(self, model: SharedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.forwards += 1
-        self.changed_the_model |= self.pipeline.is_changed()
         self._seen.append(by_value([args, kwargs], _summary))
         key = model, *(tensor.shape for tensor in leaves([args, kwargs], Tensor)[:1])
         if key not in self._shapes:

@@ -5,35 +5,35 @@ The stage gets the fastest mode in which both give their solo results.
 """
 
 import logging
-import math
-from collections.abc import Hashable, Iterator
+import textwrap
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
-from PIL import Image, ImageOps
 
 from ...model.tolerance import media_agrees
-from ...nested import map_leaves
+from ...runtime.device.memory import free_cached_memory, is_out_of_memory
 from .. import padding
 from ..merge import Call, SharedModel
-from ..pipeline import Pipeline, extras, is_guidance, media
-from ..run import Run, advance_together, first_calls
-from ..verify import verify_merge
+from ..pipeline import Pipeline, extras, media
+from ..run import Run, advance_together, first_calls, rolled_back
+from ..verify import find_layout, verify_merge
+from .variants import reworded, variants
+from .verdict import Verdict, unequal
 
 log = logging.getLogger(__name__)
 
 TRIAL_STEPS = 3
-_OTHER_PROMPT = "noon desert sky"
 
 
-class Verdict(NamedTuple):
-    """The mode that a stage runs in, and the reason that `health()` shows for it."""
+@dataclass
+class _Overlap:
+    """What happened when two runs were made side by side."""
 
-    mode: Literal["merged", "interleaved", "exclusive"]
-    reason: str
-    rows: float = math.inf  # The most rows in one step.
-    calls: tuple[Call, ...] = ()  # One call to each denoiser whose forwards merged.
+    merged: dict[SharedModel, Call] = field(default_factory=dict)  # A call to each such model.
+    apart: set[str] = field(default_factory=set)  # What kept calls to one model from merging.
+    equal: bool = False  # Whether both gave their solo results.
 
 
 def solo(pipeline: Pipeline, arguments: dict[str, Any], seed: int = 0) -> Run:
@@ -53,46 +53,76 @@ def shortened(pipeline: Pipeline, example: dict[str, Any]) -> tuple[dict[str, An
 
 
 def choose_mode(pipeline: Pipeline, example: dict[str, Any], first: Run) -> Verdict:
-    """Compare overlapping runs with solo runs. `first` is the example's solo run at seed 0."""
-    if first.changed_the_model:
-        return Verdict("exclusive", "its call swaps the shared model's attention processors")
-    if pipeline.count_argument:  # A second batch size tells per-row arguments from shared ones.
-        with suppress(Exception):  # The comparison below still guards the result.
-            undecoded = {"output_type": "latent"} if "output_type" in example else {}
-            solo(pipeline, example | undecoded | {pipeline.count_argument: 2})
-    calls = first_calls(pipeline, example)
-    for call in calls:
+    """Compare overlapping runs with solo runs. `first` is the example's solo run at seed 0.
+
+    An error says nothing of whether merging is right, so the trial then has a second attempt."""
+    for _ in range(2):
+        try:
+            return _compare(pipeline, example, first)
+        except Exception as error:
+            log.info("the trial raised", exc_info=True)
+            raised = f"raised {textwrap.shorten(repr(error), 300)}"
+            problem = f"the trial {'ran out of memory' if is_out_of_memory(error) else raised}"
+        free_cached_memory()
+    with suppress(Exception):
+        if _overlap([first, solo(pipeline, example, 1)], merge=False).equal:
+            return Verdict("interleaved", problem, final=False)
+    return Verdict("exclusive", problem, final=False)
+
+
+def _compare(pipeline: Pipeline, example: dict[str, Any], first: Run) -> Verdict:
+    denoisers = [model for model in pipeline.shared if model.part == "denoiser"]
+    for model in denoisers:
+        model.forget()
+    if not (calls := first_calls(pipeline, example)):
+        return Verdict("interleaved", "its forwards run under autocast or with gradients")
+    for call in filter(None, [find_layout(call, rolled_back) for call in calls]):
         _try_padding(call)
-    if pipeline.scopes:  # A step cache now pads a solo run too, so the reference has changed.
+    if any(model.steady for model in denoisers):  # A step cache now pads a solo run too.
         first = solo(pipeline, example)
-    for second in _unlike_runs(pipeline, example):
-        # The most unlike request is the best test, but its calls may never have the same key.
-        merges = _overlap([first, second], merge=True, head_start=True)
-        refused = any(call.model.refused for call in calls)
-        if merges != {} or refused:
+
+    # The most unlike request is the best test, but its calls may never have the same key.
+    apart: set[str] = set()
+    overlap, solos, varied = _Overlap(), [first], False
+    for changes, changes_inputs in variants(pipeline, example):
+        try:
+            # After one whole comparison, another is worth its time only if the calls can merge.
+            if len(solos) > 1 and changes and not _can_merge(pipeline, example, changes, apart):
+                continue
+            solos = [first, solo(pipeline, example | changes, 1)]
+        except Exception as error:
+            if is_out_of_memory(error) or not changes:
+                raise
+            # Some pipelines take only one step count, or only a prompt in JSON.
+            log.debug("the pipeline refuses a variant of the example", exc_info=True)
+            continue
+        overlap, varied = _overlap(solos, merge=True), changes_inputs
+        if overlap.merged or not overlap.equal or any(model.refused for model in denoisers):
             break
-    if merges:
-        return Verdict("merged", "merged runs equal solo runs", calls=tuple(merges.values()))
-    if merges is None and _overlap([first, second], merge=False, head_start=True) is None:
-        return Verdict("exclusive", "overlapping runs differ from solo runs")
-    if merges is None or refused:
-        return Verdict("interleaved", "merged runs differ from solo runs")
-    return Verdict("interleaved", "two runs' forwards never had the same batch key")
+        apart |= overlap.apart
+
+    if overlap.equal:
+        return Verdict.of(tuple(overlap.merged.values()), apart, varied=varied)
+    if _overlap(solos, merge=False).equal:
+        return Verdict("interleaved", "merged runs differ from solo runs by more than rounding")
+    return Verdict("exclusive", "overlapping runs differ from solo runs")
 
 
 def try_auxiliaries(pipeline: Pipeline, example: Any, models: list[SharedModel]) -> list[Call]:
     """Return a call to each of these encoders and decoders that two runs can share unharmed."""
     try:
-        second = solo(pipeline, example | _reworded(example), 1)
+        second = solo(pipeline, example | reworded(example), 1)
     except Exception:
         second = solo(pipeline, example, 1)
     references = [solo(pipeline, example), second]
     for model in models:
         model.parks = True
     try:
-        solo(pipeline, example)  # This shows which of their arguments and outputs are per-row.
-        merges = _overlap(references, merge=True, head_start=False) or {}
-        return [call for model, call in merges.items() if model in models]
+        overlap = _overlap(references, merge=True, head_start=False)
+        return [c for model, c in overlap.merged.items() if model in models and overlap.equal]
+    except Exception:
+        log.info("the encoders and decoders will not merge, as their trial raised", exc_info=True)
+        return []
     finally:
         for model in models:
             model.parks = False
@@ -106,83 +136,54 @@ def _try_padding(call: Call) -> None:
         return
     model.ragged, model.steady = True, False
     try:
-        verify_merge([model.describe((), call.arguments), model.describe((), other)])
-    except Exception:  # A mismatch, or an attention backend that takes no mask, for example.
+        calls = [replace(call), replace(call, arguments=other)]
+        verify_merge([*map(model.describe, calls)], rolled_back)
+    except Exception as error:  # A mismatch, or an attention backend that takes no mask.
         model.ragged = False
-    model.steady = steady
+        if is_out_of_memory(error):
+            raise
+    finally:
+        model.steady = steady
 
 
-def _unlike_runs(pipeline: Pipeline, example: dict[str, Any]) -> Iterator[Run]:
-    """Yield solo runs at another seed, from the least like the example to the example itself."""
-    numbers = {
-        name: value + 1 if is_guidance(name) else math.ceil(value * 4 / 3)
-        for name, value in (pipeline.defaults | example).items()
-        if isinstance(value, int | float)
-        and ((is_guidance(name) and value > 1) or name.endswith("num_inference_steps"))
-    }
-    unlike = map_leaves({k: v for k, v in example.items() if "mask" not in k}, _mirrored) | numbers
-    variants = [unlike, numbers]
-    if isinstance(example.get("prompt"), str):
-        variants = [unlike | {"prompt": _OTHER_PROMPT}, unlike | _reworded(example), numbers]
-    keys = None
-    for changes in filter(None, variants):
-        try:
-            # After one whole comparison, another is worth its time only if the calls can merge.
-            if keys is not None and not keys & _first_keys(pipeline, example | changes):
-                continue
-            run = solo(pipeline, example | changes, 1)
-        except Exception:  # Some pipelines take only one step count, or only a prompt in JSON.
-            log.debug("the pipeline refuses a variant of the example", exc_info=True)
-        else:
-            yield run
-            keys = _first_keys(pipeline, example)
-    yield solo(pipeline, example, 1)
+def _can_merge(pipeline: Pipeline, example: Any, changes: Any, apart: set[str]) -> bool:
+    """Return whether a variant's first calls can merge with the example's. Adds to `apart`."""
+    calls = (first_calls(pipeline, each) for each in (example, example | changes))
+    pairs = list(zip(*calls, strict=False))
+    if any(one.key is not None and one.key == other.key for one, other in pairs):
+        return True
+    apart.update(text for pair in pairs for text in unequal(*pair))
+    return False
 
 
-def _first_keys(pipeline: Pipeline, arguments: dict[str, Any]) -> set[Hashable]:
-    return {call.key for call in first_calls(pipeline, arguments)} - {None}
-
-
-def _mirrored(value: Any) -> Any:
-    """Return another picture or embedding of the same size, and any other value as it is."""
-    if isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim > 1:
-        return value.flip(-1)
-    return ImageOps.mirror(value) if isinstance(value, Image.Image) else value
-
-
-def _reworded(example: dict[str, Any]) -> dict[str, Any]:
-    """Return another prompt of the same length, if the example has a prompt."""
-    prompt = example.get("prompt")
-    return {"prompt": " ".join(reversed(prompt.split()))} if isinstance(prompt, str) else {}
-
-
-def _overlap(solos: list[Run], *, merge: bool, head_start: bool) -> dict[SharedModel, Call] | None:
-    """Repeat two solo runs side by side; with `head_start`, at different steps.
-
-    Returns a call to each model whose forwards merged, or None if either run failed or gave another
-    result."""
+def _overlap(solos: list[Run], *, merge: bool, head_start: bool = True) -> _Overlap:
+    """Repeat two solo runs side by side; with `head_start`, at different steps."""
     runs = a, b = [Run(each.pipeline, each.arguments, each.seed) for each in solos]
-    merges: dict[SharedModel, Call] = {}
+    result = _Overlap()
     try:
         a.advance()
-        if head_start and not a.over:
+        if head_start and solos[0].forwards > len(a.pipeline.denoisers):
             a.advance()
         b.advance()
         while live := [run for run in runs if not run.over]:
-            if merge and a.call and b.call and a.call.key is not None and a.call.key == b.call.key:
-                merges.setdefault(a.call.model, a.call)
-                advance_together(runs)
-            else:
-                min(live, key=_position).advance()
-    except Exception:
-        log.debug("overlapping runs raised", exc_info=True)
-        return None
+            if merge and a.call and b.call and a.call.model is b.call.model:
+                if a.call.key is not None and a.call.key == b.call.key:
+                    call, model = a.call, a.call.model
+                    advance_together(runs)
+                    if call.layout is model.layout and call.kind in model.checked:
+                        result.merged.setdefault(model, call)
+                    continue
+                result.apart.update(unequal(a.call, b.call))
+            min(live, key=_position).advance()
     finally:
         for run in runs:
             run.cancel()
-    if not all(map(_same, runs, solos)):
-        return None
-    return {d: call for d, call in merges.items() if call.kind in d.checked.keys() - d.refused}
+    for run in runs:
+        if run.failure:
+            raise run.failure
+    result.merged = {m: c for m, c in result.merged.items() if c.kind not in m.refused}
+    result.equal = all(map(_same, runs, solos))
+    return result
 
 
 def _position(run: Run) -> tuple[int, bool]:
@@ -191,12 +192,12 @@ def _position(run: Run) -> tuple[int, bool]:
 
 
 def _same(run: Run, reference: Run) -> bool:
-    """Return whether `run` has succeeded, with the result of the solo run `reference`."""
+    """Return whether `run` has the result of the solo run `reference`."""
     pipeline = run.pipeline
     dtypes = {getattr(module, "dtype", torch.float32) for module in pipeline.modules}
     exact = dtypes == {torch.float32} and pipeline.device.type == "cpu"
     repeat = None if exact else lambda: _made(solo(pipeline, run.arguments, run.seed))
-    return not run.failure and media_agrees(_made(run), _made(reference), repeat)
+    return media_agrees(_made(run), _made(reference), repeat)
 
 
 def _made(run: Run) -> dict[str, Any]:

@@ -4,15 +4,20 @@ This is the only file that knows the internals of peft's layers."""
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
 
 from ....transport.errors import InvalidRequest, listed
 from .parameters import ADAPTER_PREFIX, Modules, weight_refs
+
+Scales = list[tuple[str, float]]  # Adapters' ids, each with its scale.
 
 
 class ChangesTheModel(InvalidRequest):
@@ -33,6 +38,7 @@ class AdapterLayers:
         self._active: list[str] = []
         # For each adapter: each of its layers' `scaling` dict, and the value that peft put there.
         self._scalings: dict[str, list[tuple[dict[str, float], float]]] = {}
+        self._adapted: dict[str, list[Any]] = {}  # Each adapter's layers.
         self._replaced_layers: list[Any] = []  # peft's `modules_to_save`
         self._built_in: list[str] = []  # Adapters that came with the model. They are always on.
 
@@ -66,8 +72,9 @@ class AdapterLayers:
         for layer in set(self._layers()) - old_layers:
             layer.training = False
             vars(layer).pop("forward", None)  # In a copied layer, it would run the original.
-        scalings = (getattr(layer, "scaling", {}) for layer in self._layers(BaseTunerLayer))
-        self._scalings[id] = [(scaling, scaling[id]) for scaling in scalings if id in scaling]
+        layers = [x for x in self._layers(BaseTunerLayer) if id in getattr(x, "scaling", ())]
+        self._adapted[id] = layers
+        self._scalings[id] = [(layer.scaling, layer.scaling[id]) for layer in layers]
         self._share_active_list()
 
     def remove(self, id: str) -> None:
@@ -88,7 +95,7 @@ class AdapterLayers:
             if getattr(module, "peft_config", {}).pop(id, None) and not module.peft_config:
                 del module.peft_config
                 module._hf_peft_config_loaded = False
-        del self._scalings[id]
+        del self._scalings[id], self._adapted[id]
         self._share_active_list()
 
     def activate(self, scales: Iterable[tuple[str, float]]) -> None:
@@ -105,6 +112,45 @@ class AdapterLayers:
             if len(replacing) > 1:
                 raise InvalidRequest("lora: two of these adapters each replace the same layer")
             vars(layer)["_active_adapter"] = replacing
+
+    @contextmanager
+    def by_rows(self, groups: list[tuple[Scales, int]]) -> Iterator[None]:
+        """Give each group of a batch's rows its own adapters, in the forwards within the block."""
+        ids = list(dict.fromkeys(id for scales, _ in groups for id, _ in scales))
+        self.activate((id, 1.0) for id in ids)
+        layers = {layer for id in ids for layer in self._adapted[id]}
+        hooked = {layer: vars(layer)["forward"] for layer in layers if "forward" in vars(layer)}
+        for layer in layers:
+            vars(layer)["forward"] = partial(self._forward_by_rows, layer, layer.forward, groups)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del vars(layer)["forward"]
+            for layer, forward in hooked.items():
+                vars(layer)["forward"] = forward
+
+    def _forward_by_rows(
+        self,
+        layer: Any,
+        forward: Callable[..., Tensor],
+        groups: list[tuple[Scales, int]],
+        x: Tensor,
+    ) -> Tensor:
+        """Run peft's own forward for each group, so that every kind of adapter works."""
+        entries, odd = divmod(len(x), sum(rows for _, rows in groups))
+        if odd or (entries > 1 and x.ndim < 3):  # Several are a video's frames, or else tokens.
+            raise RuntimeError("the input of a layer with an adapter is not a batch of rows")
+        active, scaling, outputs = self._active.copy(), layer.scaling, []
+        parts = x.split([entries * rows for _, rows in groups])
+        try:
+            for (scales, _), part in zip(groups, parts, strict=True):
+                self._active[:] = [*self._built_in, *(id for id, _ in scales)]
+                layer.scaling = scaling | {id: scaling[id] * s for id, s in scales if id in scaling}
+                outputs.append(forward(part))
+        finally:
+            self._active[:], layer.scaling = active, scaling
+        return torch.cat(outputs)
 
     def adapts(self, module: Any) -> bool:
         """Whether an active or built-in adapter acts on this model."""

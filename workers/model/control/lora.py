@@ -114,6 +114,17 @@ class Loras:
         if self._loaded:
             self.layers.activate([(adapter.id, scale) for adapter, scale in selection])
 
+    def by_rows(self, batch: list[tuple[Selection, int]]) -> AbstractContextManager[None]:
+        """Activate each selection for its number of rows, during one forward of a batch."""
+        groups = [
+            ([(adapter.id, scale) for adapter, scale in selection], sum(rows for _, rows in same))
+            for selection, same in itertools.groupby(batch, key=lambda each: each[0])
+        ]
+        if len(groups) > 1:
+            return self.layers.by_rows(groups)
+        self.activate(batch[0][0])
+        return nullcontext()
+
     def release(self, selection: Selection) -> None:
         for adapter, _ in selection:
             adapter.requests -= 1
