@@ -21,13 +21,13 @@ from .race import all_at_once, race, same_pictures
 from .steps import PAINTER, PAINTER_DEFAULTS
 from .text import MODEL
 
-ADAPTERS = ["a", "b", "c", "d"]
+ADAPTERS = [*"abcdefgh"]
 PICTURES = 32
 DEFAULTS = PAINTER_DEFAULTS | {"num_inference_steps": 10}
 
 
 def run_adapters(repeats: int, device: str) -> None:
-    """Time shuffled requests for four adapters, against the stock pipeline's `set_adapters`."""
+    """Time shuffled requests for eight adapters, against the stock pipeline's `set_adapters`."""
     pipe = DiffusionPipeline.from_pretrained(PAINTER).to(device)
     pipe.set_progress_bar_config(disable=True)
     names = random.Random(0).sample(ADAPTERS * (PICTURES // len(ADAPTERS)), PICTURES)
@@ -48,9 +48,13 @@ def run_adapters(repeats: int, device: str) -> None:
             images |= paint([seed for seed in range(PICTURES) if names[seed] == name])
         return [images[seed] for seed in range(PICTURES)]
 
-    def served(_: int) -> list[Any]:
-        requests = [Request(prompts[i], i, {"p": {"lora": names[i]}}) for i in range(PICTURES)]
+    def served(_: int, loras: list[str] = names) -> list[Any]:
+        requests = [Request(prompts[i], i, {"p": {"lora": loras[i]}}) for i in range(PICTURES)]
         return [result["p"].images[0] for result in all_at_once(omni, requests)]
+
+    def same_where_shared(one: list[Any], mixed: list[Any]) -> bool:
+        shared = [i for i, name in enumerate(names) if name == names[0]]
+        return same_pictures([one[i] for i in shared], [mixed[i] for i in shared])
 
     stage = {"type": "diffusion", "model": PAINTER, "device": device, "dtype": "float32"}
     options = {"defaults": DEFAULTS, "max_batch_size": PICTURES}
@@ -66,6 +70,13 @@ def run_adapters(repeats: int, device: str) -> None:
         contenders = {"one at a time": in_turn, "static batches": by_adapter, "omnistage": served}
         work = f"Toy, {PICTURES} pictures with {len(ADAPTERS)} adapters"
         race(work, dict(contenders), same_pictures, repeats)
+        with_one = partial(served, loras=names[:1] * PICTURES)
+        race(
+            work,
+            {"omnistage, one adapter": with_one, "omnistage": served},
+            same_where_shared,
+            repeats,
+        )
 
 
 def run_weights(repeats: int, device: str) -> None:

@@ -84,6 +84,9 @@ def _run(model: Model, repeats: int, device: str) -> None:
                 images.update(zip(part, batch(part), strict=True))
         return [images[job] for job in jobs]
 
+    def in_turn(server: Server, round: int) -> list[Any]:
+        return [server(Job(steps, round)) for steps in STEPS * (model.requests // 32)]
+
     def saturated(server: Server, round: int) -> list[Any]:
         """Send a round's requests from a fixed number of clients, and note the throughput."""
         began = time.perf_counter()
@@ -110,12 +113,7 @@ def _run(model: Model, repeats: int, device: str) -> None:
 
     rates: dict[Server, list[float]] = {}
     size = _best_size(batch, model.requests // len(STEPS))
-    stage = {
-        "type": "diffusion",
-        "model": model.source,
-        "defaults": model.defaults,
-        "max_batch_size": model.clients,  # as much as a peer may batch
-    }
+    stage = {"type": "diffusion", "model": model.source, "defaults": model.defaults}
     with (
         SyncOrchestrator({"stages": {"p": stage | {"device": device, "dtype": "float32"}}}) as omni,
         DynamicBatcher(batch, model.clients, by_steps=False) as in_order,
@@ -126,6 +124,10 @@ def _run(model: Model, repeats: int, device: str) -> None:
             "dynamic batches, in order": in_order,
             "omnistage": served,
         }
+        stock_alone = partial(in_turn, lambda job: batch([job])[0])
+        alone = {"the stock pipeline": stock_alone, "omnistage": partial(in_turn, served)}
+        race(f"{model.title}, one request at a time", dict(alone), same_pictures, repeats)
+
         contenders = {f"perfect static batches of {size}": static}
         contenders |= {name: partial(saturated, server) for name, server in servers.items()}
         race(

@@ -53,6 +53,17 @@ class OwnParams(Struct, frozen=True):
     """Sample a flow-matching model stochastically; 0.7 is usual."""
     lora: Any = None  # checked by `scales`
     """An [adapter's](control.md#lora) name, or a mapping from names to scales."""
+    scheduler: str | None = None
+    """The name of a [scheduler](diffusion.md#schedulers) class of diffusers. Default: the
+    stage's."""
+    scheduler_config: dict[str, Any] | None = None
+    """Changes to the scheduler's config, as in `{use_karras_sigmas: true}`."""
+    guider: dict[str, Any] | None = None
+    """The `class` and the settings of a [guider](diffusion.md#modular-pipelines), if the pipeline
+    has one. Default: the pipeline's."""
+    ip_adapter_scale: float | list[Any] | dict[str, Any] | None = None
+    """The strength of `ip_adapter_image`, in any form that diffusers' `set_ip_adapter_scale`
+    takes. Default: 1."""
 
 
 class _Common(OwnParams, frozen=True):

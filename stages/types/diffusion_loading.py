@@ -11,6 +11,12 @@ from ..options.common import WEIGHT_FILES, ModelOptions, check_no_dtype, located
 from ..options.quantization import TORCHAO_SHORTHANDS as SHORTHANDS
 
 BACKENDS = ("torchao", "bitsandbytes", "gguf", "modelopt")
+# The argument by which each of diffusers' loaders takes a hub id or a path.
+SOURCE_KEYS = {
+    "ip_adapter": "pretrained_model_name_or_path_or_dict",
+    "textual_inversion": "pretrained_model_name_or_path",
+}
+_FILES = (".safetensors", ".bin", ".pt")
 
 
 class Component(Struct, frozen=True, forbid_unknown_fields=True):
@@ -57,8 +63,15 @@ class LoadingOptions(ModelOptions, frozen=True, kw_only=True):
     pipeline_class: str | None = None
     """A diffusers class, `./file.py:Class` or `package.module:Class`. Default: that in
     `model_index.json`."""
-    components: dict[str, Component | None] = {}
-    """Replaces or adds [components](loading.md#components) by name; `null` drops one."""
+    components: dict[str, Component | Annotated[list[Component], Meta(min_length=1)] | None] = {}
+    """Replaces or adds [components](loading.md#components) by name; `null` drops one, and a list
+    gives several ControlNets."""
+    ip_adapter: dict[str, Any] | list[dict[str, Any]] | None = None
+    """The keyword arguments of diffusers' `load_ip_adapter`, or a list of them for
+    [several adapters](diffusion.md#ip-adapter)."""
+    textual_inversion: dict[str, Any] | list[dict[str, Any]] | None = None
+    """The keyword arguments of diffusers' `load_textual_inversion`, or a list of them for
+    [several embeddings](diffusion.md#textual-inversion)."""
     scheduler: str | None = None
     """A scheduler class, named in the same way as `pipeline_class`. It is built from the config of
     the model's own scheduler. Default: the model's."""
@@ -96,14 +109,39 @@ class LoadingOptions(ModelOptions, frozen=True, kw_only=True):
             pipeline_class=_located_class("pipeline_class", self.pipeline_class, folder),
             scheduler=_located_class("scheduler", self.scheduler, folder),
             components={
-                name: given and given.resolved(f"components.{name}", folder)
+                name: _resolved(f"components.{name}", given, folder)
                 for name, given in self.components.items()
             },
+            **{option: self._located_addons(option, folder) for option in SOURCE_KEYS},
         )
         options._check_format()
         for name in options.quantization:
             options._check_quantization(name)
         return options
+
+    def sources_of(self, name: str) -> list[tuple[str, Component | None]]:
+        """Return what `components` gives for a name. A list's entries have keys like `name.0`."""
+        if isinstance(given := self.components.get(name), list):
+            return [(f"{name}.{index}", each) for index, each in enumerate(given)]
+        return [(name, given)] if name in self.components else []
+
+    @property
+    def sources(self) -> dict[str, Component | None]:
+        """All entries of `components`, by their keys in `sources_of`."""
+        return {key: given for name in self.components for key, given in self.sources_of(name)}
+
+    def addons(self, option: str) -> list[dict[str, Any]]:
+        """Return the entries of `ip_adapter` or `textual_inversion`."""
+        given = getattr(self, option)
+        return [given] if isinstance(given, dict) else given or []
+
+    def _located_addons(self, option: str, folder: Path) -> list[dict[str, Any]] | None:
+        key, located = SOURCE_KEYS[option], []
+        for given in self.addons(option):
+            if not isinstance(source := given.get(key), str):
+                raise ConfigError(f"{option}.{key}: is needed, and names one hub id or path")
+            located.append(given | {key: located_model(f"{option}.{key}", source, folder, _FILES)})
+        return located or None
 
     def quantization_of(self, name: str) -> tuple[Any, dict[str, Any]]:
         """Return a component's quantization backend or None, and that backend's own config."""
@@ -116,7 +154,7 @@ class LoadingOptions(ModelOptions, frozen=True, kw_only=True):
 
     def _file_of(self, name: str) -> str:
         """Return the single file that a component is loaded from, or "" if there is none."""
-        given = self.components.get(name)
+        given = self.sources.get(name)
         return given.model if given and given.model and os.path.isfile(given.model) else ""
 
     def _check_format(self) -> None:
@@ -124,7 +162,7 @@ class LoadingOptions(ModelOptions, frozen=True, kw_only=True):
         from_file, dummy = os.path.isfile(self.model), self.load_format == "dummy"
         if from_file and self.model.endswith(".gguf"):
             raise ConfigError("model: a GGUF file holds one component; name it in `components`")
-        if dummy and (from_file or any(map(self._file_of, self.components))):
+        if dummy and (from_file or any(map(self._file_of, self.sources))):
             raise ConfigError("load_format: dummy needs configs, which a single file does not have")
         for option, given in (
             ("variant", self.variant or self.load_kwargs.get("variant")),
@@ -157,6 +195,12 @@ class LoadingOptions(ModelOptions, frozen=True, kw_only=True):
             raise ConfigError(
                 f"{option}: only torchao quantizes dummy weights or a whole-model file"
             )
+
+
+def _resolved(option: str, given: Any, folder: Path) -> Any:
+    if isinstance(given, list):
+        return [each.resolved(f"{option}.{index}", folder) for index, each in enumerate(given)]
+    return given and given.resolved(option, folder)
 
 
 def _located_class(option: str, name: str | None, folder: Path) -> str | None:

@@ -36,6 +36,10 @@ def text(i):
     return {"prompt": PROMPTS[i % 4]} | ({"negative_prompt": negative} if negative else {})
 
 
+def prompt_only(i):
+    return {"prompt": PROMPTS[i % 4]}
+
+
 def embeddings(i):
     def embed(name, length):
         values = torch.randn(
@@ -81,7 +85,6 @@ class Family:
     images: Callable[[int], dict[str, Any]] = nothing
     guidance: str | None = "guidance_scale"  # the argument that scales it
     output: Literal["images", "video", "audio"] = "images"
-    mode: Literal["merged", "exclusive"] = "merged"
 
     def build(self):
         """The same weights every time."""
@@ -91,7 +94,11 @@ class Family:
             for component in components.values():
                 if isinstance(component, torch.nn.Module):
                     _randomise(component.eval())
-        pipe = getattr(diffusers, self.pipeline)(**components)
+        kind = getattr(diffusers, self.pipeline)
+        if issubclass(kind, diffusers.ModularPipeline):
+            (pipe := kind()).update_components(**components)
+        else:
+            pipe = kind(**components)
         pipe.set_progress_bar_config(disable=True)
         return pipe
 
@@ -109,7 +116,12 @@ class Family:
         torch.manual_seed(request.seed)
         generator = torch.Generator("cpu").manual_seed(request.seed)
         arguments = self.defaults | request.inputs | request.params["p"]
-        (made,) = pipe(**arguments, generator=generator)[0]
+        if not isinstance(pipe, diffusers.ModularPipeline):
+            (made,) = pipe(**arguments, generator=generator)[0]
+            return made
+        if hasattr(pipe, "guider") and "guidance_scale" in arguments:
+            pipe.guider = pipe.guider.new(guidance_scale=arguments.pop("guidance_scale"))
+        (made,) = pipe(**arguments, generator=generator, output=pipe.blocks.outputs[0].name)
         return made
 
 
@@ -174,10 +186,17 @@ FAMILIES = {
         parts.controlnet,
         images=one_image,
     ),
+    "sd-controlnets": Family(
+        "Stable Diffusion, two ControlNets",
+        "StableDiffusionControlNetPipeline",
+        parts.controlnets,
+        images=two_images,
+    ),
     "sd-pag": Family(
         "Stable Diffusion, PAG",
         "StableDiffusionPAGPipeline",
         parts.stable_diffusion,
+        guidance="pag_scale",
     ),
     "sdxl": Family("SDXL", "StableDiffusionXLPipeline", parts.sdxl),
     "sd3": Family("Stable Diffusion 3", "StableDiffusion3Pipeline", parts.sd3, _IMAGE),
@@ -206,9 +225,20 @@ FAMILIES = {
     "z-image": Family(
         "Z-Image", "ZImagePipeline", parts.z_image, _SIZE | {"max_sequence_length": 64}
     ),
+    "animatediff": Family(
+        "AnimateDiff", "AnimateDiffPipeline", parts.animatediff, {"num_frames": 2}, output="video"
+    ),
     "wan": Family("Wan", "WanPipeline", parts.wan, _VIDEO, output="video"),
     "wan-two": Family(
         "Wan, two transformers", "WanPipeline", parts.wan_two_transformers, _VIDEO, output="video"
+    ),
+    "wan-i2v": Family(
+        "Wan, image to video",
+        "WanImageToVideoPipeline",
+        parts.wan_image_to_video,
+        _VIDEO | {"max_sequence_length": 512},  # its attention takes the last 512 tokens for text
+        images=one_image,
+        output="video",
     ),
     "ltx": Family(
         "LTX-Video",
@@ -221,17 +251,16 @@ FAMILIES = {
     "stable-audio": Family(
         "Stable Audio", "StableAudioPipeline", parts.stable_audio, output="audio"
     ),
+    "modular-sdxl": Family("SDXL, modular", "StableDiffusionXLModularPipeline", parts.sdxl),
+    "modular-flux": Family(
+        "Flux, modular", "FluxModularPipeline", parts.flux, _IMAGE, text=prompt_only
+    ),
+    "modular-wan": Family(
+        "Wan, modular",
+        "WanModularPipeline",
+        parts.wan,
+        _VIDEO,
+        guidance=None,  # in stock too, it raises at a scale of 1
+        output="video",
+    ),
 }
-
-
-def support_table():
-    """Return the table of families that docs/diffusion.md shows."""
-    lines = ["| Family | Pipeline class | Inputs tested | Output | Mode |", "|---|---|---|---|---|"]
-    for family in FAMILIES.values():
-        inputs = [
-            f"`{name}` (several)" if isinstance(value, list) else f"`{name}`"
-            for name, value in family.request(0).inputs.items()
-        ]
-        cells = family.title, f"`{family.pipeline}`", ", ".join(inputs) or "none"
-        lines.append(f"| {' | '.join(cells)} | {family.output} | {family.mode} |")
-    return "\n".join(lines)

@@ -1,5 +1,13 @@
-"""Prints the table for docs/diffusion.md."""
+"""Serves every family, and prints the table for docs/diffusion.md."""
 
-from . import support_table
+from unittest import mock
 
-print(support_table())
+from . import FAMILIES
+from .sweep import HEADING, swept
+
+print(HEADING)
+with mock.patch(
+    "diffusers.pipelines.qwenimage.pipeline_qwenimage_edit_plus.VAE_IMAGE_SIZE", 256**2
+):
+    for name in FAMILIES:
+        print(swept(name), flush=True)

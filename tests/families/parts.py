@@ -139,6 +139,36 @@ def controlnet():
     }
 
 
+def controlnets():
+    parts = controlnet()
+    return parts | {
+        "controlnet": diffusers.MultiControlNetModel(
+            [parts["controlnet"], controlnet()["controlnet"]]
+        )
+    }
+
+
+def animatediff():
+    parts = stable_diffusion()
+    motion = diffusers.MotionAdapter(
+        (16, 32),
+        1,
+        motion_norm_num_groups=4,
+        motion_num_attention_heads=2,
+        use_motion_mid_block=False,
+    )
+    own = {name: parts[name] for name in ("tokenizer", "text_encoder", "unet", "vae")}
+    scheduler = diffusers.DDIMScheduler(clip_sample=False, **_SD_NOISE)
+    return own | {"motion_adapter": motion, "scheduler": scheduler}
+
+
+def image_encoder(kind=transformers.CLIPVisionModelWithProjection):
+    config = transformers.CLIPVisionConfig(
+        image_size=16, patch_size=8, projection_dim=WIDTH, **_ENCODER
+    )
+    return kind(config)
+
+
 def sdxl():
     return {
         **_clip(),
@@ -303,9 +333,10 @@ def z_image():
     }
 
 
-def _wan_transformer():
+def _wan_transformer(in_channels=4, **options):
     return diffusers.WanTransformer3DModel(
-        in_channels=4,
+        **options,
+        in_channels=in_channels,
         out_channels=4,
         text_dim=WIDTH,
         freq_dim=16,
@@ -337,6 +368,14 @@ def wan():
 
 def wan_two_transformers():
     return wan() | {"transformer_2": _wan_transformer(), "boundary_ratio": 0.8}
+
+
+def wan_image_to_video():
+    return wan() | {
+        "transformer": _wan_transformer(12, image_dim=WIDTH, added_kv_proj_dim=WIDTH),
+        "image_encoder": image_encoder(transformers.CLIPVisionModel),
+        "image_processor": transformers.CLIPImageProcessorPil(size=16, crop_size=16),
+    }
 
 
 def ltx():

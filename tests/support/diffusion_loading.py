@@ -1,6 +1,7 @@
 """Starts the painter with loading options, and draws the expected picture with stock diffusers."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -48,3 +49,12 @@ def refusal(model=PAINTER, **options):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def as_cached(folder, cache, repository, commit, branch="main"):
+    """Lays a folder out as the hub's cache does. Returns the arguments that read only that."""
+    home = cache / f"models--{repository.replace('/', '--')}"
+    shutil.copytree(folder, home / "snapshots" / commit)
+    (home / "refs").mkdir(exist_ok=True)
+    (home / "refs" / branch).write_text(commit)
+    return {"cache_dir": str(cache), "local_files_only": True}

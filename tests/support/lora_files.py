@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from omnistage import Request
 from omnistage.workers.diffusion import engine
-from tests.families import FAMILIES, TOLERANCE, Family, gap, parts
+from tests.families import FAMILIES, TOLERANCE, Family, gap, parts, prompt_only
 from tests.support import together
 from tests.support.diffusion import serve
 
@@ -110,17 +110,17 @@ def _flux(**changes):
 _IMAGE = {"height": 16, "width": 16, "max_sequence_length": parts.TEXT_LENGTH}
 
 
-def _prompt(i):
-    return {"prompt": FAMILIES["flux"].text(i)["prompt"]}
-
-
 MODELS = FAMILIES | {
     "flux2": Family(
-        "Flux 2", "Flux2KleinPipeline", _flux2, _IMAGE | {"text_encoder_out_layers": [1]}, _prompt
+        "Flux 2",
+        "Flux2KleinPipeline",
+        _flux2,
+        _IMAGE | {"text_encoder_out_layers": [1]},
+        prompt_only,
     ),
     # Converters hard-code the width of Flux's single blocks, and of no other layer.
     "flux-double": Family(
-        "Flux", "FluxPipeline", lambda: _flux(num_single_layers=0), _IMAGE, _prompt
+        "Flux", "FluxPipeline", lambda: _flux(num_single_layers=0), _IMAGE, prompt_only
     ),
     # It takes a control image only once an adapter has widened its input.
     "flux-control": Family(
@@ -128,7 +128,7 @@ MODELS = FAMILIES | {
         "FluxControlPipeline",
         lambda: _flux(num_single_layers=0),
         _IMAGE,
-        _prompt,
+        prompt_only,
         lambda i: {"control_image": FAMILIES["sd-img2img"].images(i)["image"]},
     ),
 }

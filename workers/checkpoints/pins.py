@@ -13,7 +13,7 @@ from typing import Any
 
 from ...stages.options.common import ModelOptions, StageOptions
 from ...stages.pins import hub_key
-from ...stages.types.diffusion_loading import LoadingOptions
+from ...stages.types.diffusion_loading import SOURCE_KEYS, LoadingOptions
 from ...transport.errors import ConfigError
 from .fingerprint import fingerprint
 
@@ -119,11 +119,15 @@ def _sources(options: StageOptions) -> Iterator[tuple[str, str, dict[str, Any]]]
     if options.lora_path:
         yield "lora_path", options.lora_path, {}
     shared = {key: value for key, value in options.load_kwargs.items() if key != "revision"}
-    components = options.components if isinstance(options, LoadingOptions) else {}
-    for name, given in components.items():
+    if not isinstance(options, LoadingOptions):
+        return
+    for name, given in options.sources.items():
         if given and (given.model or "revision" in given.load_kwargs):
             kwargs = shared | given.load_kwargs | {"subfolder": given.subfolder or name}
             yield f"components.{name}", given.model or options.model, kwargs
+    for option, key in SOURCE_KEYS.items():
+        for index, entry in enumerate(options.addons(option)):
+            yield f"{option}.{index}", entry[key], entry
 
 
 def _is_local(source: str) -> bool:

@@ -29,9 +29,11 @@ from ..runtime.finite import NonFiniteOutput
 from ..runtime.scheduler import Limits
 from . import truncation
 from .accelerate.speedups import Speedups
+from .load.fit import fitting
 from .load.lora import load_adapter, load_with_stock_loader
 from .load.pipeline import load_pipe, with_pipeline_class
 from .merge import Call
+from .noise import allow_cpu_generators
 from .output.gather import gather
 from .output.tracing import TracedRun, needs_tracing
 from .parallel.plan import SHARDING_MODES, Plan
@@ -59,6 +61,8 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
         super().__init__(options, threads)
         if options.offload and self.device.type == "cpu":
             raise ConfigError("offload: needs an accelerator, and this stage runs on the CPU")
+        if self.device.type != "cpu":
+            allow_cpu_generators()
         loads_on_cpu = options.offload or SHARDING_MODES.intersection(options.parallel.modes)
         home = torch.device("cpu") if loads_on_cpu else self.device
         self._load = partial(load_pipe, options, self.dtype, home, self.load_kwargs)
@@ -82,19 +86,22 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
         self.controls = {**self.controls, SwapPipeline: self._swap}
         self._open_jobs = 0
         self._recent_sizes: deque[Hashable] = deque(maxlen=16)
-        self._serve(pipe, options)
+        with fitting(lambda: pipeline.components, self.device):
+            self._serve(pipe, options)
 
     def open(self, job: Job[DiffusionRequest]) -> None:
         """Check a request and create its runs. It may also serve as the warm-up example."""
         pipeline, given = self._pipeline, job.params | job.inputs
         check_names(given, pipeline.signature)  # The pipeline may have been swapped meanwhile.
         self._options.check_values(given, pipeline.signature)
+        pipeline.ip_adapters.check_scale(given, self._options.defaults.get("ip_adapter_scale"))
         arguments, params = pipeline.arguments(given), pipeline.own_params(given)
         if job.outlet is None:
             params = structs.replace(params, preview_every=None)
-        new_run = partial(TracedRun, wanted=params) if needs_tracing(pipeline, params) else Run
+        traced = needs_tracing(pipeline, arguments.get("scheduler", pipeline.scheduler), params)
+        new_run = partial(TracedRun, wanted=params) if traced else Run
         chosen = self._loras.select(params.lora)
-        if not self._open_jobs:
+        if not self._open_jobs and self._warm_up.wanted:
             with self._default_adapter():
                 self._warm_up.offer(arguments)
             self._apply_verdict()

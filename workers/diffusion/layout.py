@@ -4,6 +4,7 @@ No signature says which arguments have a row for each sample. So a `Layout` gues
 and verify.py replaces a guess that gives a wrong output by the first alternative that is right.
 """
 
+import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,8 +15,7 @@ from torch import Tensor
 
 from ..nested import CONTAINERS, Path, children
 
-# A component whose forward takes one of these is a denoiser.
-TIME_ARGUMENTS = ("timestep", "timesteps", "timestep_ratio", "t")
+_TIME_ARGUMENTS = ("timestep", "timesteps", "timestep_ratio", "t")
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +89,7 @@ class RowScales:
 
     def __mul__(self, batch: Tensor) -> Tensor:
         self._scales = scales = self._scales.to(batch.device, non_blocking=True)
-        rows = batch.unflatten(0, (len(scales), -1))
+        rows = torch.unflatten(batch, 0, (len(scales), -1))
         return (rows * scales.view(-1, *[1] * batch.ndim)).to(batch.dtype).flatten(0, 1)
 
     __rmul__ = __mul__
@@ -106,8 +106,13 @@ def row_scales(values: list[Any], sizes: list[int], by_branch: bool) -> Any:
 
 def transposed(batch: Tensor, outer: int, inner: int) -> Tensor:
     """Reorder `outer` groups of `inner` rows into `inner` groups of `outer` rows."""
-    return batch.unflatten(0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)
+    return torch.unflatten(batch, 0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)
+
+
+def takes_timestep(module: Any) -> bool:
+    """Return whether a pipeline's component is a denoiser."""
+    return not inspect.signature(module.forward).parameters.keys().isdisjoint(_TIME_ARGUMENTS)
 
 
 def is_time(path: Path) -> bool:
-    return len(path) == 1 and path[0] in TIME_ARGUMENTS
+    return len(path) == 1 and path[0] in _TIME_ARGUMENTS

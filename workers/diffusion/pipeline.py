@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from diffusers import ModularPipeline
 from diffusers.configuration_utils import FrozenDict
 from diffusers.guiders.guider_utils import BaseGuidance
 
@@ -24,8 +25,13 @@ from ..model.engine import global_generators
 from ..nested import map_leaves
 from .arguments import SIDES, as_annotated, as_pictures, kinds_of, resized
 from .calls import subclass
-from .layout import TIME_ARGUMENTS
+from .choices import Choices
+from .ip_adapter import IpAdapters
+from .layout import takes_timestep
+from .load.pipeline import models_of
 from .merge import Call, SharedModel
+from .modular import declared_call
+from .output.sampling import has_usual_step
 from .progress import count_steps_of
 from .state import SharedState
 
@@ -50,9 +56,9 @@ class Pipeline:
 
     def __init__(self, pipe: Any, device: torch.device) -> None:
         self.device = device
-        self.components = _models_of(pipe)
+        self.components = models_of(pipe)
         self.modules = list(self.components.values())
-        self.denoisers = {n: m for n, m in self.components.items() if _takes_timestep(m)}
+        self.denoisers = {n: m for n, m in self.components.items() if takes_timestep(m)}
         self.text_encoders = {n: m for n, m in self.components.items() if "text_encoder" in n}
         self.has_decoder = any(hasattr(module, "decode") for module in self.modules)
         self.sample_rate = _sample_rate(self.components)
@@ -69,33 +75,39 @@ class Pipeline:
         self.step_key: Callable[[int], Hashable] = lambda step: None
         self.activate: Callable[[Any], None] = lambda lora: None
         self.default_lora: Any = ()
-        self.default_ip_adapter_scale: Any = None
         self.adapts: Callable[[Any], bool] = lambda module: False  # Whether it has a LoRA layer.
         self.adopt(pipe)
 
     def adopt(self, pipe: Any) -> None:
         """Make runs call `pipe` from now on. Its models must be among the first pipeline's."""
         self.pipe = pipe
+        modular = isinstance(pipe, ModularPipeline)
+        self._members = {"__call__": declared_call(pipe)} if modular else {}
         self.settle()
+        self._call = self._class.__call__.__get__(pipe)
         count_steps_of(private_copies(pipe, FrozenDict))
         for model in self.shared:  # Another pipeline class may call the models differently.
             model.forget()
         # Only named parameters count, because **kwargs would swallow any misspelling.
-        parameters = inspect.signature(pipe.__call__).parameters.values()
+        parameters = inspect.signature(self._call).parameters.values()
         named = {
             p.name: p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)
         }
         self.takes_generator = "generator" in named
         self.makes = "audio" if self.sample_rate else "image"
-        if _VIDEO_ARGUMENTS & named.keys():
+        if _VIDEO_ARGUMENTS & named.keys() or "videos" in getattr(self._call, "outputs", ()):
             self.makes = "video"
         ours = ("generator", "return_dict", next((name for name in _COUNTS if name in named), None))
         given = [(n, p) for n, p in named.items() if n not in ours and not n.startswith("callback")]
         self._parameters = dict(given)
+        self._choices = Choices(pipe, named)
         # The parameters that the engine acts on, which do not reach the pipeline.
         self._own = {"seed", "n"} | OwnParams.__struct_fields__ - self._parameters.keys()
+        self._own = self._own - {"scheduler", "scheduler_config", "guider"} | self._choices.names
         if self.makes != "video":
             self._own.discard("fps")
+        if not self.ip_adapters.processors:
+            self._own.discard("ip_adapter_scale")
         # A pipeline that has no `width` or `height` takes its size from `image`, which we scale.
         self._sides = {*SIDES} if "image" in named and not named.keys() & SIDES else set()
         self.takes_lora = "lora" in self._own
@@ -103,23 +115,22 @@ class Pipeline:
         self.signature = Signature(
             frozenset({*self._own, *self._sides, *self._parameters}),
             required=frozenset(name for name, p in given if p.default is p.empty),
-            numbers=frozenset(name for name, p in given if kinds_of(p.annotation) <= {int, float}),
+            numbers=frozenset(name for name, p in given if kinds_of(p.annotation) <= {int, float})
+            | self._own & {"guidance_scale"},
         )
-
-    @property
-    def has_usual_step(self) -> bool:
-        """Whether the scheduler's `step` has the arguments that previews and trajectories read."""
-        step = getattr(self.scheduler, "step", None)
-        takes = inspect.signature(step).parameters if step else {}
-        return {"model_output", "timestep", "sample"}.issubset(takes)
 
     @property
     def schemas(self) -> dict[str, Schema]:
         """The JSON Schema of each argument that a server lets a request give."""
         ours = {name: each for name, each in arguments_of(OwnParams).items() if name in self._own}
-        if "preview_every" in ours and (self.makes == "audio" or not self.has_usual_step):
+        if "preview_every" in ours and (
+            self.makes == "audio" or not has_usual_step(self.scheduler)
+        ):
             ours["preview_every"] = NOTHING
-        theirs = arguments_of(self.pipe.__call__)
+        ours |= dict.fromkeys(self._choices.guiders, schema_of(dict[str, Any] | None))
+        if "guidance_scale" in self._own:
+            ours["guidance_scale"] = schema_of(float | None)
+        theirs = arguments_of(self._call)
         for name, schema in theirs.items():
             if "prompt" in name and {"type": "string"} in choices(schema):
                 theirs[name] = schema_of(str | None)  # A list of prompts would be a batch.
@@ -129,10 +140,11 @@ class Pipeline:
 
     def own_params(self, given: dict[str, Any]) -> OwnParams:
         """Return those of a request's values that the engine acts on."""
-        return OwnParams(**{name: value for name, value in given.items() if name in self._own})
+        names = self._own.intersection(OwnParams.__struct_fields__, given)
+        return OwnParams(**{name: given[name] for name in names})
 
     def arguments(self, given: dict[str, Any]) -> Any:
-        """Return the arguments of the stock `__call__` for a request's inputs and parameters."""
+        """Return a run's arguments for a request's inputs and parameters."""
         arguments = {}
         for name, value in given.items():
             if name in self._own or name in self._sides:
@@ -144,8 +156,8 @@ class Pipeline:
                 value = map_leaves(value, partial(self._on_device, cast=cast), torch.Tensor)
             arguments[name] = value
         if any(map(given.get, self._sides)):
-            return resized(arguments, given.get("width"), given.get("height"))
-        return arguments
+            arguments = resized(arguments, given.get("width"), given.get("height"))
+        return arguments | self._choices.build(given) | self.ip_adapters.arguments(given)
 
     def _on_device(self, tensor: torch.Tensor, *, cast: bool) -> torch.Tensor:
         """Move a tensor, which arrived on the CPU. `cast` also gives it the denoiser's dtype."""
@@ -161,9 +173,11 @@ class Pipeline:
         fraction = strength if isinstance(strength, int | float) and strength > 0 else 1
         return arguments | {"num_inference_steps": math.ceil(steps / fraction)}
 
-    def private_copy(self) -> tuple[Any, list[Any]]:
-        """Return a stock pipeline for one call, which shares only the models, and its guiders."""
-        pipe, *inside = private_copies(self.pipe, FrozenDict)
+    def private_copy(self, arguments: dict[str, Any]) -> tuple[Any, list[Any]]:
+        """Return a stock pipeline for one call, which shares only the models, and its guiders.
+
+        The copy has the components that the request chose, which are taken out of `arguments`."""
+        pipe, *inside = private_copies(self.pipe, FrozenDict, swaps=self._choices.take(arguments))
         object.__setattr__(pipe, "__class__", self._class)
         return pipe, [each for each in inside if isinstance(each, BaseGuidance)]
 
@@ -172,11 +186,12 @@ class Pipeline:
         pipe = self.pipe
         self.scheduler: Any = getattr(pipe, "scheduler", None)
         self.state = SharedState(self.modules)
+        self.ip_adapters = IpAdapters(pipe, self.state.processors)
         # The stock versions of these two members walk every layer of every model at every call.
         members = {"_execution_device": pipe._execution_device}
         if not self.state.has_stateful_hooks and not getattr(pipe, "_all_hooks", None):
             members["maybe_free_model_hooks"] = lambda _: None
-        self._class = subclass(type(pipe), **members)
+        self._class = subclass(type(pipe), **members, **self._members)
 
     def is_borrowed(self) -> bool:
         """Return whether a call may have changed an encoder or a decoder for a while.
@@ -200,14 +215,6 @@ def media(result: Any) -> dict[str, list[Any]]:
 def extras(result: Any) -> dict[str, Any]:
     """Return the fields of a pipeline's result that are not `media`."""
     return {name: value for name, value in _fields(result).items() if name not in _MEDIA}
-
-
-def _models_of(pipe: Any) -> dict[str, Any]:
-    return {name: c for name, c in pipe.components.items() if isinstance(c, torch.nn.Module)}
-
-
-def _takes_timestep(module: Any) -> bool:
-    return not inspect.signature(module.forward).parameters.keys().isdisjoint(TIME_ARGUMENTS)
 
 
 def _sample_rate(components: dict[str, Any]) -> int | None:

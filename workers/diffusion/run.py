@@ -16,6 +16,7 @@ from ..model.parking import park
 from ..nested import leaves
 from ..runtime.finite import NonFiniteOutput, require_finite
 from .calls import Function, wrap_calls, wrap_method
+from .ip_adapter import SCALE as IP_ADAPTER_SCALE
 from .merge import Call, SharedModel
 from .pipeline import Pipeline, media
 from .progress import CountingCall
@@ -49,8 +50,6 @@ class Run(CountingCall):
         # The run's owner may set these before the first `advance`.
         self.parks = pipeline.parks
         self.lora = pipeline.default_lora
-        self.ip_adapter_scale = pipeline.default_ip_adapter_scale
-        self.scheduler: Any = None  # Replaces the pipeline's.
         self.cache_salt: str | None = None
         self.caches_prompts = True
         self.slicer: Slicer | None = None
@@ -95,7 +94,7 @@ class Run(CountingCall):
             if self.pipeline.takes_generator:
                 arguments["generator"] = self.generator
             with np.errstate(invalid="log", call=_CastGuard()):
-                result = self.prepare()(**arguments)
+                result = self.prepare(arguments)(**arguments)
             require_finite(self._checksum, "the denoiser's output")
             require_finite(media(result), "the pipeline's output")
             self.result = result
@@ -107,13 +106,12 @@ class Run(CountingCall):
             if self.result is None:  # It may have ended with its VAE upcast.
                 self.pipeline.state.restore_dtypes()
 
-    def prepare(self) -> Any:
-        """Return the stock pipeline object that this run calls."""
-        pipe, guiders = self.pipeline.private_copy()
+    def prepare(self, arguments: dict[str, Any]) -> Any:
+        """Return the stock pipeline that this run calls, and leave only that call's `arguments`."""
+        arguments.pop(IP_ADAPTER_SCALE, None)
+        pipe, guiders = self.pipeline.private_copy(arguments)
         for guider in guiders:
             defer_hooks(guider, lambda hooks: setattr(self, "_hooks", hooks))
-        if self.scheduler is not None:
-            vars(pipe)["scheduler"] = copy.deepcopy(self.scheduler)
         return pipe
 
     def component(self, model: SharedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -135,7 +133,7 @@ class Run(CountingCall):
         self.forwards += 1
         setup = self.pipeline.state.setup(self._hooks)
         self.swapped_processors |= setup is not None and setup.processors is not None
-        settings = {"lora": self.lora, "ip_adapter_scale": self.ip_adapter_scale}
+        settings = {"lora": self.lora, IP_ADAPTER_SCALE: self.arguments.get(IP_ADAPTER_SCALE)}
         call = model.describe(model.call(args, kwargs, run=self, settings=settings, setup=setup))
         if call.key is not None:
             call.key = call.key, self.pipeline.step_key(self.step)
@@ -227,6 +225,8 @@ def _scopes(calls: list[Call]) -> Iterator[None]:
         if part == "denoiser":
             for scope in pipeline.scopes:
                 stack.enter_context(scope(calls))
+            if pipeline.ip_adapters.processors:
+                stack.enter_context(pipeline.ip_adapters.scope(calls))
             if setup := calls[0].setup:
                 stack.enter_context(pipeline.state.applied(setup))
         yield

@@ -19,7 +19,7 @@ from .merge import Call, SharedModel
 from .pipeline import Pipeline
 from .timings import timing
 
-SHORTEST_SLICE_S = 0.05
+_SHORTEST_SLICE_S = 0.05
 BETWEEN_SLICES = "between slices"  # The batch key of every run that is parked in this way.
 
 
@@ -52,7 +52,7 @@ class Slicer:
             yield
             return
         idle = self._pipeline.state.attributes(self._pipeline.components[model.name])
-        self._calls[run] = _Unfinished(model, idle, self._now() + SHORTEST_SLICE_S)
+        self._calls[run] = _Unfinished(model, idle, self._now() + self._slice_seconds(0))
         try:
             yield
         finally:
@@ -76,7 +76,10 @@ class Slicer:
         ):
             park()
         now = self._now()
-        call.slice_ends = now + max(SHORTEST_SLICE_S, now - self._parked_at)
+        call.slice_ends = now + self._slice_seconds(now - self._parked_at)
+
+    def _slice_seconds(self, step_seconds: float) -> float:
+        return max(_SHORTEST_SLICE_S, step_seconds)
 
     def _now(self) -> float:
         if self._pipeline.device.type != "cpu":  # Or the whole call would be queued in one slice.

@@ -29,7 +29,7 @@ class GuiderHooks(NamedTuple):
 class Setup:
     """How a call wants the denoiser for one forward. Calls with equal setups can share it."""
 
-    key: Hashable
+    key: object
     processors: list[Any] | None = field(compare=False)  # None for the model's own.
     hooks: GuiderHooks | None = field(compare=False)
 
@@ -139,7 +139,7 @@ def _hooked(unprepared: Any, model: Any) -> Iterator[None]:
         type(guider).cleanup_models(guider, model)
 
 
-def _hooks_of(model: Any) -> Iterator[Hashable]:
+def _hooks_of(model: Any) -> Iterator[tuple[Any, ...]]:
     for layer in model.modules():
         registry = vars(layer).get("_diffusers_hook")
         for name, hook in registry.hooks.items() if registry else ():

@@ -18,13 +18,13 @@ _IMMUTABLE = (NoneType, int, float, str, bytes, type, FunctionType)
 _SHARED = (Module, Parameter, PreTrainedTokenizerBase, ProcessorMixin, ModuleType)
 
 
-def private_copies(pipeline: Any, *shared: type) -> list[Any]:
+def private_copies(pipeline: Any, *shared: type, swaps: dict[int, Any] | None = None) -> list[Any]:
     """Return a deep copy of `pipeline`, followed by the copies of the objects inside it.
 
     Models, tokenizers, objects of the `shared` classes and objects that cannot be copied are
-    shared with the original."""
+    shared with the original. `swaps` maps an object's id to what the copy has in its place."""
     found: dict[int, Any] = {}
-    copies: dict[int, Any] = {}
+    copies: dict[int, Any] = dict(swaps or {})
     waiting = [pipeline]
     while waiting:
         value = waiting.pop()

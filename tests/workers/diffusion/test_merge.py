@@ -185,9 +185,12 @@ def test_the_trial_tells_rounding_from_a_mixed_up_row(dtype):
     assert choose_mode(honest, *shortened(honest, FLUX)).mode == "merged"
 
     names = ("timestep", "encoder_hidden_states", "pooled_projections")
-    for fault in (*map(taking_the_first_row_of, names), leaking_a_quarter_of_the_text):
+    faults = [(name, taking_the_first_row_of(name)) for name in names]
+    for name, fault in [*faults, (names[1], leaking_a_quarter_of_the_text)]:
         faulty = flux(dtype, fault)
-        assert choose_mode(faulty, *shortened(faulty, FLUX)).mode == "interleaved"
+        verdict = choose_mode(faulty, *shortened(faulty, FLUX))
+        assert f"only if they have equal `{name}`" in verdict.reason
+        assert verdict.mode == ("merged" if name == "timestep" else "interleaved")
 
 
 def in_step(pipeline, requests):

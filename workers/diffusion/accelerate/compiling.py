@@ -18,4 +18,4 @@ def compile_denoiser(model: Any, whole: bool) -> None:
     for module in [model] if whole or not blocks else blocks:
         # A UNet's blocks have several widths, and beyond this limit torch silently stops compiling.
         # torch's global setting would not do: it is a context variable, which no greenlet inherits.
-        module.forward = torch.compile(module.forward, recompile_limit=64)
+        module.forward = torch.compile(module.forward, recompile_limit=64)  # type: ignore[call-overload]

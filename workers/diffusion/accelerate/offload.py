@@ -16,7 +16,9 @@ from accelerate.utils import send_to_device
 from diffusers.hooks import apply_group_offloading
 from torch import Tensor
 
+from ....transport.errors import ConfigError
 from ..pipeline import Pipeline
+from . import pinning
 
 _GROUP_HOOKS = ("group_offloading", "layer_execution_tracker", "lazy_prefetch_group_offloading")
 
@@ -31,7 +33,13 @@ class Offload:
         self.device, self.pin = pipeline.device, pin
         self._layerwise = pipeline.denoisers if layerwise else {}
         self._hooks: dict[str, _ComponentHook] = {}
+        self._modules = pipeline.modules
         for name, module in pipeline.components.items():
+            if any(type(w).__module__.startswith("bitsandbytes") for w in module.parameters()):
+                raise ConfigError(
+                    f"offload: cannot move the scales that bitsandbytes has given {name}; "
+                    "quantize it with torchao instead, as `int8` does"
+                )
             make_room = partial(self._make_room, name)
             if name in self._layerwise:
                 module.register_forward_pre_hook(make_room)
@@ -51,7 +59,9 @@ class Offload:
         self._suspended = True
 
     def resume(self) -> None:
-        """Put the layer-wise hooks on the denoisers' present layers."""
+        """Pin the present weights, and put the layer-wise hooks on the denoisers' layers."""
+        if self.pin:  # Pinning a weight again, as the hooks do, then takes no more memory.
+            pinning.pin(weight for module in self._modules for weight in module.parameters())
         for model in self._layerwise.values():
             # With a stream, diffusers pins the weights and fetches a block during the one before.
             apply_group_offloading(model, self.device, num_blocks_per_group=1, use_stream=self.pin)

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import diffusers
 import transformers
@@ -18,7 +18,7 @@ from ....stages.types.diffusion_loading import Component, LoadingOptions
 from ....transport.errors import ConfigError, unknown
 from ...checkpoints.pins import pinned
 
-_HUB_KEYS = ("cache_dir", "local_files_only", "token", "revision")
+HUB_KEYS = ("cache_dir", "local_files_only", "token", "revision")
 _NOT_WEIGHTS = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 
 
@@ -62,7 +62,7 @@ class Checkpoint:
     def components(self, kind: Any, options: LoadingOptions) -> dict[str, ComponentSpec]:
         """Return the components of a `kind` pipeline, with `options.components` applied."""
         names, _ = kind._get_signature_keys(kind)
-        specs = {}
+        specs: dict[str, ComponentSpec] = {}
         for name in options.components:
             if name not in names:
                 raise ConfigError(
@@ -70,10 +70,9 @@ class Checkpoint:
                     "(another `pipeline_class` may take it)"
                 )
         for name in names:
-            if given := options.components.get(name):
-                specs[name] = self._given(name, given)
-            elif name in options.components or name in self.load_kwargs:  # Dropped or passed in.
-                continue
+            if name in options.components or name in self.load_kwargs:
+                sources = options.sources_of(name)
+                specs |= {key: self.given(name, given) for key, given in sources if given}
             elif listed := self._listed(name, self.folder):
                 specs[name] = listed
             elif options.pipeline_class and name not in kind._optional_components:
@@ -100,10 +99,10 @@ class Checkpoint:
         )
         return ComponentSpec(kind, root / name if (root / name).is_dir() else root)
 
-    def _given(self, name: str, given: Component) -> ComponentSpec:
-        """Resolve an entry of the stage's `components`."""
+    def given(self, name: str, given: Component, usual: Any = None) -> ComponentSpec:
+        """Resolve an entry of the stage's `components`. `usual` is the pipeline's class for it."""
         model = given.model or self.model
-        kwargs = {key: self.load_kwargs[key] for key in _HUB_KEYS if key in self.load_kwargs}
+        kwargs = hub_kwargs(self.load_kwargs)
         own_root = config_folder(self.model, kwargs)
         if given.model is not None:  # The stage's revision is of another repository.
             kwargs.pop("revision", None)
@@ -121,6 +120,8 @@ class Checkpoint:
         if given.kind or hasattr(diffusers, config.get("_class_name", "")):
             kind = find_class(option, given.kind or config["_class_name"], self.modules)
         # A pipeline often takes only the encoder of the architecture in a text model's config.
+        elif usual:
+            kind = usual
         elif listed := self._listed(name, root) or self._listed(name, own_root):
             kind = listed.kind
         elif config.get("architectures"):
@@ -134,16 +135,24 @@ class Checkpoint:
         spec = ComponentSpec(kind, folder, model, subfolder, load_kwargs=kwargs)
         if given.dtype and not spec.is_model:
             raise ConfigError(f"components.{name}.dtype: {kind.__name__} has no weights")
-        if spec.is_model and given.model is None and self.load_kwargs.get("variant"):
-            spec.load_kwargs.setdefault("variant", self.load_kwargs["variant"])
+        for key in (
+            ("variant", "trust_remote_code") if spec.is_model and given.model is None else ()
+        ):
+            if self.load_kwargs.get(key):
+                spec.load_kwargs.setdefault(key, self.load_kwargs[key])
         return spec
+
+
+def hub_kwargs(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Return those of a loader's arguments that locate files on the hub."""
+    return {key: value for key, value in kwargs.items() if key in HUB_KEYS}
 
 
 def config_folder(model: str, kwargs: dict[str, Any]) -> Path:
     """Return a local folder with the model's configs and tokenizers. No weights are downloaded."""
     if os.path.isdir(model):
         return Path(model)
-    hub = {key: value for key, value in pinned(model, kwargs).items() if key in _HUB_KEYS}
+    hub = hub_kwargs(pinned(model, kwargs))
     return Path(snapshot_download(model, allow_patterns=_NOT_WEIGHTS, **hub))
 
 
@@ -152,7 +161,7 @@ def read_config(folder: Path | None, name: str = "config.json") -> dict[str, Any
     return json.loads((folder / name).read_bytes()) if folder and (folder / name).exists() else {}
 
 
-def find_class(option: str, name: str, modules: dict[str, Any], parent: type = object) -> Any:
+def find_class(option: str, name: str, modules: dict[str, Any], parent: Any = object) -> Any:
     """Return a class of diffusers or transformers, or the user's own `source:Class`."""
     if ":" in name:
         found = find(option, name, modules)
@@ -162,6 +171,8 @@ def find_class(option: str, name: str, modules: dict[str, Any], parent: type = o
         hint = f"; did you mean {known[nearest[0]]!r}?" if nearest else ""
         raise ConfigError(f"{option}: unknown class {name!r}{hint}")
     if not (isinstance(found, type) and issubclass(found, parent)):
-        wanted = "a class" if parent is object else f"a {parent.__name__}"
+        wanted = (
+            "a class" if parent is object else f"a {(get_args(parent) or [parent])[0].__name__}"
+        )
         raise ConfigError(f"{option}: {name} is not {wanted}")
     return found

@@ -11,20 +11,25 @@ from transformers.modeling_utils import local_torch_dtype
 from .components import ComponentSpec
 
 
-def random_model(name: str, spec: ComponentSpec, dtype: torch.dtype, device: torch.device) -> Any:
-    """Build a model whose weights depend only on its name, its config and the kind of device."""
+def empty_model(spec: ComponentSpec, dtype: torch.dtype) -> Any:
+    """Build a model whose weights are on the meta device."""
     kind, own_rng = spec.kind, torch.random.fork_rng(devices=[])
     with local_torch_dtype(dtype), init_empty_weights(include_buffers=False), own_rng:
         torch.default_generator.manual_seed(0)  # Some buffers are random too.
-        # Each library has its own rule for the layers that stay in float32.
-        if issubclass(kind, PreTrainedModel):
-            model = kind._from_config(kind.config_class.from_pretrained(spec.folder), dtype=dtype)
-            in_float32 = set(model._keep_in_fp32_modules_strict or ())
-            if dtype == torch.float16:
-                in_float32.update(model._keep_in_fp32_modules or ())
-        else:
-            model = kind.from_config(kind.load_config(spec.folder))
-            in_float32 = set(model._keep_in_fp32_modules or ())
+        if not issubclass(kind, PreTrainedModel):
+            return kind.from_config(kind.load_config(spec.folder))
+        model = kind._from_config(kind.config_class.from_pretrained(spec.folder), dtype=dtype)
+    model.tie_weights()
+    return model
+
+
+def random_model(name: str, spec: ComponentSpec, dtype: torch.dtype, device: torch.device) -> Any:
+    """Build a model whose weights depend only on its name, its config and the kind of device."""
+    model = empty_model(spec, dtype)
+    # Each library has its own rule for the layers that stay in float32.
+    in_float32 = set(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    if dtype == torch.float16 or not isinstance(model, PreTrainedModel):
+        in_float32.update(model._keep_in_fp32_modules or ())
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     weights = {}
     for key, tensor in model.state_dict().items():

@@ -3,12 +3,14 @@
 import os
 from collections import Counter
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import diffusers
 import torch
-from diffusers import DiffusionPipeline
+from diffusers import DiffusionPipeline, ModularPipeline
 from diffusers.loaders.single_file_utils import (
     CHECKPOINT_KEY_NAMES,
     SingleFileComponentError,
@@ -26,9 +28,11 @@ from safetensors import safe_open
 
 from ....stages.types.diffusion_loading import LoadingOptions
 from ....transport.errors import ConfigError, InvalidRequest
-from . import quantize
+from . import modular, quantize
+from .addons import load_addons
 from .components import Checkpoint, ComponentSpec, config_folder, find_class
-from .dummy import random_model
+from .dummy import empty_model, random_model
+from .fit import fitting
 from .settings import apply_settings
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -52,8 +56,14 @@ def load_pipe(
             f"trust_remote_code: {options.model} comes with Python code of its own. "
             "Read it, then set `trust_remote_code: true` to run it"
         ) from error
-    quantize.after_loading(pipe, options, device)
-    return pipe if "device_map" in kwargs else pipe.to(device)
+    with fitting(partial(models_of, pipe), device):
+        load_addons(pipe, options)
+        quantize.after_loading(pipe, options, device)
+        return pipe if "device_map" in kwargs else pipe.to(device)
+
+
+def models_of(pipe: Any) -> dict[str, Any]:
+    return {name: c for name, c in pipe.components.items() if isinstance(c, torch.nn.Module)}
 
 
 def _load(
@@ -61,51 +71,102 @@ def _load(
 ) -> Any:
     """Load the components that the options change, and let diffusers load the others."""
     modules: dict[str, Any] = {}
-    kind = DiffusionPipeline
-    if options.pipeline_class:
-        kind = find_class("pipeline_class", options.pipeline_class, modules, DiffusionPipeline)
+    kind, pipe = DiffusionPipeline, None
     from_file, dummy = os.path.isfile(options.model), options.load_format == "dummy"
+    if name := options.pipeline_class:
+        kind = find_class("pipeline_class", name, modules, DiffusionPipeline | ModularPipeline)
+    elif not from_file and modular.is_modular(options.model, kwargs):
+        kind = ModularPipeline
+    if is_modular := issubclass(kind, ModularPipeline):
+        if from_file:
+            raise ConfigError("model: a modular pipeline needs a folder or a hub id, not a file")
+        pipe = modular.empty_pipeline(kind, options.model, kwargs)
     model = (kwargs.get("config") or _infer_config(options.model)) if from_file else options.model
     # diffusers neither downloads nor loads a component that is passed to it, even as None.
     passed: dict[str, Any] = dict.fromkeys(options.components)
-    if from_file or dummy or os.path.isdir(model):
+    if from_file or dummy or is_modular or os.path.isdir(model):
         folder = config_folder(model, kwargs)
     else:
         folder = Path(kind.download(model, **kwargs, **passed))
-    kind = _pipeline_class(kind, folder, kwargs)
-    specs = Checkpoint(model, folder, kwargs, modules).components(kind, options)
-    if dtype is None:
-        weights = Path(options.model) if from_file else folder
-        dtype = torch.bfloat16 if dummy else checkpoint_dtype(weights, kwargs.get("variant"))
+    checkpoint = Checkpoint(model, folder, kwargs, modules)
+    if is_modular:
+        specs = modular.components(pipe, checkpoint, options)
+    else:
+        kind = _pipeline_class(kind, folder, kwargs)
+        specs = checkpoint.components(kind, options)
+    if dtype is None and (dummy or is_modular):
+        dtype = torch.bfloat16 if dummy else _modular_dtype(specs)
+    elif dtype is None:
+        dtype = checkpoint_dtype(
+            Path(options.model) if from_file else folder, kwargs.get("variant")
+        )
     quantized = quantize.before_loading(specs, options, dtype)
 
-    with _parallel_loading(options.parallel_loading, specs):
-        for name, spec in specs.items():
-            given = options.components.get(name)
-            own_dtype = getattr(torch, given.dtype) if given and given.dtype else dtype
-            if dummy and spec.is_model:
-                passed[name] = random_model(name, spec, own_dtype, device)
-            elif name in quantized and given:
-                passed[name] = spec.load(dtype=own_dtype, quantization_config=quantized.pop(name))
-            elif given:
-                passed[name] = spec.load(dtype=own_dtype) if spec.is_model else spec.load()
-        if from_file:
+    def empty_models() -> dict[str, Any]:
+        return {name: empty_model(s, dtype) for name, s in specs.items() if s.is_model and s.folder}
+
+    with _parallel_loading(options.parallel_loading, specs), fitting(empty_models, device):
+        passed |= _load_components(specs, options, dtype, device, quantized=quantized)
+        if pipe is not None:
+            pipe.update_components(**{name: c for name, c in passed.items() if c is not None})
+        elif from_file:
             if not hasattr(kind, "from_single_file"):
                 raise ConfigError(f"model: {kind.__name__} cannot be loaded from a single file")
             passed["config"] = str(folder)
             pipe = kind.from_single_file(options.model, dtype=dtype, **kwargs | passed)
         else:
-            if quantized:
-                passed["quantization_config"] = PipelineQuantizationConfig(quant_mapping=quantized)
+            if left := {
+                name: config for name, config in quantized.items() if not specs[name].model
+            }:
+                passed["quantization_config"] = PipelineQuantizationConfig(quant_mapping=left)
             pipe = kind.from_pretrained(str(folder), dtype=dtype, **kwargs | passed)
     apply_settings(pipe, options, modules)
     return pipe
+
+
+def _load_components(
+    specs: dict[str, ComponentSpec],
+    options: LoadingOptions,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    quantized: dict[str, Any],
+) -> dict[str, Any]:
+    """Load each component that the pipeline will not load by itself."""
+    loaded: dict[str, Any] = {}
+    for key, spec in specs.items():
+        given = options.sources.get(key)
+        kwargs = {"dtype": getattr(torch, given.dtype) if given and given.dtype else dtype}
+        if options.load_format == "dummy" and spec.is_model:
+            loaded[key] = random_model(key, spec, kwargs["dtype"], device)
+        elif spec.model:
+            kwargs |= {"quantization_config": quantized[key]} if key in quantized else {}
+            loaded[key] = spec.load(**kwargs) if spec.is_model else spec.load()
+    for name, listed in options.components.items():
+        if isinstance(listed, list):
+            several = [loaded.pop(key) for key, _ in options.sources_of(name)]
+            # Most pipelines would wrap a list of ControlNets by themselves, but not all.
+            wrapper = type(several[0]).__name__.replace("ControlNet", "MultiControlNet")
+            wraps = "MultiControlNet" in wrapper and hasattr(diffusers, wrapper)
+            loaded[name] = getattr(diffusers, wrapper)(several) if wraps else several
+    return loaded
+
+
+def _modular_dtype(specs: dict[str, ComponentSpec]) -> torch.dtype:
+    """Return the dtype of a modular pipeline's largest local weights, or else bfloat16.
+
+    Weights on the hub may be in several repositories, and are not downloaded yet."""
+    local = (s.folder for s in specs.values() if s.folder and os.path.isdir(s.model))
+    files = [file for folder in local for file in folder.glob("*.safetensors")]
+    return checkpoint_dtype(max(files, key=os.path.getsize), None) if files else torch.bfloat16
 
 
 def with_pipeline_class(pipe: Any, name: str) -> Any:
     """Build a pipeline of another class around `pipe`'s components, for `swap_pipeline`.
 
     diffusers' own `from_pipe` would cast the shared weights, and drop subclassed components."""
+    if isinstance(pipe, ModularPipeline):
+        raise InvalidRequest("a modular pipeline picks its workflow from each request's inputs")
     kind = find_class("pipeline_class", name, {}, DiffusionPipeline)
     if not any("__call__" in vars(each) for each in kind.__mro__):
         raise InvalidRequest(f"{kind.__name__} has no __call__")

@@ -22,7 +22,7 @@ def before_loading(
     """Check every choice before a weight is read, and return the configs that loaders take."""
     models = {name: spec for name, spec in specs.items() if spec.is_model}
     for name in options.quantization:
-        if name not in models:
+        if name not in models or "." in name:
             raise ConfigError(f"quantization.{name}: {unknown('model component', name, models)}")
     configs = {}
     for name, spec in models.items():

@@ -20,7 +20,14 @@ def apply_settings(pipe: Any, options: LoadingOptions, modules: dict[str, Any]) 
     if given := [n for n in ("scheduler", "scheduler_config", "flow_shift") if getattr(options, n)]:
         if getattr(pipe, "scheduler", None) is None:
             raise ConfigError(f"{given[0]}: {type(pipe).__name__} has no scheduler")
-        pipe.scheduler = _new_scheduler(pipe.scheduler, options, modules)
+        old = pipe.scheduler
+        kind = type(old)
+        if options.scheduler:
+            kind = find_class("scheduler", options.scheduler, modules, SchedulerMixin)
+        new = new_scheduler(old, kind, options.scheduler_config, options.flow_shift)
+        for each in (pipe, *vars(pipe).values()):  # A combined pipeline has others inside it.
+            if not isinstance(each, dict) and getattr(each, "scheduler", None) is old:
+                each.scheduler = new
     if options.boundary_ratio is not None:
         if getattr(pipe, "transformer_2", None) is None or "boundary_ratio" not in pipe.config:
             raise ConfigError("boundary_ratio: this model has no second transformer to switch to")
@@ -43,27 +50,24 @@ def _enable_vae_feature(pipe: Any, feature: str, arguments: dict[str, Any]) -> N
     enable(**arguments)
 
 
-def _new_scheduler(old: Any, options: LoadingOptions, modules: dict[str, Any]) -> Any:
-    """Build the chosen scheduler from the config of the model's own."""
-    kind = type(old)
-    if options.scheduler:
-        kind = find_class("scheduler", options.scheduler, modules, SchedulerMixin)
-    check_keys("scheduler_config", options.scheduler_config, kind)
+def new_scheduler(old: Any, kind: Any, config: dict[str, Any], shift: float | None = None) -> Any:
+    """Build a scheduler of this `kind` from the config of the model's own, with these changes."""
+    check_keys("scheduler_config", config, kind)
     shifts = inspect.signature(kind).parameters.keys() & {"shift", "flow_shift"}
-    changes = dict.fromkeys(shifts, options.flow_shift) if options.flow_shift else {}
+    changes = dict.fromkeys(shifts, shift) if shift else {}
     try:
-        new = kind.from_config(old.config, **options.scheduler_config | changes)
+        new = kind.from_config(old.config, **config | changes)
     except (ValueError, TypeError, NotImplementedError, ImportError) as error:
-        option = "scheduler_config" if options.scheduler_config else "scheduler"
+        option = "scheduler_config" if config else "scheduler"
         raise ConfigError(f"{option}: {error}") from error
     settings = _settings(new)
-    if options.scheduler and {_family(old), _family(new)} == {"flow-matching", "diffusion"}:
+    if kind is not type(old) and {_family(old), _family(new)} == {"flow-matching", "diffusion"}:
         advice = f" without {_FLOW_CONFIG}" if settings.get("use_flow_sigmas") is False else ""
         raise ConfigError(
             f"scheduler: this is a {_family(old)} model, and {kind.__name__} a "
             f"{_family(new)} scheduler{advice}"
         )
-    if options.flow_shift:
+    if shift:
         prefix = f"flow_shift: has no effect, as {kind.__name__}"
         if _family(new) != "flow-matching" or not shifts:
             raise ConfigError(

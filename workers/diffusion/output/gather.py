@@ -53,7 +53,8 @@ def gather(
         if "video" in output:
             output["fps"] = arguments.get("fps") or arguments.get("frame_rate") or DEFAULT_FPS
         if "audio" in output:
-            output["sample_rate"] = runs[0].pipeline.sample_rate
+            stated = extras(runs[0].result).get("sampling_rate")
+            output["sample_rate"] = stated or runs[0].pipeline.sample_rate
         warnings += _size_warnings(output, given)
     return output
 

@@ -22,11 +22,11 @@ _SMALL_LATENT_SIDE = 32
 class RecordedRun(Run):
     """A run that keeps its encoders' and denoisers' outputs, so that it can `decode` cheaply."""
 
-    def prepare(self) -> Any:
+    def prepare(self, arguments: dict[str, Any]) -> Any:
         # Encoders' outputs are keyed by the number of the call, and denoisers' by their rows.
         self.tape: dict[Hashable, Any] = {}
         self._encoder_calls = itertools.count()
-        return super().prepare()
+        return super().prepare(arguments)
 
     def component(self, model: SharedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         output = super().component(model, args, kwargs)
@@ -65,12 +65,11 @@ class _Replay(Run):
         super().__init__(run.pipeline, arguments, run.seed, run.timings)
         self.parks = False
         self.lora, self.cache_salt = run.lora, run.cache_salt
-        self.scheduler = run.scheduler
         self._tape, self._latents, self._small = run.tape, latents, small
         self._encoder_calls = itertools.count()
 
-    def prepare(self) -> Any:
-        pipe = super().prepare()
+    def prepare(self, arguments: dict[str, Any]) -> Any:
+        pipe = super().prepare(arguments)
         after_each_step(pipe.scheduler, lambda _, out: with_sample(out, self._latents.clone()))
         return pipe
 

@@ -12,23 +12,23 @@ from ....transport.errors import InvalidRequest, StageError
 from ..pipeline import Pipeline
 from ..timings import Timings
 from .preview_decode import RecordedRun
-from .sampling import Step, after_each_step, is_plain_flow, with_sample
+from .sampling import Step, after_each_step, has_usual_step, is_plain_flow, with_sample
 
 PREVIEW_PIXELS = 256
-_UNTRACED = ("seed", "n", "fps", "lora")
+_TRACED = ("preview_every", "return_", "sde_noise_level")
 
 
-def needs_tracing(pipeline: Pipeline, wanted: OwnParams) -> bool:
+def needs_tracing(pipeline: Pipeline, scheduler: Any, wanted: OwnParams) -> bool:
     """Return whether a request needs a `TracedRun`. Refuse what this pipeline cannot give."""
-    asked = [name for name, on in structs.asdict(wanted).items() if on and name not in _UNTRACED]
-    if asked and not pipeline.has_usual_step:
+    asked = [name for name, on in structs.asdict(wanted).items() if on and name.startswith(_TRACED)]
+    if asked and not has_usual_step(scheduler):
         raise InvalidRequest(f"{asked[0]}: this pipeline has no scheduler with the usual `step`")
     if wanted.preview_every and pipeline.makes == "audio":
         raise InvalidRequest("preview_every: this pipeline makes audio, which has no preview")
-    if wanted.sde_noise_level and not is_plain_flow(pipeline.scheduler):
+    if wanted.sde_noise_level and not is_plain_flow(scheduler):
         raise InvalidRequest(
             "sde_noise_level: needs a flow-matching model with FlowMatchEulerDiscreteScheduler, "
-            f"and this stage has {type(pipeline.scheduler).__name__}"
+            f"and this request has {type(scheduler).__name__}"
         )
     return bool(asked)
 
@@ -44,8 +44,8 @@ class TracedRun(RecordedRun):
         self._keeps_all = wanted.return_trajectory_latents or wanted.return_trajectory_decoded
         self._steps: list[Step] = []
 
-    def prepare(self) -> Any:
-        pipe = super().prepare()
+    def prepare(self, arguments: dict[str, Any]) -> Any:
+        pipe = super().prepare(arguments)
         after_each_step(pipe.scheduler, partial(self._record_step, pipe.scheduler))
         return pipe
 

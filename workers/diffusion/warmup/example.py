@@ -12,7 +12,7 @@ from ..accelerate.speedups import Speedups
 from ..merge import Call
 from ..pipeline import Pipeline
 from .batch_size import measure_rows
-from .trial import choose_mode, shortened, solo, try_auxiliaries
+from .trial import choose_mode, shortened, try_auxiliaries
 from .verdict import Verdict
 
 log = logging.getLogger(__name__)
@@ -27,8 +27,8 @@ _NO_EXAMPLE = "until a first request has served as the example"
 class WarmUp:
     """Warms a pipeline up on the configured example, or on a guessed one, when it is created.
 
-    Many pipelines need inputs that cannot be guessed, and a trial may be stopped by an error. The
-    engine therefore calls `offer` with each request that finds the stage idle."""
+    Many pipelines need inputs that cannot be guessed, and a trial may be stopped by an error. Then
+    `wanted` stays true, and the engine calls `offer` with each request that finds it idle."""
 
     def __init__(self, options: DiffusionOptions, pipeline: Pipeline, speedups: Speedups) -> None:
         self.options, self.pipeline, self.speedups = options, pipeline, speedups
@@ -47,9 +47,9 @@ class WarmUp:
         if given is None and "prompt" in pipeline.signature.names:
             example.setdefault("prompt", "night sky")
         sped_up = options.cache or options.compile or options.attention or options.offload
-        self._wanted = bool(given is not None or not self._obstacle or sped_up or speedups.plan)
+        self.wanted = bool(given is not None or not self._obstacle or sped_up or speedups.plan)
         try:
-            if self._wanted:
+            if self.wanted:
                 check_names(example, pipeline.signature)
                 self._run(pipeline.arguments(example))
         except ConfigError:
@@ -72,9 +72,9 @@ class WarmUp:
         return self._verdict.amended(m for m in self.pipeline.shared if m.part == "denoiser")
 
     def offer(self, example: dict[str, Any]) -> None:
-        """Warm up on a request's arguments, if a warm-up is still wanted and is due."""
+        """Warm up on a request's arguments, unless it is too soon for another trial."""
         self._offers_to_skip -= 1
-        if not self._wanted or self._offers_to_skip >= 0:
+        if self._offers_to_skip >= 0:
             return
         try:
             self._run(example)
@@ -92,7 +92,7 @@ class WarmUp:
         if verdict.calls:
             calls = [c for c in calls if c.model.checked] or [*verdict.calls]
             rows = self._rows_per_step(calls)
-            self._merge_auxiliaries(short, rows)
+            self._merge_auxiliaries(short, rows, verdict.calls[0].run.timings.seconds())
             reason = f"{verdict.reason}; up to {rows} rows a step"
             if rows < 2 * calls[-1].rows:
                 reason += ", which is one request like the example"
@@ -102,7 +102,7 @@ class WarmUp:
             free_cached_memory()
         self._verdict = verdict
         # An error may never go away, so each further trial waits four times as long as the last.
-        self._wanted, self._offers_to_skip = not self.verdict.final, 4**self._attempts - 1
+        self.wanted, self._offers_to_skip = not self.verdict.final, 4**self._attempts - 1
         self._attempts += 1
 
     def _rows_per_step(self, calls: list[Call]) -> int:
@@ -117,9 +117,8 @@ class WarmUp:
         measured = measure_rows(calls[-1], self.pipeline.device, self.options.max_batch_size)
         return max(measured, self.options.parallel.grid["rows"])  # Fewer would leave ranks idle.
 
-    def _merge_auxiliaries(self, example: dict[str, Any], rows: int) -> None:
+    def _merge_auxiliaries(self, example: Any, rows: int, seconds: dict[str, float]) -> None:
         """Let runs park at the encoders and decoders for which merging is correct and pays."""
-        seconds = solo(self.pipeline, example).timings.seconds()
         candidates = self.speedups.auxiliaries
         quick = [each for each in candidates if agreed(seconds[each.part]) < _QUICK_AUXILIARY_S]
         for call in try_auxiliaries(self.pipeline, example, quick) if quick else ():

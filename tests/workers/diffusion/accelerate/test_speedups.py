@@ -9,7 +9,8 @@ from transformers import T5EncoderModel
 
 from omnistage import ConfigError
 from omnistage.stages.types.diffusion_acceleration import selection
-from omnistage.workers.diffusion.accelerate import offload
+from omnistage.workers.diffusion import noise
+from omnistage.workers.diffusion.accelerate import offload, pinning
 from omnistage.workers.diffusion.pipeline import Pipeline
 from omnistage.workers.diffusion.run import intercept
 from omnistage.workers.diffusion.warmup.trial import choose_mode, shortened
@@ -176,7 +177,8 @@ def test_compiled_blocks_serve_every_batch_size_with_the_warm_ups_graphs(device)
     ],
 )
 def test_compile_takes_the_blocks_where_there_are_any(name, whole, compiled, monkeypatch):
-    def noting(forward):
+    def noting(forward, recompile_limit):
+        assert recompile_limit > torch._dynamo.config.recompile_limit
         seen.add(type(forward.__self__).__name__)
         return forward
 
@@ -218,3 +220,37 @@ def test_offloaded_components_displace_one_another_while_runs_overlap(layered, m
     # After another run's text encoder, a run's UNet may be back before any ControlNet.
     company -= {("unet",), ("unet", "step")}
     assert company == {("text_encoder",), ("vae",)} | ({("step",)} if layered else whole)
+
+
+def test_pinned_weights_take_about_their_own_size():
+    def allocate(size):
+        sizes.append(2 ** (size - 1).bit_length())  # as torch rounds a pinned allocation
+        return torch.empty(size, dtype=torch.uint8)
+
+    sizes = []
+    model = torch.nn.Sequential(*(torch.nn.Linear(130, 130 + i % 3) for i in range(60))).half()
+    model[1].weight = model[0].weight
+    before = {name: weight.clone() for name, weight in model.state_dict().items()}
+    pinning.pin(model.parameters(), allocate)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    storages = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+    assert len(storages) == len(sizes) and model[1].weight is model[0].weight
+    assert sum(sizes) < 1.1 * sum(weight.nbytes for weight in model.parameters())
+
+
+def test_offload_refuses_weights_of_bitsandbytes():
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    pipe = FAMILIES["sd"].build()
+    pipe.text_encoder.extra = bitsandbytes.nn.Linear4bit(8, 8)
+    with pytest.raises(ConfigError, match=r"offload: cannot move the scales .* text_encoder"):
+        offload.Offload(Pipeline(pipe, torch.device("cpu")), layerwise=False, pin=False)
+
+
+def test_a_cpu_generator_draws_noise_for_another_device(monkeypatch):
+    for name in ("rand", "randn", "randint"):
+        monkeypatch.setattr(torch, name, getattr(torch, name))
+    noise.allow_cpu_generators.__wrapped__()
+    own, reference = (torch.Generator().manual_seed(0) for _ in range(2))
+    assert torch.randn((2, 3), generator=own, device="meta").is_meta
+    torch.randn((2, 3), generator=reference)
+    assert torch.equal(own.get_state(), reference.get_state())  # On meta, stock draws nothing.

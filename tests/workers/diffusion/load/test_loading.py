@@ -24,6 +24,7 @@ from tests.support.diffusion_loading import (
     SMALL,
     TRANSFORMER,
     WEIGHTS,
+    as_cached,
     drawn,
     edit_json,
     painter,
@@ -40,15 +41,6 @@ DDPM = "google/ddpm-cifar10-32"
 
 def picture(*args, **options):
     return served(*args, **options)[0].images[0]
-
-
-def as_cached(folder, cache, repository, commit, branch="main"):
-    """Lays a folder out as the hub's cache does. Returns the arguments that read only that."""
-    home = cache / f"models--{repository.replace('/', '--')}"
-    shutil.copytree(folder, home / "snapshots" / commit)
-    (home / "refs").mkdir(exist_ok=True)
-    (home / "refs" / branch).write_text(commit)
-    return {"cache_dir": str(cache), "local_files_only": True}
 
 
 @pytest.fixture(scope="module")

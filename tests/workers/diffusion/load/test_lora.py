@@ -76,10 +76,11 @@ def test_fifty_cycles_of_one_adapter_two_and_none_change_no_output(flux):
             assert torch.equal(flux.paint(request), latents)
 
 
-def test_requests_share_a_forward_only_with_equal_adapters_and_scales(flux):
-    choices = [A, None, {"a": 0.5}, {"a": 1.0, "b": -0.5}, A, B, {"b": -0.5, "a": 1.0}, {}, A]
+def test_requests_share_a_forward_whatever_their_adapters_and_scales(flux):
+    choices = [A, None, {"a": 0.5}, {"a": 1.0, "b": -0.5}, A, B, {"b": -0.5, "a": 1.0}, {}]
     stats = flux.check(*(flux.ask(lora, 2 * i) for i, lora in enumerate(choices)))
-    assert [each.largest_batch for each in stats] == [3, 2, 1, 2, 3, 1, 2, 2, 3]
+    assert [each.largest_batch for each in stats] == [8] * 8
+    assert "lora" not in flux.omni.health()["p"][0].reason
 
 
 def test_a_bare_name_means_a_scale_of_one(flux):
@@ -133,10 +134,10 @@ def test_the_prompt_cache_serves_no_adapted_text_encoder_and_keeps_serving_other
     assert hits[1:] == [0, 0, 2, 0, 2]
 
 
-def test_text_encoder_calls_of_different_adapters_do_not_merge(flux):
+def test_each_request_gets_its_own_adapter_in_the_text_encoder(flux):
     choices = [None, WORDS, A, {"words": 0.4}, None]
     stats = flux.check(*(flux.ask(lora, 2 * i) for i, lora in enumerate(choices)))
-    assert [each.largest_batch for each in stats] == [2, 1, 1, 1, 2]
+    assert [each.largest_batch for each in stats] == [5] * 5
 
 
 def test_previews_show_their_own_adapter_and_leave_the_picture_unchanged(flux):
@@ -166,7 +167,7 @@ def test_the_adapter_at_start_is_the_default_until_it_is_removed(files):
         stage.add("b", files["b"])
         requests = [stage.ask(lora) for lora in (None, {"default": 0.5}, {}, B, {"default": 1.0})]
         stats = stage.check(*requests[1:])
-        assert [each.largest_batch for each in stats] == [1, 1, 1, 1]
+        assert [each.largest_batch for each in stats] == [4] * 4
         unsaid, said = together(stage.omni, requests[:2])
         assert unsaid.stats["p"].largest_batch == 2
         assert gap(stage.made(unsaid), stage.stock(requests[1])) <= TOLERANCE
