@@ -104,6 +104,8 @@ class DiffusionOptions(Ranked, LoadingOptions, frozen=True, kw_only=True, tag="d
     takes_references: ClassVar[bool] = True
     code_options: ClassVar[tuple[str, ...]] = ("pipeline_class",)
 
+    max_batch_size: Count = 32
+    """Requests that a replica works on at once. `rows_per_step` says how many share a step."""
     step_execution: bool = True
     """Requests share denoising steps. False runs whole calls, one at a time, and an abort then
     waits for the call."""

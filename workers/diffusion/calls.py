@@ -4,7 +4,8 @@ A wrapper is called as `wrapper(previous, *args, **kwargs)`, where `previous` is
 """
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterable
 from typing import Any
 
 Function = Callable[..., Any]
@@ -26,6 +27,15 @@ def wrap_method(owner: Any, name: str, wrapper: Function) -> Function:
 
     setattr(owner, name, method)
     return previous
+
+
+def wrap_global(objects: Iterable[Any], name: str, wrapper: Function) -> None:
+    """Wrap the function `name`, once, in the modules that define these pipelines and blocks."""
+    for kind in {parent for each in objects for parent in type(each).__mro__}:
+        for method in filter(None, map(vars(kind).get, ("__call__", "progress_bar"))):
+            names = getattr(inspect.unwrap(method), "__globals__", {})
+            if callable(stock := names.get(name)) and getattr(stock, "func", None) is not wrapper:
+                names[name] = functools.partial(wrapper, stock)
 
 
 def wrap_calls(module: Any, wrapper: Function) -> Function:

@@ -36,18 +36,16 @@ class Layout:
         known = self.per_row.get(path)
         if known is False:
             return False
+        if isinstance(value, Tensor):
+            shape = value.shape
+            if not shape or shape[0] == 1:
+                return len(shape) > 1 or is_time(path) or (rows == 1 and bool(shape))
+            return shape[0] == rows or (bool(known) and shape[0] > 0 and shape[0] % rows == 0)
         if isinstance(value, list):
             # A list of whole batches has an item for each ControlNet or adapter, not for each row.
             batches = all(isinstance(v, Tensor) and v.ndim > 2 and len(v) == rows for v in value)
             return len(value) == rows and (bool(known) or not batches)
-        if not isinstance(value, Tensor):
-            return is_time(path) and isinstance(value, int | float)
-        if value.numel() == 1 and is_time(path):
-            return True
-        if not value.ndim or not len(value):
-            return False
-        folded = bool(known) and len(value) % rows == 0
-        return len(value) == rows or folded or (len(value) == 1 and value.ndim > 1)
+        return is_time(path) and isinstance(value, int | float)
 
     def alternatives(self, arguments: dict[str, Any], rows: int) -> Iterator["Layout"]:
         """Yield each layout that differs from this one in one respect, the likeliest first.

@@ -77,6 +77,7 @@ class SharedModel:
     def forget(self) -> None:
         """Reset everything that a warm-up finds out."""
         self.parks = self.part == "denoiser"
+        self.infers = False  # Whether its forwards run in torch's inference mode.
         self.outputs: set[Path] = set()  # The per-row parts of the output.
         self.unit = 0.0  # The elements that count as one row of a step; 0 for a row of any size.
         self.ragged = False  # Whether texts of different lengths may share a forward.
@@ -99,10 +100,12 @@ class SharedModel:
     def describe(self, call: Call) -> Call:
         """Work out a call's per-row arguments and its batch key, and return the call."""
         arguments, layout = call.arguments, self.layout
-        if not length(sample := arguments.get(self.names[0], ())):
+        if not call.rows:
             call.rows = 1
             return call
-        call.row_size = max(sample[0].numel(), 1) if isinstance(sample[0], Tensor) else 1
+        sample = arguments[self.names[0]]
+        batch, rows = (sample, call.rows) if isinstance(sample, Tensor) else (sample[0], 1)
+        call.row_size = max(batch.numel() // rows, 1) if isinstance(batch, Tensor) else 1
         call.layout = layout
         call.per_row, call.scales, keys = set(), set(), dict[str, Hashable]()
         if self.ragged and (mask := padding.mask_name(arguments, call.rows)):
@@ -133,7 +136,7 @@ class SharedModel:
         """Run one call with the pipeline's own arguments, unless they must be padded or split."""
         if self.by_rows or (self.steady and self.ragged):
             return self.joined_forward([call])
-        return self.forward(*args, **kwargs)
+        return self._forward(args, kwargs)
 
     def joined_forward(self, calls: list[Call]) -> Any:
         """Run one forward on the calls' joined arguments, and return its whole output."""
@@ -142,7 +145,7 @@ class SharedModel:
         if self.ragged and (mask := padding.mask_name(each[0], first.rows)):
             each = padding.padded(each, mask, self.steady)
         if len(calls) == 1 and not (self.by_rows and first.rows > 1):
-            return self.forward(**each[0])
+            return self._forward((), each[0])
         by_branch = self.layout.by_branch
         join_rows = partial(
             _join_rows, sizes=sizes, by_branch=by_branch, like=each[0][self.names[0]]
@@ -152,7 +155,14 @@ class SharedModel:
             arguments[name] = row_scales([given[name] for given in each], sizes, by_branch)
         if self.by_rows:
             return self.by_rows(arguments, first.per_row, sum(sizes))
-        return self.forward(**arguments)
+        return self._forward((), arguments)
+
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.infers or torch.is_grad_enabled():
+            return self.forward(*args, **kwargs)
+        with torch.inference_mode():
+            output = self.forward(*args, **kwargs)
+        return map_leaves(output, Tensor.clone, Tensor)  # A pipeline may change these in place.
 
     def split(self, output: Any, calls: list[Call]) -> list[Any]:
         """Return each call's rows of a merged forward's output."""

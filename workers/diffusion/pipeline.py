@@ -24,7 +24,7 @@ from ..model.copies import private_copies
 from ..model.engine import global_generators
 from ..nested import map_leaves
 from .arguments import SIDES, as_annotated, as_pictures, kinds_of, resized
-from .calls import subclass
+from .calls import subclass, wrap_global
 from .choices import Choices
 from .ip_adapter import IpAdapters
 from .layout import takes_timestep
@@ -32,7 +32,7 @@ from .load.pipeline import models_of
 from .merge import Call, SharedModel
 from .modular import declared_call
 from .output.sampling import has_usual_step
-from .progress import count_steps_of
+from .progress import CountingCall, counting_bar
 from .state import SharedState
 
 # The arguments by which pipelines take the number of outputs, in order of preference.
@@ -85,7 +85,9 @@ class Pipeline:
         self._members = {"__call__": declared_call(pipe)} if modular else {}
         self.settle()
         self._call = self._class.__call__.__get__(pipe)
-        count_steps_of(private_copies(pipe, FrozenDict))
+        parts = private_copies(pipe, FrozenDict)
+        wrap_global(parts, "tqdm", counting_bar)
+        wrap_global(parts, "get_module_execution_device", _known_device)
         for model in self.shared:  # Another pipeline class may call the models differently.
             model.forget()
         # Only named parameters count, because **kwargs would swallow any misspelling.
@@ -187,6 +189,7 @@ class Pipeline:
         self.scheduler: Any = getattr(pipe, "scheduler", None)
         self.state = SharedState(self.modules)
         self.ip_adapters = IpAdapters(pipe, self.state.processors)
+        self.execution_devices: dict[Any, torch.device] = {}
         # The stock versions of these two members walk every layer of every model at every call.
         members = {"_execution_device": pipe._execution_device}
         if not self.state.has_stateful_hooks and not getattr(pipe, "_all_hooks", None):
@@ -198,6 +201,15 @@ class Pipeline:
 
         SDXL upcasts its VAE to decode, and `encode_prompt` scales a text encoder's LoRA layers."""
         return self.state.is_recast() or any(map(self.adapts, self.text_encoders.values()))
+
+
+def _known_device(stock: Callable[[Any], torch.device], module: Any) -> torch.device:
+    """Remember a model's device during runs, since diffusers walks its layers twice to find it."""
+    run: Any = CountingCall.current()
+    known: dict[Any, torch.device] = {} if run is None else run.pipeline.execution_devices
+    if module not in known:
+        known[module] = stock(module)
+    return known[module]
 
 
 def is_guidance(name: str) -> bool:

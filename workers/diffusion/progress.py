@@ -3,10 +3,8 @@
 Nothing else can count them: not every pipeline has a callback, and a step may take several
 forwards."""
 
-import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 from ..model.parking import ParkedCall
@@ -19,18 +17,8 @@ class CountingCall(ParkedCall):
     on_progress: Callable[[], None] | None = None
 
 
-def count_steps_of(objects: Iterable[Any]) -> None:
-    """Replace `tqdm` in the modules that define these pipelines and blocks.
-
-    The replacement draws the usual bar for any caller that is not a `CountingCall`."""
-    for kind in {parent for each in objects for parent in type(each).__mro__}:
-        for method in filter(None, map(vars(kind).get, ("__call__", "progress_bar"))):
-            names = getattr(inspect.unwrap(method), "__globals__", {})
-            if callable(stock := names.get("tqdm")) and getattr(stock, "func", None) is not _bar:
-                names["tqdm"] = partial(_bar, stock)
-
-
-def _bar(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def counting_bar(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Wrap `tqdm`. A caller that is not a `CountingCall` gets the usual bar."""
     call = CountingCall.current()
     return _ProgressBar(call, *args, **kwargs) if call else stock(*args, **kwargs)
 

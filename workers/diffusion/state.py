@@ -39,8 +39,13 @@ class SharedState:
 
     def __init__(self, modules: list[Any]) -> None:
         self._dtypes = {m: m.dtype for m in modules if hasattr(m, "dtype")}
-        self._first_dtypes = [(m, w.dtype) for m in modules for w in islice(m.parameters(), 1)]
         self._layers = {module: list(module.modules()) for module in modules}
+        # Where each model keeps its first weight, which shows quickly whether it has been recast.
+        self._first_weights = [
+            (layer, name, weight.dtype)
+            for each in self._layers.values()
+            for layer, name, weight in islice(_weights_of(each), 1)
+        ]
         layers = [layer for each in self._layers.values() for layer in each]
         self._attention = [layer for layer in layers if hasattr(layer, "set_processor")]
         self.processors = self._present_processors()
@@ -82,7 +87,7 @@ class SharedState:
 
     def is_recast(self) -> bool:
         """Return whether a call has changed a model's dtype, as SDXL does to decode."""
-        return any(next(m.parameters()).dtype != dtype for m, dtype in self._first_dtypes)
+        return any(getattr(x, name).dtype != dtype for x, name, dtype in self._first_weights)
 
     def restore_dtypes(self) -> None:
         for module, dtype in self._dtypes.items():
@@ -111,6 +116,10 @@ class SharedState:
         for layer, wanted in zip(self._layers[module], attributes, strict=True):
             vars(layer).clear()
             vars(layer).update(wanted)
+
+
+def _weights_of(layers: list[Any]) -> Iterator[tuple[Any, str, Any]]:
+    return ((x, *named) for x in layers for named in x.named_parameters(recurse=False))
 
 
 def defer_hooks(guider: Any, keep: Callable[[GuiderHooks | None], None]) -> None:

@@ -5,10 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+
 from ....stages.types.diffusion import DiffusionOptions
 from ....transport.errors import ConfigError
 from ..cache.install import install_cache
 from ..calls import wrap_method
+from ..merge import SharedModel
 from ..parallel.plan import Plan
 from ..pipeline import Pipeline
 from ..run import Run, intercept
@@ -28,7 +31,7 @@ class Speedups:
     and decoders whose calls the warm-up may try to merge."""
 
     def __init__(self, options: DiffusionOptions, pipeline: Pipeline, plan: Plan | None) -> None:
-        self.plan = plan
+        self.plan, self._pipeline = plan, pipeline
         self.methods: dict[str, Callable[..., Any]] = {}
         self.offload: Offload | None = None
         self.prompts = PromptCache(int(options.prompt_cache_memory or 0))
@@ -69,6 +72,15 @@ class Speedups:
         pipeline.settle()
         if plan:
             plan.intercept()
+
+    def skip_autograd(self, denoiser: SharedModel) -> None:
+        """Run a denoiser in inference mode, which saves some microseconds in every operation.
+
+        Tensors that are made in that mode cannot be changed outside it. So the denoiser must be
+        one whose forwards merge, which shows that the pipeline reads nothing but their outputs."""
+        weights = self._pipeline.components[denoiser.name].parameters()
+        plain = all(type(weight) is torch.nn.Parameter for weight in weights)
+        denoiser.infers = plain and denoiser.mixes and not self.offload
 
     def calibrate(self, example: dict[str, Any], short: Run) -> None:
         """Check and calibrate the step cache. `short` is a finished run of `example`, cut short."""

@@ -91,6 +91,8 @@ class WarmUp:
         calls = plan.check(first, bool(verdict.calls)) if (plan := self.speedups.plan) else []
         if verdict.calls:
             calls = [c for c in calls if c.model.checked] or [*verdict.calls]
+            for call in calls:
+                self.speedups.skip_autograd(call.model)
             rows = self._rows_per_step(calls)
             self._merge_auxiliaries(short, rows, verdict.calls[0].run.timings.seconds())
             reason = f"{verdict.reason}; up to {rows} rows a step"

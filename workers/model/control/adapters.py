@@ -10,9 +10,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from peft.tuners import lora
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from ....transport.errors import InvalidRequest, listed
 from .parameters import ADAPTER_PREFIX, Modules, weight_refs
@@ -137,10 +139,14 @@ class AdapterLayers:
         groups: list[tuple[Scales, int]],
         x: Tensor,
     ) -> Tensor:
-        """Run peft's own forward for each group, so that every kind of adapter works."""
+        """Run peft's own forward for each group, so that every kind of adapter works.
+
+        Plain LoRA takes a shorter way, on which all rows share the base layer's product."""
         entries, odd = divmod(len(x), sum(rows for _, rows in groups))
         if odd or (entries > 1 and x.ndim < 3):  # Several are a video's frames, or else tokens.
             raise RuntimeError("the input of a layer with an adapter is not a batch of rows")
+        if not self._built_in and _is_plain_lora(layer, self._active, x.dtype):
+            return _plain_lora_by_rows(layer, groups, x)
         active, scaling, outputs = self._active.copy(), layer.scaling, []
         parts = x.split([entries * rows for _, rows in groups])
         try:
@@ -174,6 +180,28 @@ class AdapterLayers:
 
     def _layers(self, kind: type = nn.Module) -> list[Any]:
         return [x for m in self.modules.values() for x in m.modules() if isinstance(x, kind)]
+
+
+def _is_plain_lora(layer: Any, ids: list[str], dtype: torch.dtype) -> bool:
+    if type(layer) is not lora.Linear or layer.lora_variant or any(layer.lora_bias.values()):
+        return False
+    return all(layer.lora_A[id].weight.dtype == dtype for id in ids if id in layer.scaling)
+
+
+def _plain_lora_by_rows(layer: Any, groups: list[tuple[Scales, int]], x: Tensor) -> Tensor:
+    output: Tensor = layer.base_layer(x).contiguous()
+    tokens, results = x.flatten(0, -2), output.flatten(0, -2)
+    per_row = len(tokens) // sum(rows for _, rows in groups)
+    sizes = [per_row * rows for _, rows in groups]
+    downs, ups, scaling = layer.lora_A, layer.lora_B, layer.scaling
+    for (scales, _), own, result in zip(
+        groups, tokens.split(sizes), results.split(sizes), strict=True
+    ):
+        for id, scale in scales:
+            if id in scaling:
+                low_rank = linear(own, downs[id].weight)
+                result.addmm_(low_rank, ups[id].weight.T, alpha=scaling[id] * scale)
+    return output
 
 
 def _snapshot(objects: list[Any]) -> list[tuple[Any, Any]]:
