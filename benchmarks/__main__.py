@@ -42,7 +42,12 @@ SUITES: dict[str, Callable[[int, str], object]] = {
     "ceiling": ceiling.run,
     "ranks": ranks.run,
 }
-ON_REQUEST = {"ddpm": steps.run_ddpm, "sd15": large.run_sd15, "flux": large.run_flux}
+ON_REQUEST = {
+    "ddpm": steps.run_ddpm,
+    "sd15": large.run_sd15,
+    "sdxl": large.run_sdxl,
+    "flux": large.run_flux,
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("--only", choices=SUITES | ON_REQUEST, nargs="+", default=SUITES)

@@ -101,7 +101,7 @@ def run_diffusion(name: str, repeats: int, device: str) -> None:
     from . import large
     from .real_sizes import PAINTER
 
-    case = {"sd15": large.SD15, "flux": large.FLUX}[name]
+    case = {"sd15": large.SD15, "sdxl": large.SDXL, "flux": large.FLUX}[name]
     if device == "cpu":
         save = partial(shutil.copytree, PAINTER, dirs_exist_ok=True)
         small = {"height": 16, "width": 16, "num_inference_steps": 2, "max_sequence_length": 8}
@@ -117,6 +117,7 @@ CASES: dict[str, tuple[Callable[[int, str], None], float]] = {
     "sd15": (partial(run_diffusion, "sd15"), 180),
     "text": (run_text, 150),
     "streams": (run_streams, 120),
+    "sdxl": (partial(run_diffusion, "sdxl"), 240),
     "flux": (partial(run_diffusion, "flux"), TOTAL_SECONDS),
 }
 

@@ -36,18 +36,24 @@ def _square(side: int, steps: int) -> dict[str, Any]:
 
 
 SD15 = Case("SD 1.5", partial(save_configs, "sd15"), "float16", _square(512, 30))
+SDXL = Case(
+    "SDXL", partial(save_configs, "sdxl"), "float16", _square(1024, 20), one_batch_fits=False
+)
 FLUX = Case(
     "FLUX.1-dev",
     partial(save_configs, "flux"),
     "bfloat16",
-    _square(1024, 8),
-    requests=4,
+    _square(1024, 4),
     one_batch_fits=False,
 )
 
 
 def run_sd15(repeats: int, device: str) -> None:
     run(SD15, repeats, _gpu(device))
+
+
+def run_sdxl(repeats: int, device: str) -> None:
+    run(SDXL, repeats, _gpu(device))
 
 
 def run_flux(repeats: int, device: str) -> None:

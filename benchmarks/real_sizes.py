@@ -14,6 +14,12 @@ import transformers
 import omnistage.stage_configs
 
 PAINTER = Path(omnistage.stage_configs.__file__).parent / "painter"
+_SD_NOISE = {
+    "beta_start": 0.00085,
+    "beta_end": 0.012,
+    "beta_schedule": "scaled_linear",
+    "steps_offset": 1,
+}
 
 
 def _clip_l() -> dict[str, Any]:
@@ -50,16 +56,37 @@ def _sd15() -> Any:
         **_clip_l(),
         unet=diffusers.UNet2DConditionModel(sample_size=64, cross_attention_dim=768),
         vae=_vae(sample_size=512),
-        scheduler=diffusers.PNDMScheduler(
-            beta_start=0.00085,
-            beta_end=0.012,
-            beta_schedule="scaled_linear",
-            skip_prk_steps=True,
-            steps_offset=1,
-        ),
+        scheduler=diffusers.PNDMScheduler(**_SD_NOISE, skip_prk_steps=True),
         safety_checker=None,
         feature_extractor=None,
         requires_safety_checker=False,
+    )
+
+
+def _sdxl() -> Any:
+    clip_l = _clip_l()
+    wider = {"hidden_size": 1280, "intermediate_size": 5120, "projection_dim": 1280}
+    deeper = {"num_hidden_layers": 32, "num_attention_heads": 20, "hidden_act": "gelu"}
+    clip_g = transformers.CLIPTextConfig(**clip_l["text_encoder"].config.to_dict() | wider | deeper)
+    return diffusers.StableDiffusionXLPipeline(
+        **clip_l,
+        tokenizer_2=clip_l["tokenizer"],
+        text_encoder_2=transformers.CLIPTextModelWithProjection(clip_g),
+        unet=diffusers.UNet2DConditionModel(
+            sample_size=128,
+            block_out_channels=(320, 640, 1280),
+            down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+            up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+            transformer_layers_per_block=(1, 2, 10),
+            attention_head_dim=(5, 10, 20),
+            cross_attention_dim=2048,
+            use_linear_projection=True,
+            addition_embed_type="text_time",
+            addition_time_embed_dim=256,
+            projection_class_embeddings_input_dim=2816,
+        ),
+        vae=_vae(sample_size=1024, scaling_factor=0.13025),
+        scheduler=diffusers.EulerDiscreteScheduler(**_SD_NOISE, timestep_spacing="leading"),
     )
 
 
@@ -96,6 +123,7 @@ def _flux() -> Any:
 # defaults, so a change in those would otherwise go unnoticed.
 MODELS: dict[str, tuple[Callable[[], Any], dict[str, int]]] = {
     "sd15": (_sd15, {"unet": 859_520_964, "text_encoder": 123_060_480, "vae": 83_653_863}),
+    "sdxl": (_sdxl, {"unet": 2_567_463_684, "text_encoder_2": 694_659_840, "vae": 83_653_863}),
     "flux": (
         _flux,
         {
@@ -109,7 +137,7 @@ MODELS: dict[str, tuple[Callable[[], Any], dict[str, int]]] = {
 
 
 def save_configs(name: str, folder: Path | str) -> None:
-    """Write Stable Diffusion 1.5 ("sd15") or FLUX.1-dev ("flux") as a diffusers folder."""
+    """Write one of `MODELS` as a diffusers folder."""
     if name not in MODELS:
         raise ValueError(f"unknown model {name!r}: expected one of {', '.join(MODELS)}")
     build, published = MODELS[name]

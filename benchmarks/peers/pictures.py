@@ -158,6 +158,6 @@ def run(repeats: int, device: str) -> list[Score]:
         waits = timed("median latency", REQUESTS, rate, lambda latencies, _: median(latencies))
     return [
         score(f"{WORK}, {what}: {name.partition(',')[0]}", took[name], took["omnistage serve"], aim)
-        for what, took, aim in (("throughput", each, 1.5), ("median latency", waits, 2))
+        for what, took, aim in (("throughput", each, 1.75), ("median latency", waits, 2))
         for name in tuned
     ]

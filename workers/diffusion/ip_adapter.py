@@ -14,6 +14,7 @@ from .layout import row_scales
 from .merge import Call
 
 SCALE = "ip_adapter_scale"
+SCALES = "each processor's scale"  # Its key among a run's arguments, which no pipeline has.
 _IMAGE = "ip_adapter_image"
 _INPUTS = (_IMAGE, "ip_adapter_image_embeds", "ip_adapter_embeds")
 
@@ -36,17 +37,18 @@ class IpAdapters:
                 raise InvalidRequest(f"{inputs[0]}: this stage has no `ip_adapter`")
             return {}
         if inputs:
-            return {SCALE: self._expanded(given.get(SCALE))}
+            return {SCALES: self._expanded(given.get(SCALE))}
         if getattr(self._pipe, "image_encoder", None) is None:
             raise InvalidRequest(f"{_INPUTS[1]}: is needed, as this stage has no image encoder")
         own, blank = self.processors[0].scale, Image.new("RGB", (64, 64))
         count = len(own) if isinstance(own, list) else 1
         images, zeros = (blank, 0.0) if count == 1 else ([blank] * count, [0.0] * count)
-        return {_IMAGE: images, SCALE: self._expanded(zeros)}
+        return {_IMAGE: images, SCALES: self._expanded(zeros)}
 
     def check_scale(self, given: dict[str, Any], default: Any) -> None:
         """Refuse a scale that has no image to act on, unless it is the stage's `default`."""
-        if given.get(SCALE) not in (None, default) and all(given.get(n) is None for n in _INPUTS):
+        scaled = self.processors and given.get(SCALE) not in (None, default)
+        if scaled and all(given.get(name) is None for name in _INPUTS):
             raise InvalidRequest(f"{SCALE}: has no effect without `{_IMAGE}`")
 
     def _expanded(self, scale: Any) -> list[Any]:

@@ -4,7 +4,6 @@ No signature says which arguments have a row for each sample. So a `Layout` gues
 and verify.py replaces a guess that gives a wrong output by the first alternative that is right.
 """
 
-import inspect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from ..nested import CONTAINERS, Path, children
 
-_TIME_ARGUMENTS = ("timestep", "timesteps", "timestep_ratio", "t")
+TIME_ARGUMENTS = ("timestep", "timesteps", "timestep_ratio", "t")
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,10 +106,5 @@ def transposed(batch: Tensor, outer: int, inner: int) -> Tensor:
     return torch.unflatten(batch, 0, (outer, inner, -1)).transpose(0, 1).flatten(0, 2)
 
 
-def takes_timestep(module: Any) -> bool:
-    """Return whether a pipeline's component is a denoiser."""
-    return not inspect.signature(module.forward).parameters.keys().isdisjoint(_TIME_ARGUMENTS)
-
-
 def is_time(path: Path) -> bool:
-    return len(path) == 1 and path[0] in _TIME_ARGUMENTS
+    return len(path) == 1 and path[0] in TIME_ARGUMENTS

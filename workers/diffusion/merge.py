@@ -17,11 +17,12 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..model.rows import join, length
-from ..nested import CONTAINERS, Path, children, map_at, map_leaves
+from ..nested import CONTAINERS, Path, children, leaves, map_at, map_leaves
 from ..runtime.batch_keys import by_value
 from . import padding
 from .calls import Function
 from .layout import Layout, is_time, row_scales, transposed
+from .objects import as_dicts, as_objects
 from .state import Setup
 
 
@@ -78,6 +79,7 @@ class SharedModel:
         """Reset everything that a warm-up finds out."""
         self.parks = self.part == "denoiser"
         self.infers = False  # Whether its forwards run in torch's inference mode.
+        self.has_records = False  # Whether it returns objects that `as_dicts` has to open.
         self.outputs: set[Path] = set()  # The per-row parts of the output.
         self.unit = 0.0  # The elements that count as one row of a step; 0 for a row of any size.
         self.ragged = False  # Whether texts of different lengths may share a forward.
@@ -95,6 +97,7 @@ class SharedModel:
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], **fields: Any) -> Call:
         """Return an undescribed call. Its rows are the length of its first argument, or 0."""
         arguments = dict(zip(self.names, args, strict=False)) | kwargs
+        arguments = as_dicts(arguments) if self.has_records else arguments
         return Call(self, arguments, length(arguments.get(self.names[0])) or 0, **fields)
 
     def describe(self, call: Call) -> Call:
@@ -130,11 +133,12 @@ class SharedModel:
 
     def merged(self, calls: list[Call]) -> list[Any]:
         """Run one forward for all of these calls, and return each call's rows of the output."""
-        return self.split(self.joined_forward(calls), calls)
+        outputs = self.split(self.joined_forward(calls), calls)
+        return [*map(as_objects, outputs)] if self.has_records else outputs
 
     def alone(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run one call with the pipeline's own arguments, unless they must be padded or split."""
-        if self.by_rows or (self.steady and self.ragged):
+        if not self.has_records and (self.by_rows or (self.steady and self.ragged)):
             return self.joined_forward([call])
         return self._forward(args, kwargs)
 
@@ -145,7 +149,7 @@ class SharedModel:
         if self.ragged and (mask := padding.mask_name(each[0], first.rows)):
             each = padding.padded(each, mask, self.steady)
         if len(calls) == 1 and not (self.by_rows and first.rows > 1):
-            return self._forward((), each[0])
+            return self._forward_of_dicts(each[0], joined=False)
         by_branch = self.layout.by_branch
         join_rows = partial(
             _join_rows, sizes=sizes, by_branch=by_branch, like=each[0][self.names[0]]
@@ -155,7 +159,17 @@ class SharedModel:
             arguments[name] = row_scales([given[name] for given in each], sizes, by_branch)
         if self.by_rows:
             return self.by_rows(arguments, first.per_row, sum(sizes))
-        return self._forward((), arguments)
+        return self._forward_of_dicts(arguments, joined=True)
+
+    def _forward_of_dicts(self, arguments: dict[str, Any], *, joined: bool) -> Any:
+        """Run a forward whose records, if it has any, are dicts before and after."""
+        if not self.has_records:
+            return self._forward((), arguments)
+        given, before = as_objects(arguments), _states(arguments)
+        output = self._forward((), given)
+        if joined and _states(as_dicts(given)) != before:
+            raise RuntimeError("the model changes its arguments, which are copies in a batch")
+        return as_dicts(output)
 
     def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.infers or torch.is_grad_enabled():
@@ -198,7 +212,7 @@ class SharedModel:
         """Key a tensor by its content, and any other object by its identity."""
         if not isinstance(value, Tensor):
             return id(value)
-        version = 0 if value.is_inference() else value._version  # Counts in-place changes.
+        version = _version(value)
         if (known := self._digests.get(value)) is None or known[0] != version:
             known = self._digests[value] = version, digest(value)
         return known[1]
@@ -221,6 +235,18 @@ def _join_rows(values: list[Any], sizes: list[int], by_branch: bool, like: Any) 
         parts.append(value if len(value) >= rows else value.expand(rows, *value.shape[1:]))
     batch = torch.cat(parts)
     return transposed(batch, len(sizes), sizes[0]) if by_branch else batch
+
+
+def _states(value: Any) -> list[Hashable]:
+    return [
+        (id(leaf), _version(leaf)) if isinstance(leaf, Tensor) else id(leaf)
+        for leaf in leaves(value)
+    ]
+
+
+def _version(tensor: Tensor) -> int:
+    """Return a count of the tensor's in-place changes."""
+    return 0 if tensor.is_inference() else int(tensor._version)
 
 
 def _slice(start: int, end: int, rows: int, batch: Any) -> Any:

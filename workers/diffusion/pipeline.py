@@ -26,9 +26,8 @@ from ..nested import map_leaves
 from .arguments import SIDES, as_annotated, as_pictures, kinds_of, resized
 from .calls import subclass, wrap_global
 from .choices import Choices
+from .components import denoisers_of, models_of, sample_rate
 from .ip_adapter import IpAdapters
-from .layout import takes_timestep
-from .load.pipeline import models_of
 from .merge import Call, SharedModel
 from .modular import declared_call
 from .output.sampling import has_usual_step
@@ -46,7 +45,6 @@ _MEDIA = {
     "audio": "audio",
 }
 _VIDEO_ARGUMENTS = {"num_frames", "video", "video_length", "frames"}
-_RATES = ("output_sampling_rate", "sampling_rate", "sample_rate")
 
 
 class Pipeline:
@@ -58,10 +56,10 @@ class Pipeline:
         self.device = device
         self.components = models_of(pipe)
         self.modules = list(self.components.values())
-        self.denoisers = {n: m for n, m in self.components.items() if takes_timestep(m)}
+        self.denoisers = denoisers_of(self.components)
         self.text_encoders = {n: m for n, m in self.components.items() if "text_encoder" in n}
         self.has_decoder = any(hasattr(module, "decode") for module in self.modules)
-        self.sample_rate = _sample_rate(self.components)
+        self.sample_rate = sample_rate(self.components)
         vae = getattr(self.components.get("vae"), "config", None)
         self._takes_alpha = 4 in (getattr(vae, n, 3) for n in ("in_channels", "input_channels"))
         self.global_generators = global_generators(device)
@@ -227,13 +225,6 @@ def media(result: Any) -> dict[str, list[Any]]:
 def extras(result: Any) -> dict[str, Any]:
     """Return the fields of a pipeline's result that are not `media`."""
     return {name: value for name, value in _fields(result).items() if name not in _MEDIA}
-
-
-def _sample_rate(components: dict[str, Any]) -> int | None:
-    """Read the rate from the vocoder's config, or else the VAE's, or else any model's."""
-    order = sorted(components, key=lambda name: (name != "vocoder", "vae" not in name))
-    configs = [getattr(components[name], "config", None) for name in order]
-    return next((int(rate) for c in configs for n in _RATES if (rate := getattr(c, n, None))), None)
 
 
 def _fields(result: Any) -> dict[str, Any]:

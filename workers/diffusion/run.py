@@ -15,8 +15,8 @@ import torch
 from ..model.parking import park
 from ..nested import leaves
 from ..runtime.finite import NonFiniteOutput, require_finite
+from . import ip_adapter
 from .calls import Function, wrap_calls, wrap_method
-from .ip_adapter import SCALE as IP_ADAPTER_SCALE
 from .merge import Call, SharedModel
 from .pipeline import Pipeline, media
 from .progress import CountingCall
@@ -108,7 +108,7 @@ class Run(CountingCall):
 
     def prepare(self, arguments: dict[str, Any]) -> Any:
         """Return the stock pipeline that this run calls, and leave only that call's `arguments`."""
-        arguments.pop(IP_ADAPTER_SCALE, None)
+        arguments.pop(ip_adapter.SCALES, None)
         pipe, guiders = self.pipeline.private_copy(arguments)
         for guider in guiders:
             defer_hooks(guider, lambda hooks: setattr(self, "_hooks", hooks))
@@ -133,11 +133,13 @@ class Run(CountingCall):
         self.forwards += 1
         setup = self.pipeline.state.setup(self._hooks)
         self.swapped_processors |= setup is not None and setup.processors is not None
-        settings = {"lora": self.lora, IP_ADAPTER_SCALE: self.arguments.get(IP_ADAPTER_SCALE)}
+        settings = {"lora": self.lora, ip_adapter.SCALE: self.arguments.get(ip_adapter.SCALES)}
         call = model.describe(model.call(args, kwargs, run=self, settings=settings, setup=setup))
         if call.key is not None:
             call.key = call.key, self.pipeline.step_key(self.step)
         output = self._answer(call, args, kwargs)
+        if self.slicer and self.forwards == 1:
+            self.slicer.stepping.add(self)
         for sample in leaves(output, torch.Tensor)[:1]:
             self._checksum = self._checksum + sample.detach().sum(dtype=torch.float32)
         return output

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -39,16 +40,19 @@ class Slicer:
         self._pipeline = pipeline
         self._calls: dict[Any, _Unfinished] = {}  # By run, the oldest first.
         self._parked_at = -math.inf
+        self.stepping: WeakSet[Any] = WeakSet()  # The runs that have taken a denoising step.
         names = {model.name for model in pipeline.shared if model.part == "decoder"}
         for name in names:
             for layer in pipeline.components[name].modules():
                 if any(weight.ndim > 1 for weight in layer.parameters(recurse=False)):
-                    layer.register_forward_pre_hook(self._park_if_due)
+                    layer.register_forward_pre_hook(lambda *_: self._park_if_due())
 
     @contextmanager
     def slicing(self, run: Any, model: SharedModel) -> Iterator[None]:
         """Surround a call that `run` makes alone."""
-        if model.part not in ("encoder", "decoder") or not run.may_park() or run in self._calls:
+        # Requests that arrive together all encode before any steps, so that they share each step.
+        delays_steps = model.part == "encoder" and any(not each.over for each in self.stepping)
+        if not (model.part == "decoder" or delays_steps) or run in self._calls:
             yield
             return
         idle = self._pipeline.state.attributes(self._pipeline.components[model.name])
@@ -62,7 +66,7 @@ class Slicer:
         """Return the run to go on with. The others wait, while they hold little memory."""
         return next(run for run in self._calls if run in runs)
 
-    def _park_if_due(self, *_: object) -> None:
+    def _park_if_due(self) -> None:
         run: Any = ParkedCall.current()
         if not (call := self._calls.get(run)) or (now := self._now()) < call.slice_ends:
             return

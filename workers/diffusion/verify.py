@@ -24,13 +24,14 @@ from ..nested import Path, children, leaves, map_leaves, value_at
 from ..runtime.finite import NonFiniteOutput, require_finite
 from . import padding
 from .merge import Call
+from .objects import as_dicts, is_record
 
 log = logging.getLogger(__name__)
 
 # Sets the model up for a forward of these calls, and leaves their runs unchanged.
 Scope = Callable[[list[Call]], AbstractContextManager[object]]
 _MOST_LAYOUTS = 32  # Most wrong layouts raise in the first layers, so they cost little.
-_PLAIN = (Tensor, int, float, str, type(None))
+_PLAIN = (Tensor, int, float, str, type, type(None))
 
 
 def may_merge(calls: list[Call], scope: Scope) -> bool:
@@ -114,8 +115,9 @@ def _recover(calls: list[Call], scope: Scope) -> bool:
     if not find_layout(first, scope) or model.layout is not first.layout:
         return False
     differences = set(_differences(calls, set()))
-    names = sorted({name for name, _ in differences})
-    faults = {name for name in names if _mismatch(_differing_in(name, calls), scope)}
+    names = sorted({name for name, _ in differences})  # Every rank must take them in one order.
+    batches = {name: _differing_in(name, calls) for name in names}
+    faults = {name for name, batch in batches.items() if batch[1:] and _mismatch(batch, scope)}
     padded = {name for name in faults if (name, "shape") in differences}
     if model.names[0] in faults:
         _refuse(first, f"lets the rows of `{model.names[0]}` affect each other")
@@ -157,6 +159,8 @@ def _forward(calls: list[Call], scope: Scope) -> Any:
 
 def _lone_outputs(calls: list[Call], scope: Scope) -> list[Any]:
     outputs = [_forward([call], scope) for call in calls]
+    if any(map(is_record, leaves(outputs))):
+        calls[0].model.has_records, outputs = True, as_dicts(outputs)
     require_finite(outputs, "a forward's output")
     return outputs
 

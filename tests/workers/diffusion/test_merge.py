@@ -5,7 +5,8 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
-from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+from diffusers import DDPMPipeline, DDPMScheduler, DiffusionPipeline, T2IAdapter, UNet2DModel
+from diffusers.models.transformers.transformer_flux2 import Flux2KVLayerCache
 
 from omnistage.workers.diffusion.merge import SharedModel
 from omnistage.workers.diffusion.pipeline import Pipeline
@@ -78,6 +79,48 @@ def test_a_layout_is_found_by_trying(model, texts, merges):
     assert may_merge(calls, nullcontext)
     for each, output in zip(calls, denoiser.merged(calls), strict=True):
         torch.testing.assert_close(output, model(**each.arguments))
+
+
+@pytest.mark.parametrize("overwrites", [False, True])
+def test_a_models_cache_object_is_split_and_joined_unless_the_model_changes_it(overwrites):
+    def model(sample, cache=None):
+        if cache is None:
+            (cache := Flux2KVLayerCache()).store(sample + 1, sample + 2)
+            return sample, cache
+        if overwrites:
+            cache.store(sample, sample)
+        return (sample * cache.k_ref + cache.v_ref,)
+
+    def calls_of(*arguments):
+        return [denoiser.describe(denoiser.call(each, {})) for each in zip(*arguments, strict=True)]
+
+    denoiser, samples = SharedModel(model), list(torch.rand(3, 1, 4))
+    calls = calls_of(samples)
+    assert may_merge(calls, nullcontext)
+    caches = [cache for _, cache in denoiser.merged(calls)]
+    torch.testing.assert_close([cache.get()[0] for cache in caches], [s + 1 for s in samples])
+    calls = calls_of(samples, caches)
+    assert may_merge(calls, nullcontext) != overwrites
+    if not overwrites:
+        torch.testing.assert_close(denoiser.merged(calls), [*map(model, samples, caches)])
+
+
+class Upsampler(DiffusionPipeline):
+    def __init__(self, adapter):
+        super().__init__()
+        self.register_modules(adapter=adapter)
+
+    def __call__(self, generator=None):
+        return {"features": self.adapter(torch.randn(1, 3, 8, 8, generator=generator))[0]}
+
+
+@torch.no_grad()
+def test_a_pipeline_without_timesteps_merges_its_main_models_forwards():
+    pipeline = Pipeline(
+        Upsampler(T2IAdapter(channels=[8], downscale_factor=2)), torch.device("cpu")
+    )
+    intercept(pipeline)
+    assert choose_mode(pipeline, *shortened(pipeline, {})).mode == "merged"
 
 
 def test_lists_of_numbers_in_another_order_do_not_share_a_forward():

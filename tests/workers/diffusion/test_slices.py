@@ -42,6 +42,13 @@ def test_another_request_steps_while_one_decodes(no_coder_trial):
         assert 0 < result.stats["p"].seconds["decoder"] < result.stats["p"].run_s
 
 
+def test_requests_that_arrive_together_all_encode_before_the_first_step(no_coder_trial):
+    family = FAMILIES["sd-img2img"]
+    requests = [family.request(i, num_inference_steps=2, strength=1.0) for i in (0, 1, 3)]
+    with serve(saved_family("sd-img2img"), rows_per_step=8, inline=True) as omni:
+        assert [each.stats["p"].largest_batch for each in together(omni, requests)] == [3, 3, 3]
+
+
 def in_turns(pipe, family, cancels=False):
     """Advance two runs in turns, so that each is inside the VAE while the other uses it."""
     pipeline = Pipeline(pipe, torch.device("cpu"))

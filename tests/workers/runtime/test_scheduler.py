@@ -104,6 +104,16 @@ def test_a_higher_priority_that_arrives_takes_the_memory_of_a_lower_one():
     assert sorted(scheduler.next()) == [1, 2]
 
 
+def test_other_requests_get_a_step_between_two_slices_of_long_work():
+    scheduler = Scheduler(Limits(4))
+    for id in (0, 1):
+        scheduler.add(Entry(id, Need("slice", rows=0, yields=True)))
+    scheduler.add(Entry(2, Need("step", steps_left=9)))
+    assert [scheduler.next() for _ in range(4)] == [[0, 1], [2], [0, 1], [2]]
+    scheduler.remove(2)
+    assert [scheduler.next() for _ in range(2)] == [[0, 1]] * 2
+
+
 def test_a_short_job_passes_a_long_one_and_both_end():
     scheduler = Scheduler(Limits(4))
     left, ended = {1: 500, 2: 4}, []

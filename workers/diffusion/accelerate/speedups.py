@@ -80,7 +80,7 @@ class Speedups:
         one whose forwards merge, which shows that the pipeline reads nothing but their outputs."""
         weights = self._pipeline.components[denoiser.name].parameters()
         plain = all(type(weight) is torch.nn.Parameter for weight in weights)
-        denoiser.infers = plain and denoiser.mixes and not self.offload
+        denoiser.infers = plain and denoiser.mixes and not (self.offload or denoiser.has_records)
 
     def calibrate(self, example: dict[str, Any], short: Run) -> None:
         """Check and calibrate the step cache. `short` is a finished run of `example`, cut short."""

@@ -11,7 +11,7 @@ import torch
 from ....transport.errors import ConfigError
 from ...model.engine import weight_bytes
 from ...runtime.device.memory import is_out_of_memory
-from ..layout import takes_timestep
+from ..components import denoisers_of
 
 _FOR_WEIGHTS = 0.85  # The share of the memory that weights may take. Activations need the rest.
 
@@ -68,7 +68,7 @@ def _options(
     if device.type == "cpu":
         return
     yield "`offload: model`", max(sizes.values())
-    denoisers = {name for name, model in models.items() if takes_timestep(model)}
+    denoisers = denoisers_of(models)
     others = [size for name, size in sizes.items() if name not in denoisers]
     lists = (
         x for n in denoisers for x in models[n].children() if isinstance(x, torch.nn.ModuleList)

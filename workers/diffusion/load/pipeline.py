@@ -28,6 +28,7 @@ from safetensors import safe_open
 
 from ....stages.types.diffusion_loading import LoadingOptions
 from ....transport.errors import ConfigError, InvalidRequest
+from ..components import models_of
 from . import modular, quantize
 from .addons import load_addons
 from .components import Checkpoint, ComponentSpec, config_folder, find_class
@@ -60,10 +61,6 @@ def load_pipe(
         load_addons(pipe, options)
         quantize.after_loading(pipe, options, device)
         return pipe if "device_map" in kwargs else pipe.to(device)
-
-
-def models_of(pipe: Any) -> dict[str, Any]:
-    return {name: c for name, c in pipe.components.items() if isinstance(c, torch.nn.Module)}
 
 
 def _load(

@@ -1,6 +1,7 @@
 """Runs an example through a pipeline to find out how it can be served.
 
 Read example.py first: it picks the example and drives the rest. trial.py finds whether requests can
-share forwards, and batch_size.py measures how many rows are worth sharing. guidance.py uses dry
-runs to find the guidance arguments that a pipeline ignores.
+share forwards, on the requests of variants.py, and verdict.py words the outcome. batch_size.py
+measures how many rows are worth sharing. guidance.py uses dry runs to find the guidance arguments
+that a pipeline ignores.
 """

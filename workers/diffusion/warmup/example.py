@@ -39,7 +39,8 @@ class WarmUp:
         }
         self._obstacle = next((why for why, holds in obstacles.items() if holds), None)
         self._verdict = Verdict("exclusive", self._obstacle or _NO_EXAMPLE)
-        self._attempts = 0  # The trials that an error has stopped.
+        self._example: dict[str, Any] | None = None  # That of the last trial.
+        self._attempts = 0
         self._offers_to_skip = 0
 
         given = options.warmup
@@ -72,12 +73,12 @@ class WarmUp:
         return self._verdict.amended(m for m in self.pipeline.shared if m.part == "denoiser")
 
     def offer(self, example: dict[str, Any]) -> None:
-        """Warm up on a request's arguments, unless it is too soon for another trial."""
+        """Warm up on a request's arguments, or repeat the last trial if that is due."""
         self._offers_to_skip -= 1
         if self._offers_to_skip >= 0:
             return
         try:
-            self._run(example)
+            self._run(example if self._example is None else self._example)
         except ConfigError:
             raise
         except Exception:  # The request's own run reports the error.
@@ -102,7 +103,7 @@ class WarmUp:
         self.speedups.prompts.clear()
         if self.pipeline.device.type != "cpu":  # torch would keep the trial's peak for good.
             free_cached_memory()
-        self._verdict = verdict
+        self._verdict, self._example = verdict, example
         # An error may never go away, so each further trial waits four times as long as the last.
         self.wanted, self._offers_to_skip = not self.verdict.final, 4**self._attempts - 1
         self._attempts += 1

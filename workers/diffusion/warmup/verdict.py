@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple, Self
 
+from ....transport.errors import listed
 from ..merge import Call, SharedModel
 
 Mode = Literal["merged", "interleaved", "exclusive"]
@@ -27,7 +28,7 @@ class Verdict(NamedTuple):
 
         `apart` has what kept forwards apart, and `varied` whether those in `calls` merged although
         their requests had different inputs."""
-        needs = f"requests share a forward only if they have {' and '.join(sorted(apart))}"
+        needs = f"requests share a forward only if they have {listed(sorted(apart))}"
         if not calls:
             return cls("interleaved", needs if apart else _NOTHING_MERGED)
         if apart and not varied and any(each.startswith("equal") for each in apart):
