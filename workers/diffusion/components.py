@@ -1,4 +1,4 @@
-"""Tells a pipeline's models apart, by their signatures and by conventional names."""
+"""Tells a pipeline's components apart, by their signatures and by conventional names."""
 
 import inspect
 from typing import Any
@@ -38,6 +38,13 @@ def sample_rate(models: dict[str, Any]) -> int | None:
     order = sorted(models, key=lambda name: (name != "vocoder", "vae" not in name))
     configs = [getattr(models[name], "config", None) for name in order]
     return next((int(rate) for c in configs for n in _RATES if (rate := getattr(c, n, None))), None)
+
+
+def has_usual_step(scheduler: Any) -> bool:
+    """Return whether a scheduler's `step` has the arguments that previews and trajectories read."""
+    step = getattr(scheduler, "step", None)
+    takes = inspect.signature(step).parameters if step else {}
+    return {"model_output", "timestep", "sample"}.issubset(takes)
 
 
 def _takes_timestep(model: Any) -> bool:

@@ -26,11 +26,10 @@ from ..nested import map_leaves
 from .arguments import SIDES, as_annotated, as_pictures, kinds_of, resized
 from .calls import subclass, wrap_global
 from .choices import Choices
-from .components import denoisers_of, models_of, sample_rate
+from .components import denoisers_of, has_usual_step, models_of, sample_rate
 from .ip_adapter import IpAdapters
 from .merge import Call, SharedModel
 from .modular import declared_call
-from .output.sampling import has_usual_step
 from .progress import CountingCall, counting_bar
 from .state import SharedState
 

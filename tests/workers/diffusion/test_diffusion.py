@@ -7,7 +7,7 @@ from diffusers import DiffusionPipeline
 from transformers import CLIPTextModelWithProjection
 
 from omnistage import ConfigError, InvalidRequest, Progress
-from omnistage.workers.diffusion.load.pipeline import checkpoint_dtype
+from omnistage.workers.diffusion.load.dtypes import checkpoint_dtype
 from tests.support import PAINTER, together
 from tests.support.diffusion import SMALL, Stock, ask, save_unet_pipeline, serve, tiny_unet
 

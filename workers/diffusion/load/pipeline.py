@@ -1,7 +1,6 @@
 """Builds a stock pipeline: from a folder, a hub id or a file, or around loaded components."""
 
 import os
-from collections import Counter
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
@@ -24,7 +23,6 @@ from diffusers.pipelines.pipeline_loading_utils import (
     _resolve_custom_pipeline_and_cls,
 )
 from diffusers.quantizers import PipelineQuantizationConfig
-from safetensors import safe_open
 
 from ....stages.types.diffusion_loading import LoadingOptions
 from ....transport.errors import ConfigError, InvalidRequest
@@ -32,11 +30,10 @@ from ..components import models_of
 from . import modular, quantize
 from .addons import load_addons
 from .components import Checkpoint, ComponentSpec, config_folder, find_class
+from .dtypes import checkpoint_dtype, modular_dtype
 from .dummy import empty_model, random_model
 from .fit import fitting
 from .settings import apply_settings
-
-_FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def load_pipe(
@@ -92,7 +89,7 @@ def _load(
         kind = _pipeline_class(kind, folder, kwargs)
         specs = checkpoint.components(kind, options)
     if dtype is None and (dummy or is_modular):
-        dtype = torch.bfloat16 if dummy else _modular_dtype(specs)
+        dtype = torch.bfloat16 if dummy else modular_dtype(specs)
     elif dtype is None:
         dtype = checkpoint_dtype(
             Path(options.model) if from_file else folder, kwargs.get("variant")
@@ -147,15 +144,6 @@ def _load_components(
             wraps = "MultiControlNet" in wrapper and hasattr(diffusers, wrapper)
             loaded[name] = getattr(diffusers, wrapper)(several) if wraps else several
     return loaded
-
-
-def _modular_dtype(specs: dict[str, ComponentSpec]) -> torch.dtype:
-    """Return the dtype of a modular pipeline's largest local weights, or else bfloat16.
-
-    Weights on the hub may be in several repositories, and are not downloaded yet."""
-    local = (s.folder for s in specs.values() if s.folder and os.path.isdir(s.model))
-    files = [file for folder in local for file in folder.glob("*.safetensors")]
-    return checkpoint_dtype(max(files, key=os.path.getsize), None) if files else torch.bfloat16
 
 
 def with_pipeline_class(pipe: Any, name: str) -> Any:
@@ -214,20 +202,3 @@ def _parallel_loading(wanted: bool, specs: dict[str, ComponentSpec]) -> Abstract
         )
     enabled = wanted or modeling_utils.HF_ENABLE_PARALLEL_LOADING
     return patch.object(modeling_utils, "HF_ENABLE_PARALLEL_LOADING", enabled)
-
-
-def checkpoint_dtype(model: Path, variant: str | None) -> torch.dtype:
-    """Return the commonest dtype in the largest weight file, since diffusers has no "auto".
-
-    Quantized weights and their scales are skipped: they do not tell the dtype to compute in."""
-    files = [*model.glob("*.safetensors"), *model.glob("*/*.safetensors")]
-    files = [f for f in files if (f".{variant}" in f.name if variant else len(f.suffixes) == 1)]
-    if model.is_file() and model.suffix == ".safetensors":
-        files = [model]
-    if not files:
-        return torch.float32
-    with safe_open(max(files, key=os.path.getsize), "pt") as file:
-        names = file.keys()
-        kinds = [file.get_slice(n).get_dtype() for n in names if n.endswith((".weight", ".bias"))]
-    counts = Counter(_FLOATS[kind] for kind in kinds if kind in _FLOATS)
-    return max(counts, key=counts.__getitem__, default=torch.bfloat16)

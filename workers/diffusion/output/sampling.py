@@ -14,13 +14,6 @@ from ....transport.errors import InvalidRequest
 from ..calls import subclass
 
 
-def has_usual_step(scheduler: Any) -> bool:
-    """Return whether a scheduler's `step` has the arguments that previews and trajectories read."""
-    step = getattr(scheduler, "step", None)
-    takes = inspect.signature(step).parameters if step else {}
-    return {"model_output", "timestep", "sample"}.issubset(takes)
-
-
 def is_plain_flow(scheduler: Any) -> bool:
     """Return whether a scheduler takes Euler steps from noise at sigma 1 to data at sigma 0."""
     euler = isinstance(scheduler, FlowMatchEulerDiscreteScheduler)

@@ -9,10 +9,11 @@ from PIL import Image
 
 from ....stages.types.diffusion import OwnParams
 from ....transport.errors import InvalidRequest, StageError
+from ..components import has_usual_step
 from ..pipeline import Pipeline
 from ..timings import Timings
 from .preview_decode import RecordedRun
-from .sampling import Step, after_each_step, has_usual_step, is_plain_flow, with_sample
+from .sampling import Step, after_each_step, is_plain_flow, with_sample
 
 PREVIEW_PIXELS = 256
 _TRACED = ("preview_every", "return_", "sde_noise_level")

@@ -18,7 +18,8 @@ from omnistage.cli.overrides import overridden
 from omnistage.orchestrator.config.loading import Source, read_source
 from omnistage.orchestrator.config.schema import load_config
 from omnistage.stages.types.diffusion import DiffusionOptions
-from omnistage.workers.diffusion.load.pipeline import checkpoint_dtype, load_pipe
+from omnistage.workers.diffusion.load.dtypes import checkpoint_dtype
+from omnistage.workers.diffusion.load.pipeline import load_pipe
 from tests.support import PAINTER, ROOT, SMOL, distance
 from tests.support.diffusion_loading import (
     SMALL,

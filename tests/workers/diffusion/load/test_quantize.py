@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from omnistage import ConfigError, SyncOrchestrator
 from omnistage.orchestrator.config.schema import load_config
-from omnistage.workers.diffusion.load.pipeline import checkpoint_dtype
+from omnistage.workers.diffusion.load.dtypes import checkpoint_dtype
 from tests.support import PAINTER, distance
 from tests.support.diffusion_loading import (
     SMALL,
