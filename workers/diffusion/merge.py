@@ -149,7 +149,8 @@ class SharedModel:
         if self.ragged and (mask := padding.mask_name(each[0], first.rows)):
             each = padding.padded(each, mask, self.steady)
         if len(calls) == 1 and not (self.by_rows and first.rows > 1):
-            return self._forward_of_dicts(each[0], joined=False)
+            # The containers are copied because a UNet empties its list of residuals.
+            return self._forward_of_dicts(join(each, ()), joined=False)
         by_branch = self.layout.by_branch
         join_rows = partial(
             _join_rows, sizes=sizes, by_branch=by_branch, like=each[0][self.names[0]]

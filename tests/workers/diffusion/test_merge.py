@@ -123,6 +123,12 @@ def test_a_pipeline_without_timesteps_merges_its_main_models_forwards():
     assert choose_mode(pipeline, *shortened(pipeline, {})).mode == "merged"
 
 
+def test_a_call_can_be_repeated_although_the_model_empties_its_lists():
+    denoiser = SharedModel(lambda sample, residuals: sample + residuals.pop())
+    call = denoiser.describe(denoiser.call((torch.ones(1, 2, 2), [torch.ones(1, 2, 2)]), {}))
+    assert [denoiser.merged([call])[0].sum() for _ in range(2)] == [8, 8]
+
+
 def test_lists_of_numbers_in_another_order_do_not_share_a_forward():
     denoiser = SharedModel(lambda sample, weights: sample)
     calls = (denoiser.call((torch.rand(2, 4), each), {}) for each in ([1, 0.5], [0.5, 1]))
