@@ -44,7 +44,8 @@ class OwnParams(Struct, frozen=True):
     preview_every: Count | None = None
     """Stream a [preview](diffusion.md#previews) at this interval, in steps."""
     return_latents: bool | None = None
-    """Also return the latents, as `output_type: latent` would. Default: `false`."""
+    """Also return the latents, as `output_type: latent` would, or else as the scheduler left them.
+    Default: `false`."""
     return_trajectory_latents: bool | None = None
     """Also return each output's [trajectory](diffusion.md#trajectories). Default: `false`."""
     return_trajectory_decoded: bool | None = None

@@ -65,7 +65,7 @@ def through_every_change(stage, files, monkeypatch, after_each, within):
     with held(stage, stage.ask(A), monkeypatch, within):
         stage.add("words", files["words"])
         stage.add("b", files["b"])
-    assert check(A | WORDS, B, None, B) == [1, 2, 1, 2]
+    assert check(A | WORDS, B, None, B) == [4] * 4
     for level in (1, 2):
         stage.omni.sleep("p", level)
         if level == 2:

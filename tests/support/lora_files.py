@@ -206,7 +206,7 @@ class Bench:
                 {key: weight.numpy().tobytes() for key, weight in model.state_dict().items()},
                 [weight.requires_grad for weight in model.parameters()],
                 list(getattr(model, "peft_config", ())),
-                getattr(model.config, "in_channels", None),
+                getattr(getattr(model, "config", {}), "in_channels", None),
             )
             for name, model in self.models().items()
         }

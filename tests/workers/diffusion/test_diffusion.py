@@ -171,23 +171,23 @@ def test_a_pipeline_that_needs_an_image_learns_from_its_first_request(tmp_path, 
         serve(model, warmup="no image", inline=True).start()
 
 
-@pytest.mark.parametrize(("warm_scale", "mode"), [(3, "exclusive"), (0, "merged")])
+@pytest.mark.parametrize("warm_scale", [3, 0])
 @pytest.mark.system
-def test_a_call_that_changes_the_shared_model_disturbs_nobody(tmp_path, warm_scale, mode):
+def test_a_call_that_changes_the_shared_model_disturbs_nobody(tmp_path, warm_scale):
     model = save_unet_pipeline(diffusers.StableDiffusionPAGPipeline, tmp_path)
     defaults = {"num_inference_steps": 4}
     warmup = {"prompt": "sky", "pag_scale": warm_scale}
     with serve(model, defaults=defaults, warmup=warmup, rows_per_step=8, inline=True) as omni:
-        assert omni.health()["p"][0].mode == mode
-        steps = 200 if mode == "exclusive" else 20  # Beside others, such a call runs to its end.
-        with omni.stream("dawn", params={"p": {"num_inference_steps": steps}}) as events:
+        assert omni.health()["p"][0].mode == "merged"
+        with omni.stream("dawn", params={"p": {"num_inference_steps": 200}}) as events:
             next(events)  # aborted with its processors swapped in
         requests = [
             ask("noon", 1, pag_scale=0),
             ask("sea", 2, pag_scale=3),
             ask("sky", 3, pag_scale=0),
+            ask("dawn", 4, pag_scale=2),
         ]
-        Stock(model, defaults).check_together(omni, requests)
+        assert Stock(model, defaults).check_together(omni, requests) == [2] * 4
 
 
 def test_the_checkpoints_dtype_is_read_from_its_weights(tmp_path):

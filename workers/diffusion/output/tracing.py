@@ -1,5 +1,6 @@
 """Records a run's scheduler steps, for previews, latents, trajectories and stochastic sampling."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -81,8 +82,10 @@ class TracedRun(RecordedRun):
             raise StageError("the pipeline made no call to its scheduler's step")
         outputs = {}
         if self._wanted.return_latents:
-            last, decodes = self._steps[-1].after, self.pipeline.has_decoder
-            outputs["latents"] = self.decode(last, output_type="latent") if decodes else [*last]
+            outputs["latents"] = [*(last := self._steps[-1].after)]
+            if self.pipeline.has_decoder:
+                with suppress(ValueError):  # Some modular pipelines have no such `output_type`.
+                    outputs["latents"] = self.decode(last, output_type="latent")
         if self._keeps_all:
             outputs["trajectories"] = self._trajectories(self._steps)
         return outputs

@@ -181,7 +181,9 @@ def test_every_family_gives_previews_latents_and_decoded_trajectories(name):
     assert gap(getattr(output, family.output)[0], expected) <= TOLERANCE
     assert gap(trajectory.decoded[-1], expected) <= TOLERANCE < gap(trajectory.decoded[0], expected)
     assert len(trajectory.latents) == len(trajectory.decoded) == len(trajectory.timesteps) + 1
-    if hasattr(pipe, "vae"):
+    if name == "modular-wan":  # It has no `output_type: latent`.
+        torch.testing.assert_close(output.latents, [trajectory.latents[-1]])
+    elif hasattr(pipe, "vae"):
         latents = family.stock(pipe, family.request(0, output_type="latent", **brief))
         torch.testing.assert_close(output.latents, [latents], atol=1e-3, rtol=1e-4)
     assert not [warning for warning in result.warnings if "previews" in warning]
