@@ -102,7 +102,9 @@ def _arriving(
         for job in jobs:
             sent.append(timed(job, due))
             due += gaps.expovariate(rate)
-        answers, latencies = zip(*await asyncio.gather(*sent), strict=True)
+        # A peer that has broken while it was stopped between its turns never answers.
+        answered = await asyncio.wait_for(asyncio.gather(*sent), 600)
+        answers, latencies = zip(*answered, strict=True)
         return list(answers), list(latencies), time.perf_counter() - began
 
     with program.turn():
