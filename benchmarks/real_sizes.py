@@ -68,6 +68,8 @@ def _sdxl() -> Any:
     wider = {"hidden_size": 1280, "intermediate_size": 5120, "projection_dim": 1280}
     deeper = {"num_hidden_layers": 32, "num_attention_heads": 20, "hidden_act": "gelu"}
     clip_g = transformers.CLIPTextConfig(**clip_l["text_encoder"].config.to_dict() | wider | deeper)
+    with torch.device("cpu"):  # It cannot be built on the meta device.
+        scheduler = diffusers.EulerDiscreteScheduler(**_SD_NOISE, timestep_spacing="leading")
     return diffusers.StableDiffusionXLPipeline(
         **clip_l,
         tokenizer_2=clip_l["tokenizer"],
@@ -86,7 +88,7 @@ def _sdxl() -> Any:
             projection_class_embeddings_input_dim=2816,
         ),
         vae=_vae(sample_size=1024, scaling_factor=0.13025),
-        scheduler=diffusers.EulerDiscreteScheduler(**_SD_NOISE, timestep_spacing="leading"),
+        scheduler=scheduler,
     )
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from diffusers import DiffusionPipeline, FluxPipeline
 
-from benchmarks.real_sizes import save_configs
+from benchmarks.real_sizes import MODELS, save_configs
 from omnistage.stages.types.diffusion import DiffusionOptions
 from omnistage.workers.diffusion.load import dummy
 from omnistage.workers.diffusion.load.components import Checkpoint
@@ -52,3 +52,10 @@ def test_running_out_of_memory_while_loading_gives_the_advice(monkeypatch, owner
 
     monkeypatch.setattr(owner, name, failing)
     assert "Its weights take 10." in refusal(**options)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("name", MODELS)
+def test_the_benchmarks_models_have_their_published_sizes(name, tmp_path):
+    save_configs(name, tmp_path)  # It raises for any other size.
+    assert (tmp_path / "model_index.json").exists()
