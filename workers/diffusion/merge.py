@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..model.rows import join, length
+from ..model.rows import concatenated, join, length
 from ..nested import CONTAINERS, Path, children, leaves, map_at, map_leaves
 from ..runtime.batch_keys import by_value
 from . import padding
@@ -228,7 +228,7 @@ def digest(tensor: Tensor) -> Hashable:
 def _join_rows(values: list[Any], sizes: list[int], by_branch: bool, like: Any) -> Any:
     """Concatenate the calls' values, repeating each that stands for all of its call's rows."""
     if isinstance(values[0], list):
-        return [row for value in values for row in value]
+        return concatenated(values)
     parts = []
     for value, rows in zip(values, sizes, strict=True):
         if not isinstance(value, Tensor) or not value.ndim:  # A timestep may be on the CPU.

@@ -119,9 +119,9 @@ class Checkpoint:
         option = f"components.{name}.class"
         if given.kind or hasattr(diffusers, config.get("_class_name", "")):
             kind = find_class(option, given.kind or config["_class_name"], self.modules)
-        # A pipeline often takes only the encoder of the architecture in a text model's config.
         elif usual:
             kind = usual
+        # A pipeline often takes only the encoder of the architecture in a text model's config.
         elif listed := self._listed(name, root) or self._listed(name, own_root):
             kind = listed.kind
         elif config.get("architectures"):
@@ -135,10 +135,8 @@ class Checkpoint:
         spec = ComponentSpec(kind, folder, model, subfolder, load_kwargs=kwargs)
         if given.dtype and not spec.is_model:
             raise ConfigError(f"components.{name}.dtype: {kind.__name__} has no weights")
-        for key in (
-            ("variant", "trust_remote_code") if spec.is_model and given.model is None else ()
-        ):
-            if self.load_kwargs.get(key):
+        if spec.is_model and given.model is None:
+            for key in filter(self.load_kwargs.get, ("variant", "trust_remote_code")):
                 spec.load_kwargs.setdefault(key, self.load_kwargs[key])
         return spec
 

@@ -1,11 +1,11 @@
 """Explains a model that runs out of memory as it loads or warms up, and says what would fit."""
 
 import math
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import psutil
 import torch
 
 from ....transport.errors import ConfigError
@@ -84,7 +84,7 @@ def _options(
 def _capacity(device: torch.device) -> int:
     """Return the device's memory, less what other processes hold on a GPU."""
     if device.type in ("cpu", "mps"):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return int(psutil.virtual_memory().total)
     free, _ = torch.accelerator.get_memory_info(device)
     return int(free + torch.accelerator.memory_reserved(device))
 

@@ -65,7 +65,7 @@ def _load(
 ) -> Any:
     """Load the components that the options change, and let diffusers load the others."""
     modules: dict[str, Any] = {}
-    kind, pipe = DiffusionPipeline, None
+    kind = DiffusionPipeline
     from_file, dummy = os.path.isfile(options.model), options.load_format == "dummy"
     if name := options.pipeline_class:
         kind = find_class("pipeline_class", name, modules, DiffusionPipeline | ModularPipeline)
@@ -88,12 +88,13 @@ def _load(
     else:
         kind = _pipeline_class(kind, folder, kwargs)
         specs = checkpoint.components(kind, options)
-    if dtype is None and (dummy or is_modular):
-        dtype = torch.bfloat16 if dummy else modular_dtype(specs)
+    if dtype is None and dummy:
+        dtype = torch.bfloat16
+    elif dtype is None and is_modular:
+        dtype = modular_dtype(specs)
     elif dtype is None:
-        dtype = checkpoint_dtype(
-            Path(options.model) if from_file else folder, kwargs.get("variant")
-        )
+        weights = Path(options.model) if from_file else folder
+        dtype = checkpoint_dtype(weights, kwargs.get("variant"))
     quantized = quantize.before_loading(specs, options, dtype)
 
     def empty_models() -> dict[str, Any]:
@@ -101,7 +102,7 @@ def _load(
 
     with _parallel_loading(options.parallel_loading, specs), fitting(empty_models, device):
         passed |= _load_components(specs, options, dtype, device, quantized=quantized)
-        if pipe is not None:
+        if is_modular:
             pipe.update_components(**{name: c for name, c in passed.items() if c is not None})
         elif from_file:
             if not hasattr(kind, "from_single_file"):

@@ -38,9 +38,8 @@ class AdapterLayers:
         # peft's own switch walks every adapter of every layer, which can take longer than a step.
         # So all layers share this one list of the active adapters.
         self._active: list[str] = []
-        # For each adapter: each of its layers' `scaling` dict, and the value that peft put there.
-        self._scalings: dict[str, list[tuple[dict[str, float], float]]] = {}
-        self._adapted: dict[str, list[Any]] = {}  # Each adapter's layers.
+        # For each adapter: each of its layers, and the value that peft put in its `scaling`.
+        self._scalings: dict[str, list[tuple[Any, float]]] = {}
         self._replaced_layers: list[Any] = []  # peft's `modules_to_save`
         self._built_in: list[str] = []  # Adapters that came with the model. They are always on.
 
@@ -75,8 +74,7 @@ class AdapterLayers:
             layer.training = False
             vars(layer).pop("forward", None)  # In a copied layer, it would run the original.
         layers = [x for x in self._layers(BaseTunerLayer) if id in getattr(x, "scaling", ())]
-        self._adapted[id] = layers
-        self._scalings[id] = [(layer.scaling, layer.scaling[id]) for layer in layers]
+        self._scalings[id] = [(layer, layer.scaling[id]) for layer in layers]
         self._share_active_list()
 
     def remove(self, id: str) -> None:
@@ -97,7 +95,7 @@ class AdapterLayers:
             if getattr(module, "peft_config", {}).pop(id, None) and not module.peft_config:
                 del module.peft_config
                 module._hf_peft_config_loaded = False
-        del self._scalings[id], self._adapted[id]
+        del self._scalings[id]
         self._share_active_list()
 
     def activate(self, scales: Iterable[tuple[str, float]]) -> None:
@@ -107,8 +105,8 @@ class AdapterLayers:
         self._active[:] = self._built_in
         for id, scale in scales:
             self._active.append(id)
-            for scaling, stock in self._scalings[id]:
-                scaling[id] = stock * scale
+            for layer, stock in self._scalings[id]:
+                layer.scaling[id] = stock * scale
         for layer in self._replaced_layers:
             replacing = [id for id in self._active if id in layer.modules_to_save]
             if len(replacing) > 1:
@@ -120,7 +118,7 @@ class AdapterLayers:
         """Give each group of a batch's rows its own adapters, in the forwards within the block."""
         ids = list(dict.fromkeys(id for scales, _ in groups for id, _ in scales))
         self.activate((id, 1.0) for id in ids)
-        layers = {layer for id in ids for layer in self._adapted[id]}
+        layers = {layer for id in ids for layer, _ in self._scalings[id]}
         hooked = {layer: vars(layer)["forward"] for layer in layers if "forward" in vars(layer)}
         for layer in layers:
             vars(layer)["forward"] = partial(self._forward_by_rows, layer, layer.forward, groups)
