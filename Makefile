@@ -12,6 +12,7 @@ FOLDERS := orchestrator stages transport workers stage_configs
 LLAMA_CPP := 9222
 LLAMA_CPP_PYTHON := 0.3.38
 NATIVE := .venv/llama.cpp-native
+MEDIA := .venv/media
 # What the system tests need besides Python, unless it is on PATH.
 PROGRAMS := $(if $(shell command -v llama-server),,.venv/.llama.cpp-$(LLAMA_CPP))
 
@@ -40,7 +41,7 @@ test: .venv/.dev
 	@$(MAKE) --no-print-directory --jobs=2 lint test-fast
 
 test-fast: bytecode
-	$(PYTEST) -m "not system" --ignore tests/gpu $(ARGS)
+	$(PYTEST) -m "not system and not media" --ignore tests/gpu $(ARGS)
 
 # mypy and import-linter need the folders laid out as the one package that they install as.
 lint: .venv/.dev
@@ -54,8 +55,10 @@ lint: .venv/.dev
 bytecode: .venv/.dev
 	$(BIN)/python -m compileall -q api $(FOLDERS)
 
-test-system: bytecode $(PROGRAMS)
-	$(PYTEST) -m system $(ARGS)
+# pytest's status 5 means that ARGS selected no test of one of the two runs.
+test-system: bytecode $(PROGRAMS) $(MEDIA)
+	$(PYTEST) -m "system and not media" $(ARGS) || test $$? = 5
+	PYTHONPATH="$(CURDIR)/$(MEDIA)" $(PYTEST) -m media $(ARGS) || test $$? = 5
 
 test-gpu: gpu-package
 	$(ON_GPU) -m pytest -p tests.gpu.plugin --device $(DEVICE) --verbosity=1 --tb=short \
@@ -93,6 +96,13 @@ chaos: .venv/.run
 .venv/.bench: .venv/.run
 	$(PIP) --editable ".[bench]"
 	touch $@
+
+# torchvision and torchaudio for the tests marked `media`. Their compiled parts load only beside the
+# build of torch that they were made for, and transformers uses none of those, so they are removed.
+$(MEDIA): constraints.txt | .venv/.run
+	rm -rf $@ $@.new && $(PIP) --no-deps --target $@.new torchvision torchaudio
+	find $@.new -name '*.so*' -delete && : > $@.new/torchvision/_meta_registrations.py
+	mv $@.new $@
 
 .venv/.llama.cpp-$(LLAMA_CPP): | .venv/.run
 	@command -v micromamba >/dev/null || { \
