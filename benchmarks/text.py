@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from omnistage import Request, SyncOrchestrator, TextDelta
-from omnistage.workers.text.linear import prepack
+from omnistage.workers.model.linear import prepack
 from training.sentences import SENTENCES
 
 from .race import all_at_once, race, text_stage

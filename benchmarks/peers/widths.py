@@ -20,8 +20,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from omnistage import Request, SyncOrchestrator
 from omnistage.stages.cpus import usable_cpus
+from omnistage.workers.model.linear import prepack
 from omnistage.workers.model.quantize import Quantizer
-from omnistage.workers.text.linear import prepack
 
 from ..llama_cpp import native_program, write_gguf
 from ..race import all_at_once

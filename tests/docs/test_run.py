@@ -23,7 +23,7 @@ from omnistage import Orchestrator
 from omnistage.cli.main import main
 from omnistage.orchestrator.config import schema as config
 from omnistage.orchestrator.config.loading import read_source
-from omnistage.workers.text import linear
+from omnistage.workers.model import linear
 from tests.docs.manual import PAGES, on
 from tests.support import PAINTER, SMOL, lora_files
 from tests.support.multimodal import Seeing, llava

@@ -14,7 +14,7 @@ from omnistage import Request, SyncOrchestrator
 from omnistage.orchestrator.config.loading import read_source, shipped_names
 from omnistage.orchestrator.config.schema import load_config
 from omnistage.stage_configs.quickstart import caption as choose_caption
-from omnistage.workers.text import linear
+from omnistage.workers.model import linear
 from tests.support import PAINTER, ROOT, distance, together
 from training.landscapes import KINDS, caption, draw
 from training.pixel_check import detail, read

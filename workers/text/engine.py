@@ -16,6 +16,7 @@ from ..model.control.engine import ControlledEngine
 from ..model.control.lora import Loras, Selection
 from ..model.control.parameters import Modules
 from ..model.engine import LOADING
+from ..model.linear import prepack, unpack
 from ..model.native.library import start_loading
 from ..model.quantize import Quantizer
 from ..ranks.process_group import agreed
@@ -24,7 +25,6 @@ from ..runtime.scheduler import Limits
 from .builder import GenerationBuilder
 from .generation_config import apply_overrides
 from .input.prompt import PromptEncoder
-from .linear import prepack, unpack
 from .loading import load_vision, located, model_class, naming_bad_gguf, why_it_cannot_generate
 from .lora import load_adapter
 from .output.generation import Generation

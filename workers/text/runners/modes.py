@@ -6,9 +6,9 @@ from PIL import Image
 
 from ....stages.types.text import TextOptions
 from ....transport.errors import ConfigError
+from ...model.linear import is_native
 from ..generation_config import needs_generate
 from ..input.prompt import PromptEncoder
-from ..linear import is_native
 from ..sequence import Sequence
 from .graphs import DecodeGraphs
 from .merged import MergedRunner

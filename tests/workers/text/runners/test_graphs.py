@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from omnistage import ConfigError
+from omnistage.workers.model import linear
 from omnistage.workers.model.native import replay as native
 from omnistage.workers.model.packed import attention
-from omnistage.workers.text import linear
 from omnistage.workers.text.runners import graphs, modes
 from tests.support.text import PROMPTS, SMALL_VOCAB, Stock, answers, ask, save_tiny, serve
 

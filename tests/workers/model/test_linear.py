@@ -5,7 +5,7 @@ import platform
 import pytest
 import torch
 
-from omnistage.workers.text import linear
+from omnistage.workers.model import linear
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 is prepacked")

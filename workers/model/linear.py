@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..model.control.parameters import ADAPTER_PREFIX
-from ..model.engine import weight_bytes
-from ..model.native.library import library
-from ..model.native.weights import PackedWeight, QuantizedWeight
+from .control.parameters import ADAPTER_PREFIX
+from .engine import weight_bytes
+from .native.library import library
+from .native.weights import PackedWeight, QuantizedWeight
 
 MAX_BYTES = 4 * 2**30  # Larger models are skipped, because the prepacked weights are a second copy.
 MIN_NARROW = 2**16  # Smaller weights, counted in elements, stay in 32 bits.
