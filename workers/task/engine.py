@@ -14,7 +14,6 @@ from transformers.pipelines import PipelineException
 from ...stages.queue import spare_slots
 from ...stages.types.task import TaskOptions
 from ...transport.errors import InvalidRequest
-from ...transport.values.audio import Audio
 from ..model.checks import check_token_id
 from ..model.engine import LOADING, ModelEngine, global_generators
 from ..model.quantize import Quantizer
@@ -25,10 +24,10 @@ from ..runtime.scheduler import Limits, Need
 from .arguments import TRUNCATING, Arguments
 from .loading import check_head, check_weights, inferred_task, load_pipeline
 from .merge import UNMERGED, Merger
+from .outputs import MAKES, output_fields
 from .run import Run, intercept
 from .whisper import skip_silence
 
-_MAKES = {"automatic-speech-recognition": "transcript", "text-to-audio": "audio"}
 # What a pipeline raises when it refuses an argument.
 _REFUSALS = (ValueError, TypeError, KeyError, PipelineException)
 
@@ -77,7 +76,7 @@ class TaskEngine(ModelEngine[Run]):
         if task in UNMERGED:
             mode, reason = "exclusive", f"{task}; one call at a time"
         signature, schemas = self._arguments.signature, self._arguments.schemas
-        self._set_ready(signature, mode, reason, schemas=schemas, makes=_MAKES.get(task, ""))
+        self._set_ready(signature, mode, reason, schemas=schemas, makes=MAKES.get(task, ""))
 
     def open(self, job: Job[Run]) -> None:
         given = job.params | job.inputs
@@ -118,7 +117,7 @@ class TaskEngine(ModelEngine[Run]):
             if run.dead:
                 if isinstance(result, dict):  # `generate` may have made a sound, for example.
                     require_finite(result, "the output")
-                job.output = {"value": result} | _output_fields(result)
+                job.output = {"value": result} | output_fields(result)
             elif run.windowed and run.call.method == "generate":
                 job.need = Need()
             else:
@@ -181,22 +180,3 @@ def _check_output(model: Any, args: Any, output: Any) -> None:
             # Only the maximum of logits is checked, because minus infinity may ban a class.
             checked = value.amax() if "logits" in str(name) else torch.stack(value.aminmax())
             require_finite(checked, f"the model's {name or 'output'}")
-
-
-def _output_fields(value: Any) -> dict[str, Any]:
-    """Pick the fields of `TaskOutput` from a pipeline's only result, or from its best."""
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        value = max(value, key=lambda each: each.get("score") or 0)
-    if not isinstance(value, dict):
-        return {}
-    picked: dict[str, Any] = {}
-    for name in ("text", "generated_text", "answer"):
-        if isinstance(text := value.get(name), str):
-            picked["text"] = text.strip()
-    if "sequence" in value and "labels" in value:
-        value = {"label": value["labels"][0], "score": value["scores"][0]}
-    if isinstance(score := value.get("score"), float) and (picked or "label" in value):
-        picked |= {"label": value.get("label"), "score": score}
-    if isinstance(rate := value.get("sampling_rate"), int):
-        picked["audio"] = Audio(value["audio"], rate)
-    return picked
