@@ -1,6 +1,7 @@
 """The task engine: serves transformers' task pipelines, and batches their calls to the model.
 
-Each request is one unmodified pipeline call, which parks whenever it calls the model. Read
-engine.py first, then run.py for the parking and merge.py for the batching. arguments.py checks
-requests, loading.py loads and checks the model, and whisper.py keeps silence from becoming words.
+Each request is one unmodified pipeline call. Read engine.py first. A model that generates is
+batched by workers/model/merged/, and any other by merge.py. arguments.py checks requests,
+loading.py loads and checks the model, streams/ sends results early, and whisper.py follows
+Whisper's windows.
 """

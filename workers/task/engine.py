@@ -1,9 +1,12 @@
-"""The task stage's engine. A step is one call to the model, shared by the requests that can merge.
+"""The task stage's engine. Each request is one call of the stock pipeline.
 
-Everything that the pipeline does before and after that call stays each request's own.
+A model that generates is stepped a token at a time, and any other a forward at a time. Everything
+that the pipeline does before and after stays each request's own.
 """
 
-import functools
+import inspect
+from contextvars import ContextVar
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -11,47 +14,52 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.pipelines import PipelineException
 
-from ...stages.queue import spare_slots
 from ...stages.types.task import TaskOptions
 from ...transport.errors import InvalidRequest
+from ...transport.messages import Chunk, TextDelta
 from ..model.checks import check_token_id
-from ..model.engine import LOADING, ModelEngine, global_generators
+from ..model.engine import LOADING
+from ..model.merged.engine import GenerateEngine, Generation
+from ..model.parking import park
 from ..model.quantize import Quantizer
 from ..nested import leaves
 from ..runtime.engine import Job
 from ..runtime.finite import require_finite
-from ..runtime.scheduler import Limits, Need
+from ..runtime.scheduler import Need
 from .arguments import TRUNCATING, Arguments
 from .loading import check_head, check_weights, inferred_task, load_pipeline
-from .merge import UNMERGED, Merger
+from .merge import UNMERGED, Call, ForwardMerger
 from .outputs import MAKES, output_fields
-from .run import Run, intercept
-from .whisper import skip_silence
+from .streams.codec import Unstreamable, Windows, record_decodes
+from .streams.speech import Speech, check_streaming
+from .streams.transcript import Transcript
+from .whisper import follow_windows
 
 # What a pipeline raises when it refuses an argument.
 _REFUSALS = (ValueError, TypeError, KeyError, PipelineException)
+_job: ContextVar[Job[Generation] | None] = ContextVar("job", default=None)  # Each call has its own.
 
 
-class TaskEngine(ModelEngine[Run]):
-    """Loads a task pipeline, and advances its requests from one call of the model to the next."""
+class TaskEngine(GenerateEngine):
+    """Loads a task pipeline, and advances its requests together."""
+
+    _speech: tuple[Windows | None, int] | None = None  # Set if sound can be streamed.
 
     def __init__(self, options: TaskOptions, threads: int) -> None:
         super().__init__(options, threads)
-        source, kwargs = options.model, self.load_kwargs
-        config, _ = PreTrainedConfig.get_config_dict(source, **kwargs)
+        self._source = options.model
+        config, _ = PreTrainedConfig.get_config_dict(options.model, **self.load_kwargs)
         task = self._task = options.task or inferred_task(config)
         with LOADING:
-            quantizer = Quantizer(options.quantization, config, self.device, self.dtype)
-            kwargs = quantizer.load_kwargs | kwargs
-            stock = load_pipeline(task, source, kwargs, device=self.device, dtype=self.dtype)
+            self._quantizer = Quantizer(options.quantization, config, self.device, self.dtype)
+            stock = self._pipeline = self._load_pipeline()
             model = self.model = stock.model
             check_head(model, config.get("architectures") or [], task)
-            self._random_pooler = check_weights(model, source, kwargs, task)
-            quantizer.quantize(model)
+            self._random_pooler = check_weights(model, options.model, self.load_kwargs, task)
+            self._quantizer.quantize(model)
         model.register_forward_hook(_check_output)
-        self._attention = model.config._attn_implementation
         self._vocab_size = _vocab_size(model)
-        self._arguments = Arguments(task, stock)
+        arguments = self._arguments = Arguments(task, stock)
         text = model.config.get_text_config()
         limits = (
             getattr(stock.tokenizer, "model_max_length", None),
@@ -59,91 +67,131 @@ class TaskEngine(ModelEngine[Run]):
         )
         self._most_tokens = min((n for n in limits if n and n > 0), default=2**31)
 
-        padders = (getattr(model, "generation_config", None), text, stock.tokenizer)
-        pad_tokens = (getattr(each, "pad_token_id", None) for each in padders)
-        pad_token = next((token for token in pad_tokens if token is not None), 0)
-        self._merger = Merger(task, pad_token, global_generators(self.device))
-        intercept(model, "forward", "forward")
-        if model.can_generate():
-            intercept(model, "generate", "generate")
-        if model.config.model_type == "whisper" and model.can_generate():
-            # The encoder runs once for each window of a long clip, so others get turns in between.
-            intercept(model.get_encoder(), "forward", "encoder", inside="generate")
-            skip_silence(model)
+        ready = partial(
+            self.serve, arguments.signature, schemas=arguments.schemas, makes=MAKES.get(task, "")
+        )
+        if self._generates():
+            ready(reason=task)
+            self._prepare_to_generate()
+        elif task in UNMERGED:
+            ready("exclusive", f"{task}; one call at a time")
+        else:
+            ready("merged", f"{task}; requests share the model's calls")
+        pad_tokens = (getattr(each, "pad_token_id", None) for each in (text, stock.tokenizer))
+        self._forwards = ForwardMerger(task, next((t for t in pad_tokens if t is not None), 0))
+        self._parked: dict[int, Call] = {}  # By job.
+        self._intercept("generate" if self._generates() else "forward")
 
-        self.limits = Limits(options.max_batch_size, spare=spare_slots(options.max_batch_size))
-        mode, reason = "merged", f"{task}; requests share the model's calls"
-        if task in UNMERGED:
-            mode, reason = "exclusive", f"{task}; one call at a time"
-        signature, schemas = self._arguments.signature, self._arguments.schemas
-        self._set_ready(signature, mode, reason, schemas=schemas, makes=MAKES.get(task, ""))
+    def load(self) -> Any:
+        model = self._load_pipeline().model
+        self._quantizer.quantize(model)
+        return model
 
-    def open(self, job: Job[Run]) -> None:
+    def run(self, job: Job[Generation]) -> dict[str, Any]:
+        named = self._checked(job)
+        _job.set(job)
+        stream = self._stream(job, named) if job.outlet else None
+        try:
+            result = self._arguments.call(named)
+        except _REFUSALS as error:
+            raise InvalidRequest(f"{type(error).__name__}: {error}") from None
+        if isinstance(result, dict):  # `generate` may have made a sound, for example.
+            require_finite(result, "the output")
+        fields = output_fields(result)
+        if stream and not stream.finish(fields["audio" if self._speech else "text"]):
+            raise RuntimeError("what was streamed is not the start of the result; do not stream")
+        return {"value": result} | fields
+
+    def step(self, jobs: list[Job[Generation]]) -> None:
+        calls = [self._parked[job.id] for job in jobs if job.id in self._parked]
+        if len(calls) < 2:
+            super().step(jobs)
+            return
+        with torch.inference_mode():
+            outputs = self._forwards.merged(calls)
+        for job, output in zip(jobs, outputs, strict=True):
+            self._parked[job.id] = Call(lambda own=output: own, {})
+            super().step([job])
+
+    def close(self, job: Job[Generation]) -> None:
+        super().close(job)
+        self._parked.pop(job.id, None)
+
+    def _generates(self) -> bool:
+        return bool(self.model.can_generate())
+
+    def _load_pipeline(self) -> Any:
+        kwargs = self._quantizer.load_kwargs | self.load_kwargs
+        return load_pipeline(self._task, self._source, kwargs, device=self.device, dtype=self.dtype)
+
+    def _prepare_to_generate(self) -> None:
+        """Warm the model up, and find out whether its sound can be streamed."""
+        if self.model.config.model_type == "whisper":
+            follow_windows(self.model)
+        examples, call = getattr(self._arguments, "examples", list)(), self._arguments.call
+        self.try_out(*(partial(call, example) for example in examples))
+        if self.ready.makes != "audio" or not examples:
+            return
+        record_decodes(self._pipeline)
+
+        def speak(tokens: int) -> Any:
+            return output_fields(call(examples[-1] | {"max_new_tokens": tokens}))["audio"]
+
+        try:
+            with torch.inference_mode():
+                self._speech = check_streaming(self.model, speak)
+        except Unstreamable as why:
+            self.explain(f"its sound is not streamed, as {why}")
+
+    def _checked(self, job: Job[Generation]) -> dict[str, Any]:
+        """Return the pipeline's arguments, and set the job's settled parameters."""
         given = job.params | job.inputs
-        seed = given.pop("seed", None)
-        seed = job.params["seed"] if seed is None else seed
+        given.pop("seed", None)
         named = self._arguments.checked(given)
         if self._random_pooler and named.get("pool"):
             raise InvalidRequest("pool: the checkpoint has no weights for the model's pooler")
-        job.settled_params = {"seed": seed}
-        if long := self._arguments.is_long(named):
+        job.settled_params = {"seed": job.state.call.seed}
+        if self._arguments.is_long(named):
             added = {k: v for k, v in self._arguments.for_a_long_clip().items() if not named.get(k)}
             named |= added
             job.settled_params |= added
-        call = functools.partial(self._arguments.call, named)
-        job.state = Run(call, self._merger.generators, seed)
-        job.state.windowed = long
-        self._advance(job)
-        if job.error:
-            self.close(job)
-            raise job.error
+        return named
 
-    def step(self, jobs: list[Job[Run]]) -> None:
-        calls = [job.state.call for job in jobs]
-        outputs = self._merger.merged(calls) if len(calls) > 1 else [None]
-        for job, output in zip(jobs, outputs, strict=True):
-            self._advance(job, output)
+    def _stream(self, job: Job[Generation], named: dict[str, Any]) -> Any:
+        """Start to stream the job's sound or transcript, if it can be."""
+        stream: Speech | Transcript
+        if self._speech:
+            stream = Speech(*self._speech, lambda audio: self.emit(job, Chunk(audio), paced=True))
+        elif self.ready.makes == "transcript" and self._generates():
+            if named.get("chunk_length_s"):  # Overlapping chunks are reconciled at the end.
+                return None
+            stream = Transcript(self._pipeline.tokenizer, lambda t: self.emit(job, TextDelta(t)))
+        else:
+            return None
+        self.observe(job, stream)
+        return stream
 
-    def close(self, job: Job[Run]) -> None:
-        job.state.cancel()
+    def _intercept(self, name: str) -> None:
+        """Check the tokens that a request gives to this method, and park it at a forward."""
+        stock = getattr(self.model, name)
+        names = list(inspect.signature(stock).parameters)
 
-    def _advance(self, job: Job[Run], output: Any = None) -> None:
-        """Run the job to its next call, and give it that call's need, its output or its error.
+        @wraps(stock)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            if (job := _job.get()) is None:
+                return stock(*args, **kwargs)
+            arguments = dict(zip(names, args, strict=False)) | kwargs
+            self._check_tokens(job, arguments.get("input_ids"))
+            if name == "generate":
+                return stock(*args, **kwargs)
+            self._parked[job.id] = call = Call(stock, arguments)
+            park(Need(self._forwards.key(call), rows=0))
+            call = self._parked.pop(job.id)
+            return call.stock(**call.arguments)
 
-        This must not raise, because the other jobs in the step cannot take that step again."""
-        run = job.state
-        try:
-            result = self._resume(run, output)
-            if run.dead:
-                if isinstance(result, dict):  # `generate` may have made a sound, for example.
-                    require_finite(result, "the output")
-                job.output = {"value": result} | output_fields(result)
-            elif run.windowed and run.call.method == "generate":
-                job.need = Need()
-            else:
-                self._check_tokens(job, run.call.arguments.get("input_ids"))
-                job.need = Need(self._merger.key(run.call))
-        except Exception as error:
-            job.error = error
+        setattr(self.model, name, method)
 
-    def _resume(self, run: Run, output: Any) -> Any:
-        """Resume the run with its own attention implementation on the shared model.
-
-        For word timestamps, Whisper switches the model to eager attention and never back."""
-        self._use_attention(run.attention or self._attention)
-        try:
-            return run.resume(output)
-        except _REFUSALS as error:
-            raise InvalidRequest(f"{type(error).__name__}: {error}") from None
-        finally:
-            run.attention = self.model.config._attn_implementation
-            self._use_attention(self._attention)
-
-    def _use_attention(self, name: str) -> None:
-        if self.model.config._attn_implementation != name:
-            self.model.config._attn_implementation = name
-
-    def _check_tokens(self, job: Job[Run], tokens: Any) -> None:
+    def _check_tokens(self, job: Job[Generation], tokens: Any) -> None:
         """Refuse a text that the model cannot read, or that the pipeline would silently cut."""
         length, most = 0 if tokens is None else tokens.shape[-1], self._most_tokens
         if length > most:

@@ -1,13 +1,14 @@
 """Merges several requests' calls to a model into one, if each then gets what it would alone.
 
-Each call has one row. Texts are padded to a common length, and other inputs must have one shape.
+This is for models that do not generate, so a call is one forward, with one row. Texts are padded to
+a common length, and other inputs must have one shape.
 """
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +17,6 @@ from torch.nn.functional import pad
 from ..model.rows import join, padded_row
 from ..model.tolerance import Mismatch, verified
 from ..runtime.batch_keys import by_value
-from .run import Call
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +29,18 @@ _CONTRASTIVE = {
     "zero-shot-audio-classification": "logits_per_audio",
 }
 # The length of these tasks' output depends on its content, so a check could pass by chance.
-UNMERGED = ("any-to-any", "decision", "image-text-to-text", "text-generation", "text-to-audio")
+UNMERGED = ("decision", "text-to-audio")
+
+
+class Call(NamedTuple):
+    """A forward of the model, at which a request is parked."""
+
+    stock: Callable[..., Any]
+    arguments: dict[str, Any]
 
 
 @dataclass
-class Merger:
+class ForwardMerger:
     """Computes batch keys for one model's calls, and runs merged calls.
 
     The first batch of each kind is also run call by call. If the results differ, that kind never
@@ -41,19 +48,13 @@ class Merger:
 
     task: str
     pad_token: int
-    generators: list[torch.Generator]
     _verdicts: dict[Hashable, bool] = field(default_factory=dict)  # Whether each kind may merge.
 
     def key(self, call: Call) -> Hashable:
         """Return a key that is equal for calls that can merge, or None if this one cannot."""
-        transcribes = self.task == "automatic-speech-recognition"
-        if self.task in UNMERGED or (call.method == "generate" and not transcribes):
+        rows = self._rows(call)
+        if self.task in UNMERGED or not rows or any(v.shape[:1] != (1,) for v in rows.values()):
             return None
-        if not (rows := self._rows(call)) or any(v.shape[:1] != (1,) for v in rows.values()):
-            return None
-        beams = call.arguments.get("num_beams")
-        if beams not in (None, 1) and all(value.is_cpu for value in rows.values()):
-            return None  # Beam search copies all rows' caches at each token, which undoes the gain.
         if not self._verdicts.get(kind := self._kind(call, padded=False), True):
             return None
         shapes = {value.shape for value in rows.values()}
@@ -72,7 +73,7 @@ class Merger:
         try:
             return self._together(calls) if verdict else self._checked(calls, kind)
         except Mismatch as how:
-            log.info("calls of this kind to %s will not merge: a batch %s", calls[0].method, how)
+            log.info("forwards of this kind will not merge: a batch %s", how)
             self._verdicts[kind] = False
             raise
 
@@ -85,37 +86,25 @@ class Merger:
         def one_by_one() -> list[Any]:
             return [self._alone(calls[0])] * len(calls) if alike else [*map(self._alone, calls)]
 
-        repeat = None if calls[0].method == "generate" else one_by_one  # Tokens must be equal.
-        outputs = verified(partial(self._together, calls), one_by_one(), repeat)
+        outputs = verified(partial(self._together, calls), one_by_one(), one_by_one)
         if not alike:
             self._verdicts[kind] = True
         return outputs
 
     def _alone(self, call: Call) -> Any:
-        output = call.stock(**call.arguments)
-        generated = call.method == "generate" and isinstance(output, Tensor)
-        return self._unpadded(output) if generated else self._scores(output)
+        return self._scores(call.stock(**call.arguments))
 
     def _together(self, calls: list[Call]) -> list[Any]:
         """Make the calls as one batch, and return each call's own output."""
         first, lengths = calls[0], [_tokens(call) for call in calls]
         padded = [self._padded(call, max(lengths)) for call in calls]
         rows = join(padded, [(name,) for name in padded[0]])
-        before = [generator.get_state() for generator in self.generators]
         output = first.stock(**first.arguments | rows)
-        if first.method != "generate":
-            return [padded_row(self._scores(output), i, lengths) for i in range(len(calls))]
-        # A comparison cannot show sampling: a likely token is drawn again, and Whisper samples only
-        # when a window goes badly.
-        if not all(map(torch.equal, before, (each.get_state() for each in self.generators))):
-            raise Mismatch("samples")
-        if not isinstance(output, Tensor) or len(output) != len(calls):
-            raise Mismatch("returns more than one sequence for each request")
-        return [self._unpadded(row) for row in output.split(1)]
+        return [padded_row(self._scores(output), i, lengths) for i in range(len(calls))]
 
     def _rows(self, call: Call) -> dict[str, Tensor]:
         """Return the call's per-row arguments."""
-        shared = {"prompt_ids", *(_TEXT if self.task in _CONTRASTIVE else ())}
+        shared = _TEXT if self.task in _CONTRASTIVE else ()
         return {
             k: v for k, v in call.arguments.items() if isinstance(v, Tensor) and k not in shared
         }
@@ -135,15 +124,12 @@ class Merger:
         rows = self._rows(call)
         size = (max(_tokens(call), _SHORT_TEXT) - 1).bit_length()
         described = {k: str(rows[k].dtype) if k in rows else v for k, v in call.arguments.items()}
-        return call.method, padded, size, by_value(described, _content)
+        return padded, size, by_value(described, _content)
 
     def _scores(self, output: Any) -> Any:
         """Cut a contrastive model's output down to its one field that has a row for each call."""
         name = _CONTRASTIVE.get(self.task)
         return type(output)(**{name: output[name]}) if name else output
-
-    def _unpadded(self, tokens: Tensor) -> Tensor:
-        return tokens[:, : max(1, int((tokens[0] != self.pad_token).cumsum(0).argmax()) + 1)]
 
 
 def _tokens(call: Call) -> int:

@@ -1,4 +1,4 @@
-"""The control calls of text and diffusion stages: adapters, sleep and weight updates.
+"""The control calls of model stages: adapters, sleep and weight updates.
 
 The orchestrator drains the stage before any call that would affect a running request, and it sends
 no request to a stage that is asleep."""
@@ -26,19 +26,14 @@ class ControlledEngine(ModelEngine[State]):
 
     A subclass says how to release and restore what it derives from the weights."""
 
-    _loras: Loras
+    _loras: Loras | None = None  # None if the stage takes no adapters.
     _weights: Weights
 
     def _take_control(self, modules: Modules) -> None:
         """Register the handlers. Call this once the model, `limits` and `_loras` are all set."""
         self._weights = weights = Weights(modules)
         self._weights_asleep = False
-        self._loras.bound(self.limits)
         self.controls = {
-            calls.AddLora: self._loras.add,
-            calls.RemoveLora: self._loras.remove,
-            calls.PinLora: self._loras.pin,
-            calls.ListLoras: lambda _: self._loras.describe(),
             calls.Sleep: self._sleep,
             calls.WakeUp: self._wake_up,
             calls.UpdateWeights: self._update_weights,
@@ -47,6 +42,14 @@ class ControlledEngine(ModelEngine[State]):
             calls.SpoolTensors: lambda call: weights.spool(call.tensors, call.folder),
             calls.SpoolFiles: weights.spool_files,
         }
+        if loras := self._loras:
+            loras.bound(self.limits)
+            self.controls = self.controls | {
+                calls.AddLora: loras.add,
+                calls.RemoveLora: loras.remove,
+                calls.PinLora: loras.pin,
+                calls.ListLoras: lambda _: loras.describe(),
+            }
 
     def rpc_state(self) -> None:
         return None
@@ -76,7 +79,8 @@ class ControlledEngine(ModelEngine[State]):
         if self._weights_asleep:
             yield
             return
-        self._loras.activate(())
+        if self._loras:
+            self._loras.activate(())
         self._let_go()
         try:
             yield

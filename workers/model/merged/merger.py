@@ -5,10 +5,10 @@ one token are stacked at whole layers. A module that cannot be stacked is replac
 down to the linear layers, which any calls can share because they treat each token alone."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,15 +22,17 @@ from ..packed.attention import without_cudnn_attention
 from ..parking import ParkedCall, park
 from .module_state import ModuleState
 from .stack import Stack, States
+from .verdicts import Forward, Verdicts
 
 _LINEAR = (nn.Linear, Conv1D)
+_UNSTACKED = object()  # Tells a parked call to run the forward by itself.
 
 
 class MergedCall(ParkedCall):
     """A call that a `Merger` advances."""
 
-    # Calls with equal keys are stacked, so give those of similar length the same one. A call whose
-    # next forward is not one new token on a filled cache must have None.
+    # Calls with equal keys are stacked, so give those of similar length the same one. Unless the
+    # merger has `verdicts`, a call must have None until it decodes one token on a filled cache.
     stack_key: Hashable = None
     module_state: list[Any] = []
     members: Sequence["MergedCall"] = ()  # For a stacked forward, the calls that it serves.
@@ -38,18 +40,12 @@ class MergedCall(ParkedCall):
     shares_linear = True
 
 
-class _Forward(NamedTuple):
-    """A module's forward, at which a call is parked."""
-
-    call: MergedCall
-    module: nn.Module
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
 class Merger:
     """Advances calls of one model. `stackable` starts as the layers, and `demote` narrows it."""
+
+    verdicts: Verdicts | None = (
+        None  # Without these, a trial must have checked the stacked modules.
+    )
 
     def __init__(self, model: nn.Module, layers: Iterable[nn.Module], state: ModuleState) -> None:
         self.module_state = state
@@ -62,6 +58,7 @@ class Merger:
         self.order = {module: at for at, module in enumerate(model.modules())}
         self._linear = [module for module in self.order if isinstance(module, _LINEAR)]
         self._states: States = {}
+        self._owners: set[nn.Module] = set()
 
     def demote(self, module: nn.Module, reason: str) -> None:
         """Stack the children of `module`, and of all that are built like it, in their place."""
@@ -78,6 +75,10 @@ class Merger:
         """Resume each call until it parks itself or returns, and return what each gave.
 
         After an exception, none of the calls can go on."""
+        if self._owners != self.module_state.owners:
+            owners = self._owners = set(self.module_state.owners)
+            while stateful := [m for m in self.stackable if not owners.isdisjoint(m.modules())]:
+                self.demote(stateful[0], "it keeps a request's state on a module")
         sizes = Counter(call.stack_key for call in calls)
         for call in calls:
             call.stack_key = call.stack_key if sizes[call.stack_key] > 1 else None
@@ -91,6 +92,8 @@ class Merger:
             for call in (*step.stacked_calls, *calls):
                 call.cancel()
             raise
+        finally:
+            self.module_state.restore([])
         self._states = step.states or self._states
         return [step.results[call] for call in calls]
 
@@ -103,7 +106,7 @@ class _Step:
         self.stacked_calls: list[MergedCall] = []
         self.states: States = {}
         self._merger, self._earlier, self._one_stack = merger, earlier, one_stack
-        self._waiting: dict[nn.Module, list[_Forward]] = defaultdict(list)
+        self._waiting: dict[nn.Module, list[Forward]] = defaultdict(list)
         self._stacks: dict[Hashable, Stack] = {}
 
     def run(self, calls: Sequence[MergedCall]) -> None:
@@ -114,19 +117,19 @@ class _Step:
             module = min(self._waiting, key=self._merger.order.__getitem__)
             linear, groups = isinstance(module, _LINEAR), defaultdict(list)
             for forward in self._waiting.pop(module):
-                groups[linear or _signature(forward)].append(forward)
+                if not linear and self._merger.verdicts:
+                    forward = self._merger.verdicts.with_length(forward)
+                groups[linear or self._signature(forward)].append(forward)
             for group in groups.values():
                 (self._run_linear if linear else self._run_stacked)(group)
 
     def _resume(self, call: MergedCall, value: Any) -> None:
-        state = self._merger.module_state
-        swaps = state.owners and not call.members
-        if swaps:
+        if (state := self._merger.module_state).places:
             state.restore(call.module_state)
         given = call.resume(value)
-        if swaps:
+        if state.places:
             call.module_state = state.save()
-        if type(given) is _Forward:
+        if type(given) is Forward:
             self._waiting[given.module].append(given)
         elif call.members:
             for member, output in zip(call.members, given, strict=True):
@@ -134,38 +137,68 @@ class _Step:
         else:
             self.results[call] = given
 
-    def _run_linear(self, group: list[_Forward]) -> None:
+    def _signature(self, forward: Forward) -> Hashable:
+        """Return what must be equal for forwards to be stacked. Only a decode may be padded."""
+        call, values, shape = forward.call, forward.arguments, forward.first_tensor.shape[1:]
+        own_config = self._merger.module_state.has_own_config(call.module_state)
+        if own_config or forward.kwargs.get("output_attentions"):
+            return call
+        if self._merger.verdicts and not (forward.cached and shape[:1] == (1,)):
+            shape = forward.cached, *(tensor.shape for tensor in leaves(values, Tensor))
+        return call.stack_key, shape, *forward.kwargs, *map(type, values)
+
+    def _run_linear(self, group: list[Forward]) -> None:
         inputs = [forward.args[0].reshape(-1, forward.args[0].shape[-1]) for forward in group]
         output = group[0].function(torch.cat(inputs) if len(inputs) > 1 else inputs[0])
         for forward, own in zip(group, output.split([*map(len, inputs)]), strict=True):
             self._resume(forward.call, own.view(*forward.args[0].shape[:-1], output.shape[-1]))
 
-    def _run_stacked(self, group: list[_Forward]) -> None:
+    def _run_stacked(self, group: list[Forward]) -> None:
         """Start a call for the stacked forward, so that its linear layers are shared in turn."""
+        if len(group) == 1 or self._is_refused(group):
+            for forward in group:
+                self._resume(forward.call, _UNSTACKED)
+            return
         call = MergedCall(partial(self._stacked_outputs, group))
-        call.members, call.shares_linear = [each.call for each in group], not self._one_stack
-        call.module = group[0].module
+        call.members, call.module = [each.call for each in group], group[0].module
+        call.shares_linear = not self._one_stack
         self.stacked_calls.append(call)
         self._resume(call, None)
 
-    def _stacked_outputs(self, group: list[_Forward]) -> Sequence[Any]:
-        _, module, function, args, kwargs = group[0]
-        if len(group) == 1:
-            return [function(*args, **kwargs)]
-        rows = [len(_first_tensor(forward)) for forward in group]
+    def _is_refused(self, group: list[Forward]) -> bool:
+        """Ask for the verdict. If decodes cannot be stacked here, they may be in the children."""
+        merger = self._merger
+        if merger.verdicts is None:
+            return False
+        merger.module_state.restore([])
+        fault = merger.verdicts.fault(group, lambda copies: _stacked(copies, _stack_for(copies)))
+        if fault and group[0].cached:
+            merger.demote(group[0].module, fault)
+        return bool(fault)
+
+    def _stacked_outputs(self, group: list[Forward]) -> Sequence[Any]:
+        rows = [len(forward.first_tensor) for forward in group]
         if (key := (*rows, *(forward.call for forward in group))) not in self._stacks:
             self._stacks[key] = Stack(rows, self._earlier, self.states, self._merger.extra_padding)
-        stack = self._stacks[key]
         try:
-            args = stack.join([forward.args for forward in group])
-            kwargs = {name: stack.join([each.kwargs[name] for each in group]) for name in kwargs}
-            outputs = stack.split(function(*args, **kwargs))
+            outputs = _stacked(group, self._stacks[key])
         except Exception as error:
             if not is_out_of_memory(error):
-                self._merger.demote(module, f"a stacked forward raised {error!r}")
+                self._merger.demote(group[0].module, f"a stacked forward raised {error!r}")
             raise
-        self._merger.stacked.add(module)
+        self._merger.stacked.add(group[0].module)
         return outputs
+
+
+def _stack_for(group: list[Forward]) -> Stack:
+    return Stack([len(forward.first_tensor) for forward in group], {}, {}, 0)
+
+
+def _stacked(group: list[Forward], stack: Stack) -> Sequence[Any]:
+    """Run one forward for the whole group, and return each call's output."""
+    args = stack.join([forward.args for forward in group])
+    kwargs = {name: stack.join([each.kwargs[name] for each in group]) for name in group[0].kwargs}
+    return stack.split(group[0].function(*args, **kwargs))
 
 
 @contextmanager
@@ -186,7 +219,9 @@ def _intercepted(modules: list[nn.Module]) -> Iterator[None]:
 
 def _park_at_module(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (call := MergedCall.current()) is not None and call.stack_key is not None:
-        return park(_Forward(call, module, forward, args, kwargs))
+        output = park(Forward(call, module, forward, args, kwargs))
+        if output is not _UNSTACKED:
+            return output
     return forward(*args, **kwargs)
 
 
@@ -194,21 +229,8 @@ def _park_at_linear(module: nn.Module, forward: Any, /, *args: Any, **kwargs: An
     call = MergedCall.current()
     stock = type(module).forward in (nn.Linear.forward, Conv1D.forward)  # A router returns more.
     if call is not None and call.shares_linear and stock and [*map(type, args)] == [Tensor]:
-        return park(_Forward(call, module, forward, args, kwargs))
+        return park(Forward(call, module, forward, args, kwargs))
     return forward(*args, **kwargs)
-
-
-def _signature(forward: _Forward) -> Hashable:
-    """Return what must be equal for forwards to be stacked."""
-    values = (*forward.args, *forward.kwargs.values())
-    shape = _first_tensor(forward).shape[1:]
-    return forward.call.stack_key, shape, *forward.kwargs, *map(type, values)
-
-
-def _first_tensor(forward: _Forward) -> Tensor:
-    values = (*forward.args, *forward.kwargs.values())
-    first: Tensor = values[0] if isinstance(values[0], Tensor) else leaves(values, Tensor)[0]
-    return first
 
 
 def _kind(module: nn.Module) -> Hashable:

@@ -6,7 +6,7 @@ use on to the calls' own objects. Each request thus keeps a stock cache of its o
 What cannot be presented exactly raises `Unstackable`. In particular, a cache's length reaches the
 module as each call's own, so a fault that begins only at late positions cannot hide here."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, Literal
@@ -15,10 +15,13 @@ import torch
 from torch import Tensor
 
 from ...nested import CONTAINERS, children, leaves, map_leaves, rebuilt
+from .ragged import Ragged
 
 _PLAIN = (int, float, str, type(None), torch.dtype, torch.device, torch.Size)
-# Where a tensor comes from: the module's arguments, a cache's `update`, or the rest of a cache.
-Source = Literal["argument", "keys", "state"]
+# Where a tensor comes from: the module's arguments, a cache's `update`, a cache's attributes `keys`
+# and `values`, or the rest of a cache.
+Source = Literal["argument", "keys", "stored keys", "state"]
+_LARGE = 2**14  # In elements. Cross-attention gets its encoder's states, but reads its cache.
 States = dict[Any, Tensor]  # Stacked states, by the addresses and shapes of their rows' views.
 
 
@@ -67,20 +70,34 @@ class Stack:
             )
         if source == "state":
             return self._shared_state(values)
+        if source == "stored keys":
+            return self._ragged(values, partial(self._shared_state, values))
         if source == "keys":  # Not remembered, because all layers' keys would then exist twice.
-            return self._concatenated(values, keys_only=True)
+            return self._ragged(values, partial(self._concatenated, values, keys_only=True))
         if (ids := tuple(map(id, values))) not in self._joined:
-            whole = self._concatenated(values, keys_only=False)
+            join = partial(self._concatenated, values, keys_only=False)
+            may_go_unread = first.ndim == 4 or first.numel() > _LARGE
+            whole = self._ragged(values, join) if may_go_unread else join()
             self._joined[ids] = whole, values
             if any(value.shape[1:] != whole.shape[1:] for value in values):
                 self._padded[id(whole)] = values
         return self._joined[ids][0]
+
+    def _ragged(self, tensors: Sequence[Tensor], join: Callable[[], Tensor]) -> Tensor:
+        """Put off `join`, if the tensors' first axis is the batch."""
+        counts, *sizes = zip(*(tensor.shape for tensor in tensors), strict=True)
+        if [*counts] != self.rows:
+            return join()
+        padded = (max(each) + self._extra_padding * (min(each) < max(each)) for each in sizes)
+        return Ragged(tensors, [self.total, *padded], join)
 
     def split(self, value: Any) -> Sequence[Any]:
         """Return each call's part of a value that the module made or passed on."""
         if type(value) is _PerCall or type(value) is _Fanout:
             parts: Sequence[Any] = value._each
             return parts
+        if type(value) is Ragged and value.whole is None:
+            return value.parts
         if isinstance(value, Tensor) and id(value) in self._padded:
             return self._padded[id(value)]
         if isinstance(value, Tensor) and value.ndim and len(value) == self.total:
@@ -161,7 +178,9 @@ class _Fanout:
         return self._stack.join([function(own, *a, **k) for own, a, k in given], self._source)
 
     def __getattr__(self, name: str) -> Any:
-        return self._stack.join([getattr(own, name) for own in self._each], self._source)
+        stored = self._source == "state" and name in ("keys", "values")
+        values = [getattr(own, name) for own in self._each]
+        return self._stack.join(values, "stored keys" if stored else self._source)
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._apply(setattr, name, value)

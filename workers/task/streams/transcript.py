@@ -1,0 +1,58 @@
+"""Streams a transcript as it is decoded, but only the text that can no longer change."""
+
+from collections.abc import Callable
+from itertools import takewhile
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...model.merged.steps import Observer
+
+
+class Transcript(Observer):
+    """Gives `send` each addition to the text. A model that decodes in windows calls `settle`."""
+
+    def __init__(self, tokenizer: Any, send: Callable[[str], None]) -> None:
+        self._tokenizer, self._send = tokenizer, send
+        self._sent = ""
+        self._settled = ""  # The text of the earlier windows.
+        # Cuts a window's tokens down to those that will be kept.
+        self.kept: Callable[[list[int]], list[int]] = lambda tokens: tokens
+
+    def on_loop(self, model: nn.Module) -> None:
+        self._start: int | None = None
+        self._ended: list[list[int]] = []
+
+    def on_tokens(self, model: nn.Module, rows: Tensor, ended: Tensor) -> None:
+        """Send what all beams agree on. One that has ended may still turn out to be the best."""
+        if self._start is None:
+            self._start = rows.shape[1] - 1
+        candidates = rows[:, self._start :].tolist()
+        agreed = self.kept(_common_start(candidates + self._ended))
+        self._ended += [row for row, ends in zip(candidates, ended.tolist(), strict=True) if ends]
+        # A token can complete a character, or make the tokenizer drop the space before it.
+        texts = [self._text(agreed), self._text(agreed[:-1])]
+        self._extend(self._settled + "".join(_common_start(texts)).rstrip("\ufffd"))
+
+    def settle(self, tokens: list[int]) -> None:
+        """Add a window's final tokens."""
+        self._settled += self._text(tokens)
+        self._extend(self._settled)
+
+    def finish(self, text: str) -> bool:
+        """Send the rest of the final text, and return whether that extends what was sent."""
+        self._extend(text)
+        return self._sent == text
+
+    def _text(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
+
+    def _extend(self, text: str) -> None:
+        if (text := text.strip()).startswith(self._sent) and text != self._sent:
+            self._send(text[len(self._sent) :])
+            self._sent = text
+
+
+def _common_start(sequences: list[Any]) -> list[Any]:
+    pairs = zip(min(sequences), max(sequences), strict=False)  # All others lie between these two.
+    return [first for first, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
