@@ -86,7 +86,6 @@ _CLASS_ENDINGS: dict[str, str | tuple[str, ...]] = {
     "automatic-speech-recognition": (
         "ForCTC",
         "ForSpeechToText",
-        "MoonshineForConditionalGeneration",
         "SpeechEncoderDecoderModel",
         "WhisperForConditionalGeneration",
     ),
@@ -96,11 +95,21 @@ _CLASS_ENDINGS: dict[str, str | tuple[str, ...]] = {
     "image-segmentation": ("ForSemanticSegmentation", "ForUniversalSegmentation"),
     "object-detection": "ForObjectDetection",
     "text-classification": "ForSequenceClassification",
-    "text-to-audio": "VitsModel",
+    "text-to-audio": ("BarkModel", "VitsModel"),
     "token-classification": "ForTokenClassification",
     "video-classification": "ForVideoClassification",
     "zero-shot-audio-classification": "ClapModel",
     "zero-shot-image-classification": ("CLIPModel", "SiglipModel"),
+}
+# The model types whose generating class has a task. This repeats part of transformers' auto
+# mappings, which take seconds to import.
+GENERATORS = {
+    "any-to-any": "janus qwen2_5_omni qwen3_omni_moe",
+    "automatic-speech-recognition": "canary cohere_asr_v2 fun_asr_nano glmasr moonshine "
+    "moonshine_streaming moss_transcribe_diarize nemo_speechlm omniasr qwen3_asr speech_to_text "
+    "vibevoice_asr voxtral",
+    "text-to-audio": "csm dia gradium_phonon_tts higgs_audio_v2 musicgen musicgen_melody "
+    "pocket_tts vibevoice",
 }
 
 
@@ -108,6 +117,9 @@ def task_of(config: Mapping[str, Any]) -> str | None:
     """Return the task of the class in a model's config.json. A language model has none."""
     name = str((config.get("architectures") or [""])[0])
     task = next((task for task, endings in _CLASS_ENDINGS.items() if name.endswith(endings)), None)
+    if task is None:
+        kind = config.get("model_type")
+        return next((task for task, kinds in GENERATORS.items() if kind in kinds.split()), None)
     if task == "object-detection" and "text_config" in config:
         return "zero-shot-object-detection"
     if task == "text-classification" and {"conv_dim", "feature_projection_input_dim"} & {*config}:
@@ -135,6 +147,8 @@ class TaskOutput(Struct, frozen=True):
     label: str | None = None
     score: float | None = None
     audio: Audio | None = None
+    images: list[Any] | None = None
+    finish_reason: str | None = None
 
 
 class TaskOptions(ModelOptions, frozen=True, kw_only=True, tag="task"):
@@ -171,4 +185,5 @@ class TaskOptions(ModelOptions, frozen=True, kw_only=True, tag="task"):
     def check_present(self, names: Collection[str], signature: Signature) -> None:
         if "prompt" in names and "text" in names:
             raise InvalidRequest("'prompt' stands for 'text'; give one of them")
-        super().check_present(["text" if name == "prompt" else name for name in names], signature)
+        alias = "text" if "text" in signature.names else "prompt"
+        super().check_present([alias if name == "prompt" else name for name in names], signature)

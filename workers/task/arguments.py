@@ -4,13 +4,11 @@ A pipeline would fetch or open a string that it is given for a picture or a clip
 no such string reach it.
 """
 
-import inspect
-from collections.abc import Callable
+import math
 from typing import Any
 
 import numpy as np
 from PIL import Image
-from transformers import GenerationConfig
 
 from ...stages.options.schemas import schema_of
 from ...stages.types.task import TASKS
@@ -19,25 +17,25 @@ from ...transport.messages import Signature
 from ...transport.values.audio import Audio
 from ...transport.values.media import as_input
 from ..model.copies import private_copies
+from .pipelines.declared import Declared, generation_settings, parameters
 
 WINDOW_S = 30  # The most that Whisper hears at once.
+REFERENCE_S = (0.1, 30)  # The shortest and the longest recording to clone a voice from.
 # These pipelines always truncate a long text, so the engine applies their `truncation` argument.
 TRUNCATING = ("token-classification", "zero-shot-classification")
 _SPEECH = "automatic-speech-recognition"
 # Each input's class, and the words for it in an error.
 _TYPES: dict[str, tuple[Any, str]] = {
-    **dict.fromkeys(("text", "text_pair", "question", "query"), (str, "a string")),
+    **dict.fromkeys(("text", "text_pair", "question", "query", "ref_text"), (str, "a string")),
     **dict.fromkeys(("table", "questions"), (dict, "a mapping")),
     "image": (Image.Image, "a PIL image"),
-    "audio": (Audio | bytes, "an omnistage.Audio or a file's bytes"),
+    **dict.fromkeys(
+        ("audio", "ref_audio"), (Audio | bytes, "an omnistage.Audio or a file's bytes")
+    ),
 }
-# The arguments of `generate` that a request may give, besides the generation config's settings.
-# `custom_generate` must not be among them, because it names code to run.
-_GENERATE = {
-    *("language", "task", "prompt_ids", "prompt_condition_type", "condition_on_prev_tokens"),
-    *("compression_ratio_threshold", "logprob_threshold", "no_speech_threshold"),
-    *("speaker_embeddings", "speaker_id", "speaking_rate", "tgt_lang"),
-}
+_GENERATING = (_SPEECH, "any-to-any", "image-text-to-text", "text-generation", "text-to-audio")
+_SETTINGS = ("forward_params", "generate_kwargs")
+_EXAMPLE_TEXTS = ("Good morning.", "The ferry leaves at noon, and it is back before dark.")
 
 
 class Arguments:
@@ -46,24 +44,32 @@ class Arguments:
     def __init__(self, task: str, pipeline: Any) -> None:
         self._task = task
         self._pipeline = pipeline
-        self._needs = TASKS[task].needs.split()
-        names = {*self._needs, *TASKS[task].takes.split(), "seed"}
-        model, generation = pipeline.model, set()
-        if model.can_generate():
-            settings = {name for name in vars(GenerationConfig()) if not name.startswith("_")}
-            generation = settings | _parameters(model.generate) & _GENERATE
-            names |= generation if task in (_SPEECH, "text-generation") else set()
-        else:
+        self._is_ours = isinstance(pipeline, Declared)
+        model = pipeline.model
+        generation = generation_settings(model) if model.can_generate() else set()
+        self._needs = [*pipeline.needs] if self._is_ours else TASKS[task].needs.split()
+        names = {*self._needs, *(pipeline.takes if self._is_ours else TASKS[task].takes.split())}
+        self._plain: set[str] = set()  # The settings that must be moved into `generate_kwargs`.
+        if not generation:
             names -= {"generate_kwargs", "return_language"}
-        names |= {"prompt"} if "text" in names else set()
+        elif self._is_ours or task == "text-to-audio":
+            self._plain = generation_settings(model, plain=True) - names
+            names |= self._plain | set(_SETTINGS if task == "text-to-audio" else _SETTINGS[1:])
+        elif task in (_SPEECH, "text-generation"):
+            names |= generation
+        if getattr(pipeline, "type", None) == "seq2seq":  # Of these, only Whisper tells the time.
+            names -= {"return_timestamps", "return_language"}
+        names |= {"seed", "prompt"} if "text" in names else {"seed"}
         self.signature = Signature(frozenset(names), frozenset(self._needs))
         self.schemas = {name: schema_of(kind) for name, (kind, _) in _TYPES.items()}
-        tokenizing = _parameters(pipeline.tokenizer.__call__) if pipeline.tokenizer else set()
-        processing = getattr(pipeline.image_processor, "valid_kwargs", None)
+        for name, schema in pipeline.schemas.items() if self._is_ours else ():
+            self.schemas[name] = self.schemas.get(name, {}) | schema
+        tokenizing = parameters(pipeline.tokenizer.__call__) if pipeline.tokenizer else set()
+        processing = getattr(getattr(pipeline, "image_processor", None), "valid_kwargs", None)
         # The arguments that are mappings, with the keys that each may have.
         self._inner_names = {
             "generate_kwargs": generation,
-            "forward_params": generation or _parameters(model.forward),
+            "forward_params": generation or parameters(model.forward),
             "tokenize_kwargs": tokenizing,
             "tokenizer_kwargs": tokenizing,
             "image_processor_kwargs": set(getattr(processing, "__annotations__", ())),
@@ -71,13 +77,29 @@ class Arguments:
 
     def checked(self, given: dict[str, Any]) -> dict[str, Any]:
         """Return a request's values in the pipeline's form, or raise `InvalidRequest`."""
-        named = {"text" if name == "prompt" else name: value for name, value in given.items()}
+        alias = "text" if "text" in self.signature.names else "prompt"
+        named = {alias if name == "prompt" else name: value for name, value in given.items()}
         try:
             for name, value in named.items():
                 named[name] = self._value(name, value)
         except ValueError as refusal:
             raise InvalidRequest(f"{name}: {refusal}") from None
         return named
+
+    def examples(self) -> list[dict[str, Any]]:
+        """Return two `checked` requests of unlike lengths if the model generates, or else none."""
+        if self._task not in _GENERATING or not self._pipeline.model.can_generate():
+            return []
+        needs = self._needs or ["text"]
+        examples = []
+        for seconds, text in enumerate(_EXAMPLE_TEXTS, 1):
+            time = np.linspace(0, seconds, 16_000 * seconds)
+            chirp = Audio(0.3 * np.sin(1000 * time * (seconds + time)), 16_000)
+            picture = Image.radial_gradient("L").rotate(20 * seconds).convert("RGB")
+            known = {"text": text, "audio": chirp, "image": picture, "language": "en"}
+            if known.keys() >= {*needs}:
+                examples.append(self.checked({name: known[name] for name in needs}))
+        return examples
 
     def is_long(self, named: dict[str, Any]) -> bool:
         """Return whether the request has a clip of more than one window, and gives no chunking."""
@@ -95,7 +117,16 @@ class Arguments:
 
     def call(self, named: dict[str, Any]) -> Any:
         """Call a private copy of the pipeline with `checked` values."""
-        rest = dict(named)
+        # A CTC model's beam search `decoder` holds a language model, which is too large to copy.
+        own, *_ = private_copies(self._pipeline, type(getattr(self._pipeline, "decoder", None)))
+        # Pipelines write into the mappings that they are given.
+        rest = {name: dict(v) if name in self._inner_names else v for name, v in named.items()}
+        if self._plain:
+            plain = {name: rest.pop(name) for name in self._plain & rest.keys()}
+            older, newer = (rest.pop(name, {}) for name in _SETTINGS)
+            rest["generate_kwargs"] = older | newer | plain
+        if self._is_ours:
+            return own(**rest)
         first = rest.pop(self._needs[0])
         if self._task in TRUNCATING:
             rest.pop("truncation", None)
@@ -105,8 +136,6 @@ class Arguments:
             first = {"state": first, "questions": rest.pop("questions")}
         if "image" in rest:
             rest["images"] = rest.pop("image")
-        # A CTC model's beam search `decoder` holds a language model, which is too large to copy.
-        own, *_ = private_copies(self._pipeline, type(getattr(self._pipeline, "decoder", None)))
         result = own(first, **rest)
         if self._task == _SPEECH and "chunks" in result:  # A silent window leaves an empty chunk.
             result["chunks"] = [chunk for chunk in result["chunks"] if chunk["text"]]
@@ -122,13 +151,13 @@ class Arguments:
         if name in self._inner_names:
             if stray := [key for key in value if key not in self._inner_names[name]]:
                 raise ValueError(unknown("key", stray[0], self._inner_names[name]))
-            return dict(value)  # Pipelines write into these mappings.
-        if name == "audio":
-            clip = Audio.read(value) if isinstance(value, bytes) else value
-            extractor = self._pipeline.feature_extractor
-            if extractor is None or not clip.seconds:
-                raise ValueError("it has no samples" if extractor else "the model takes none")
-            return clip.mono(extractor.sampling_rate)
+            return dict(value)
+        if name in ("audio", "ref_audio"):
+            return self._samples(value, *REFERENCE_S if name == "ref_audio" else ())
+        if name == "messages":
+            if not _is_list_of(dict, value):
+                raise ValueError("expected a list of mappings")
+            return [self._message(message) for message in value]
         if name in ("images", "video"):
             if not _is_list_of(Image.Image, value):
                 raise ValueError("expected a list of PIL images")
@@ -142,12 +171,28 @@ class Arguments:
                 raise ValueError("expected a list of strings")
         return value
 
+    def _samples(self, value: Audio | bytes, least: float = 0, most: float = math.inf) -> Any:
+        clip = Audio.read(value, most) if isinstance(value, bytes) else value
+        extractor = self._pipeline.feature_extractor
+        if extractor is None or not clip.seconds:
+            raise ValueError("it has no samples" if extractor else "the model takes none")
+        if not least <= clip.seconds <= most:
+            raise ValueError(f"it has {clip.seconds:.2f} s; expected {least} to {most} s")
+        return clip.mono(extractor.sampling_rate)
+
+    def _message(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Rebuild a message from its known keys, as a processor would open a `url` or a `path`."""
+        role, content = message.get("role"), message.get("content")
+        content = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        if role not in ("system", "user", "assistant") or not _is_list_of(dict, content):
+            raise ValueError("each needs a `content`, and the `role` system, user or assistant")
+        parts = []
+        for part in content or ():
+            if (kind := part.get("type")) not in ("text", "image", "audio"):
+                raise ValueError(f"a part's `type` is text, image or audio, not {kind!r}")
+            parts.append({"type": kind, kind: self._value(kind, part.get(kind))})
+        return {"role": role, "content": parts}
+
 
 def _is_list_of(kind: type, value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(v, kind) for v in value)
-
-
-def _parameters(function: Callable[..., Any]) -> set[str]:
-    """Return a function's parameters, apart from `**kwargs`."""
-    parameters = inspect.signature(function).parameters.values()
-    return {each.name for each in parameters if each.kind is not each.VAR_KEYWORD}

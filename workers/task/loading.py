@@ -6,12 +6,19 @@ transformers only logs that a checkpoint lacks weights, and then gives plausible
 import re
 from typing import Any
 
-from transformers import pipeline
+import transformers
+from transformers import AutoProcessor, PreTrainedConfig, pipeline
+from transformers.models.auto import modeling_auto, processing_auto
 
 from ...stages.types.task import task_of
 from ...transport.errors import ConfigError
 from ..model.checks import describe_missing, missing_weights
+from .pipelines.omni import Painting, Talking
+from .pipelines.speech import STYLES, Speech
+from .pipelines.transcriber import Transcriber
 
+_ANSWERING = {"janus": Painting, "qwen2_5_omni": Talking, "qwen3_omni_moe": Talking}
+_HUB_KEYS = ("revision", "token", "cache_dir")
 _TRAINING_ONLY = re.compile(r"masked_spec_embed$|mask_token$")
 _POOLER = re.compile(r"(^|\.)pooler\.")
 
@@ -21,6 +28,12 @@ def inferred_task(config: dict[str, Any]) -> str:
     (name, *_) = config.get("architectures") or ["this model"]
     if task := task_of(config):
         return task
+    for task, classes in (
+        ("text-to-audio", modeling_auto.MODEL_FOR_TEXT_TO_WAVEFORM_MAPPING_NAMES),
+        ("automatic-speech-recognition", modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES),
+    ):
+        if name in classes.values():
+            return task
     if name.endswith("Model") and "LMHead" not in name and "vocab_size" in config:
         return "feature-extraction"
     raise ConfigError(f"task: cannot be inferred for {name}; set the stage's `task`")
@@ -29,11 +42,73 @@ def inferred_task(config: dict[str, Any]) -> str:
 def load_pipeline(
     task: Any, source: str, load_kwargs: dict[str, Any], *, device: Any, dtype: Any
 ) -> Any:
-    """Build the stock pipeline. `pipeline` takes some of `load_kwargs` itself."""
-    rest = dict(load_kwargs)
+    """Build the stock pipeline, or one of ours for a model that needs it."""
+    rest, dtype = dict(load_kwargs), dtype or "auto"
     own = {k: rest.pop(k) for k in ("revision", "token", "trust_remote_code") if k in rest}
+    hub = {key: value for key, value in load_kwargs.items() if key in _HUB_KEYS}
     device = None if "device_map" in rest else device
-    return pipeline(task, source, device=device, dtype=dtype or "auto", model_kwargs=rest, **own)
+    kind = PreTrainedConfig.get_config_dict(source, **hub)[0].get("model_type", "")
+    if ours := _own_pipeline(task, kind):
+        processor = _load_processor(kind, source, hub)
+        model = _auto_class(kind).from_pretrained(source, dtype=dtype, **load_kwargs)
+        return ours(model.to(device) if device else model, processor)
+    if task == "text-to-audio" and kind in STYLES:
+        own |= {"pipeline_class": Speech, "hub": hub}
+        if STYLES[kind].prompt:  # `pipeline` would hide why the processor does not load.
+            own["processor"] = _load_processor(kind, source, hub)
+    return pipeline(task, source, device=device, dtype=dtype, model_kwargs=rest, **own)
+
+
+def _own_pipeline(task: str, kind: str) -> Any:
+    """Return the class that replaces the stock pipeline for this type of model, or None."""
+    if task == "automatic-speech-recognition":
+        return (
+            Transcriber if hasattr(_processor_class(kind), "apply_transcription_request") else None
+        )
+    return _ANSWERING.get(kind) if task == "any-to-any" else None
+
+
+def _auto_class(kind: str) -> Any:
+    if kind in modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES:
+        return modeling_auto.AutoModelForMultimodalLM
+    if kind in modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES:
+        return modeling_auto.AutoModelForSpeechSeq2Seq
+    return modeling_auto.AutoModelForSeq2SeqLM
+
+
+def _processor_class(kind: str) -> Any:
+    return getattr(transformers, processing_auto.PROCESSOR_MAPPING_NAMES.get(kind) or "", None)
+
+
+def _load_processor(kind: str, source: str, hub: dict[str, Any]) -> Any:
+    """Load a model's processor, or say which package it lacks."""
+    loader = _without_video(_processor_class(kind)) if _ANSWERING.get(kind) is Talking else None
+    try:
+        if kind == "voxtral":  # Its tokenizer would load without them, and then fail each request.
+            transformers.utils.requires_backends(
+                _processor_class(kind), ["mistral-common", "soundfile"]
+            )
+        return (loader or AutoProcessor).from_pretrained(source, **hub)
+    except ImportError as error:
+        raise ConfigError(f"model: {' '.join(str(error).split())}") from None
+
+
+def _without_video(stock: Any) -> Any:
+    """Subclass an omni model's processor to leave out its video part, which needs torchvision."""
+
+    class Processor(stock):  # type: ignore[misc]
+        # transformers reads a processor's parts from this signature, and pairs them up in order.
+        def __init__(
+            self,
+            image_processor: Any,
+            feature_extractor: Any,
+            tokenizer: Any,
+            chat_template: Any = None,
+        ) -> None:
+            parts = (image_processor, feature_extractor, tokenizer)
+            super().__init__(*parts, chat_template=chat_template)
+
+    return Processor
 
 
 def check_head(model: Any, saved: list[str], task: str) -> None:

@@ -23,4 +23,9 @@ def output_fields(value: Any) -> dict[str, Any]:
         picked |= {"label": value.get("label"), "score": score}
     if isinstance(rate := value.get("sampling_rate"), int):
         picked["audio"] = Audio(value["audio"], rate)
-    return picked
+    return picked | {name: value[name] for name in ("images", "finish_reason") if name in value}
+
+
+def take_warnings(value: Any) -> list[str]:
+    """Remove and return the warnings that one of our own pipelines put in its result."""
+    return [*value.pop("warnings", ())] if isinstance(value, dict) else []

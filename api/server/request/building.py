@@ -12,11 +12,12 @@ from ...transport.errors import unknown
 from ...transport.messages import Ready
 from ..errors import invalid
 from .bodies import OpenAIBody
-from .targets import Target
+from .targets import Target, modes_of
 
 _MEDIA = ("image", "images", "mask_image", "audio", "video")
 # These parameters ask for outputs that OpenAI's responses cannot hold.
 _NATIVE = re.compile(r"return_(latents|trajectory|kv).*|output_type|hidden_states|preview_every")
+_MODE_FIELDS = {"text": "text", "audio": "audio", "image": "images"}
 _ALIASES = {"num_outputs_per_prompt": "n", "max_completion_tokens": "max_tokens"}
 
 
@@ -38,6 +39,16 @@ class RequestBuilder:
         self._fields = {name: to for target in targets for name, to in target.fields.items()}
         self.inputs: dict[str, Any] = {}
         self.params = {stage: dict(own) for stage, own in body.params.items()}
+        self._put_modes(targets)
+
+    def _put_modes(self, targets: tuple[Target, ...]) -> None:
+        """Tell a model that answers in several ways which one the route needs."""
+        for stage in {target.output.origin for target in targets}:
+            fields = {t.output.path[:1] for t in targets if t.output.origin == stage}
+            modes = modes_of(self._observer.ready(stage))
+            wanted = [mode for mode in modes if (_MODE_FIELDS.get(mode),) in fields]
+            if wanted and not self.at(stage).is_fed("generation_mode"):
+                self.params.setdefault(stage, {}).setdefault("generation_mode", wanted[-1])
 
     def at(self, stage: str) -> Self:
         """Return a view of the same request whose methods concern another stage."""

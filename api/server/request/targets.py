@@ -10,6 +10,7 @@ from ...orchestrator.config.schema import Config
 from ...orchestrator.observe.observer import Observer
 from ...stages.options.serving import Route
 from ...transport.errors import ConfigError, unknown
+from ...transport.messages import Ready
 
 # The output field that a route answers with, if it is not `text`.
 _OUTPUT_FIELDS = {"images": "images", "videos": "video", "speech": "audio"}
@@ -44,18 +45,24 @@ def find_targets(observer: Observer) -> dict[str, Target]:
     return found
 
 
+def modes_of(ready: Ready) -> list[str]:
+    """Return what a model that answers in several ways can make: text, audio or an image."""
+    return [*ready.schemas.get("generation_mode", {}).get("enum", ())]
+
+
 def _candidates(observer: Observer) -> dict[str, list[str]]:
     """List the stages that could serve each route, best first."""
     stages, order = observer.config.stages, observer.config.graph.order
 
     def making(kind: str) -> list[str]:
-        return [name for name in order if observer.ready(name).makes == kind]
+        found = [name for name in order if observer.ready(name).makes == kind]
+        return found or [name for name in order if kind in modes_of(observer.ready(name))]
 
     voices = [name for name in making("audio") if observer.ready(name).signature.text_argument]
     # A stage that declares no schemas, such as an omni model's last, is judged by its output.
     with_audio = [name for name in order if "audio" in stages[name].output_type.__struct_fields__]
     return {
-        "chat": [name for name in order if stages[name].makes_text],
+        "chat": [name for name in order if stages[name].makes_text] + making("text"),
         "images": making("image")[::-1],
         "videos": making("video")[::-1],
         "speech": voices or [name for name in with_audio[::-1] if not observer.ready(name).schemas],

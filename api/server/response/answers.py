@@ -40,7 +40,7 @@ class Answer:
 
     @property
     def finish_reason(self) -> str:
-        return str(getattr(self.output, "finish_reason", "stop"))
+        return str(getattr(self.output, "finish_reason", None) or "stop")
 
     @property
     def revised_prompt(self) -> Any:

@@ -131,7 +131,10 @@ async def _respond(call: Call, body: ImageGeneration, builder: RequestBuilder) -
         raise invalid("partial_images", "needs `stream`")
     if body.stream:
         check_supported("response_format", body.response_format, ["b64_json"], " in a stream")
-    builder.put_optional("n", body.n, 1)
+    if builder.declares("num_return_sequences"):  # A language model that paints.
+        builder.put("num_return_sequences", body.n, "n")
+    else:
+        builder.put_optional("n", body.n, 1)
     # A stage without `preview_every` is not refused, since a function may yield previews unasked.
     if body.partial_images and builder.ready.schemas.get("preview_every", NOTHING) != NOTHING:
         steps = builder.value("num_inference_steps")

@@ -1,5 +1,6 @@
 """/v1/audio/speech: sends text straight to the speech stage, a sentence at a time."""
 
+import re
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Annotated, Any, Literal
 
@@ -8,11 +9,13 @@ from starlette.responses import Response
 
 from ...orchestrator.config.subgraph import TEXTS
 from ...orchestrator.request.sentences import Sentences
+from ...stages.options.schemas import fits
 from ..call import Call
 from ..endpoint import EVENTS, Router, Stream, event
 from ..errors import check_supported, invalid
-from ..request.bodies import OpenAIBody
+from ..request.bodies import File, OpenAIBody
 from ..request.building import RequestBuilder
+from ..request.targets import modes_of
 from ..response.audio import FORMATS, AudioEncoder
 
 router = Router()
@@ -33,6 +36,8 @@ class Speech(OpenAIBody, kw_only=True):
 
     input: Annotated[str, Meta(max_length=MAX_CHARACTERS)]
     voice: str | Voice | None = None
+    ref_audio: File = None
+    ref_text: str | None = None
     instructions: str | None = None
     speed: Annotated[float, Meta(ge=0.25, le=4)] | None = None
     response_format: str = "mp3"
@@ -43,18 +48,21 @@ class Speech(OpenAIBody, kw_only=True):
 def put_voice(builder: RequestBuilder, voice: str | Voice | None) -> None:
     """Give the voice to the last stage that has an argument `voice`, or else `speaker`.
 
-    One of OpenAI's stock names never goes to `speaker`. It then means the model's own voice.
+    One of OpenAI's stock names never goes to `speaker`, or to a stage that lists other voices.
+    It then means the model's own voice.
     """
     name, stock = voice.id if isinstance(voice, Voice) else voice, _STOCK_VOICES.split()
     for argument in ("voice",) if name in stock else ("voice", "speaker"):
         for view in map(builder.at, reversed(builder.stages)):
-            if view.declares(argument) and not view.is_fed(argument):
+            listed = view.ready.schemas.get(argument, {}).get("examples", stock)
+            is_foreign = name in stock and name not in listed
+            if view.declares(argument) and not view.is_fed(argument) and not is_foreign:
                 view.put(argument, None if name == "default" else name, "voice")
                 return
     check_supported("voice", name or "default", stock, " by a model with one voice")
 
 
-@router.add("POST", "/v1/audio/speech", gives=(*_MEDIA_TYPES, EVENTS))
+@router.add("POST", "/v1/audio/speech", takes_forms=True, gives=(*_MEDIA_TYPES, EVENTS))
 async def speak(call: Call, body: Speech) -> Any:
     """Speak a text."""
     target = call.service.target("speech")
@@ -62,17 +70,24 @@ async def speak(call: Call, body: Speech) -> Any:
     stage, format = target.stage, FORMATS[body.response_format]
     options = call.observer.config.stages[stage]
     reads_stream = any(edge.stream and not edge.each for edge in options.edges.values())
-    if reads_stream or not call.observer.ready(stage).signature.text_argument:
+    ready = call.observer.ready(stage)
+    # A model that answers in several ways would reply to the text, and not read it out.
+    if reads_stream or modes_of(ready) or not ready.signature.text_argument:
         raise invalid("input", f"stage {stage!r} takes no text by itself; ask for audio in a chat")
     if not body.input.strip():
         raise invalid("input", "it is empty; expected a text to speak")
     builder = RequestBuilder(call.observer, body, target, entry=stage)
     mapped, texts = builder.subgraph.graph.mapped, [body.input]
-    if stage in mapped and not options.makes_media:  # A generator's text describes one sound.
+    # A generator's text describes one sound, and a script's speaker tags reach across sentences.
+    pattern = ready.schemas.get("text", {}).get("x-whole-if")
+    is_whole = options.makes_media or (pattern is not None and re.search(pattern, body.input))
+    if stage in mapped and not is_whole:
         sentences = Sentences()
         texts = sentences.add(body.input) + sentences.finish()
     builder.inputs[TEXTS] = texts if stage in mapped else body.input
     put_voice(builder, body.voice)
+    builder.put("ref_audio", await _recording(call, builder, body.ref_audio))
+    builder.put("ref_text", body.ref_text or None)
     builder.put("instructions", body.instructions or None)
     builder.put_optional("speed", body.speed, 1)
     builder.put_extras(call.extras)
@@ -88,6 +103,23 @@ async def speak(call: Call, body: Speech) -> Any:
     if streams:
         return Stream(chunks, format.media_type)
     return Response(b"".join([chunk async for chunk in chunks]), media_type=format.media_type)
+
+
+async def _recording(call: Call, builder: RequestBuilder, source: Any) -> Any:
+    """Decode the recording of a voice to clone: an upload, a `data:` URL, or plain base64."""
+    if isinstance(source, dict):
+        await call.decode(tagged := {"ref_audio": source})
+        return tagged["ref_audio"]
+    if source is None or not builder.takes("ref_audio"):
+        return source
+    if isinstance(source, str):
+        if fits(source, builder.ready.schemas.get("ref_audio", {})):
+            return source  # The stage reads a string itself.
+        if not source.startswith("data:"):
+            if re.search("[:.]", source):
+                raise invalid("ref_audio", "expected a `data:` URL or base64, not a URL or a path")
+            source = f"data:;base64,{source}"
+    return await call.uploads.audio("ref_audio", source)
 
 
 async def _encoded(

@@ -104,6 +104,8 @@ def request(i):
 @functools.cache
 def _loaded(folder):
     model = hf.AutoModelForMultimodalLM.from_pretrained(folder)
+    # Without this, Qwen3-Omni's talker fails on a prompt with both sound and a picture.
+    model.talker.config.audio_config = model.thinker.config.audio_config
     stock = getattr(hf, type(model).__name__.replace("ForConditionalGeneration", "Processor"))
 
     class Processor(stock):  # Without the video part, which needs torchvision.

@@ -149,6 +149,9 @@ def moonshine(folder, i, seed):
 
 def save_voxtral(folder):
     marks = {0: "<unk>", 1: "<s>", 2: "</s>", 3: "[INST]", 4: "[/INST]", 11: "<pad>"}
+    marks |= {5: "[AVAILABLE_TOOLS]", 6: "[/AVAILABLE_TOOLS]", 9: "[TOOL_CALLS]"}
+    marks |= {7: "[TOOL_RESULTS]", 8: "[/TOOL_RESULTS]", 19: "[TOOL_CONTENT]"}
+    marks |= {14: "[PREFIX]", 15: "[MIDDLE]", 16: "[SUFFIX]"}
     marks |= {17: "[SYSTEM_PROMPT]", 18: "[/SYSTEM_PROMPT]"}
     marks |= {24: "[AUDIO]", 25: "[BEGIN_AUDIO]", 34: "[TRANSCRIBE]"}
     special = [{"rank": n, "token_str": marks.get(n, f"<SPECIAL_{n}>")} for n in range(40)]
@@ -231,8 +234,10 @@ def janus(folder, i, seed):
     inputs = processor(text=prompt, generation_mode="image", return_tensors="pt")
     tokens = model.generate(**inputs, generation_mode="image", do_sample=True)
     with torch.no_grad():
-        pixels = model.decode_image_tokens(tokens)
-    return {"images": processor.post_process_multimodal_output(pixels, generation_mode="image")}
+        pixels = model.decode_image_tokens(tokens).permute(0, 3, 1, 2)
+    # The image processor's torchvision form fails here.
+    stock = hf.JanusImageProcessorPil.from_pretrained(folder)
+    return {"images": stock.postprocess([*pixels], return_tensors="PIL.Image.Image").pixel_values}
 
 
 FAMILIES = {
@@ -240,5 +245,5 @@ FAMILIES = {
     "bark": Family("text-to-audio", save_bark, _bark_request, bark),
     "moonshine": Family(SPEECH, save_moonshine, _moonshine_request, moonshine),
     "voxtral": Family(SPEECH, save_voxtral, _voxtral_request, voxtral),
-    "janus": Family("text-to-image", save_janus, _janus_request, janus),
+    "janus": Family("any-to-any", save_janus, _janus_request, janus),
 }

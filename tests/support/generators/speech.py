@@ -4,6 +4,7 @@ from functools import partial
 
 import torch
 import transformers as hf
+from safetensors.torch import save_file
 
 from .parts import (
     DECODER,
@@ -186,6 +187,11 @@ def save_pocket_tts(folder):
     codec = saved_codec(folder, randomized(codec))
     processor = hf.PocketTTSProcessor(hf.PocketTTSFeatureExtractor(), tokenizer, codec, template)
     save(folder, model, processor, do_sample=True, temperature=0.7, eos_threshold=2.5)
+    (folder / "voices").mkdir()  # A shipped voice is the cache of its recording.
+    names = [f"layers.{layer}.{kind}" for layer in range(2) for kind in ("keys", "values")]
+    save_file(
+        {name: torch.randn(1, 1, 5, 16) for name in names}, folder / "voices/alba.safetensors"
+    )
 
 
 def _pocket_tts(processor, model, i, reference):
@@ -201,7 +207,8 @@ def save_higgs(folder):
         "{% if messages[0].role != 'system' %}{{ raise_exception('no system message') }}{% endif %}"
         "{% for m in messages %}{{ m.role }}: "
         + _parts("{{ p.text }}", "<|audio_out_bos|><|AUDIO_OUT|><|audio_eos|>")
-        + "<|eot_id|>{% endfor %}{% if add_generation_prompt %}assistant: <|audio_out_bos|>{% endif %}"
+        + "<|eot_id|>{% endfor %}"
+        + "{% if add_generation_prompt %}assistant: <|audio_out_bos|>{% endif %}"
     )
     listener = {k: v for k, v in DECODER.items() if "key" not in k} | {"conv_dim": [8] * 7}
     strides = {"downsampling_ratios": [8, 5, 4, 2, 3], "upsampling_ratios": [8, 5, 4, 2, 3]}
