@@ -84,10 +84,18 @@ def _is_plain(value: Any) -> bool:
     return type(value) is str and value.isprintable()
 
 
-def text_arguments(request: type, fields: Iterable[str], sees: bool) -> dict[str, Schema]:
-    """Describe a language model's arguments. `fields` are its template's, and take any value."""
-    pictures = any_of([IMAGE, {"type": "array", "items": IMAGE}]) if sees else UNREAD
-    known = arguments_of(request) | {"image": pictures, "images": pictures}
+def text_arguments(request: Any, fields: Iterable[str], takes: list[str]) -> dict[str, Schema]:
+    """Describe a language model's arguments, given the kinds of media that it `takes`.
+
+    `fields` are its template's, and take any value."""
+    known, file = arguments_of(request), schema_of(bytes)
+    videos = [file, {"type": "array", "items": IMAGE}, schema_of(np.ndarray)]
+    forms = {"image": [IMAGE], "audio": [AUDIO, file], "video": videos}
+    for name in known.keys() & {"images", *forms}:
+        one = any_of(forms[kind := name.removesuffix("s")])
+        known[name] = any_of([one, {"type": "array", "items": one}]) if kind in takes else UNREAD
+    if "video_fps" in known and "video" not in takes:
+        known["video_fps"] = UNREAD
     return known | {name: {} for name in fields if name != "prompt"}
 
 

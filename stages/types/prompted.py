@@ -76,6 +76,7 @@ class PromptedOptions(StageOptions, frozen=True, kw_only=True):
     def check_present(self, names: Collection[str], signature: Signature) -> None:
         super().check_present(names, signature)
         prompts = {"prompt", "messages", *self.encoded_prompts}
+        prompts |= signature.names & {"audio"}  # Speech can be a prompt by itself.
         if "prompt" in signature.names and prompts.isdisjoint(names):
             raise InvalidRequest("missing 'prompt' or 'messages'")
 

@@ -95,6 +95,13 @@ class TextRequest(Struct, frozen=True):
     history: list[dict[str, Any]] | None = None
     """Earlier messages, which go before `prompt`. Edges and `template` thus see only the last
     turn."""
+    audio: Any = None
+    """An `Audio` or a file's bytes, or a list of them, for a model that
+    [hears](text.md#sound-and-video). It needs no `prompt`."""
+    video: Any = None
+    """A file's bytes or a list of frames, or a list of such videos."""
+    video_fps: Annotated[float, Meta(ge=0.01, le=1000)] | None = None
+    """The frame rate of a `video` that is given as frames. Default: 24."""
 
     @property
     def constrained(self) -> bool:
@@ -106,13 +113,15 @@ _ARGUMENTS = TextRequest.__struct_fields__
 _PROMPTS = ("prompt", "messages", "prompt_embeds", "kv_cache")
 _FORMS = ("choices", "json_schema", "regex")
 _IMAGES = ("image", "images")
+_MEDIA = (*_IMAGES, "audio", "video")
 _LOGPROBS = ("logprobs", "top_logprobs")
 # In each pair, an argument of the first group cannot go with any other argument of the second.
 _CONFLICTS = (
     (_PROMPTS[::-1], _PROMPTS),
     (("messages",), ("raw",)),
     (("history",), ("messages", "raw", "prompt_embeds", "kv_cache")),
-    (_IMAGES, (*_IMAGES, "prompt_embeds", "kv_cache")),
+    (_IMAGES, _IMAGES),
+    (_MEDIA, ("prompt_embeds", "kv_cache")),
     (_FORMS, _FORMS),
     (("choices",), _LOGPROBS),
     (("kv_cache",), ("hidden_states",)),
@@ -178,6 +187,9 @@ class TextOptions(Ranked, PromptedOptions, ModelOptions, frozen=True, kw_only=Tr
     kv_cache_memory: Size | None = None
     """The most memory for each rank's [KV cache](text.md#memory), allocated as needed. Default: a
     quarter of free memory; on a CPU at most 4 GiB."""
+    encoder_cache_memory: Size | None = None
+    """The most memory for the [encoders' outputs](text.md#encoders) of earlier pictures, clips and
+    videos. Default: 256 MiB."""
     prefix_reuse: bool = True
     """Reuse the KV cache of a prefix that the prompt shares with an earlier or running request, if
     the two have the same `cache_salt`."""
@@ -201,9 +213,9 @@ class TextOptions(Ranked, PromptedOptions, ModelOptions, frozen=True, kw_only=Tr
     def resolved(self, folder: Path) -> Self:
         self.parallel.check(self)
         check_quantization(self.quantization, self.load_kwargs)
-        if (memory := self.kv_cache_memory) is not None:
-            memory = size_in_bytes("kv_cache_memory", memory)
-        return structs.replace(super().resolved(folder), kv_cache_memory=memory)
+        given = {name: getattr(self, name) for name in ("kv_cache_memory", "encoder_cache_memory")}
+        sizes = {name: size and size_in_bytes(name, size) for name, size in given.items()}
+        return structs.replace(super().resolved(folder), **sizes)
 
     def parse(self, arguments: Mapping[str, Any]) -> TextRequest:
         request: TextRequest = super().parse(arguments)
@@ -236,8 +248,10 @@ def _check_conflicts(request: TextRequest) -> None:
                 raise InvalidRequest(f"{name}: cannot go with `{other}`")
     for name in given.intersection(_FORMS) if request.stop or request.ignore_eos else ():
         raise InvalidRequest(f"{name}: cannot go with `stop` or `ignore_eos`")
-    if isinstance(request.prompt, list) and given.intersection(_IMAGES):
-        raise InvalidRequest("images: cannot go with a `prompt` of token ids")
+    for name in given.intersection(_MEDIA) if isinstance(request.prompt, list) else ():
+        raise InvalidRequest(
+            f"{'images' if name in _IMAGES else name}: cannot go with a `prompt` of token ids"
+        )
     if isinstance(request.prompt, list) and request.history:
         raise InvalidRequest("history: cannot go with a `prompt` of token ids")
     if request.max_tokens == 0:

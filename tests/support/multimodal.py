@@ -53,6 +53,20 @@ def llava():
     )
 
 
+def gemma3():
+    """An image's tokens attend to one another both ways. It is a causal LM to transformers too."""
+    tokenizer, text = tokenizer_with(image_token="<soft>", boi_token="<boi>", eoi_token="<eoi>")
+    pixels = hf.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
+    processor = hf.Gemma3Processor(pixels, tokenizer, template("<boi>"), image_seq_length=4)
+    window = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+    return processor, hf.Gemma3Config(
+        text_config=text | window,
+        vision_config=TOWER,
+        mm_tokens_per_image=4,
+        image_token_index=tokenizer.image_token_id,
+    )
+
+
 class Seeing:
     def __init__(self, model, processor):
         self.model, self.processor = model, processor

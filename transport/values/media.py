@@ -71,7 +71,7 @@ def as_image(picture: Any) -> Image.Image:
     """Convert an image, or a frame as `mp4` takes them, to an image that PNG can store."""
     if isinstance(picture, Image.Image) and picture.mode in _PNG_MODES:
         return picture
-    return Image.fromarray(_rgb(picture))
+    return Image.fromarray(as_rgb(picture))
 
 
 def mp4(frames: Any, fps: float, *, audio: Any = None, sample_rate: int | None = None) -> bytes:
@@ -87,7 +87,7 @@ def mp4(frames: Any, fps: float, *, audio: Any = None, sample_rate: int | None =
         raise ValueError("audio and sample_rate go together")
     if not len(frames):
         raise ValueError("the video has no frames")
-    file, shape = io.BytesIO(), _rgb(frames[0]).shape
+    file, shape = io.BytesIO(), as_rgb(frames[0]).shape
     try:
         with av.open(file, "w", format="mp4") as container:
             rate = Fraction(float(fps)).limit_denominator(1001)
@@ -99,7 +99,7 @@ def mp4(frames: Any, fps: float, *, audio: Any = None, sample_rate: int | None =
                 clip = audio_frame(_clip(audio, sample_rate))
                 sound = container.add_stream("aac", _AAC_RATE, layout=clip.layout.name)
                 container.mux(sound.encode(clip) + sound.encode())
-            for pixels in map(_rgb, frames):
+            for pixels in map(as_rgb, frames):
                 if pixels.shape != shape:
                     raise ValueError("the video's frames differ in size")
                 frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgb24")
@@ -132,7 +132,7 @@ def _clip(samples: Any, sample_rate: int) -> Audio:
     return clip
 
 
-def _rgb(frame: Any) -> NDArray[np.uint8]:
+def as_rgb(frame: Any) -> NDArray[np.uint8]:
     """Return a frame as height x width x 3 bytes."""
     if isinstance(frame, Image.Image):
         frame = np.asarray(as_seen(frame))

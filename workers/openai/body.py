@@ -8,8 +8,9 @@ from typing import Any
 from PIL import Image
 
 from ...stages.types.openai import OpenAIOptions, OpenAIRequest
+from ...transport.errors import InvalidRequest
 from ..runtime.engine import Job
-from ..text.input.messages import as_raw_prompt, build_messages
+from ..text.input.messages import as_raw_prompt, build_messages, opened_image
 
 DEFAULT_MAX_TOKENS = 256
 # These parameters of a request go to the server unchanged.
@@ -29,8 +30,10 @@ def body(options: OpenAIOptions, model: str, job: Job[OpenAIRequest]) -> dict[st
     request, extra = job.state, job.state.extra_body or {}
     fields = parameters(request)
     fields |= {"model": model, "stream": True, "stream_options": {"include_usage": True}}
-    messages, images = build_messages(request, options, job.params | job.inputs)
-    pictures = map(_as_part, images)
+    messages, media = build_messages(request, options, job.params | job.inputs)
+    pictures = map(_as_part, map(opened_image, media.pop("image", ())))
+    for kind in media:
+        raise InvalidRequest(f"messages: an openai stage sends no {kind}")
     for message in messages:
         if isinstance(parts := message["content"], list):
             parts[:] = [next(pictures) if part["type"] == "image" else part for part in parts]

@@ -40,7 +40,7 @@ class OpenAIEngine(AsyncEngine[OpenAIRequest]):
             self.shut_down()
             raise
         self.limits = Limits(options.max_batch_size)
-        schemas = text_arguments(OpenAIRequest, options.template_fields, sees=True)
+        schemas = text_arguments(OpenAIRequest, options.template_fields, takes=["image"])
         where = f"{self._model!r} at {options.base_url}"
         self.ready = Ready(options.signature(), "remote", where, schemas=schemas)
 

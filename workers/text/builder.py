@@ -1,6 +1,7 @@
 """Checks an arriving request against the model, and builds its `Generation`."""
 
 import math
+from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from typing import Any
 
@@ -43,20 +44,24 @@ class GenerationBuilder:
         # Building the table takes about a second, so the first request that needs it pays.
         self._token_table = cache(partial(token_table, encoder.tokenizer, self._eos))
 
-    def build(
-        self, job: Job[Generation], request: TextRequest, lora: Selection, identity: str
-    ) -> Generation:
-        """Build the job's state, and set its settled parameters.
+    def prompt(
+        self, job: Job[Generation], request: TextRequest, identity: str
+    ) -> Sequence | Callable[[], Sequence]:
+        """Return the request's prompt, or the slow call that makes one with media.
 
         `identity` names the weights from which a given `kv_cache` must come."""
-        encoder = self._encoder
         if request.return_kv_cache:
             self._cache_layout("return_kv_cache")
         if request.kv_cache is None:
-            prompt = encoder.encode(request, job.params | job.inputs)
-        else:
-            layout = self._cache_layout("kv_cache")
-            prompt = import_cache(request.kv_cache, layout, encoder.vocab_size, identity)
+            return self._encoder.prepare(request, job.params | job.inputs)
+        layout = self._cache_layout("kv_cache")
+        return import_cache(request.kv_cache, layout, self._encoder.vocab_size, identity)
+
+    def build(
+        self, job: Job[Generation], request: TextRequest, lora: Selection, prompt: Sequence
+    ) -> Generation:
+        """Build the job's state, and set its settled parameters."""
+        encoder = self._encoder
         wanted, limit = self._max_tokens(request, prompt), encoder.max_length
         prompt.returns_cache = request.return_kv_cache
         if prompt.needs_whole_cache:
@@ -70,7 +75,8 @@ class GenerationBuilder:
         sequence.size, sequence.ended = sequence.prompt_length + room, not room
         sequence.ignore_eos, sequence.adapters = request.ignore_eos, lora
         sequence.hidden_layers = request.hidden_states or []
-        # Equal tokens do not imply equal KV if an image, embeddings or another stage produced it.
+        sequence.cache_salt = job.cache_salt
+        # Equal tokens do not imply equal KV if media, embeddings or another stage produced it.
         if sequence.plain and encoder.options.prefix_reuse:
             sequence.cache_key = lora, job.cache_salt
         sampler = Sampler(request, sequence, self._config, encoder.vocab_size)
@@ -79,6 +85,8 @@ class GenerationBuilder:
         generation = Generation(request, sequence, sampler, answer, job.outlet)
         if room and (self._config.num_beams or 1) > 1:
             sequence.search = self._beam_search(job, request, sampler)
+        if sequence.search:  # `generate` gives some encoders a copy of each item for each beam.
+            sequence.unencoded = []
         if self._has_processors and room and not sequence.search:
             penalty, sampler.repetition_penalty = sampler.repetition_penalty, 1
             generation.processors = Processors(self._model, request, sequence, penalty)
@@ -112,7 +120,7 @@ class GenerationBuilder:
             raise InvalidRequest(f"top_logprobs: the model has only {most} tokens")
         if request.hidden_states:
             if prompt.inputs and not layout:
-                raise InvalidRequest("hidden_states: with images, they need the mode `packed`")
+                raise InvalidRequest("hidden_states: with media, they need the mode `packed`")
             owner = self._model.get_encoder() if self._seq2seq else self._model
             count = owner.config.get_text_config().num_hidden_layers + 1
             if not all(-count <= layer < count for layer in request.hidden_states):
@@ -144,7 +152,8 @@ class GenerationBuilder:
         if not request.constrained:
             return free, room
         may_think = not free.splitter.thinking and not text.rstrip().endswith(END_THINK)
-        think = tokenizer.get_added_vocab().get(THINK) if may_think else None
+        added = getattr(tokenizer, "get_added_vocab", dict)  # mistral-common's has none.
+        think = added().get(THINK) if may_think else None
         return GrammarAnswer(request, self._token_table, free, think), room
 
     def _beam_search(

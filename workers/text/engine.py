@@ -21,12 +21,15 @@ from ..model.native.library import start_loading
 from ..model.quantize import Quantizer
 from ..ranks.process_group import agreed
 from ..runtime.engine import Job
-from ..runtime.scheduler import Limits
+from ..runtime.scheduler import Limits, Need
 from .builder import GenerationBuilder
 from .generation_config import apply_overrides
 from .input.prompt import PromptEncoder
-from .loading import load_vision, located, model_class, naming_bad_gguf, why_it_cannot_generate
+from .loading import located, model_class, naming_bad_gguf, thinker_kwargs, why_it_cannot_generate
 from .lora import load_adapter
+from .media.encoders import DEFAULT_CACHE_BYTES, Encoders
+from .media.preparation import PREPARING, Preparation
+from .media.processor import MediaProcessor
 from .output.generation import Generation
 from .output.sampling import sample
 from .parallel import distributed_config
@@ -36,7 +39,7 @@ from .sequence import Sequence
 
 
 class TextEngine(ControlledEngine[Generation]):
-    """Serves a causal, encoder-decoder or vision-language model with continuous batching."""
+    """Serves a causal, encoder-decoder or multimodal model with continuous batching."""
 
     def __init__(self, options: TextOptions, threads: int) -> None:
         super().__init__(options, threads)
@@ -52,12 +55,13 @@ class TextEngine(ControlledEngine[Generation]):
             config, _ = PreTrainedConfig.get_config_dict(source, **hub)
             self._quantizer = Quantizer(options.quantization, config, self.device, self.dtype)
             self._class = model_class(options, config, hub["trust_remote_code"])
+            self.load_kwargs |= thinker_kwargs(source, config, hub, tokenizer.eos_token_id)
             if options.rank_count > 1:
                 self.load_kwargs["distributed_config"] = distributed_config(options, hub)
             model = self.model = self._load()
-            vision = load_vision(options, hub, self._class, model)
+            media = MediaProcessor(options, hub, model, self._class)
         apply_overrides(model.generation_config, options.generation_config)
-        encoder = self._encoder = PromptEncoder(model, tokenizer, vision, options)
+        encoder = self._encoder = PromptEncoder(model, tokenizer, media, options)
         prepack(model)
         mode = choose_mode(model, encoder, options)
         self._loras = Loras(options, {"": model}, partial(load_adapter, model))
@@ -65,14 +69,20 @@ class TextEngine(ControlledEngine[Generation]):
         runner = self._runner = mode.runner
         self._set_kv_budget()
         self._builder = GenerationBuilder(model, encoder, mode)
+        if options.encoder_cache_memory and not media.encodes_alone:
+            raise ConfigError("encoder_cache_memory: has no effect, as no encoder is cached")
+        self._encoders = Encoders(runner, int(options.encoder_cache_memory or DEFAULT_CACHE_BYTES))
+        self._preparation = Preparation()
         self._sequences: dict[int, Sequence] = {}
         self.limits = Limits(1, runner.rows_per_step(), fits=self._fits)
         self._set_batch_size(1 if mode.name == "exclusive" else options.max_batch_size)
-        self.methods = {"kv_cache_bytes": runner.held_bytes}
+        self.methods = {
+            "kv_cache_bytes": runner.held_bytes,
+            "encoder_cache_bytes": self._encoders.held_bytes,
+        }
 
-        no_images = f"it takes no images: {vision.refusal}" if vision.failed else ""
-        reason = "; ".join(filter(None, (self._refusal, mode.reason, no_images)))
-        schemas = text_arguments(TextRequest, options.template_fields, not vision.refusal)
+        reason = "; ".join(filter(None, (self._refusal, mode.reason, *media.failures)))
+        schemas = text_arguments(TextRequest, options.template_fields, media.kinds)
         self._set_ready(
             options.signature(), mode.name, reason, takes_lora=options.takes_lora, schemas=schemas
         )
@@ -83,18 +93,31 @@ class TextEngine(ControlledEngine[Generation]):
         if self._refusal and (request.max_tokens != 0 or request.return_kv_cache):
             raise InvalidRequest(self._refusal)
         lora = self._loras.select(request.lora)
-        job.state = self._builder.build(job, request, lora, self._identity(lora))
         job.adapters = frozenset(dict(lora))
-        job.need = self._runner.need(job.state.sequence)
-        self._sequences[job.id] = job.state.sequence
+        prompt = self._builder.prompt(job, request, self._identity(lora))
+        if not callable(prompt):
+            self._begin(job, request, prompt)
+        elif self._runner.decoding and self._options.rank_count == 1:  # Ranks must keep in step.
+            self._preparation.start(job.id, prompt)
+            job.state, job.need = None, PREPARING  # type: ignore[assignment]
+        else:
+            self._begin(job, request, self._preparation.make(prompt))
 
     def step(self, jobs: list[Job[Generation]]) -> None:
+        if jobs[0].id in self._preparation:
+            self._take_prepared(jobs)
+            return
         for job in jobs:
             if not job.state.holds_adapters:
                 self._loras.acquire(job.state.sequence.adapters)
                 job.state.holds_adapters = True
         self._loras.activate(jobs[0].state.sequence.adapters)
         with torch.inference_mode():
+            if jobs[0].state.sequence.unencoded:
+                self._encoders.step([job.state.sequence for job in jobs])
+                for job in jobs:
+                    job.need = self._need(job)
+                return
             rows = self._runner.forward([job.state.sequence for job in jobs])
             ready = {job: row for job, row in zip(jobs, rows, strict=True) if row is not None}
             tokens = self._sample({job: row for job, row in ready.items() if job.state.samples})
@@ -103,27 +126,50 @@ class TextEngine(ControlledEngine[Generation]):
                     if job in ready and job.state.advance(ready[job], tokens.get(job)):
                         job.output = self._output(job, ready[job])
                     else:
-                        job.need = self._runner.need(job.state.sequence)
+                        job.need = self._need(job)
                 except Exception as error:
                     job.error = error
         self.limits.rows_per_step = self._runner.rows_per_step()
 
     def preempt(self, job: Job[Generation]) -> None:
-        self._release(job)
-        job.need = self._runner.need(job.state.sequence)
+        if job.id in self._sequences:
+            self._release(job)
+            job.need = self._need(job)
 
     def close(self, job: Job[Generation]) -> None:
-        self._release(job)
-        del self._sequences[job.id]
+        self._preparation.cancel(job.id)
+        if self._sequences.pop(job.id, None):
+            self._release(job)
 
     def mark(self, job: Job[Generation]) -> int:
         tokens = job.state.sequence.tokens
         return hash((len(tokens), *tokens[-1:]))
 
+    def shut_down(self) -> None:
+        self._preparation.shut_down()
+
+    def _begin(self, job: Job[Generation], request: TextRequest, prompt: Sequence) -> None:
+        job.state = self._builder.build(job, request, self._loras.select(request.lora), prompt)
+        job.need = self._need(job)
+        self._sequences[job.id] = job.state.sequence
+
+    def _take_prepared(self, jobs: list[Job[Generation]]) -> None:
+        self._preparation.wait([job.id for job in jobs], hurry=bool(self._runner.decoding))
+        for job in jobs:
+            try:
+                if prompt := self._preparation.take(job.id):
+                    self._begin(job, self._options.parse(job.params | job.inputs), prompt)
+            except Exception as error:
+                job.error = error
+
+    def _need(self, job: Job[Generation]) -> Need:
+        return self._encoders.need(job.state.sequence) or self._runner.need(job.state.sequence)
+
     def _fits(self, ids: Collection[int]) -> bool:
-        return self._runner.fits([self._sequences[id] for id in ids])
+        return self._runner.fits([self._sequences[id] for id in ids if id in self._sequences])
 
     def _release(self, job: Job[Generation]) -> None:
+        self._encoders.release(job.state.sequence)
         self._runner.release(job.state.sequence)
         self.limits.rows_per_step = self._runner.rows_per_step()
         if job.state.holds_adapters:
@@ -207,6 +253,7 @@ class TextEngine(ControlledEngine[Generation]):
 
     def _let_go(self) -> None:
         self._runner.drop()
+        self._encoders.drop()
         unpack(self.model)
 
     def _take_up(self) -> None:

@@ -4,7 +4,6 @@ import importlib.util
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import transformers
@@ -16,21 +15,6 @@ from ..model.checks import describe_missing, missing_weights
 
 ENCODER_TOKENS = 4096  # The limit if the config has none. An encoder's memory grows as its square.
 _LENGTHS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
-
-
-@dataclass
-class Vision:
-    """Whether a model takes images, and the processor that prepares them."""
-
-    processor: Any = None
-    refusal: str = ""  # Why a request cannot have images.
-    # True if the model was loaded as a vision-language model. A causal LM that also takes images
-    # treats a text prompt as any causal LM does.
-    primary: bool = False
-    failed: bool = False  # The model has a vision tower, so `health()` reports the refusal.
-
-    def disable(self, why: str) -> None:
-        self.refusal, self.failed = why, True
 
 
 def located(model: str, load_kwargs: dict[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -62,20 +46,34 @@ def model_class(options: TextOptions, config: dict[str, Any], trusts_code: bool)
     def loads(name: str, names: Any) -> bool:
         return kind in names or (name in own and trusts_code)
 
-    takes_images = loads(
-        "AutoModelForImageTextToText", auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    )
-    if options.vision and not takes_images:
+    media_classes = {
+        "AutoModelForMultimodalLM": auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+        "AutoModelForImageTextToText": (),  # For remote code. The first has all of these.
+    }
+    for_media = next((name for name, names in media_classes.items() if loads(name, names)), None)
+    if options.vision and not for_media:
         raise ConfigError(f"vision: transformers has no vision-language class for {kind!r}")
     causal = loads("AutoModelForCausalLM", auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-    if options.vision or (takes_images and not causal):
-        return transformers.AutoModelForImageTextToText
+    if for_media and (options.vision or not causal):
+        return getattr(transformers, for_media)
     # BART's decoder alone is a causal LM, and its config then says so.
     whole = config.get("is_encoder_decoder", not own)
     seq2seq = loads("AutoModelForSeq2SeqLM", auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES)
     if seq2seq and (whole or not causal):
         return transformers.AutoModelForSeq2SeqLM
     return transformers.AutoModelForCausalLM
+
+
+def thinker_kwargs(source: str, config: dict[str, Any], hub: dict[str, Any], eos: Any) -> Any:
+    """Return the arguments that load only the thinker of an omni model, which writes its text.
+
+    The checkpoint's generation config is for the whole model, and names no end token."""
+    if "thinker_config" not in config:
+        return {}
+    thinker = transformers.AutoConfig.from_pretrained(source, **hub).thinker_config
+    generation = transformers.GenerationConfig.from_model_config(thinker)
+    generation.eos_token_id = generation.eos_token_id or eos
+    return {"config": thinker, "generation_config": generation}
 
 
 def max_length(config: Any, options: TextOptions) -> int:
@@ -107,26 +105,3 @@ def why_it_cannot_generate(model: Any, loading_info: dict[str, Any]) -> str:
     ):
         return "it is an encoder, whose tokens attend to later ones"
     return ""
-
-
-def load_vision(options: TextOptions, hub: dict[str, Any], loader: Any, model: Any) -> Vision:
-    """Load the image processor. Without `vision: true`, a failure only turns images off."""
-    primary = loader is transformers.AutoModelForImageTextToText
-    own = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values()
-    if not primary and type(model).__name__ not in own:
-        return Vision(
-            refusal=f"{type(model).__name__} reads only text; "
-            "if the checkpoint has a vision tower, set `vision: true`"
-        )
-    vision = Vision(primary=primary)
-    try:
-        vision.processor = transformers.AutoProcessor.from_pretrained(options.model, **hub)
-        if not hasattr(vision.processor, "image_processor"):
-            raise OSError("the model has no image processor")
-    except Exception as error:  # The processor may need a package that text does not.
-        why = f"its processor did not load: {' '.join(str(error).split())}"
-        if options.vision:
-            raise ConfigError(f"vision: {why}") from error
-        vision.processor = None
-        vision.disable(why)
-    return vision

@@ -1,8 +1,8 @@
 """A request's tokens, and the state that a runner needs to compute the next one."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from msgspec import Struct
@@ -22,6 +22,14 @@ class Prefilled(Struct):
     values: Any
     logits: Any  # For the next token.
     next_position: Count  # Less than the token count if an image's tokens share positions.
+
+
+class MediaItem(NamedTuple):
+    """What an encoder reads in one call: a picture, a clip or a video, or all of one kind."""
+
+    kind: str
+    digest: bytes
+    inputs: dict[str, Any]  # For a stock forward of a prompt that has no other media.
 
 
 @dataclass
@@ -44,15 +52,20 @@ class Sequence:
     prompt_text: str | None = None
     continued: bool = True  # The answer continues the prompt's text, and is not a new chat turn.
     # A prompt that is more than its token ids has one of these three.
-    inputs: dict[str, Any] = field(default_factory=dict)  # For a stock forward: images, a source.
+    inputs: dict[str, Any] = field(default_factory=dict)  # For a stock forward: media, a source.
     embeds: Tensor | None = None  # [tokens, width]
     prefilled: Prefilled | None = None
     source_length: int = 0  # The tokens that an encoder-decoder model's encoder reads.
+    has_media: bool = False
+    unencoded: list[MediaItem] = field(default_factory=list)
+    # Once the items are encoded: for each kind, a function that returns its encoder's output.
+    features: dict[str, Callable[[], Any]] = field(default_factory=dict)
 
     ignore_eos: bool = False
     returns_cache: bool = False
     adapters: Selection = ()  # Sequences share a step only if these are equal.
     cache_key: Hashable = None  # Sequences share a prefix only if this is equal, and not None.
+    cache_salt: Hashable = None
     hidden_layers: list[int] = field(default_factory=list)  # Whose hidden states to return.
     search: BeamSearch | None = None
 
@@ -116,4 +129,5 @@ def decoder_sequence(model: Any, prompt: Sequence, constrained: bool = False) ->
     if constrained and config.forced_bos_token_id is not None:
         tokens.append(config.forced_bos_token_id)
     length = prompt.prompt_length
-    return Sequence(tokens, inputs=prompt.stock_inputs(length), source_length=length)
+    inputs = prompt.stock_inputs(length)
+    return Sequence(tokens, inputs=inputs, source_length=length, has_media=prompt.has_media)

@@ -14,14 +14,16 @@ from ...transport.errors import InvalidRequest
 from ...transport.values.audio import Audio
 from ...transport.values.media import as_seen, background_for
 from ...transport.values.recordings import frames
+from ...transport.values.videos import is_video
 
 
 class InputFile(Struct, frozen=True):
-    """A picture or a sound on disk, with a hash of the content that it had when it was checked."""
+    """A picture, sound or video on disk, with a hash of its content when it was checked."""
 
     path: str
     digest: str
     is_sound: bool
+    is_video: bool = False  # A video with a sound track is both.
 
 
 # Both map an input's name to one file, or to a list of files.
@@ -66,7 +68,7 @@ def find(given: Paths, folder: Path) -> InputFiles:
 
 
 def _check(path: Path) -> InputFile:
-    """Hash the file, and find out whether it is a picture or a sound."""
+    """Hash the file, and find out whether it is a picture, a sound or a video."""
     with refused_at(path):
         if not os.path.isfile(path):  # a pipe could be read only once
             raise ValueError("not a file" if os.path.exists(path) else "no such file")
@@ -77,16 +79,24 @@ def _check(path: Path) -> InputFile:
             return InputFile(str(path), digest, is_sound=False)
         with suppress(ValueError):
             next(frames(str(path)))
-            return InputFile(str(path), digest, is_sound=True)
-        raise ValueError("not an image that Pillow reads, or audio; save it as PNG or WAV")
+            return InputFile(str(path), digest, is_sound=True, is_video=is_video(path))
+        if is_video(path):
+            return InputFile(str(path), digest, is_sound=False, is_video=True)
+        raise ValueError(
+            "not an image that Pillow reads, or audio or video; save it as PNG, WAV or MP4"
+        )
 
 
-def decode(name: str, file: InputFile) -> Image.Image | Audio:
-    """Decode a file for the input `name`. A picture comes upright and in 8-bit RGB."""
+def decode(name: str, file: InputFile) -> Image.Image | Audio | bytes:
+    """Decode a file for the input `name`. A picture comes upright and in 8-bit RGB.
+
+    An input with `video` in its name gets a video file's bytes, and any other gets its sound."""
     if _check(Path(file.path)) != file:
         raise InvalidRequest(f"{file.path}: the file has changed since the run began")
     with refused_at(file.path):
-        if file.is_sound:
+        if file.is_video and "video" in name:
+            return Path(file.path).read_bytes()
+        if file.is_sound or file.is_video:
             return Audio.read(file.path)
         with Image.open(file.path) as saved:
             return as_seen(saved, background_for(name))

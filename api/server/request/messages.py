@@ -8,7 +8,8 @@ from ..errors import check_supported, invalid
 from .building import RequestBuilder
 from .uploads import Uploads
 
-_PART_TYPES = ("text", "image_url", "input_audio", "audio_url")
+_PART_TYPES = ("text", "image_url", "input_audio", "audio_url", "video_url")
+_INPUTS = {"image": ("image", "images"), "audio": ("audio",), "video": ("video",)}
 
 
 class Message(Struct):
@@ -38,6 +39,8 @@ async def _decoded_part(uploads: Uploads, part: dict[str, Any]) -> dict[str, Any
         case {"type": "input_audio", "input_audio": {"data": str(data)}}:
             url = data if data.startswith("data:") else f"data:;base64,{data}"
             return {"type": "audio", "audio": await uploads.audio("input_audio", url)}
+        case {"type": "video_url", "video_url": {"url": url} | url}:
+            return {"type": "video", "video": await uploads.value("video_url", "$bytes", url)}
     check_supported("messages", kind := part.get("type"), _PART_TYPES, " as the type of a part")
     raise invalid("messages", f"a part of the type {kind!r} lacks its `{kind}`")
 
@@ -51,7 +54,7 @@ def put_messages(builder: RequestBuilder, messages: list[dict[str, Any]]) -> Non
     """Put decoded messages into the request.
 
     Where it can, the last message's text becomes the input `prompt`, so that every edge that reads
-    `prompt` works. Its files become `image` or `audio`, and earlier messages become `history`.
+    `prompt` works. Its files become `image`, `audio` or `video`, and earlier messages `history`.
     """
     *history, last = messages
     content = last["content"]
@@ -60,7 +63,7 @@ def put_messages(builder: RequestBuilder, messages: list[dict[str, Any]]) -> Non
         if builder.is_mapped("prompt") and isinstance(content, str):
             builder.put_prompt(content)
         return
-    for kind, names in (("image", ("image", "images")), ("audio", ("audio",))):
+    for kind, names in _INPUTS.items():
         parts = content if isinstance(content, list) else []
         files = [part[kind] for part in parts if part["type"] == kind]
         name = next(filter(builder.is_mapped, names), None)

@@ -3,7 +3,6 @@
 import base64
 import io
 
-import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -12,7 +11,17 @@ from PIL import Image
 from omnistage import ConfigError, InvalidRequest, TextDelta
 from omnistage.workers.text import engine
 from tests.support import together
-from tests.support.multimodal import IDS, TOWER, Seeing, llava, saved, template, tokenizer_with
+from tests.support.hearing import picture, user
+from tests.support.multimodal import (
+    IDS,
+    TOWER,
+    Seeing,
+    gemma3,
+    llava,
+    saved,
+    template,
+    tokenizer_with,
+)
 from tests.support.text import (
     PROMPTS,
     SMALL_VOCAB,
@@ -124,20 +133,6 @@ def test_flan_t5_translates_as_generate_does():
     assert isinstance(long, InvalidRequest) and "max_model_len is 4096" in str(long)
 
 
-def gemma3():
-    """An image's tokens attend to one another both ways. It is a causal LM to transformers too."""
-    tokenizer, text = tokenizer_with(image_token="<soft>", boi_token="<boi>", eoi_token="<eoi>")
-    pixels = hf.Gemma3ImageProcessorPil(size={"height": 32, "width": 32})
-    processor = hf.Gemma3Processor(pixels, tokenizer, template("<boi>"), image_seq_length=4)
-    window = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
-    return processor, hf.Gemma3Config(
-        text_config=text | window,
-        vision_config=TOWER,
-        mm_tokens_per_image=4,
-        image_token_index=tokenizer.image_token_id,
-    )
-
-
 def idefics3():
     tokenizer, text = tokenizer_with(image_token="<image>")
     sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
@@ -166,19 +161,6 @@ def qwen2_vl():
         vision_config={"depth": 1, "embed_dim": 32, "hidden_size": 32, "num_heads": 2},
         image_token_id=tokenizer.image_token_id,
     )
-
-
-def picture(seed, size=(48, 40)):
-    blocks = np.random.default_rng(seed).integers(0, 256, (3, 3, 3), np.uint8)
-    return Image.fromarray(blocks).resize(size)
-
-
-def user(*parts):
-    kinds = [
-        {"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p}
-        for p in parts
-    ]
-    return [{"role": "user", "content": kinds}]
 
 
 def seeing(inputs, **params):
@@ -281,7 +263,8 @@ def test_no_path_is_opened_and_a_bad_image_is_refused(looker, tmp_path):
         ("no other URL and no path", part(type="image_url", image_url={"url": path.as_uri()})),
         ("is none of PNG", part(type="image_url", image_url={"url": "data:image/png;base64,AA=="})),
         ("leave room for 1, not 0", part(type="image")),
-        ("no part of the type 'input_audio'", part(type="input_audio")),
+        ("no part of the type 'file'", part(type="file")),
+        ("audio: LlavaForConditionalGeneration takes no audio", {"audio": b""}),
         ("mapping with a `type`", part(text="Hi")),
         ("over the limit of 64", {"prompt": "Hi", "images": [picture(0)] * 65}),
         ("images: ", {"prompt": "<image> and <image>", "image": picture(0)}),

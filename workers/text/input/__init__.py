@@ -1,3 +1,3 @@
-"""Turns a request's prompt, messages, images or embeddings into tokens. Start with `prompt.py`.
+"""Turns a request's prompt, messages, media or embeddings into tokens. Start with `prompt.py`.
 
 The openai engine also uses `messages.py`, so that file must not import a model library."""

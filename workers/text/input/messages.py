@@ -1,4 +1,4 @@
-"""Builds a request's chat messages, and decodes the images in them. Nothing is ever fetched.
+"""Builds a request's chat messages, and finds the media in them. Nothing is ever fetched.
 
 A message's content is a string or, as in OpenAI's API, a list of typed parts."""
 
@@ -14,23 +14,28 @@ from ....stages.types.text import TextOptions, TextRequest
 from ....transport.errors import InvalidRequest
 from ....transport.values.media import as_seen
 
-MAX_IMAGES = 64
+MAX_ITEMS = 64  # Of each kind.
+ARGUMENTS = {"image": "images", "audio": "audio", "video": "video"}  # By the kind that each takes.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-_UNSUPPORTED = ("audio", "input_audio", "audio_url", "video", "video_url", "file")
+_KINDS = {name: kind for kind in ARGUMENTS for name in (kind, f"{kind}_url")}
+_KINDS["input_audio"] = "audio"
 Messages = list[dict[str, Any]]
+Media = dict[str, list[Any]]  # The items of each kind that a prompt has, in order.
 
 
 def build_messages(
     request: TextRequest | OpenAIRequest,
     options: TextOptions | OpenAIOptions,
     arguments: Mapping[str, Any],
-) -> tuple[Messages, list[Image.Image]]:
-    """Return the messages with the stage's `template` and `system` applied, and their images.
+) -> tuple[Messages, Media]:
+    """Return the messages with the stage's `template` and `system` applied, and their media.
 
-    Each image's part is reduced to `{"type": "image"}`. `arguments` fill the template's fields."""
-    if request.messages is None and request.prompt is None and "prompt" in options.template_fields:
+    A part with media is reduced to `{"type": kind}`. `arguments` fill the template's fields."""
+    loose = _loose_media(request)
+    has_prompt = request.messages or request.prompt is not None or loose["audio"]
+    if not has_prompt and "prompt" in options.template_fields:
         raise InvalidRequest("missing 'prompt' or 'messages'")
-    messages, images = _extract_images(request)
+    messages, media = _extract_media(request, loose)
     if options.template is not None:
         content = messages[-1]["content"]
         others = [part for part in as_parts(content) if part["type"] != "text"]
@@ -38,59 +43,90 @@ def build_messages(
         messages[-1] = {**messages[-1], "content": others + as_parts(filled) if others else filled}
     if options.system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": options.system})
-    return messages, [_opened(image) for image in images]
+    return messages, media
 
 
-def _extract_images(request: TextRequest | OpenAIRequest) -> tuple[Messages, list[Any]]:
-    """Return the messages without their images, and the images in order.
+def _loose_media(request: TextRequest | OpenAIRequest) -> Media:
+    """Return the media that the request has outside its messages."""
+    video = getattr(request, "video", None)
+    if isinstance(video, list) and video and _is_frame(video[0]):
+        video = [video]
+    given = {
+        "image": request.image if request.images is None else request.images,
+        "audio": getattr(request, "audio", None),
+        "video": list(video) if video is not None and getattr(video, "ndim", 0) == 5 else video,
+    }
+    return {
+        kind: list(value) if isinstance(value, list) else [] if value is None else [value]
+        for kind, value in given.items()
+    }
 
-    The request's `images` fill the image parts that are empty. Without such parts, they go before
-    the last message's text."""
-    given = request.image if request.images is None else request.images
-    loose = list(given) if isinstance(given, list) else [] if given is None else [given]
-    found: list[Any] = []
+
+def _is_frame(value: Any) -> bool:
+    return isinstance(value, Image.Image) or getattr(value, "ndim", 0) == 3
+
+
+def _extract_media(request: TextRequest | OpenAIRequest, loose: Media) -> tuple[Messages, Media]:
+    """Return the messages without their media, and the media.
+
+    `loose` items fill the parts of their kind that are empty. Without such parts, they go before
+    the last message's text, and sound goes last."""
+    media: Media = {kind: [] for kind in ARGUMENTS}
 
     def bare(part: Any) -> Any:
-        """Check a part, and move its image to `found`."""
-        if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
+        """Check a part, and move its item to `media`."""
+        if not isinstance(part, dict) or not isinstance(name := part.get("type"), str):
             raise InvalidRequest("messages: each part of a content is a mapping with a `type`")
-        if kind in _UNSUPPORTED:
-            raise InvalidRequest(f"messages: a text stage reads no part of the type {kind!r}")
-        if kind == "text" and not isinstance(part.get("text"), str):
+        if name == "file":
+            raise InvalidRequest(f"messages: a text stage reads no part of the type {name!r}")
+        if name == "text" and not isinstance(part.get("text"), str):
             raise InvalidRequest("messages: a part of the type 'text' needs a `text`")
-        if kind not in ("image", "image_url"):
+        if (kind := _KINDS.get(name)) is None:
             return part
-        names = ("image", "image_url", "url", "path", "base64")
-        found.append(next((part[name] for name in names if name in part), None))
-        return {"type": "image"}
+        keys = (kind, f"{kind}_url", name, "url", "path", "base64")
+        media[kind].append(next((part[key] for key in keys if key in part), None))
+        return {"type": kind}
 
     own = request.messages or [{"role": "user", "content": request.prompt}]
     messages = [
         {**m, "content": [*map(bare, m["content"])]} if isinstance(m["content"], list) else m
         for m in (*(request.history or ()), *own)
     ]
-    if wanted := sum(image is None for image in found):
-        if wanted != len(loose):
-            raise InvalidRequest(f"images: the messages leave room for {wanted}, not {len(loose)}")
-        found = [loose.pop(0) if image is None else image for image in found]
-    elif loose:
-        parts = as_parts(messages[-1]["content"])
-        at = len(found) - sum(part["type"] == "image" for part in parts)
-        found[at:at] = loose
-        messages[-1] = {**messages[-1], "content": [{"type": "image"}] * len(loose) + parts}
-    if len(found) > MAX_IMAGES:
-        raise InvalidRequest(f"images: there are {len(found)}, over the limit of {MAX_IMAGES}")
-    return messages, found
+    for kind in ("audio", "video", "image"):
+        found, items, name = media[kind], loose[kind], ARGUMENTS[kind]
+        if wanted := sum(item is None for item in found):
+            if wanted != len(items):
+                problem = f"the messages leave room for {wanted}, not {len(items)}"
+                raise InvalidRequest(f"{name}: {problem}")
+            found[:] = [items.pop(0) if item is None else item for item in found]
+        elif items:
+            parts = as_parts(messages[-1]["content"])
+            at = len(found) - sum(part["type"] == kind for part in parts)
+            found[at:at] = items
+            messages[-1] = {**messages[-1], "content": [{"type": kind}] * len(items) + parts}
+        if len(found) > MAX_ITEMS:
+            raise InvalidRequest(f"{name}: there are {len(found)}, over the limit of {MAX_ITEMS}")
+    return messages, {kind: found for kind, found in media.items() if found}
 
 
-def _opened(image: Any) -> Image.Image:
+def content_of(item: Any) -> Any:
+    """Return the bytes of a `data:` URL or of OpenAI's `input_audio`, or else the item itself."""
+    if isinstance(item, dict) and isinstance(data := item.get("data"), str):
+        item = data if data.startswith("data:") else f"data:;base64,{data}"
+    elif isinstance(item, dict):
+        item = item.get("url")
+    if isinstance(item, str) and item.startswith("data:"):
+        return base64.b64decode(item.partition(";base64,")[2])
+    return item
+
+
+def opened_image(image: Any) -> Image.Image:
     """Decode a PIL image or a `data:` URL, as an upload would be."""
     if isinstance(image, dict):
         image = image.get("url")
     if isinstance(image, str) and image.startswith("data:"):
         try:
-            file = io.BytesIO(base64.b64decode(image.partition(";base64,")[2]))
-            image = Image.open(file, formats=_FORMATS)
+            image = Image.open(io.BytesIO(content_of(image)), formats=_FORMATS)
             image.load()
         except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
             kinds = ", ".join(_FORMATS)

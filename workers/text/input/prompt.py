@@ -1,6 +1,7 @@
 """Encodes a request's prompt: the stage's template, then the chat template, then the tokenizer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,56 +12,59 @@ from torch import Tensor
 from ....stages.types.text import TextOptions, TextRequest
 from ....transport.errors import ConfigError, InvalidRequest
 from ...model.checks import check_token_id
-from ..loading import Vision, max_length
+from ..loading import max_length
+from ..media.processor import MediaProcessor
 from ..sequence import EMBEDDED, Sequence
-from .messages import Messages, as_parts, as_raw_prompt, as_text, build_messages
+from .messages import ARGUMENTS, Media, Messages, as_parts, as_raw_prompt, as_text, build_messages
 
 
 class PromptEncoder:
     """Turns any form of prompt into a `Sequence`. `max_length` bounds prompt plus answer."""
 
-    def __init__(self, model: Any, tokenizer: Any, vision: Vision, options: TextOptions) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, media: MediaProcessor, options: TextOptions
+    ) -> None:
         self.tokenizer = tokenizer
-        self.vision = vision
+        self.media = media
         self.options = options
         self.max_length = max_length(model.config, options)
         self.vocab_size, self._width = model.get_input_embeddings().weight.shape
         self._longest_token = max(map(len, tokenizer.get_vocab()))
-        if options.chat_template_kwargs and not self._templater(images=False).chat_template:
+        if options.chat_template_kwargs and not _template_of(self._templater(False)):
             raise ConfigError("chat_template_kwargs: the model has no chat template")
 
-    def encode(self, request: TextRequest, arguments: Mapping[str, Any]) -> Sequence:
-        """Return the request's prompt. `arguments` fill the fields of the stage's template."""
+    def prepare(
+        self, request: TextRequest, arguments: Mapping[str, Any]
+    ) -> Sequence | Callable[[], Sequence]:
+        """Return the request's prompt or, if it has media, the slow call that makes the prompt.
+
+        `arguments` fill the fields of the stage's template."""
         if request.prompt_embeds is not None:
             return self._from_embeds(request.prompt_embeds)
         if isinstance(request.prompt, list):
             return Sequence(list(request.prompt))
-        messages, images = build_messages(request, self.options, arguments)
-        if images and self.vision.refusal:
-            raise InvalidRequest(f"images: {self.vision.refusal}")
-        templater = self._templater(bool(images))
-        chat = bool(templater.chat_template) and not request.raw
+        messages, media = build_messages(request, self.options, arguments)
+        if kind := next((kind for kind in media if kind in self.media.refusals), None):
+            raise InvalidRequest(f"{ARGUMENTS[kind]}: {self.media.refusals[kind]}")
+        if request.video_fps and "video" not in media:
+            raise InvalidRequest("video_fps: the request has no video")
+        if self.media.renders_messages and not request.raw:
+            shaped = [{**message, "content": as_parts(message["content"])} for message in messages]
+            self._check_length(as_raw_prompt(shaped))
+            make = partial(self._processed, shaped, media, request, continued=False)
+            return make if media else make()
+        templater = self._templater(bool(media))
+        chat = bool(_template_of(templater)) and not request.raw
         if (request.messages or request.history) and not chat:
             raise InvalidRequest("messages: the model has no chat template; give it a `prompt`")
         text = self._apply_chat_template(messages, templater) if chat else as_raw_prompt(messages)
-        if len(text) > self.max_length * self._longest_token:  # Not worth tokenizing.
-            raise _too_long(f"{len(text)} characters", self.max_length)
+        self._check_length(text)
         continued = not chat or "continue_final_message" in self.options.chat_template_kwargs
-        if inputs := self.process_images(text, images) if images else {}:
-            tokens = inputs["input_ids"][0].tolist()
-        else:
-            special = not chat if templater is self.tokenizer else self._lacks_bos(text)
-            tokens = self.tokenizer(text, add_special_tokens=special, verbose=False).input_ids
-        return Sequence(tokens, prompt_text=text, continued=continued, inputs=inputs)
-
-    def process_images(self, text: str, images: list[Any]) -> dict[str, Any]:
-        """Return the model's inputs for a prompt with images."""
-        special = {} if self._lacks_bos(text) else {"add_special_tokens": False}
-        processor = self.vision.processor
-        try:
-            return dict(processor(text=[text], images=[images], return_tensors="pt", **special))
-        except (ValueError, IndexError, StopIteration) as error:
-            raise InvalidRequest(f"images: the model's processor refused them: {error!r}") from None
+        if media:
+            return partial(self._processed, text, media, request, continued)
+        special = not chat if templater is self.tokenizer else self._lacks_bos(text)
+        tokens = self.tokenizer(text, add_special_tokens=special, verbose=False).input_ids
+        return Sequence(tokens, prompt_text=text, continued=continued)
 
     def check(self, prompt: Sequence, limit: int, room: int) -> None:
         """Refuse a prompt that the model cannot read, or that leaves fewer than `room` tokens."""
@@ -68,9 +72,9 @@ class PromptEncoder:
             raise _too_long(f"{len(prompt.tokens)} tokens", limit)
         if not prompt.tokens:
             raise InvalidRequest("the prompt is empty")
-        # The model replaces an image's placeholder, so that token needs no embedding.
-        placeholder = prompt.inputs and getattr(self.vision.processor, "image_token_id", None)
-        highest = max((token for token in prompt.tokens if token != placeholder), default=0)
+        # The model replaces the placeholders of media, so those tokens need no embedding.
+        placeholders = map(self.media.placeholder, self.media.kinds if prompt.has_media else ())
+        highest = max(set(prompt.tokens).difference(placeholders), default=0)
         check_token_id(highest, self.vocab_size, "prompt: it")
 
     def ending(self, prompt: Sequence) -> str:
@@ -79,15 +83,27 @@ class PromptEncoder:
             return prompt.prompt_text
         return str(self.tokenizer.decode([t for t in prompt.tokens[-16:] if t != EMBEDDED]))
 
-    def _templater(self, images: bool) -> Any:
+    def _processed(
+        self, prompt: str | Messages, media: Media, request: TextRequest, continued: bool
+    ) -> Sequence:
+        sequence = self.media.sequence(prompt, self.media.decoded(media, request.video_fps))
+        sequence.prompt_text = prompt if isinstance(prompt, str) else None
+        sequence.continued = continued
+        return sequence
+
+    def _check_length(self, text: str) -> None:
+        if len(text) > self.max_length * self._longest_token:  # Not worth tokenizing.
+            raise _too_long(f"{len(text)} characters", self.max_length)
+
+    def _templater(self, has_media: bool) -> Any:
         """Return the processor or the tokenizer, whichever has the chat template that applies."""
-        processor = self.vision.processor
-        usable = processor and processor.chat_template and (images or self.vision.primary)
+        processor = self.media.stock
+        usable = _template_of(processor) and (has_media or self.media.primary)
         return processor if usable else self.tokenizer
 
     def _apply_chat_template(self, messages: Messages, templater: Any) -> str:
         """Render the messages. A tokenizer takes each content as text, and a processor as parts."""
-        shaped = as_text if templater is self.tokenizer else as_parts
+        shaped = as_text if templater is self.tokenizer else _as_named_parts
         messages = [{**message, "content": shaped(message["content"])} for message in messages]
         settings = {"add_generation_prompt": True, **self.options.chat_template_kwargs}
         try:
@@ -111,6 +127,15 @@ class PromptEncoder:
         if not rows.isfinite().all():
             raise InvalidRequest("prompt_embeds: they hold NaN or infinity")
         return Sequence([EMBEDDED] * len(rows), embeds=rows)
+
+
+def _template_of(templater: Any) -> Any:
+    return getattr(templater, "chat_template", None)
+
+
+def _as_named_parts(content: Any) -> Any:
+    """Some templates know a part with media by its key, and not by its `type`."""
+    return [{p["type"]: "", **p} if p["type"] in ARGUMENTS else p for p in as_parts(content)]
 
 
 def _too_long(size: str, limit: int) -> InvalidRequest:

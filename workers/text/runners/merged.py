@@ -23,7 +23,7 @@ from ...runtime.finite import NonFiniteOutput
 from ...runtime.scheduler import Need
 from ..generation_config import PROCESSORS
 from ..sequence import BeamSearch, Sequence
-from .runner import KEPT_PREFIXES, Runner, checked_logits, to_model
+from .runner import FEATURES, KEPT_PREFIXES, Runner, checked_logits, to_model
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +70,7 @@ class _Generate(MergedCall):
         return self.read + self.sequence.source_length
 
     def run(self) -> Tensor:
+        FEATURES.set(self.sequence.features)
         if search := self.sequence.search:
             return self._search(search)
         positions = count(self.first)
@@ -152,6 +153,8 @@ class MergedRunner(Runner):
         if sequence.ended:
             return ALONE
         call = self._calls.get(sequence)
+        if sequence.has_media and not (call and call.decodes):
+            return self.slice_need(sequence)
         unread = len(sequence.tokens) + sequence.source_length - (call.read if call else 0)
         rows = min(unread, self.chunk) if self._in_chunks(sequence) else unread
         key = None if sequence.recomputing else sequence.adapters
@@ -166,7 +169,10 @@ class MergedRunner(Runner):
         _form_stacks(calls)
         demoted = len(self.merger.demoted)
         try:
-            rows: list[Tensor | None] = self.merger.advance(calls)
+            sliced = all(call.sequence.has_media and not call.decodes for call in calls)
+            rows: list[Tensor | None] = (self.advance_slice if sliced else self.merger.advance)(
+                calls
+            )
             if logits := [row for row in rows if row is not None and len(row)]:
                 checked_logits(torch.stack(logits))
         except Exception as error:

@@ -25,7 +25,7 @@ Judge = Callable[[Outcome], Module | None]
 
 @torch.inference_mode()
 def probe_merged(
-    model: Any, max_length: int, with_image: Sequence | None
+    model: Any, max_length: int, with_media: list[Sequence]
 ) -> tuple[MergedRunner, bool]:
     """Return the model's runner, and whether its requests can overlap without harm."""
     late = "position_ids" in inspect.signature(model.forward).parameters
@@ -37,8 +37,8 @@ def probe_merged(
         except _Failed:  # Stock itself refuses positions that jump.
             prompts = examples(model)
             single, judge = _single_trial(plain, prompts[1])
-        if with_image:
-            _passes(partial(Trial(model, [with_image], decodes=0).run, plain))
+        for example in with_media:
+            _passes(partial(Trial(model, [example], decodes=0).run, plain))
     runner = MergedRunner(model, state)  # Only now, as BigBird's first call replaces modules.
     _probe_cache(runner, partial(single.run, runner), judge, prompts[1])
     _measure_cache(runner)

@@ -2,19 +2,19 @@
 
 from typing import Any, NamedTuple
 
-from PIL import Image
-
 from ....stages.types.text import TextOptions
 from ....transport.errors import ConfigError
 from ...model.linear import is_native
 from ..generation_config import needs_generate
+from ..input.messages import ARGUMENTS
 from ..input.prompt import PromptEncoder
+from ..media.probe import Examples, probe_media
 from ..sequence import Sequence
 from .graphs import DecodeGraphs
 from .merged import MergedRunner
 from .merged_probe import probe_merged
 from .packed import PackedRunner
-from .packed_probe import Layout, probe_images, probe_packed
+from .packed_probe import Layout, probe_after_media, probe_packed
 from .runner import Runner
 from .trial import Unservable
 
@@ -30,13 +30,15 @@ class Mode(NamedTuple):
 
 def choose_mode(model: Any, encoder: PromptEncoder, options: TextOptions) -> Mode:
     """Return the fastest mode that passes its probe. Refuse the options that it would ignore."""
+    examples = probe_media(model, encoder.media)
     try:
-        layout = _packed_layout(model, encoder)
+        layout = _packed_layout(model, encoder, examples)
         mode = Mode("packed", PackedRunner(model, layout.cache), layout=layout)
     except Unservable as why:
-        mode = _merged_mode(model, encoder, str(why))
+        mode = _merged_mode(model, encoder, examples, str(why))
     runner = mode.runner
-    if options.prefill_chunk and isinstance(runner, MergedRunner) and not runner.chunks:
+    reads_whole = isinstance(runner, MergedRunner) and not runner.chunks
+    if options.prefill_chunk and reads_whole and not encoder.media.kinds:
         raise ConfigError(
             "prefill_chunk: has no effect, as this model reads a prompt in one forward"
         )
@@ -58,28 +60,27 @@ def uses_graphs(model: Any, options: TextOptions, mode: str) -> bool:
     return options.cuda_graphs
 
 
-def _packed_layout(model: Any, encoder: PromptEncoder) -> Layout:
+def _packed_layout(model: Any, encoder: PromptEncoder, examples: Examples) -> Layout:
     if name := needs_generate(model.generation_config):
         raise Unservable(f"its generation config sets `{name}`")
     if model.config.is_encoder_decoder:
         raise Unservable("it is an encoder-decoder model")
-    layout, vision = probe_packed(model, encoder.max_length), encoder.vision
-    try:
-        if vision.processor:
-            probe_images(model, layout, _image_example(encoder))
-    except Unservable as why:
-        if vision.primary:
-            raise
-        vision.disable(f"{why}; `vision: true` serves them")
+    layout = probe_packed(model, encoder.max_length)
+    for kind, example in examples.items():
+        try:
+            if isinstance(example, Exception):
+                raise Unservable(f"no example with {ARGUMENTS[kind]} could be made: {example}")
+            probe_after_media(model, layout, ARGUMENTS[kind], example)
+        except Unservable as why:
+            if encoder.media.primary:
+                raise
+            encoder.media.disable(kind, f"{why}; `vision: true` serves them")
     return layout
 
 
-def _merged_mode(model: Any, encoder: PromptEncoder, reason: str) -> Mode:
-    try:
-        with_image = _image_example(encoder) if encoder.vision.processor else None
-    except Unservable:
-        with_image = None
-    runner, overlaps = probe_merged(model, encoder.max_length, with_image)
+def _merged_mode(model: Any, encoder: PromptEncoder, examples: Examples, reason: str) -> Mode:
+    with_media = [each for each in examples.values() if isinstance(each, Sequence)]
+    runner, overlaps = probe_merged(model, encoder.max_length, with_media)
     if not overlaps:
         return Mode("exclusive", runner, f"{reason}; requests that overlap disturb each other")
     merger = runner.merger
@@ -90,19 +91,3 @@ def _merged_mode(model: Any, encoder: PromptEncoder, reason: str) -> Mode:
             f"; {path} and layers like it are shared only in part, as {merger.demoted[demoted]}"
         )
     return Mode(name, runner, reason)
-
-
-def _image_example(encoder: PromptEncoder) -> Sequence:
-    """Return a short prompt with an image, for the probes."""
-    processor = encoder.vision.processor
-    image = Image.radial_gradient("L").resize((256, 64)).convert("RGB")  # Flat, so few tiles.
-    parts = [{"type": "image"}, {"type": "text", "text": "What is this?"}]
-    try:
-        if processor.chat_template:
-            text = processor.apply_chat_template([{"role": "user", "content": parts}])
-        else:
-            text = f"{getattr(processor, 'boi_token', getattr(processor, 'image_token', ''))} A"
-        inputs = encoder.process_images(text, [image])
-    except Exception as error:
-        raise Unservable(f"no example with an image could be made: {error}") from error
-    return Sequence(inputs["input_ids"][0].tolist(), inputs=inputs)

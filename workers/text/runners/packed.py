@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
+from ...model.merged.merger import Merger
+from ...model.merged.module_state import ModuleState
 from ...model.packed.attention import PACKED, packed_forward
 from ...model.packed.batch import Batch, Span, length_class
 from ...model.packed.cache import KVCache, PageTable
@@ -18,7 +19,8 @@ from ...runtime.engine import ALONE
 from ...runtime.scheduler import Need
 from ..sequence import Prefilled, Sequence
 from .graphs import DecodeGraphs
-from .runner import KEPT_PREFIXES, STEP_TOKENS, Runner, checked_logits, shared_length, to_model
+from .runner import KEPT_PREFIXES, STEP_TOKENS, Runner, checked_logits, shared_length
+from .stock_prefill import StockPrefill, attention_of
 
 
 class PackedRunner(Runner):
@@ -32,6 +34,8 @@ class PackedRunner(Runner):
     def __init__(self, model: Any, cache: KVCache) -> None:
         super().__init__(model)
         self.cache = cache
+        self.merger = Merger(model, [], ModuleState())
+        self._prefills: dict[Sequence, StockPrefill] = {}
         self._tables: dict[Sequence, PageTable] = {}
         self._finished: list[PageTable] = []  # The oldest first.
         self._intact: dict[Sequence, int] = {}  # The tokens that outlive a failure of this step.
@@ -41,7 +45,7 @@ class PackedRunner(Runner):
     def need(self, sequence: Sequence) -> Need:
         table = self._tables.get(sequence)
         if not table and (sequence.inputs or sequence.prefilled):
-            return ALONE
+            return ALONE if sequence.prefilled else self.slice_need(sequence)
         known = len(table.tokens) if table else self._best_prefix(sequence)[1]
         unread = len(sequence.tokens) - known
         sequence.prefill_rows = 0 if table and unread <= 1 else min(unread, self.chunk)
@@ -50,16 +54,14 @@ class PackedRunner(Runner):
     def forward(self, sequences: list[Sequence]) -> list[Tensor | None]:
         self._intact = {s: len(self._tables[s].tokens) for s in sequences if s in self._tables}
         try:
-            prefilled = (
-                s for s in sequences if s not in self._tables and (s.inputs or s.prefilled)
-            )
-            logits = {s: self._load_prefill(s) for s in prefilled}
-            if rest := [s for s in sequences if s not in logits]:
+            new = [s for s in sequences if s not in self._tables and (s.inputs or s.prefilled)]
+            logits = self._load_prefills(new) if new else {}
+            if rest := [s for s in sequences if s not in new]:
                 logits |= self._step(rest)
         except Exception as error:
             self._roll_back(sequences, is_out_of_memory(error))
             raise
-        for sequence in sequences:
+        for sequence in list(logits):
             self.cache.settle(table := self._tables[sequence])
             if len(table.tokens) < len(sequence.tokens):
                 del logits[sequence]
@@ -70,6 +72,8 @@ class PackedRunner(Runner):
 
     def release(self, sequence: Sequence) -> None:
         self.decoding.discard(sequence)
+        if prefill := self._prefills.pop(sequence, None):
+            prefill.cancel()
         if (table := self._tables.pop(sequence, None)) is None:
             return
         if table.key is None:
@@ -78,6 +82,13 @@ class PackedRunner(Runner):
         self._finished.append(table)
         if len(self._finished) > KEPT_PREFIXES:
             self.cache.release(self._finished.pop(0))
+
+    def advance_slice(self, calls: list[Any]) -> list[Any]:
+        self.model.set_attn_implementation(self._stock_attention)
+        try:
+            return super().advance_slice(calls)
+        finally:
+            self.model.set_attn_implementation(PACKED)
 
     def read_cache(self, sequence: Sequence, logits: Tensor) -> Prefilled:
         """Return a copy of the sequence's KV, with the `logits` of its next token."""
@@ -247,17 +258,16 @@ class PackedRunner(Runner):
                 embeds[0, own][: len(given)] = given
         return {"inputs_embeds": embeds}
 
-    def _load_prefill(self, sequence: Sequence) -> Tensor:
-        """Fill a table from a handed-over cache, or from a stock forward of a prompt with images.
+    def _load_prefills(self, sequences: list[Sequence]) -> dict[Sequence, Tensor]:
+        """Fill tables from handed-over caches, and from stock forwards that end in this step."""
+        read = {s: s.prefilled for s in sequences}
+        stock = [s for s in sequences if not s.prefilled]
+        if calls := [self._prefills.pop(s, None) or StockPrefill(self.model, s) for s in stock]:
+            read |= zip(stock, self.advance_slice(calls), strict=True)
+            self._prefills |= {call.sequence: call for call in calls if not call.dead}
+        return {s: self._load(s, prefilled) for s, prefilled in read.items() if prefilled}
 
-        Images may bring masks, positions and features for inner layers, which only the model's own
-        attention applies."""
-        if (prefilled := sequence.prefilled) is None:
-            self.model.set_attn_implementation(self._stock_attention)
-            try:
-                prefilled = _prefill(self.model, sequence)
-            finally:
-                self.model.set_attn_implementation(PACKED)
+    def _load(self, sequence: Sequence, prefilled: Prefilled) -> Tensor:
         logits = checked_logits(prefilled.logits.to(self.model.device))
         table = self._tables[sequence] = PageTable(keeps_all=sequence.returns_cache)
         self._extend(table, sequence.tokens[: sequence.prompt_length])
@@ -265,34 +275,3 @@ class PackedRunner(Runner):
         sequence.cached_tokens = sequence.prompt_length if sequence.prefilled else 0
         sequence.shift = prefilled.next_position - sequence.prompt_length
         return logits
-
-
-def _prefill(model: Any, sequence: Sequence) -> Prefilled:
-    """Read a prompt with images in one stock forward."""
-    next_position = sequence.prompt_length
-
-    def note_positions(decoder: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        nonlocal next_position
-        if (positions := kwargs.get("position_ids")) is not None:
-            next_position = int(positions.max()) + 1
-
-    cache = DynamicCache()  # Without a config, it keeps tokens that have left a sliding window.
-    with model.get_decoder().register_forward_pre_hook(note_positions, with_kwargs=True):
-        output = model(
-            **to_model(sequence.inputs, model),
-            cache=cache,
-            use_cache=True,
-            logits_to_keep=1,
-            output_hidden_states=bool(sequence.hidden_layers),
-        )
-    sequence.keep_states(output)
-    keys, values, _ = zip(*cache, strict=True)
-    return Prefilled(keys, values, output.logits[0, -1], next_position)
-
-
-def attention_of(model: Any) -> dict[str, Any]:
-    """Return the model's attention for `set_attn_implementation`. Its submodels may differ."""
-    parts = {name: getattr(model.config, name) for name in model.config.sub_configs}
-    configs = {"": model.config, **parts}
-    chosen = {name: getattr(part, "_attn_implementation", None) for name, part in configs.items()}
-    return {name: attention for name, attention in chosen.items() if attention}

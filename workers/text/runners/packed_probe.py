@@ -15,7 +15,8 @@ from ...model.packed.cache import KVCache
 from ...model.tolerance import agrees
 from ..sequence import EMBEDDED, Sequence
 from .merged import MergedRunner
-from .packed import PackedRunner, attention_of
+from .packed import PackedRunner
+from .stock_prefill import attention_of
 from .trial import Trial, Unservable, attention_modules, examples
 
 # Tensors that the packed attention applies, or that say nothing which it does not know.
@@ -78,17 +79,17 @@ def _probe(model: Any, max_length: int, cache: KVCache, late: bool = True) -> La
     return Layout(cache, len(logits), takes_embeds)
 
 
-def probe_images(model: Any, layout: Layout, example: Sequence) -> None:
-    """Check that packed forwards can continue from a stock forward of a prompt with an image."""
+def probe_after_media(model: Any, layout: Layout, kind: str, example: Sequence) -> None:
+    """Check that packed forwards can continue from a stock forward of a prompt with media."""
     trial = Trial(model, [example])
-    with _trying(model, "a prompt with an image"):
+    with _trying(model, f"a prompt with {kind}"):
         try:
             got = trial.run(PackedRunner(model, layout.cache))
         finally:
             layout.cache.free_storage()
-    with _trying(model, "a prompt with an image"):  # The stock attention is back by now.
+    with _trying(model, f"a prompt with {kind}"):  # The stock attention is back by now.
         if trial.judge(partial(trial.run, MergedRunner(model)))(got):
-            raise Unservable("after an image, a packed forward differs from a stock one")
+            raise Unservable(f"after {kind}, a packed forward differs from a stock one")
 
 
 def _check_arguments(arguments: dict[str, Any]) -> None:

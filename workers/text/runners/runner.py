@@ -1,18 +1,25 @@
 """The interface between the text engine and the code that runs its model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextvars import ContextVar
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 from transformers import BatchFeature
 
+from ...model.merged.merger import Merger
 from ...runtime.finite import NonFiniteOutput
 from ...runtime.scheduler import Need
 from ..sequence import Sequence
+from .slices import Slicer
 
 STEP_TOKENS = 1024  # Bounds a forward's activations. A longer prompt takes several steps.
 KEPT_PREFIXES = 64  # The most finished requests whose state is kept for later prompts.
+# The `features` of the sequence that a call reads. The model's encoders return these, unrun.
+FEATURES: ContextVar[dict[str, Callable[[], Any]]] = ContextVar("features")
+_PROMPTS_IN_A_SLICE = 4  # Long ones, while others decode. Each adds to the shortest possible step.
 
 
 class Runner(ABC):
@@ -20,6 +27,8 @@ class Runner(ABC):
 
     While any sequence is decoding, a step takes at most `chunk` prompt tokens. A decoding sequence
     counts as zero rows, so it is in every step."""
+
+    merger: Merger
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -65,6 +74,21 @@ class Runner(ABC):
     def rows_per_step(self) -> int:
         """Return the most prompt tokens that the next step may take."""
         return self.chunk if self.decoding else max(self.chunk, STEP_TOKENS)
+
+    def slice_need(self, sequence: Sequence) -> Need:
+        """Return the need of a prompt with media, whose steps alternate with those of decodes."""
+        key = None if sequence.recomputing else ("media", sequence.adapters)
+        rows = min(len(sequence.tokens) + sequence.source_length, self.chunk)
+        return Need(key, rows / _PROMPTS_IN_A_SLICE, yields=True)
+
+    def advance_slice(self, calls: list[Any]) -> list[Any]:
+        """Advance stock forwards by a step's worth of work. One that has not ended gives None."""
+        with self._slicer.slice(self.rows_per_step()):
+            return self.merger.advance(calls)
+
+    @cached_property
+    def _slicer(self) -> Slicer:
+        return Slicer(self.model)
 
 
 def checked_logits(logits: Tensor) -> Tensor:
