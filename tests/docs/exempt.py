@@ -25,7 +25,9 @@ EXEMPT = {
         "test_conformance.py": "is a part of the test suite",
         "-m tests.families": "prints what test_conformance.py compares with the page",
     },
+    "docs/http.md": {"ref_audio=@": LARGE},
     "docs/omni.md": {"qwen_omni": LARGE, "Qwen2_5OmniForConditionalGeneration": LARGE},
     "docs/profiling.md": {"nsys profile": "needs a GPU"},
     "docs/quickstart.md": {"-m venv": INSTALL, "bin/activate": INSTALL},
+    "docs/tasks.md": {"sesame/csm-1b": LARGE},
 }

@@ -18,6 +18,7 @@ from .pipelines.speech import STYLES, Speech
 from .pipelines.transcriber import Transcriber
 
 _ANSWERING = {"janus": Painting, "qwen2_5_omni": Talking, "qwen3_omni_moe": Talking}
+_PIPELINE_KEYS = ("revision", "token", "trust_remote_code")  # `pipeline` takes these itself.
 _HUB_KEYS = ("revision", "token", "cache_dir")
 _TRAINING_ONLY = re.compile(r"masked_spec_embed$|mask_token$")
 _POOLER = re.compile(r"(^|\.)pooler\.")
@@ -44,7 +45,7 @@ def load_pipeline(
 ) -> Any:
     """Build the stock pipeline, or one of ours for a model that needs it."""
     rest, dtype = dict(load_kwargs), dtype or "auto"
-    own = {k: rest.pop(k) for k in ("revision", "token", "trust_remote_code") if k in rest}
+    own: dict[str, Any] = {k: rest.pop(k) for k in _PIPELINE_KEYS if k in rest}
     hub = {key: value for key, value in load_kwargs.items() if key in _HUB_KEYS}
     device = None if "device_map" in rest else device
     kind = PreTrainedConfig.get_config_dict(source, **hub)[0].get("model_type", "")

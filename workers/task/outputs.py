@@ -23,7 +23,11 @@ def output_fields(value: Any) -> dict[str, Any]:
         picked |= {"label": value.get("label"), "score": score}
     if isinstance(rate := value.get("sampling_rate"), int):
         picked["audio"] = Audio(value["audio"], rate)
-    return picked | {name: value[name] for name in ("images", "finish_reason") if name in value}
+    if "images" in value:  # They are moved, or `omnistage run` would save each twice.
+        picked["images"] = value.pop("images")
+    if "finish_reason" in value:
+        picked["finish_reason"] = value["finish_reason"]
+    return picked
 
 
 def take_warnings(value: Any) -> list[str]:

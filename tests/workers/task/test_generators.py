@@ -15,6 +15,7 @@ from omnistage.orchestrator.config.loading import read_source
 from omnistage.stages.types.task import GENERATORS, task_of
 from omnistage.workers.task.loading import inferred_task, load_pipeline
 from tests.stage_configs import tiny_omni
+from tests.support import together
 from tests.support.generators import FAMILIES, assert_output, cases, omni, saved
 from tests.support.generators.parts import clip, loaded, picture, samples, turn
 from tests.support.generators.speech import CHAT
@@ -67,7 +68,7 @@ def test_a_folder_alone_is_a_task_stage_that_equals_stock(folder, name):
     given = [(*request(i), i) for request, _, i in kinds]
     requests = [Request(inputs, params={"t": params | {"seed": i}}) for inputs, params, i in given]
     with inline(model) as stage:
-        results = stage.generate_all(requests)
+        results = together(stage, requests)
     for result, (_, stock, i) in zip(results, kinds, strict=True):
         assert_output(result["t"], stock(model, i, i))
         assert not result.warnings
@@ -75,6 +76,26 @@ def test_a_folder_alone_is_a_task_stage_that_equals_stock(folder, name):
         plain, cloned = (results[at]["t"].audio.samples for at in (0, 2))
         assert plain.shape == cloned.shape
         assert not np.allclose(plain, cloned, atol=1e-3)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("csm", {"depth_decoder_temperature": 3.0}),
+        ("dia", {"guidance_scale": 1.0}),
+        ("vibevoice", {"num_diffusion_steps": 5}),
+    ],
+)
+def test_a_setting_of_one_request_does_not_reach_those_beside_it(folder, name, setting):
+    family, model = FAMILIES[name], folder(name)
+    inputs, params = family.request(0)
+    requests = [Request(inputs, params={"t": params | {"seed": 5} | s}) for s in ({}, setting, {})]
+    with inline(model) as stage:
+        first, changed, last = (result["t"] for result in together(stage, requests))
+    for output in (first, last):
+        assert_output(output, family.stock(model, 0, 5))
+    assert not np.allclose(first.audio.samples, changed.audio.samples, atol=1e-4)
 
 
 def test_csm_takes_settings_in_any_form_and_refuses_what_it_cannot_use(folder):

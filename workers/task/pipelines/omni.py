@@ -22,7 +22,7 @@ class _Answering(Declared):
 
     def __init__(self, model: Any, processor: Any, modes: list[str]) -> None:
         self.model, self.processor, self.tokenizer = model, processor, processor.tokenizer
-        self.feature_extractor = getattr(processor, "feature_extractor", None)
+        self.feature_extractor: Any = getattr(processor, "feature_extractor", None)
         self.takes = ("text", "messages", "image", "images", "generation_mode", "max_tokens")
         self.takes += ("audio",) * (self.feature_extractor is not None)
         self.schemas = {"generation_mode": {"enum": modes}}
@@ -90,7 +90,7 @@ class _Answering(Declared):
 
 
 class Talking(_Answering):
-    """A thinker and a talker, as in Qwen's omni models. Settings with no prefix are the thinker's."""
+    """A thinker and a talker, as in Qwen's omni models. Plain settings are the thinker's."""
 
     sampling_rate = 24_000
 
