@@ -97,11 +97,13 @@ chaos: .venv/.run
 	$(PIP) --editable ".[bench]"
 	touch $@
 
-# torchvision and torchaudio for the tests marked `media`. Their compiled parts load only beside the
-# build of torch that they were made for, and transformers uses none of those, so they are removed.
+# Optional packages of transformers' processors, for the tests marked `media`. mistral-common caps
+# numpy below our version. The compiled parts of torchvision and torchaudio load only beside the build
+# of torch that they were made for, and transformers uses none of those, so they are removed.
 $(MEDIA): constraints.txt | .venv/.run
-	rm -rf $@ $@.new && $(PIP) --no-deps --target $@.new torchvision torchaudio
-	find $@.new -name '*.so*' -delete && : > $@.new/torchvision/_meta_registrations.py
+	rm -rf $@ $@.new && $(PIP) --no-deps --target $@.new torchvision torchaudio \
+		mistral-common pycountry pydantic-extra-types soundfile soxr tiktoken
+	find $@.new/torch* -name '*.so*' -delete && : > $@.new/torchvision/_meta_registrations.py
 	mv $@.new $@
 
 .venv/.llama.cpp-$(LLAMA_CPP): | .venv/.run

@@ -16,6 +16,8 @@ from .workers.text.output.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
     from .workers.model.engine import LOADING, ModelEngine, weight_bytes
+    from .workers.model.merged.engine import GenerateEngine, Generation
+    from .workers.model.merged.steps import Observer
     from .workers.model.packed.decoder import Context, Decoder, Reading
     from .workers.model.parking import Turns
 
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 _FOR_MODELS = {
     "packed.decoder": ("Context", "Decoder", "Reading"),
     "engine": ("LOADING", "ModelEngine", "weight_bytes"),
+    "merged.engine": ("GenerateEngine", "Generation"),
+    "merged.steps": ("Observer",),
     "parking": ("Turns",),
 }
 
@@ -33,6 +37,8 @@ __all__ = [
     "Decoder",
     "Detokenizer",
     "Engine",
+    "GenerateEngine",
+    "Generation",
     "Inlet",
     "Job",
     "Limits",
@@ -40,6 +46,7 @@ __all__ = [
     "ModelEngine",
     "ModelOptions",
     "Need",
+    "Observer",
     "Reading",
     "Ready",
     "Seed",

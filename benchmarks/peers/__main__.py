@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from omnistage.stages.cpus import usable_cpus
 
 from ..race import HEADING
-from . import handoff, overhead, pictures, resources, text, widths
+from . import handoff, overhead, pictures, resources, text, transcripts, widths
 from .isolation import is_isolated, run_isolated
 from .scores import plot, table
 
@@ -27,6 +27,9 @@ SUITES = {
     "text": text.run,
     "widths": widths.run,
     "fp8": widths.run_fp8,
+    "whisper": transcripts.run_backlog,
+    "first-clips": transcripts.run_first_clips,
+    "arrivals": transcripts.run_arrivals,
     "queue": resources.run_queue,
     "idle": resources.run_idle,
 }

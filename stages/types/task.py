@@ -156,7 +156,7 @@ class TaskOptions(ModelOptions, frozen=True, kw_only=True, tag="task"):
 
     output_type: ClassVar[type[Struct]] = TaskOutput
     engine: ClassVar[str] = "omnistage.workers.task.engine:TaskEngine"
-    streams_text: ClassVar[str | None] = None
+    streams_chunks: ClassVar[str | None] = "audio"
     takes_references: ClassVar[bool] = True
     opens_paths: ClassVar[bool] = False
 
@@ -165,6 +165,11 @@ class TaskOptions(ModelOptions, frozen=True, kw_only=True, tag="task"):
     `automatic-speech-recognition`. Default: from the model's class in `config.json`."""
     quantization: str | dict[str, Any] | None = None
     """`int8`, `int4`, `fp8`, or a back end with [its settings](text.md#quantization)."""
+
+    @property
+    def makes_text(self) -> bool:
+        """Only the loaded model tells whether it chats. Most tasks' `text` is a transcript."""
+        return False
 
     def resolved(self, folder: Path) -> Self:
         check_quantization(self.quantization, self.load_kwargs)

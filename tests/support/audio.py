@@ -1,9 +1,27 @@
-"""Encodes sound files in the formats that users have."""
+"""Speaks test clips, and encodes sound files in the formats that users have."""
 
+import functools
 import io
 
 import av
 import numpy as np
+from huggingface_hub import hf_hub_download
+
+from omnistage import Audio
+
+SENTENCES = ["Good morning to you all.", "Please tell me a short story about a cat."]
+
+
+@functools.cache
+def spoken_sentences():
+    """Return a clip for each of `SENTENCES`, in a Piper voice."""
+    from piper import PiperVoice, SynthesisConfig
+
+    name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    files = [hf_hub_download("rhasspy/piper-voices", name + end) for end in ("", ".json")]
+    voice, steady = PiperVoice.load(*files), SynthesisConfig(noise_scale=0, noise_w_scale=0)
+    parts = voice.synthesize(" ".join(SENTENCES), steady)
+    return [Audio(part.audio_float_array, part.sample_rate) for part in parts]
 
 
 class Pipe(io.BytesIO):

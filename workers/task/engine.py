@@ -29,7 +29,7 @@ from ..runtime.scheduler import Need
 from .arguments import TRUNCATING, Arguments
 from .loading import check_head, check_weights, inferred_task, load_pipeline
 from .merge import UNMERGED, Call, ForwardMerger
-from .outputs import MAKES, output_fields
+from .outputs import MAKES, output_fields, take_warnings
 from .streams.codec import Unstreamable, Windows, record_decodes
 from .streams.speech import Speech, check_streaming
 from .streams.transcript import Transcript
@@ -60,7 +60,8 @@ class TaskEngine(GenerateEngine):
         model.register_forward_hook(_check_output)
         self._vocab_size = _vocab_size(model)
         arguments = self._arguments = Arguments(task, stock)
-        text = model.config.get_text_config()
+        self._chats = "generation_mode" in arguments.schemas
+        text = _text_config(model)
         limits = (
             getattr(stock.tokenizer, "model_max_length", None),
             getattr(text, "max_position_embeddings", None),
@@ -97,8 +98,11 @@ class TaskEngine(GenerateEngine):
             raise InvalidRequest(f"{type(error).__name__}: {error}") from None
         if isinstance(result, dict):  # `generate` may have made a sound, for example.
             require_finite(result, "the output")
+        job.warnings += take_warnings(result)
         fields = output_fields(result)
-        if stream and not stream.finish(fields["audio" if self._speech else "text"]):
+        if stream and not stream.finish(
+            fields["audio"] if self._speech else fields.get("text", "")
+        ):
             raise RuntimeError("what was streamed is not the start of the result; do not stream")
         return {"value": result} | fields
 
@@ -128,7 +132,7 @@ class TaskEngine(GenerateEngine):
         """Warm the model up, and find out whether its sound can be streamed."""
         if self.model.config.model_type == "whisper":
             follow_windows(self.model)
-        examples, call = getattr(self._arguments, "examples", list)(), self._arguments.call
+        examples, call = self._arguments.examples(), self._arguments.call
         self.try_out(*(partial(call, example) for example in examples))
         if self.ready.makes != "audio" or not examples:
             return
@@ -162,7 +166,7 @@ class TaskEngine(GenerateEngine):
         stream: Speech | Transcript
         if self._speech:
             stream = Speech(*self._speech, lambda audio: self.emit(job, Chunk(audio), paced=True))
-        elif self.ready.makes == "transcript" and self._generates():
+        elif self._generates() and (self.ready.makes == "transcript" or self._chats):
             if named.get("chunk_length_s"):  # Overlapping chunks are reconciled at the end.
                 return None
             stream = Transcript(self._pipeline.tokenizer, lambda t: self.emit(job, TextDelta(t)))
@@ -208,13 +212,19 @@ class TaskEngine(GenerateEngine):
             )
 
 
+def _text_config(model: Any) -> Any:
+    """Return the config of the part that reads the text. MusicGen's decoder has one too."""
+    return getattr(model.config, "text_encoder", None) or model.config.get_text_config()
+
+
 def _vocab_size(model: Any) -> int:
     """Return the number of token ids that the model takes, or 0 if it does not say."""
     try:
         table = model.get_input_embeddings()
     except (NotImplementedError, AttributeError):
         table = None
-    stated = getattr(model.config.get_text_config(), "vocab_size", None)
+    config = _text_config(model)  # CSM's `vocab_size` counts its codes.
+    stated = getattr(config, "text_vocab_size", getattr(config, "vocab_size", None))
     return max(stated or 0, getattr(table, "num_embeddings", 0))
 
 

@@ -5,7 +5,6 @@
 
 import numpy as np
 import pytest
-from transformers.utils import is_mistral_common_available
 
 from . import omni, others, speech
 from .parts import Family
@@ -18,10 +17,7 @@ FAMILIES: dict[str, Family] = speech.FAMILIES | others.FAMILIES | omni.FAMILIES
 
 def cases(names=FAMILIES):
     """Return the families' names as a test's parameters, marked if they need another package."""
-    marks = {name: [pytest.mark.media] * family.media for name, family in FAMILIES.items()}
-    lacking = not is_mistral_common_available()
-    marks["voxtral"] = [pytest.mark.skipif(lacking, reason="needs mistral-common 1.11.5 or later")]
-    return [pytest.param(name, marks=marks[name]) for name in names]
+    return [pytest.param(n, marks=[pytest.mark.media] * FAMILIES[n].media) for n in names]
 
 
 def saved(name, parent):

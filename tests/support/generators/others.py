@@ -244,6 +244,6 @@ FAMILIES = {
     "musicgen": Family("text-to-audio", save_musicgen, _worded, musicgen),
     "bark": Family("text-to-audio", save_bark, _bark_request, bark),
     "moonshine": Family(SPEECH, save_moonshine, _moonshine_request, moonshine),
-    "voxtral": Family(SPEECH, save_voxtral, _voxtral_request, voxtral),
+    "voxtral": Family(SPEECH, save_voxtral, _voxtral_request, voxtral, media=True),
     "janus": Family("any-to-any", save_janus, _janus_request, janus),
 }

@@ -35,7 +35,7 @@ class Family(NamedTuple):
     stock: Callable[[str, int, int], dict]
     clone_request: Callable[[int], tuple[dict, dict]] | None = None
     clone_stock: Callable[[str, int, int], dict] | None = None
-    media: bool = False  # Whether it needs torchaudio.
+    media: bool = False  # Whether it needs torchaudio or mistral-common.
 
 
 def text(i):

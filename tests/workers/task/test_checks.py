@@ -9,8 +9,7 @@ from PIL import Image
 from omnistage import Audio, ConfigError, InvalidRequest, StageError
 from omnistage.workers.model.tolerance import Mismatch
 from omnistage.workers.task import merge
-from omnistage.workers.task.merge import Merger
-from omnistage.workers.task.run import Call
+from omnistage.workers.task.merge import Call, ForwardMerger
 from tests.support import together
 from tests.support.task import TEXTS, asking, assert_stock, inline
 from tests.support.task_models import TEXT, saved
@@ -99,12 +98,10 @@ def test_the_trial_catches_mixed_rows_and_unmasked_padding(dtype, device, monkey
 
     def calls(*texts, forward=model):
         ids = [torch.tensor([text], device=device) for text in texts]
-        return [
-            Call("forward", forward, {"input_ids": x, "attention_mask": x * 0 + 1}) for x in ids
-        ]
+        return [Call(forward, {"input_ids": x, "attention_mask": x * 0 + 1}) for x in ids]
 
     def merger():
-        return Merger("feature-extraction", 0, [])
+        return ForwardMerger("feature-extraction", 0)
 
     uneven = [5, 6, 7], [8, 9, 10, 11]
     assert len(merger().merged(calls(*uneven))) == 2

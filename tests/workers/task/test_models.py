@@ -7,30 +7,22 @@ import sys
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import hf_hub_download
 from PIL import Image
 from transformers import pipeline
 
-from omnistage import Audio, InvalidRequest, Request
+from omnistage import Audio, InvalidRequest, Request, TextDelta
 from tests.support import ROOT, together
-from tests.support.audio import encoded
+from tests.support.audio import SENTENCES, encoded, spoken_sentences
 from tests.support.task import SPEECH, asking, assert_stock, batches, inline, rows_through
 
 pytestmark = pytest.mark.system
 WHISPER = "openai/whisper-tiny"
 QUICK = {"num_beams": 1, "language": "en"}
-SENTENCES = ["Good morning to you all.", "Please tell me a short story about a cat."]
 
 
 @pytest.fixture(scope="module")
 def speech():
-    from piper import PiperVoice, SynthesisConfig
-
-    name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    files = [hf_hub_download("rhasspy/piper-voices", name + end) for end in ("", ".json")]
-    voice, steady = PiperVoice.load(*files), SynthesisConfig(noise_scale=0, noise_w_scale=0)
-    parts = voice.synthesize(" ".join(SENTENCES), steady)
-    return [Audio(part.audio_float_array, part.sample_rate) for part in parts]
+    return spoken_sentences()
 
 
 @pytest.fixture(scope="module")
@@ -41,19 +33,35 @@ def whisper():
 
 def test_whisper_hears_clips_of_any_rate_in_one_batch(whisper, speech):
     clips = [speech[0], Audio(np.stack([speech[1].mono(44_100)] * 2), 44_100)]
-    first = together(whisper, asking("audio", clips, **QUICK))
-    with rows_through("WhisperEncoder") as rows, rows_through("WhisperDecoder") as decoded:
-        second = together(whisper, asking("audio", clips, **QUICK))
-    assert rows == [2] and set(decoded) == {2}
-    assert [result["t"].text for result in first] == [r["t"].text for r in second] == SENTENCES
-    assert_stock(second, SPEECH, WHISPER, clips, **QUICK)
+    results = together(whisper, asking("audio", clips, **QUICK))
+    assert [result["t"].text for result in results] == SENTENCES and batches(results) == [2, 2]
+    assert_stock(results, SPEECH, WHISPER, clips, **QUICK)
 
 
-def test_with_its_default_beam_search_whisper_shares_only_its_encoder_on_a_cpu(whisper, speech):
-    with rows_through("WhisperDecoder") as rows:
-        results = together(whisper, asking("audio", speech, language="en"))
-    assert batches(results) == [2, 2] and set(rows) == {5}
-    assert [result["t"].text for result in results] == SENTENCES
+def test_whisper_encodes_a_clip_once_though_it_detects_the_language(whisper, speech):
+    with rows_through("WhisperEncoderLayer") as rows:
+        results = together(whisper, asking("audio", speech[:1]))
+    assert rows == [1] * 4
+    assert_stock(results, SPEECH, WHISPER, speech[:1])
+
+
+@pytest.mark.parametrize(
+    ("params", "pause", "least"),
+    [(QUICK, 0, 12), ({}, 0, 2), (QUICK, 26, 5), (QUICK | {"chunk_length_s": 4}, 0, 0)],
+    ids=["greedy", "beams", "two windows", "chunks"],
+)
+def test_a_transcript_streams_as_it_is_decoded(whisper, speech, params, pause, least):
+    clip = Audio.join([*speech, Audio(np.zeros(22_050 * pause), 22_050), *speech[: pause and 2]])
+    with whisper.stream({"audio": clip}, params={"t": params}) as events:
+        *events, result = events
+    deltas = [event.text for event in events if isinstance(event, TextDelta)]
+    assert len(deltas) >= least and "".join(deltas) == (result["t"].text if least else "")
+    assert "short story" in result["t"].text
+
+
+def test_no_word_of_a_silent_window_is_streamed(whisper):
+    with whisper.stream({"audio": Audio(np.zeros(48_000), 16_000)}, params={"t": QUICK}) as events:
+        assert not any(isinstance(event, TextDelta) for event in events)
 
 
 def test_a_short_clip_passes_a_long_one_between_two_of_its_windows(whisper, speech):

@@ -133,6 +133,7 @@ class GenerateEngine(ControlledEngine[Generation]):
         self.step([job])  # This only reaches the first forward, so a bad request fails at once.
         if job.error:
             raise job.error
+        job.counts = None if self._mode else {"steps": 0, "stacked_steps": 0}
         if job.output is not None:
             job.output, job.need = None, ALONE
 
@@ -147,6 +148,9 @@ class GenerateEngine(ControlledEngine[Generation]):
             raise
         for job, need in zip(running, needs, strict=True):
             job.need = need._replace(key=None) if need and job.state.alone else need
+            if job.counts:
+                job.counts["steps"] += 1
+                job.counts["stacked_steps"] += job.state.call.was_stacked
         for job in jobs:
             job.output, job.error = job.state.call.result, job.state.call.error
 

@@ -25,7 +25,7 @@ from .stack import Stack, States
 from .verdicts import Forward, Verdicts
 
 _LINEAR = (nn.Linear, Conv1D)
-_UNSTACKED = object()  # Tells a parked call to run the forward by itself.
+UNSTACKED = object()  # Tells a parked call to run the forward by itself.
 
 
 class MergedCall(ParkedCall):
@@ -38,6 +38,7 @@ class MergedCall(ParkedCall):
     members: Sequence["MergedCall"] = ()  # For a stacked forward, the calls that it serves.
     module: nn.Module | None = None  # And its module.
     shares_linear = True
+    was_stacked = False  # In its last step, with another call.
 
 
 class Merger:
@@ -82,6 +83,7 @@ class Merger:
         sizes = Counter(call.stack_key for call in calls)
         for call in calls:
             call.stack_key = call.stack_key if sizes[call.stack_key] > 1 else None
+            call.was_stacked = False
         one_stack = len(sizes) == 1 and calls[0].stack_key is not None
         modules = [*self.stackable, *self._linear] if len(calls) > 1 else []
         step = _Step(self, self._states, one_stack)
@@ -133,6 +135,7 @@ class _Step:
             self._waiting[given.module].append(given)
         elif call.members:
             for member, output in zip(call.members, given, strict=True):
+                member.was_stacked = True
                 self._resume(member, output)
         else:
             self.results[call] = given
@@ -145,7 +148,7 @@ class _Step:
             return call
         if self._merger.verdicts and not (forward.cached and shape[:1] == (1,)):
             shape = forward.cached, *(tensor.shape for tensor in leaves(values, Tensor))
-        return call.stack_key, shape, *forward.kwargs, *map(type, values)
+        return call.stack_key, forward.settings, shape, *forward.kwargs, *map(type, values)
 
     def _run_linear(self, group: list[Forward]) -> None:
         inputs = [forward.args[0].reshape(-1, forward.args[0].shape[-1]) for forward in group]
@@ -157,11 +160,11 @@ class _Step:
         """Start a call for the stacked forward, so that its linear layers are shared in turn."""
         if len(group) == 1 or self._is_refused(group):
             for forward in group:
-                self._resume(forward.call, _UNSTACKED)
+                self._resume(forward.call, UNSTACKED)
             return
         call = MergedCall(partial(self._stacked_outputs, group))
         call.members, call.module = [each.call for each in group], group[0].module
-        call.shares_linear = not self._one_stack
+        call.module_state, call.shares_linear = group[0].call.module_state, not self._one_stack
         self.stacked_calls.append(call)
         self._resume(call, None)
 
@@ -170,7 +173,7 @@ class _Step:
         merger = self._merger
         if merger.verdicts is None:
             return False
-        merger.module_state.restore([])
+        merger.module_state.restore(group[0].call.module_state)
         fault = merger.verdicts.fault(group, lambda copies: _stacked(copies, _stack_for(copies)))
         if fault and group[0].cached:
             merger.demote(group[0].module, fault)
@@ -220,7 +223,7 @@ def _intercepted(modules: list[nn.Module]) -> Iterator[None]:
 def _park_at_module(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     if (call := MergedCall.current()) is not None and call.stack_key is not None:
         output = park(Forward(call, module, forward, args, kwargs))
-        if output is not _UNSTACKED:
+        if output is not UNSTACKED:
             return output
     return forward(*args, **kwargs)
 

@@ -15,6 +15,7 @@ from transformers import PreTrainedModel, StoppingCriteriaList
 from ...nested import leaves
 from ...runtime.scheduler import Need
 from ..parking import park
+from .inner import inner_generate, sample_by_row
 from .merger import MergedCall
 
 _SHARED = "generate"  # The key of every step, since a `Merger` finds what any calls have in common.
@@ -64,14 +65,14 @@ class SteppedCall(MergedCall):
         np.random.set_bit_generator(self._numpy)  # type: ignore[attr-defined]
         return super().resume(value)
 
-    def generate(self, model: nn.Module, stock: Callable[[], Any]) -> Any:
+    def generate(self, model: nn.Module, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         before = self._generating, self._looping, self._inner
-        if self._looping:
-            self._inner = True
-        else:
-            self._generating = model
         try:
-            return stock()
+            if self._looping:
+                self._inner = True
+                return inner_generate(model, stock, args, kwargs)
+            self._generating = model
+            return stock(*args, **kwargs)
         finally:
             self._generating, self._looping, self._inner = before
 
@@ -139,10 +140,12 @@ def _instrument(module: Any) -> None:
         setattr(module, name, method)
 
     replace("forward", lambda call, *rest: call.forward(module, *rest))
-    replace("generate", lambda call, f, a, k: call.generate(module, lambda: f(*a, **k)))
+    replace("generate", lambda call, *rest: call.generate(module, *rest))
     replace("_get_stopping_criteria", lambda call, f, a, k: call.criteria(module, f(*a, **k)))
     if config := getattr(module, "generation_config", None):
         config.disable_compile = True  # A compiled forward could not park.
+    if hasattr(module, "_get_logits_processor"):
+        sample_by_row(module)
 
 
 def _length(arguments: Any) -> int:

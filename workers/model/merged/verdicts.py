@@ -16,6 +16,7 @@ from ..parking import ParkedCall
 from ..tolerance import agrees
 
 _APPENDING = (DynamicLayer, DynamicSlidingWindowLayer)  # These never write into their tensors.
+_MOST_VERDICTS = 4096
 _SHORT = 64  # Caches of up to this many tokens are of one kind, and then those of each power of 2.
 
 
@@ -27,6 +28,7 @@ class Forward(NamedTuple):
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    settings: Hashable = None  # Whatever else must be equal for forwards to be stacked.
     cached: int = 0  # The tokens that the module has in the call's cache.
 
     @property
@@ -68,6 +70,8 @@ class Verdicts:
     def fault(self, group: list[Forward], stacked: Stacked) -> str:
         """Return the verdict on stacking this group. `stacked` runs a group, if one is due."""
         if (kind := self._kind(group)) not in self._faults:
+            if len(self._faults) >= _MOST_VERDICTS:
+                self._faults.clear()
             check = ParkedCall(lambda: _check(group, stacked))
             check.members = group  # type: ignore[attr-defined]
             self._faults[kind] = check.resume()
@@ -88,7 +92,8 @@ class Verdicts:
         lengths = {forward.cached for forward in group}
         size = max(lengths) and max(*lengths, _SHORT - 1).bit_length()
         has_beams = any(len(forward.first_tensor) > 1 for forward in group)
-        return self._builds[first.module], len(lengths) > 1, size, has_beams, *first.kwargs, *uneven
+        differences = len(lengths) > 1, size, has_beams, *first.kwargs, *uneven
+        return self._builds[first.module], first.settings, differences
 
 
 def _settings(module: nn.Module) -> Iterator[Hashable]:

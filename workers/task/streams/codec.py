@@ -19,6 +19,7 @@ from ...nested import leaves, map_leaves
 
 _HALF = 64  # The check decodes twice this many frames, and then each half by itself.
 _LARGEST_FRAME = 4096  # In elements.
+_LONGEST_FADE = 1024  # In samples.
 _FEWEST_FRAMES = 4  # With fewer, channels could match by chance.
 
 
@@ -83,6 +84,7 @@ class Windows:
     example: Decode
     time_axis: int
     size: float  # A code from this on marks an end or padding.
+    fade: Tensor  # The gains of the first samples, with which a processor avoids a click.
     hop = ahead = 0  # `hop` is in samples for each frame.
     behind: float = 0
 
@@ -116,23 +118,25 @@ def _recorded_decode(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 def samples_of(output: Any) -> Tensor:
     sound = next(each for each in leaves(output, Tensor) if each.is_floating_point())
-    return sound.reshape(-1, sound.shape[-1]).float().cpu()
+    return sound.reshape(-1, sound.shape[-1]).to("cpu", torch.float32, copy=True)
 
 
 def windows_of(recording: Recording, sound: Tensor) -> Windows | None:
     """Return how to decode windows, or None if the loop itself decodes each frame as it is made."""
     decodes = recording.decodes
-    if not decodes or not torch.equal(torch.cat([each.samples for each in decodes], -1), sound):
-        raise Unstreamable("its sound is not the output of one codec")
-    if len(decodes) > 1:
+    decoded = torch.cat([sound[:, :0], *(each.samples for each in decodes)], -1)
+    if len(decodes) > 1 and torch.equal(decoded, sound):
         return None
+    if len(decodes) != 1 or not torch.equal(decoded[:, _LONGEST_FADE:], sound[:, _LONGEST_FADE:]):
+        raise Unstreamable("its sound is not the output of one codec")
+    fade = (sound / decoded)[:, :_LONGEST_FADE].nan_to_num(1)
     codes, config = decodes[0].codes, decodes[0].function.__self__.config  # type: ignore[attr-defined]
     size = torch.inf if codes.is_floating_point() else getattr(config, "codebook_size", torch.inf)
     for axis in range(codes.ndim):
         channels = codes.movedim(axis, -1).flatten(0, -2).cpu().double()
         for name, frames in recording.frames.items():
             if layout := _layout(name, frames, channels, codes.is_floating_point()):
-                return _measured(Windows(layout, decodes[0], axis, size), channels)
+                return _measured(Windows(layout, decodes[0], axis, size, fade), channels)
     raise Unstreamable("its loop does not feed back the codes that its codec decodes")
 
 

@@ -49,6 +49,8 @@ class Speech(Recording):
         if codes.max() < windows.size:
             # As a call of its own, the decode shares no layer, so a retry repeats it bit for bit.
             samples = ParkedCall(lambda: windows.decode(codes)).resume()
+            if not sent:
+                samples[:, : windows.fade.shape[1]] *= windows.fade
             self._add(samples[:, (sent - start) * windows.hop : (end - start) * windows.hop])
             self._frames_sent = end
 

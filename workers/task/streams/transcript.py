@@ -1,4 +1,4 @@
-"""Streams a transcript as it is decoded, but only the text that can no longer change."""
+"""Streams a transcript or an answer as it is decoded, but only the text that can no longer change."""
 
 from collections.abc import Callable
 from itertools import takewhile
@@ -15,16 +15,20 @@ class Transcript(Observer):
     def __init__(self, tokenizer: Any, send: Callable[[str], None]) -> None:
         self._tokenizer, self._send = tokenizer, send
         self._sent = ""
+        self._writer: nn.Module | None = None  # An omni model's later loops make speech codes.
         self._settled = ""  # The text of the earlier windows.
         # Cuts a window's tokens down to those that will be kept.
         self.kept: Callable[[list[int]], list[int]] = lambda tokens: tokens
 
     def on_loop(self, model: nn.Module) -> None:
+        self._writer = self._writer or model
         self._start: int | None = None
         self._ended: list[list[int]] = []
 
     def on_tokens(self, model: nn.Module, rows: Tensor, ended: Tensor) -> None:
         """Send what all beams agree on. One that has ended may still turn out to be the best."""
+        if model is not self._writer:
+            return
         if self._start is None:
             self._start = rows.shape[1] - 1
         candidates = rows[:, self._start :].tolist()
