@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .stages.options.common import Count, ModelOptions, Seed, StageOptions
 from .stages.options.convert import convert
 from .stages.options.outputs import MediaOutput
+from .stages.options.quantization import check_quantization
 from .transport.messages import Ready, Signature
 from .transport.values.media import as_seen
 from .workers.runtime.engine import Engine, Job
@@ -20,14 +21,18 @@ if TYPE_CHECKING:
     from .workers.model.merged.steps import Observer
     from .workers.model.packed.decoder import Context, Decoder, Reading
     from .workers.model.parking import Turns
+    from .workers.model.quantize import Quantizer
+    from .workers.task.prompts import PromptEncoder
 
 # These names load torch, so they are imported on first use. Use them only in an engine's file.
 _FOR_MODELS = {
-    "packed.decoder": ("Context", "Decoder", "Reading"),
-    "engine": ("LOADING", "ModelEngine", "weight_bytes"),
-    "merged.engine": ("GenerateEngine", "Generation"),
-    "merged.steps": ("Observer",),
-    "parking": ("Turns",),
+    "model.packed.decoder": ("Context", "Decoder", "Reading"),
+    "model.engine": ("LOADING", "ModelEngine", "weight_bytes"),
+    "model.merged.engine": ("GenerateEngine", "Generation"),
+    "model.merged.steps": ("Observer",),
+    "model.parking": ("Turns",),
+    "model.quantize": ("Quantizer",),
+    "task.prompts": ("PromptEncoder",),
 }
 
 __all__ = [
@@ -47,6 +52,8 @@ __all__ = [
     "ModelOptions",
     "Need",
     "Observer",
+    "PromptEncoder",
+    "Quantizer",
     "Reading",
     "Ready",
     "Seed",
@@ -54,6 +61,7 @@ __all__ = [
     "StageOptions",
     "Turns",
     "as_seen",
+    "check_quantization",
     "convert",
     "require_finite",
     "weight_bytes",
@@ -63,5 +71,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     for module, names in _FOR_MODELS.items():
         if name in names:
-            return getattr(importlib.import_module(f".workers.model.{module}", __package__), name)
+            return getattr(importlib.import_module(f".workers.{module}", __package__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

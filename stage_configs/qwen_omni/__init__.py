@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from msgspec import Meta, Struct, structs
 
 from omnistage import Audio, ConfigError, InvalidRequest, TextOutput, Usage
-from omnistage.plugin import Count, ModelOptions, Seed, Signature, convert
+from omnistage.plugin import Count, ModelOptions, Seed, Signature, check_quantization, convert
 
 Temperature = Annotated[float, Meta(ge=0, le=100)]
 TopK = Annotated[int, Meta(ge=0)]
@@ -28,6 +28,8 @@ class ThinkerRequest(Struct, frozen=True):
     audio: Any = None
     image: Any = None
     images: Any = None
+    video: Any = None
+    video_fps: Annotated[float, Meta(ge=0.01, le=1000)] | None = None
     speaker: str = "Chelsie"
     max_tokens: Count = 1024
     temperature: Temperature | None = None
@@ -89,10 +91,13 @@ class SubmodelOptions(ModelOptions, frozen=True, kw_only=True):
     request_type: ClassVar[Any]
     required: ClassVar[frozenset[str]] = frozenset()
 
+    quantization: str | dict[str, Any] | None = None
+
     def resolved(self, folder: Path) -> Self:
+        check_quantization(self.quantization, self.load_kwargs)
         for field in structs.fields(self):
             if "lora" in field.name and getattr(self, field.name) != field.default:
-                raise ConfigError(f"{field.name}: Qwen2.5-Omni's stages take no adapters")
+                raise ConfigError(f"{field.name}: an omni model's stages take no adapters")
         return super().resolved(folder)
 
     def signature(self) -> Signature:
@@ -117,8 +122,8 @@ class ThinkerOptions(SubmodelOptions, frozen=True, kw_only=True, tag="qwen_omni_
     system: str | None = None
 
     def check_present(self, names: Collection[str], signature: Signature) -> None:
-        if {"prompt", "messages", "audio", "image", "images"}.isdisjoint(names):
-            raise InvalidRequest("missing 'prompt', 'messages', 'audio' or 'images'")
+        if {"prompt", "messages", "audio", "image", "images", "video"}.isdisjoint(names):
+            raise InvalidRequest("missing 'prompt', 'messages', 'audio', 'images' or 'video'")
 
     def output(self, fields: dict[str, Any]) -> ThinkerOutput:
         return ThinkerOutput(usage=Usage(**fields.pop("usage")), **fields)
@@ -134,11 +139,6 @@ class TalkerOptions(SubmodelOptions, frozen=True, kw_only=True, tag="qwen_omni_t
     takes_streams: ClassVar = True
 
     as_padded: bool = True  # False leaves out the start codes. See talker.py.
-
-    def resolved(self, folder: Path) -> Self:
-        if "attn_implementation" in self.load_kwargs:
-            raise ConfigError("load_kwargs.attn_implementation: the talker always uses sdpa")
-        return super().resolved(folder)
 
 
 class Token2WavOptions(SubmodelOptions, frozen=True, kw_only=True, tag="qwen_omni_token2wav"):

@@ -1,155 +1,137 @@
 """The thinker writes the answer, and sends its thoughts to the talker.
 
-A thought is a token's embedding plus its last hidden state. Thoughts travel in chunks of the form
-`{"states": [tokens, width]}`: first the prompt's and the speaker's start token, then the answer's
-one at a time, then the end and padding tokens. The first one also has `speaker` and `positions`."""
+Thoughts travel in chunks of the form `{"states": [tokens, width]}`: first the prompt's and the
+opening marks, then the answer's one at a time, then the end and padding marks. The first chunk also
+has the `speaker`, the `prompt`'s tokens, and the `layout` of its media."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, Qwen2_5OmniThinkerForConditionalGeneration
 
 from omnistage import Chunk, TextDelta
-from omnistage.plugin import Context, Decoder, Detokenizer, Job, Limits, Need, Reading
+from omnistage.plugin import Detokenizer, Generation, Job, Observer, PromptEncoder, require_finite
 
-from . import ThinkerOptions, ThinkerRequest
-from .engine import SubmodelEngine
-from .prompt import PromptEncoder
-from .sampler import Sampler
+from . import ThinkerOptions
+from .engine import SubmodelEngine, is_media, sampling
 
-
-class ThinkerState:
-    """One request in the thinker."""
-
-    context: Context  # Set once the prompt is embedded.
-
-    def __init__(
-        self, request: ThinkerRequest, inputs: Any, positions: Tensor, tokenizer: Any
-    ) -> None:
-        self.request = request
-        self.inputs = inputs  # The processor's output. None once the prompt is embedded.
-        self.prompt = inputs.input_ids[0]
-        self.positions = positions
-        self.sampler = Sampler(request, self.prompt.tolist())
-        self.detokenizer = Detokenizer(tokenizer)
-        self.text = ""
-        self.unsent: list[Tensor] = []  # Thoughts that the talker has yet to get.
+_LAYOUT = {"image_grid_thw", "video_grid_thw", "video_second_per_grid"}
 
 
-class Thinker(SubmodelEngine[ThinkerState]):
-    """Runs a request's encoders in a step of their own, then decodes in shared steps."""
+class Thinker(SubmodelEngine):
+    """Calls the stock thinker's `generate`, and streams what each of its forwards makes."""
+
+    part = "thinker"
 
     def __init__(self, options: ThinkerOptions, threads: int) -> None:
         super().__init__(options, threads)
-        config = self.config.thinker_config
-        self._length = config.text_config.max_position_embeddings
-        self._encoder = PromptEncoder(options.model, self.hub_kwargs, options.system, self._length)
-        added = self._encoder.tokenizer.added_tokens_decoder
-        self._special = {id for id, token in added.items() if token.special}
-        # The checkpoint's generation config has no EOS token, so derive it as the whole model does.
-        eos = GenerationConfig.from_model_config(config).eos_token_id
-        self._eos = eos if isinstance(eos, list) else [eos]
-        model = self.load(Qwen2_5OmniThinkerForConditionalGeneration, "thinker")
-        self._decoder = Decoder(model.model.language_model, model.lm_head)
-        self.limits = Limits(options.max_batch_size, Decoder.rows_per_step)
-
-    def open(self, job: Job[ThinkerState]) -> None:
-        request = self.options.parse(job.params | job.inputs)
-        self.speaker(request.speaker)
-        inputs = self._encoder.encode(request)
-        heard = inputs.get("feature_attention_mask")
-        positions, _ = self.model.get_rope_index(
-            inputs.input_ids,
-            image_grid_thw=inputs.get("image_grid_thw"),
-            attention_mask=inputs.attention_mask,
-            audio_seqlens=None if heard is None else heard.sum(1),
+        kind, hub = self.whole.config.model_type, self.hub_kwargs
+        self.encoder = PromptEncoder(
+            self.model, kind, options.model, hub=hub, system=options.system
         )
-        job.state = ThinkerState(request, inputs, positions[:, 0], self._encoder.tokenizer)
-        job.settled_params = job.state.sampler.settled | {"speaker": request.speaker}
-        job.need = Need(minor=True)
+        added = self.encoder.tokenizer.added_tokens_decoder
+        self.special = {id for id, token in added.items() if token.special}
 
-    def step(self, jobs: list[Job[ThinkerState]]) -> None:
-        if (first := jobs[0].state).inputs is not None:  # The encoders' step is never shared.
-            first.context = Context(self._embed_prompt(first.inputs), first.positions)
-            first.inputs, jobs[0].need = None, first.context.need
-            return
-        readings = self._decoder.step([job.state.context for job in jobs])
-        for job, reading in zip(jobs, readings, strict=True):
-            try:
-                if job.submit.followed:
-                    self._keep_thoughts(job.state, reading)
-                if reading.logits is not None:
-                    self._add_token(job, job.state.sampler.pick(reading.logits))
-                job.need = job.state.context.need
-            except Exception as error:
-                job.error = error
+    def marks(self, speaker: Any) -> tuple[list[int], list[int]]:
+        """Return the tokens whose embeddings go before the answer's thoughts, and after them."""
+        talker = self.whole.config.talker_config
+        return [speaker["bos_token"]], [talker.tts_text_end_token_id, talker.tts_text_pad_token_id]
 
-    def _embed(self, tokens: Any) -> Tensor:
-        ids = torch.as_tensor(tokens, device=self.model.device)
+    def thoughts(self, layers: tuple[Tensor, ...], media: Tensor) -> Tensor:
+        """Add each token's embedding to its last hidden state, unless it stands for media."""
+        return layers[0].masked_fill(media, 0) + layers[-1].to(layers[0])
+
+    def run(self, job: Job[Generation]) -> dict[str, Any]:
+        request = self.options.parse(job.params | job.inputs)
+        opening, closing = self.marks(self.speaker(request.speaker))
+        inputs = self.encoder.encode(
+            request.prompt,
+            request.messages,
+            images=[*_listed(request.image), *_listed(request.images)],
+            clips=_listed(request.audio),
+            video=request.video,
+            video_fps=request.video_fps,
+        )
+        prompt, settings = inputs.input_ids[0], sampling(job, request)
+        job.settled_params["speaker"] = request.speaker
+        settings["max_new_tokens"] = min(request.max_tokens, self.encoder.limit - len(prompt))
+
+        layout = {name: inputs[name] for name in inputs.keys() & _LAYOUT}
+        if "feature_attention_mask" in inputs:
+            layout["audio_feature_lengths"] = inputs.feature_attention_mask.sum(1)
+        heading = {"speaker": request.speaker, "prompt": prompt, "layout": layout}
+        writing = _Writing(self, job, heading, self._embed(opening))
+        self.observe(job, writing)
+        tokens = self.model.generate(**inputs, **settings)[0, len(prompt) :].tolist()
+        writing.write(writing.detokenizer.finish())
+        if job.submit.followed:
+            writing.think(self._embed(closing))
+
+        stopped = tokens[-1] in _listed(self.model.generation_config.eos_token_id)
+        if not stopped and len(tokens) < request.max_tokens:
+            limit = self.encoder.limit
+            job.warnings.append(f"the text was cut at the model's limit of {limit} tokens")
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": len(tokens), "cached_tokens": 0}
+        return {
+            "text": writing.text,
+            "token_ids": tokens,
+            "finish_reason": "stop" if stopped else "length",
+            "usage": usage | {"total_tokens": len(prompt) + len(tokens)},
+            "seed": request.seed,
+            "thoughts": [heading | {"states": torch.cat(writing.kept)}] if writing.kept else [],
+        }
+
+    def _embed(self, tokens: list[int]) -> Tensor:
+        ids = torch.tensor(tokens, device=self.model.device)
         embeds: Tensor = self.model.get_input_embeddings()(ids)
         return embeds
 
-    def _embed_prompt(self, inputs: Any) -> Tensor:
-        """Return the prompt's embeddings, with the encoders' outputs for their placeholders."""
-        model, inputs = self.model, inputs.to(self.model.device)
-        prompt = inputs.input_ids[0]
-        embeds = self._embed(prompt)
-        if "input_features" in inputs:
-            features = inputs.input_features.to(model.dtype)
-            heard = model.get_audio_features(features, inputs.feature_attention_mask)
-            embeds[prompt == model.config.audio_token_id] = heard.last_hidden_state.to(embeds)
-        if "pixel_values" in inputs:
-            seen = model.get_image_features(inputs.pixel_values, inputs.image_grid_thw)
-            embeds[prompt == model.config.image_token_id] = torch.cat(seen.pooler_output).to(embeds)
-        return embeds
 
-    def _keep_thoughts(self, state: ThinkerState, reading: Reading) -> None:
-        """Add the thoughts of the tokens that this step read to `unsent`."""
-        embeds, end = reading.embeds, state.context.length
-        if not state.sampler.tokens:  # For sound and pictures, a thought is only the hidden state.
-            tokens, config = state.prompt[end - len(embeds) : end], self.model.config
-            media = (tokens == config.audio_token_id) | (tokens == config.image_token_id)
-            embeds = embeds.masked_fill(media[:, None].to(embeds.device), 0)
-        state.unsent.append(embeds + reading.hidden.to(embeds))
-        if end == len(state.prompt):
-            state.unsent.append(self._embed([self.speaker(state.request.speaker)["bos_token"]]))
+class _Writing(Observer):
+    """Streams one request's text. Its thoughts are streamed, or else `kept` for the output."""
 
-    def _add_token(self, job: Job[ThinkerState], token: int) -> None:
-        """Stream the token's text and thoughts, then queue it for the decoder or end the job."""
-        state, tokens = job.state, job.state.sampler.tokens
-        room = self._length - len(state.prompt)
-        last = token in self._eos or len(tokens) == min(state.request.max_tokens, room)
-        delta = "" if token in self._special else state.detokenizer.add(token)
-        delta += state.detokenizer.finish() if last else ""
-        state.text += delta
-        if delta and job.outlet:
-            job.outlet.emit(TextDelta(delta))
-        if last and job.submit.followed:
-            talker = self.config.talker_config
-            marks = [talker.tts_text_end_token_id, talker.tts_text_pad_token_id]
-            state.unsent.append(self._embed(marks))
-        if state.unsent and job.outlet and job.submit.piped:
-            job.outlet.emit(Chunk(_take_chunk(state, first=len(tokens) == 1)))
-        if not last:
-            state.context.unread = self._embed([token])
+    def __init__(
+        self, engine: Thinker, job: Job[Generation], heading: dict[str, Any], opening: Tensor
+    ) -> None:
+        self._engine, self._submit, self._heading = engine, job.submit, heading
+        self._emit = partial(engine.emit, job)
+        self._opening, self._ended = opening, False
+        self.detokenizer, self.text = Detokenizer(engine.encoder.tokenizer), ""
+        self.kept: list[Tensor] = []
+
+    def on_forward(self, model: Any, arguments: dict[str, Any]) -> None:
+        arguments["output_hidden_states"] = self._submit.followed
+
+    def on_output(self, model: Any, output: Any) -> None:
+        require_finite(output.logits[:, -1], "the logits")
+        if not self._submit.followed or self._ended:
             return
-        if token not in self._eos and room < state.request.max_tokens:
-            job.warnings.append(f"the text was cut at the model's limit of {self._length} tokens")
-        read, written = len(state.prompt), len(tokens)
-        usage = {"prompt_tokens": read, "completion_tokens": written, "cached_tokens": 0}
-        job.output = {
-            "text": state.text,
-            "token_ids": tokens,
-            "finish_reason": "stop" if token in self._eos else "length",
-            "usage": usage | {"total_tokens": read + written},
-            "seed": state.request.seed,
-            "thoughts": [_take_chunk(state, first=True)] if state.unsent else [],
-        }
+        layers = tuple(layer[0] for layer in output.hidden_states)
+        if self._heading:
+            media = is_media(self._heading["prompt"], model.config)[:, None]
+            self.think(torch.cat([self._engine.thoughts(layers, media), self._opening]))
+        else:
+            self.think(self._engine.thoughts(layers, layers[0].new_zeros((), dtype=torch.bool)))
+
+    def on_tokens(self, model: Any, rows: Tensor, ended: Tensor) -> None:
+        # On some devices, `generate` notices the end a step late, and then takes that step back.
+        if not self._ended and (token := int(rows[0, -1])) not in self._engine.special:
+            self.write(self.detokenizer.add(token))
+        self._ended |= bool(ended)
+
+    def write(self, text: str) -> None:
+        if text:
+            self.text += text
+            self._emit(TextDelta(text))
+
+    def think(self, states: Tensor) -> None:
+        if self._submit.piped:
+            self._emit(Chunk(self._heading | {"states": states}))
+        else:
+            self.kept.append(states)
+        self._heading = {}
 
 
-def _take_chunk(state: ThinkerState, first: bool) -> dict[str, Any]:
-    """Move the unsent thoughts into a chunk."""
-    states, state.unsent = torch.cat(state.unsent), []
-    heading = {"speaker": state.request.speaker, "positions": state.positions} if first else {}
-    return {"states": states, **heading}
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

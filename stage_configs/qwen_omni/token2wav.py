@@ -1,43 +1,72 @@
 """Token-to-wave turns speech codes into sound. Its stock forward pauses at each inner forward."""
 
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from functools import partial
+from typing import Any
 
 import torch
-from transformers import Qwen2_5OmniToken2WavModel
+from torch import Tensor
 
 from omnistage import Audio, InvalidRequest, Progress
-from omnistage.plugin import Job, Limits, Need, Turns, require_finite
+from omnistage.plugin import Generation, Job, Need, require_finite
 
-from . import Token2WavOptions, Token2WavRequest
+from . import SubmodelOptions, Token2WavRequest
 from .engine import SubmodelEngine
 
 SAMPLE_RATE = 24_000  # The checkpoint does not state it.
+_steps: ContextVar[Iterator[None] | None] = ContextVar("steps", default=None)  # Each call's own.
 
 
-class _Model(Qwen2_5OmniToken2WavModel):  # type: ignore[misc]
-    """The stock model, loaded from a checkpoint that holds the other submodels too."""
+def _end_step(*_: object) -> None:
+    if steps := _steps.get():
+        next(steps)
 
-    _keys_to_ignore_on_load_unexpected = [r"^thinker\.", r"^talker\."]
 
-
-class Token2Wav(SubmodelEngine[Turns]):
-    """Interleaves requests, one forward of the denoiser or the vocoder in each step."""
+class Vocoding(SubmodelEngine):
+    """Interleaves requests, with one forward of the `stepped` modules in each step."""
 
     mode = "interleaved"
+    stepped: tuple[str, ...]
 
-    def __init__(self, options: Token2WavOptions, threads: int) -> None:
+    def __init__(self, options: SubmodelOptions, threads: int) -> None:
         super().__init__(options, threads)
-        model = self.load(_Model, "token2wav", key_mapping={r"^token2wav\.": ""})
-        Turns.pause_before(model.code2wav_dit_model, model.code2wav_bigvgan_model)
-        self.limits = Limits(options.max_batch_size)
+        for name in self.stepped:
+            module = self.model.get_submodule(name)
+            module.register_forward_pre_hook(_end_step)
 
-    def open(self, job: Job[Turns]) -> None:
+    def voice(self, job: Job[Generation], call: Callable[[], Tensor], steps: int) -> dict[str, Any]:
+        """Return the output of `call`, which makes `steps` forwards. Without any, it is silence."""
+        _steps.set(self._pauses(job, steps))
+        wave = call() if steps else torch.zeros(0)  # A talker may end before its first code.
+        require_finite(wave, "the sound")
+        if steps:
+            self.emit(job, Progress(steps, steps))
+        return {"audio": Audio(wave.float().reshape(-1), SAMPLE_RATE)}
+
+    def _pauses(self, job: Job[Generation], steps: int) -> Iterator[None]:
+        for done in range(steps):
+            if done:
+                self.emit(job, Progress(done, steps))
+            self.pause(Need(steps_left=steps - done))
+            yield
+
+
+class Token2Wav(Vocoding):
+    """Calls the stock forward, which runs a denoiser and then a vocoder."""
+
+    part = "token2wav"
+    stepped = ("code2wav_dit_model", "code2wav_bigvgan_model")
+
+    def run(self, job: Job[Generation]) -> dict[str, Any]:
         request = self.options.parse(job.params | job.inputs)
         speaker, config = self.speaker(request.speaker), self.model.config.dit_config
         if (highest := max(request.codes, default=0)) > config.num_embeds:
             raise InvalidRequest(f"codes: {highest} is over the highest code, {config.num_embeds}")
         if len(request.codes) > (most := config.max_position_embeddings // config.repeats):
             raise InvalidRequest(f"codes: there are {len(request.codes)}, and it takes {most}")
+        if request.seed is None:
+            self._continue_draws(request)
         settings = ("num_steps", "guidance_scale", "sway_coefficient")
         job.settled_params = {name: getattr(request, name) for name in settings}
         call = partial(
@@ -47,37 +76,18 @@ class Token2Wav(SubmodelEngine[Turns]):
             reference_mel=speaker["ref_mel"].to(self.device).float().expand(1, -1, -1),
             **job.settled_params,
         )
-        silence = partial(torch.zeros, 0)  # A talker may end at once, and the model needs a code.
-        job.state = Turns(call if request.codes else silence, _generator(request), self.device)
-        job.need = Need(steps_left=_total_forwards(job))
+        # The solver makes four forwards between each two time points, and the vocoder one.
+        return self.voice(job, call, 4 * (request.num_steps - 1) + 1 if request.codes else 0)
 
-    def step(self, jobs: list[Job[Turns]]) -> None:
-        (job,) = jobs
-        turns, total = job.state, _total_forwards(job)
-        if turns.advance():
-            require_finite(turns.result, "the sound")
-            job.output = {"audio": Audio(turns.result.reshape(-1), SAMPLE_RATE)}
-        if job.outlet and turns.forwards:
-            job.outlet.emit(Progress(turns.forwards, total))
-        job.need = Need(steps_left=total - turns.forwards)
-
-    def close(self, job: Job[Turns]) -> None:
-        job.state.cancel()
-
-
-def _total_forwards(job: Job[Turns]) -> int:
-    """Count four forwards of the solver between each two time points, and one of the vocoder."""
-    return 4 * (int(job.settled_params["num_steps"]) - 1) + 1
-
-
-def _generator(request: Token2WavRequest) -> torch.Generator:
-    """Return a generator from the request's seed, or else from the talker's last state."""
-    if request.seed is not None:
-        return torch.Generator().manual_seed(request.seed)
-    if request.random_state is None:
-        raise InvalidRequest("missing 'random_state' or 'seed'")
-    try:
-        state = torch.frombuffer(bytearray(request.random_state), dtype=torch.uint8)
-        return torch.Generator().set_state(state)
-    except (RuntimeError, ValueError):
-        raise InvalidRequest("random_state: expected a talker's") from None
+    def _continue_draws(self, request: Token2WavRequest) -> None:
+        """Go on from the talker's last state on a CPU, and from its seed on an accelerator."""
+        if request.random_state is None:
+            raise InvalidRequest("missing 'random_state' or 'seed'")
+        try:
+            torch.set_rng_state(
+                torch.frombuffer(bytearray(request.random_state), dtype=torch.uint8)
+            )
+        except (RuntimeError, ValueError):
+            raise InvalidRequest("random_state: expected a talker's") from None
+        for generator in self.generators[1:]:
+            generator.manual_seed(torch.initial_seed())

@@ -29,6 +29,7 @@ PUBLIC = {
         StageOptions ModelOptions Count Seed MediaOutput Ready Signature convert as_seen
         Engine Job Inlet Limits Need require_finite
         ModelEngine LOADING weight_bytes Decoder Context Reading Detokenizer Turns
+        GenerateEngine Generation Observer PromptEncoder Quantizer check_quantization
     """,
 }
 METHODS = """

@@ -12,7 +12,12 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer, Qwen2_5OmniForConditionalGeneration, WhisperFeatureExtractor
+from transformers import (
+    AutoTokenizer,
+    Qwen2_5OmniForConditionalGeneration,
+    Qwen2_5OmniProcessor,
+    WhisperFeatureExtractor,
+)
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from omnistage import (
@@ -22,13 +27,14 @@ from omnistage import (
     InvalidRequest,
     Progress,
     Request,
+    StageAsleep,
     StageError,
     SyncOrchestrator,
     TextDelta,
 )
 from omnistage.orchestrator.config.schema import load_config
 from tests.stage_configs import tiny_omni
-from tests.stage_configs.tiny_omni import SHORT, SYSTEM, config, params
+from tests.stage_configs.tiny_omni import SHORT, SYSTEM, check_quantized, config, params
 from tests.support import pids, together
 
 SHORT_IN_STOCK = {
@@ -111,7 +117,7 @@ def stock(folder):
 
 REQUESTS = {
     "text": {"prompt": "Hello there"},
-    "long text": {"prompt": "Many words. " * 90},  # three chunks
+    "long text": {"prompt": "Many words. " * 90},
     "sound alone": {"audio": [HUM]},
     "stereo": {"prompt": "Who?", "audio": [Audio(HISS.samples.reshape(2, -1), 22_050)]},
     "picture": {"prompt": "What is this?", "images": [WIDE]},
@@ -208,6 +214,65 @@ def test_without_start_codes_it_equals_generate_on_an_unpadded_prompt(omni, fold
             assert result["talker"].codes != usual["talker"].codes
 
 
+def test_by_default_the_talker_reads_the_start_codes_that_an_unpadded_generate_leaves_out(
+    omni, stock
+):
+    def end_of_the_talkers_prompt(call):
+        seen = []
+
+        def note(module, args, kwargs, output):
+            if type(module) is type(talker.model):
+                seen.append(kwargs["inputs_embeds"][0, -2:])
+
+        with torch.nn.modules.module.register_module_forward_hook(note, with_kwargs=True):
+            call()
+        return seen[0]
+
+    talker, inputs = stock.model.talker, stock.inputs("Hi", padding=0)
+    ours = end_of_the_talkers_prompt(lambda: omni.generate("Hi", params=SHORT))
+    bare = end_of_the_talkers_prompt(lambda: stock.model.generate(**inputs, **SHORT_IN_STOCK))
+    codes = talker.get_input_embeddings().weight[[talker.codec_pad_token, talker.codec_bos_token]]
+    added = codes @ talker.thinker_to_talker_proj.weight.T
+    torch.testing.assert_close(ours, bare + added, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("level", [1, 2])
+def test_every_stage_sleeps_and_then_equals_generate_again(omni, stock, level):
+    for stage in SHORT:
+        omni.sleep(stage, level=level)
+    with pytest.raises(StageAsleep):
+        omni.generate("Hi", params=SHORT)
+    for stage in SHORT:
+        omni.wake_up(stage)
+    stock.check(omni.generate(request := REQUESTS["all"], seed=1, params=SHORT), request, 1)
+
+
+def test_every_stage_is_quantized_and_stays_so_after_a_deep_sleep(omni, folder):
+    with SyncOrchestrator(config(folder, **{s: {"quantization": "int8"} for s in SHORT})) as small:
+        check_quantized(small, omni, REQUESTS["all"], SHORT)
+
+
+@pytest.mark.media
+def test_a_video_equals_generate(omni, folder, stock):
+    frames = [WIDE.rotate(20 * turn) for turn in range(6)]
+    request = {"prompt": "What happens?", "video": frames, "video_fps": 3}
+    result = omni.generate(request, seed=2, params=SHORT)
+    text = stock.tokenizer.decode(
+        stock.inputs("<|vision_bos|><|VIDEO|><|vision_eos|>What happens?", padding=0)["input_ids"][
+            0
+        ]
+    )
+    processor = Qwen2_5OmniProcessor.from_pretrained(folder)
+    inputs = dict(processor(text=text, videos=[frames], fps=3.0, return_tensors="pt"))
+    inputs["thinker_pixel_values_videos"] = inputs.pop("pixel_values_videos")
+    for name in ("input_ids", "attention_mask"):
+        inputs[name] = torch.nn.functional.pad(inputs[name], (1, 0))
+    torch.manual_seed(2)
+    tokens, wave = stock.model.generate(**inputs, **SHORT_IN_STOCK)
+    assert result["thinker"].token_ids == tokens[0, inputs["input_ids"].shape[1] :].tolist()
+    np.testing.assert_array_equal(result["token2wav"].audio.samples, wave.numpy())
+
+
 def test_a_sound_that_is_not_finite_is_an_error(omni):
     def overflow(module, args, output):
         return output * torch.nan if "BigVGAN" in type(module).__name__ else None
@@ -280,19 +345,21 @@ def test_the_text_ends_with_a_warning_at_the_models_limit(omni):
     ("request_", "message"),
     [
         ({}, "missing 'prompt'"),
-        ({"prompt": ""}, "the prompt is empty"),
+        ({"prompt": ""}, "the request is empty"),
         ({"prompt": "a", "speaker": "Bob"}, "'Bob' is not one of Chelsie, Ethan"),
-        ({"prompt": "a", "video": [WIDE]}, "unknown argument 'video'"),
-        ({"prompt": "a <|IMAGE|>"}, "marks sound or pictures"),
+        ({"video": "clip.mp4"}, "video: (expected a list of PIL|.* pip install torchvision)"),
+        ({"prompt": "a", "video_fps": 2}, "no effect without `video`"),
+        ({"prompt": "a <|IMAGE|>"}, "stands for the model's image input"),
         ({"prompt": "a" * 3000}, "tokens, and the model reads 2048"),
         ({"prompt": "a" * 10**6}, "characters, and the model reads 2048"),
-        ({"audio": "clip.wav"}, "audio: expected an Audio, got str"),
-        ({"audio": Audio(np.zeros(5 * 16_000), 16_000)}, "5.00 s, and the model hears 0.05 to 4"),
-        ({"audio": Audio(np.zeros(0), 16_000)}, "0.00 s"),
+        ({"audio": "clip.wav"}, "audio: expected an omnistage.Audio .* got str"),
+        ({"audio": Audio(np.zeros(5 * 16_000), 16_000)}, "5.0 s, and the model hears 4 s"),
+        ({"audio": Audio(np.zeros(0), 16_000)}, "it has no samples"),
+        ({"audio": Audio(np.zeros(99), 16_000)}, "the least is 0.05"),
         ({"audio": Audio(np.full(8_000, np.nan), 16_000)}, "NaN"),
-        ({"image": "picture.png"}, "images: expected a PIL image, got str"),
+        ({"image": "picture.png"}, "images: expected a list of PIL images"),
         ({"images": Image.new("RGB", (1, 900))}, "aspect ratio"),
-        ({"messages": [{"role": "user"}]}, "each needs a `role` and a `content`"),
+        ({"messages": [{"role": "user"}]}, "each needs a `content`, and the `role`"),
         ({"messages": [{"role": "user", "content": [{"type": "video"}]}]}, "text, image or audio"),
         ({"messages": [{"role": "user", "content": "a"}], "prompt": "a"}, "cannot go with"),
     ],
@@ -330,7 +397,7 @@ def test_the_later_stages_run_alone_and_check_what_they_are_given(folder, stock)
     [
         ("thinker", "lora_path", "someone/adapter"),
         ("talker", "max_cpu_loras", 2),
-        ("talker", "load_kwargs", {"attn_implementation": "eager"}),
+        ("talker", "quantization", "int3"),
         ("token2wav", "dtype", "bfloat16"),
     ],
 )

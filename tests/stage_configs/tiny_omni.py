@@ -163,3 +163,16 @@ def config(model, inline=True, **changes):
 
 def params(**changes):
     return {name: own | changes.get(name, {}) for name, own in SHORT.items()}
+
+
+def check_quantized(small, plain, request, limits):
+    """Check that each stage of `small` is smaller, and that a deep sleep changes no output."""
+    before = small.generate(request, seed=0, params=limits)
+    for stage in plain.config.stages:
+        sizes = [omni.health()[stage][0].ranks[0].weight_bytes for omni in (small, plain)]
+        assert sizes[0] < sizes[1]
+        small.sleep(stage, level=2)
+        small.wake_up(stage)
+    after = small.generate(request, seed=0, params=limits)
+    assert before["talker"].codes and before[stage].audio.samples.std() > 0
+    assert all(after[stage] == before[stage] for stage in plain.config.stages)

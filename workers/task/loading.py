@@ -50,13 +50,13 @@ def load_pipeline(
     device = None if "device_map" in rest else device
     kind = PreTrainedConfig.get_config_dict(source, **hub)[0].get("model_type", "")
     if ours := _own_pipeline(task, kind):
-        processor = _load_processor(kind, source, hub)
+        processor = load_processor(kind, source, hub)
         model = _auto_class(kind).from_pretrained(source, dtype=dtype, **load_kwargs)
         return ours(model.to(device) if device else model, processor)
     if task == "text-to-audio" and kind in STYLES:
         own |= {"pipeline_class": Speech, "hub": hub}
         if STYLES[kind].prompt:  # `pipeline` would hide why the processor does not load.
-            own["processor"] = _load_processor(kind, source, hub)
+            own["processor"] = load_processor(kind, source, hub)
     return pipeline(task, source, device=device, dtype=dtype, model_kwargs=rest, **own)
 
 
@@ -81,9 +81,10 @@ def _processor_class(kind: str) -> Any:
     return getattr(transformers, processing_auto.PROCESSOR_MAPPING_NAMES.get(kind) or "", None)
 
 
-def _load_processor(kind: str, source: str, hub: dict[str, Any]) -> Any:
+def load_processor(kind: str, source: str, hub: dict[str, Any]) -> Any:
     """Load a model's processor, or say which package it lacks."""
-    loader = _without_video(_processor_class(kind)) if _ANSWERING.get(kind) is Talking else None
+    no_video = _ANSWERING.get(kind) is Talking and not transformers.utils.is_torchvision_available()
+    loader = _without_video(_processor_class(kind)) if no_video else None
     try:
         if kind == "voxtral":  # Its tokenizer would load without them, and then fail each request.
             transformers.utils.requires_backends(

@@ -1,5 +1,6 @@
 """The base class of engines whose requests are stock calls of `generate`, batched at every step."""
 
+import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from torch import nn
 from ....stages.options.common import ModelOptions
 from ....transport.messages import Signature, StageEvent
 from ...runtime.engine import ALONE, Job
-from ...runtime.scheduler import Limits
+from ...runtime.scheduler import Limits, Need
 from ..control.engine import ControlledEngine
 from ..control.parameters import Modules
 from ..engine import LOADING, global_generators
@@ -29,6 +30,7 @@ from .verdicts import Verdicts
 # The positions that a step's prompts and encoders may read together. A CPU gains nothing from more.
 _STEP_LENGTH = {True: 1024, False: 2**15}
 _TRIAL_STEPS = 5
+_STEPPING = threading.Lock()  # Inline stages share torch's global generators, so they take turns.
 
 
 @dataclass
@@ -112,6 +114,10 @@ class GenerateEngine(ControlledEngine[Generation]):
             state.sent = state.made
             job.outlet.emit(event, paced=paced)
 
+    def pause(self, need: Need) -> None:
+        """End the call's step here. A stage that is served with a `mode` has no other pauses."""
+        park(need)
+
     def received(self, job: Job[Generation]) -> Iterator[Any]:
         """Yield the chunks of the job's streamed input. Other requests go on while this waits."""
         chunks, inlet = job.state.chunks, job.inlet
@@ -170,7 +176,8 @@ class GenerateEngine(ControlledEngine[Generation]):
         for call in calls:
             call.stack_key = True
         try:
-            return self._merger.advance(calls)
+            with _STEPPING:
+                return self._merger.advance(calls)
         finally:
             if len(self._merger.demoted) > len(self._reported):
                 self._report_demoted()

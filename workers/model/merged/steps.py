@@ -28,7 +28,10 @@ class Observer:
         """A loop of `model` begins."""
 
     def on_forward(self, model: nn.Module, arguments: dict[str, Any]) -> None:
-        """The loop is about to run `model` with these keyword arguments."""
+        """The loop is about to run `model` with these keyword arguments, which may be edited."""
+
+    def on_output(self, model: nn.Module, output: Any) -> None:
+        """That forward has returned `output`."""
 
     def on_tokens(self, model: nn.Module, rows: Tensor, ended: Tensor) -> None:
         """The loop has extended `rows`, which are the candidates in a beam search."""
@@ -88,9 +91,12 @@ class SteppedCall(MergedCall):
         self._entered.add(module)
         self._depth += 1
         try:
-            return stock(*args, **kwargs)
+            output = stock(*args, **kwargs)
         finally:
             self._depth -= 1
+        if is_turn:
+            self.observer.on_output(module, output)
+        return output
 
     def criteria(self, model: nn.Module, stock: StoppingCriteriaList) -> StoppingCriteriaList:
         if self._inner or self.observer is SteppedCall.observer:

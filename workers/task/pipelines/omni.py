@@ -17,7 +17,7 @@ _SYSTEM = {
 }
 
 
-class _Answering(Declared):
+class Answering(Declared):
     """Turns a request into a conversation, and generated tokens into an answer."""
 
     def __init__(self, model: Any, processor: Any, modes: list[str]) -> None:
@@ -27,6 +27,7 @@ class _Answering(Declared):
         self.takes += ("audio",) * (self.feature_extractor is not None)
         self.schemas = {"generation_mode": {"enum": modes}}
         self._modes = modes
+        self.system = _SYSTEM.get(model.config.model_type)
 
     def _mode(self, named: dict[str, Any], default: str) -> str:
         if (mode := named.get("generation_mode", default)) not in self._modes:
@@ -52,17 +53,19 @@ class _Answering(Declared):
         *earlier, last = named.get("messages") or [{"role": "user", "content": []}]
         images = [named["image"]] if "image" in named else []
         parts = [{"type": "image", "image": each} for each in (*images, *named.get("images", ()))]
+        parts += [{"type": "video", "video": named["video"]}] if "video" in named else []
+        parts += [{"type": "audio", "audio": clip} for clip in named.get("clips", ())]
         parts += [{"type": kind, kind: named[kind]} for kind in ("audio", "text") if kind in named]
         messages = [*earlier, last | {"content": parts + last["content"]}]
         if not messages[-1]["content"]:
-            raise ValueError("the request is empty; expected `text`, `messages` or a file")
+            raise ValueError("the request is empty; expected a text, `messages` or a file")
         for part in (part for message in messages for part in message["content"]):
             check_marks(self.processor, part.get("text", ""))
             if "audio" in part:
                 self._check_clip(len(part["audio"]) / self.feature_extractor.sampling_rate)
-        system = _SYSTEM.get(self.model.config.model_type)
-        if system and messages[0]["role"] != "system":
-            messages.insert(0, {"role": "system", "content": [{"type": "text", "text": system}]})
+        if self.system and messages[0]["role"] != "system":
+            content = [{"type": "text", "text": self.system}]
+            messages.insert(0, {"role": "system", "content": content})
         return messages
 
     def _check_clip(self, seconds: float) -> None:
@@ -72,7 +75,7 @@ class _Answering(Declared):
         if seconds > most and self.processor.audio_kwargs.get("truncation", True):
             raise ValueError(f"audio: a clip has {seconds:.1f} s, and the model hears {most} s")
 
-    def _inputs(self, named: dict[str, Any], **processing: Any) -> Any:
+    def inputs(self, named: dict[str, Any], **processing: Any) -> Any:
         options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
         inputs = self.processor.apply_chat_template(
             self._conversation(named),
@@ -89,7 +92,7 @@ class _Answering(Declared):
         return {"generated_text": text, "finish_reason": "length" if is_cut else "stop"}
 
 
-class Talking(_Answering):
+class Talking(Answering):
     """A thinker and a talker, as in Qwen's omni models. Plain settings are the thinker's."""
 
     sampling_rate = 24_000
@@ -105,7 +108,7 @@ class Talking(_Answering):
 
     @torch.no_grad()
     def __call__(self, **named: Any) -> dict[str, Any]:
-        mode, inputs = self._mode(named, self._modes[-1]), self._inputs(named)
+        mode, inputs = self._mode(named, self._modes[-1]), self.inputs(named)
         settings = {"thinker_max_new_tokens": _MAX_NEW_TOKENS}
         for name, value in self._settings(named).items():
             has_prefix = name.startswith(("thinker_", "talker_", "token2wav_"))
@@ -123,7 +126,7 @@ class Talking(_Answering):
         return result
 
 
-class Painting(_Answering):
+class Painting(Answering):
     """A language model that also generates a picture's tokens, as Janus does."""
 
     def __init__(self, model: Any, processor: Any) -> None:
@@ -134,7 +137,7 @@ class Painting(_Answering):
     def __call__(self, **named: Any) -> dict[str, Any]:
         asks = named.keys() & {"image", "images", "messages"}
         mode, settings = self._mode(named, "text" if asks else "image"), self._settings(named)
-        inputs = self._inputs(named, generation_mode=mode)
+        inputs = self.inputs(named, generation_mode=mode)
         settings["return_dict_in_generate"] = False
         if mode == "text":
             if unread := named.keys() & {"num_return_sequences"} | settings.keys() & {
