@@ -4,7 +4,6 @@ import base64
 import io
 
 import numpy as np
-import soundfile
 import torch
 import transformers as hf
 from PIL import Image
@@ -141,7 +140,9 @@ class Stock:
         config = getattr(config, "thinker_config", config)
         self.model = hf.AutoModelForMultimodalLM.from_pretrained(folder, config=config)
         self.processor = hf.AutoProcessor.from_pretrained(folder)
-        self._eos = self.model.generation_config.eos_token_id or config.eos_token_id
+        self._eos = self.model.generation_config.eos_token_id or getattr(
+            config, "eos_token_id", None
+        )
 
     def greedy(self, messages, generate=None, **processor_kwargs):
         messages = [{**m, "content": [*map(self._part, m["content"])]} for m in messages]
@@ -159,5 +160,7 @@ class Stock:
             return part
         if self.processor.chat_template:
             return part | {"audio": part["audio"].samples}
+        import soundfile  # Only the tests marked `media` have it.
+
         soundfile.write(file := io.BytesIO(), part["audio"].samples, RATE, "FLOAT", format="WAV")
         return {"type": "audio", "base64": base64.b64encode(file.getvalue()).decode()}

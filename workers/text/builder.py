@@ -152,7 +152,7 @@ class GenerationBuilder:
         if not request.constrained:
             return free, room
         may_think = not free.splitter.thinking and not text.rstrip().endswith(END_THINK)
-        added = getattr(tokenizer, "get_added_vocab", dict)  # mistral-common's has none.
+        added: Any = getattr(tokenizer, "get_added_vocab", dict)  # mistral-common's has none.
         think = added().get(THINK) if may_think else None
         return GrammarAnswer(request, self._token_table, free, think), room
 

@@ -24,15 +24,15 @@ from ..runtime.engine import Job
 from ..runtime.scheduler import Limits, Need
 from .builder import GenerationBuilder
 from .generation_config import apply_overrides
+from .input.preparation import PREPARING, Preparation
+from .input.processor import MediaProcessor
 from .input.prompt import PromptEncoder
 from .loading import located, model_class, naming_bad_gguf, thinker_kwargs, why_it_cannot_generate
 from .lora import load_adapter
-from .media.encoders import DEFAULT_CACHE_BYTES, Encoders
-from .media.preparation import PREPARING, Preparation
-from .media.processor import MediaProcessor
 from .output.generation import Generation
 from .output.sampling import sample
 from .parallel import distributed_config
+from .runners.encoders import DEFAULT_CACHE_BYTES, Encoders
 from .runners.handover import export_cache
 from .runners.modes import choose_mode
 from .sequence import Sequence

@@ -13,9 +13,9 @@ from ....stages.types.text import TextOptions, TextRequest
 from ....transport.errors import ConfigError, InvalidRequest
 from ...model.checks import check_token_id
 from ..loading import max_length
-from ..media.processor import MediaProcessor
 from ..sequence import EMBEDDED, Sequence
 from .messages import ARGUMENTS, Media, Messages, as_parts, as_raw_prompt, as_text, build_messages
+from .processor import MediaProcessor
 
 
 class PromptEncoder:

@@ -8,8 +8,8 @@ from ...model.linear import is_native
 from ..generation_config import needs_generate
 from ..input.messages import ARGUMENTS
 from ..input.prompt import PromptEncoder
-from ..media.probe import Examples, probe_media
 from ..sequence import Sequence
+from .encoders_probe import Examples, probe_media
 from .graphs import DecodeGraphs
 from .merged import MergedRunner
 from .merged_probe import probe_merged

@@ -262,9 +262,10 @@ class PackedRunner(Runner):
         """Fill tables from handed-over caches, and from stock forwards that end in this step."""
         read = {s: s.prefilled for s in sequences}
         stock = [s for s in sequences if not s.prefilled]
-        if calls := [self._prefills.pop(s, None) or StockPrefill(self.model, s) for s in stock]:
+        if calls := [self._prefills.get(s) or StockPrefill(self.model, s) for s in stock]:
             read |= zip(stock, self.advance_slice(calls), strict=True)
-            self._prefills |= {call.sequence: call for call in calls if not call.dead}
+            known = self._prefills | dict(zip(stock, calls, strict=True))
+            self._prefills = {s: call for s, call in known.items() if call}  # Those still parked.
         return {s: self._load(s, prefilled) for s, prefilled in read.items() if prefilled}
 
     def _load(self, sequence: Sequence, prefilled: Prefilled) -> Tensor:

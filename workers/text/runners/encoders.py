@@ -17,8 +17,8 @@ from torch.nn.functional import pad
 from ...model.merged.merger import MergedCall
 from ...nested import leaves, rebuilt
 from ...runtime.scheduler import Need
-from ..runners.runner import FEATURES, Runner, to_model
 from ..sequence import MediaItem, Sequence
+from .runner import FEATURES, Runner, to_model
 
 DEFAULT_CACHE_BYTES = 256 * 2**20
 _WANTED: ContextVar[str] = ContextVar("wanted_encoder", default="")

@@ -18,9 +18,6 @@ from tests.support.text import SMALL_VOCAB, answers, save_tiny, serve
 from tests.support.text_tensors import of
 
 SYSTEM, MEDIA = pytest.mark.system, pytest.mark.media
-MISTRAL = pytest.mark.skipif(
-    not hf.utils.is_mistral_common_available(), reason="transformers needs a newer mistral-common"
-)
 MAKERS = {
     "audio": lambda seed: sound(seed, 1 + 0.7 * seed),
     "image": lambda seed: picture(seed, (48 + 60 * seed, 40)),
@@ -40,7 +37,7 @@ def started(folder, **options):
     ("family", "kinds", "mode"),
     [
         (hearing.qwen2_audio, "audio", "layers"),
-        pytest.param(hearing.voxtral, "audio", "packed", marks=[SYSTEM, MISTRAL]),
+        pytest.param(hearing.voxtral, "audio", "packed", marks=MEDIA),
         pytest.param(hearing.gemma4, "image audio video", "packed", marks=MEDIA),
         pytest.param(hearing.qwen2_5_vl, "image video", "packed", marks=MEDIA),
         pytest.param(hearing.qwen3_vl, "image video", "packed", marks=MEDIA),
@@ -129,8 +126,7 @@ def test_a_text_model_refuses_sound_video_and_an_encoder_cache(tmp_path):
         started(model, encoder_cache_memory="1MB").start()
 
 
-@SYSTEM
-@MISTRAL
+@MEDIA
 def test_voxtral_hears_all_of_a_long_clip_in_a_conversation(tmp_path):
     hearing.voxtral(tmp_path)
     answer = {"role": "assistant", "content": [{"type": "text", "text": "Birds"}]}

@@ -15,10 +15,10 @@ from ...model.tolerance import Mismatch, verified
 from ...nested import leaves
 from ...runtime.device.memory import is_out_of_memory
 from ..input.messages import ARGUMENTS
-from ..runners.runner import FEATURES, to_model
+from ..input.processor import MediaProcessor
 from ..sequence import Sequence
 from .encoders import encode, intercept, take_features
-from .processor import MediaProcessor
+from .runner import FEATURES, to_model
 
 Examples = dict[str, Sequence | Exception]  # For each kind: a prompt, or why there is none.
 

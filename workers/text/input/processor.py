@@ -2,10 +2,10 @@
 
 import base64
 import hashlib
-import io
 import math
+import struct
 from bisect import bisect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -18,9 +18,9 @@ from transformers.models.auto import modeling_auto as auto
 from ....stages.types.text import TextOptions
 from ....transport.errors import ConfigError, InvalidRequest
 from ...nested import leaves
-from ..input.messages import ARGUMENTS, Media, Messages, opened_image
 from ..sequence import MediaItem, Sequence
 from .decoding import decoded_clip, decoded_video
+from .messages import ARGUMENTS, Media, Messages, opened_image
 
 Inputs = dict[str, Any]
 _MEDIA_LOADERS = ("AutoModelForMultimodalLM", "AutoModelForImageTextToText")
@@ -86,7 +86,7 @@ class MediaProcessor:
 
     def decoded(self, media: Media, video_fps: float | None) -> Media:
         """Decode a request's media, and return them as the processor takes them."""
-        decoders = {
+        decoders: dict[str, Callable[[Any], Any]] = {
             "image": opened_image,
             "audio": self._whole_clip,
             "video": lambda video: decoded_video(video, video_fps, self.stock.video_processor),
@@ -230,8 +230,8 @@ def _with_clip(part: dict[str, Any], clips: Iterator[str]) -> dict[str, Any]:
 
 
 def _wav_base64(samples: Any, sample_rate: int) -> str:
-    """Encode a WAV file of floats, so that the samples arrive unchanged."""
-    import soundfile  # mistral-common reads the file with it.
-
-    soundfile.write(file := io.BytesIO(), samples, sample_rate, "FLOAT", format="WAV")
-    return base64.b64encode(file.getvalue()).decode()
+    """Encode a mono WAV file of floats, so that the samples arrive unchanged."""
+    layout = struct.pack("<IHHIIHH", 16, 3, 1, sample_rate, 4 * sample_rate, 4, 32)
+    data = samples.astype("<f4").tobytes()
+    body = b"WAVEfmt " + layout + b"data" + struct.pack("<I", len(data)) + data
+    return base64.b64encode(b"RIFF" + struct.pack("<I", len(body)) + body).decode()

@@ -14,7 +14,8 @@ from omnistage.stages.types.text import TextOptions
 from omnistage.workers.runtime.engine import Job
 from omnistage.workers.runtime.scheduler import Entry, Scheduler
 from omnistage.workers.text.engine import TextEngine
-from omnistage.workers.text.media import encoders, processor
+from omnistage.workers.text.input import processor
+from omnistage.workers.text.runners import encoders
 from tests.support import hearing
 from tests.support.hearing import Stock, picture, sound, user
 from tests.support.multimodal import Seeing, gemma3
