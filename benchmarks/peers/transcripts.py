@@ -30,11 +30,11 @@ LEAST_SIMILARITY = 0.97
 STORY = """The train left early. Nobody on the platform had seen it go. A woman with a green bag
 asked the guard about the next one. He looked at his watch and shook his head. There would be
 nothing until the evening. She walked back into the town and found a small cafe. The coffee was hot
-and the bread was fresh. Outside, the market was opening for the day. Farmers carried boxes of apples
-from their trucks. A boy was washing the steps of the bank. She wrote a letter to her sister. Then
-she bought a map and climbed the hill behind the church. From the top she could see the river. It
-turned twice before it reached the sea. The wind was cold, so she did not stay long. When she came
-down, the shops were closing. This time she was at the station an hour too soon."""
+and the bread was fresh. Outside, the market was opening for the day. Farmers carried boxes of
+apples from their trucks. A boy was washing the steps of the bank. She wrote a letter to her
+sister. Then she bought a map and climbed the hill behind the church. From the top she could see the
+river. It turned twice before it reached the sea. The wind was cold, so she did not stay long. When
+she came down, the shops were closing. This time she was at the station an hour too soon."""
 
 
 def clips() -> list[Audio]:

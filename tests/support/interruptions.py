@@ -1,4 +1,4 @@
-"""A worker extension that holds or kills a stage in the middle of a request, when a file says so."""
+"""A worker extension that holds or kills a stage during a request, when a file says so."""
 
 import os
 import time

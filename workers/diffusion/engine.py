@@ -57,6 +57,8 @@ def _each_rows_adapters(loras: Loras, calls: list[Call]) -> AbstractContextManag
 class DiffusionEngine(ControlledEngine[DiffusionRequest]):
     """Loads a diffusers pipeline, warms it up, and advances its requests one forward at a time."""
 
+    _loras: Loras
+
     def __init__(self, options: DiffusionOptions, threads: int) -> None:
         super().__init__(options, threads)
         if options.offload and self.device.type == "cpu":

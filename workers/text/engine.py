@@ -41,6 +41,8 @@ from .sequence import Sequence
 class TextEngine(ControlledEngine[Generation]):
     """Serves a causal, encoder-decoder or multimodal model with continuous batching."""
 
+    _loras: Loras
+
     def __init__(self, options: TextOptions, threads: int) -> None:
         super().__init__(options, threads)
         if self.device.type == "cpu" and self.dtype == torch.float32:

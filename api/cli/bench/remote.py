@@ -93,7 +93,10 @@ class Remote:
         """Encode the file as it is, so that the server has a real client's upload to decode."""
         kind = mimetypes.guess_type(file.path)[0] or "application/octet-stream"
         data = base64.b64encode(Path(file.path).read_bytes()).decode()
-        tagged = {"$audio" if file.is_sound else "$image": f"data:{kind};base64,{data}"}
+        tag = "$audio" if file.is_sound else "$image"
+        tagged = {
+            "$bytes" if file.is_video and "video" in name else tag: f"data:{kind};base64,{data}"
+        }
         return msgspec.Raw(msgspec.json.encode(tagged))
 
     async def open(self) -> None:

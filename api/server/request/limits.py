@@ -84,9 +84,9 @@ def _check_parts(name: str, messages: Any) -> None:
         parts = message.get("content") if isinstance(message, dict) else None
         for part in parts if isinstance(parts, list) else ():
             kind = part.get("type") if isinstance(part, dict) else None
-            known = kind in ("text", "image", "audio") and part.keys() <= {"type", kind}
+            known = kind in ("text", "image", "audio", "video") and part.keys() <= {"type", kind}
             if not known or (kind != "text" and isinstance(part.get(kind), str | dict | list)):
-                raise invalid(name, f"a part is {_PART_SHAPES}, or the same for audio")
+                raise invalid(name, f"a part is {_PART_SHAPES}, or the same for audio or video")
 
 
 def _may_open(

@@ -46,12 +46,14 @@ async def transcribe(call: Call, body: Transcription) -> Any:
     clip = await call.uploads.audio("file", body.file)
     builder.put("audio", clip, "file")
     builder.put("language", body.language or None)
-    builder.put("temperature", body.temperature or None)  # Decoding is greedy by default.
+    builder.put("temperature", body.temperature or None)  # By default, nothing is sampled.
     if format in timed:
         # Only a generative model takes `return_language`. A CTC model can time only words.
         by_segment = builder.declares("return_language") and "word" not in units
         builder.put("return_timestamps", True if by_segment else "word")
     builder.put_extras(call.extras)
+    if body.stream and builder.declares("num_beams") and builder.value("num_beams") is None:
+        builder.put("num_beams", 1)  # Beams seldom agree on a word before their window ends.
     if body.stream:
         return Stream(_events(call, await call.ask(builder, [builder.target.output.origin])))
     answer = await call.ask(builder)

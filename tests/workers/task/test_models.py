@@ -47,7 +47,7 @@ def test_whisper_encodes_a_clip_once_though_it_detects_the_language(whisper, spe
 
 @pytest.mark.parametrize(
     ("params", "pause", "least"),
-    [(QUICK, 0, 12), ({}, 0, 2), (QUICK, 26, 5), (QUICK | {"chunk_length_s": 4}, 0, 0)],
+    [(QUICK, 0, 12), ({}, 0, 1), (QUICK, 26, 5), (QUICK | {"chunk_length_s": 4}, 0, 0)],
     ids=["greedy", "beams", "two windows", "chunks"],
 )
 def test_a_transcript_streams_as_it_is_decoded(whisper, speech, params, pause, least):

@@ -4,8 +4,7 @@ RecurrentGemma keeps its recurrent state on its layers, Qwen2-VL an image's posi
 a request's sampling settings in a generation config. An assignment is noted as it is made, because
 no trial takes every path that a request can."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 from weakref import WeakValueDictionary
@@ -26,7 +25,8 @@ class ModuleState:
     """The attributes and buffers of a model's modules and configs that parked calls assign to.
 
     A call that has not assigned to one sees the value that the model was loaded with. The exception
-    is a flag on a module that keeps no tensor, such as "the hooks are installed", which stays."""
+    is a flag on a module that keeps no tensor, such as "the hooks are installed", which stays.
+    Without a `model`, nothing is swapped."""
 
     def __init__(self, model: Module | None = None) -> None:
         self.owners: set[Module] = set()  # The modules that keep a tensor.
@@ -38,11 +38,6 @@ class ModuleState:
         held = (value for module in modules for value in vars(module).values())
         self._watched = [*modules, *(each for each in held if isinstance(each, _CONFIGS))]
         _WATCHERS.update({id(owner): self for owner in self._watched})
-
-    @contextmanager
-    def discovering(self, model: Module) -> Iterator[None]:
-        self.__init__(model)  # type: ignore[misc]
-        yield
 
     def save(self) -> list[Any]:
         return [table.get(name, _ABSENT) for table, name in self.places.values()]

@@ -35,6 +35,13 @@ class Ragged(Tensor):
             self.whole = self._join()
         return self.whole
 
+    def data_ptr(self) -> int:
+        """A kernel from outside torch reads memory that must then exist."""
+        return self.joined().data_ptr()
+
+    def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.joined().contiguous(*args, **kwargs)
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = map_leaves((args, kwargs or {}), cls.joined, cls)

@@ -1,23 +1,22 @@
 """Finds out at load how a model's sound can be decoded before all of its codes are made.
 
 One short request shows where the codec's input comes from, since a decoding loop feeds each frame
-to its next forward. Decoding parts of a longer input then shows how far the codec looks ahead and
+to its next forward. Changing parts of a longer input then shows how far the codec looks ahead and
 back. No model has code of its own here."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from math import ceil
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ...model.merged.steps import Observer, SteppedCall
-from ...model.tolerance import MARGIN, rounding_noise
 from ...nested import leaves, map_leaves
 
-_HALF = 64  # The check decodes twice this many frames, and then each half by itself.
+_HALF = 48  # The check decodes twice this many frames, and changes each half in turn.
+_TOLERANCE = 0.05
 _LARGEST_FRAME = 4096  # In elements.
 _LONGEST_FADE = 1024  # In samples.
 _FEWEST_FRAMES = 4  # With fewer, channels could match by chance.
@@ -161,22 +160,31 @@ def _layout(name: str, frames: list[Tensor], channels: Tensor, scaled: bool) -> 
 
 
 def _measured(windows: Windows, channels: Tensor) -> Windows:
-    """Set the context beyond which a window's sound equals the whole's, within rounding noise."""
+    """Find the context from the samples that other codes change, then check a window with it."""
     generator = torch.Generator().manual_seed(0)
-    picks = torch.randint(channels.shape[1], (len(channels), 2 * _HALF), generator=generator)
-    codes = channels.gather(1, picks)
-    whole, first, second = map(windows.decode, (codes, codes[:, :_HALF], codes[:, _HALF:]))
-    with rounding_noise():
-        limit = MARGIN * (windows.decode(codes) - whole).abs().max()
-    hop = windows.hop = (whole.shape[1] - first.shape[1]) // _HALF
+    picks = torch.randint(channels.shape[1], (2, len(channels), 2 * _HALF), generator=generator)
+    codes, others = (channels.gather(1, each) for each in picks)
+    whole, is_early = windows.decode(codes), torch.arange(2 * _HALF) < _HALF
+    hop = windows.hop = round(whole.shape[1] / codes.shape[1])
 
-    def differing(part: Tensor, start: int) -> list[int]:
-        errors = (part - whole[:, start : start + part.shape[1]]).abs().amax(0)
-        return (errors > limit).nonzero().flatten().tolist()
+    def frames_changed(kept: Tensor) -> Tensor:
+        changed = windows.decode(torch.where(kept, codes, others)) != whole
+        return changed.any(0).nonzero() // hop
 
-    windows.ahead = _HALF - min(differing(first, 0), default=first.shape[1]) // hop
-    behind = ceil(max(differing(second, _HALF * hop), default=0) / hop) + 1
-    windows.behind = 2 * behind if behind <= _HALF // 2 else torch.inf
+    windows.ahead = max(0, _HALF - int(frames_changed(is_early).min()))
+    behind = int(frames_changed(~is_early).max()) + 1 - _HALF
     if windows.ahead > _HALF // 2:
         raise Unstreamable("its codec's sound depends on codes far ahead")
+    # A recurrent codec forgets by degrees, so its context gets a margin.
+    windows.behind = 2 * max(1, behind) if behind < _HALF // 2 else torch.inf
+    start, end = int(max(0, _HALF - windows.behind)), _HALF + _HALF // 4
+    window = windows.decode(codes[:, start : end + windows.ahead])[:, (_HALF - start) * hop :]
+    if not begins_with(window, whole[:, _HALF * hop : end * hop]):
+        raise Unstreamable("its codec gives other sound for a window than for the whole")
     return windows
+
+
+def begins_with(sound: Tensor, start: Tensor) -> bool:
+    """Allow for a 16-bit codec's rounding. A window at the wrong place differs by far more."""
+    own = sound[:, : start.shape[1]]
+    return own.shape == start.shape and bool((own - start).norm() <= _TOLERANCE * start.norm())

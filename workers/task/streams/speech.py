@@ -11,13 +11,12 @@ from ....transport.values.audio import Audio
 from ...model.merged.steps import SteppedCall
 from ...model.parking import ParkedCall
 from ...runtime.device.memory import is_out_of_memory
-from .codec import Decode, Recording, Unstreamable, Windows, windows_of
+from .codec import Decode, Recording, Unstreamable, Windows, begins_with, windows_of
 
 FIRST_CHUNK_S = 0.16
 # A chunk is a quarter of the sound so far. So even a codec that needs all earlier frames decodes
 # each only about five times, and a generator that runs at 1.25 times real time leaves no gap.
 _GROWTH = 4
-_TOLERANCE = 1e-2  # Of the peak. A window at the wrong place differs by about the peak.
 _EXAMPLE_TOKENS = (8, 40)  # The second is for a model that delays some codebooks.
 
 
@@ -58,11 +57,9 @@ class Speech(Recording):
         """Send the rest of the sound, and return whether it began as the chunks did."""
         samples = torch.as_tensor(whole.samples).reshape(whole.channels, -1)
         sent = torch.cat([samples[:, :0], *self._chunks], 1)
-        start, rest = samples.tensor_split([sent.shape[1]], 1)
-        if rest.numel():
-            self._add(rest)
-        limit = _TOLERANCE * float(sent.abs().max()) if sent.numel() else 0
-        return start.shape == sent.shape and torch.allclose(sent, start, 0, limit)
+        if sent.shape[1] < samples.shape[1]:
+            self._add(samples[:, sent.shape[1] :])
+        return begins_with(samples, sent)
 
     def _add(self, samples: Tensor) -> None:
         self._chunks.append(samples)

@@ -1,4 +1,4 @@
-"""Streams a transcript or an answer as it is decoded, but only the text that can no longer change."""
+"""Streams the part of a transcript or an answer that can no longer change."""
 
 from collections.abc import Callable
 from itertools import takewhile
@@ -31,9 +31,12 @@ class Transcript(Observer):
             return
         if self._start is None:
             self._start = rows.shape[1] - 1
-        candidates = rows[:, self._start :].tolist()
-        agreed = self.kept(_common_start(candidates + self._ended))
-        self._ended += [row for row, ends in zip(candidates, ended.tolist(), strict=True) if ends]
+        # A beam search ranks at least twice as many candidates as it has beams.
+        ranked = [*zip(rows[:, self._start :].tolist(), ended.tolist(), strict=True)]
+        beams = max(1, len(ranked) // 2)
+        self._ended += [row for row, ends in ranked[:beams] if ends]
+        running = [row for row, ends in ranked if not ends][:beams]
+        agreed = self.kept(_common_start(running + self._ended))
         # A token can complete a character, or make the tokenizer drop the space before it.
         texts = [self._text(agreed), self._text(agreed[:-1])]
         self._extend(self._settled + "".join(_common_start(texts)).rstrip("\ufffd"))

@@ -5,7 +5,6 @@ A step advances each call by one forward, and a `Merger` lets those forwards sha
 import logging
 import math
 from collections.abc import Collection
-from contextlib import suppress
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -16,8 +15,8 @@ from transformers import GenerationMixin
 from ...model.engine import global_generators
 from ...model.merged.merger import MergedCall, Merger, layers_of
 from ...model.merged.module_state import ModuleState
+from ...model.merged.verdicts import tensors_in
 from ...model.parking import park
-from ...nested import CONTAINERS, children
 from ...runtime.engine import ALONE
 from ...runtime.finite import NonFiniteOutput
 from ...runtime.scheduler import Need
@@ -198,7 +197,7 @@ class MergedRunner(Runner):
         call.cancel()
         self.merger.forget()
         if self._reuses(sequence) and call.cache is not None:
-            for tensor in _tensors((call.cache, call.module_state)):
+            for tensor in tensors_in((call.cache, call.module_state)):
                 tensor.data = tensor.clone()  # A view would keep a whole stack in memory.
             state = call.cache, call.module_state, self._bytes_of(call)
             finished = _Finished(sequence.cache_key, sequence.tokens[: call.read], *state)
@@ -268,7 +267,7 @@ class MergedRunner(Runner):
             del self._finished[0]
 
     def _bytes_of(self, call: _Generate) -> int:
-        return sum(tensor.nbytes for tensor in _tensors((call.cache, call.module_state)))
+        return sum(tensor.nbytes for tensor in tensors_in((call.cache, call.module_state)))
 
 
 def _form_stacks(calls: list[_Generate]) -> None:
@@ -288,19 +287,6 @@ def _hook(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
 
 def _all_states(layer_idx: int | None = None) -> int:
     return 2**31
-
-
-def _tensors(cache: Any) -> list[Tensor]:
-    """Return the tensors in a cache of any class."""
-    found, waiting = {id(cache): cache}, [cache]
-    while waiting:
-        value = waiting.pop()
-        with suppress(TypeError):
-            for _, child in children(value if isinstance(value, CONTAINERS) else vars(value)):
-                if id(child) not in found and not callable(child):
-                    found[id(child)] = child
-                    waiting.append(child)
-    return [value for value in found.values() if isinstance(value, Tensor) and value.ndim]
 
 
 def _read_hidden_states(model: Any, sequence: Sequence) -> Tensor:

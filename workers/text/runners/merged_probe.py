@@ -24,21 +24,16 @@ Judge = Callable[[Outcome], Module | None]
 
 
 @torch.inference_mode()
-def probe_merged(
-    model: Any, max_length: int, with_media: list[Sequence]
-) -> tuple[MergedRunner, bool]:
+def probe_merged(model: Any, max_length: int) -> tuple[MergedRunner, bool]:
     """Return the model's runner, and whether its requests can overlap without harm."""
     late = "position_ids" in inspect.signature(model.forward).parameters
     prompts = examples(model, max_length if late else 0)
-    plain, state = MergedRunner(model), ModuleState()
-    with state.discovering(model):
-        try:
-            single, judge = _attempt(partial(_single_trial, plain, prompts[1]))
-        except _Failed:  # Stock itself refuses positions that jump.
-            prompts = examples(model)
-            single, judge = _single_trial(plain, prompts[1])
-        for example in with_media:
-            _passes(partial(Trial(model, [example], decodes=0).run, plain))
+    plain = MergedRunner(model, state := ModuleState(model))
+    try:
+        single, judge = _attempt(partial(_single_trial, plain, prompts[1]))
+    except _Failed:  # Stock itself refuses positions that jump.
+        prompts = examples(model)
+        single, judge = _single_trial(plain, prompts[1])
     runner = MergedRunner(model, state)  # Only now, as BigBird's first call replaces modules.
     _probe_cache(runner, partial(single.run, runner), judge, prompts[1])
     _measure_cache(runner)
@@ -95,9 +90,6 @@ def _measure_cache(runner: MergedRunner) -> None:
 def _probe_sharing(runner: MergedRunner, trial: Trial, padding: int) -> bool:
     """Demote the stacked modules that fail, until the trial passes or none is left."""
     merger, model = runner.merger, runner.model
-    owners = merger.module_state.owners
-    while stateful := [m for m in merger.stackable if not owners.isdisjoint(m.modules())]:
-        merger.demote(stateful[0], "it keeps a request's state on a module")
     while True:
         stackable = list(merger.stackable)
         trial.watched = [*attention_modules(model), *stackable]

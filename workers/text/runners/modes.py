@@ -8,7 +8,6 @@ from ...model.linear import is_native
 from ..generation_config import needs_generate
 from ..input.messages import ARGUMENTS
 from ..input.prompt import PromptEncoder
-from ..sequence import Sequence
 from .encoders_probe import Examples, probe_media
 from .graphs import DecodeGraphs
 from .merged import MergedRunner
@@ -35,7 +34,7 @@ def choose_mode(model: Any, encoder: PromptEncoder, options: TextOptions) -> Mod
         layout = _packed_layout(model, encoder, examples)
         mode = Mode("packed", PackedRunner(model, layout.cache), layout=layout)
     except Unservable as why:
-        mode = _merged_mode(model, encoder, examples, str(why))
+        mode = _merged_mode(model, encoder, str(why))
     runner = mode.runner
     reads_whole = isinstance(runner, MergedRunner) and not runner.chunks
     if options.prefill_chunk and reads_whole and not encoder.media.kinds:
@@ -78,9 +77,8 @@ def _packed_layout(model: Any, encoder: PromptEncoder, examples: Examples) -> La
     return layout
 
 
-def _merged_mode(model: Any, encoder: PromptEncoder, examples: Examples, reason: str) -> Mode:
-    with_media = [each for each in examples.values() if isinstance(each, Sequence)]
-    runner, overlaps = probe_merged(model, encoder.max_length, with_media)
+def _merged_mode(model: Any, encoder: PromptEncoder, reason: str) -> Mode:
+    runner, overlaps = probe_merged(model, encoder.max_length)
     if not overlaps:
         return Mode("exclusive", runner, f"{reason}; requests that overlap disturb each other")
     merger = runner.merger

@@ -251,3 +251,20 @@ def test_a_folder_alone_runs_on_sound_and_video_files(tmp_path, cli):
     cli("run", str(folder), "Well?", *files, "--set=model.defaults.max_tokens=10", "--out=o")
     record = json.loads((tmp_path / "o/manifest.jsonl").read_text())
     assert record["stages"]["model"]["token_ids"] == expected
+
+
+@MEDIA
+def test_an_openai_client_sends_a_video(tmp_path):
+    hearing.qwen3_vl(tmp_path)
+    (tmp_path / "a.mp4").write_bytes(file := mp4(film(0, 31), 10))
+    stock, (frames, metadata) = Stock(tmp_path), decoded(tmp_path / "a.mp4")
+    tokens = stock.greedy(user([*frames]), {"repetition_penalty": 1.0}, video_metadata=[metadata])
+    part = {"type": "video_url", "video_url": {"url": url_of(file, "video/mp4")}}
+    with embedded(
+        {"stages": {"w": {"type": "text", "model": tmp_path, "device": "cpu"}}}
+    ) as server:
+        reply = server.openai.chat.completions.create(
+            model="pipeline", messages=[{"role": "user", "content": [part]}], max_tokens=10
+        )
+    expected = stock.processor.decode(tokens, skip_special_tokens=True)
+    assert reply.choices[0].message.content == expected

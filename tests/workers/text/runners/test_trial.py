@@ -30,7 +30,7 @@ def wrong_scale(query, key, value, mask, scoring):
 
 def shared_layers(model):
     """Return how many layers a model's calls share whole."""
-    runner, overlaps = probe_merged(model, 100, [])
+    runner, overlaps = probe_merged(model, 100)
     assert overlaps
     return len(runner.merger.stackable.keys() & runner.merger.layers)
 
@@ -51,11 +51,12 @@ def test_a_packed_forward_passes_only_without_a_fault(kind, dtype, device, monke
 @DTYPES
 def test_layers_are_stacked_only_if_their_padding_is_masked(dtype, device, monkeypatch):
     model, honest = tiny().to(device, dtype), Stack._concatenated
+    model.set_attn_implementation("eager")  # With sdpa, nothing is padded.
     assert shared_layers(model) == 2
 
     def unmasked(*args, **kwargs):
         whole = honest(*args, **kwargs)
-        return torch.ones_like(whole) if whole.dtype == torch.bool else whole
+        return whole.masked_fill(whole == torch.finfo(dtype).min, 0) if whole.ndim == 4 else whole
 
     monkeypatch.setattr(Stack, "_concatenated", unmasked)
     assert shared_layers(model) == 0
@@ -68,8 +69,8 @@ def test_rope_that_changes_at_a_late_position_rules_out_packing_and_chunks():
     assert probe_packed(model, 4096)
     with pytest.raises(Unservable, match="at late positions"):
         probe_packed(model, 8192)
-    assert probe_merged(model, 4096, [])[0].chunks
-    assert not probe_merged(model, 8192, [])[0].chunks
+    assert probe_merged(model, 4096)[0].chunks
+    assert not probe_merged(model, 8192)[0].chunks
 
 
 def test_attention_that_reads_the_caches_length_is_not_packed():
@@ -84,6 +85,6 @@ def test_a_layer_that_goes_another_way_beside_a_long_request_is_not_stacked():
     """Doge attends to only some keys once there are more than 2,048."""
     model = tiny("doge", max_position_embeddings=4096)
     for max_length, stacked in ((2000, True), (4096, False)):
-        merger = probe_merged(model, max_length, [])[0].merger
+        merger = probe_merged(model, max_length)[0].merger
         assert (model.model.layers[0] in merger.stackable) == stacked
     assert model.model.layers[0].mlp in merger.stackable
