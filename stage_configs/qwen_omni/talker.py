@@ -67,7 +67,7 @@ class Talker(SubmodelEngine):
         codes, stopped = self.speak(job, thoughts, sampling(job, request) | thoughts.layout)
         if not stopped:
             job.warnings.append(f"the speech was cut at max_tokens ({len(codes)} codes)")
-        fields = {"codes": codes, "finish_reason": "stop" if stopped else "length"}
+        fields: dict[str, Any] = {"codes": codes, "finish_reason": "stop" if stopped else "length"}
         fields |= {"speaker": thoughts.speaker, "seed": request.seed}
         if "random_state" in self.options.output_type.__struct_fields__:
             fields["random_state"] = torch.get_rng_state().numpy().tobytes()

@@ -26,7 +26,11 @@ EXEMPT = {
         "-m tests.families": "prints what test_conformance.py compares with the page",
     },
     "docs/http.md": {"ref_audio=@": LARGE},
-    "docs/omni.md": {"qwen_omni": LARGE, "Qwen2_5OmniForConditionalGeneration": LARGE},
+    "docs/omni.md": {
+        "qwen_omni": LARGE,
+        "qwen3_omni": LARGE,
+        "Qwen2_5OmniForConditionalGeneration": LARGE,
+    },
     "docs/profiling.md": {"nsys profile": "needs a GPU"},
     "docs/quickstart.md": {"-m venv": INSTALL, "bin/activate": INSTALL},
     "docs/tasks.md": {"sesame/csm-1b": LARGE},

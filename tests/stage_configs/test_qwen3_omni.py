@@ -69,6 +69,7 @@ def test_text_sound_and_pictures_equal_generate_alone_and_in_a_batch(omni, folde
         check(result, wanted := family.stock(folder, i, i))
         check(omni.generate(each.inputs, seed=i, params=each.params), wanted)
     for stage in ("thinker", "talker"):
+        assert omni.health()[stage][0].mode == "layers"
         assert max(result.stats[stage].largest_batch for result in results) > 1
 
 
@@ -92,6 +93,13 @@ def test_text_streams_and_the_talker_does_not_wait_for_its_end(omni, folder):
     assert "thinker" not in early.stats and early["code2wav"] == result["code2wav"]
 
 
+def test_an_answer_of_one_token_is_spoken_though_generate_cannot(omni, folder):
+    assert len(omni.generate("Hi", params=limits(1, 5))["talker"].codes) == 4
+    with pytest.raises(RuntimeError):
+        said(folder, "Hi", 0, 1, 5)
+
+
+@pytest.mark.system
 def test_both_models_end_at_their_own_end_tokens(omni, folder, tmp_path):
     """The checkpoint is edited so that its end tokens take the place of ones that it writes."""
     first = omni.generate("Hi", seed=0, params=limits(6, 8))
@@ -143,6 +151,22 @@ def test_an_unknown_speaker_and_a_checkpoint_without_a_talker_are_refused(omni, 
     (tmp_path / "config.json").write_text(json.dumps(mute))
     with pytest.raises(ConfigError, match="has no talker"), SyncOrchestrator(config(tmp_path)):
         pass
+
+
+@pytest.mark.system
+def test_three_processes_equal_generate(folder):
+    with SyncOrchestrator(config(folder, **{s: {"inline": False} for s in STAGES})) as omni:
+        check(together(omni, [request(3)])[0], family.stock(folder, 3, 3))
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    "option", [{"dtype": "bfloat16"}, {"quantization": "int4"}, {"quantization": "fp8"}], ids=str
+)
+def test_it_speaks_in_a_lower_precision(folder, option):
+    with SyncOrchestrator(config(folder, **dict.fromkeys(STAGES, option))) as omni:
+        results = together(omni, [request(2), request(3)])
+    assert all(result["code2wav"].audio.samples.std() > 0.01 for result in results)
 
 
 @pytest.mark.media

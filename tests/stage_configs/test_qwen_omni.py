@@ -193,6 +193,7 @@ def test_requests_that_overlap_share_forwards_and_equal_their_runs_alone(omni, s
     for seed, (result, inputs) in enumerate(zip(results, REQUESTS.values(), strict=True)):
         stock.check(result, inputs, seed, thinker_max_new_tokens=30, talker_max_new_tokens=40)
     for stage in ("thinker", "talker"):
+        assert omni.health()[stage][0].mode == "layers"
         assert max(result.stats[stage].largest_batch for result in results) > 1
 
 
