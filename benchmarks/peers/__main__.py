@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from omnistage.stages.cpus import usable_cpus
 
@@ -33,7 +33,7 @@ SUITES = {
     "queue": resources.run_queue,
     "idle": resources.run_idle,
 }
-LIBRARIES = ("torch", "transformers", "diffusers", "pyzmq", "ray", "litserve", "mosec")
+LIBRARIES = ("torch", "transformers", "diffusers", "pyzmq", "ray", "litserve", "mosec", "faster-whisper")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
 parser.add_argument("--only", choices=SUITES, nargs="+", default=SUITES)
@@ -46,6 +46,9 @@ if not is_isolated():
     for loader in (AutoTokenizer, AutoModelForCausalLM):  # while the hub is within reach
         for model in widths.MODELS:
             loader.from_pretrained(model)
+    for model in transcripts.MODELS:
+        pipeline(model=model)
+    transcripts.clips()
     run_isolated()
 
 torch.set_num_threads(usable_cpus())

@@ -109,11 +109,17 @@ def run_backlog(repeats: int, device: str, models: tuple[str, ...] = MODELS) -> 
             for precision, quantization in (("float32", None), ("int8", "int8")):
                 peer = _faster_whisper(folder, precision, device, work)
                 name = f"{model.removeprefix('openai/')} in {precision}, 16 clips"
-                with stage(model, device, quantization=quantization) as omni:
-                    ours = partial(_timed, partial(served, omni, work))
-                    contenders = {"faster-whisper": partial(_timed, peer), "omnistage": ours}
-                    times = contest(name, contenders, repeats, _similar)
-                scores.append(score(f"faster-whisper: {name}", *times.values(), target=1.25))
+                own = partial(stage, model, device, quantization=quantization)
+                with own() as one, own(replicas=usable_cpus(), threads=1) as several:
+                    runs = {
+                        "faster-whisper": peer,
+                        "omnistage": partial(served, one, work),
+                        "a replica for each core": partial(served, several, work),
+                    }
+                    timed = {key: partial(_timed, run) for key, run in runs.items()}
+                    theirs, *ours = contest(name, timed, repeats, _similar).values()
+                for how, times in zip(("", ", with replicas"), ours, strict=True):
+                    scores.append(score(f"faster-whisper: {name}{how}", theirs, times, 1.25))
     return scores
 
 

@@ -18,7 +18,7 @@ def environment(options: StageOptions, rank: int = 0) -> dict[str, str]:
     Raises ConfigError if the options ask for a GPU that is hidden from the pipeline."""
     env = {key: str(value) for key, value in options.env.items()}
     env.setdefault("OMP_NUM_THREADS", str(options.threads or usable_cpus()))
-    if options.makes_media:
+    if options.makes_media or options.keeps_heap:
         env = {key: value for key, value in _KEEP_THE_HEAP.items() if key not in os.environ} | env
     if options.rank_count > 1:
         env["LOCAL_RANK"] = str(rank)  # The rank's device, among those that it sees.

@@ -57,6 +57,8 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     # The engine's class, which a worker calls with (options, threads). It is written as
     # package.module:name, or as ./file.py:name relative to the file of the options class.
     engine: ClassVar[str]
+    # Its process keeps freed memory for the next forward, as that of a media generator does.
+    keeps_heap: ClassVar[bool] = False
     # The stage is given a seed that derives from the request's.
     seeded: ClassVar[bool] = False
     # An unseeded stage with an argument `seed` gets the `seed` field of an OpenAI route in it.

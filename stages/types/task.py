@@ -157,6 +157,7 @@ class TaskOptions(ModelOptions, frozen=True, kw_only=True, tag="task"):
     output_type: ClassVar[type[Struct]] = TaskOutput
     engine: ClassVar[str] = "omnistage.workers.task.engine:TaskEngine"
     streams_chunks: ClassVar[str | None] = "audio"
+    keeps_heap: ClassVar[bool] = True
     takes_references: ClassVar[bool] = True
     opens_paths: ClassVar[bool] = False
 

@@ -24,6 +24,7 @@ from ..native.library import start_loading
 from ..parking import park
 from .merger import Merger, layers_of
 from .module_state import ModuleState
+from .shortcuts import take_shortcuts
 from .steps import Observer, SteppedCall, cut_into_steps
 from .verdicts import Verdicts
 
@@ -77,8 +78,7 @@ class GenerateEngine(ControlledEngine[Generation]):
         self._reported: set[nn.Module] = set()  # The demoted modules that `ready` accounts for.
         if not mode:
             cut_into_steps(self.model)
-        if self.model.config.is_encoder_decoder and not hasattr(self.model, "_reorder_cache"):
-            self.model._reorder_cache = _reorder_beams
+            take_shortcuts(self.model)
         self._take_up()
         self._take_control({"": self.model})
         self._set_ready(signature, mode or "layers", reason, **ready)
@@ -202,9 +202,3 @@ class GenerateEngine(ControlledEngine[Generation]):
     def _take_up(self) -> None:
         if not self._mode:
             prepack(self.model)
-
-
-def _reorder_beams(cache: Any, beams: torch.Tensor) -> Any:
-    """Leave out the keys of cross-attention, which all beams have alike. Stock copies them too."""
-    getattr(cache, "self_attention_cache", cache).reorder_cache(beams)
-    return cache

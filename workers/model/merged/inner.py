@@ -70,13 +70,19 @@ def sample_by_row(model: Any) -> None:
             raise Unstackable("its rows may differ in length")
         if config.do_sample:
             config.do_sample = False  # It is this call's copy. The loop takes the token drawn here.
-            found.append(partial(_draw, generators))
+            found.append(_Draw(generators))
         return found
 
     model._get_logits_processor = processors
 
 
-def _draw(generators: list[torch.Generator], seen: Tensor, scores: Tensor) -> Tensor:
-    rows = zip(scores.softmax(-1).split(1), generators, strict=True)
-    tokens = torch.cat([torch.multinomial(row, 1, generator=own) for row, own in rows])
-    return torch.zeros_like(scores).scatter_(1, tokens, 1)
+class _Draw:
+    """A logits processor that leaves only the drawn token with a score."""
+
+    def __init__(self, generators: list[torch.Generator]) -> None:
+        self._generators = generators
+
+    def __call__(self, seen: Tensor, scores: Tensor) -> Tensor:
+        rows = zip(scores.softmax(-1).split(1), self._generators, strict=True)
+        tokens = torch.cat([torch.multinomial(row, 1, generator=own) for row, own in rows])
+        return torch.zeros_like(scores).scatter_(1, tokens, 1)

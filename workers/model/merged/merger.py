@@ -12,8 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionMaskInterface
-from transformers.masking_utils import sdpa_mask
 from transformers.pytorch_utils import Conv1D
 
 from ...nested import leaves
@@ -260,16 +258,3 @@ def layers_of(module: nn.Module) -> Iterator[nn.Module]:
     else:
         for child in module.children():
             yield from layers_of(child)
-
-
-def _sdpa_mask(batch_size: int, q_length: int, kv_length: int, **kwargs: Any) -> Any:
-    """transformers leaves out a mask that hides nothing, but a stacked call needs one to pad."""
-    mask = sdpa_mask(batch_size, q_length, kv_length, **kwargs)
-    call = MergedCall.current()
-    if mask is None and q_length == 1 and call is not None and call.stack_key is not None:
-        shape = batch_size, 1, 1, kv_length
-        return torch.ones(shape, dtype=torch.bool, device=kwargs.get("device"))
-    return mask
-
-
-AttentionMaskInterface.register("sdpa", _sdpa_mask)

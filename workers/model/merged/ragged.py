@@ -1,16 +1,19 @@
 """Lets stacked calls attend to their own keys, so that no cache is padded or copied.
 
-This registers a function in place of transformers' `sdpa`. Outside a parked call, it is stock."""
+This registers functions in place of transformers' `sdpa`. Outside a parked call, they are stock."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 from ...nested import map_leaves
+from ..native.attention import full_attention, suits
+from ..parking import ParkedCall
 
 
 class Ragged(Tensor):
@@ -49,14 +52,33 @@ class Ragged(Tensor):
 
 
 def _attention(module: Any, query: Tensor, *given: Any, **kwargs: Any) -> tuple[Tensor, None]:
-    """Attend call by call if `given` keys, values and mask are still each call's own."""
-    own = [each.parts for each in given if type(each) is Ragged and each.whole is None]
-    plain = len(given) == 3 and kwargs.get("position_bias") is None
-    if not plain or len(own) < 2 + (given[2] is not None):
+    """Attend call by call if the `given` keys, values and mask are still each call's own."""
+    if ParkedCall.current() is None or len(given) != 3 or kwargs.get("position_bias") is not None:
         return sdpa_attention_forward(module, query, *given, **kwargs)
+    own = [each.parts for each in given if type(each) is Ragged and each.whole is None]
+    if len(own) < 2 + (given[2] is not None):
+        own = [[each] for each in given]
     keys, values, masks = (*own, [None] * len(own[0]))[:3]
+    causal = kwargs.get("is_causal")
+    causal = query.shape[2] > 1 and (getattr(module, "is_causal", True) if causal is None else causal)
+    hides = causal or not all(mask is None or hasattr(mask, "hides_nothing") for mask in masks)
+    if not hides and kwargs.get("softcap") is None and suits(query, keys, values):
+        return full_attention(query, keys, values, kwargs.get("scaling")), None
+    if len(keys) == 1:
+        return sdpa_attention_forward(module, query, *given, **kwargs)
     calls = zip(query.split_with_sizes([*map(len, keys)]), keys, values, masks, strict=True)
     return torch.cat([sdpa_attention_forward(module, *each, **kwargs)[0] for each in calls]), None
 
 
+def _mask(batch_size: int, q_length: int, kv_length: int, **kwargs: Any) -> Any:
+    """transformers leaves out a mask that hides nothing, but a stacked call may need one to pad."""
+    mask = sdpa_mask(batch_size, q_length, kv_length, **kwargs)
+    if mask is None and q_length == 1 and getattr(ParkedCall.current(), "stack_key", None) is not None:
+        shape = batch_size, 1, 1, kv_length
+        mask = torch.ones(shape, dtype=torch.bool, device=kwargs.get("device"))
+        mask.hides_nothing = True
+    return mask
+
+
 AttentionInterface.register("sdpa", _attention)
+AttentionMaskInterface.register("sdpa", _mask)

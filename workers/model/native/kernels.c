@@ -4,6 +4,7 @@
 // then the fields of that kernel's struct. A row's result never depends on the other rows.
 #include <immintrin.h>
 #include <math.h>
+#include <omp.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,11 +12,13 @@
 #ifdef __AVX512BW__
 #define LANES 16
 #define widen_half(p) ((floats)_mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(p))))
+#define larger(a, b) ((floats)_mm512_max_ps(a, b))
 #define widen_bytes(p) _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)(p)))
 #define dot_pairs(a, b) ((ints)_mm512_madd_epi16((__m512i)(a), (__m512i)(b)))
 #else
 #define LANES 8
 #define widen_half(p) ((floats)_mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(p))))
+#define larger(a, b) ((floats)_mm256_max_ps(a, b))
 #define widen_bytes(p) _mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)(p)))
 #define dot_pairs(a, b) ((ints)_mm256_madd_epi16((__m256i)(a), (__m256i)(b)))
 #endif
@@ -23,6 +26,8 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+// Given a plain `+=`, the compiler reorders the sums and spills them, or copies each one.
+#define ACCUMULATE(sum, term) __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(term))
 #define VECTOR __attribute__((vector_size(4 * LANES), aligned(2), may_alias))
 typedef float floats VECTOR;
 typedef int32_t ints VECTOR;
@@ -31,7 +36,7 @@ typedef int16_t halves __attribute__((vector_size(2 * LANES), may_alias));
 typedef int64_t word;
 
 enum { WORDS = 24 };
-enum { LINEAR, ATTENTION, MEAN, COPY, ADD, MUL, RSQRT, SILU };
+enum { LINEAR, ATTENTION, FULL_ATTENTION, MEAN, COPY, ADD, MUL, RSQRT, SILU };
 enum { PANEL = 2 * LANES };  // The outputs whose weights are stored together.
 enum { GROUP = 32 };         // The quantized weights that share a scale.
 enum { TILE = 6 };           // The most rows whose sums fit in registers.
@@ -89,15 +94,14 @@ INLINE void integer_tile(floats sums[][2], const int32_t *x, word inputs, const 
     ints total[TILE][2] = {0};
     _Pragma("GCC unroll 1")
     for (int step = 0; step < bits; step++, weights += 4 * PANEL) {
-      __builtin_prefetch(weights + AHEAD);
+      if (bits < 16) __builtin_prefetch(weights + AHEAD);
       UNROLLED for (int above = 16 - bits; above >= 0; above -= bits, x++) {
         shorts left = ((shorts *)weights)[0] << above >> (16 - bits);
         shorts right = ((shorts *)weights)[1] << above >> (16 - bits);
         UNROLLED for (int r = 0; r < rows; r++) {
           ints pair = x[r * inputs / 2] + (ints){0};
-          total[r][0] += dot_pairs(pair, left);
-          total[r][1] += dot_pairs(pair, right);
-          __asm__("" : "+v"(total[r][0]), "+v"(total[r][1]));  // Reordering would spill them.
+          ACCUMULATE(total[r][0], dot_pairs(pair, left));
+          ACCUMULATE(total[r][1], dot_pairs(pair, right));
         }
       }
     }
@@ -107,6 +111,14 @@ INLINE void integer_tile(floats sums[][2], const int32_t *x, word inputs, const 
         sums[r][side] += __builtin_convertvector(total[r][side], floats) * scale;
     }
   }
+}
+
+// Widen a panel's integers to 16 bits. Many rows then share the work of unpacking them.
+static void widen_panel(shorts *wide, const Linear *op, word column) {
+  const shorts *packed = (const shorts *)(op->weights + column * op->inputs * op->bits / 8);
+  for (word step = 0; step < op->inputs * op->bits / GROUP; step++, packed += 2)
+    for (int above = 16 - op->bits; above >= 0; above -= op->bits)
+      for (int side = 0; side < 2; side++) *wide++ = packed[side] << above >> (16 - (int)op->bits);
 }
 
 // Round a row to 16-bit integers, and return their unit. A NaN or an infinity makes the unit NaN.
@@ -120,8 +132,8 @@ static float round_row(int16_t *rounded, const float *x, word count) {
 }
 
 // Compute one panel of `rows` rows. Each case of the switch gets code with constant loop bounds.
-static void tile(const Linear *op, const void *x, const float *units, float *y, word column,
-                 word rows) {
+static void tile(const Linear *op, const void *x, const float *units, const void *wide, float *y,
+                 word column, word rows) {
   floats sums[TILE][2];
   const char *weights = op->weights + column * op->inputs * op->bits / 8;
   const uint16_t *scales = op->scales + column * (op->integers ? op->inputs / GROUP : 1);
@@ -130,6 +142,7 @@ static void tile(const Linear *op, const void *x, const float *units, float *y, 
     if (op->bits == 32) float_tile(sums, x, op->inputs, weights, n, 32);              \
     else if (op->bits == 16) float_tile(sums, x, op->inputs, weights, n, 16);         \
     else if (!op->integers) float_tile(sums, x, op->inputs, weights, n, 8);           \
+    else if (wide) integer_tile(sums, x, op->inputs, wide, scales, n, 16);            \
     else if (op->bits == 8) integer_tile(sums, x, op->inputs, weights, scales, n, 8); \
     else integer_tile(sums, x, op->inputs, weights, scales, n, 4);                    \
     break;
@@ -148,12 +161,19 @@ static void tile(const Linear *op, const void *x, const float *units, float *y, 
 static int linear(const Linear *op, word live, int threads) {
   word rows = op->padded ? live : op->rows, panels = (op->outputs + PANEL - 1) / PANEL;
   word row_bytes = op->inputs * (op->integers ? 2 : 4);
-  float *units = op->integers ? malloc(rows * (4 + row_bytes) + 1) : NULL;
-  if (op->integers && !units) return 1;
+  word wide_bytes = op->integers && rows > 2 * TILE ? PANEL * row_bytes : 0;
+  word bytes = threads * wide_bytes + rows * (4 + row_bytes);
+  char *scratch = op->integers ? aligned_alloc(64, (bytes | 63) + 1) : NULL;
+  if (op->integers && !scratch) return 1;
+  float *units = scratch ? (float *)(scratch + threads * wide_bytes) : NULL;
   char *x = units ? (char *)(units + rows) : (char *)op->x;
   // A block of rows stays in the L2 cache while all panels pass it.
   word block = TILE * (8 + 192 * 1024 / TILE / row_bytes / 2);
   word share = rows > TILE ? 2 : (panels + 4 * threads - 1) / (4 * threads);
+  if (rows > block && rows >= 8 * TILE * threads) {  // Threads that share rows share cache lines.
+    word blocks = ((rows - 1) / block / threads + 1) * threads;
+    block = ((rows - 1) / blocks / TILE + 1) * TILE, share = panels;
+  }
   memset(op->y + rows * op->outputs, 0, (op->rows - rows) * op->outputs * 4);
   if (units && rows == 1) units[0] = round_row((int16_t *)x, op->x, op->inputs);
 #pragma omp parallel num_threads(threads) if (rows * op->inputs * op->outputs > 1 << 15)
@@ -167,14 +187,16 @@ static int linear(const Linear *op, word live, int threads) {
     for (word first = 0; first < rows; first += block)
       for (word p = 0; p < panels; p++) {
         word end = MIN(first + block, rows), tiles = (end - first + TILE - 1) / TILE;
+        void *wide = wide_bytes ? scratch + omp_get_thread_num() * wide_bytes : NULL;
+        if (wide) widen_panel(wide, op, p * PANEL);
         for (word r = first, count; r < end; r += count, tiles--) {
           count = (end - r) / tiles;
-          tile(op, x + r * row_bytes, units ? units + r : NULL, op->y + r * op->outputs, p * PANEL,
-               count);
+          tile(op, x + r * row_bytes, units ? units + r : NULL, wide, op->y + r * op->outputs,
+               p * PANEL, count);
         }
       }
   }
-  free(units);
+  free(scratch);
   return 0;
 }
 
@@ -275,6 +297,126 @@ static void attention(const Attention *op, word live, int threads) {
   }
 }
 
+// Attention of every query to every key, as in an encoder. It is two of the linear layers' products.
+
+typedef struct {
+  float *y;  // [row, token, head, dim]
+  word padded;
+  const float *query, *key, *value;  // Each is [row, head, token, dim], and `dim` fills panels.
+  word rows, heads, kv_heads, queries, keys, dim;
+  double scale;
+} FullAttention;
+
+enum { QUERIES = 8 * TILE, SPAN = 256 };  // A block of scores this large stays near the L1 cache.
+
+// 2 to the x within 2e-7, for x up to 0. It is never so small that a product with it is denormal.
+INLINE floats power_of_two(floats x) {
+  x = larger((floats){0} - 64, x);
+  floats rounded = x + 12582912.f, r = x - (rounded - 12582912.f);  // The low bits hold the integer.
+  floats sum = ((1.3218677e-3f * r + 9.6717072e-3f) * r + 5.5508931e-2f) * r + .24022238f;
+  return ((sum * r + .69314686f) * r + 1) * (floats)((ints)rounded + 127 << 23);
+}
+
+// Attend for `count` queries. The softmax is online, and takes a span of keys at a time.
+static void attend_fully(const FullAttention *op, const float *query, word count, const float *keys,
+                         const float *values, float *y) {
+  const word dim = op->dim, width = (op->keys + SPAN - 1) / SPAN * SPAN;
+  float q[QUERIES * dim], sums[QUERIES * dim], scores[QUERIES * SPAN] __attribute__((aligned(64)));
+  float peaks[QUERIES], decays[QUERIES], scale = op->scale * M_LOG2E;
+  for (word i = 0; i < QUERIES * dim; i++) q[i] = i < count * dim ? query[i] * scale : 0, sums[i] = 0;
+  for (word r = 0; r < QUERIES; r++) peaks[r] = -INFINITY;
+  floats product[TILE][2], totals[QUERIES] = {0};
+  for (word start = 0; start < op->keys; start += SPAN) {
+    word live = MIN(SPAN, op->keys - start), span = (live + PANEL - 1) / PANEL * PANEL;
+    for (word t = 0; t < span; t += PANEL)
+      for (word r = 0; r < count; r += TILE) {
+        float_tile(product, q + r * dim, dim, (char *)(keys + (start + t) * dim), TILE, 32);
+        UNROLLED for (int i = 0; i < TILE; i++) memcpy(scores + (r + i) * span + t, product[i], 4 * PANEL);
+      }
+    for (word r = 0; r < count; r++) {
+      for (word t = live; t < span; t++) scores[r * span + t] = -INFINITY;
+      floats *row = (floats *)(scores + r * span), highest = peaks[r] + (floats){0}, total = {0};
+      for (word t = 0; t < span / LANES; t += 2) highest = larger(highest, larger(row[t], row[t + 1]));
+      float peak = peaks[r];
+      for (int lane = 0; lane < LANES; lane++) peak = highest[lane] > peak ? highest[lane] : peak;
+      for (word t = 0; t < span / LANES; t++) total += row[t] = power_of_two(row[t] - peak);
+      decays[r] = power_of_two(peaks[r] - peak + (floats){0})[0];
+      peaks[r] = peak, totals[r] = totals[r] * decays[r] + total;
+    }
+    for (word d = 0; d < dim; d += PANEL)
+      for (word r = 0; r < count; r += TILE) {
+        float_tile(product, scores + r * span, span, (char *)(values + d * width + start * PANEL), TILE, 32);
+        for (word i = 0; i < MIN(TILE, count - r); i++) {
+          floats *sum = (floats *)(sums + (r + i) * dim + d);
+          UNROLLED for (int side = 0; side < 2; side++) sum[side] = sum[side] * decays[r + i] + product[i][side];
+        }
+      }
+  }
+  for (word r = 0; r < count; r++) {
+    float total = 0;
+    for (int lane = 0; lane < LANES; lane++) total += totals[r][lane];
+#pragma omp simd
+    for (word d = 0; d < dim; d++) y[r * op->heads * dim + d] = sums[r * dim + d] / total;
+  }
+}
+
+// Attend for one query. This only waits for memory, so it reads the keys and values as they lie.
+INLINE void attend_once(const FullAttention *op, word head, const word dim) {
+  word own = head / (op->heads / op->kv_heads) * op->keys * dim;
+  float scores[KEYS], peak = -INFINITY, total = 0, *y = op->y + head * dim, scale = op->scale;
+  memset(y, 0, 4 * dim);
+  for (word start = 0; start < op->keys; start += KEYS) {
+    word count = MIN(KEYS, op->keys - start);
+    const float *key = op->key + own + start * dim, *values[KEYS];
+    float before = peak, sum = 0;
+    for (word t = 0; t < count; t++, key += dim) {
+      values[t] = op->value + own + (start + t) * dim;
+      for (word d = 0; d < dim; d += 16) __builtin_prefetch(key + d + AHEAD / 4), __builtin_prefetch(values[t] + d);
+      scores[t] = dot(op->query + head * dim, key, dim) * scale;
+      peak = scores[t] > peak ? scores[t] : peak;
+    }
+#pragma omp simd reduction(+ : sum)
+    for (word t = 0; t < count; t++) sum += scores[t] = exponential(scores[t] - peak);
+    total = total * exponential(before - peak) + sum;
+    mix(y, exponential(before - peak), scores, values, count, dim);
+  }
+  for (word d = 0; d < dim; d++) y[d] /= total;
+}
+
+static int full_attention(const FullAttention *op, int threads) {
+  if (op->queries == 1) {
+#pragma omp parallel for num_threads(threads) if (op->rows * op->heads * op->keys > 512)
+    for (word head = 0; head < op->rows * op->heads; head++)
+      op->dim == 64 ? attend_once(op, head, 64) : attend_once(op, head, op->dim);
+    return 0;
+  }
+  const word dim = op->dim, width = (op->keys + SPAN - 1) / SPAN * SPAN;
+  const word blocks = (op->queries + QUERIES - 1) / QUERIES;
+  float *scratch = aligned_alloc(64, threads * 8 * width * dim);
+  if (!scratch) return 1;
+#pragma omp parallel num_threads(threads)
+  {
+    float *keys = scratch + omp_get_thread_num() * 2 * width * dim, *values = keys + width * dim;
+    word laid_out = -1;
+    memset(keys, 0, 8 * width * dim);
+#pragma omp for schedule(static)
+    for (word task = 0; task < op->rows * op->heads * blocks; task++) {
+      word head = task / blocks, r = task % blocks * QUERIES;
+      for (word t = 0; head != laid_out && t < op->keys; t++) {  // As a linear layer's weights.
+        word at = (head / (op->heads / op->kv_heads) * op->keys + t) * dim;
+        for (word d = 0; d < dim; d++) keys[(t - t % PANEL) * dim + d * PANEL + t % PANEL] = op->key[at + d];
+        for (word d = 0; d < dim; d += PANEL) memcpy(values + d * width + t * PANEL, op->value + at + d, 4 * PANEL);
+      }
+      laid_out = head;
+      float *y = op->y + ((head / op->heads * op->queries + r) * op->heads + head % op->heads) * dim;
+      attend_fully(op, op->query + (head * op->queries + r) * dim, MIN(QUERIES, op->queries - r),
+                   keys, values, y);
+    }
+  }
+  free(scratch);
+  return 0;
+}
+
 // Arithmetic on strided tensors of four dimensions. MEAN reduces the last one.
 
 typedef struct {
@@ -319,8 +461,8 @@ int run(const word *instruction, word count, word live, int threads) {
   for (; count--; instruction += WORDS) {
     const void *op = instruction + 1;
     if (*instruction == ATTENTION) attention(op, live, threads);
-    else if (*instruction != LINEAR) elementwise(*instruction, op);
-    else if (linear(op, live, threads)) return 1;
+    else if (*instruction >= MEAN) elementwise(*instruction, op);
+    else if (*instruction == LINEAR ? linear(op, live, threads) : full_attention(op, threads)) return 1;
   }
   return 0;
 }

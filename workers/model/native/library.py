@@ -27,7 +27,7 @@ _FLAGS = "-O2 -fopenmp -shared -fPIC -fno-math-errno -fno-trapping-math -fno-str
 _TARGETS = {"AVX2": "-mavx2 -mfma -mf16c", "AVX512": "-mavx512f -mavx512bw -mavx512vl -mfma -mf16c"}
 _WORDS = 24
 
-Kernel = IntEnum("Kernel", "LINEAR ATTENTION MEAN COPY ADD MUL RSQRT SILU", start=0)
+Kernel = IntEnum("Kernel", "LINEAR ATTENTION FULL_ATTENTION MEAN COPY ADD MUL RSQRT SILU", start=0)
 # A kernel, then its struct's fields. The first is the output, and a tensor stands for its address.
 Instruction = Sequence[Tensor | float | None]
 # While a step is recorded for replay, this gets each instruction that is launched.
@@ -61,7 +61,7 @@ def encode(instruction: Instruction) -> bytes:
 def run(code: bytes, live_rows: int) -> None:
     """Run encoded instructions. The caller keeps their tensors alive."""
     if library().run(code, len(code) // (8 * _WORDS), live_rows, torch.get_num_threads()):
-        raise MemoryError("a linear layer found no memory for its rounded inputs")
+        raise MemoryError("a native kernel found no memory for its scratch space")
 
 
 def _load() -> Any:
