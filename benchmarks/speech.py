@@ -27,8 +27,12 @@ def save_model(folder: str) -> None:
     depth = {"hidden_size": 256, "intermediate_size": 1024, "backbone_hidden_size": 512}
     config = hf.CsmConfig(
         **{"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 12, **heads},
-        text_vocab_size=256, bos_token_id=0, pad_token_id=1,
-        audio_token_id=2, audio_eos_token_id=3, vocab_size=2048,
+        text_vocab_size=256,
+        bos_token_id=0,
+        pad_token_id=1,
+        audio_token_id=2,
+        audio_eos_token_id=3,
+        vocab_size=2048,
         codebook_pad_token_id=2047,
         depth_decoder_config=depth | heads | {"vocab_size": 2048},
         codec_config=hf.MimiConfig(**codec, num_hidden_layers=2),
@@ -89,9 +93,9 @@ def _same(expected: list[Any], got: list[Any]) -> bool:
 
 def _streamed(omni: SyncOrchestrator) -> tuple[float, float]:
     """Return the seconds to the first audio of a middling request, and to its end."""
-    began, arrivals = time.perf_counter(), []
+    began = time.perf_counter()
     with omni.stream(request(len(FRAMES) // 2)) as events:
-        arrivals += (time.perf_counter() for event in events if isinstance(event, Chunk))
+        arrivals = [time.perf_counter() for event in events if isinstance(event, Chunk)]
     return arrivals[0] - began, time.perf_counter() - began
 
 

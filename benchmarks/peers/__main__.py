@@ -33,7 +33,16 @@ SUITES = {
     "queue": resources.run_queue,
     "idle": resources.run_idle,
 }
-LIBRARIES = ("torch", "transformers", "diffusers", "pyzmq", "ray", "litserve", "mosec", "faster-whisper")
+LIBRARIES = (
+    "torch",
+    "transformers",
+    "diffusers",
+    "pyzmq",
+    "ray",
+    "litserve",
+    "mosec",
+    "faster-whisper",
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks.peers", description=__doc__)
 parser.add_argument("--only", choices=SUITES, nargs="+", default=SUITES)

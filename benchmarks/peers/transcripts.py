@@ -66,8 +66,8 @@ def _timed(transcribe: Callable[[], list[str]], _round: int = 0) -> Timed:
 
 
 def _similar(theirs: list[str], ours: list[str]) -> bool:
-    words = [[w.strip(".,").lower() for w in " ".join(each).split()] for each in (theirs, ours)]
-    return SequenceMatcher(None, *words, autojunk=False).ratio() >= LEAST_SIMILARITY
+    a, b = [[w.strip(".,").lower() for w in " ".join(each).split()] for each in (theirs, ours)]
+    return SequenceMatcher(None, a, b, autojunk=False).ratio() >= LEAST_SIMILARITY
 
 
 def _faster_whisper(
@@ -111,7 +111,7 @@ def run_backlog(repeats: int, device: str, models: tuple[str, ...] = MODELS) -> 
                 name = f"{model.removeprefix('openai/')} in {precision}, 16 clips"
                 own = partial(stage, model, device, quantization=quantization)
                 with own() as one, own(replicas=usable_cpus(), threads=1) as several:
-                    runs = {
+                    runs: dict[str, Any] = {
                         "faster-whisper": peer,
                         "omnistage": partial(served, one, work),
                         "a replica for each core": partial(served, several, work),
@@ -175,4 +175,5 @@ def run_arrivals(repeats: int, device: str) -> list[Score]:
         }
         name = f"whisper-tiny, median latency at {rate:.2g} clips/s"
         times = contest(name, {k: partial(latencies, ask) for k, ask in asks.items()}, repeats)
-    return [score("the stock pipeline: Whisper's median latency", *times.values(), target=2)]
+    theirs, ours = times.values()
+    return [score("the stock pipeline: Whisper's median latency", theirs, ours, 2)]

@@ -165,7 +165,7 @@ class TaskEngine(GenerateEngine):
         """Start to stream the job's sound or transcript, if it can be."""
         stream: Speech | Transcript
         if self._speech:
-            stream = Speech(*self._speech, lambda audio: self.emit(job, Chunk(audio), paced=True))
+            stream = Speech(*self._speech, lambda audio: self.emit(job, Chunk(audio)))
         elif self._generates() and (self.ready.makes == "transcript" or self._chats):
             if named.get("chunk_length_s"):  # Overlapping chunks are reconciled at the end.
                 return None

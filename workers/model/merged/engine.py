@@ -88,12 +88,17 @@ class GenerateEngine(ControlledEngine[Generation]):
 
         That warms the model up, and lets `health()` say from the start what cannot be shared."""
         calls = [SteppedCall(function, self.generators, 0) for function in functions]
+        together = 0  # The steps after which all calls were decoding.
+        for step in range(1, len(calls) + _TRIAL_STEPS):
+            if running := [call for call in calls[:step] if not call.dead]:
+                needs = self._advance(running)
+                together += sum(need is not None and not need.rows for need in needs) == len(calls)
         with torch.inference_mode():
-            for step in range(1, len(calls) + _TRIAL_STEPS):
-                if running := [call for call in calls[:step] if not call.dead]:
-                    self._advance(running)
             for call in calls:
                 call.cancel()
+        if len(calls) > 1 and together > 1 and not (self._merger.stacked or self._reported):
+            self.ready = structs.replace(self.ready, mode="linear")
+            self.explain("only linear layers are shared, as no list of layers takes a `Cache`")
 
     def explain(self, note: str) -> None:
         """Add to the reason that `health()` shows."""
@@ -106,13 +111,13 @@ class GenerateEngine(ControlledEngine[Generation]):
         """Show the call's decoding loops to `observer`."""
         job.state.call.observer = observer
 
-    def emit(self, job: Job[Generation], event: StageEvent, paced: bool = False) -> None:
+    def emit(self, job: Job[Generation], event: StageEvent) -> None:
         """Stream an event, unless nobody reads the stream or an earlier call has sent this one."""
         state = job.state
         state.made += 1
         if job.outlet and state.made > state.sent:
             state.sent = state.made
-            job.outlet.emit(event, paced=paced)
+            job.outlet.emit(event)
 
     def pause(self, need: Need) -> None:
         """End the call's step here. A stage that is served with a `mode` has no other pauses."""
@@ -158,7 +163,7 @@ class GenerateEngine(ControlledEngine[Generation]):
                 job.counts["steps"] += 1
                 job.counts["stacked_steps"] += job.state.call.was_stacked
         for job in jobs:
-            job.output, job.error = job.state.call.result, job.state.call.error
+            job.output, job.error = job.state.call.result, job.state.call.failure
 
     @torch.inference_mode()
     def close(self, job: Job[Generation]) -> None:

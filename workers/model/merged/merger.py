@@ -140,10 +140,11 @@ class _Step:
 
     def _signature(self, forward: Forward) -> Hashable:
         """Return what must be equal for forwards to be stacked. Only a decode may be padded."""
-        call, values, shape = forward.call, forward.arguments, forward.first_tensor.shape[1:]
+        call, values = forward.call, forward.arguments
+        shape: tuple[Any, ...] = forward.first_tensor.shape[1:]
         own_config = self._merger.module_state.has_own_config(call.module_state)
         if own_config or forward.kwargs.get("output_attentions"):
-            return call
+            return id(call)
         if self._merger.verdicts and not (forward.cached and shape[:1] == (1,)):
             shape = forward.cached, *(tensor.shape for tensor in leaves(values, Tensor))
         return call.stack_key, forward.settings, shape, *forward.kwargs, *map(type, values)

@@ -86,5 +86,5 @@ def _noting(assign: Callable[..., None]) -> Callable[..., None]:
 
 
 for _kind in (Module, *_CONFIGS):
-    _kind.__setattr__ = _noting(_kind.__setattr__)  # type: ignore[assignment, method-assign]
+    _kind.__setattr__ = _noting(_kind.__setattr__)  # type: ignore[method-assign]
 Module.register_buffer = _noting(Module.register_buffer)  # type: ignore[method-assign]

@@ -13,6 +13,7 @@ from transformers.masking_utils import sdpa_mask
 
 from ...nested import map_leaves
 from ..native.attention import full_attention, suits
+from ..native.weights import QuantizedWeight
 from ..parking import ParkedCall
 
 
@@ -51,19 +52,23 @@ class Ragged(Tensor):
         return func(*args, **kwargs)
 
 
-def _attention(module: Any, query: Tensor, *given: Any, **kwargs: Any) -> tuple[Tensor, None]:
+def _attention(module: Any, query: Tensor, *given: Any, **kwargs: Any) -> Any:
     """Attend call by call if the `given` keys, values and mask are still each call's own."""
     if ParkedCall.current() is None or len(given) != 3 or kwargs.get("position_bias") is not None:
         return sdpa_attention_forward(module, query, *given, **kwargs)
-    own = [each.parts for each in given if type(each) is Ragged and each.whole is None]
+    own: list[Any] = [each.parts for each in given if type(each) is Ragged and each.whole is None]
     if len(own) < 2 + (given[2] is not None):
         own = [[each] for each in given]
-    keys, values, masks = (*own, [None] * len(own[0]))[:3]
+    keys, values, masks = own[0], own[1], own[2] if len(own) == 3 else [None] * len(own[0])
     causal = kwargs.get("is_causal")
-    causal = query.shape[2] > 1 and (getattr(module, "is_causal", True) if causal is None else causal)
+    causal = query.shape[2] > 1 and (
+        getattr(module, "is_causal", True) if causal is None else causal
+    )
     hides = causal or not all(mask is None or hasattr(mask, "hides_nothing") for mask in masks)
     if not hides and kwargs.get("softcap") is None and suits(query, keys, values):
-        return full_attention(query, keys, values, kwargs.get("scaling")), None
+        rounds = query.shape[2] > 1 and QuantizedWeight in map(type, module.parameters())
+        scale = kwargs.get("scaling")
+        return full_attention(query, keys, values, scale=scale, integers=rounds), None
     if len(keys) == 1:
         return sdpa_attention_forward(module, query, *given, **kwargs)
     calls = zip(query.split_with_sizes([*map(len, keys)]), keys, values, masks, strict=True)
@@ -73,10 +78,14 @@ def _attention(module: Any, query: Tensor, *given: Any, **kwargs: Any) -> tuple[
 def _mask(batch_size: int, q_length: int, kv_length: int, **kwargs: Any) -> Any:
     """transformers leaves out a mask that hides nothing, but a stacked call may need one to pad."""
     mask = sdpa_mask(batch_size, q_length, kv_length, **kwargs)
-    if mask is None and q_length == 1 and getattr(ParkedCall.current(), "stack_key", None) is not None:
+    if (
+        mask is None
+        and q_length == 1
+        and getattr(ParkedCall.current(), "stack_key", None) is not None
+    ):
         shape = batch_size, 1, 1, kv_length
         mask = torch.ones(shape, dtype=torch.bool, device=kwargs.get("device"))
-        mask.hides_nothing = True
+        mask.hides_nothing = True  # type: ignore[attr-defined]
     return mask
 
 

@@ -38,20 +38,20 @@ class Observer:
 
 
 class SteppedCall(MergedCall):
-    """A call that parks with the `Need` of its next step, and ends with a `result` or an `error`.
+    """A call that parks with the `Need` of its next step, and ends with a `result` or a `failure`.
 
     It has its own state of torch's generators and of NumPy's, from which a feature extractor may
     draw a crop."""
 
     observer = Observer()
     result: Any = None
-    error: Exception | None = None
+    failure: Exception | None = None
 
     def __init__(self, function: Callable[[], Any], generators: list[Any], seed: int) -> None:
         super().__init__(None, generators, seed)
         self._function = function
         self._numpy = np.random.MT19937()
-        self._numpy.state = np.random.RandomState(seed % 2**32).get_state(legacy=False)
+        self._numpy.state = np.random.RandomState(seed % 2**32).get_state(legacy=False)  # type: ignore[assignment]
         self._generating: nn.Module | None = None  # Whose `generate` is running.
         self._looping = False  # That module has had a forward, so its loop has begun.
         self._inner = False  # A `generate` is running within a turn of that loop.
@@ -62,7 +62,7 @@ class SteppedCall(MergedCall):
         try:
             self.result = self._function()
         except Exception as error:
-            self.error = error
+            self.failure = error
 
     def resume(self, value: Any = None) -> Any:
         np.random.set_bit_generator(self._numpy)  # type: ignore[attr-defined]
@@ -114,7 +114,7 @@ class SteppedCall(MergedCall):
         return not self._depth and model.config.is_encoder_decoder and module is model.get_encoder()
 
 
-class _ObservedCriteria(StoppingCriteriaList):
+class _ObservedCriteria(StoppingCriteriaList):  # type: ignore[misc]
     """Every decoding loop shows its tokens to its stopping criteria, and few take a streamer."""
 
     model: nn.Module

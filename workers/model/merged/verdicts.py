@@ -77,7 +77,7 @@ class Verdicts:
             self._faults[kind] = check.resume()
         return self._faults[kind]
 
-    def _kind(self, group: list[Forward]) -> Hashable:
+    def _kind(self, group: list[Forward]) -> tuple[Any, ...]:
         """Describe the module's build, and the ways in which the calls differ."""
         first = group[0]
         if first.module not in self._builds:
@@ -96,7 +96,7 @@ class Verdicts:
         return self._builds[first.module], first.settings, differences
 
 
-def _settings(module: nn.Module) -> Iterator[Hashable]:
+def _settings(module: nn.Module) -> Iterator[object]:
     """Yield what can make one layer compute otherwise than the next, such as a sliding window."""
     for part in module.modules():
         yield type(part)

@@ -18,18 +18,28 @@ def suits(query: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor]) -> bo
         return False
     tensors, pairs = (query, *keys, *values), zip(keys, values, strict=True)
     return (
-        all(type(each) is Tensor and each.is_cpu and each.dtype is torch.float32 for each in tensors)
-        and all(k.shape == v.shape and k.shape[3] == dim and not heads % k.shape[1] for k, v in pairs)
+        all(
+            type(each) is Tensor and each.is_cpu and each.dtype is torch.float32 for each in tensors
+        )
+        and all(
+            k.shape == v.shape and k.shape[3] == dim and not heads % k.shape[1] for k, v in pairs
+        )
         and library() is not None
     )
 
 
 def full_attention(
-    query: Tensor, keys: Sequence[Tensor], values: Sequence[Tensor], scale: float | None
+    query: Tensor,
+    keys: Sequence[Tensor],
+    values: Sequence[Tensor],
+    *,
+    scale: float | None,
+    integers: bool,
 ) -> Tensor:
     """Attend to the keys and values of each run of rows. All are [rows, heads, tokens, dim].
 
-    Returns [rows, tokens, heads, dim], as transformers' attention functions do."""
+    Returns [rows, tokens, heads, dim], as transformers' attention functions do. With `integers`,
+    many queries are multiplied in 11 to 14 bits, which is finer than a quantized layer's."""
     rows, heads, queries, dim = query.shape
     output, query = query.new_empty(rows, queries, heads, dim), query.contiguous()
     pairs = [(k.contiguous(), v.contiguous()) for k, v in zip(keys, values, strict=True)]
@@ -38,7 +48,7 @@ def full_attention(
     for key, value in pairs:
         count, kv_heads, length, _ = key.shape
         addresses = output.data_ptr() + offset, False, query.data_ptr() + offset, key, value
-        sizes = count, heads, kv_heads, queries, length, dim
+        sizes = count, heads, kv_heads, queries, length, dim, integers
         code.append(encode((Kernel.FULL_ATTENTION, *addresses, *sizes, scale)))
         offset += 4 * count * queries * heads * dim
     run(b"".join(code), 0)

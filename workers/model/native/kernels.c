@@ -13,12 +13,14 @@
 #define LANES 16
 #define widen_half(p) ((floats)_mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(p))))
 #define larger(a, b) ((floats)_mm512_max_ps(a, b))
+#define narrow(a, b) _mm512_packs_epi32(_mm512_cvtps_epi32(a), _mm512_cvtps_epi32(b))
 #define widen_bytes(p) _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)(p)))
 #define dot_pairs(a, b) ((ints)_mm512_madd_epi16((__m512i)(a), (__m512i)(b)))
 #else
 #define LANES 8
 #define widen_half(p) ((floats)_mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(p))))
 #define larger(a, b) ((floats)_mm256_max_ps(a, b))
+#define narrow(a, b) _mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b))
 #define widen_bytes(p) _mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i *)(p)))
 #define dot_pairs(a, b) ((ints)_mm256_madd_epi16((__m256i)(a), (__m256i)(b)))
 #endif
@@ -121,14 +123,14 @@ static void widen_panel(shorts *wide, const Linear *op, word column) {
       for (int side = 0; side < 2; side++) *wide++ = packed[side] << above >> (16 - (int)op->bits);
 }
 
-// Round a row to 16-bit integers, and return their unit. A NaN or an infinity makes the unit NaN.
-static float round_row(int16_t *rounded, const float *x, word count) {
+// Round a row to integers up to `limit`, and return their unit, which is NaN unless all are finite.
+static float round_row(int16_t *rounded, const float *x, word count, float limit) {
   float peak = 1e-30f, poison = 0;
 #pragma omp simd reduction(max : peak) reduction(+ : poison)
   for (word k = 0; k < count; k++) peak = fabsf(x[k]) > peak ? fabsf(x[k]) : peak, poison += x[k] * 0;
 #pragma omp simd
-  for (word k = 0; k < count; k++) rounded[k] = (int32_t)__builtin_rintf(x[k] * (32767 / peak));
-  return peak / 32767 + poison;
+  for (word k = 0; k < count; k++) rounded[k] = (int32_t)__builtin_rintf(x[k] * (limit / peak));
+  return peak / limit + poison;
 }
 
 // Compute one panel of `rows` rows. Each case of the switch gets code with constant loop bounds.
@@ -137,6 +139,8 @@ static void tile(const Linear *op, const void *x, const float *units, const void
   floats sums[TILE][2];
   const char *weights = op->weights + column * op->inputs * op->bits / 8;
   const uint16_t *scales = op->scales + column * (op->integers ? op->inputs / GROUP : 1);
+  for (word r = 0; r < rows; r++)  // Many rows' outputs outgrow the cache, and may straddle lines.
+    for (word c = 0; c <= PANEL; c += 16) __builtin_prefetch(y + r * op->outputs + column + c, 1);
 #define CASE(n)                                                                       \
   case n:                                                                             \
     if (op->bits == 32) float_tile(sums, x, op->inputs, weights, n, 32);              \
@@ -152,9 +156,12 @@ static void tile(const Linear *op, const void *x, const float *units, const void
       sums[r][side] *= widen_half(scales + side * LANES);
     const float *sum = (float *)sums[r], unit = units ? units[r] : 1;
     float *out = y + r * op->outputs + column;
-#pragma omp simd
-    for (word c = 0; c < MIN(PANEL, op->outputs - column); c++)
-      out[c] = sum[c] * unit + (op->bias ? op->bias[column + c] : 0);
+    word c = 0, count = MIN(PANEL, op->outputs - column);
+    for (; c + LANES <= count; c += LANES) {
+      floats bias = op->bias ? *(floats *)(op->bias + column + c) : (floats){0};
+      *(floats *)(out + c) = *(floats *)(sum + c) * unit + bias;
+    }
+    for (; c < count; c++) out[c] = sum[c] * unit + (op->bias ? op->bias[column + c] : 0);
   }
 }
 
@@ -175,13 +182,14 @@ static int linear(const Linear *op, word live, int threads) {
     block = ((rows - 1) / blocks / TILE + 1) * TILE, share = panels;
   }
   memset(op->y + rows * op->outputs, 0, (op->rows - rows) * op->outputs * 4);
-  if (units && rows == 1) units[0] = round_row((int16_t *)x, op->x, op->inputs);
+  if (units && rows == 1) units[0] = round_row((int16_t *)x, op->x, op->inputs, 32767);
 #pragma omp parallel num_threads(threads) if (rows * op->inputs * op->outputs > 1 << 15)
   {
     if (units && rows > 1) {
 #pragma omp for
       for (word r = 0; r < rows; r++)
-        units[r] = round_row((int16_t *)(x + r * row_bytes), op->x + r * op->inputs, op->inputs);
+        units[r] =
+            round_row((int16_t *)(x + r * row_bytes), op->x + r * op->inputs, op->inputs, 32767);
     }
 #pragma omp for collapse(2) schedule(dynamic, share) nowait
     for (word first = 0; first < rows; first += block)
@@ -297,125 +305,7 @@ static void attention(const Attention *op, word live, int threads) {
   }
 }
 
-// Attention of every query to every key, as in an encoder. It is two of the linear layers' products.
-
-typedef struct {
-  float *y;  // [row, token, head, dim]
-  word padded;
-  const float *query, *key, *value;  // Each is [row, head, token, dim], and `dim` fills panels.
-  word rows, heads, kv_heads, queries, keys, dim;
-  double scale;
-} FullAttention;
-
-enum { QUERIES = 8 * TILE, SPAN = 256 };  // A block of scores this large stays near the L1 cache.
-
-// 2 to the x within 2e-7, for x up to 0. It is never so small that a product with it is denormal.
-INLINE floats power_of_two(floats x) {
-  x = larger((floats){0} - 64, x);
-  floats rounded = x + 12582912.f, r = x - (rounded - 12582912.f);  // The low bits hold the integer.
-  floats sum = ((1.3218677e-3f * r + 9.6717072e-3f) * r + 5.5508931e-2f) * r + .24022238f;
-  return ((sum * r + .69314686f) * r + 1) * (floats)((ints)rounded + 127 << 23);
-}
-
-// Attend for `count` queries. The softmax is online, and takes a span of keys at a time.
-static void attend_fully(const FullAttention *op, const float *query, word count, const float *keys,
-                         const float *values, float *y) {
-  const word dim = op->dim, width = (op->keys + SPAN - 1) / SPAN * SPAN;
-  float q[QUERIES * dim], sums[QUERIES * dim], scores[QUERIES * SPAN] __attribute__((aligned(64)));
-  float peaks[QUERIES], decays[QUERIES], scale = op->scale * M_LOG2E;
-  for (word i = 0; i < QUERIES * dim; i++) q[i] = i < count * dim ? query[i] * scale : 0, sums[i] = 0;
-  for (word r = 0; r < QUERIES; r++) peaks[r] = -INFINITY;
-  floats product[TILE][2], totals[QUERIES] = {0};
-  for (word start = 0; start < op->keys; start += SPAN) {
-    word live = MIN(SPAN, op->keys - start), span = (live + PANEL - 1) / PANEL * PANEL;
-    for (word t = 0; t < span; t += PANEL)
-      for (word r = 0; r < count; r += TILE) {
-        float_tile(product, q + r * dim, dim, (char *)(keys + (start + t) * dim), TILE, 32);
-        UNROLLED for (int i = 0; i < TILE; i++) memcpy(scores + (r + i) * span + t, product[i], 4 * PANEL);
-      }
-    for (word r = 0; r < count; r++) {
-      for (word t = live; t < span; t++) scores[r * span + t] = -INFINITY;
-      floats *row = (floats *)(scores + r * span), highest = peaks[r] + (floats){0}, total = {0};
-      for (word t = 0; t < span / LANES; t += 2) highest = larger(highest, larger(row[t], row[t + 1]));
-      float peak = peaks[r];
-      for (int lane = 0; lane < LANES; lane++) peak = highest[lane] > peak ? highest[lane] : peak;
-      for (word t = 0; t < span / LANES; t++) total += row[t] = power_of_two(row[t] - peak);
-      decays[r] = power_of_two(peaks[r] - peak + (floats){0})[0];
-      peaks[r] = peak, totals[r] = totals[r] * decays[r] + total;
-    }
-    for (word d = 0; d < dim; d += PANEL)
-      for (word r = 0; r < count; r += TILE) {
-        float_tile(product, scores + r * span, span, (char *)(values + d * width + start * PANEL), TILE, 32);
-        for (word i = 0; i < MIN(TILE, count - r); i++) {
-          floats *sum = (floats *)(sums + (r + i) * dim + d);
-          UNROLLED for (int side = 0; side < 2; side++) sum[side] = sum[side] * decays[r + i] + product[i][side];
-        }
-      }
-  }
-  for (word r = 0; r < count; r++) {
-    float total = 0;
-    for (int lane = 0; lane < LANES; lane++) total += totals[r][lane];
-#pragma omp simd
-    for (word d = 0; d < dim; d++) y[r * op->heads * dim + d] = sums[r * dim + d] / total;
-  }
-}
-
-// Attend for one query. This only waits for memory, so it reads the keys and values as they lie.
-INLINE void attend_once(const FullAttention *op, word head, const word dim) {
-  word own = head / (op->heads / op->kv_heads) * op->keys * dim;
-  float scores[KEYS], peak = -INFINITY, total = 0, *y = op->y + head * dim, scale = op->scale;
-  memset(y, 0, 4 * dim);
-  for (word start = 0; start < op->keys; start += KEYS) {
-    word count = MIN(KEYS, op->keys - start);
-    const float *key = op->key + own + start * dim, *values[KEYS];
-    float before = peak, sum = 0;
-    for (word t = 0; t < count; t++, key += dim) {
-      values[t] = op->value + own + (start + t) * dim;
-      for (word d = 0; d < dim; d += 16) __builtin_prefetch(key + d + AHEAD / 4), __builtin_prefetch(values[t] + d);
-      scores[t] = dot(op->query + head * dim, key, dim) * scale;
-      peak = scores[t] > peak ? scores[t] : peak;
-    }
-#pragma omp simd reduction(+ : sum)
-    for (word t = 0; t < count; t++) sum += scores[t] = exponential(scores[t] - peak);
-    total = total * exponential(before - peak) + sum;
-    mix(y, exponential(before - peak), scores, values, count, dim);
-  }
-  for (word d = 0; d < dim; d++) y[d] /= total;
-}
-
-static int full_attention(const FullAttention *op, int threads) {
-  if (op->queries == 1) {
-#pragma omp parallel for num_threads(threads) if (op->rows * op->heads * op->keys > 512)
-    for (word head = 0; head < op->rows * op->heads; head++)
-      op->dim == 64 ? attend_once(op, head, 64) : attend_once(op, head, op->dim);
-    return 0;
-  }
-  const word dim = op->dim, width = (op->keys + SPAN - 1) / SPAN * SPAN;
-  const word blocks = (op->queries + QUERIES - 1) / QUERIES;
-  float *scratch = aligned_alloc(64, threads * 8 * width * dim);
-  if (!scratch) return 1;
-#pragma omp parallel num_threads(threads)
-  {
-    float *keys = scratch + omp_get_thread_num() * 2 * width * dim, *values = keys + width * dim;
-    word laid_out = -1;
-    memset(keys, 0, 8 * width * dim);
-#pragma omp for schedule(static)
-    for (word task = 0; task < op->rows * op->heads * blocks; task++) {
-      word head = task / blocks, r = task % blocks * QUERIES;
-      for (word t = 0; head != laid_out && t < op->keys; t++) {  // As a linear layer's weights.
-        word at = (head / (op->heads / op->kv_heads) * op->keys + t) * dim;
-        for (word d = 0; d < dim; d++) keys[(t - t % PANEL) * dim + d * PANEL + t % PANEL] = op->key[at + d];
-        for (word d = 0; d < dim; d += PANEL) memcpy(values + d * width + t * PANEL, op->value + at + d, 4 * PANEL);
-      }
-      laid_out = head;
-      float *y = op->y + ((head / op->heads * op->queries + r) * op->heads + head % op->heads) * dim;
-      attend_fully(op, op->query + (head * op->queries + r) * dim, MIN(QUERIES, op->queries - r),
-                   keys, values, y);
-    }
-  }
-  free(scratch);
-  return 0;
-}
+#include "full_attention.c"
 
 // Arithmetic on strided tensors of four dimensions. MEAN reduces the last one.
 
@@ -462,7 +352,8 @@ int run(const word *instruction, word count, word live, int threads) {
     const void *op = instruction + 1;
     if (*instruction == ATTENTION) attention(op, live, threads);
     else if (*instruction >= MEAN) elementwise(*instruction, op);
-    else if (*instruction == LINEAR ? linear(op, live, threads) : full_attention(op, threads)) return 1;
+    else if (*instruction == LINEAR ? linear(op, live, threads) : full_attention(op, threads))
+      return 1;
   }
   return 0;
 }

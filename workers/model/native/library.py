@@ -69,7 +69,8 @@ def _load() -> Any:
     if target is None:
         return None
     command = shlex.split(f"{os.environ.get('CC', 'cc')} {_FLAGS} {target}")
-    identity = sha256(_SOURCE.read_bytes() + repr((command, platform.libc_ver())).encode())
+    sources = b"".join(map(Path.read_bytes, sorted(_SOURCE.parent.glob("*.c"))))
+    identity = sha256(sources + repr((command, platform.libc_ver())).encode())
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "omnistage")
         if not (path := folder / f"kernels-{identity.hexdigest()[:16]}.so").exists():

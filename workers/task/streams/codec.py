@@ -35,7 +35,8 @@ class Decode(NamedTuple):
 
     @property
     def codes(self) -> Tensor:
-        return max(leaves(self.arguments, Tensor), key=Tensor.numel)
+        given: list[Tensor] = leaves(self.arguments, Tensor)
+        return max(given, key=Tensor.numel)
 
 
 class Recording(Observer):
@@ -100,7 +101,7 @@ class Windows:
 def record_decodes(pipeline: Any) -> None:
     """Show each call's `Recording` what the codecs of the model or its processor decode."""
     held = vars(pipeline.processor).values() if getattr(pipeline, "processor", None) else ()
-    waiting = [pipeline.model, *(each for each in held if isinstance(each, nn.Module))]
+    waiting: list[Any] = [pipeline.model, *(each for each in held if isinstance(each, nn.Module))]
     while waiting:
         if hasattr(module := waiting.pop(), "decode") and hasattr(module, "config"):
             module.decode = partial(_recorded_decode, module.decode)
@@ -116,7 +117,7 @@ def _recorded_decode(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 
 def samples_of(output: Any) -> Tensor:
-    sound = next(each for each in leaves(output, Tensor) if each.is_floating_point())
+    sound: Tensor = next(each for each in leaves(output, Tensor) if each.is_floating_point())
     return sound.reshape(-1, sound.shape[-1]).to("cpu", torch.float32, copy=True)
 
 

@@ -82,8 +82,8 @@ def check_streaming(model: Any, speak: Callable[[int], Audio]) -> tuple[Windows 
         while not call.dead:
             call.resume()
         try:
-            if call.error:
-                raise call.error
+            if call.failure:
+                raise call.failure
             sound = torch.as_tensor(call.result.samples).reshape(call.result.channels, -1)
             return windows_of(recording, sound), call.result.sample_rate
         except Exception as error:
