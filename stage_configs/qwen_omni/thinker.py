@@ -32,6 +32,8 @@ class Thinker(SubmodelEngine):
         )
         added = self.encoder.tokenizer.added_tokens_decoder
         self.special = {id for id, token in added.items() if token.special}
+        # Stock computes logits for the whole prompt, which takes 600 KB for each token.
+        self.model.lm_head.register_forward_pre_hook(lambda _, given: given[0][:, -1:])
 
     def marks(self, speaker: Any) -> tuple[list[int], list[int]]:
         """Return the tokens whose embeddings go before the answer's thoughts, and after them."""

@@ -7,11 +7,12 @@ import re
 from typing import Any
 
 import transformers
-from transformers import AutoProcessor, PreTrainedConfig, pipeline
+from transformers import PreTrainedConfig, pipeline
 from transformers.models.auto import modeling_auto, processing_auto
 
 from ...stages.types.task import task_of
 from ...transport.errors import ConfigError
+from ..model import processors
 from ..model.checks import describe_missing, missing_weights
 from .pipelines.omni import Painting, Talking
 from .pipelines.speech import STYLES, Speech
@@ -83,34 +84,14 @@ def _processor_class(kind: str) -> Any:
 
 def load_processor(kind: str, source: str, hub: dict[str, Any]) -> Any:
     """Load a model's processor, or say which package it lacks."""
-    no_video = _ANSWERING.get(kind) is Talking and not transformers.utils.is_torchvision_available()
-    loader = _without_video(_processor_class(kind)) if no_video else None
     try:
         if kind == "voxtral":  # Its tokenizer would load without them, and then fail each request.
             transformers.utils.requires_backends(
                 _processor_class(kind), ["mistral-common", "soundfile"]
             )
-        return (loader or AutoProcessor).from_pretrained(source, **hub)
+        return processors.load_processor(source, hub)
     except ImportError as error:
         raise ConfigError(f"model: {' '.join(str(error).split())}") from None
-
-
-def _without_video(stock: Any) -> Any:
-    """Subclass an omni model's processor to leave out its video part, which needs torchvision."""
-
-    class Processor(stock):  # type: ignore[misc]
-        # transformers reads a processor's parts from this signature, and pairs them up in order.
-        def __init__(
-            self,
-            image_processor: Any,
-            feature_extractor: Any,
-            tokenizer: Any,
-            chat_template: Any = None,
-        ) -> None:
-            parts = (image_processor, feature_extractor, tokenizer)
-            super().__init__(*parts, chat_template=chat_template)
-
-    return Processor
 
 
 def check_head(model: Any, saved: list[str], task: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...transport.errors import InvalidRequest
+from ..model.processors import video_refusal
 from .arguments import Arguments
 from .loading import load_processor
 from .pipelines.omni import Answering
@@ -63,8 +64,8 @@ class PromptEncoder:
             if fps is not None:
                 raise InvalidRequest("video_fps: has no effect without `video`")
             return {}
-        if getattr(self._answering.processor, "video_processor", None) is None:
-            raise InvalidRequest("video: its processor needs torchvision: pip install torchvision")
+        if refusal := video_refusal(self._answering.processor):
+            raise InvalidRequest(f"video: {refusal}")
         named |= self._arguments.checked({"video": frames})
         return {"do_sample_frames": False, "fps": fps or _VIDEO_FPS}
 

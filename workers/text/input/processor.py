@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from transformers import AutoConfig
 from transformers.models.auto import modeling_auto as auto
 
 from ....stages.types.text import TextOptions
 from ....transport.errors import ConfigError, InvalidRequest
+from ...model.processors import load_processor, video_refusal
 from ...nested import leaves
 from ..sequence import MediaItem, Sequence
 from .decoding import decoded_clip, decoded_video
@@ -183,16 +183,9 @@ class MediaProcessor:
 
     def _load(self, source: str, hub: dict[str, Any]) -> Any:
         """Load the processor, without its video part if that lacks torchvision."""
-        try:
-            processor = transformers.AutoProcessor.from_pretrained(source, **hub)
-        except ImportError as error:
-            if "VideoProcessor requires the Torchvision" not in str(error):
-                raise
-            stock = transformers.PROCESSOR_MAPPING[type(AutoConfig.from_pretrained(source, **hub))]
-            members = {"check_argument_for_proper_class": _any_part}
-            lenient: Any = type(stock.__name__, (stock,), members)
-            processor = lenient.from_pretrained(source, video_processor="absent", **hub)
-            self.disable("video", "its processor needs torchvision: pip install torchvision")
+        processor = load_processor(source, hub)
+        if refusal := video_refusal(processor):
+            self.disable("video", refusal)
         if all(getattr(processor, part, None) is None for part in _PARTS.values()):
             raise OSError("the model has no image processor and no feature extractor")
         if _renders_messages(processor) and not transformers.utils.is_mistral_common_available():
@@ -205,10 +198,6 @@ class MediaProcessor:
 def _renders_messages(processor: Any) -> bool:
     own = type(processor).apply_chat_template is not transformers.ProcessorMixin.apply_chat_template
     return own and not processor.chat_template
-
-
-def _any_part(*_: Any) -> None:
-    """Accept the string that stands in for a video processor."""
 
 
 def _digest(inputs: Inputs) -> bytes:

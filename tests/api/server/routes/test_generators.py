@@ -1,6 +1,7 @@
 """The routes that a generating model's folder gets, called with OpenAI's client."""
 
 import base64
+import json
 
 import numpy as np
 import openai
@@ -111,3 +112,25 @@ def test_an_omni_model_answers_a_chat_in_words_and_speech(tmp_path):
         written = server.openai.chat.completions.create(**fields).choices[0].message
         assert (written.content, written.audio) == (wanted["text"], None)
         assert "in a chat" in refusal(server.http.post(SPEECH, json={"input": "Read this."}))
+
+
+def test_speech_streams_within_each_sentence_and_in_their_order(tmp_path):
+    body = {"input": "Hello there. It is noon.", "response_format": "pcm", "max_new_tokens": 12}
+    body |= {"params": {"model": {"seed": 5}}}
+    with embedded(saved("csm", tmp_path)) as server:
+        lines = server.http.post(SPEECH, json=body | {"stream_format": "sse"}).text.splitlines()
+        whole = server.http.post(SPEECH, json=body | {"stream": False}).content
+    events = [json.loads(line.removeprefix("data: ")) for line in lines if line]
+    deltas = [base64.b64decode(event["audio"]) for event in events[:-1]]
+    assert len(deltas) > 8 and len(whole) == 2 * 2 * 12 * 1920
+    assert b"".join(deltas) == whole
+
+
+def test_a_transcript_streams_to_an_openai_client(tmp_path):
+    inputs, _ = FAMILIES["moonshine"].request(1)
+    fields = {"model": "", "file": inputs["audio"].wav()}
+    with embedded(saved("moonshine", tmp_path)) as server:
+        create = server.openai.audio.transcriptions.create
+        *deltas, done = create(**fields, stream=True, extra_body={"max_new_tokens": 20})
+        greedy = create(**fields, extra_body={"max_new_tokens": 20, "num_beams": 1})
+    assert len(deltas) > 5 and "".join(each.delta for each in deltas) == done.text == greedy.text
