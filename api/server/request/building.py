@@ -8,6 +8,7 @@ from typing import Any, Self
 from ...orchestrator.config.references import REQUEST
 from ...orchestrator.observe.observer import Observer
 from ...orchestrator.results import Request
+from ...stages.options.schemas import UNREAD
 from ...transport.errors import unknown
 from ...transport.messages import Ready
 from ..errors import invalid
@@ -104,7 +105,8 @@ class RequestBuilder:
         elif input := self._input_for(name):
             self.inputs[input] = value
             wiring = self._graph.wiring[stage]
-            if wiring is None or name in wiring or name not in names:
+            is_read = name in names and self.ready.schemas.get(name) != UNREAD
+            if wiring is None or name in wiring or not is_read:
                 return
         elif self.is_fed(name):
             raise invalid(field, f"stage {stage!r} gets its `{name}` from another stage")
