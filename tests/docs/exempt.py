@@ -34,5 +34,5 @@ EXEMPT = {
     "docs/profiling.md": {"nsys profile": "needs a GPU"},
     "docs/quickstart.md": {"-m venv": INSTALL, "bin/activate": INSTALL},
     "docs/tasks.md": {"sesame/csm-1b": LARGE},
-    "docs/text.md": {"Qwen2-Audio-7B": LARGE, "Qwen3-VL-2B": LARGE},
+    "docs/text.md": {"Qwen2-Audio-7B": LARGE},
 }

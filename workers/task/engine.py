@@ -60,7 +60,7 @@ class TaskEngine(GenerateEngine):
         model.register_forward_hook(_check_output)
         self._vocab_size = _vocab_size(model)
         arguments = self._arguments = Arguments(task, stock)
-        self._chats = "generation_mode" in arguments.schemas
+        self._streams_text = _writes_plain_text(stock, arguments)
         text = _text_config(model)
         limits = (
             getattr(stock.tokenizer, "model_max_length", None),
@@ -100,10 +100,10 @@ class TaskEngine(GenerateEngine):
             require_finite(result, "the output")
         job.warnings += take_warnings(result)
         fields = output_fields(result)
-        if stream and not stream.finish(
-            fields["audio"] if self._speech else fields.get("text", "")
-        ):
-            raise RuntimeError("what was streamed is not the start of the result; do not stream")
+        if stream and not stream.finish(fields.get(stream.field) or ""):
+            self._speech, self._streams_text = None, False
+            self.explain("it has stopped streaming, as a stream differed from its result")
+            raise RuntimeError("what was streamed is not the start of the result; ask again")
         return {"value": result} | fields
 
     def step(self, jobs: list[Job[Generation]]) -> None:
@@ -166,9 +166,7 @@ class TaskEngine(GenerateEngine):
         stream: Speech | Transcript
         if self._speech:
             stream = Speech(*self._speech, lambda audio: self.emit(job, Chunk(audio)))
-        elif self._generates() and (self.ready.makes == "transcript" or self._chats):
-            if named.get("chunk_length_s"):  # Overlapping chunks are reconciled at the end.
-                return None
+        elif self._streams_text and not named.get("chunk_length_s"):  # Chunks overlap.
             stream = Transcript(self._pipeline.tokenizer, lambda t: self.emit(job, TextDelta(t)))
         else:
             return None
@@ -210,6 +208,13 @@ class TaskEngine(GenerateEngine):
                 f"the text fills the model's {most} tokens, and any more of it would be cut; "
                 f"set `truncation` to allow that{stride}"
             )
+
+
+def _writes_plain_text(pipeline: Any, arguments: Arguments) -> bool:
+    """Return whether the output's `text` is what the tokenizer makes of a loop's new tokens."""
+    transcribes = getattr(pipeline, "type", "").startswith(("seq2seq", "prompted"))
+    chats = "generation_mode" in arguments.schemas
+    return chats or (transcribes and not getattr(pipeline, "parsing", None))
 
 
 def _text_config(model: Any) -> Any:

@@ -7,6 +7,7 @@ import transformers as hf
 
 from omnistage import Audio, Chunk, InvalidRequest, Request, StageError, SyncOrchestrator, TextDelta
 from omnistage.workers.model.merged import merger
+from omnistage.workers.task.streams.codec import Windows
 from omnistage.workers.task.streams.transcript import Transcript
 from tests.support import eventually, function, together
 from tests.support.generators import FAMILIES, assert_output, cases, save_csm, saved
@@ -78,6 +79,23 @@ def test_a_codec_that_looks_far_ahead_is_not_streamed_and_health_says_so(folder)
         assert "depends on codes far ahead" in omni.health()["t"][0].reason
         chunks, result = streamed(omni, request("csm", 0))
     assert not chunks and result["t"].audio.seconds
+
+
+def test_a_request_without_a_cache_gets_its_sound_at_the_end(csm):
+    chunks, result = streamed(csm, request("csm", 0, use_cache=False))
+    assert chunks == [result["t"].audio]
+
+
+def test_a_stream_that_proves_wrong_fails_its_request_and_is_not_tried_again(folder, monkeypatch):
+    with inline(folder("csm")) as omni:
+        decode = Windows.decode
+        monkeypatch.setattr(Windows, "decode", lambda *given: -decode(*given))
+        with pytest.raises(StageError, match="not the start of the result"):
+            streamed(omni, request("csm", 0))
+        chunks, result = streamed(omni, request("csm", 0))
+        assert "stopped streaming" in omni.health()["t"][0].reason
+    assert_output(result["t"], FAMILIES["csm"].stock(folder("csm"), 0, 0))
+    assert not chunks
 
 
 def test_a_later_stage_reads_the_chunks(folder):

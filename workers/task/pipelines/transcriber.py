@@ -27,6 +27,8 @@ class Transcriber(Declared):
         self.takes = tuple(parameters(processor.apply_transcription_request) - _OWN)
         required = (name for name in self.takes if found[name].default is inspect.Parameter.empty)
         self.needs = ("audio", *required)
+        # With any of these, the transcript is not simply the text of the tokens.
+        self.parsing = {k: v for k, v in _WORDS_ONLY.items() if k in parameters(processor.decode)}
 
     @torch.no_grad()
     def __call__(self, **named: Any) -> dict[str, Any]:
@@ -45,6 +47,5 @@ class Transcriber(Declared):
         tokens = self.model.generate(**inputs, **settings | {"return_dict_in_generate": False})
         prompt = inputs.get("decoder_input_ids", inputs.get("input_ids"))
         tokens = tokens[:1, 0 if prompt is None else prompt.shape[1] :]
-        options = {k: v for k, v in _WORDS_ONLY.items() if k in parameters(self.processor.decode)}
-        (text,) = self.processor.decode(tokens, skip_special_tokens=True, **options)
+        (text,) = self.processor.decode(tokens, skip_special_tokens=True, **self.parsing)
         return {"text": text} | (cut_short("transcript") if tokens.shape[1] == most else {})

@@ -23,6 +23,8 @@ _EXAMPLE_TOKENS = (8, 40)  # The second is for a model that delays some codebook
 class Speech(Recording):
     """Gives `send` each chunk of one request's sound. See `codec.py` for `windows`."""
 
+    field = "audio"
+
     def __init__(self, windows: Windows | None, rate: int, send: Callable[[Audio], None]) -> None:
         super().__init__()
         self._windows, self._rate, self._send = windows, rate, send
@@ -39,6 +41,8 @@ class Speech(Recording):
         name, sent = windows.layout.name, self._frames_sent
         super().on_forward(model, {name: arguments.get(name)})
         frames = self.frames.get(name, [])
+        if frames and frames[0].shape != frames[-1].shape:  # Without a cache, all are fed again.
+            return
         known = len(frames) - int(windows.layout.delays.max())
         least = max(FIRST_CHUNK_S * self._rate / windows.hop, min(sent / _GROWTH, windows.behind))
         if (end := known - windows.ahead) - sent < least:

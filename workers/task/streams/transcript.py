@@ -12,6 +12,8 @@ from ...model.merged.steps import Observer
 class Transcript(Observer):
     """Gives `send` each addition to the text. A model that decodes in windows calls `settle`."""
 
+    field = "text"
+
     def __init__(self, tokenizer: Any, send: Callable[[str], None]) -> None:
         self._tokenizer, self._send = tokenizer, send
         self._sent = ""
