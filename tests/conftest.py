@@ -144,3 +144,9 @@ def native_kernels():
     if not torch.backends.cpu.get_cpu_capability().startswith("AVX") or not shutil.which("cc"):
         pytest.skip("needs AVX2 and a C compiler")
     assert library()
+
+
+@pytest.fixture
+def kernel_threads(native_kernels, monkeypatch):
+    """Give the kernels three threads, so that they divide their work. Tests otherwise have one."""
+    monkeypatch.setattr("torch.get_num_threads", lambda: 3)

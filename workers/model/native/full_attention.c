@@ -37,8 +37,8 @@ INLINE void product(floats sums[][2], const void *x, word stride, word inputs, c
     ints left = ((ints *)panel)[0], right = ((ints *)panel)[1];
     UNROLLED for (int r = 0; r < TILE; r++) {
       ints pair = ((const int32_t *)(x + r * stride))[k] + (ints){0};
-      ACCUMULATE(total[r][0], dot_pairs(pair, left));
-      ACCUMULATE(total[r][1], dot_pairs(pair, right));
+      ADD_PAIRS(total[r][0], pair, left);
+      ADD_PAIRS(total[r][1], pair, right);
     }
   }
   UNROLLED for (int i = 0; i < 2 * TILE; i++)

@@ -28,8 +28,13 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
-// Given a plain `+=`, the compiler reorders the sums and spills them, or copies each one.
-#define ACCUMULATE(sum, term) __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(term))
+// Add the products of pairs of 16-bit integers. Given a plain `+=`, the compiler reorders the sums
+// and spills them, or copies each one.
+#ifdef __AVX512VNNI__
+#define ADD_PAIRS(sum, a, b) __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#else
+#define ADD_PAIRS(sum, a, b) __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(dot_pairs(a, b)))
+#endif
 #define VECTOR __attribute__((vector_size(4 * LANES), aligned(2), may_alias))
 typedef float floats VECTOR;
 typedef int32_t ints VECTOR;
@@ -102,8 +107,8 @@ INLINE void integer_tile(floats sums[][2], const int32_t *x, word inputs, const 
         shorts right = ((shorts *)weights)[1] << above >> (16 - bits);
         UNROLLED for (int r = 0; r < rows; r++) {
           ints pair = x[r * inputs / 2] + (ints){0};
-          ACCUMULATE(total[r][0], dot_pairs(pair, left));
-          ACCUMULATE(total[r][1], dot_pairs(pair, right));
+          ADD_PAIRS(total[r][0], pair, left);
+          ADD_PAIRS(total[r][1], pair, right);
         }
       }
     }
@@ -165,44 +170,67 @@ static void tile(const Linear *op, const void *x, const float *units, const void
   }
 }
 
+// Round `count` rows of an integer layer's input, from row `first` on, into `x` and `units`.
+static void round_rows(const Linear *op, char *x, float *units, word first, word count) {
+  for (word r = 0; r < count; r++)
+    units[r] = round_row((int16_t *)x + r * op->inputs, op->x + (first + r) * op->inputs,
+                         op->inputs, 32767);
+}
+
+// Compute one panel of `count` rows, in tiles of nearly equal height.
+static void tiles(const Linear *op, const char *x, const float *units, void *wide, word first,
+                  word count, word column) {
+  if (wide) widen_panel(wide, op, column);
+  for (word r = 0, left = (count + TILE - 1) / TILE, height; r < count; r += height, left--) {
+    height = (count - r) / left;
+    tile(op, x + r * op->inputs * (units ? 2 : 4), units ? units + r : NULL, wide,
+         op->y + (first + r) * op->outputs, column, height);
+  }
+}
+
 static int linear(const Linear *op, word live, int threads) {
   word rows = op->padded ? live : op->rows, panels = (op->outputs + PANEL - 1) / PANEL;
   word row_bytes = op->inputs * (op->integers ? 2 : 4);
-  word wide_bytes = op->integers && rows > 2 * TILE ? PANEL * row_bytes : 0;
-  word bytes = threads * wide_bytes + rows * (4 + row_bytes);
-  char *scratch = op->integers ? aligned_alloc(64, (bytes | 63) + 1) : NULL;
-  if (op->integers && !scratch) return 1;
-  float *units = scratch ? (float *)(scratch + threads * wide_bytes) : NULL;
-  char *x = units ? (char *)(units + rows) : (char *)op->x;
   // A block of rows stays in the L2 cache while all panels pass it.
   word block = TILE * (8 + 192 * 1024 / TILE / row_bytes / 2);
-  word share = rows > TILE ? 2 : (panels + 4 * threads - 1) / (4 * threads);
-  if (rows > block && rows >= 8 * TILE * threads) {  // Threads that share rows share cache lines.
+  int by_rows = rows > block && rows >= 8 * TILE * threads;  // Or threads divide the panels.
+  if (by_rows) {
     word blocks = ((rows - 1) / block / threads + 1) * threads;
-    block = ((rows - 1) / blocks / TILE + 1) * TILE, share = panels;
+    block = ((rows - 1) / blocks / TILE + 1) * TILE;
   }
+  word wide_bytes = op->integers && rows > 2 * TILE ? PANEL * row_bytes : 0;
+  word kept = by_rows ? threads * block : rows;  // The rounded rows that exist at once.
+  word bytes = threads * wide_bytes + kept * (4 + row_bytes);
+  char *scratch = op->integers ? aligned_alloc(64, (bytes | 63) + 1) : NULL;
+  if (op->integers && !scratch) return 1;
+  char *x = scratch ? scratch + threads * wide_bytes : (char *)op->x;
+  float *units = scratch ? (float *)(x + kept * row_bytes) : NULL;
+  word share = rows > TILE ? 2 : (panels + 4 * threads - 1) / (4 * threads);
   memset(op->y + rows * op->outputs, 0, (op->rows - rows) * op->outputs * 4);
-  if (units && rows == 1) units[0] = round_row((int16_t *)x, op->x, op->inputs, 32767);
+  if (units && rows == 1) round_rows(op, x, units, 0, 1);
 #pragma omp parallel num_threads(threads) if (rows * op->inputs * op->outputs > 1 << 15)
   {
-    if (units && rows > 1) {
-#pragma omp for
-      for (word r = 0; r < rows; r++)
-        units[r] =
-            round_row((int16_t *)(x + r * row_bytes), op->x + r * op->inputs, op->inputs, 32767);
-    }
-#pragma omp for collapse(2) schedule(dynamic, share) nowait
-    for (word first = 0; first < rows; first += block)
-      for (word p = 0; p < panels; p++) {
-        word end = MIN(first + block, rows), tiles = (end - first + TILE - 1) / TILE;
-        void *wide = wide_bytes ? scratch + omp_get_thread_num() * wide_bytes : NULL;
-        if (wide) widen_panel(wide, op, p * PANEL);
-        for (word r = first, count; r < end; r += count, tiles--) {
-          count = (end - r) / tiles;
-          tile(op, x + r * row_bytes, units ? units + r : NULL, wide, op->y + r * op->outputs,
-               p * PANEL, count);
-        }
+    word thread = omp_get_thread_num();
+    void *wide = wide_bytes ? scratch + thread * wide_bytes : NULL;
+    if (by_rows) {  // torch divides rows in the same way, so they stay in their core's cache.
+#pragma omp for schedule(static) nowait
+      for (word first = 0; first < rows; first += block) {
+        word count = MIN(block, rows - first), at = units ? thread * block : first;
+        if (units) round_rows(op, x + at * row_bytes, units + at, first, count);
+        for (word p = 0; p < panels; p++)
+          tiles(op, x + at * row_bytes, units ? units + at : NULL, wide, first, count, p * PANEL);
       }
+    } else {
+      if (units && rows > 1) {
+#pragma omp for
+        for (word r = 0; r < rows; r++) round_rows(op, x + r * row_bytes, units + r, r, 1);
+      }
+#pragma omp for collapse(2) schedule(dynamic, share) nowait
+      for (word first = 0; first < rows; first += block)
+        for (word p = 0; p < panels; p++)
+          tiles(op, x + first * row_bytes, units ? units + first : NULL, wide, first,
+                MIN(block, rows - first), p * PANEL);
+    }
   }
   free(scratch);
   return 0;

@@ -68,6 +68,8 @@ def _load() -> Any:
     target = _TARGETS.get(torch.backends.cpu.get_cpu_capability())
     if target is None:
         return None
+    if "avx512" in target and torch.cpu.get_capabilities().get("avx512_vnni"):
+        target += " -mavx512vnni"
     command = shlex.split(f"{os.environ.get('CC', 'cc')} {_FLAGS} {target}")
     sources = b"".join(map(Path.read_bytes, sorted(_SOURCE.parent.glob("*.c"))))
     identity = sha256(sources + repr((command, platform.libc_ver())).encode())

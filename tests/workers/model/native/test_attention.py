@@ -5,9 +5,8 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from omnistage.workers.model.native.attention import full_attention, suits
-from omnistage.workers.model.native.library import library
 
-pytestmark = pytest.mark.skipif(library() is None, reason="the native kernels do not run here")
+pytestmark = pytest.mark.usefixtures("kernel_threads")
 
 
 @pytest.mark.parametrize("integers", [False, True])

@@ -8,7 +8,7 @@ from torch.nn.functional import linear
 
 from omnistage.workers.model.native.weights import PackedWeight, QuantizedWeight
 
-pytestmark = pytest.mark.usefixtures("native_kernels")
+pytestmark = pytest.mark.usefixtures("kernel_threads")
 
 
 @given(
