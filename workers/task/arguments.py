@@ -5,6 +5,7 @@ no such string reach it.
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,9 @@ from ...transport.messages import Signature
 from ...transport.values.audio import Audio
 from ...transport.values.media import as_input
 from ..model.copies import private_copies
+from .long_clips import WINDOW_S, transcribe_in_windows
 from .pipelines.declared import Declared, generation_settings, parameters
 
-WINDOW_S = 30  # The most that Whisper hears at once.
 REFERENCE_S = (0.1, 30)  # The shortest and the longest recording to clone a voice from.
 # These pipelines always truncate a long text, so the engine applies their `truncation` argument.
 TRUNCATING = ("token-classification", "zero-shot-classification")
@@ -136,6 +137,9 @@ class Arguments:
             first = {"state": first, "questions": rest.pop("questions")}
         if "image" in rest:
             rest["images"] = rest.pop("image")
+        if self.is_long(named) and own.type == "seq2seq":
+            rate = own.feature_extractor.sampling_rate
+            return transcribe_in_windows(partial(own, **rest), named["audio"], rate)
         result = own(first, **rest)
         if self._task == _SPEECH and "chunks" in result:  # A silent window leaves an empty chunk.
             result["chunks"] = [chunk for chunk in result["chunks"] if chunk["text"]]

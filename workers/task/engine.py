@@ -91,7 +91,7 @@ class TaskEngine(GenerateEngine):
     def run(self, job: Job[Generation]) -> dict[str, Any]:
         named = self._checked(job)
         _job.set(job)
-        stream = self._stream(job, named) if job.outlet else None
+        streams = self._streams(job, named) if job.outlet else []
         try:
             result = self._arguments.call(named)
         except _REFUSALS as error:
@@ -100,7 +100,7 @@ class TaskEngine(GenerateEngine):
             require_finite(result, "the output")
         job.warnings += take_warnings(result)
         fields = output_fields(result)
-        if stream and not stream.finish(fields.get(stream.field) or ""):
+        if not all(each.finish(fields[each.field]) for each in streams if each.field in fields):
             self._speech, self._streams_text = None, False
             self.explain("it has stopped streaming, as a stream differed from its result")
             raise RuntimeError("what was streamed is not the start of the result; ask again")
@@ -134,14 +134,16 @@ class TaskEngine(GenerateEngine):
             follow_windows(self.model)
         examples, call = self._arguments.examples(), self._arguments.call
         self.try_out(*(partial(call, example) for example in examples))
-        if self.ready.makes != "audio" or not examples:
+        talks = getattr(self.model, "has_talker", False)
+        if not examples or not (talks or self.ready.makes == "audio"):
             return
-        record_decodes(self._pipeline)
 
         def speak(tokens: int) -> Any:
-            return output_fields(call(examples[-1] | {"max_new_tokens": tokens}))["audio"]
+            limits = dict.fromkeys(["max_new_tokens"] + ["talker_max_new_tokens"] * talks, tokens)
+            return output_fields(call(examples[-1] | limits))["audio"]
 
         try:
+            record_decodes(self._pipeline)
             with torch.inference_mode():
                 self._speech = check_streaming(self.model, speak)
         except Unstreamable as why:
@@ -161,17 +163,18 @@ class TaskEngine(GenerateEngine):
             job.settled_params |= added
         return named
 
-    def _stream(self, job: Job[Generation], named: dict[str, Any]) -> Any:
-        """Start to stream the job's sound or transcript, if it can be."""
-        stream: Speech | Transcript
+    def _streams(self, job: Job[Generation], named: dict[str, Any]) -> list[Speech | Transcript]:
+        """Start to stream the job's text and then its sound, as far as they can be."""
+        streams: list[Speech | Transcript] = []
         if self._speech:
-            stream = Speech(*self._speech, lambda audio: self.emit(job, Chunk(audio)))
-        elif self._streams_text and not named.get("chunk_length_s"):  # Chunks overlap.
-            stream = Transcript(self._pipeline.tokenizer, lambda t: self.emit(job, TextDelta(t)))
-        else:
-            return None
-        self.observe(job, stream)
-        return stream
+            streams.append(Speech(*self._speech, lambda audio: self.emit(job, Chunk(audio))))
+        if self._streams_text and not named.get("chunk_length_s"):  # Chunks overlap.
+            text = Transcript(self._pipeline.tokenizer, lambda t: self.emit(job, TextDelta(t)))
+            text.successor = streams[0] if streams else text.successor
+            streams.insert(0, text)
+        if streams:
+            self.observe(job, streams[0])
+        return streams
 
     def _intercept(self, name: str) -> None:
         """Check the tokens that a request gives to this method, and park it at a forward."""

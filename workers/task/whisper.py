@@ -51,7 +51,7 @@ def follow_windows(model: Any) -> None:
             ends = [at for at in range(1, len(tokens)) if marks[at - 1] and marks[at]]
             return [] if may_repeat or any(silent) else tokens[: max(ends, default=None)]
 
-        if transcript := _transcript():
+        if transcript := Transcript.current():
             transcript.kept = kept
         token = _silent.set(None if by_stock else silent)
         try:
@@ -65,8 +65,9 @@ def follow_windows(model: Any) -> None:
 
     def split_window(**arguments: Any) -> Any:
         segments, offset = segment(**arguments)
-        if (transcript := _transcript()) and not arguments["prev_idx"]:
-            transcript.settle([token for each in segments for token in each["tokens"].tolist()])
+        if (transcript := Transcript.current()) and not arguments["prev_idx"]:
+            tokens = [token for each in segments for token in each["tokens"].tolist()]
+            transcript.settle(transcript.text(tokens))
         return segments, offset
 
     model.get_decoder().register_forward_hook(judge_silence, with_kwargs=True)
@@ -88,8 +89,3 @@ def _encode_once(encoder: Any) -> None:
         return type(last[1])(**last[1])  # A beam search writes into it.
 
     encoder.forward = forward
-
-
-def _transcript() -> Transcript | None:
-    call = SteppedCall.current()
-    return call.observer if call is not None and isinstance(call.observer, Transcript) else None

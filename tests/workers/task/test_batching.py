@@ -16,7 +16,7 @@ from tests.support.task import SPEECH, assert_same
 
 pytestmark = pytest.mark.system
 WHISPER = "openai/whisper-tiny"
-STREAMS_SOUND = {"csm", "dia", "musicgen", "vibevoice", "pocket_tts", "higgs"}
+STREAMS_SOUND = {"csm", "dia", "musicgen", "vibevoice", "pocket_tts", "higgs", "qwen3_omni"}
 
 
 def whisper(long=False, **params):

@@ -168,11 +168,37 @@ def test_new_weights_reach_the_prepacked_layers(folder):
         assert omni.generate(request("csm", 0))["t"].audio != before
 
 
-def test_an_omni_model_streams_its_text_and_none_of_its_speech_codes(folder):
-    with inline(folder("qwen3_omni")) as omni, omni.stream(request("qwen3_omni", 0)) as events:
-        *events, result = events
+def test_an_omni_model_streams_its_text_and_then_its_speech(folder, monkeypatch):
+    """Its codec drops some samples at every 300th frame, and so must the stream."""
+    monkeypatch.setattr("omnistage.workers.task.pipelines.omni._MAX_CODES", 400)
+    with inline(folder("qwen3_omni")) as omni:
+        with omni.stream(
+            {"text": "Hello.", "max_tokens": 5, "talker_min_new_tokens": 400}
+        ) as events:
+            *events, result = events
+        assert not omni.generate(request("qwen3_omni", 0)).warnings
+        assert not streamed(omni, {"text": "Hi.", "max_tokens": 2, "generation_mode": "text"})[0]
+    events = [event for event in events if isinstance(event, TextDelta | Chunk)]
     deltas = [event.text for event in events if isinstance(event, TextDelta)]
     assert len(deltas) > 2 and "".join(deltas) == result["t"].text
+    assert_joined([event.value for event in events[len(deltas) :]], result)
+    assert len(events) > len(deltas) + 1
+    assert "cut the speech short" in str(result.warnings)
+
+
+def test_a_long_clip_is_cut_in_its_pauses_for_a_model_that_hears_short_ones(folder):
+    rate, noise = 16_000, np.random.default_rng(0).normal(0, 0.1, 60 * 16_000).astype("float32")
+    cuts = [24 * rate, 51 * rate]
+    for cut in cuts:
+        noise[cut - rate // 10 + 1 : cut + rate // 10 + 1] = 0
+    stock = hf.pipeline("automatic-speech-recognition", folder("moonshine"))
+    limits = {"max_new_tokens": 6, "num_beams": 1}
+    texts = [stock(window, **limits)["text"] for window in np.split(noise, cuts)]
+    asked = {"audio": Audio(noise, rate)} | limits
+    with inline(folder("moonshine")) as omni, omni.stream(asked) as events:
+        *events, result = events
+    deltas = [event.text for event in events if isinstance(event, TextDelta)]
+    assert len(deltas) > 6 and "".join(deltas) == result["t"].text == " ".join(texts).strip()
 
 
 def test_no_text_is_sent_that_a_beam_which_has_ended_could_contradict():

@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 from PIL import Image
+from transformers import StoppingCriteria
 
 from ...runtime.finite import require_finite
-from .declared import Declared, check_marks, chosen_voice, voice_schema
+from .declared import Declared, check_marks, chosen_voice, cut_short, voice_schema
 
 _MAX_NEW_TOKENS = 1024  # For text. It is also the default of Qwen's omni models.
+_MAX_CODES = 4096  # Their default for speech.
 _SHORTEST_S = 0.05  # A shorter clip makes no token.
 # Qwen2.5-Omni speaks properly only after the system prompt that it was trained with.
 _SYSTEM = {
@@ -109,7 +111,7 @@ class Talking(Answering):
     @torch.no_grad()
     def __call__(self, **named: Any) -> dict[str, Any]:
         mode, inputs = self._mode(named, self._modes[-1]), self.inputs(named)
-        settings = {"thinker_max_new_tokens": _MAX_NEW_TOKENS}
+        settings: dict[str, Any] = {"thinker_max_new_tokens": _MAX_NEW_TOKENS}
         for name, value in self._settings(named).items():
             has_prefix = name.startswith(("thinker_", "talker_", "token2wav_"))
             settings[name if has_prefix else f"thinker_{name}"] = value
@@ -117,13 +119,27 @@ class Talking(Answering):
         if len(voices) > 1:
             raise ValueError("voice: it is another name for `speaker`; give one of them")
         voice = {"speaker": voices.pop()} if voices else {}
+        codes = _Counter()
+        if "talker_max_new_tokens" not in settings:
+            settings |= {"talker_max_new_tokens": _MAX_CODES, "talker_stopping_criteria": [codes]}
         output = self.model.generate(**inputs, **settings, **voice, generation_mode=mode)
         tokens, wave = output if mode == "audio" else (output, None)
         result = self._answer(inputs, tokens, settings["thinker_max_new_tokens"])
         if wave is not None:
             samples = wave.float().cpu().numpy().reshape(-1)
             result |= {"audio": samples, "sampling_rate": self.sampling_rate}
-        return result
+        is_cut = codes.count >= _MAX_CODES
+        return result | cut_short("speech", "talker_max_new_tokens") if is_cut else result
+
+
+class _Counter(StoppingCriteria):  # type: ignore[misc]
+    """Counts a loop's tokens, since `generate` returns the talker's sound and not its codes."""
+
+    count = 0
+
+    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+        self.count += 1
+        return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
 
 class Painting(Answering):

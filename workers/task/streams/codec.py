@@ -20,6 +20,8 @@ _TOLERANCE = 0.05
 _LARGEST_FRAME = 4096  # In elements.
 _LONGEST_FADE = 1024  # In samples.
 _FEWEST_FRAMES = 4  # With fewer, channels could match by chance.
+# The methods that decode. The second starts afresh at fixed frames, so it must get all of them.
+_DECODE, _DECODE_IN_CHUNKS = "decode", "chunked_decode"
 
 
 class Unstreamable(Exception):
@@ -46,6 +48,9 @@ class Recording(Observer):
         self.frames: dict[str, list[Tensor]] = {}  # By the argument's name, flat.
         self.decodes: list[Decode] = []
         self._prompted = False
+
+    def on_loop(self, model: nn.Module) -> None:
+        self.frames, self._prompted = {}, False  # An omni model's first loop writes text.
 
     def on_forward(self, model: nn.Module, arguments: dict[str, Any]) -> None:
         for name, value in arguments.items() if self._prompted else ():
@@ -99,14 +104,22 @@ class Windows:
 
 
 def record_decodes(pipeline: Any) -> None:
-    """Show each call's `Recording` what the codecs of the model or its processor decode."""
+    """Show each call's `Recording` what the codecs of the model or its processor decode.
+
+    Raises `Unstreamable` if there are none."""
+    found = False
     held = vars(pipeline.processor).values() if getattr(pipeline, "processor", None) else ()
     waiting: list[Any] = [pipeline.model, *(each for each in held if isinstance(each, nn.Module))]
     while waiting:
-        if hasattr(module := waiting.pop(), "decode") and hasattr(module, "config"):
-            module.decode = partial(_recorded_decode, module.decode)
+        module = waiting.pop()
+        name = _DECODE if hasattr(module, _DECODE) else _DECODE_IN_CHUNKS
+        if hasattr(module, name) and hasattr(module, "config"):
+            setattr(module, name, partial(_recorded_decode, getattr(module, name)))
+            found = True
         else:
             waiting += module.children()
+    if not found:
+        raise Unstreamable("it has no codec")
 
 
 def _recorded_decode(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -177,7 +190,8 @@ def _measured(windows: Windows, channels: Tensor) -> Windows:
     if windows.ahead > _HALF // 2:
         raise Unstreamable("its codec's sound depends on codes far ahead")
     # A recurrent codec forgets by degrees, so its context gets a margin.
-    windows.behind = 2 * max(1, behind) if behind < _HALF // 2 else torch.inf
+    forgets = behind < _HALF // 2 and windows.example.function.__name__ != _DECODE_IN_CHUNKS
+    windows.behind = 2 * max(1, behind) if forgets else torch.inf
     start, end = int(max(0, _HALF - windows.behind)), _HALF + _HALF // 4
     window = windows.decode(codes[:, start : end + windows.ahead])[:, (_HALF - start) * hop :]
     if not begins_with(window, whole[:, _HALF * hop : end * hop]):

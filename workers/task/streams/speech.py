@@ -29,7 +29,7 @@ class Speech(Recording):
         super().__init__()
         self._windows, self._rate, self._send = windows, rate, send
         self._chunks: list[Tensor] = []
-        self._frames_sent = 0
+        self._frames_sent = self._samples_sent = 0  # A codec may drop a few samples.
 
     def on_decode(self, decode: Decode) -> None:
         if self._windows is None:
@@ -54,7 +54,8 @@ class Speech(Recording):
             samples = ParkedCall(lambda: windows.decode(codes)).resume()
             if not sent:
                 samples[:, : windows.fade.shape[1]] *= windows.fade
-            self._add(samples[:, (sent - start) * windows.hop : (end - start) * windows.hop])
+            first = self._samples_sent - start * windows.hop
+            self._add(samples[:, first : (end - start) * windows.hop])
             self._frames_sent = end
 
     def finish(self, whole: Audio) -> bool:
@@ -67,6 +68,7 @@ class Speech(Recording):
 
     def _add(self, samples: Tensor) -> None:
         self._chunks.append(samples)
+        self._samples_sent += samples.shape[1]
         self._send(Audio(samples.squeeze(0), self._rate))
 
 
@@ -77,8 +79,9 @@ def check_streaming(model: Any, speak: Callable[[int], Audio]) -> tuple[Windows 
 
     class Example(Recording):
         def on_loop(self, looping: nn.Module) -> None:
-            if looping is not model:
+            if looping is not model and not hasattr(model, "talker"):
                 raise Unstreamable("its codes are made in several passes")
+            super().on_loop(looping)
 
     for tokens in _EXAMPLE_TOKENS:
         call = SteppedCall(partial(speak, tokens), [torch.default_generator], 0)

@@ -109,6 +109,14 @@ def test_an_omni_model_answers_a_chat_in_words_and_speech(tmp_path):
         message = spoken.choices[0].message
         assert message.content == message.audio.transcript == wanted["text"]
         assert_sounds_like(content(message.audio.data), wanted["audio"])
+        updates = server.openai.chat.completions.create(
+            **fields,
+            stream=True,
+            audio={"voice": "Chelsie", "format": "pcm16"},
+            extra_body={"talker_min_new_tokens": 240, "talker_max_new_tokens": 240},
+        )
+        sounds = [each.choices[0].delta.to_dict().get("audio", {}).get("data") for each in updates]
+        assert len([*filter(None, sounds)]) > 2
         written = server.openai.chat.completions.create(**fields).choices[0].message
         assert (written.content, written.audio) == (wanted["text"], None)
         assert "in a chat" in refusal(server.http.post(SPEECH, json={"input": "Read this."}))
