@@ -9,7 +9,7 @@ from ..options.common import ModelOptions, StageOptions
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 NODE = "OMNISTAGE_NODE_ADDRESS"  # Where other ranks reach this one, if not on loopback.
 # By default glibc gives activations and caches back to the kernel, and faults them in again.
-_KEEP_THE_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+_KEEP_THE_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TOP_PAD_": str(2**30)}
 
 
 def environment(options: StageOptions, rank: int = 0) -> dict[str, str]:
