@@ -98,11 +98,12 @@ chaos: .venv/.run
 	touch $@
 
 # Optional packages of transformers' processors, for the tests marked `media`. mistral-common caps
-# numpy below our version. The compiled parts of torchvision and torchaudio load only beside the build
-# of torch that they were made for, and transformers uses none of those, so they are removed.
-$(MEDIA): constraints.txt | .venv/.run
+# numpy below our version, so pip resolves nothing, and the list names what .venv/.dev lacks of their
+# dependencies. The compiled parts of torchvision and torchaudio load only beside the build of torch
+# that they were made for, and transformers uses none of those, so they are removed.
+$(MEDIA): constraints.txt | .venv/.dev
 	rm -rf $@ $@.new && $(PIP) --no-deps --target $@.new torchvision torchaudio \
-		mistral-common pycountry pydantic-extra-types soundfile soxr tiktoken
+		mistral-common pycountry pydantic-extra-types soundfile cffi pycparser soxr tiktoken
 	find $@.new/torch* -name '*.so*' -delete && : > $@.new/torchvision/_meta_registrations.py
 	mv $@.new $@
 
