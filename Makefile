@@ -37,7 +37,8 @@ run: .venv/.run
 		"birds waking up in the oaks" \
 		"snowy peaks at sunset"
 
-test: .venv/.dev
+# `bytecode` runs first, because lint copies the folders into which it writes.
+test: bytecode
 	@$(MAKE) --no-print-directory --jobs=2 lint test-fast
 
 test-fast: bytecode
