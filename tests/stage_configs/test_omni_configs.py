@@ -75,7 +75,9 @@ def test_best_of_n_keeps_the_picture_that_the_stock_judge_prefers():
 @pytest.mark.system
 def test_voice_chat_hears_a_question_and_speaks_while_it_is_still_writing():
     question = Voice("en_US-john-medium")("Why is the sky blue?", steady=True)
-    five = {"regex": r"[A-Z][^.!?\n]+\.( [A-Z][^.!?\n]+\.){4}", "max_tokens": 400}
+    # The first sentence is short and the others are long, so the voice has ample time for it.
+    sentences = r"The sky looks blue by day\.( [A-Z][a-z ]{150,170}[a-z]{3}\.){4}"
+    five = {"regex": sentences, "max_tokens": 800}
     with SyncOrchestrator("voice_chat") as omni:
         with omni.stream({"audio": question}, params={"writer": five}) as events:
             *events, result = events
