@@ -29,6 +29,10 @@ class InvalidRequest(OmniError):
     """A request's inputs or parameters are wrong."""
 
 
+class PromptTooLong(InvalidRequest):
+    """A prompt does not fit into a language model's context."""
+
+
 class StageAsleep(InvalidRequest):
     """The request or call needs a stage that `sleep` has stopped."""
 

@@ -20,11 +20,13 @@ class Tagged(Struct, frozen=True, tag=True, array_like=True):
 
 
 class TextDelta(Tagged, frozen=True):
-    """The next part of a stage's text."""
+    """The next part of a stage's text. The last two fields are set only if they were asked for."""
 
     text: str
     stage: str = ""
     item: int | None = None
+    reasoning: str | None = None  # With `stream_reasoning`.
+    logprobs: list[dict[str, Any]] | None = None  # With `token_logprobs`.
 
 
 class Progress(Tagged, frozen=True):
@@ -106,7 +108,7 @@ class Resume(Struct, frozen=True, array_like=True):
 class Fault(Struct, frozen=True):
     """An exception in a stage. `kind` names the error class that the caller gets."""
 
-    kind: Literal["ConfigError", "InvalidRequest", "StageError", "StageDied"]
+    kind: Literal["ConfigError", "InvalidRequest", "PromptTooLong", "StageError", "StageDied"]
     message: str
     traceback: str = ""
 

@@ -20,6 +20,7 @@ from .request.building import RequestBuilder
 from .request.limits import check_request
 from .request.uploads import Uploads, find_tagged
 from .response.answers import Answer, total_usage
+from .response.headers import server_timing, usable_id, warnings_header
 from .service import Service
 
 
@@ -32,6 +33,7 @@ class Call:
     owner: Owner = None
     _user: str | None = None
     _body_bytes = 0
+    _warnings: tuple[str, ...] = ()
 
     def __init__(self, service: Service, http: HTTPRequest, route: str) -> None:
         self.service, self.observer, self.http, self._route = service, service.observer, http, route
@@ -43,6 +45,8 @@ class Call:
         self._references: dict[int, tuple[Any, Any]] = {}
         raw = reversed(http.scope["headers"])  # The first header of a name counts.
         self.headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in raw}
+        self._given_id = usable_id(self.headers.get("x-request-id"))
+        self.request_id = self._given_id or self.id  # Unlike `id`, it may repeat or be guessed.
 
     async def read(self, kind: type[Struct], takes_forms: bool) -> Struct:
         """Receive the body, and parse it as `kind`."""
@@ -81,15 +85,18 @@ class Call:
         values = [request.inputs, request.params]
         if service.shares_uploads and self.uploads.decoded_bytes >= MIN_REFERENCE_BYTES:
             values = await anyio.to_thread.run_sync(as_references, values, self._references)
+        prefix = f"{self._given_id}/" if self._given_id else ""
         request = structs.replace(
             request,
             inputs=values[0],
             params=values[1],
-            request_id=f"{self.id}-{len(self.runs)}",
+            request_id=f"{prefix}{self.id}-{len(self.runs)}",
             tenant=self.owner or self.id,
             cache_salt=f"{self.owner}:{salt or ''}" if self.owner else salt,
         )
-        span = service.tracing and service.tracing.begin(route, self.headers, self._user)
+        span = service.tracing and service.tracing.begin(
+            route, self.headers, self._user, self.request_id
+        )
 
         # This does not refer to the call, since a video's request outlives the call and its body.
         def on_end(run: ObservedRequest, outcome: Outcome) -> None:
@@ -101,10 +108,23 @@ class Call:
         self.runs.append(self.observer.submit(request, streamed, subgraph=subgraph, on_end=on_end))
         return self.runs[-1]
 
+    def warn(self, warning: str) -> None:
+        """Tell the client that a field of its call could not be applied in full."""
+        self._warnings += (warning,)
+
     def warnings(self) -> dict[str, list[str]]:
         """Return the field `warnings` to merge into a response, or nothing if there are none."""
-        warnings = [*dict.fromkeys(warning for run in self.runs for warning in run.warnings)]
-        return {"warnings": warnings} if warnings else {}
+        warnings = [*self._warnings, *(warning for run in self.runs for warning in run.warnings)]
+        return {"warnings": [*dict.fromkeys(warnings)]} if warnings else {}
+
+    def response_headers(self) -> list[tuple[bytes, bytes]]:
+        """Return the headers that every response has, with what is known so far."""
+        headers = [(b"x-request-id", self.request_id.encode())]
+        if timing := server_timing(self.runs):
+            headers.append((b"server-timing", timing))
+        if warnings := self.warnings():
+            headers.append((b"x-omnistage-warnings", warnings_header(warnings["warnings"])))
+        return headers
 
     def usage(self) -> Usage:
         """Sum the tokens of every language model that has run for this call."""

@@ -21,6 +21,7 @@ from .auth import KeyKind
 from .call import Call
 from .errors import RETRY_LATER, APIError, ErrorBody, as_api_error
 from .request.bodies import parse
+from .response.headers import REQUEST_ID
 from .service import Service
 
 JSON, EVENTS = "application/json", "text/event-stream"
@@ -113,12 +114,13 @@ class PathApp:
         service = self.service
         endpoint = self.endpoints["GET" if scope["method"] == "HEAD" else scope["method"]]
         call, status = Call(service, Request(scope, receive), endpoint.path), DISCONNECTED
+        REQUEST_ID.set(call.request_id)
 
-        async def send_with_id(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", call.id.encode())]
+                message["headers"] = [*message["headers"], *call.response_headers()]
             await send(message)
 
         try:
@@ -132,14 +134,14 @@ class PathApp:
                 arguments.append(parse(dict(call.http.query_params), endpoint.query, strict=False))
             if endpoint.body:
                 arguments.append(await call.read(endpoint.body, endpoint.takes_forms))
-            await _respond(call, endpoint.handler(call, *arguments), send_with_id)
+            await _respond(call, endpoint.handler(call, *arguments), send_with_headers)
         except ClientDisconnect:
             pass
         except Exception as error:
             response = error_response(as_api_error(error))
             # A response that has begun is left unfinished, which is how its client can tell.
             if status == DISCONNECTED:
-                await response(scope, receive, send_with_id)
+                await response(scope, receive, send_with_headers)
         finally:
             service.metrics.responses(endpoint.path, status).inc()
 

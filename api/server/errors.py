@@ -12,9 +12,11 @@ from ..transport.errors import (
     InvalidRequest,
     OmniError,
     Overloaded,
+    PromptTooLong,
     StageAsleep,
     StageDied,
 )
+from .response.headers import REQUEST_ID
 
 log = logging.getLogger("omnistage")
 RETRY_LATER = {"retry-after": "1"}
@@ -23,6 +25,7 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 # The status, code and headers for each error. The first class that matches counts.
 _RESPONSES: dict[type[OmniError], tuple[int, str, dict[str, str]]] = {
     StageAsleep: (503, "stage_asleep", {}),
+    PromptTooLong: (400, "context_length_exceeded", {}),
     InvalidRequest: (400, "invalid_request", {}),
     Overloaded: (429, "overloaded", RETRY_LATER),
     StageDied: (503, "stage_died", NO_RETRY),
@@ -88,12 +91,12 @@ def as_api_error(error: Exception) -> APIError:
     if isinstance(error, APIError):
         return error
     if not isinstance(error, OmniError):
-        log.error("the server failed", exc_info=error)
+        log.error("request %s: the server failed", REQUEST_ID.get(), exc_info=error)
         message = "the server failed; its log says why"
         return APIError(500, "internal_error", message, headers=NO_RETRY)
     status, code, headers = next(v for kind, v in _RESPONSES.items() if isinstance(error, kind))
     message = str(error)
     if code in ("stage_error", "stage_died"):
-        log.error("%s\n%s", error, error.traceback)
+        log.error("request %s: %s\n%s", REQUEST_ID.get(), error, error.traceback)
         message = message.partition("\n")[0]
     return APIError(status, code, message, headers=headers)

@@ -11,6 +11,7 @@ import uvicorn
 from ..orchestrator.signals import Signals
 from ..transport.errors import Aborted
 from .app import application
+from .response.headers import REQUEST_ID
 from .service import Service
 
 log = logging.getLogger("omnistage")
@@ -19,6 +20,13 @@ _KEEP_ALIVE_S = 75  # Longer than clients' and proxies' own, or they would race 
 # libuv accepts one connection for each listener in a turn of the loop. A busy loop has few turns a
 # second, so with one listener, new clients and health probes would wait for seconds.
 _LISTENERS = 32
+
+
+def _add_request_id(record: logging.LogRecord) -> bool:
+    """Put the call's id after the client's address, in a line of uvicorn's access log."""
+    if isinstance(record.args, tuple) and (id := REQUEST_ID.get()):
+        record.args = (f"{record.args[0]} {id}", *record.args[1:])
+    return True
 
 
 async def run(service: Service, listener: socket.socket, url: str, access_log: bool) -> int | None:
@@ -33,6 +41,7 @@ async def run(service: Service, listener: socket.socket, url: str, access_log: b
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=_FLUSH_S,
     )
+    logging.getLogger("uvicorn.access").addFilter(_add_request_id)
     # `Server.serve` would take over the signals and poll for its end, so its steps are taken here.
     config.load()
     server = uvicorn.Server(config)

@@ -28,10 +28,11 @@ class Tracing:
         provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
         self._tracer = provider.get_tracer("omnistage")
 
-    def begin(self, route: str, headers: Mapping[str, str], user: str | None) -> Span:
+    def begin(self, route: str, headers: Mapping[str, str], user: str | None, id: str) -> Span:
         """Start a request's span, under the caller's `traceparent` if it sent one."""
         request = self._tracer.start_span(f"POST {route}", extract(headers), SpanKind.SERVER)
         request.set_attribute("http.route", route)
+        request.set_attribute("http.request.header.x-request-id", [id])
         if user:
             request.set_attribute("user.id", user[:256])
         return request

@@ -80,14 +80,14 @@ class ObservedRequest:
         events = self._events
         async for event in events:
             if isinstance(event, TextDelta):
-                texts, source = [event.text], (event.stage, event.item)
+                deltas, source = [event], (event.stage, event.item)
                 while (
                     isinstance(more := events.peek(), TextDelta)
                     and (more.stage, more.item) == source
                 ):
-                    texts.append(more.text)
+                    deltas.append(more)
                     events.take()
-                event = TextDelta("".join(texts), *source) if texts[1:] else event
+                event = _joined(deltas) if deltas[1:] else event
             yield event
 
     def on_event(self, event: ObservedEvent, on_read: Callable[[], None] | None) -> None:
@@ -116,3 +116,13 @@ class ObservedRequest:
         self._events.finish(outcome)
         if self._on_end:
             self._on_end(self, outcome)
+
+
+def _joined(deltas: list[TextDelta]) -> TextDelta:
+    return TextDelta(
+        "".join([delta.text for delta in deltas]),
+        deltas[0].stage,
+        deltas[0].item,
+        "".join([delta.reasoning or "" for delta in deltas]) or None,
+        [entry for delta in deltas for entry in delta.logprobs or ()] or None,
+    )

@@ -3,13 +3,15 @@
 from traceback import format_exception
 
 from ...transport.codec import EncodeError
-from ...transport.errors import ConfigError, InvalidRequest, StageError
+from ...transport.errors import ConfigError, InvalidRequest, PromptTooLong, StageError
 from ...transport.messages import Fault
 from .outlet import StreamDiverged
 
 
 def fault_of(error: BaseException) -> Fault:
     """Return the fault for an exception. Only a `StageError` carries a traceback."""
+    if isinstance(error, PromptTooLong):
+        return Fault("PromptTooLong", _sendable(error))
     if isinstance(error, InvalidRequest):
         return Fault("InvalidRequest", _sendable(error))
     if isinstance(error, ConfigError):

@@ -1,5 +1,7 @@
 """The sending end of a request's stream of events."""
 
+from msgspec import structs
+
 from ...transport.channel import Channel
 from ...transport.messages import (
     STREAM_WINDOW,
@@ -10,6 +12,7 @@ from ...transport.messages import (
     Resume,
     StageEvent,
     Submit,
+    TextDelta,
 )
 
 LEAST_COST = STREAM_WINDOW // 1024  # A window holds at most 1,024 events, however small.
@@ -50,6 +53,9 @@ class Outlet:
         others are small, and there is at most one for each step."""
         kind = _KINDS.get(type(event), 0)
         size, checksum = self._channel.codec.measure(event, self._checksum)
+        if type(event) is TextDelta and event.logprobs:  # A retry's other batches round otherwise.
+            bare = structs.replace(event, logprobs=None)
+            _, checksum = self._channel.codec.measure(bare, self._checksum)
         sent = self._sent
         self._made[kind] += 1
         if kind == 0:

@@ -8,6 +8,7 @@ from typing import Any, Self
 from ...orchestrator.config.references import REQUEST
 from ...orchestrator.observe.observer import Observer
 from ...orchestrator.results import Request
+from ...stages.options.common import MAX_SEED
 from ...stages.options.schemas import UNREAD
 from ...transport.errors import unknown
 from ...transport.messages import Ready
@@ -20,6 +21,8 @@ _MEDIA = ("image", "images", "mask_image", "audio", "video")
 _NATIVE = re.compile(r"return_(latents|trajectory|kv).*|output_type|hidden_states|preview_every")
 _MODE_FIELDS = {"text": "text", "audio": "audio", "image": "images"}
 _ALIASES = {"num_outputs_per_prompt": "n", "max_completion_tokens": "max_tokens"}
+# OpenAI's fields that cannot change an answer. They are accepted even if no stage takes them.
+_LABELS = re.compile(r"metadata|safety_identifier|prompt_cache_(key|retention|options)")
 
 
 class RequestBuilder:
@@ -159,7 +162,8 @@ class RequestBuilder:
                 raise invalid(field, "this route cannot answer with that; /v1/generate can")
             if name != "lora" or not self._put_adapters(value):
                 takers = (view for view in map(self.at, self.stages) if view.takes(name))
-                next(takers, self).put(name, value, field)
+                if taker := next(takers, None if _LABELS.fullmatch(name) else self):
+                    taker.put(name, value, field)
 
     def _put_adapters(self, lora: Any) -> bool:
         """Give each adapter to the stages that have it. Return False if `lora` is a plain field."""
@@ -183,7 +187,13 @@ class RequestBuilder:
 
     def request(self, choice: int = 0) -> Request:
         """Build the request. Each of a call's choices has its own seed."""
-        params, seed = self.params, None if self._body.seed is None else self._body.seed + choice
+        params, seed = self.params, self._body.seed
+        if seed == -1:  # Many clients send this for any seed.
+            seed = None
+        elif seed is not None:  # OpenAI's seed is a signed integer of 64 bits.
+            seed = (
+                (seed + choice) & MAX_SEED if seed.bit_length() < 64 or seed == ~MAX_SEED else seed
+            )
         for view in map(self.at, self.stages) if seed is not None else ():
             options = self.subgraph.stages[view.stage]
             # A request's seed yields to a default, and does not reach an unseeded stage by itself.

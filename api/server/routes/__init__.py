@@ -20,7 +20,29 @@ Router()`, and is added to `_FAMILIES` below. A family that needs its own kind o
 field of `Routes` in `stages/options/serving.py`, and a rule in `../request/targets.py`.
 """
 
-from . import admin, chat, completions, images, native, speech, status, transcriptions, videos
+from . import (
+    admin,
+    chat,
+    completions,
+    images,
+    native,
+    responses,
+    speech,
+    status,
+    transcriptions,
+    videos,
+)
 
-_FAMILIES = (native, chat, completions, images, speech, transcriptions, videos, status, admin)
+_FAMILIES = (
+    native,
+    chat,
+    responses,
+    completions,
+    images,
+    speech,
+    transcriptions,
+    videos,
+    status,
+    admin,
+)
 ENDPOINTS = [endpoint for family in _FAMILIES for endpoint in family.router]

@@ -68,7 +68,9 @@ async def _events(
                 fields["output"] = await as_json(output) if stage in outputs else _texts(output)
             yield timed("stage_ended", fields)
         elif name := (_OUTPUT_EVENTS if event.stage in outputs else _EVENTS).get(type(event)):
-            yield timed(name, await as_json(structs.asdict(event)))
+            fields = structs.asdict(event)
+            unset = [key for key in ("reasoning", "logprobs") if fields.get(key) is None]
+            yield timed(name, await as_json({k: v for k, v in fields.items() if k not in unset}))
 
 
 def _texts(output: Any) -> Any:
