@@ -27,6 +27,12 @@ from omnistage.stages.types import STAGE_TYPES
 from omnistage.stages.types.diffusion import DiffusionOptions, OwnParams
 from omnistage.stages.types.diffusion_acceleration import AttentionOptions, Cache, Selector
 from omnistage.stages.types.diffusion_loading import Component
+from omnistage.stages.types.embedding import (
+    EmbeddingOptions,
+    EmbeddingRequest,
+    RerankOptions,
+    RerankRequest,
+)
 from omnistage.stages.types.function import FunctionOptions
 from omnistage.stages.types.openai import OpenAIOptions, OpenAIRequest
 from omnistage.stages.types.task import TaskOptions
@@ -90,7 +96,8 @@ SECTIONS = (
     Section(
         "## Model stages",
         ModelOptions,
-        "Text, diffusion and task stages take these, besides [those of every stage](#every-stage).",
+        "Text, diffusion, task, embedding and rerank stages take these, besides "
+        "[those of every stage](#every-stage).",
     ),
     Section(
         "## Text stages",
@@ -151,6 +158,28 @@ SECTIONS = (
         TaskOptions,
         "[`type: task`](tasks.md) also takes the options of a [model stage](#model-stages), except "
         "those for adapters.",
+    ),
+    Section(
+        "## Embedding stages",
+        EmbeddingOptions,
+        "[`type: embedding`](embeddings.md) also takes the options of a "
+        "[model stage](#model-stages), except\nthose for adapters.",
+    ),
+    Section(
+        "### Embedding parameters",
+        EmbeddingRequest,
+        "Give these in `defaults`, in `inputs`, or in a request's `params`.",
+    ),
+    Section(
+        "## Rerank stages",
+        RerankOptions,
+        "[`type: rerank`](embeddings.md#reranking) also takes the options of a "
+        "[model stage](#model-stages), except\nthose for adapters.",
+    ),
+    Section(
+        "### Rerank parameters",
+        RerankRequest,
+        "Give these in `defaults`, in `inputs`, or in a request's `params`.",
     ),
     Section(
         "## OpenAI stages",

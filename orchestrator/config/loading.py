@@ -13,12 +13,20 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from ... import stage_configs
 from ...stages.options.common import HUB_ID, WEIGHT_FILES
+from ...stages.types.embedding import is_cross_encoder
 from ...stages.types.task import task_of
 from ...transport.errors import ConfigError, unknown
 from ...transport.values.copying import snapshot
 
 MAX_CONFIG_BYTES = 2**20
 SHIPPED = Path(stage_configs.__file__).resolve().parent
+_TYPE_FILES = [
+    "model_index.json",
+    "config.json",
+    "modules.json",
+    "config_sentence_transformers.json",
+]
+_UNREADABLE = (OSError, ValueError, TypeError, AttributeError)  # The model's loader reports these.
 
 
 @dataclass(frozen=True)
@@ -82,18 +90,30 @@ def _read_yaml(path: Path) -> Any:
 
 def _one_stage(model: str, path: Path) -> Source:
     """Describe a pipeline that has only this model. The files at `path` tell the stage's type."""
-    kind = "text"
     if path.is_file():
         kind = "text" if path.suffix == ".gguf" else "diffusion"
     elif (path / "model_index.json").exists():
         kind = "diffusion"
+    elif (path / "modules.json").exists() and (own := _sentence_transformers_type(path)):
+        kind = own
     elif not (path / "config.json").exists():
         raise ConfigError(f"{model}: not a model, as it has no model_index.json or config.json")
     else:
-        with suppress(OSError, ValueError, TypeError, AttributeError):  # The loader reports these.
-            if task_of(json.loads((path / "config.json").read_bytes())):
-                kind = "task"
+        kind = "text"
+        with suppress(*_UNREADABLE):
+            config = json.loads((path / "config.json").read_bytes())
+            if task_of(config):
+                kind = "rerank" if is_cross_encoder(config) else "task"
     return Source({"stages": {"model": {"type": kind, "model": model}}}, model, Path.cwd())
+
+
+def _sentence_transformers_type(path: Path) -> str | None:
+    """Return the stage type for a model that sentence-transformers saved, if there is one."""
+    types = {"SentenceTransformer": "embedding", "CrossEncoder": "rerank"}
+    with suppress(*_UNREADABLE, KeyError):  # Older versions saved only embedding models.
+        saved = json.loads((path / "config_sentence_transformers.json").read_bytes())
+        return types.get(saved["model_type"])
+    return "embedding"
 
 
 def _hub_folder(model: str) -> Path:
@@ -101,7 +121,7 @@ def _hub_folder(model: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(model, allow_patterns=["model_index.json", "config.json"]))
+        return Path(snapshot_download(model, allow_patterns=_TYPE_FILES))
     except (OSError, ValueError) as error:
         raise ConfigError(
             f"{model}: not a file, not a model that the hub gave ({type(error).__name__}), and an "

@@ -38,6 +38,11 @@ class Routes(Struct, frozen=True, forbid_unknown_fields=True):
     transcriptions: Route | bool = True
     """`/v1/audio/transcriptions`."""
 
+    embeddings: Route | bool = True
+    """`/v1/embeddings`."""
+    rerank: Route | bool = True
+    """`/v1/rerank` and `/v2/rerank`."""
+
 
 class ServeOptions(Struct, frozen=True, forbid_unknown_fields=True):
     """The HTTP server's routes, limits and permissions."""
@@ -59,6 +64,8 @@ class ServeOptions(Struct, frozen=True, forbid_unknown_fields=True):
     """Bounds any parameter whose name ends in `steps`, and `sigmas`."""
     max_n: Count = 16
     """The most choices, outputs of a diffusion stage, beams, or sequences to return."""
+    max_inputs: Count = 4096
+    """The most texts and pictures to embed, or documents to rerank, in one call."""
     max_frames: Count = 1024
     """The most frames in a video."""
     max_audio_seconds: Seconds = 3600

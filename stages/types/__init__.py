@@ -14,13 +14,22 @@ from ...transport.errors import ConfigError, unknown
 from ..callables import find
 from ..options.common import StageOptions, located_code
 from .diffusion import DiffusionOptions
+from .embedding import EmbeddingOptions, RerankOptions
 from .function import FunctionOptions
 from .openai import OpenAIOptions
 from .task import TaskOptions
 from .text import TextOptions
 
 ENTRY_POINTS = "omnistage.stage_types"
-_BUILT_IN = (TextOptions, DiffusionOptions, FunctionOptions, TaskOptions, OpenAIOptions)
+_BUILT_IN = (
+    TextOptions,
+    DiffusionOptions,
+    FunctionOptions,
+    TaskOptions,
+    EmbeddingOptions,
+    RerankOptions,
+    OpenAIOptions,
+)
 STAGE_TYPES: dict[str, type[StageOptions]] = {str(t.__struct_config__.tag): t for t in _BUILT_IN}
 
 

@@ -22,7 +22,7 @@ _SCHEDULING_OF_EVERY_TYPE = {
 SCHEDULING = _SCHEDULING_OF_EVERY_TYPE | {
     *("device", "parallel", "launcher", "resources", "address", "key_file", "api_key_env"),
     *("connect_timeout", "read_timeout", "start_wait", "http_retries", "http_backoff"),
-    *("batch_key", "rows_per_step", "step_execution", "prefill_chunk"),
+    *("batch_key", "rows_per_step", "step_execution", "prefill_chunk", "max_batch_tokens"),
     *("prefix_reuse", "prompt_cache_memory", "cuda_graphs", "compile", "max_cpu_loras"),
     *("offload", "pin_memory", "vae_slicing", "parallel_loading", "partial_loras"),
     "revision",  # the commit that it leads to is compared once the model has loaded

@@ -13,7 +13,13 @@ from ...transport.errors import ConfigError, unknown
 from ...transport.messages import Ready
 
 # The output field that a route answers with, if it is not `text`.
-_OUTPUT_FIELDS = {"images": "images", "videos": "video", "speech": "audio"}
+_OUTPUT_FIELDS = {
+    "images": "images",
+    "videos": "video",
+    "speech": "audio",
+    "embeddings": "embedding",
+    "rerank": "scores",
+}
 
 
 class Target(NamedTuple):
@@ -67,6 +73,8 @@ def _candidates(observer: Observer) -> dict[str, list[str]]:
         "videos": making("video")[::-1],
         "speech": voices or [name for name in with_audio[::-1] if not observer.ready(name).schemas],
         "transcriptions": making("transcript"),
+        "embeddings": making("embedding"),
+        "rerank": making("scores"),
     }
 
 

@@ -24,6 +24,7 @@ from . import (
     admin,
     chat,
     completions,
+    embeddings,
     images,
     native,
     responses,
@@ -42,6 +43,7 @@ _FAMILIES = (
     speech,
     transcriptions,
     videos,
+    embeddings,
     status,
     admin,
 )
