@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from .orchestrator.request.markup import strip_markup
+from .orchestrator.request.sentences import split_sentences
 from .stages.options.common import Count, ModelOptions, Seed, StageOptions
 from .stages.options.convert import convert
 from .stages.options.outputs import MediaOutput
@@ -64,6 +66,8 @@ __all__ = [
     "check_quantization",
     "convert",
     "require_finite",
+    "split_sentences",
+    "strip_markup",
     "weight_bytes",
 ]
 

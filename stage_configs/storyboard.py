@@ -1,7 +1,6 @@
 """The function stages of `storyboard`."""
 
 import math
-import re
 import textwrap
 from itertools import pairwise
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont
 
 from omnistage import InvalidRequest
+from omnistage.plugin import split_sentences
 
 SMALLEST_TILE, MARGIN, LINES = 256, 12, 3
 # Pillow's own font has only ASCII. This one has Latin, Greek, Cyrillic and more, but no CJK.
@@ -22,8 +22,7 @@ def scenes(story: str, most: int) -> list[str]:
     text = " ".join(story.split())
     if not text:
         raise InvalidRequest("the story is empty")
-    end = r"(?<!\b(?:Mr|Ms|Dr|St)\.)(?<!\bMrs\.)(?:(?<=[.!?])|(?<=[.!?][\"\u201d])) (?![a-z])"
-    sentences = re.split(end, text)
+    sentences = split_sentences(text)
     count = min(most, len(sentences))
     cuts = [len(sentences) * number // count for number in range(count + 1)]
     return [" ".join(sentences[start:stop]) for start, stop in pairwise(cuts)]

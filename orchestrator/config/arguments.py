@@ -37,6 +37,7 @@ class CheckedRequest(Struct, kw_only=True):
     timeout: float | None = None
     tenant: str | None = None
     cache_salt: str | None = None
+    given: Params = {}  # The request's own parameters, without the defaults.
 
 
 class RequestChecker:
@@ -104,6 +105,7 @@ class RequestChecker:
             timeout=timeout,
             tenant=tenant,
             cache_salt=salt,
+            given=params or {},
         )
 
     def _checked_id(self, id: str | None, running: Container[str]) -> str:
@@ -147,7 +149,8 @@ class RequestChecker:
                 own["seed"] = seed
             try:
                 for key in given:
-                    if key in known or key in later:
+                    # An optional input may never come, so it conflicts only once it has.
+                    if key in known or (key in later and not options.edges[key].optional):
                         raise InvalidRequest(f"{key!r} is given as a parameter and as an input")
                 arguments = own | known
                 check_names(arguments, signature)

@@ -62,6 +62,13 @@ class Graph:
             stage: [k for k, edge in stages[stage].edges.items() if edge.each or edge.transform]
             for stage in stages
         }
+        # The stages that follow one with a `text`, or that ask for markup to be removed.
+        self.may_be_spoken = {
+            name
+            for name in stages
+            if any(edge.strip_markup for edge in stages[name].edges.values())
+            or any(_has_text(stages[each]) for each in self.needed_for(self.before[name]))
+        }
         self.roots = [name for name in stages if not self.before[name]]
         self.skippable: set[str] = set()
         for name in self.order:
@@ -164,6 +171,10 @@ class Graph:
         for name in later:
             known.pop(name, None)
         return known, later
+
+
+def _has_text(options: StageOptions) -> bool:
+    return "text" in options.output_type.__struct_fields__
 
 
 def _origins(references: list[Reference]) -> set[str]:

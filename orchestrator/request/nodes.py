@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from ...stages.options.common import StageOptions
 from ...transport.errors import OmniError
-from ...transport.messages import Done, Signature, StageEvent
+from ...transport.messages import Done, Ready, Signature, StageEvent
 from ..results import ItemDone
 from .actions import Ack, Action, Cancel, Feed
 from .streams import Stream
@@ -19,6 +19,7 @@ class StageView(Protocol):
     name: str
     options: StageOptions
     signature: Signature
+    ready: Ready
 
     @property
     def capacity(self) -> int: ...

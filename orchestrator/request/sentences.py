@@ -7,13 +7,33 @@ _CLOSERS = "\"')\\]*_\u201d\u2019\u00bb\u300d\u300f\uff09"
 _STOPS = ".!?\u2026\u061f\u0964"
 _WIDE_STOPS = "\u3002\uff01\uff1f"  # no space follows these
 _END = re.compile(
-    f"\\n|[{_STOPS}][{_CLOSERS}]*(?=[^\\S\\n]*\\n|[^\\S\\n]+(?P<next>\\S))"
+    f"\\n|[{_STOPS}][{_CLOSERS}]*(?=[^\\S\\n]*\\n|[^\\S\\n]+(?P<next>\\w+|\\S))"
     f"|[{_WIDE_STOPS}][{_CLOSERS}]*(?=[^{_WIDE_STOPS}{_CLOSERS}])"
 )
+_WORD = r"(?<![\w'\u2019\u00b0])(?:{})\.$"
+# These go before a name, or lead to what follows, so they never end a sentence.
 _NO_END = re.compile(
-    r"(?:^[\W_]*\d{1,3}"  # an entry of a numbered list
-    r"|(?<![\w'\u2019\u00b0])(?:[A-HJ-Z]|e\.g|i\.e|Mrs?|Ms|Dr|Prof|St|Mt|vs|cf|Fig|Gen|Capt|Rev))\.$"
+    _WORD.format(
+        r"[A-HJ-Z]|[Ee]\.g|[Ii]\.e|Mrs?|Ms|Mx|Messrs|Drs?|Prof|St|Mt|Ft|vs?|cf|viz|Figs?|Gen|Capt"
+        r"|Rev|Adm|Col|Cpl|Fr|Gov|Hon|Lt|Maj|Pres|Rep|Sen|Sgt|[Aa]pprox|incl|excl|esp"
+    )
 )
+_NUMBERED = re.compile(r"[\W_]*\d{1,3}\.")  # an entry of a list
+_DATES = "Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sept?|Oct|Nov|Dec|Mon|Tues?|Wed|Thu(?:rs?)?|Fri|Sat|Sun"
+# These may end a sentence too, so the next word decides.
+_MAY_END = re.compile(
+    _WORD.format(
+        rf"\d*(?:[A-Za-z]{{1,2}}\.)+[A-Za-z]|{_DATES}|Nos?|Art|Inc|Ltd|Co|Corp|Bros|Jr|Sr|Ave|Rd"
+        r"|Blvd|Rm|Ste|al|(?i:apt|ca?|ch|chap|dept|eq|est|etc|ext|fig|ft|hrs?|lbs?|max|min|oz|pp?"
+        r"|para|ref|sec|tel|ver|vols?)"
+    )
+)
+# A number, a bracket, a time zone or a date goes on from such an abbreviation.
+_GOES_ON = re.compile(
+    r"\d\w*|[(\[$\u00a3\u20ac#&+\u2013\u2014-]|[A-Z]{2,}|Eastern|Central|Pacific"
+    rf"|{_DATES}|(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day"
+)
+_LONGEST_ABBREVIATION = 16
 
 
 class Sentences:
@@ -35,12 +55,26 @@ class Sentences:
         return [rest] if rest else []
 
 
+def split_sentences(text: str) -> list[str]:
+    """Cut a whole text as a stream of it would be cut."""
+    sentences = Sentences()
+    return sentences.add(text) + sentences.finish()
+
+
 def _first_end(text: str) -> int | None:
+    is_full = len(text) >= MAX_CHARACTERS
     for match in _END.finditer(text):
         # Only the next word shows whether a stop ends the sentence: `"Stop!" she said`.
-        goes_on = match["next"] and (match["next"].islower() or _NO_END.search(text[: match.end()]))
-        if not goes_on:
-            return match.end()
-    if len(text) < MAX_CHARACTERS:
-        return None
-    return text.rfind(" ") + 1 or MAX_CHARACTERS
+        word, end = match["next"], match.end()
+        if not word:
+            return end
+        last = text[max(0, end - _LONGEST_ABBREVIATION) : end]
+        if word[0].islower() or _NO_END.search(last) or _NUMBERED.fullmatch(text, 0, end):
+            continue
+        if _MAY_END.search(last):
+            if match.end("next") == len(text) and not is_full:
+                return None  # More of that word may follow.
+            if _GOES_ON.fullmatch(word):
+                continue
+        return end
+    return (text.rfind(" ") + 1 or MAX_CHARACTERS) if is_full else None

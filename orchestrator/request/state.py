@@ -28,6 +28,7 @@ from .actions import (
 from .conditions import ConditionNode
 from .map import MapNode
 from .nodes import CallNode, ConsumerNode, Node, StageView, Values
+from .spoken import spoken_inputs, strip_inputs
 from .streams import NO_STREAMS, Stream, Streams, after_all
 
 Items = list[Values] | None  # The inputs of each item, if a stage maps over lists.
@@ -168,11 +169,19 @@ class RequestState:
             return
         if self._observing:
             self.act(NotifyCaller(StageBegan(stage)))
+        for name in self._spoken_inputs(stage):
+            strip_inputs(name, items if items and name in items[0] else [inputs])
         for consumer in self._graph.consumers[stage]:
             if consumer in self.unfinished:
                 self._open_stream(stage, consumer)
         node = self.nodes[stage] = self._node_for(stage, inputs, items, stream)
         node.start()  # The node calls `submit` for each stage request that it needs.
+
+    def _spoken_inputs(self, stage: str) -> Collection[str]:
+        """Return the inputs whose markup must be removed. Most stages follow no language model."""
+        if stage not in self._graph.may_be_spoken:
+            return ()
+        return spoken_inputs(self._graph, stage, self._stages)
 
     def _check_arguments(self, stage: str, inputs: Values, items: Items, stream: Incoming) -> None:
         """Drop the defaults that inputs override, and raise if the stage would refuse the rest."""
@@ -182,6 +191,9 @@ class RequestState:
         names: Collection[str] = [*inputs, stream.input] if stream else inputs
         if params:
             for name in names:
+                if name in self._request.given.get(stage, ()):
+                    problem = f"{name!r} is given as a parameter and as an input"
+                    raise InvalidRequest(f"stage {stage!r}: {problem}", stage=stage)
                 params.pop(name, None)
             names = [*names, *params]
         try:
@@ -280,7 +292,9 @@ class RequestState:
         if self._streams is NO_STREAMS:
             self._streams = Streams(self._on_chunks, self.fail_stage)
         on_buffer = partial(self._on_buffer, producer)
-        self._streams[consumer] = Stream(self._graph.streamed[consumer], on_buffer)
+        source = self._graph.streamed[consumer]
+        spoken = source.input in self._spoken_inputs(consumer)
+        self._streams[consumer] = Stream(source, on_buffer, spoken)
 
     def _overflows(self, producer: str) -> bool:
         return any(stream.overflows for stream in self._streams.fed_by(producer).values())

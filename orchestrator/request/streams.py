@@ -11,6 +11,7 @@ from ...transport.values.copying import size_of
 from ..config.graph import StreamedInput
 from ..config.references import part_of
 from .actions import Ack
+from .markup import strip_markup
 from .sentences import Sentences
 
 MAX_BUFFERED_BYTES = 64 * 2**20
@@ -23,14 +24,18 @@ class Stream:
     An event is acknowledged once the consumer has used all chunks made so far, which holds the
     producer to the consumer's pace. But until the consumer has a batch slot and takes a chunk, the
     stream buffers and acknowledges at once. Otherwise two requests could each hold the slot that
-    the other's stream waits for. `on_buffer` is told by how many bytes the buffer changed."""
+    the other's stream waits for. `on_buffer` is told by how many bytes the buffer changed.
+    A `spoken` stream's texts lose their markup, and those with nothing else are dropped."""
 
-    def __init__(self, source: StreamedInput, on_buffer: Callable[[int], None]) -> None:
+    def __init__(
+        self, source: StreamedInput, on_buffer: Callable[[int], None], spoken: bool = False
+    ) -> None:
         self.input, self.reference, self.edge = source
         self.chunks: deque[Any] = deque()
         self.live = False  # the producer has emitted something
         self.ended = False
         self._sentences = Sentences() if self.edge.stream == "sentence" else None
+        self._spoken = spoken
         self._group: list[Any] = []  # the values of the next chunk
         self._made = self._used = 0
         self._acks: deque[tuple[int, Ack]] = deque()  # each is due once so many chunks are used
@@ -64,6 +69,8 @@ class Stream:
 
     def _collect(self, values: list[Any]) -> None:
         for value in values:
+            if self._spoken and isinstance(value, str) and not (value := strip_markup(value)):
+                continue
             self._group.append(value)
             if len(self._group) == (self.edge.size or 1):
                 self._make_chunk()

@@ -28,6 +28,9 @@ class Edge(Struct, frozen=True, forbid_unknown_fields=True):
     """Join this many of a stream's chunks into one."""
     optional: bool = False
     """If its sources were skipped, the stage runs without this input."""
+    strip_markup: bool | None = None
+    """Remove [Markdown, HTML tags and emoji](audio.md#markup) from the text. Default: true if a
+    language model's answer goes to a voice, with no `transform`."""
 
     @property
     def sources(self) -> list[str]:
@@ -40,6 +43,8 @@ class Edge(Struct, frozen=True, forbid_unknown_fields=True):
             raise ConfigError(f"{option}.from: a stream has one source")
         if self.stream and isinstance(self.each, str):
             raise ConfigError(f"{option}.each: a stream's items are its chunks; use `each: true`")
+        if self.strip_markup and self.stream == "token":
+            raise ConfigError(f"{option}.strip_markup: markup spans tokens; use `stream: sentence`")
         if self.each and self.optional:
             raise ConfigError(f"{option}.optional: without this input there would be no items")
         transform, each = self.transform, self.each

@@ -18,6 +18,9 @@ def cut(*parts):
         "It is 3.50 at example.com.|Really?!|Yes...|Fine",
         'Mr. J. Hale left, e.g. by bus.|"Stop!" she said.|"Why?"|So am I.|It\'s.|Done.',
         "Steps:\n|1. Mix it.\n|**2. Bake** for 20.|Serve.",
+        "It opens on Jan. 5.|It is approx. 30 km, cf. Vol. 2.|Take No. 12.|No.|I will not.",
+        "Come at 9 a.m. (local) or 5 p.m. EST.|It is 9 a.m. Monday.|We left at 6 p.m.|Bye.",
+        "Acme Inc. (ACME) sells pens, ink, etc.|Sen. Hale met Lt. Roe in Jan.|They spoke.",
         "It is 20\u00b0C.|Nice.",
         "\u4f60\u597d\u3002|\u300c\u597d\uff01\u300d|\u518d\u89c1",
     ],
@@ -27,7 +30,7 @@ def test_sentences_end_where_a_reader_would_end_them(marked):
     assert cut(*marked.replace("|", joint)) == [each.strip() for each in marked.split("|")]
 
 
-WORDS = st.sampled_from([*'.!" \n\u3002aA1', "Dr", ". ", " word" * 150, "x" * 700])
+WORDS = st.sampled_from([*'.!" \n\u3002aA1', "Dr", " a.m", "Mon", ". ", " word" * 150, "x" * 700])
 
 
 @given(st.lists(WORDS, max_size=30), st.integers(1, 40))
