@@ -3,12 +3,14 @@
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from omnistage import Audio, ConfigError, InvalidRequest
 
 VOICES = "rhasspy/piper-voices"
+Messages = list[dict[str, Any]]
 
 
 class Voice:
@@ -40,7 +42,7 @@ class Voice:
             raise InvalidRequest(f"speed: expected a number from 0.25 to 4, got {speed!r}")
         noise = 0 if steady else None
         how = SynthesisConfig(None, self._voice.config.length_scale / speed, noise, noise)
-        words = re.sub(r"[\[\]*#`_]", " ", text)  # Markdown is not speech, and [[ starts phonemes
+        words = re.sub(r"[\[\]]", " ", text)  # To Piper, [[ starts phonemes.
         parts = [chunk.audio_float_array for chunk in self._voice.synthesize(words, how)]
         return Audio(np.concatenate([[], *parts]), self._voice.config.sample_rate)
 
@@ -58,13 +60,37 @@ def _files(voice: str) -> list[str]:
     return [hf_hub_download(VOICES, stem + suffix) for suffix in (".onnx", ".onnx.json")]
 
 
-def question(typed: str | None = None, heard: str | None = None) -> str | None:
-    """Join what was typed and heard. Return None if the writer has its own `messages` instead."""
-    if heard is None:
-        return typed
-    if not (heard or typed):
-        raise InvalidRequest("audio: no speech was heard in it")
-    return "\n".join(filter(None, (typed, heard)))
+def has_sound(audio: Any = None, messages: Messages | None = None) -> bool:
+    """Return whether the listener has anything to transcribe."""
+    if not isinstance(messages or [], list) or not all(isinstance(m, dict) for m in messages or ()):
+        raise InvalidRequest("`messages` and `history` are each a list of mappings")
+    contents = (message.get("content") for message in messages or ())
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    kinds = (part.get("type", "") for part in parts if isinstance(part, dict))
+    return audio is not None or any("audio" in kind for kind in kinds)
+
+
+def question(
+    typed: str | None = None,
+    history: Messages | None = None,
+    messages: Messages | None = None,
+    heard: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Return the writer's inputs. `heard` is the listener's result, if there was any sound."""
+    heard = heard or {}
+    if messages:
+        # A chat request also gives the text of its last message as `prompt`.
+        if history or "text" in heard or typed not in (None, messages[-1].get("content")):
+            raise InvalidRequest("messages: cannot go with `prompt`, `audio` or `history`")
+        written = heard.get("messages", messages)
+        if messages[-1].get("content") and not written[-1].get("content"):
+            raise InvalidRequest("messages: no speech was heard in the last one")
+        return {"messages": written}
+    if "text" in heard:
+        typed = "\n".join(filter(None, (typed, heard["text"].strip())))
+        if not typed:
+            raise InvalidRequest("audio: no speech was heard in it")
+    return {"prompt": typed} | ({"history": heard.get("messages", history)} if history else {})
 
 
 def join(clips: list[Audio]) -> Audio | None:

@@ -25,6 +25,7 @@ class ThinkerRequest(Struct, frozen=True):
 
     prompt: str | None = None
     messages: Annotated[list[dict[str, Any]], Meta(min_length=1)] | None = None
+    history: list[dict[str, Any]] | None = None
     audio: Any = None
     image: Any = None
     images: Any = None

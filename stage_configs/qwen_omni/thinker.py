@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from omnistage import Chunk, TextDelta
@@ -30,6 +31,8 @@ class Thinker(SubmodelEngine):
         self.encoder = PromptEncoder(
             self.model, kind, options.model, hub=hub, system=options.system
         )
+        voices = {"speaker": {"examples": [*self._speakers]}}  # The server lists them.
+        self.ready = structs.replace(self.ready, schemas=voices)
         added = self.encoder.tokenizer.added_tokens_decoder
         self.special = {id for id, token in added.items() if token.special}
         # Stock computes logits for the whole prompt, which takes 600 KB for each token.
@@ -50,6 +53,7 @@ class Thinker(SubmodelEngine):
         inputs = self.encoder.encode(
             request.prompt,
             request.messages,
+            history=request.history or (),
             images=[*_listed(request.image), *_listed(request.images)],
             clips=_listed(request.audio),
             video=request.video,

@@ -192,4 +192,7 @@ class TaskOptions(ModelOptions, frozen=True, kw_only=True, tag="task"):
         if "prompt" in names and "text" in names:
             raise InvalidRequest("'prompt' stands for 'text'; give one of them")
         alias = "text" if "text" in signature.names else "prompt"
-        super().check_present([alias if name == "prompt" else name for name in names], signature)
+        names = [alias if name == "prompt" else name for name in names]
+        if "messages" in names and "audio" in signature.required:  # Their sound is transcribed.
+            names.append("audio")
+        super().check_present(names, signature)

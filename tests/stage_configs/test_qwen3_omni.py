@@ -9,7 +9,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForMultimodalLM, AutoProcessor
 
-from omnistage import ConfigError, InvalidRequest, Progress, Request, SyncOrchestrator, TextDelta
+from omnistage import (
+    Audio,
+    ConfigError,
+    InvalidRequest,
+    Progress,
+    Request,
+    SyncOrchestrator,
+    TextDelta,
+)
 from omnistage.orchestrator.config.loading import read_source
 from tests.stage_configs.tiny_omni import check_quantized
 from tests.support import together
@@ -79,6 +87,17 @@ def test_a_conversation_over_a_plain_edge_equals_generate(folder):
     plain = config(folder, talker={"inputs": {"thoughts": "thinker.thoughts"}})
     with SyncOrchestrator(plain) as omni:
         result = omni.generate({"messages": messages}, seed=3, params=limits(4, 12))
+        parts = [{"type": "audio", "audio": Audio(np.sin(np.arange(8000)), 16_000)}, "Hi"]
+        history = [messages[0], {"role": "user", "content": parts}, messages[2]]
+        spoken = [
+            omni.generate(inputs, seed=3, params=limits(4, 12))
+            for inputs in (
+                {"history": history, "prompt": "Well?"},
+                {"messages": history + messages[3:]},
+            )
+        ]
+    assert spoken[0]["code2wav"].audio == spoken[1]["code2wav"].audio
+    assert spoken[0]["thinker"].usage.prompt_tokens > result["thinker"].usage.prompt_tokens
     lengths = {"thinker_max_new_tokens": 4, "talker_max_new_tokens": 12}
     check(result, family.answer(folder, messages, 3, **lengths))
 

@@ -184,6 +184,9 @@ def test_messages_carry_earlier_turns_and_their_own_pictures(omni, stock):
     history = "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\nYes?<|im_end|>\n"
     result = omni.generate({"messages": messages}, seed=4, params=SHORT)
     stock.check(result, {"prompt": "See", "images": [TALL], "history": history}, 4)
+    inputs = {"history": messages[:2], "prompt": "See", "audio": HUM}
+    result = omni.generate(inputs, seed=4, params=SHORT)
+    stock.check(result, {"prompt": "See", "audio": [HUM], "history": history}, 4)
 
 
 def test_requests_that_overlap_share_forwards_and_equal_their_runs_alone(omni, stock):

@@ -15,13 +15,31 @@ SENTENCES = ["Good morning to you all.", "Please tell me a short story about a c
 @functools.cache
 def spoken_sentences():
     """Return a clip for each of `SENTENCES`, in a Piper voice."""
+    return _spoken(" ".join(SENTENCES))
+
+
+def spoken_german():
+    """Return a clip of German, which that voice reads with an accent."""
+    text = "Guten Morgen, meine Damen und Herren. Das Wetter ist heute sehr gut."
+    return Audio.join(_spoken(text, "de"))
+
+
+def _spoken(text, language=None):
     from piper import PiperVoice, SynthesisConfig
 
     name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
     files = [hf_hub_download("rhasspy/piper-voices", name + end) for end in ("", ".json")]
     voice, steady = PiperVoice.load(*files), SynthesisConfig(noise_scale=0, noise_w_scale=0)
-    parts = voice.synthesize(" ".join(SENTENCES), steady)
+    voice.config.espeak_voice = language or voice.config.espeak_voice
+    parts = voice.synthesize(text, steady)
     return [Audio(part.audio_float_array, part.sample_rate) for part in parts]
+
+
+def room(seconds, level):
+    """Noise whose power falls with its frequency."""
+    spectrum = np.fft.rfft(np.random.default_rng(0).normal(size=seconds * 16_000))
+    noise = np.fft.irfft(spectrum / np.arange(60, len(spectrum) + 60) ** 0.5)
+    return noise * level / noise.std()
 
 
 class Pipe(io.BytesIO):

@@ -18,13 +18,15 @@ from ...transport.messages import Signature
 from ...transport.values.audio import Audio
 from ...transport.values.media import as_input
 from ..model.copies import private_copies
+from . import whisper
 from .long_clips import WINDOW_S, transcribe_in_windows
 from .pipelines.declared import Declared, generation_settings, parameters
+from .silence import is_silent
 
 REFERENCE_S = (0.1, 30)  # The shortest and the longest recording to clone a voice from.
 # These pipelines always truncate a long text, so the engine applies their `truncation` argument.
 TRUNCATING = ("token-classification", "zero-shot-classification")
-_SPEECH = "automatic-speech-recognition"
+SPEECH = "automatic-speech-recognition"
 # Each input's class, and the words for it in an error.
 _TYPES: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(("text", "text_pair", "question", "query", "ref_text"), (str, "a string")),
@@ -34,7 +36,7 @@ _TYPES: dict[str, tuple[Any, str]] = {
         ("audio", "ref_audio"), (Audio | bytes, "an omnistage.Audio or a file's bytes")
     ),
 }
-_GENERATING = (_SPEECH, "any-to-any", "image-text-to-text", "text-generation", "text-to-audio")
+_GENERATING = (SPEECH, "any-to-any", "image-text-to-text", "text-generation", "text-to-audio")
 _SETTINGS = ("forward_params", "generate_kwargs")
 _EXAMPLE_TEXTS = ("Good morning.", "The ferry leaves at noon, and it is back before dark.")
 
@@ -56,13 +58,20 @@ class Arguments:
         elif self._is_ours or task == "text-to-audio":
             self._plain = generation_settings(model, plain=True) - names
             names |= self._plain | set(_SETTINGS if task == "text-to-audio" else _SETTINGS[1:])
-        elif task in (_SPEECH, "text-generation"):
+        elif task in (SPEECH, "text-generation"):
             names |= generation
         if getattr(pipeline, "type", None) == "seq2seq":  # Of these, only Whisper tells the time.
             names -= {"return_timestamps", "return_language"}
+        self._is_whisper = getattr(pipeline, "type", None) == "seq2seq_whisper"
+        names |= {"prompt", "return_segments"} if self._is_whisper else set()
+        names |= {"messages"} if task == SPEECH else set()
         names |= {"seed", "prompt"} if "text" in names else {"seed"}
         self.signature = Signature(frozenset(names), frozenset(self._needs))
         self.schemas = {name: schema_of(kind) for name, (kind, _) in _TYPES.items()}
+        if self._is_whisper:
+            translates = getattr(model.generation_config, "is_multilingual", False)
+            self.schemas["task"] = {"enum": ["transcribe", "translate"][: 1 + translates]}
+            self.schemas |= {"prompt": schema_of(str), "return_segments": schema_of(bool)}
         for name, schema in pipeline.schemas.items() if self._is_ours else ():
             self.schemas[name] = self.schemas.get(name, {}) | schema
         tokenizing = parameters(pipeline.tokenizer.__call__) if pipeline.tokenizer else set()
@@ -104,15 +113,21 @@ class Arguments:
 
     def is_long(self, named: dict[str, Any]) -> bool:
         """Return whether the request has a clip of more than one window, and gives no chunking."""
-        if self._task != _SPEECH or named.get("chunk_length_s"):
+        if self._task != SPEECH or named.get("chunk_length_s"):
             return False
         return bool(len(named["audio"]) > WINDOW_S * self._pipeline.feature_extractor.sampling_rate)
+
+    def is_silent(self, named: dict[str, Any]) -> bool:
+        """Return whether a transcript must be blanked. Whisper judges each window by itself."""
+        if self._task != SPEECH or self._is_whisper:
+            return False
+        return is_silent(named["audio"], self._pipeline.feature_extractor.sampling_rate)
 
     def for_a_long_clip(self) -> dict[str, Any]:
         """Return the arguments to add for a long clip.
 
         Without them, Whisper refuses it, and a CTC model's cost grows with its length squared."""
-        if self._pipeline.type == "seq2seq_whisper":
+        if self._is_whisper:
             return {"return_timestamps": True}
         return {"chunk_length_s": WINDOW_S} if self._pipeline.type.startswith("ctc") else {}
 
@@ -140,15 +155,13 @@ class Arguments:
         if self.is_long(named) and own.type == "seq2seq":
             rate = own.feature_extractor.sampling_rate
             return transcribe_in_windows(partial(own, **rest), named["audio"], rate)
-        result = own(first, **rest)
-        if self._task == _SPEECH and "chunks" in result:  # A silent window leaves an empty chunk.
-            result["chunks"] = [chunk for chunk in result["chunks"] if chunk["text"]]
-        return result
+        return whisper.transcribe(own, first, rest) if self._is_whisper else own(first, **rest)
 
     def _value(self, name: str, value: Any) -> Any:
         """Convert one value, or raise `ValueError` with the reason."""
         kind, wanted = (dict, "a mapping") if name in self._inner_names else (object, "")
-        kind, wanted = _TYPES.get(name, (kind, wanted))
+        is_hint = name == "prompt" and self._is_whisper
+        kind, wanted = _TYPES.get("text" if is_hint else name, (kind, wanted))
         if not isinstance(value, kind):
             hint = "; take one item, or map over them with `each`" * isinstance(value, list)
             raise ValueError(f"expected {wanted}, got {type(value).__name__}{hint}")
@@ -186,7 +199,8 @@ class Arguments:
 
     def _message(self, message: dict[str, Any]) -> dict[str, Any]:
         """Rebuild a message from its known keys, as a processor would open a `url` or a `path`."""
-        role, content = message.get("role"), message.get("content")
+        role, content = message.get("role"), message.get("content", ())
+        content = "" if content is None else content  # An answer in sound alone has no text.
         content = [{"type": "text", "text": content}] if isinstance(content, str) else content
         if role not in ("system", "user", "assistant") or not _is_list_of(dict, content):
             raise ValueError("each needs a `content`, and the `role` system, user or assistant")

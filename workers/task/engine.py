@@ -26,7 +26,8 @@ from ..nested import leaves
 from ..runtime.engine import Job
 from ..runtime.finite import require_finite
 from ..runtime.scheduler import Need
-from .arguments import TRUNCATING, Arguments
+from .arguments import SPEECH, TRUNCATING, Arguments
+from .conversations import transcribed
 from .loading import check_head, check_weights, inferred_task, load_pipeline
 from .merge import UNMERGED, Call, ForwardMerger
 from .outputs import MAKES, output_fields, take_warnings
@@ -89,22 +90,29 @@ class TaskEngine(GenerateEngine):
         return model
 
     def run(self, job: Job[Generation]) -> dict[str, Any]:
-        named = self._checked(job)
+        given = job.params | job.inputs
+        given.pop("seed", None)
         _job.set(job)
+        conversation = {}
+        if self._task == SPEECH and "messages" in given:
+            messages = given.pop("messages")
+
+            def hear(clip: Any) -> str:
+                result = self._call(job, self._checked(job, given | {"audio": clip}))
+                return str(result["text"].strip())
+
+            conversation["messages"] = transcribed(messages, hear)
+            if "audio" not in given:
+                return {"value": conversation}
+        named = self._checked(job, given)
         streams = self._streams(job, named) if job.outlet else []
-        try:
-            result = self._arguments.call(named)
-        except _REFUSALS as error:
-            raise InvalidRequest(f"{type(error).__name__}: {error}") from None
-        if isinstance(result, dict):  # `generate` may have made a sound, for example.
-            require_finite(result, "the output")
-        job.warnings += take_warnings(result)
+        result = self._call(job, named)
         fields = output_fields(result)
         if not all(each.finish(fields[each.field]) for each in streams if each.field in fields):
             self._speech, self._streams_text = None, False
             self.explain("it has stopped streaming, as a stream differed from its result")
             raise RuntimeError("what was streamed is not the start of the result; ask again")
-        return {"value": result} | fields
+        return {"value": result | conversation if conversation else result} | fields
 
     def step(self, jobs: list[Job[Generation]]) -> None:
         calls = [self._parked[job.id] for job in jobs if job.id in self._parked]
@@ -149,10 +157,21 @@ class TaskEngine(GenerateEngine):
         except Unstreamable as why:
             self.explain(f"its sound is not streamed, as {why}")
 
-    def _checked(self, job: Job[Generation]) -> dict[str, Any]:
+    def _call(self, job: Job[Generation], named: dict[str, Any]) -> Any:
+        try:
+            result = self._arguments.call(named)
+        except _REFUSALS as error:
+            raise InvalidRequest(f"{type(error).__name__}: {error}") from None
+        if isinstance(result, dict):  # `generate` may have made a sound, for example.
+            require_finite(result, "the output")
+        warnings = take_warnings(result)
+        if self._arguments.is_silent(named):
+            return {"text": ""} | ({"chunks": []} if "chunks" in result else {})
+        job.warnings += warnings
+        return result
+
+    def _checked(self, job: Job[Generation], given: dict[str, Any]) -> dict[str, Any]:
         """Return the pipeline's arguments, and set the job's settled parameters."""
-        given = job.params | job.inputs
-        given.pop("seed", None)
         named = self._arguments.checked(given)
         if self._random_pooler and named.get("pool"):
             raise InvalidRequest("pool: the checkpoint has no weights for the model's pooler")
@@ -168,7 +187,8 @@ class TaskEngine(GenerateEngine):
         streams: list[Speech | Transcript] = []
         if self._speech:
             streams.append(Speech(*self._speech, lambda audio: self.emit(job, Chunk(audio))))
-        if self._streams_text and not named.get("chunk_length_s"):  # Chunks overlap.
+        overlaps = named.get("chunk_length_s")
+        if self._streams_text and not (overlaps or self._arguments.is_silent(named)):
             text = Transcript(self._pipeline.tokenizer, lambda t: self.emit(job, TextDelta(t)))
             text.successor = streams[0] if streams else text.successor
             streams.insert(0, text)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .silence import is_silent
 from .streams.transcript import Transcript
 
 WINDOW_S = 30  # The most that a model hears at once.
@@ -22,7 +23,7 @@ def transcribe_in_windows(
     """Call the stock pipeline on each window, and join the texts."""
     texts = []
     for window in _windows(samples, rate):
-        if text := transcribe(window)["text"]:
+        if not is_silent(window, rate) and (text := transcribe(window)["text"]):
             texts.append(text)
             if transcript := Transcript.current():
                 transcript.settle(f"{text} ")

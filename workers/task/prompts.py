@@ -33,6 +33,7 @@ class PromptEncoder:
         prompt: str | None = None,
         messages: list[Any] | None = None,
         *,
+        history: Sequence[Any] = (),
         images: Sequence[Any] = (),
         clips: Sequence[Any] = (),
         video: Any = None,
@@ -41,6 +42,10 @@ class PromptEncoder:
         """Return the processor's output, in fewer than `limit` tokens, or raise InvalidRequest."""
         if messages and prompt is not None:
             raise InvalidRequest("messages: cannot go with `prompt`")
+        if messages and history:
+            raise InvalidRequest("history: cannot go with `messages`")
+        if history:
+            messages, prompt = [*history, {"role": "user", "content": prompt or ""}], None
         given = {"text": prompt, "messages": [*map(_in_parts, messages or ())], "images": [*images]}
         named = self._arguments.checked({name: value for name, value in given.items() if value})
         named["clips"] = [self._arguments.checked({"audio": clip})["audio"] for clip in clips]

@@ -12,7 +12,7 @@ from transformers import pipeline
 
 from omnistage import Audio, InvalidRequest, Request, TextDelta
 from tests.support import ROOT, together
-from tests.support.audio import SENTENCES, encoded, spoken_sentences
+from tests.support.audio import SENTENCES, encoded, room, spoken_sentences
 from tests.support.task import SPEECH, asking, assert_stock, batches, inline, rows_through
 
 pytestmark = pytest.mark.system
@@ -70,13 +70,6 @@ def test_a_short_clip_passes_a_long_one_between_two_of_its_windows(whisper, spee
         (first, _), (_, result) = outcomes
     assert first == 1 and "short story" in result["t"].text
     assert_stock([result], SPEECH, WHISPER, [long], return_timestamps=True, **QUICK)
-
-
-def room(seconds, level):
-    """Noise whose power falls with its frequency."""
-    spectrum = np.fft.rfft(np.random.default_rng(0).normal(size=seconds * 16_000))
-    noise = np.fft.irfft(spectrum / np.arange(60, len(spectrum) + 60) ** 0.5)
-    return noise * level / noise.std()
 
 
 def test_whisper_hears_no_words_in_silence_or_noise_and_still_hears_faint_speech(whisper, speech):
