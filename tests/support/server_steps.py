@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from PIL import Image
@@ -75,6 +76,10 @@ def tone(text: str, speed: float = 1, gate=None) -> Audio:
     if "Raise" in text:
         raise ZeroDivisionError("on purpose")
     return Audio(0.5 * np.sin(np.arange(int(len(text) * RATE / 10 / speed)) * 0.2), RATE)
+
+
+def actor(text: str, voice: Literal["al", "berta"] = "al", instructions: str = "") -> Audio:
+    return tone(text + voice + instructions)
 
 
 def quieter(clip: Audio) -> Audio:

@@ -1,4 +1,4 @@
-"""/v1/audio/speech: sends text straight to the speech stage, a sentence at a time."""
+"""/v1/audio/speech and /voices: send text straight to the speech stage, a sentence at a time."""
 
 import re
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -8,8 +8,9 @@ from msgspec import Meta, Struct
 from starlette.responses import Response
 
 from ...orchestrator.config.subgraph import TEXTS
-from ...orchestrator.request.sentences import Sentences
-from ...stages.options.schemas import fits
+from ...orchestrator.request.markup import strip_markup
+from ...orchestrator.request.sentences import split_sentences
+from ...stages.options.schemas import Schema, choices, fits
 from ..call import Call
 from ..endpoint import EVENTS, Router, Stream, event
 from ..errors import check_supported, invalid
@@ -54,12 +55,31 @@ def put_voice(builder: RequestBuilder, voice: str | Voice | None) -> None:
     name, stock = voice.id if isinstance(voice, Voice) else voice, _STOCK_VOICES.split()
     for argument in ("voice",) if name in stock else ("voice", "speaker"):
         for view in map(builder.at, reversed(builder.stages)):
-            listed = view.ready.schemas.get(argument, {}).get("examples", stock)
+            listed = _listed(view.ready.schemas.get(argument, {})) or stock
             is_foreign = name in stock and name not in listed
             if view.declares(argument) and not view.is_fed(argument) and not is_foreign:
                 view.put(argument, None if name == "default" else name, "voice")
                 return
     check_supported("voice", name or "default", stock, " by a model with one voice")
+
+
+def _listed(schema: Schema) -> list[str]:
+    """Return the voices that an argument's schema names."""
+    names = (
+        name for each in choices(schema) for name in each.get("examples", each.get("enum", ()))
+    )
+    return [name for name in names if isinstance(name, str)]
+
+
+@router.add("GET", "/v1/audio/voices")
+async def voices(call: Call) -> Any:
+    """List the voices."""
+    stages = call.observer.subgraph([call.service.target("speech").output.origin]).stages
+    schemas = [call.observer.ready(stage).schemas for stage in stages]
+    listed = (_listed(each.get(name, {})) for each in schemas for name in ("voice", "speaker"))
+    names = dict.fromkeys(["default", *(name for each in listed for name in each)])
+    # Open WebUI reads each voice's `id` and `name`, and vLLM-Omni's clients read both lists.
+    return {"voices": [{"id": name, "name": name} for name in names], "uploaded_voices": []}
 
 
 @router.add("POST", "/v1/audio/speech", takes_forms=True, gives=(*_MEDIA_TYPES, EVENTS))
@@ -77,18 +97,21 @@ async def speak(call: Call, body: Speech) -> Any:
     if not body.input.strip():
         raise invalid("input", "it is empty; expected a text to speak")
     builder = RequestBuilder(call.observer, body, target, entry=stage)
-    mapped, texts = builder.subgraph.graph.mapped, [body.input]
+    mapped, text = builder.subgraph.graph.mapped, body.input
     # A generator's text describes one sound, and a script's speaker tags reach across sentences.
     pattern = ready.schemas.get("text", {}).get("x-whole-if")
-    is_whole = options.makes_media or (pattern is not None and re.search(pattern, body.input))
-    if stage in mapped and not is_whole:
-        sentences = Sentences()
-        texts = sentences.add(body.input) + sentences.finish()
-    builder.inputs[TEXTS] = texts if stage in mapped else body.input
+    is_whole = options.makes_media or (pattern is not None and re.search(pattern, text))
+    if not options.makes_media and all(e.strip_markup is not False for e in options.edges.values()):
+        text = strip_markup(text)
+    texts = [text or "."] if is_whole or stage not in mapped else split_sentences(text)
+    builder.inputs[TEXTS] = texts if stage in mapped else texts[0]
     put_voice(builder, body.voice)
     builder.put("ref_audio", await _recording(call, builder, body.ref_audio))
     builder.put("ref_text", body.ref_text or None)
-    builder.put("instructions", body.instructions or None)
+    if builder.takes("instructions"):
+        builder.put("instructions", body.instructions or None)
+    elif body.instructions:  # The Agents SDK sends some with every call.
+        call.warn(f"instructions: stage {stage!r} takes none, so it spoke in its usual manner")
     builder.put_optional("speed", body.speed, 1)
     builder.put_extras(call.extras)
     answer = await call.ask(builder, [target.output.origin])
@@ -136,4 +159,7 @@ async def _encoded(
 async def _events(call: Call, chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
     async for chunk in chunks:
         yield event({"type": "speech.audio.delta", "audio": chunk})
-    yield event({"type": "speech.audio.done"} | call.warnings())
+    used = call.usage()
+    usage = {"input_tokens": used.prompt_tokens, "output_tokens": used.completion_tokens}
+    usage["total_tokens"] = used.total_tokens
+    yield event({"type": "speech.audio.done", "usage": usage} | call.warnings())

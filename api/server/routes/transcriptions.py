@@ -1,9 +1,9 @@
-"""/v1/audio/transcriptions: turns speech into text, timed segments or subtitles."""
+"""/v1/audio/transcriptions and /translations: turn speech into text, segments or subtitles."""
 
-import html
 from collections.abc import AsyncGenerator
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
+from msgspec import Meta
 from starlette.responses import PlainTextResponse
 
 from ..call import Call
@@ -12,22 +12,24 @@ from ..errors import check_supported, invalid
 from ..request.bodies import File, OpenAIBody
 from ..request.building import RequestBuilder
 from ..response.answers import Answer
+from ..response.subtitles import segments_of, subtitles, words_of
 
 router = Router()
 _PLAIN_FORMATS, _TIMED_FORMATS = ("json", "text"), ("verbose_json", "srt", "vtt")
 _MEDIA_TYPES = (JSON, "text/plain", EVENTS)
 Unit = Literal["segment", "word"]
-Span = tuple[float, float, str]  # A start, an end, and the text between them.
 
 
 class Transcription(OpenAIBody, kw_only=True):
-    """A recording to transcribe."""
+    """A recording to transcribe or to translate."""
 
-    no_ops: ClassVar = {"chunking_strategy": ("auto",), "include": ([],), "prompt": ("",)}
+    no_ops: ClassVar = {"chunking_strategy": ("auto",), "include": ([],), "keywords": ([],)}
 
     file: File
     language: str | None = None
-    temperature: float | None = None
+    languages: Annotated[list[str], Meta(max_length=1)] = []
+    prompt: str | None = None
+    temperature: Annotated[float, Meta(ge=0)] | None = None
     response_format: str = "json"
     timestamp_granularities: list[Unit] | Unit = []
     stream: bool = False
@@ -37,20 +39,42 @@ class Transcription(OpenAIBody, kw_only=True):
 async def transcribe(call: Call, body: Transcription) -> Any:
     """Transcribe speech."""
     builder = RequestBuilder(call.observer, body, call.service.target("transcriptions"))
+    return await _respond(call, body, builder, "transcribe")
+
+
+@router.add("POST", "/v1/audio/translations", takes_forms=True, gives=_MEDIA_TYPES)
+async def translate(call: Call, body: Transcription) -> Any:
+    """Translate speech into English text."""
+    builder = RequestBuilder(call.observer, body, call.service.target("transcriptions"))
+    tasks = builder.ready.schemas.get("task", {}).get("enum", ["translate"])
+    if not builder.declares("task") or "translate" not in tasks:
+        problem = f"stage {builder.stage!r} cannot translate"
+        raise invalid("model", f"{problem}; a multilingual Whisper can")
+    builder.put("task", "translate")
+    if not (body.language or body.languages) and builder.value("language") in ("en", "english"):
+        # That default is for transcripts. Speech to translate is in another language.
+        builder.params.setdefault(builder.stage, {}).setdefault("language", None)
+    return await _respond(call, body, builder, "translate")
+
+
+async def _respond(call: Call, body: Transcription, builder: RequestBuilder, task: str) -> Any:
     format, given = body.response_format, body.timestamp_granularities
     units = {given} if isinstance(given, str) else set(given)
     timed = _TIMED_FORMATS if builder.declares("return_timestamps") and not body.stream else ()
     check_supported("response_format", format, _PLAIN_FORMATS + timed)
-    if units and (format != "verbose_json" or len(units) > 1):
-        raise invalid("timestamp_granularities", "expected one, with response_format verbose_json")
+    if units and format != "verbose_json":
+        raise invalid("timestamp_granularities", "it needs the response_format verbose_json")
     clip = await call.uploads.audio("file", body.file)
     builder.put("audio", clip, "file")
     builder.put("language", body.language or None)
+    builder.put("language", next(iter(body.languages), None), "languages")
+    builder.put("prompt", body.prompt or None)
     builder.put("temperature", body.temperature or None)  # By default, nothing is sampled.
+    # Only a generative model takes `return_language`. A CTC model can time only words.
+    by_word = "word" in units or not builder.declares("return_language")
     if format in timed:
-        # Only a generative model takes `return_language`. A CTC model can time only words.
-        by_segment = builder.declares("return_language") and "word" not in units
-        builder.put("return_timestamps", True if by_segment else "word")
+        builder.put("return_timestamps", "word" if by_word else True)
+        builder.put("return_segments", builder.declares("return_segments") or None)
     builder.put_extras(call.extras)
     if body.stream and builder.declares("num_beams") and builder.value("num_beams") is None:
         builder.put("num_beams", 1)  # Beams seldom agree on a word before their window ends.
@@ -62,15 +86,17 @@ async def transcribe(call: Call, body: Transcription) -> Any:
     result: dict[str, Any] = {"text": text, "usage": usage} | call.warnings()
     if format not in timed:
         return PlainTextResponse(text) if format == "text" else result
-    spans = _spans(answer.run.outputs.get(builder.stage), clip.seconds)
+    value = getattr(answer.run.outputs.get(builder.stage), "value", None)
+    heard = value if isinstance(value, dict) else {}
+    segments = segments_of(heard, clip.seconds, by_word)
     if format != "verbose_json":
-        return PlainTextResponse(_subtitles(spans, format))
-    language = body.language or builder.subgraph.stages[builder.stage].defaults.get("language", "")
-    result |= {"task": "transcribe", "language": language, "duration": clip.seconds}
+        return PlainTextResponse(subtitles(segments, format))
+    language = heard.get("language") or builder.value("language") or ""
+    language = "english" if task == "translate" else language
+    result |= {"task": task, "language": language, "duration": clip.seconds}
     if "word" in units:
-        return result | {"words": [{"start": a, "end": b, "word": w} for a, b, w in spans]}
-    segments = [{"id": i, "start": a, "end": b, "text": t} for i, (a, b, t) in enumerate(spans)]
-    return result | {"segments": segments}
+        result["words"] = words_of(heard, clip.seconds)
+    return result if units == {"word"} else result | {"segments": segments}
 
 
 async def _events(call: Call, answer: Answer) -> AsyncGenerator[bytes, None]:
@@ -79,25 +105,3 @@ async def _events(call: Call, answer: Answer) -> AsyncGenerator[bytes, None]:
         texts.append(text)
         yield event({"type": "transcript.text.delta", "delta": text})
     yield event({"type": "transcript.text.done", "text": "".join(texts)} | call.warnings())
-
-
-def _spans(output: Any, seconds: float) -> list[Span]:
-    """Read the pipeline's timestamps. A sentence that the clip cuts off has no end of its own."""
-    value = getattr(output, "value", None)
-    chunks = value.get("chunks", ()) if isinstance(value, dict) else ()
-    times = ((each["timestamp"], each["text"].strip()) for each in chunks)
-    return [(a or 0, seconds if b is None else min(b, seconds), text) for (a, b), text in times]
-
-
-def _subtitles(spans: list[Span], format: str) -> str:
-    def clock(seconds: float) -> str:
-        minutes, ms = divmod(round(seconds * 1000), 60_000)
-        mark = "," if format == "srt" else "."
-        return f"{minutes // 60:02}:{minutes % 60:02}:{ms // 1000:02}{mark}{ms % 1000:03}"
-
-    cues = ["WEBVTT\n\n"] if format == "vtt" else []
-    for number, (start, end, text) in enumerate(spans, 1):
-        line = " ".join(text.split())
-        line = html.escape(line, quote=False) if format == "vtt" else line
-        cues.append(f"{number}\n{clock(start)} --> {clock(end)}\n{line}\n\n")
-    return "".join(cues)

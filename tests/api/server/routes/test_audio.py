@@ -15,7 +15,7 @@ from PIL import Image
 from omnistage import Audio, SyncOrchestrator
 from tests.stage_configs import tiny_omni
 from tests.support import server_steps as steps
-from tests.support.server import content, embedded, events, png, step, url_of, user
+from tests.support.server import content, embedded, events, png, refusal, step, url_of, user
 
 SPEECH = "/v1/audio/speech"
 
@@ -85,7 +85,8 @@ def test_the_first_sentence_arrives_before_the_second_is_spoken(server, gate):
         assert Audio.read(data + b"".join(pieces)).seconds == 2.4
     with server.http.stream("POST", SPEECH, json=body | {"stream_format": "sse"}) as response:
         *deltas, last = events(response)
-    assert last == {"type": "speech.audio.done"} and len(deltas) > 1
+    usage = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
+    assert last == {"type": "speech.audio.done", "usage": usage} and len(deltas) > 1
     assert Audio.read(b"".join(content(each["audio"]) for each in deltas)).seconds == 2.4
 
 
@@ -99,12 +100,38 @@ def test_speech_that_fails_midway_does_not_look_complete(server):
     [
         ({"response_format": "aiff"}, "supported: mp3, opus"),
         ({"voice": "Morgan"}, "supported: default, alloy"),
-        ({"instructions": "whisper"}, "instructions"),
     ],
 )
 def test_speech_that_cannot_be_made_so_is_refused(server, fields, told):
     with pytest.raises(openai.BadRequestError, match=told):
         speak(server, "Hello.", **fields)
+
+
+def test_instructions_that_a_voice_cannot_follow_give_a_warning(server):
+    body = {"input": "Hello.", "response_format": "pcm"}
+    plain, told = (server.http.post(SPEECH, json=body | e) for e in ({}, {"instructions": "Sing."}))
+    assert told.content == plain.content and "x-omnistage-warnings" not in plain.headers
+    assert "instructions: stage 'voice' takes none" in told.headers["x-omnistage-warnings"]
+
+
+def test_markup_in_a_text_to_speak_is_not_read_aloud(server):
+    def spoken(text):
+        return speak(server, text, response_format="pcm").content
+
+    assert spoken("# Tea\n---\n- Read [it](https://a.example/b).") == spoken("Tea\nRead it.")
+    assert len(spoken("\U0001f600")) < 10
+
+
+def test_the_listed_voices_can_be_asked_for_and_get_their_instructions(server):
+    assert server.http.get("/v1/audio/voices").json()["voices"] == [
+        {"id": "default", "name": "default"}
+    ]
+    with embedded({"stages": {"voice": step("actor")}}) as actor:
+        names = [each["id"] for each in actor.http.get("/v1/audio/voices").json()["voices"]]
+        wishes = [{"voice": name} for name in (*names, "alloy")] + [{"instructions": "Sing."}]
+        wavs = [speak(actor, "Hi.", response_format="wav", **each).content for each in wishes]
+    assert names == ["default", "al", "berta"]
+    assert [Audio.read(wav).seconds for wav in wavs] == [0.5, 0.5, 0.8, 0.5, 1.0]
 
 
 def test_a_later_stage_can_have_the_last_word_on_speech():
@@ -161,6 +188,20 @@ def test_a_transcription_is_json_text_or_a_stream(server):
         create(model="pipeline", file=b"not a sound")
 
 
+@pytest.mark.parametrize(
+    "field", [{"prompt": "Hale"}, {"include": ["logprobs"]}, {"languages": ["en", "fr"]}]
+)
+def test_a_field_that_a_transcriber_cannot_apply_is_refused_by_name(server, field):
+    with pytest.raises(openai.BadRequestError) as refused:
+        server.openai.audio.transcriptions.create(model="", file=steps.tone("Hi").wav(), **field)
+    assert [refused.value.param] == [*field]
+
+
+def test_a_model_that_cannot_translate_says_so(server):
+    response = server.http.post("/v1/audio/translations", files={"file": steps.tone("Hi").wav()})
+    assert "stage 'listener' cannot translate" in refusal(response)
+
+
 @pytest.mark.system
 def test_voice_chat_speaks_hears_and_talks_with_no_config():
     question = "What is the capital of France?"
@@ -214,6 +255,19 @@ def test_an_omni_model_takes_a_picture_and_a_sound_and_speaks(tmp_path):
         )
         with pytest.raises(openai.BadRequestError, match="in a chat"):
             speak(server, "Hello.")
+        voices = server.http.get("/v1/audio/voices").json()["voices"]
+        first, second = ([heard(steps.tone(text).wav())] for text in ("hello", "hello again"))
+        counts = [
+            server.openai.chat.completions.create(
+                model="",
+                messages=[*user(earlier), {"role": "assistant", "content": None}, *user(last)],
+                max_tokens=1,
+            ).usage.prompt_tokens
+            for last in ("Hi", first)
+            for earlier in (first, second, [*second, {"type": "text", "text": "Hi"}])
+        ]
+    assert counts[0] < counts[1] < counts[2] and counts[3] < counts[4] < counts[5]
+    assert {"id": "Ethan", "name": "Ethan"} in voices
     message = answer.choices[0].message
     assert message.content == result["thinker"].text
     assert content(message.audio.data)[44:] == result["token2wav"].audio.wav()[44:]
