@@ -11,6 +11,7 @@ PACKAGE := build/package/omnistage
 FOLDERS := orchestrator stages transport workers stage_configs
 LLAMA_CPP := 9222
 LLAMA_CPP_PYTHON := 0.3.38
+INFINITY := 0.0.78
 NATIVE := .venv/llama.cpp-native
 MEDIA := .venv/media
 # What the system tests need besides Python, unless it is on PATH.
@@ -28,7 +29,7 @@ GPU_TESTS := $(addprefix tests/gpu/test_,equal_stock.py control.py speedups.py) 
 	$(addprefix tests/workers/diffusion/load/test_,loading.py quantize.py) \
 	$(addprefix tests/gpu/test_,quantize.py ranks.py) tests/workers/diffusion/accelerate/test_speedups.py
 
-.PHONY: run test test-fast docs lint bytecode test-system test-gpu bench bench-gpu bench-peers chaos gpu-package
+.PHONY: run test test-fast docs lint bytecode test-system test-gpu bench bench-gpu bench-peers bench-embeddings chaos gpu-package
 
 run: .venv/.run
 	$(BIN)/omnistage run quickstart \
@@ -78,8 +79,11 @@ docs: .venv/.run
 bench: .venv/.run
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-peers: .venv/.bench .venv/.llama.cpp-native-$(LLAMA_CPP_PYTHON)
+bench-peers: .venv/.bench .venv/.llama.cpp-native-$(LLAMA_CPP_PYTHON) .venv/.infinity-$(INFINITY)
 	$(BIN)/python -m benchmarks.peers $(ARGS)
+
+bench-embeddings: .venv/.run .venv/.infinity-$(INFINITY)
+	$(BIN)/python -m benchmarks.peers --only embeddings $(ARGS)
 
 chaos: .venv/.run
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
@@ -114,6 +118,13 @@ $(MEDIA): constraints.txt | .venv/.dev
 	rm -rf .venv/programs
 	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/programs" \
 		--override-channels --channel conda-forge "llama.cpp=$(LLAMA_CPP)=cpu*"
+	touch $@
+
+# A peer of the benchmarks. It needs older libraries than ours, but gets the same torch.
+.venv/.infinity-$(INFINITY): | .venv/.run
+	rm -rf .venv/infinity && $(PYTHON) -m venv .venv/infinity
+	.venv/infinity/bin/pip install --quiet "infinity-emb[torch,server]==$(INFINITY)" \
+		"$$(grep '^torch==' constraints.txt)"
 	touch $@
 
 # A generic build of llama.cpp is far slower, so the benchmarks compile their peer for this CPU. The

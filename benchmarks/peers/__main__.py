@@ -1,21 +1,22 @@
 """Times omnistage against its peers, and prints Markdown tables.
 
-Exits non-zero if any outputs differ. Needs the `bench` extra, and the llama.cpp that
-`make bench-peers` compiles.
+Exits non-zero if any outputs differ. Needs the `bench` extra, and the llama.cpp and infinity-emb
+that `make bench-peers` sets up.
 """
 
 import argparse
 import platform
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 import torch
+from sentence_transformers import SentenceTransformer
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from omnistage.stages.cpus import usable_cpus
 
 from ..race import HEADING
-from . import handoff, overhead, pictures, resources, text, transcripts, widths
+from . import embeddings, handoff, overhead, pictures, resources, text, transcripts, widths
 from .isolation import is_isolated, run_isolated
 from .scores import plot, table
 
@@ -30,6 +31,7 @@ SUITES = {
     "whisper": transcripts.run_backlog,
     "first-clips": transcripts.run_first_clips,
     "arrivals": transcripts.run_arrivals,
+    "embeddings": embeddings.run,
     "queue": resources.run_queue,
     "idle": resources.run_idle,
 }
@@ -37,6 +39,7 @@ LIBRARIES = (
     "torch",
     "transformers",
     "diffusers",
+    "sentence-transformers",
     "pyzmq",
     "ray",
     "litserve",
@@ -52,16 +55,21 @@ parser.add_argument("--plot", type=Path, help="a file for a picture of the ratio
 args = parser.parse_args()
 
 if not is_isolated():
-    for loader in (AutoTokenizer, AutoModelForCausalLM):  # while the hub is within reach
-        for model in widths.MODELS:
-            loader.from_pretrained(model)
-    for model in transcripts.MODELS:
-        pipeline(model=model)
-    transcripts.clips()
+    # The models are downloaded while the hub is within reach.
+    for model in embeddings.MODELS if "embeddings" in args.only else ():
+        SentenceTransformer(model)
+    if set(args.only) != {"embeddings"}:
+        for loader in (AutoTokenizer, AutoModelForCausalLM):
+            for model in widths.MODELS:
+                loader.from_pretrained(model)
+        for model in transcripts.MODELS:
+            pipeline(model=model)
+        transcripts.clips()
     run_isolated()
 
 torch.set_num_threads(usable_cpus())
-libraries = ", ".join(f"{name} {version(name)}" for name in LIBRARIES)
+installed = (each for name in LIBRARIES for each in distributions(name=name))
+libraries = ", ".join(f"{each.name} {each.version}" for each in installed)
 print(f"{args.device}, {usable_cpus()} threads, {platform.machine()}, {libraries}\n\n{HEADING}")
 scores = [score for name in args.only for score in SUITES[name](args.repeats, args.device)]
 print(f"\n{table(scores)}")
