@@ -25,10 +25,11 @@ def _one_line(text: str, width: int = 100) -> str:
 
 
 def _headline(stage: dict[str, Any]) -> Any:
-    """Pick what to print from a stage's manifest entry: its text, label, files or value."""
+    """Pick what to print from a stage's manifest entry: its text, label, files or values."""
     if "items" in stage:
         return " | ".join(str(_headline(item)) for item in stage["items"])
-    picked = stage.get("label") or _file_names(stage) or stage.get("value", "")
+    other = stage.get("embedding") or stage.get("scores") or ""
+    picked = stage.get("label") or _file_names(stage) or stage.get("value", other)
     return picked if stage.get("text") is None else stage["text"]
 
 
@@ -67,6 +68,7 @@ class Display(logging.Handler):
         self._verbose = verbose
         self._loading = True
         self._open_line: str | None = None  # the stage whose plain line has no newline yet
+        self._unprinted: set[str] = set()  # stages whose text began while another's was streaming
         self._last_item_event: Event | None = None  # from a stage with `each`
         self.ended = self.failed = 0
         self._live = self._console.is_interactive
@@ -112,6 +114,12 @@ class Display(logging.Handler):
 
     def _print_plain(self, event: TextDelta | Progress) -> None:
         """Add the event to its stage's line of plain output."""
+        if isinstance(event, TextDelta) and self._open_line not in (None, event.stage):
+            view = self._stages[str(self._open_line)]
+            if view.running and isinstance(view.shown, str):
+                self._unprinted.add(event.stage)
+        if event.stage in self._unprinted:
+            return  # two texts would alternate word by word; the results show this one whole
         text = event.text if isinstance(event, TextDelta) else f"{event.step}/{event.total} "
         if event.item is not None:
             last, self._last_item_event = self._last_item_event, event

@@ -4,7 +4,9 @@ import json
 import os
 import pty
 
-from tests.support import function
+from omnistage import TextDelta
+from omnistage.cli.run.display import Display
+from tests.support import embedding, function
 
 
 def test_users_text_stays_text_in_paths_and_on_the_terminal(folder):
@@ -26,3 +28,24 @@ def test_a_terminal_shows_text_while_it_streams(folder):
         assert b"teller" in shown and b"0 of 1 finished" in shown
         process.kill()
     os.close(screen)
+
+
+def test_plain_output_does_not_alternate_between_two_texts(capsys):
+    display = Display(["writer", "answer"], total=1, verbose=False)
+    for word in ("Tea ", "is ", "ready."):
+        for stage in ("writer", "answer"):
+            display.event("row", TextDelta(word, stage))
+    assert capsys.readouterr().out == "writer: Tea is ready."
+
+
+def test_a_run_shows_an_embeddings_file_and_a_rerankers_scores(cli, tmp_path):
+    inline = ("--set", "model.inline=true")
+    shown = cli("run", embedding.embedder(tmp_path), "a cat", "--out", "vectors", *inline)
+    (file,) = (tmp_path / "vectors").glob("*.npy")
+    assert f"model: {file.name}" in shown
+    model = embedding.cross_encoder(tmp_path / "reranker")
+    row = {"inputs": {"query": "a cat", "documents": ["the sea"]}}
+    (tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    shown = cli("run", model, "--prompts", "rows.jsonl", "--out", "scores", *inline)
+    scores = json.loads(shown.partition("model: ")[2].splitlines()[0])
+    embedding.assert_close(scores, embedding.predict(model, "a cat", ["the sea"]))
