@@ -17,6 +17,8 @@ def lay_out(folder, page):
         Image.new("RGB", (64, 64), colour).save(folder / f"{name}.png")
     (folder / "question.wav").write_bytes(Audio(np.zeros(16_000), 16_000).wav())
     (folder / "prompts.txt").write_text("a harbour\ndunes at noon\n")
+    (folder / "notes").mkdir()
+    (folder / "notes/launch.txt").write_text("The launch is on the third of May.\n")
 
     # Only configs name these, and the check of a config does not open them.
     (folder / "my-diffusers-folder").mkdir()
