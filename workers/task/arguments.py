@@ -143,7 +143,7 @@ class Arguments:
             rest["generate_kwargs"] = older | newer | plain
         if self._is_ours:
             return own(**rest)
-        first = rest.pop(self._needs[0])
+        first: Any = rest.pop(self._needs[0])
         if self._task in TRUNCATING:
             rest.pop("truncation", None)
         if "text_pair" in rest:

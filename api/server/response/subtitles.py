@@ -2,6 +2,7 @@
 
 import html
 import zlib
+from bisect import bisect_left
 from typing import Any
 
 from msgspec import Struct, convert, structs
@@ -35,10 +36,14 @@ class Segment(Struct, kw_only=True):
 def words_of(result: dict[str, Any], seconds: float) -> list[Word]:
     """Read a pipeline's `chunks`, in order and within the clip. The last may have no end."""
     words, last = [], 0.0
+    onsets = sorted([0, *(each["start"] for each in result.get("segments", ()))])
     for chunk in result.get("chunks", ()):
         start, end = chunk["timestamp"]
         start = min(max(float(start or 0), last), seconds)
         last = seconds if end is None else min(max(float(end), start), seconds)
+        onset = onsets[max(0, bisect_left(onsets, last) - 1)]
+        if onset - start > 2 * _PAUSE_S:  # Whisper counts a pause as a part of the next word.
+            start = onset
         if text := chunk["text"].strip():
             words.append(Word(text, start, last))
     return words

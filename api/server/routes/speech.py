@@ -65,10 +65,8 @@ def put_voice(builder: RequestBuilder, voice: str | Voice | None) -> None:
 
 def _listed(schema: Schema) -> list[str]:
     """Return the voices that an argument's schema names."""
-    names = (
-        name for each in choices(schema) for name in each.get("examples", each.get("enum", ()))
-    )
-    return [name for name in names if isinstance(name, str)]
+    lists = (each.get("examples") or each.get("enum") or () for each in choices(schema))
+    return [name for names in lists for name in names if isinstance(name, str)]
 
 
 @router.add("GET", "/v1/audio/voices")

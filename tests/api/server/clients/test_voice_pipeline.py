@@ -49,7 +49,7 @@ def test_the_voice_pipeline_hears_answers_and_speaks_for_two_turns(server):
 
     async def converse():
         async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
-            model = agents.OpenAIChatCompletionsModel(MODEL, client)
+            model = agents.OpenAIProvider(openai_client=client).get_model(MODEL)
             settings = agents.ModelSettings(max_tokens=12)
             agent = agents.Agent("Guide", model=model, model_settings=settings)
             provider = voice.OpenAIVoiceModelProvider(openai_client=client)
@@ -81,6 +81,7 @@ def test_transcriptions_have_openais_types(server, long_clip):
     assert [each.text for each in told.segments] == SENTENCES
     assert [each.word for each in told.words] == text.split()
     assert [each.seek for each in told.segments] == [0, 3000] and told.segments[1].start > 33
+    assert told.words[5].word == "Please" and told.words[5].start > 33
     stream = events(post(server, "transcriptions", long_clip, stream=True))
     *deltas, done = (strictly(types.TranscriptionStreamEvent, each) for each in stream)
     assert "".join(each.delta for each in deltas) == done.text == text
