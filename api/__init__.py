@@ -17,10 +17,12 @@ from .orchestrator.sync import SyncOrchestrator
 from .stages.extension import WorkerExtension, rpc_method
 from .stages.options.lora import Lora
 from .stages.types.diffusion import DiffusionOutput, Trajectory
+from .stages.types.embedding import EmbeddingOutput, RerankOutput
 from .stages.types.function import FunctionOutput
 from .stages.types.openai import OpenAIOutput
 from .stages.types.task import TaskOutput
 from .stages.types.text import TextOutput, Usage
+from .stages.types.tools import ToolCall
 from .transport.errors import (
     Aborted,
     ConfigError,
@@ -43,6 +45,7 @@ __all__ = [
     "ConfigError",
     "DeadlineExceeded",
     "DiffusionOutput",
+    "EmbeddingOutput",
     "Failure",
     "FunctionOutput",
     "InvalidRequest",
@@ -59,6 +62,7 @@ __all__ = [
     "Rank",
     "ReplicaHealth",
     "Request",
+    "RerankOutput",
     "Result",
     "SleepAck",
     "StageAsleep",
@@ -70,6 +74,7 @@ __all__ = [
     "TaskOutput",
     "TextDelta",
     "TextOutput",
+    "ToolCall",
     "Trajectory",
     "Usage",
     "WeightUpdate",

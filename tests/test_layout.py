@@ -6,7 +6,7 @@ from tests.support import ROOT
 
 FILES = sorted(path.relative_to(ROOT / "tests") for path in ROOT.glob("tests/**/test_*.py"))
 # The folders of tests that have no folder of source to mirror.
-UNMIRRORED = {"gpu", "stored", "support", "stages/launch/remote"}
+UNMIRRORED = {"clients", "gpu", "stored", "support", "stages/launch/remote"}
 
 
 def test_each_test_file_is_in_a_folder_that_the_source_has():

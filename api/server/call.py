@@ -19,7 +19,7 @@ from .request.bodies import BodyReader, OpenAIBody, parse, split_extras, threade
 from .request.building import RequestBuilder
 from .request.limits import check_request
 from .request.uploads import Uploads, find_tagged
-from .response.answers import Answer, total_usage
+from .response.answers import Answer, flatten, total_usage
 from .response.headers import server_timing, usable_id, warnings_header
 from .service import Service
 
@@ -129,3 +129,7 @@ class Call:
     def usage(self) -> Usage:
         """Sum the tokens of every language model that has run for this call."""
         return total_usage([[*run.outputs.values()] for run in self.runs]) or Usage(0, 0, 0, 0)
+
+    def reasoning_tokens(self) -> int:
+        outputs = flatten([[*run.outputs.values()] for run in self.runs])
+        return sum(getattr(output, "reasoning_tokens", 0) for output in outputs)

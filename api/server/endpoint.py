@@ -19,9 +19,8 @@ from starlette.types import Message, Receive, Scope, Send
 
 from .auth import KeyKind
 from .call import Call
-from .errors import RETRY_LATER, APIError, ErrorBody, as_api_error
+from .errors import REQUEST_ID, RETRY_LATER, APIError, ErrorBody, as_api_error
 from .request.bodies import parse
-from .response.headers import REQUEST_ID
 from .service import Service
 
 JSON, EVENTS = "application/json", "text/event-stream"

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from msgspec import Struct
@@ -16,9 +17,9 @@ from ..transport.errors import (
     StageAsleep,
     StageDied,
 )
-from .response.headers import REQUEST_ID
 
 log = logging.getLogger("omnistage")
+REQUEST_ID = ContextVar("request_id", default="")  # Of the call that is being answered, for logs.
 RETRY_LATER = {"retry-after": "1"}
 NO_RETRY = {"x-should-retry": "false"}  # OpenAI's clients would run a failed request twice more.
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

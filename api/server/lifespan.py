@@ -11,7 +11,7 @@ import uvicorn
 from ..orchestrator.signals import Signals
 from ..transport.errors import Aborted
 from .app import application
-from .response.headers import REQUEST_ID
+from .errors import REQUEST_ID
 from .service import Service
 
 log = logging.getLogger("omnistage")

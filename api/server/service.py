@@ -27,6 +27,9 @@ class Service:
         self.access = access
         self.tracing = tracing
         self.store = Store(int(self.options.max_stored), self.options.keep_seconds)
+        # Every response is stored by default, so they would evict the videos from a shared store.
+        limit = int(self.options.max_stored_responses)
+        self.responses = Store(limit, self.options.keep_seconds, "max_stored_responses")
         self.metrics = Metrics(observer, self.store)
         self.jobs: dict[str, tuple[Any, Task[None]]] = {}  # Unfinished videos and their tasks.
         self.targets: dict[str, Target] = {}

@@ -1,4 +1,4 @@
-"""Keeps finished videos and pictures in memory until they are downloaded or expire."""
+"""Keeps finished videos, pictures and responses in memory until they are deleted or expire."""
 
 import asyncio
 import time
@@ -24,7 +24,8 @@ class _Entry(NamedTuple):
 class Store:
     """Stores files by owner. When it is full, the owner that holds most loses its oldest file."""
 
-    def __init__(self, max_bytes: int, seconds: float) -> None:
+    def __init__(self, max_bytes: int, seconds: float, option: str = "max_stored") -> None:
+        self._option = option  # The name of `max_bytes` in the config.
         self._max_bytes = max_bytes
         self._seconds = seconds
         self._entries = defaultdict[Owner, OrderedDict[str, _Entry]](OrderedDict)
@@ -38,7 +39,7 @@ class Store:
     def make_room(self, owner: Owner, size: int, count: int = 1) -> None:
         """Evict for `count` files of `size` bytes in all, or refuse them and evict nothing."""
         needed = size + count * _ENTRY_BYTES
-        problem = f"the result has {size} bytes, and max_stored is {self._max_bytes}"
+        problem = f"the result has {size} bytes, and {self._option} is {self._max_bytes}"
         if needed > self._max_bytes:
             raise InvalidRequest(problem)
         kept = sum(min(held, needed) for other, held in self._held.items() if other != owner)
@@ -49,7 +50,7 @@ class Store:
     def _evict(self, owner: Owner, needed: int) -> None:
         while (holders := +self._held) and self.bytes + needed > self._max_bytes:
             largest = max(holders, key=lambda o: self._held[o] + needed * (o == owner))
-            reason = f"newer files evicted it from max_stored, {self._max_bytes} bytes"
+            reason = f"newer ones evicted it from {self._option}, {self._max_bytes} bytes"
             self.discard(largest, next(iter(self._entries[largest])), reason)
 
     def put(self, owner: Owner, id: str, item: Any, size: int) -> int:

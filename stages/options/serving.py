@@ -28,7 +28,7 @@ class Routes(Struct, frozen=True, forbid_unknown_fields=True):
     """Each family of OpenAI routes. True finds its stage automatically; false turns it off."""
 
     chat: Route | bool = True
-    """`/v1/chat/completions` and `/v1/completions`."""
+    """`/v1/chat/completions`, `/v1/responses` and `/v1/completions`."""
     images: Route | bool = True
     """`/v1/images/generations` and `/v1/images/edits`."""
     videos: Route | bool = True
@@ -37,7 +37,6 @@ class Routes(Struct, frozen=True, forbid_unknown_fields=True):
     """`/v1/audio/speech`."""
     transcriptions: Route | bool = True
     """`/v1/audio/transcriptions`."""
-
     embeddings: Route | bool = True
     """`/v1/embeddings`."""
     rerank: Route | bool = True
@@ -73,8 +72,10 @@ class ServeOptions(Struct, frozen=True, forbid_unknown_fields=True):
     max_stored: Size = "1GiB"
     """Memory for finished videos, and for pictures answered as URLs. The API key that holds most
     loses its oldest first."""
+    max_stored_responses: Size = "256MiB"
+    """The same for the conversations that `/v1/responses` keeps for `previous_response_id`."""
     keep_seconds: Seconds = 3600
-    """How long those videos and pictures are kept. A restart loses them."""
+    """How long those videos, pictures and responses are kept. A restart loses them."""
     allow_media_from: list[str] = []
     """URLs or folders from under which a request may name pictures and sounds, the latter as
     `file:///…`. A fetch has 30 s and follows no redirect; a link cannot lead out of a folder."""
@@ -92,6 +93,7 @@ class ServeOptions(Struct, frozen=True, forbid_unknown_fields=True):
             self,
             max_body=size_in_bytes("max_body", self.max_body),
             max_stored=size_in_bytes("max_stored", self.max_stored),
+            max_stored_responses=size_in_bytes("max_stored_responses", self.max_stored_responses),
             allow_media_from=[_media_source(each, folder) for each in self.allow_media_from],
         )
 

@@ -13,9 +13,10 @@ from urllib.parse import urlsplit
 from msgspec import Meta, Struct
 
 from ...transport.errors import ConfigError, InvalidRequest
-from ..options.common import Count, Seconds, Seed
+from ..options.common import Count, Index, Seconds, Seed
 from .prompted import PromptedOptions
 from .text import SUMMARY_FIELDS, Penalty, Usage, Words
+from .tools import MAX_TOOLS, ToolCall, assistant_message, tools_of
 
 # OpenAI's API lacks these parameters of a text stage, and each server has its own names for them.
 _NONSTANDARD = ("top_k", "min_p", "repetition_penalty", "ignore_eos")
@@ -39,10 +40,10 @@ class OpenAIRequest(Struct, frozen=True):
     images: Any = None
     """A list of such pictures, in place of `image`."""
     max_tokens: Count | None = None
-    """The most tokens to generate. Default: `256`."""
+    """The most tokens to generate. Default: the server's."""
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     """As in OpenAI's API. Default: the server's."""
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     """As in OpenAI's API. Default: the server's."""
     presence_penalty: Penalty | None = None
     """As in OpenAI's API. Default: the server's."""
@@ -63,6 +64,27 @@ class OpenAIRequest(Struct, frozen=True):
     may ignore those it does not know. A null leaves that field out of the call."""
     history: list[dict[str, Any]] | None = None
     """Earlier messages, which go before `prompt`."""
+    tools: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)] | None = None
+    """Up to 1,024 functions that the model [may call](tools.md). The server enforces their
+    schemas."""
+    tool_choice: str | dict[str, Any] | None = None
+    """`auto`, `none`, `required`, or one function, as in OpenAI's API. Default: `auto`."""
+    parallel_tool_calls: bool | None = None
+    """With `false`, an answer has at most one call."""
+    token_logprobs: bool = False
+    """Return the text's tokens and [their log-probabilities](text.md#log-probabilities) in OpenAI's
+    form, also in each `TextDelta`."""
+    stream_reasoning: bool = False
+    """Stream the reasoning too, in the field `reasoning` of each `TextDelta`."""
+    allow_partial: bool = False
+    """Running out of tokens within reasoning, JSON or a call gives a warning, and not an error."""
+    top_logprobs: Index = 0
+    """With `token_logprobs`, the number of alternatives to list for each token."""
+    reasoning_effort: Words | None = None
+    """As in OpenAI's API."""
+
+
+_ARGUMENTS = OpenAIRequest.__struct_fields__
 
 
 class OpenAIOutput(Struct, frozen=True):
@@ -71,11 +93,19 @@ class OpenAIOutput(Struct, frozen=True):
     summary_fields: ClassVar = SUMMARY_FIELDS  # for `omnistage run`; see api/cli/run/files.py
 
     text: str
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
     usage: Usage | None  # None if the server reports none
     seed: int
     reasoning: str = ""
     json: Any = None
+    tool_calls: list[ToolCall] = []
+    token_logprobs: list[dict[str, Any]] | None = None
+    reasoning_tokens: int = 0
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as an assistant's message, with its calls, to add to a conversation."""
+        return assistant_message(self.text, self.tool_calls)
 
 
 class OpenAIOptions(PromptedOptions, frozen=True, kw_only=True, tag="openai"):
@@ -86,7 +116,12 @@ class OpenAIOptions(PromptedOptions, frozen=True, kw_only=True, tag="openai"):
     seeded: ClassVar[bool] = True
     forwarded_arguments: ClassVar[tuple[str, ...]] = ("extra_body",)
     request_type: ClassVar = OpenAIRequest
-    shadowed_by_template: ClassVar = ("image", "images", "json_schema", "history")
+    shadowed_by_template: ClassVar = (
+        "image",
+        "images",
+        "json_schema",
+        *_ARGUMENTS[_ARGUMENTS.index("history") :],
+    )
 
     base_url: str
     """The URL up to `/chat/completions`, which usually ends in `/v1`. It must have no user,
@@ -147,10 +182,14 @@ class OpenAIOptions(PromptedOptions, frozen=True, kw_only=True, tag="openai"):
 
     def parse(self, arguments: Mapping[str, Any]) -> OpenAIRequest:
         request: OpenAIRequest = super().parse(arguments)
-        if request.messages and (request.prompt is not None or request.raw):
-            raise InvalidRequest("messages: cannot go with `prompt` or `raw`")
-        if request.history and (request.messages or request.raw):
-            raise InvalidRequest("history: cannot go with `messages` or `raw`")
+        if request.messages and request.prompt is not None:
+            raise InvalidRequest("messages: cannot go with `prompt`")
+        if request.history and request.messages:
+            raise InvalidRequest("history: cannot go with `messages`")
+        if tools_of(request) and request.raw:
+            raise InvalidRequest("tools: cannot go with `raw`")
+        if request.top_logprobs and not request.token_logprobs:
+            raise InvalidRequest("top_logprobs: has no effect without `token_logprobs`")
         if request.image is not None and request.images is not None:
             raise InvalidRequest("image: cannot go with `images`")
         for name in ("image", "images", "json_schema"):
@@ -161,13 +200,14 @@ class OpenAIOptions(PromptedOptions, frozen=True, kw_only=True, tag="openai"):
         for name, value in (request.extra_body or {}).items():
             if name in owned:
                 raise InvalidRequest(f"extra_body.{name}: is the stage's to set")
-            if name in OpenAIRequest.__struct_fields__ and value is not None:
+            if name in _ARGUMENTS[: _ARGUMENTS.index("tools")] and value is not None:
                 raise InvalidRequest(f"extra_body.{name}: give it as the stage's own parameter")
         return request
 
     def output(self, fields: dict[str, Any]) -> OpenAIOutput:
         usage = fields.pop("usage")
-        return OpenAIOutput(usage=usage and Usage(**usage), **fields)
+        calls = [ToolCall(**call) for call in fields.pop("tool_calls")]
+        return OpenAIOutput(usage=usage and Usage(**usage), tool_calls=calls, **fields)
 
 
 def _is_base_url(url: str) -> bool:

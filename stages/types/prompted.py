@@ -10,6 +10,7 @@ from ...transport.errors import ConfigError, InvalidRequest
 from ...transport.messages import Signature
 from ..options.common import StageOptions
 from ..options.convert import convert
+from .tools import calls_in
 
 
 class PromptedOptions(StageOptions, frozen=True, kw_only=True):
@@ -62,9 +63,9 @@ class PromptedOptions(StageOptions, frozen=True, kw_only=True):
             own.pop(name, None)
         request = convert(own, self.request_type, InvalidRequest)
         for message in request.messages or request.history or ():
-            if not {"role", "content"} <= message.keys():
+            if "role" not in message or not (calls_in(message) or "content" in message):
                 raise InvalidRequest("messages: each needs a `role` and a `content`")
-            if not isinstance(message["content"], str | list | None):
+            if not isinstance(message.get("content"), str | list | None):
                 raise InvalidRequest("messages: a content is a string or a list of parts")
         if any(not str(token).isdecimal() for token in request.logit_bias or ()):
             raise InvalidRequest("logit_bias: its keys are token ids")

@@ -17,9 +17,19 @@ from ..options.lora import Choice
 from ..options.parallel import Ranked, TextParallel
 from ..options.quantization import check_quantization
 from .prompted import PromptedOptions
+from .tools import MAX_TOOLS, ToolCall, Tools, assistant_message, tools_of
 
 MAX_STOPS, MAX_CHOICES, MAX_CHOICE_CHARACTERS = 1024, 10_000, 250_000
-SUMMARY_FIELDS = ("text", "finish_reason", "usage", "seed", "reasoning", "json")
+SUMMARY_FIELDS = (
+    "text",
+    "finish_reason",
+    "usage",
+    "seed",
+    "reasoning",
+    "reasoning_tokens",
+    "json",
+    "tool_calls",
+)
 Words = Annotated[str, Meta(min_length=1)]
 Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
@@ -41,7 +51,7 @@ class TextRequest(Struct, frozen=True):
     temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
     """0 is greedy. Any other value, or setting `top_p`, `top_k` or `min_p`, turns sampling on.
     Default: the model's."""
-    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
     """Sample from the likeliest tokens that add up to this probability. Default: the model's."""
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     """Sample from this many of the likeliest tokens; 0 turns it off. Default: the model's, else
@@ -102,11 +112,37 @@ class TextRequest(Struct, frozen=True):
     """A file's bytes or a list of frames, or a list of such videos."""
     video_fps: Annotated[float, Meta(ge=0.01, le=1000)] | None = None
     """The frame rate of a `video` that is given as frames. Default: 24."""
+    tools: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)] | None = None
+    """Up to 1,024 functions that the model [may call](tools.md), in OpenAI's form."""
+    tool_choice: str | dict[str, Any] | None = None
+    """`auto`, `none`, `required`, or one function, as in OpenAI's API. Default: `auto`."""
+    parallel_tool_calls: bool | None = None
+    """With `false`, an answer has at most one call."""
+    token_logprobs: bool = False
+    """Return the text's tokens and [their log-probabilities](text.md#log-probabilities) in OpenAI's
+    form, also in each `TextDelta`."""
+    stream_reasoning: bool = False
+    """Stream the reasoning too, in the field `reasoning` of each `TextDelta`."""
+    allow_partial: bool = False
+    """Running out of tokens within reasoning, JSON or a call gives a warning, and not an error."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    """Arguments for the chat template, over those in the stage's option of this name."""
+    reasoning_effort: Words | None = None
+    """Goes to a chat template that reads it. Any value but `none` also sets `enable_thinking`."""
+    continue_final_message: bool | None = None
+    """Continue the last of `messages`, in place of starting a new one."""
+    add_generation_prompt: bool | None = None
+    """End the prompt with the start of the assistant's turn. Default: true, for a new message."""
 
     @property
     def constrained(self) -> bool:
         """Whether a grammar constrains the text."""
         return self.json_schema is not None or self.regex is not None
+
+    @property
+    def offered_tools(self) -> Tools | None:
+        """The tools that the model may call. `choices` and `regex` leave no room for a call."""
+        return None if self.choices or self.regex else tools_of(self)
 
 
 _ARGUMENTS = TextRequest.__struct_fields__
@@ -114,16 +150,16 @@ _PROMPTS = ("prompt", "messages", "prompt_embeds", "kv_cache")
 _FORMS = ("choices", "json_schema", "regex")
 _IMAGES = ("image", "images")
 _MEDIA = (*_IMAGES, "audio", "video")
-_LOGPROBS = ("logprobs", "top_logprobs")
+_LOGPROBS = ("logprobs", "top_logprobs", "token_logprobs")
 # In each pair, an argument of the first group cannot go with any other argument of the second.
 _CONFLICTS = (
     (_PROMPTS[::-1], _PROMPTS),
-    (("messages",), ("raw",)),
-    (("history",), ("messages", "raw", "prompt_embeds", "kv_cache")),
+    (("history",), ("messages", "prompt_embeds", "kv_cache")),
     (_IMAGES, _IMAGES),
     (_MEDIA, ("prompt_embeds", "kv_cache")),
     (_FORMS, _FORMS),
     (("choices",), _LOGPROBS),
+    (("continue_final_message",), ("add_generation_prompt",)),
     (("kv_cache",), ("hidden_states",)),
 )
 
@@ -138,7 +174,7 @@ class Usage(Struct, frozen=True):
 
 
 class TextOutput(Struct, frozen=True):
-    """A text stage's result. The fields from `json` on are None unless they were asked for."""
+    """A text stage's result. A field that may be None is None unless it was asked for."""
 
     # How `omnistage run` saves this struct; see api/cli/run/files.py.
     omits_unset: ClassVar[bool] = True
@@ -146,7 +182,7 @@ class TextOutput(Struct, frozen=True):
 
     text: str
     token_ids: list[int]
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
     usage: Usage
     seed: int
     reasoning: str = ""
@@ -157,6 +193,14 @@ class TextOutput(Struct, frozen=True):
     top_token_ids: Any = None
     hidden_states: list[Any] | None = None  # [1, tokens, width] for each layer that was asked for
     kv_cache: dict[str, Any] | None = None
+    tool_calls: list[ToolCall] = []
+    token_logprobs: list[dict[str, Any]] | None = None
+    reasoning_tokens: int = 0
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as an assistant's message, with its calls, to add to a conversation."""
+        return assistant_message(self.text, self.tool_calls)
 
 
 class TextOptions(Ranked, PromptedOptions, ModelOptions, frozen=True, kw_only=True, tag="text"):
@@ -174,7 +218,7 @@ class TextOptions(Ranked, PromptedOptions, ModelOptions, frozen=True, kw_only=Tr
     precedes the prompt."""
     template: str | None = None
     """Makes the prompt from named inputs, as in `Translate to {language}: {prompt}`; write `{{` and
-    `}}` for braces. With `messages`, `{prompt}` is the last one's text."""
+    `}}` for braces. With `messages`, `{prompt}` is the last user message's text."""
     chat_template_kwargs: dict[str, Any] = {}
     """Arguments for the model's chat template, as in `{enable_thinking: false}`."""
     generation_config: dict[str, Any] = {}
@@ -224,10 +268,13 @@ class TextOptions(Ranked, PromptedOptions, ModelOptions, frozen=True, kw_only=Tr
             raise InvalidRequest("prompt: token ids cannot fill the stage's `template`")
         if request.choices is not None:
             _check_choices(request.choices)
+        if (tools := tools_of(request)) and tools.required and not request.offered_tools:
+            raise InvalidRequest("tool_choice: a required call cannot go with `choices` or `regex`")
         return request
 
     def output(self, fields: dict[str, Any]) -> TextOutput:
-        return TextOutput(usage=Usage(**fields.pop("usage")), **fields)
+        calls = [ToolCall(**call) for call in fields.pop("tool_calls", ())]
+        return TextOutput(usage=Usage(**fields.pop("usage")), tool_calls=calls, **fields)
 
 
 def _check_choices(choices: list[str] | dict[str, str]) -> None:

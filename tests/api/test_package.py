@@ -19,17 +19,19 @@ from training.pixel_check import read
 PUBLIC = {
     omnistage: """
         Orchestrator SyncOrchestrator Request Result Audio WorkerExtension rpc_method
-        DiffusionOutput FunctionOutput OpenAIOutput TaskOutput TextOutput Trajectory Usage
+        DiffusionOutput FunctionOutput OpenAIOutput TaskOutput TextOutput Trajectory Usage ToolCall
+        EmbeddingOutput RerankOutput
         Chunk ItemDone Preview Progress StageDone StageStats TextDelta
         Failure Lora PipelineSwap Rank ReplicaHealth SleepAck WeightUpdate
         OmniError Aborted ConfigError DeadlineExceeded InvalidRequest Overloaded
-        StageAsleep StageDied StageError
+        PromptTooLong StageAsleep StageDied StageError
     """,
     plugin: """
         StageOptions ModelOptions Count Seed MediaOutput Ready Signature convert as_seen
         Engine Job Inlet Limits Need require_finite
         ModelEngine LOADING weight_bytes Decoder Context Reading Detokenizer Turns
         GenerateEngine Generation Observer PromptEncoder Quantizer check_quantization
+        split_sentences strip_markup
     """,
 }
 METHODS = """

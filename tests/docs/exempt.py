@@ -25,7 +25,7 @@ EXEMPT = {
         "test_conformance.py": "is a part of the test suite",
         "-m tests.families": "prints what test_conformance.py compares with the page",
     },
-    "docs/http.md": {"ref_audio=@": LARGE},
+    "docs/audio.md": {"ref_audio=@": LARGE, "client.audio.speech": "needs a server of voice_chat"},
     "docs/omni.md": {
         "qwen_omni": LARGE,
         "qwen3_omni": LARGE,

@@ -126,3 +126,12 @@ def noise(prompt: str):
 
 def unusual(prompt: str):
     return {1: "number", "1": "text"} if prompt == "keys" else [np.nan, np.inf, -np.inf, None]
+
+
+def look(prompt: str, image=None, temperature: float = 0):
+    yield TextDelta(prompt)
+    if prompt == "raise":
+        time.sleep(0.05)
+        raise ZeroDivisionError("on purpose")
+    if image:
+        yield TextDelta(f" {image.size}")

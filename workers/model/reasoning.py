@@ -19,10 +19,20 @@ class ReasoningSplitter:
         self._blanks: list[str] = []  # Leading whitespace, kept only if there is no reasoning.
         self._held = ""  # Text that may be the start of a tag.
         self._in_answer = False
+        self._taken = 0  # The chunks that `take_reasoning` has seen.
+        self._gap: str | None = None  # The white space after what it has returned, if anything.
 
     @property
     def reasoning(self) -> str:
         return "".join(self.chunks).strip()
+
+    def take_reasoning(self) -> str:
+        """Return what has been added to `reasoning` since the last call."""
+        text, self._taken = "".join(self.chunks[self._taken :]), len(self.chunks)
+        text = text.lstrip() if self._gap is None else self._gap + text
+        if text:
+            self._gap = text[len(text.rstrip()) :]
+        return text.rstrip()
 
     @property
     def undecided(self) -> str:

@@ -1,4 +1,4 @@
 """The engine that calls an OpenAI-compatible server. It imports no model library.
 
 Read `engine.py` first, which retries calls. `body.py` builds a call, `server.py` makes it over
-HTTP, and `reply.py` adds up the streamed events."""
+HTTP, `reply.py` adds up the streamed events, and `output.py` checks the result."""

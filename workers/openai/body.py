@@ -8,20 +8,19 @@ from typing import Any
 from PIL import Image
 
 from ...stages.types.openai import OpenAIOptions, OpenAIRequest
+from ...stages.types.tools import calls_in
 from ...transport.errors import InvalidRequest
 from ..runtime.engine import Job
-from ..text.input.messages import as_raw_prompt, build_messages, opened_image
+from ..text.messages import as_raw_prompt, build_messages, opened_image
 
-DEFAULT_MAX_TOKENS = 256
 # These parameters of a request go to the server unchanged.
 _SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "logit_bias")
-_FORWARDED = (*_SAMPLING, "stop", "seed")
+_FORWARDED = (*_SAMPLING, "stop", "seed", "max_tokens", "reasoning_effort")
 
 
 def parameters(request: OpenAIRequest) -> dict[str, Any]:
     """Return the parameters to send, except those that `extra_body` sets to null."""
     given = {name: value for name in _FORWARDED if (value := getattr(request, name)) is not None}
-    given["max_tokens"] = request.max_tokens or DEFAULT_MAX_TOKENS
     return {name: value for name, value in given.items() if name not in (request.extra_body or ())}
 
 
@@ -37,6 +36,14 @@ def body(options: OpenAIOptions, model: str, job: Job[OpenAIRequest]) -> dict[st
     for message in messages:
         if isinstance(parts := message["content"], list):
             parts[:] = [next(pictures) if part["type"] == "image" else part for part in parts]
+        if calls := calls_in(message):
+            message["tool_calls"] = [call.as_openai() for call in calls]
+    if request.tools:
+        fields |= {n: getattr(request, n) for n in ("tools", "tool_choice", "parallel_tool_calls")}
+    if request.token_logprobs and request.raw:
+        fields["logprobs"] = max(request.top_logprobs, 1)  # To llama.cpp, 0 means none.
+    elif request.token_logprobs:
+        fields |= {"logprobs": True, "top_logprobs": max(request.top_logprobs, 1)}
     if request.raw:
         fields["prompt"] = as_raw_prompt(messages)
     else:

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import re
 import time
 from functools import partial
 from typing import Any
@@ -18,13 +20,14 @@ from ..model.reasoning import opens_reasoning
 from ..runtime.engine import Job
 from ..runtime.scheduler import Limits
 from .body import body, parameters
+from .output import output_of
 from .reply import Reply
 from .server import Outage, Server, Unauthorized, backoff
 
 log = logging.getLogger(__name__)
 MAX_RETRY_AFTER_S = 60
 START_PAUSE_S = 0.25
-STOP_REASONS = ("stop", "eos", "eos_token", "stop_sequence")  # Servers differ in their word.
+_UNASKED = {"seed", "stream_options"}  # Every call has these fields, which some servers refuse.
 
 
 class OpenAIEngine(AsyncEngine[OpenAIRequest]):
@@ -34,6 +37,7 @@ class OpenAIEngine(AsyncEngine[OpenAIRequest]):
         super().__init__()
         self._options = options
         self._server = Server(options)
+        self._refused: set[str] = set()
         try:
             self._model = self.loop.run_until_complete(self._find_model())
         except BaseException:
@@ -93,26 +97,43 @@ class OpenAIEngine(AsyncEngine[OpenAIRequest]):
         # Encoding images takes long enough to stall the other streams, so it runs on a thread.
         fields = await asyncio.to_thread(body, self._options, self._model, job)
         try:
-            encoded = msgspec.json.encode(fields)
-        except TypeError as error:
-            raise InvalidRequest(f"the request cannot be sent as JSON: {error}") from None
-        path = "completions" if request.raw else "chat/completions"
-        thinking = request.raw and opens_reasoning(fields["prompt"])
-        try:
-            reply = await self._call(job, path, encoded, thinking)
-            job.output = _output(request, reply)
+            reply = await self._call_without_refused(job, fields)
+            job.output = output_of(request, reply, job.warnings)
         except OmniError as error:
             raise type(error)(f"{self._options.base_url}: {error}") from None
         if reply.finish_reason == "length" and reply.usage:
             made = reply.usage.completion_tokens
-            if made < fields.get("max_tokens", 0):
+            if made < fields.get("max_tokens", math.inf):
                 job.warnings.append(f"the server cut the text after {made} tokens")
 
-    async def _call(self, job: Job[OpenAIRequest], path: str, data: bytes, thinking: bool) -> Reply:
-        """Make the call, and retry it after each outage, up to `http_retries` times."""
-        streamed, tries = "", 0
+    async def _call_without_refused(self, job: Job[OpenAIRequest], fields: dict[str, Any]) -> Reply:
+        """Make the call without the fields that the stage adds unasked and the server refuses."""
+        refused = set(self._refused)
         while True:
-            reply = Reply(job.settled_params.get("max_tokens"), thinking, streamed)
+            try:
+                reply = await self._call(job, {k: v for k, v in fields.items() if k not in refused})
+                break
+            except InvalidRequest as error:
+                left = (fields.keys() & _UNASKED) - refused
+                if not (named := {name for name in left if re.search(rf"\b{name}\b", str(error))}):
+                    raise
+                refused |= named
+        self._refused |= refused  # Only now is it certain that these were at fault.
+        if "seed" in refused and "seed" in fields:
+            job.warnings.append("the server refuses a `seed`, so the text may not repeat")
+        return reply
+
+    async def _call(self, job: Job[OpenAIRequest], fields: dict[str, Any]) -> Reply:
+        """Make the call, and retry it after each outage, up to `http_retries` times."""
+        try:
+            data = msgspec.json.encode(fields)
+        except TypeError as error:
+            raise InvalidRequest(f"the request cannot be sent as JSON: {error}") from None
+        path = "completions" if job.state.raw else "chat/completions"
+        thinking = job.state.raw and opens_reasoning(fields["prompt"])
+        reply, tries = None, 0
+        while True:
+            reply = Reply(job.state, thinking, reply if job.outlet else None)
             tries += 1
             try:
                 await self._server.complete(path, data, reply, partial(self._emit, job))
@@ -123,44 +144,13 @@ class OpenAIEngine(AsyncEngine[OpenAIRequest]):
                 if outage.wait > MAX_RETRY_AFTER_S:
                     raise StageError(f"{outage} (it asks to wait {outage.wait:.0f} s)") from None
                 log.info("%s: %s; trying again", self._options.base_url, outage)
-                streamed = max(streamed, reply.text.getvalue(), key=len) if job.outlet else ""
                 await asyncio.sleep(max(outage.wait, backoff(self._options.http_backoff, tries)))
 
-    async def _emit(self, job: Job[OpenAIRequest], text: str) -> None:
-        if text and job.outlet:
-            job.outlet.emit(TextDelta(text))
+    async def _emit(self, job: Job[OpenAIRequest], delta: TextDelta) -> None:
+        if (delta.text or delta.reasoning) and job.outlet:
+            job.outlet.emit(delta)
             await self.sent(job)
 
     def shut_down(self) -> None:
         self.loop.run_until_complete(self._server.client.aclose())
         super().shut_down()
-
-
-def _output(request: OpenAIRequest, reply: Reply) -> dict[str, Any]:
-    """Return the stage's output, or raise if the reply is not a whole answer."""
-    reason = "stop" if reply.finish_reason in STOP_REASONS else reply.finish_reason
-    if reason not in ("stop", "length"):
-        raise StageError(f"the answer is incomplete: the finish reason is {reason!r:.60}")
-    text, reasoning = reply.text.getvalue(), reply.splitter.reasoning
-    if reply.splitter.thinking or (reason == "length" and reasoning and not text):
-        raise StageError(
-            "the model was still reasoning, and gave no answer; raise max_tokens, or turn "
-            "reasoning off in extra_body"
-        )
-    return {
-        "text": text,
-        "finish_reason": reason,
-        "usage": reply.usage and structs.asdict(reply.usage),
-        "seed": request.seed,
-        "reasoning": reasoning,
-        "json": None if request.json_schema is None else _parsed(text, cut=reason == "length"),
-    }
-
-
-def _parsed(text: str, cut: bool) -> Any:
-    if cut:
-        raise StageError("the JSON was not complete; raise max_tokens")
-    try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise StageError(f"the server did not keep to json_schema: {error}") from None

@@ -13,7 +13,8 @@ import httpx2
 import msgspec
 
 from ...stages.types.openai import OpenAIOptions
-from ...transport.errors import ConfigError, InvalidRequest, OmniError, StageError
+from ...transport.errors import ConfigError, InvalidRequest, OmniError, PromptTooLong, StageError
+from ...transport.messages import TextDelta
 from .reply import Event, Reply
 
 MAX_BODY = 8 * 2**20  # Bytes that are read of a reply that is not a stream.
@@ -21,6 +22,7 @@ MAX_EVENT = 8 * 2**20
 MAX_BACKOFF_S = 30
 CLOSING_S = 2  # How long to wait for the events after the finish reason.
 NOT_THE_REQUEST = (401, 402, 403, 404, 405, 407)  # These statuses are not the caller's fault.
+_TOO_LONG = {"context_length_exceeded", "exceed_context_size_error"}  # OpenAI's and llama.cpp's.
 
 
 class Outage(StageError):
@@ -74,7 +76,7 @@ class Server:
             raise StageError(f"expected a list of models, got: {self._quote(body)}") from None
 
     async def complete(
-        self, path: str, body: bytes, reply: Reply, emit: Callable[[str], Awaitable[None]]
+        self, path: str, body: bytes, reply: Reply, emit: Callable[[TextDelta], Awaitable[None]]
     ) -> None:
         """Stream a call into `reply`, passing new text to `emit`. Cancelling closes the socket."""
         silence, now = self._options.read_timeout, asyncio.get_running_loop().time
@@ -90,11 +92,11 @@ class Server:
                         break
                     if sent.data in ("", "[DONE]") or sent.event not in ("message", "error"):
                         continue  # Reading to the end lets the connection be reused.
-                    text = reply.add(self._event(sent))
+                    delta = reply.add(self._event(sent))
                     # Pings and empty events would put off httpx's own read timeout for ever.
                     if reply.size > size or reply.finish_reason != finished:
                         deadline.reschedule(None)  # A slow reader is not the server's fault.
-                        await emit(text)
+                        await emit(delta)
                         deadline.reschedule(now() + (CLOSING_S if reply.finish_reason else silence))
         except Outage:
             if not reply.finish_reason:  # After the finish reason, at most the usage is lost.
@@ -154,7 +156,8 @@ class Server:
             return Unauthorized(f"{message} ({hint})")
         if status < 400 or status in NOT_THE_REQUEST:
             return StageError(message)
-        return InvalidRequest(message)
+        kinds = {str(_error(said).get(key)) for key in ("code", "type")}
+        return (PromptTooLong if kinds & _TOO_LONG else InvalidRequest)(message)
 
     def _quote(self, said: str) -> str:
         """Shorten the server's words, and mask the key, which some servers repeat in errors."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...transport.errors import InvalidRequest
-from ..text.input.messages import content_of
+from ..text.messages import content_of
 
 _SOUNDS = ("audio", "input_audio", "audio_url")  # The types of part that a text stage hears.
 

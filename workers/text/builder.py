@@ -2,24 +2,18 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
 from typing import Any
 
 from ...stages.types.text import TextRequest
 from ...transport.errors import InvalidRequest
 from ..model.control.lora import Selection
-from ..model.reasoning import END_THINK, THINK, ReasoningSplitter, opens_reasoning
 from ..runtime.engine import Job
+from .answer_builder import AnswerBuilder
 from .generation_config import default_max_tokens, has_processors, prevents_beam_search
 from .input.prompt import PromptEncoder
-from .output.answer import Answer, FreeAnswer
-from .output.choices import ChoiceAnswer, build_trie
-from .output.detokenizer import Detokenizer
 from .output.generation import Generation
-from .output.grammar import GrammarAnswer, token_table
 from .output.processors import Processors
 from .output.sampling import Sampler
-from .output.stops import Stops
 from .runners.handover import import_cache
 from .runners.modes import Mode
 from .runners.packed_probe import Layout
@@ -37,12 +31,7 @@ class GenerationBuilder:
         self._config = model.generation_config
         self._has_processors = has_processors(self._config)
         self._longest_whole = mode.runner.longest(whole=True)
-        eos = self._config.eos_token_id
-        self._eos = frozenset(eos if isinstance(eos, list) else [] if eos is None else [eos])
-        self._is_special = cache(partial(_is_special, encoder.tokenizer))
-        self._trie = lru_cache(32)(partial(build_trie, encoder.tokenizer, encoder.vocab_size))
-        # Building the table takes about a second, so the first request that needs it pays.
-        self._token_table = cache(partial(token_table, encoder.tokenizer, self._eos))
+        self._answers = AnswerBuilder(model, encoder)
 
     def prompt(
         self, job: Job[Generation], request: TextRequest, identity: str
@@ -71,7 +60,7 @@ class GenerationBuilder:
         constrained = bool(request.choices) or request.constrained
         sequence = decoder_sequence(self._model, prompt, constrained) if self._seq2seq else prompt
         room = min(limit if wanted is None else wanted, limit - sequence.prompt_length)
-        answer, room = self._answer(request, prompt, room)
+        answer, room = self._answers.build(request, prompt, room)
         sequence.size, sequence.ended = sequence.prompt_length + room, not room
         sequence.ignore_eos, sequence.adapters = request.ignore_eos, lora
         sequence.hidden_layers = request.hidden_states or []
@@ -81,8 +70,11 @@ class GenerationBuilder:
             sequence.cache_key = lora, job.cache_salt
         sampler = Sampler(request, sequence, self._config, encoder.vocab_size)
         job.settled_params = sampler.settled | {"max_tokens": wanted}
-        job.warnings += answer.warnings
-        generation = Generation(request, sequence, sampler, answer, job.outlet)
+        job.warnings += [*prompt.warnings, *answer.warnings]
+        logprobs = self._answers.token_logprobs() if request.token_logprobs else None
+        generation = Generation(
+            request, sequence, sampler, answer, job.outlet, token_logprobs=logprobs
+        )
         if room and (self._config.num_beams or 1) > 1:
             sequence.search = self._beam_search(job, request, sampler)
         if sequence.search:  # `generate` gives some encoders a copy of each item for each beam.
@@ -126,36 +118,6 @@ class GenerationBuilder:
             if not all(-count <= layer < count for layer in request.hidden_states):
                 raise InvalidRequest(f"hidden_states: expected layers from {-count} to {count - 1}")
 
-    def _answer(self, request: TextRequest, prompt: Sequence, room: int) -> tuple[Answer, int]:
-        """Return the answer, and the most tokens that it may take."""
-        text, tokenizer = self._encoder.ending(prompt), self._encoder.tokenizer
-        if choices := request.choices:
-            outputs = choices if isinstance(choices, dict) else {each: each for each in choices}
-            trie = self._trie(tuple(outputs.items()), spaced=not text[-1:].isspace())
-            if trie.depth > room:
-                raise InvalidRequest(
-                    f"choices: the longest has {trie.depth} tokens, and max_tokens and the prompt "
-                    f"leave room for {room}"
-                )
-            return ChoiceAnswer(trie), trie.depth
-        stop = request.stop
-        if stop is None and not request.constrained:
-            stop = self._config.stop_strings
-        end = prompt.tokens[-4:] if prompt.continued and not self._seq2seq else []
-        free = FreeAnswer(
-            Detokenizer(tokenizer, [t for t in end if t >= 0 and not self._is_special(t)]),
-            Stops([stop] if isinstance(stop, str) else stop or []),
-            is_special=self._is_special,
-            eos=frozenset() if request.ignore_eos else self._eos,
-            splitter=ReasoningSplitter(opens_reasoning(text)),
-        )
-        if not request.constrained:
-            return free, room
-        may_think = not free.splitter.thinking and not text.rstrip().endswith(END_THINK)
-        added: Any = getattr(tokenizer, "get_added_vocab", dict)  # mistral-common's has none.
-        think = added().get(THINK) if may_think else None
-        return GrammarAnswer(request, self._token_table, free, think), room
-
     def _beam_search(
         self, job: Job[Generation], request: TextRequest, sampler: Sampler
     ) -> BeamSearch | None:
@@ -167,13 +129,3 @@ class GenerationBuilder:
         # `generate` would build a table over all tokens for each new list of stop strings.
         stops = {"tokenizer": tokenizer} if request.stop is None else {"stop_strings": None}
         return BeamSearch(sampler.as_arguments() | stops, request.seed or 0)
-
-
-def _is_special(tokenizer: Any, token: int) -> bool:
-    """Return whether `skip_special_tokens` drops a token, unless the splitter needs it.
-
-    A tokenizer may flag many more tokens than its `all_special_ids` list."""
-    text = tokenizer.decode([token])
-    if text in (THINK, END_THINK):
-        return token in tokenizer.all_special_ids
-    return bool(text != tokenizer.decode([token], skip_special_tokens=True))

@@ -207,6 +207,8 @@ class TextEngine(ControlledEngine[Generation]):
             output["finish_reason"] = "length"
         if output["finish_reason"] == "length" and (wanted is None or count < wanted):
             job.warnings.append(f"the text was cut at max_model_len ({sequence.size} tokens)")
+        if job.state.answer.problem:
+            job.warnings.append(job.state.answer.problem)
         if job.state.request.return_kv_cache:
             identity = self._identity(sequence.adapters)
             output["kv_cache"] = export_cache(self._runner, sequence, logits, identity)

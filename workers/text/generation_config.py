@@ -42,7 +42,7 @@ _CLEARED = (
 # Request parameters that need our sampler at every token.
 _TOKEN_BY_TOKEN = (
     *("choices", "regex", "logprobs", "top_logprobs", "logit_bias"),
-    *("presence_penalty", "frequency_penalty"),
+    *("presence_penalty", "frequency_penalty", "token_logprobs", "tools"),
 )
 # Values that mean "off".
 _NEUTRAL = GenerationConfig._get_default_generation_params() | {

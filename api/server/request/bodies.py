@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from typing import Annotated, Any, ClassVar, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, TypeVar, get_args, get_origin
 from urllib.parse import parse_qs
 
 import anyio.to_thread
@@ -173,7 +173,8 @@ class BodyReader:
 
 @cache
 def _text_fields(kind: type[Struct]) -> set[str]:
-    return {f.name for f in structs.fields(kind) if str in (f.type, *get_args(f.type))}
+    fields = (f for f in structs.fields(kind) if get_origin(f.type) is not dict)
+    return {f.name for f in fields if str in (f.type, *get_args(f.type))}
 
 
 def _shallow(fields: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Maps the fields of an OpenAI route onto a request's inputs and its stages' parameters."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from copy import copy
 from typing import Any, Self
 
@@ -22,7 +22,7 @@ _NATIVE = re.compile(r"return_(latents|trajectory|kv).*|output_type|hidden_state
 _MODE_FIELDS = {"text": "text", "audio": "audio", "image": "images"}
 _ALIASES = {"num_outputs_per_prompt": "n", "max_completion_tokens": "max_tokens"}
 # OpenAI's fields that cannot change an answer. They are accepted even if no stage takes them.
-_LABELS = re.compile(r"metadata|safety_identifier|prompt_cache_(key|retention|options)")
+_LABELS = re.compile(r"metadata|safety_identifier|prediction|prompt_cache_(key|retention|options)")
 
 
 class RequestBuilder:
@@ -123,6 +123,12 @@ class RequestBuilder:
         """Set an argument. A value in `no_ops` is dropped if the stage has no such argument."""
         if value is not None and (value not in no_ops or self.takes(name)):
             self.put(name, value)
+
+    def put_reporting(self, names: Collection[str]) -> None:
+        """Turn on a language model's settings that suit a client, but would harm a later stage."""
+        if not self._graph.after[self.stage]:
+            for name in self.ready.signature.names.intersection(names):
+                self.params.setdefault(self.stage, {}).setdefault(name, True)
 
     def put_prompt(self, text: Any) -> None:
         """Set the request input from which the graph reads its text."""

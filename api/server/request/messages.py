@@ -1,9 +1,11 @@
 """Maps a chat's messages onto what the graph takes: a prompt, files and a history."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from ...stages.options.schemas import UNREAD
 from ..errors import check_supported, invalid
 from .building import RequestBuilder
 from .uploads import Uploads
@@ -15,22 +17,33 @@ _INPUTS = {"image": ("image", "images"), "audio": ("audio",), "video": ("video",
 class Message(Struct):
     """A chat message. Other fields are ignored, since clients send an answer back as it came."""
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[dict[str, Any]] = ""
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[dict[str, Any]] | None = None
     name: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    audio: dict[str, Any] | None = None  # An earlier answer's sound.
+
+    @property
+    def transcript(self) -> str:
+        return text if isinstance(text := (self.audio or {}).get("transcript"), str) else ""
 
     async def decoded(self, uploads: Uploads) -> dict[str, Any]:
         """Convert the message to transformers' format, with its files decoded."""
-        content = self.content
+        content = self.content or self.transcript
         if isinstance(content, list):
             content = _text_if_plain([await _decoded_part(uploads, part) for part in content])
         message = {"role": self.role.replace("developer", "system"), "content": content}
-        return message | {"name": self.name} if self.name else message
+        names = ["name", "tool_calls", "tool_call_id"]
+        # Templates show a model the reasoning behind its calls. Other servers may refuse the field.
+        names += ["reasoning_content"] * bool(self.tool_calls)
+        return message | {name: value for name in names if (value := getattr(self, name))}
 
 
 async def _decoded_part(uploads: Uploads, part: dict[str, Any]) -> dict[str, Any]:
     match part:
-        case {"type": "text", "text": str(text)}:
+        case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return {"type": "text", "text": text}
         case {"type": "image_url", "image_url": {"url": url} | url}:
             return {"type": "image", "image": await uploads.image("image_url", url)}
@@ -50,7 +63,26 @@ def _text_if_plain(parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
     return "\n".join(part["text"] for part in parts) if is_plain else parts
 
 
-def put_messages(builder: RequestBuilder, messages: list[dict[str, Any]]) -> None:
+async def put_conversation(
+    builder: RequestBuilder, given: list[Message], uploads: Uploads, warn: Callable[[str], None]
+) -> None:
+    """Decode the messages, and put into the request all that its first stage can read."""
+    messages = [await message.decoded(uploads) for message in given]
+    if any(m.audio and not (m.content or m.transcript) for m in given):
+        warn("messages: an answer's `audio.id` is not kept; send its `transcript` too")
+    # A client sends back the pictures that a later stage has made, and the writer has never seen.
+    for message in messages if builder.ready.schemas.get("image") == UNREAD else ():
+        if message["role"] == "assistant" and isinstance(parts := message["content"], list):
+            message["content"] = _text_if_plain([p for p in parts if p["type"] != "image"])
+            warn(f"messages: stage {builder.stage!r} does not see earlier answers' pictures")
+    has_memory = builder.takes("history") or builder.takes("messages")
+    if messages[1:] and not has_memory and builder.subgraph.stages[builder.stage].makes_media:
+        warn(f"messages: stage {builder.stage!r} reads only the last of them")
+        messages = messages[-1:]
+    _put_messages(builder, messages)
+
+
+def _put_messages(builder: RequestBuilder, messages: list[dict[str, Any]]) -> None:
     """Put decoded messages into the request.
 
     Where it can, the last message's text becomes the input `prompt`, so that every edge that reads

@@ -27,7 +27,7 @@ class Answer:
 
     def __init__(self, observer: Observer, target: Target, run: ObservedRequest) -> None:
         self.source, self._revised_prompt, self.run = target.output, target.revised_prompt, run
-        self.stage = self.source.origin
+        self.stage, self._first_stage = self.source.origin, target.stage
         options = observer.config.stages[self.stage]
         streams = {TextDelta: options.streams_text, Chunk: options.streams_chunks}
         self._reads = {kind for kind, field in streams.items() if self.source.path == (field,)}
@@ -40,7 +40,9 @@ class Answer:
 
     @property
     def finish_reason(self) -> str:
-        return str(getattr(self.output, "finish_reason", None) or "stop")
+        """The stage's own reason or, if it has none, that of the route's first stage."""
+        outputs = self.output, self.run.outputs.get(self._first_stage)
+        return next(filter(None, (getattr(o, "finish_reason", None) for o in outputs)), "stop")
 
     @property
     def revised_prompt(self) -> Any:
@@ -80,6 +82,12 @@ class Answer:
                 raise StageError(f"stage {self.stage!r} gave a {type(chunk).__name__}, not text")
         ends_item = isinstance(event, ItemDone) and event.stage == self.stage
         return "".join(chunks) + "\n" * ends_item
+
+    def delta_in(self, event: ObservedEvent) -> TextDelta:
+        """Return the event if it is one of this stage's deltas, or else an empty delta."""
+        return (
+            event if isinstance(event, TextDelta) and event.stage == self.stage else TextDelta("")
+        )
 
     def chunks(self) -> AsyncIterator[Any]:
         """Read the request's events to their end, and yield the answer's chunks."""

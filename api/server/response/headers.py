@@ -3,11 +3,10 @@
 import json
 import re
 from collections.abc import Iterable
-from contextvars import ContextVar
+from urllib.parse import quote
 
 from ...orchestrator.observe.timings import ObservedRequest
 
-REQUEST_ID = ContextVar("request_id", default="")  # Of the call that is being answered.
 _USABLE_ID = re.compile(r"[!-~]{1,200}")
 # Proxies refuse a response whose headers take over 4 KiB.
 _MAX_TIMINGS_BYTES, _MAX_WARNINGS_BYTES = 2000, 1000
@@ -33,7 +32,9 @@ def server_timing(runs: Iterable[ObservedRequest]) -> bytes:
                 continue
             for name, seconds in times.items():
                 longest[name] = max(seconds, longest.get(name, 0))
-    text = ", ".join([f"{name};dur={seconds * 1000:.2f}" for name, seconds in longest.items()])
+    text = ", ".join(
+        [f"{quote(name)};dur={seconds * 1000:.2f}" for name, seconds in longest.items()]
+    )
     if len(text) > _MAX_TIMINGS_BYTES:
         text = text[:_MAX_TIMINGS_BYTES].rpartition(", ")[0]
     return text.encode()

@@ -1,5 +1,6 @@
 """/v1/chat/completions: takes and gives text, pictures and sound."""
 
+import secrets
 import time
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, ClassVar, Literal
@@ -7,13 +8,14 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, Struct
 
 from ...orchestrator.observe.timings import ObservedRequest
+from ...stages.types.tools import tools_of
 from ..call import Call
 from ..endpoint import EVENTS, JSON, Router
 from ..errors import check_supported, invalid
 from ..request.building import RequestBuilder
-from ..request.messages import Message, put_messages
+from ..request.messages import Message, put_conversation
 from ..request.targets import Target
-from ..response.answers import Answer
+from ..response.answers import Answer, flatten
 from ..response.audio import FORMATS, AudioEncoder
 from ..response.rendering import data_url, encode_in_thread, image_file
 from .speech import Voice, put_voice
@@ -48,15 +50,7 @@ class ResponseFormat(Struct):
 class Chat(TextBody, kw_only=True):
     """A conversation to answer."""
 
-    no_ops: ClassVar = {
-        "logprobs": (False,),
-        "top_logprobs": (0,),
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "parallel_tool_calls": (True, False),
-        "store": (False,),
-        "service_tier": ("auto", "default"),
-    }
+    no_ops: ClassVar = {"functions": ([],), "function_call": ("none", "auto")}
     id_prefix: ClassVar = "chatcmpl"
     objects: ClassVar = ("chat.completion", "chat.completion.chunk")
 
@@ -65,6 +59,15 @@ class Chat(TextBody, kw_only=True):
     audio: AudioOptions | None = None
     response_format: ResponseFormat | None = None
     size: str | None = None
+    tools: list[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
+    verbosity: Literal["low", "medium", "high"] | None = None
+    # These cannot change the answer.
+    store: bool | None = None
+    service_tier: str | None = None
 
     def whole(self, choice: Update) -> dict[str, Any]:
         message = {"content": None, "refusal": None} | choice.pop("delta")
@@ -72,6 +75,11 @@ class Chat(TextBody, kw_only=True):
             parts = [{"type": "image_url", "image_url": image["image_url"]} for image in images]
             text = message["content"]
             message["content"] = parts if text is None else [*parts, {"type": "text", "text": text}]
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+            message["content"] = message["content"] or None
+        if self.logprobs:
+            choice["logprobs"] = {"content": [], "refusal": None} | choice.get("logprobs", {})
         if "audio" in message:
             message["audio"].setdefault("transcript", "")
         return {"message": message} | choice
@@ -80,6 +88,11 @@ class Chat(TextBody, kw_only=True):
 @router.add("POST", "/v1/chat/completions", gives=(JSON, EVENTS))
 async def chat(call: Call, body: Chat) -> Any:
     """Answer a conversation."""
+    return await respond(call, body, await start_chat(call, body))
+
+
+async def start_chat(call: Call, body: Chat) -> list[AsyncIterator[Update]]:
+    """Start a request for each choice, and return each choice's updates."""
     # The route needs no target of its own: an image or speech stage alone can answer.
     call.service.check_enabled("chat")
     targets = _wanted_targets(call, body)
@@ -91,10 +104,9 @@ async def chat(call: Call, body: Chat) -> Any:
         builder.prepend(writer)
         if writer.output.origin in running:
             targets["text"] = writer
-    put_messages(builder, [await message.decoded(call.uploads) for message in body.messages])
+    await put_conversation(builder, body.messages, call.uploads, call.warn)
     body.put_sampling(builder)
-    if body.response_format:
-        builder.put("json_schema", body.response_format.schema(), "response_format")
+    _put_text_fields(call, builder, body)
     if "image" in targets:
         builder.at(targets["image"].stage).put_size(body.size)
     if body.audio:
@@ -105,8 +117,32 @@ async def chat(call: Call, body: Chat) -> Any:
     for choice in range(body.n):
         run = await call.start(builder.request(choice), builder.subgraph, streamed)
         answers = {kind: Answer(call.observer, target, run) for kind, target in targets.items()}
-        choices.append(_with_role(_updates(body, run, answers, wants_text)))
-    return await respond(call, body, choices)
+        choices.append(_with_role(_updates(body, run, answers, wants_text, builder.stage)))
+    return choices
+
+
+def _put_text_fields(call: Call, builder: RequestBuilder, body: Chat) -> None:
+    """Put the fields that only a chat has, and that are for its language model."""
+    if body.response_format:
+        builder.put("json_schema", body.response_format.schema(), "response_format")
+    tools = tools_of(body)
+    if body.tools and builder.declares("tools"):
+        for name in ("tools", "tool_choice", "parallel_tool_calls"):
+            builder.put(name, getattr(body, name))
+    elif tools and tools.required:
+        raise invalid("tool_choice", f"stage {builder.stage!r} cannot call tools")
+    elif tools:  # Some clients offer their tools with every message.
+        call.warn(f"tools: stage {builder.stage!r} cannot call them")
+    if body.logprobs:
+        body.put_logprobs(builder, body.top_logprobs)
+    elif body.top_logprobs:
+        raise invalid("top_logprobs", "has no effect without `logprobs: true`")
+    if body.verbosity not in (None, "medium"):
+        if builder.declares("verbosity"):
+            builder.put("verbosity", body.verbosity)
+        else:
+            call.warn(f"verbosity: stage {builder.stage!r} has no such setting")
+    builder.at(builder.target.output.origin).put_reporting(["allow_partial", "stream_reasoning"])
 
 
 def _wanted_targets(call: Call, body: Chat) -> dict[str, Target]:
@@ -131,29 +167,51 @@ def _wanted_targets(call: Call, body: Chat) -> dict[str, Target]:
 
 
 async def _updates(
-    body: Chat, run: ObservedRequest, answers: dict[str, Answer], wants_text: bool
+    body: Chat, run: ObservedRequest, answers: dict[str, Answer], wants_text: bool, caller: str
 ) -> AsyncIterator[Update]:
-    """Yield one choice's deltas, in all its modalities, as its request makes them."""
+    """Yield one choice's deltas, in all its modalities. `caller` is the stage with the tools."""
     words, pictures, sound = map(answers.get, _ROUTES)
     encoder, count = AudioEncoder(FORMATS[(body.audio or AudioOptions()).format], body.stream), 0
+    has_reasoned, unsent = False, b""
     async for event in run.joined():
+        if words and wants_text and (thought := words.delta_in(event).reasoning):
+            has_reasoned = True
+            yield {"delta": {"reasoning_content": thought}}
         if words and (text := words.text_in(event)) and (wants_text or sound):
             content = {"content": text} if wants_text else {}
-            yield {"delta": content | {"audio": {"transcript": text}} if sound else content}
+            update: Update = {
+                "delta": content | {"audio": {"transcript": text}} if sound else content
+            }
+            entries = words.delta_in(event).logprobs
+            yield update | {"logprobs": {"content": entries}} if entries else update
         for picture in pictures.chunks_in(event) if pictures else ():
             url = data_url("image/png", await encode_in_thread(image_file, picture))
             image = {"index": count, "type": "image_url", "image_url": {"url": url}}
             yield {"delta": {"images": [image]}}
             count += 1
         for clip in sound.chunks_in(event) if sound else ():
-            if data := await encoder.add(clip):
-                yield {"delta": {"audio": {"data": data}}}
+            unsent += await encoder.add(clip)
+            # Clients join the base64 before they decode it, or play each piece's 16-bit samples.
+            if size := len(unsent) // 6 * 6:
+                yield {"delta": {"audio": {"data": unsent[:size]}}}
+                unsent = unsent[size:]
     if sound:
-        audio = {"id": f"audio_{run.id}", "expires_at": int(time.time())}
-        yield {"delta": {"audio": audio | {"data": await encoder.finish()}}}
-    if words and wants_text and (reasoning := getattr(words.output, "reasoning", "")):
-        yield {"delta": {"reasoning_content": reasoning}}
+        audio = {"id": f"audio_{secrets.token_hex(16)}", "expires_at": int(time.time())}
+        yield {"delta": {"audio": audio | {"data": unsent + await encoder.finish()}}}
+    if (
+        words
+        and wants_text
+        and not has_reasoned
+        and (thought := getattr(words.output, "reasoning", ""))
+    ):
+        yield {"delta": {"reasoning_content": thought}}
+    calls = [
+        c for each in flatten(run.outputs.get(caller)) for c in getattr(each, "tool_calls", ())
+    ]
+    for index, call in enumerate(calls):
+        yield {"delta": {"tool_calls": [{"index": index} | call.as_openai()]}}
     reason = words.finish_reason if words else "stop"
+    reason = "tool_calls" if calls and reason == "stop" else reason
     yield {"delta": {"content": ""} if wants_text else {}, "finish_reason": reason}
 
 

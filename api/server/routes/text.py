@@ -2,15 +2,13 @@
 
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from functools import reduce
-from operator import add
 from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct, structs
 
 from ..call import Call
 from ..endpoint import Stream, event
-from ..errors import APIError
+from ..errors import APIError, invalid
 from ..request.bodies import OpenAIBody
 from ..request.building import RequestBuilder
 
@@ -18,8 +16,8 @@ from ..request.building import RequestBuilder
 Update = dict[str, Any]
 
 
-class StreamOptions(Struct, forbid_unknown_fields=True):
-    """Options for a streamed response."""
+class StreamOptions(Struct):
+    """Options for a streamed response. No other field of this object changes an answer."""
 
     include_usage: bool = False
 
@@ -47,6 +45,14 @@ class TextBody(OpenAIBody, kw_only=True):
         for name in ("presence_penalty", "frequency_penalty", "logit_bias"):
             builder.put_optional(name, getattr(self, name), 0, {})
         builder.put_optional("stop", [] if self.stop == "" else self.stop, [])
+
+    def put_logprobs(self, builder: RequestBuilder, top: int) -> None:
+        """Ask the stage that writes the answer for its tokens, each with `top` alternatives."""
+        writer = builder.at(builder.target.output.origin)
+        if not writer.declares("token_logprobs"):
+            raise invalid("logprobs", f"stage {writer.stage!r} gives no log-probabilities")
+        writer.put("token_logprobs", True, "logprobs")
+        writer.put("top_logprobs", top or None)
 
     def whole(self, choice: Update) -> dict[str, Any]:
         """Convert a choice's joined updates to the fields that it has in a whole response."""
@@ -87,10 +93,13 @@ def _joined(parts: list[Any]) -> Any:
     if isinstance(parts[0], dict):
         names = dict.fromkeys(name for part in parts for name in part)
         return {name: _joined([part[name] for part in parts if name in part]) for name in names}
-    return "".join(parts) if isinstance(parts[0], str) else reduce(add, parts)
+    if isinstance(parts[0], list):
+        return [item for part in parts for item in part]
+    return parts[0][:0].join(parts) if isinstance(parts[0], str | bytes) else parts[0]
 
 
 def _usage(call: Call) -> dict[str, Any]:
     usage = structs.asdict(call.usage())
     usage["prompt_tokens_details"] = {"cached_tokens": usage.pop("cached_tokens")}
+    usage["completion_tokens_details"] = {"reasoning_tokens": call.reasoning_tokens()}
     return usage

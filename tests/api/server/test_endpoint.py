@@ -52,7 +52,7 @@ def test_a_timeout_is_408(talking):
 
 
 def test_other_routes_and_methods_are_refused_in_the_same_shape(talking):
-    assert "no route" in refusal(talking.http.get("/v1/embeddings"), 404)
+    assert "no route" in refusal(talking.http.get("/v1/moderations"), 404)
     assert "no route" in refusal(talking.http.get(CHAT), 405)
     assert "--admin-key" in refusal(talking.http.post("/admin/stages/f/sleep"), 404)
     told = refusal(talking.http.post("/v1/images/generations", json={"prompt": "x"}))

@@ -229,7 +229,6 @@ def test_a_request_is_one_chat_call_with_its_parameters_seed_key_and_headers(omn
         "logit_bias": {"7": -100},
         "top_k": 3,
         "seed": 9,
-        "max_tokens": 256,
         "stream": True,
         "stream_options": {"include_usage": True},
     }

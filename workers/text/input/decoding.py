@@ -10,7 +10,7 @@ from ....transport.values.audio import Audio
 from ....transport.values.media import as_rgb
 from ....transport.values.recordings import Content
 from ....transport.values.videos import MAX_SECONDS, VideoFile
-from .messages import content_of
+from ..messages import content_of
 
 SHORTEST_CLIP_S = 0.1  # A shorter clip may make no token.
 MAX_FRAMES = 1024

@@ -18,9 +18,9 @@ from ....stages.types.text import TextOptions
 from ....transport.errors import ConfigError, InvalidRequest
 from ...model.processors import load_processor, video_refusal
 from ...nested import leaves
+from ..messages import ARGUMENTS, Media, Messages, opened_image
 from ..sequence import MediaItem, Sequence
 from .decoding import decoded_clip, decoded_video
-from .messages import ARGUMENTS, Media, Messages, opened_image
 
 Inputs = dict[str, Any]
 _MEDIA_LOADERS = ("AutoModelForMultimodalLM", "AutoModelForImageTextToText")

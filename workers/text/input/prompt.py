@@ -1,21 +1,23 @@
 """Encodes a request's prompt: the stage's template, then the chat template, then the tokenizer."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
-from jinja2 import TemplateError
 from torch import Tensor
 
 from ....stages.types.text import TextOptions, TextRequest
-from ....transport.errors import ConfigError, InvalidRequest
+from ....transport.errors import ConfigError, InvalidRequest, PromptTooLong
 from ...model.checks import check_token_id
 from ..loading import max_length
+from ..messages import ARGUMENTS, Media, Messages, as_parts, as_raw_prompt, build_messages
 from ..sequence import EMBEDDED, Sequence
-from .messages import ARGUMENTS, Media, Messages, as_parts, as_raw_prompt, as_text, build_messages
+from ..tools.prompt import ToolPrompter, has_calls
+from ..tools.syntax import Syntax
 from .processor import MediaProcessor
+from .template import ChatTemplate
 
 
 class PromptEncoder:
@@ -30,7 +32,16 @@ class PromptEncoder:
         self.max_length = max_length(model.config, options)
         self.vocab_size, self._width = model.get_input_embeddings().weight.shape
         self._longest_token = max(map(len, tokenizer.get_vocab()))
-        if options.chat_template_kwargs and not _template_of(self._templater(False)):
+        eos = model.generation_config.eos_token_id
+        self.eos = frozenset(eos if isinstance(eos, list) else [] if eos is None else [eos])
+        added: Any = getattr(tokenizer, "get_added_vocab", dict)  # mistral-common's has none.
+        self.added_tokens: dict[str, int] = added()
+        self._templates = (
+            ChatTemplate(tokenizer, options.chat_template_kwargs, takes_parts=False),
+            ChatTemplate(media.stock, options.chat_template_kwargs, takes_parts=True),
+        )
+        self._prompter = cache(self._make_prompter)
+        if options.chat_template_kwargs and not self._template(False).source:
             raise ConfigError("chat_template_kwargs: the model has no chat template")
 
     def prepare(
@@ -48,23 +59,37 @@ class PromptEncoder:
             raise InvalidRequest(f"{ARGUMENTS[kind]}: {self.media.refusals[kind]}")
         if request.video_fps and "video" not in media:
             raise InvalidRequest("video_fps: the request has no video")
+        template, tools = self._template(bool(media)), request.offered_tools
+        settings, warnings = template.settings(request)
+        if request.tools and request.tool_choice != "none" and not tools:
+            warnings.append("tools: none can be called, as `choices` or `regex` decides the answer")
+        if tools or has_calls(messages):
+            prompter = self._prompter(None if request.raw else template)
+            messages, shown = prompter.prepare(messages, tools, _may_be_json(request))
+            settings |= {"tools": shown} if shown else {}
         if self.media.renders_messages and not request.raw:
-            shaped = [{**message, "content": as_parts(message["content"])} for message in messages]
-            self._check_length(as_raw_prompt(shaped))
-            make = partial(self._processed, shaped, media, request, continued=False)
+            if template.continues(settings):
+                raise InvalidRequest("continue_final_message: the model has no chat template")
+            prompt = [{**message, "content": as_parts(message["content"])} for message in messages]
+            self._check_length(as_raw_prompt(prompt))
+            make = partial(self._processed, prompt, media, request, warnings, continued=False)
             return make if media else make()
-        templater = self._templater(bool(media))
-        chat = bool(_template_of(templater)) and not request.raw
-        if (request.messages or request.history) and not chat:
+        chat = bool(template.source) and not request.raw
+        if (request.messages or request.history) and not (chat or request.raw):
             raise InvalidRequest("messages: the model has no chat template; give it a `prompt`")
-        text = self._apply_chat_template(messages, templater) if chat else as_raw_prompt(messages)
+        text = template.render(messages, **settings) if chat else as_raw_prompt(messages)
         self._check_length(text)
-        continued = not chat or "continue_final_message" in self.options.chat_template_kwargs
+        continued = not chat or template.continues(settings)
         if media:
-            return partial(self._processed, text, media, request, continued)
-        special = not chat if templater is self.tokenizer else self._lacks_bos(text)
+            return partial(self._processed, text, media, request, warnings, continued=continued)
+        special = self._lacks_bos(text) if template.takes_parts else not chat
         tokens = self.tokenizer(text, add_special_tokens=special, verbose=False).input_ids
-        return Sequence(tokens, prompt_text=text, continued=continued)
+        return Sequence(tokens, prompt_text=text, continued=continued, warnings=warnings)
+
+    def call_syntax(self, request: TextRequest, has_media: bool) -> Syntax:
+        """Return the syntax of calls that the request's prompt has shown to the model."""
+        prompter = self._prompter(None if request.raw else self._template(has_media))
+        return prompter.syntax(request.offered_tools, _may_be_json(request))
 
     def check(self, prompt: Sequence, limit: int, room: int) -> None:
         """Refuse a prompt that the model cannot read, or that leaves fewer than `room` tokens."""
@@ -84,32 +109,33 @@ class PromptEncoder:
         return str(self.tokenizer.decode([t for t in prompt.tokens[-16:] if t != EMBEDDED]))
 
     def _processed(
-        self, prompt: str | Messages, media: Media, request: TextRequest, continued: bool
+        self,
+        prompt: str | Messages,
+        media: Media,
+        request: TextRequest,
+        warnings: list[str],
+        *,
+        continued: bool,
     ) -> Sequence:
         sequence = self.media.sequence(prompt, self.media.decoded(media, request.video_fps))
         sequence.prompt_text = prompt if isinstance(prompt, str) else None
-        sequence.continued = continued
+        sequence.continued, sequence.warnings = continued, warnings
         return sequence
 
     def _check_length(self, text: str) -> None:
         if len(text) > self.max_length * self._longest_token:  # Not worth tokenizing.
             raise _too_long(f"{len(text)} characters", self.max_length)
 
-    def _templater(self, has_media: bool) -> Any:
-        """Return the processor or the tokenizer, whichever has the chat template that applies."""
-        processor = self.media.stock
-        usable = _template_of(processor) and (has_media or self.media.primary)
-        return processor if usable else self.tokenizer
+    def _template(self, has_media: bool) -> ChatTemplate:
+        """Return the processor's chat template or the tokenizer's, whichever applies."""
+        of_tokenizer, of_processor = self._templates
+        usable = of_processor.source and (has_media or self.media.primary)
+        return of_processor if usable else of_tokenizer
 
-    def _apply_chat_template(self, messages: Messages, templater: Any) -> str:
-        """Render the messages. A tokenizer takes each content as text, and a processor as parts."""
-        shaped = as_text if templater is self.tokenizer else _as_named_parts
-        messages = [{**message, "content": shaped(message["content"])} for message in messages]
-        settings = {"add_generation_prompt": True, **self.options.chat_template_kwargs}
-        try:
-            return str(templater.apply_chat_template(messages, **settings, tokenize=False))
-        except (TemplateError, TypeError) as error:  # For example, the roles do not alternate.
-            raise InvalidRequest(f"messages: the chat template refused them: {error}") from None
+    def _make_prompter(self, template: ChatTemplate | None) -> ToolPrompter:
+        render = template.sample if template and template.source else None
+        eos = [text for text, id in self.added_tokens.items() if id in self.eos]
+        return ToolPrompter(render, self.added_tokens, eos)
 
     def _lacks_bos(self, text: str) -> bool:
         """Return whether special tokens must be added: a chat template may have written them."""
@@ -129,16 +155,13 @@ class PromptEncoder:
         return Sequence([EMBEDDED] * len(rows), embeds=rows)
 
 
-def _template_of(templater: Any) -> Any:
-    return getattr(templater, "chat_template", None)
+def _may_be_json(request: TextRequest) -> bool:
+    """Whether the model chooses between a call and an answer in JSON."""
+    tools = request.offered_tools
+    return tools is not None and not tools.required and request.json_schema is not None
 
 
-def _as_named_parts(content: Any) -> Any:
-    """Some templates know a part with media by its key, and not by its `type`."""
-    return [{p["type"]: "", **p} if p["type"] in ARGUMENTS else p for p in as_parts(content)]
-
-
-def _too_long(size: str, limit: int) -> InvalidRequest:
-    return InvalidRequest(
+def _too_long(size: str, limit: int) -> PromptTooLong:
+    return PromptTooLong(
         f"the prompt has {size}, and max_model_len is {limit} tokens, the answer included"
     )

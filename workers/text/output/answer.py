@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -17,7 +18,9 @@ class Answer(ABC):
 
     splitter: ReasoningSplitter = field(default_factory=ReasoningSplitter)
     warnings: Sequence[str] = ()
+    calls: list[tuple[str, dict[str, Any]]] = field(default_factory=list)  # Names and arguments.
     stopped = False
+    problem = ""  # `finish` sets it if the text was cut where it cannot end.
 
     def restrict(self, logits: Tensor) -> None:  # noqa: B027
         """Ban, in place, the tokens that may not come next."""
@@ -45,13 +48,13 @@ class FreeAnswer(Answer):
         if token in self.eos:
             self.stopped = True
         elif not self.is_special(token):
-            return [token], self._release(self.detokenizer.add(token), last=False)
+            return [token], self.release(self.detokenizer.add(token), last=False)
         return [token], ""
 
     def finish(self) -> str:
-        return self._release(self.detokenizer.finish(), last=True)
+        return self.release(self.detokenizer.finish(), last=True)
 
-    def _release(self, text: str, last: bool) -> str:
+    def release(self, text: str, last: bool) -> str:
         """Return the text that is neither reasoning nor the possible start of a stop string."""
         self._held += self.splitter.add(text, last)
         if self.stops.find(self.splitter.undecided)[1]:  # The text stops before a block can open.

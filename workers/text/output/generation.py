@@ -1,5 +1,6 @@
 """Drives one request: from each step's logits to its next token, its stream and its output."""
 
+import hashlib
 import json
 from collections import deque
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from ....transport.messages import TextDelta
 from ...runtime.outlet import Outlet
 from ..sequence import Sequence
 from .answer import Answer
+from .logprobs import TokenLogprobs
 from .processors import Processors
 from .sampling import NO_TOKEN, Sampler
 
@@ -29,11 +31,14 @@ class Generation:
     answer: Answer
     outlet: Outlet | None
     processors: Processors | None = None
+    token_logprobs: TokenLogprobs | None = None
     holds_adapters = False
     _text = ""
+    _reasoning_tokens = 0
 
     def __post_init__(self) -> None:
-        self._scored = self.request.logprobs or self.request.top_logprobs > 0
+        self._tensors = self.request.logprobs or self.request.top_logprobs > 0
+        self._scored = self._tensors or self.request.token_logprobs
         self._scores: list[tuple[Tensor, Tensor, Tensor]] = []
         # Text that was streamed before a crash stands, and the model continues from its tokens.
         # Log-probabilities need each token's logits, so then every token takes its step again.
@@ -78,26 +83,51 @@ class Generation:
             logprobs = logits.float().log_softmax(-1)  # Before any penalty or ban.
             top = logprobs.topk(self.request.top_logprobs)
             self._scores.append((logprobs[token].clone(), *top))
+            if self.token_logprobs:
+                self.token_logprobs.add(token, *self._scores[-1])
         self._append(token)
         return sequence.ended and not sequence.hidden_layers and not self.request.return_kv_cache
 
     def _append(self, token: int) -> None:
         """Add a token to the answer, stream its text, and end the sequence if it is complete."""
         sequence, answer = self.sequence, self.answer
+        was_thinking = answer.splitter.thinking
         tokens, delta = answer.add(token)
         sequence.tokens += tokens
         if answer.stopped or len(sequence.tokens) >= sequence.size:
             delta += answer.finish()
             sequence.ended = True
             if answer.splitter.thinking:
-                raise StageError(
+                answer.problem = (
                     "the model was still reasoning after "
                     f"{len(sequence.tokens) - sequence.prompt_length} tokens, and gave no answer; "
                     "raise max_tokens, or turn reasoning off in chat_template_kwargs"
                 )
+            if answer.problem and not self.request.allow_partial:
+                raise StageError(answer.problem)
+        thinks = was_thinking or answer.splitter.thinking
+        self._reasoning_tokens += thinks
         self._text += delta
-        if delta and self.outlet:
-            self.outlet.emit(TextDelta(delta))
+        entries = None
+        if (logprobs := self.token_logprobs) and delta:
+            entries = logprobs.release()
+        elif logprobs and (thinks or (self._reasoning_tokens and not self._text)):
+            logprobs.waiting.clear()
+        thought = answer.splitter.take_reasoning() if self.request.stream_reasoning else None
+        if (delta or thought) and self.outlet:
+            self.outlet.emit(TextDelta(delta, reasoning=thought or None, logprobs=entries))
+
+    def _calls(self) -> list[dict[str, Any]]:
+        """Give each call an id, which a retry repeats. Some templates need nine characters."""
+        source = repr((self.request.seed, self.sequence.tokens)) if self.answer.calls else ""
+        return [
+            {
+                "id": hashlib.sha256(f"{at}{source}".encode()).hexdigest()[:9],
+                "name": name,
+                "arguments": arguments,
+            }
+            for at, (name, arguments) in enumerate(self.answer.calls)
+        ]
 
     def output(self) -> dict[str, Any]:
         """Return the fields of a `TextOutput`."""
@@ -105,16 +135,21 @@ class Generation:
         prompt = sequence.source_length or sequence.prompt_length
         tokens = sequence.tokens[sequence.prompt_length :]
         cached = min(sequence.cached_tokens, prompt)
+        answer, reason = self.answer, "tool_calls" if self.answer.calls else "stop"
+        has_json = self.request.json_schema is not None and not (answer.problem or answer.calls)
         output = {
             "text": self._text,
             "token_ids": tokens,
-            "finish_reason": "stop" if self.answer.stopped else "length",
+            "finish_reason": reason if answer.stopped else "length",
             "usage": structs.asdict(Usage(prompt, len(tokens), prompt + len(tokens), cached)),
             "seed": self.request.seed,
-            "reasoning": self.answer.splitter.reasoning,
-            "json": None if self.request.json_schema is None else json.loads(self._text),
+            "reasoning": answer.splitter.reasoning,
+            "reasoning_tokens": self._reasoning_tokens,
+            "json": json.loads(self._text) if has_json else None,
+            "tool_calls": self._calls(),
+            "token_logprobs": self.token_logprobs and self.token_logprobs.released,
         }
-        if self._scores:
+        if self._scores and self._tensors:
             chosen, top, ids = (torch.stack(each).cpu() for each in zip(*self._scores, strict=True))
             output["logprobs"] = chosen
             if self.request.top_logprobs:

@@ -3,7 +3,6 @@
 import codecs
 import json
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,14 @@ from ....stages.types.text import TextRequest
 from ....transport.errors import InvalidRequest, StageError
 from .answer import Answer, FreeAnswer
 
-# Given a choice of whitespace, a small model may write nothing else.
-_ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+JSON_OPTIONS: Any = {
+    # Given a choice of whitespace, a small model may write nothing else.
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    # Otherwise a model that starts to escape a letter is forced to end on a control character.
+    "json_allow_general_unicode_escapes": True,
+}
 
 
 def token_table(tokenizer: Any, eos: frozenset[int]) -> LLTokenizer:
@@ -28,29 +33,25 @@ def token_table(tokenizer: Any, eos: frozenset[int]) -> LLTokenizer:
         raise ValueError(f"the model's tokenizer is unsupported: {error}") from None
 
 
-class GrammarAnswer(Answer):
-    """An answer that matches the request's grammar, after an optional reasoning block.
+def grammar_of(request: TextRequest) -> str:
+    """Return the grammar of the request's `json_schema` or `regex`."""
+    if request.json_schema is None:
+        return LLMatcher.grammar_from_regex(request.regex or "")
+    schema = json.dumps(request.json_schema, allow_nan=False)
+    return LLMatcher.grammar_from_json_schema(schema, defaults=JSON_OPTIONS)
 
-    `thought` reads that block, and `think` is the token that may open it. The text is the very
-    bytes that were matched, because a tokenizer's `decode` may drop a space."""
+
+class GrammarAnswer(Answer):
+    """An answer that matches a grammar, after an optional reasoning block.
+
+    `name` is the parameter that errors name. `thought` reads the block, and `think` is the token
+    that may open it. The text is the very bytes that were matched, because a tokenizer's `decode`
+    may drop a space."""
 
     def __init__(
-        self,
-        request: TextRequest,
-        table: Callable[[], LLTokenizer],
-        thought: FreeAnswer,
-        think: int | None,
+        self, name: str, grammar: str, table: LLTokenizer, thought: FreeAnswer, think: int | None
     ) -> None:
-        self.name = "regex" if request.json_schema is None else "json_schema"
-        try:
-            self.table = table()
-            if request.json_schema is None:
-                grammar = LLMatcher.grammar_from_regex(request.regex or "")
-            else:
-                schema = json.dumps(request.json_schema, allow_nan=False)
-                grammar = LLMatcher.grammar_from_json_schema(schema, defaults=_ONE_LINE)
-        except (TypeError, ValueError) as error:
-            raise InvalidRequest(f"{self.name}: {error}") from None
+        self.name, self.table = name, table
         limits = LLParserLimits(verbose_errors=False)
         self.matcher = LLMatcher(self.table, grammar, log_level=0, limits=limits)
         self._check(InvalidRequest)
@@ -98,7 +99,7 @@ class GrammarAnswer(Answer):
 
     def finish(self) -> str:
         if not (self.splitter.thinking or self.stopped or self.matcher.is_accepting()):
-            raise StageError(
+            self.problem = (
                 f"{self.name}: the tokens ran out before the text was complete; "
                 "raise max_tokens, or bound the text's length"
             )

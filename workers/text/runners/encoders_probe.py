@@ -14,8 +14,8 @@ from ....transport.values.audio import Audio
 from ...model.tolerance import Mismatch, verified
 from ...nested import leaves
 from ...runtime.device.memory import is_out_of_memory
-from ..input.messages import ARGUMENTS
 from ..input.processor import MediaProcessor
+from ..messages import ARGUMENTS
 from ..sequence import Sequence
 from .encoders import encode, intercept, take_features
 from .runner import FEATURES, to_model

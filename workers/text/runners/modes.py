@@ -6,8 +6,8 @@ from ....stages.types.text import TextOptions
 from ....transport.errors import ConfigError
 from ...model.linear import is_native
 from ..generation_config import needs_generate
-from ..input.messages import ARGUMENTS
 from ..input.prompt import PromptEncoder
+from ..messages import ARGUMENTS
 from .encoders_probe import Examples, probe_media
 from .graphs import DecodeGraphs
 from .merged import MergedRunner

@@ -116,6 +116,7 @@ def test_a_stage_that_is_no_output_keeps_only_its_text():
     usage = Usage(1, 0, 1, 0)
     text = TextOutput("a", [], "stop", usage, seed=7, json=[], logprobs=torch.ones(1))
     common = {"text": "a", "finish_reason": "stop", "seed": 7, "reasoning": ""}
+    common |= {"reasoning_tokens": 0, "tool_calls": []}
     more = {"token_ids": [], "usage": usage, "weight_version": 0, "json": []}
     assert summary_of(text) == common | more
     assert summary_of(OpenAIOutput("a", "stop", None, 7)) == common | {"usage": None}

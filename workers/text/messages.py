@@ -1,6 +1,7 @@
 """Builds a request's chat messages, and finds the media in them. Nothing is ever fetched.
 
-A message's content is a string or, as in OpenAI's API, a list of typed parts."""
+A message's content is a string or, as in OpenAI's API, a list of typed parts. The openai engine
+uses this file too, so it must not import a model library."""
 
 import base64
 import io
@@ -9,10 +10,10 @@ from typing import Any
 
 from PIL import Image
 
-from ....stages.types.openai import OpenAIOptions, OpenAIRequest
-from ....stages.types.text import TextOptions, TextRequest
-from ....transport.errors import InvalidRequest
-from ....transport.values.media import as_seen
+from ...stages.types.openai import OpenAIOptions, OpenAIRequest
+from ...stages.types.text import TextOptions, TextRequest
+from ...transport.errors import InvalidRequest
+from ...transport.values.media import as_seen
 
 MAX_ITEMS = 64  # Of each kind.
 ARGUMENTS = {"image": "images", "audio": "audio", "video": "video"}  # By the kind that each takes.
@@ -37,10 +38,12 @@ def build_messages(
         raise InvalidRequest("missing 'prompt' or 'messages'")
     messages, media = _extract_media(request, loose)
     if options.template is not None:
-        content = messages[-1]["content"]
+        # A tool's result, or an answer that the model continues, is no prompt.
+        at = max((at for at, m in enumerate(messages) if m["role"] == "user"), default=-1)
+        content = messages[at]["content"]
         others = [part for part in as_parts(content) if part["type"] != "text"]
         filled = options.template.format_map({**arguments, "prompt": _text_in(content)})
-        messages[-1] = {**messages[-1], "content": others + as_parts(filled) if others else filled}
+        messages[at] = {**messages[at], "content": others + as_parts(filled) if others else filled}
     if options.system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": options.system})
     return messages, media
@@ -89,7 +92,7 @@ def _extract_media(request: TextRequest | OpenAIRequest, loose: Media) -> tuple[
 
     own = request.messages or [{"role": "user", "content": request.prompt}]
     messages = [
-        {**m, "content": [*map(bare, m["content"])]} if isinstance(m["content"], list) else m
+        {**m, "content": [*map(bare, c)] if isinstance(c := m.get("content"), list) else c or ""}
         for m in (*(request.history or ()), *own)
     ]
     for kind in ("audio", "video", "image"):
