@@ -144,6 +144,11 @@ class TextRequest(Struct, frozen=True):
         """The tools that the model may call. `choices` and `regex` leave no room for a call."""
         return None if self.choices or self.regex else tools_of(self)
 
+    @property
+    def json_or_call(self) -> dict[str, Any] | None:
+        """The `json_schema`, if the model chooses between such an answer and a call."""
+        return self.json_schema if (tools := self.offered_tools) and not tools.required else None
+
 
 _ARGUMENTS = TextRequest.__struct_fields__
 _PROMPTS = ("prompt", "messages", "prompt_embeds", "kv_cache")

@@ -90,7 +90,7 @@ class AnswerBuilder:
         free: FreeAnswer,
         think: int | None,
     ) -> ToolAnswer:
-        schema = None if tools.required else request.json_schema
+        schema = request.json_or_call
         syntax = self._encoder.call_syntax(request, prompt.has_media)
         template = getattr(self._tokenizer, "response_template", None)
         if template and not (tools.required or request.constrained or prompt.continued):

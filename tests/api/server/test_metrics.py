@@ -52,7 +52,7 @@ def test_spans_of_the_request_and_each_stage_join_the_callers_trace():
         env = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}"}
         with serving({"stages": stages}, "--otel", env=env) as server:
             for trace, idea in (("1", "sea"), ("2", "raise")):
-                parent = {"traceparent": f"00-{trace * 32}-{'3' * 16}-01"}
+                parent = {"traceparent": f"00-{trace * 32}-{'3' * 16}-01", "x-request-id": idea}
                 body = {"inputs": {"idea": idea}, "stream": True}
                 with server.http.stream(
                     "POST", "/v1/generate", json=body, headers=parent
@@ -62,6 +62,10 @@ def test_spans_of_the_request_and_each_stage_join_the_callers_trace():
     good, bad = ({s.name: s for s in spans if s.trace_id.hex() == n * 32} for n in "12")
     request = good["POST /v1/generate"]
     assert request.parent_span_id.hex() == "3" * 16
+    attributes = {each.key: each.value for each in request.attributes}
+    assert (
+        attributes["http.request.header.x-request-id"].array_value.values[0].string_value == "sea"
+    )
     assert good["a"].parent_span_id == good["b"].parent_span_id == request.span_id
     times = [getattr(good[s], f"{edge}_time_unix_nano") for s in "ab" for edge in ("start", "end")]
     times = [request.start_time_unix_nano, *times, request.end_time_unix_nano]

@@ -671,3 +671,62 @@ def test_a_wrong_request_never_reaches_the_server(omni, mock, inputs, problem):
     with pytest.raises(InvalidRequest, match=problem):
         omni.generate(inputs)
     assert mock.calls == []
+
+
+# Tools, log-probabilities, and fields that a server refuses.
+
+TOOLS = {"f": {"tools": [{"type": "function", "function": {"name": "look"}}]}}
+
+
+def part(arguments, name=None, **more):
+    return delta(tool_calls=[{"function": {"name": name, "arguments": arguments}, **more}])
+
+
+@pytest.mark.parametrize("indices", [[{"index": 0}, {"index": 0}, {"index": 1}], [{}] * 3])
+def test_the_parts_of_calls_are_joined(omni, mock, indices):
+    first, second, third = indices
+    parts = part('{"at"', "look", id="a", **first), part(": 1}", **second)
+    mock.plays(streams(*parts, part("", "look", id="b", **third), delta(finish="stop")))
+    output = omni.generate("Hi", params=TOOLS)["f"]
+    assert [(c.id, c.name, c.arguments) for c in output.tool_calls] == [
+        ("a", "look", {"at": 1}),
+        ("b", "look", {}),
+    ]
+    assert (
+        output.finish_reason == "tool_calls" and mock.calls[0].body["tools"] == TOOLS["f"]["tools"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("sent", "finish", "params", "told"),
+    [
+        (part("{}", "other", id="a"), "tool_calls", {}, "'other', which is not among"),
+        (part("[1]", "look", id="a"), "tool_calls", {}, "no JSON object"),
+        (part('{"at', "look", id="a"), "length", {}, "ran out within a call"),
+        (delta("No."), "stop", {"tool_choice": "required"}, "no call where one was due"),
+        (delta("No."), "stop", {"token_logprobs": True}, "the server sent none"),
+    ],
+)
+def test_an_answer_that_breaks_its_request_is_an_error(omni, mock, sent, finish, params, told):
+    mock.plays(streams(sent, delta(finish=finish)))
+    with pytest.raises(StageError, match=told):
+        omni.generate("Hi", params={"f": TOOLS["f"] | params})
+
+
+def test_a_retry_streams_no_reasoning_twice(omni, mock):
+    thoughts = [delta(reasoning_content=text) for text in ("One, ", "two.")]
+    mock.plays(streams(thoughts[0], then=drops), streams(*thoughts, delta("Hi", finish="stop")))
+    with omni.stream("Hi", params={"f": {"stream_reasoning": True}}) as events:
+        deltas = [event for event in events if isinstance(event, TextDelta)]
+    assert [(d.reasoning, d.text) for d in deltas] == [("One,", ""), (" two.", ""), (None, "Hi")]
+
+
+def test_a_field_that_the_stage_adds_is_left_out_once_the_server_has_refused_it(mock):
+    with SyncOrchestrator(config(mock.url)) as omni:
+        mock.plays(refuses(400, "Bad prompt, in {'seed': 1}"))
+        with pytest.raises(InvalidRequest, match="Bad prompt"):
+            omni.generate("Hi")
+        mock.plays(refuses(400, "Unknown parameter: 'seed'."), says("Hello"))
+        first, second = omni.generate("Hi"), omni.generate("Hi")
+    assert ["seed" in call.body for call in mock.calls] == [True, False, False]
+    assert first["f"].text == "Hello" and "refuses a `seed`" in second.warnings[0]

@@ -195,3 +195,18 @@ def test_a_stream_goes_on_unbroken_when_a_killed_server_comes_back(unstarted):
             deltas += [event.text for event in events if isinstance(event, TextDelta)]
         assert any("id_task" in slot for slot in unstarted.slots())  # the second server wrote it
         assert "".join(deltas) == omni.generate(PROMPTS[0], params=params)["f"].text
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_the_servers_log_probabilities_are_the_models(omni, stock, raw):
+    model, tokenizer = stock
+    params = {"raw": raw, "max_tokens": 4, "token_logprobs": True, "top_logprobs": 2}
+    output = omni.generate("One, two", params={"f": params})["f"]
+    chat = [{"role": "user", "content": "One, two"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    with torch.no_grad():
+        logits = model(**tokenizer("One, two" if raw else prompt, return_tensors="pt")).logits
+    expected = logits[0, -1].log_softmax(-1).topk(2).values.tolist()
+    found = [each["logprob"] for each in output.token_logprobs[0]["top_logprobs"]]
+    assert found == pytest.approx(expected, abs=0.02)
+    assert "".join(each["token"] for each in output.token_logprobs) == output.text

@@ -65,7 +65,7 @@ class PromptEncoder:
             warnings.append("tools: none can be called, as `choices` or `regex` decides the answer")
         if tools or has_calls(messages):
             prompter = self._prompter(None if request.raw else template)
-            messages, shown = prompter.prepare(messages, tools, _may_be_json(request))
+            messages, shown = prompter.prepare(messages, tools, request.json_or_call)
             settings |= {"tools": shown} if shown else {}
         if self.media.renders_messages and not request.raw:
             if template.continues(settings):
@@ -89,7 +89,7 @@ class PromptEncoder:
     def call_syntax(self, request: TextRequest, has_media: bool) -> Syntax:
         """Return the syntax of calls that the request's prompt has shown to the model."""
         prompter = self._prompter(None if request.raw else self._template(has_media))
-        return prompter.syntax(request.offered_tools, _may_be_json(request))
+        return prompter.syntax(request.offered_tools, request.json_or_call is not None)
 
     def check(self, prompt: Sequence, limit: int, room: int) -> None:
         """Refuse a prompt that the model cannot read, or that leaves fewer than `room` tokens."""
@@ -153,12 +153,6 @@ class PromptEncoder:
         if not rows.isfinite().all():
             raise InvalidRequest("prompt_embeds: they hold NaN or infinity")
         return Sequence([EMBEDDED] * len(rows), embeds=rows)
-
-
-def _may_be_json(request: TextRequest) -> bool:
-    """Whether the model chooses between a call and an answer in JSON."""
-    tools = request.offered_tools
-    return tools is not None and not tools.required and request.json_schema is not None
 
 
 def _too_long(size: str, limit: int) -> PromptTooLong:

@@ -10,12 +10,13 @@ from ..messages import Messages, as_parts
 from .grammar import can_enforce
 from .syntax import PLAIN, Render, Syntax, learn, shows_tools
 
-_LISTING = "You can call these functions:\n{}"
+_LISTING = "You can call these functions:\n"
 _HOW = (
-    "\n\nTo call a function, answer in this form:\n"
-    f"{PLAIN.head}the function's name{PLAIN.opening}{{its arguments}}{PLAIN.end}\n"
-    "Its result then comes between <tool_response> and </tool_response>."
+    "To call a function, answer only in this form:\n"
+    f"{PLAIN.head}...{PLAIN.opening}{{...}}{PLAIN.end}\n"
+    "Once you have its result, use it to answer the user."
 )
+_FINAL = "Write your final answer as JSON that fits this schema:\n"
 
 
 def has_calls(messages: Messages) -> bool:
@@ -40,24 +41,33 @@ class ToolPrompter:
         return own
 
     def prepare(
-        self, messages: Messages, tools: Tools | None, or_json: bool
+        self, messages: Messages, tools: Tools | None, answer: dict[str, Any] | None
     ) -> tuple[Messages, list[dict[str, Any]] | None]:
-        """Return the messages to render, and the tools to give to the template."""
-        syntax = self.syntax(tools, or_json)
+        """Return the messages to render, and the tools to give to the template.
+
+        `answer` is the schema of the JSON that the model may write in place of a call."""
+        syntax = self.syntax(tools, or_json=answer is not None)
         is_own = syntax is self._own
         messages = _for_template(messages, syntax) if is_own else _as_plain_text(messages)
         if tools is None:
             return messages, None
         shown = [{k: v for k, v in each.items() if k != "strict"} for each in tools.shown]
+        notes, given = [], None
         if is_own and self._shows_tools:
-            return messages, [{"type": "function", "function": each} for each in shown]
-        lines = "\n".join(json.dumps(each, ensure_ascii=False) for each in shown)
-        listing, first = _LISTING.format(lines) + ("" if is_own else _HOW), messages[0]
+            given = [{"type": "function", "function": each} for each in shown]
+        else:
+            notes = [_LISTING + "\n".join(map(_as_json, shown)), *[_HOW] * (not is_own)]
+        if answer is not None:
+            notes.append(_FINAL + _as_json(answer))
+        return self._with_system(messages, "\n\n".join(notes)) if notes else messages, given
+
+    def _with_system(self, messages: Messages, text: str) -> Messages:
+        first, *rest = messages
         if first["role"] == "system":
-            return [_with_text(first, "", f"\n\n{listing}"), *messages[1:]], None
+            return [_joined(first, text), *rest]
         if self._takes_system:
-            return [{"role": "system", "content": listing}, *messages], None
-        return [_with_text(first, f"{listing}\n\n", ""), *messages[1:]], None
+            return [{"role": "system", "content": text}, *messages]
+        return [_joined(first | {"content": text}, first["content"]), *rest]
 
 
 def _takes_system(render: Render) -> bool:
@@ -87,34 +97,48 @@ def _for_template(messages: Messages, syntax: Syntax) -> Messages:
 
 
 def _as_plain_text(messages: Messages) -> Messages:
-    """Write calls into the assistant's text, and their results into one message from the user."""
+    """Tell of each call and its result in the user's turn, so that the roles still alternate.
+
+    A model that was not trained on calls would copy one that stood in its own last turn."""
+    answered = {str(m.get("tool_call_id") or "") for m in messages if m["role"] == "tool"}
+    calls: dict[str, ToolCall] = {}
     prepared: Messages = []
     after_result = False
     for message in messages:
         is_result = message["role"] == "tool"
-        if calls := calls_in(message):
-            text = "\n" * bool(message["content"]) + "\n".join(map(_written, calls))
-            message = _with_text({"role": "assistant", "content": message["content"]}, "", text)
+        if own := calls_in(message):
+            calls |= {call.id: call for call in own if call.id}
+            message = {"role": "assistant", "content": message["content"]}
+            for call in (call for call in own if not call.id or call.id not in answered):
+                text = f"{PLAIN.head}{call.name}{PLAIN.opening}{call.arguments_json}{PLAIN.end}"
+                message = _joined(message, text, "\n")
+            if not message["content"]:
+                continue
         elif is_result:
-            message = {"role": "user", "content": message["content"]}
-            message = _with_text(message, "<tool_response>\n", "\n</tool_response>")
-        if after_result and message["role"] == "user":  # Many templates need roles to alternate.
-            earlier = _with_text(prepared.pop(), "", "\n")["content"]
-            message = message | {"content": earlier + as_parts(message["content"])}
+            known = calls.get(str(message.get("tool_call_id")))
+            what = f"{known.name} with {known.arguments_json}" if known else "a function"
+            told = {"role": "user", "content": f"You called {what}, and it returned:"}
+            message = _joined(told, message["content"], " ")
+        if (is_result or after_result) and prepared and prepared[-1]["role"] == message["role"]:
+            message = _joined(prepared.pop(), message["content"])
         prepared.append(message)
         after_result = is_result
     return prepared
 
 
-def _written(call: ToolCall) -> str:
-    return f"{PLAIN.head}{call.name}{PLAIN.opening}{call.arguments_json}{PLAIN.end}"
-
-
-def _with_text(message: dict[str, Any], before: str, after: str) -> dict[str, Any]:
-    """Return the message with text around its content. Neighbouring texts become one part."""
-    parts: list[dict[str, Any]] = []
-    for part in (*as_parts(before), *as_parts(message["content"]), *as_parts(after)):
+def _joined(message: dict[str, Any], content: Any, gap: str = "\n\n") -> dict[str, Any]:
+    """Return the message with more content. Neighbouring texts become one part."""
+    parts = [*as_parts(message["content"] or None)]
+    for part in as_parts(content):
         if parts and part["type"] == parts[-1]["type"] == "text":
-            part = {"type": "text", "text": parts.pop()["text"] + part["text"]}
+            part = {"type": "text", "text": parts.pop()["text"] + gap + part["text"]}
         parts.append(part)
-    return message | {"content": [part for part in parts if part.get("text") != ""]}
+        gap = ""
+    return message | {"content": parts}
+
+
+def _as_json(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except TypeError as error:
+        raise InvalidRequest(f"tools: {error}") from None

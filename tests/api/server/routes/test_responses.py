@@ -93,7 +93,7 @@ def test_a_stored_conversation_reads_as_the_same_items_sent_again(server, saved)
         server.openai.responses.delete(first.id)
         create(server, input="And then?", previous_response_id=second.id)
     assert prompts[0] == prompts[1] == prompts[2] and "Only this turn" not in prompts[0]
-    assert f"I will look.\n{CALL}" in prompts[0] and "Rain" in prompts[0]
+    assert "I will look." in prompts[0] and '"Oslo"}, and it returned: Rain' in prompts[0]
     assert prompts[3].startswith(f"{prompts[0]}It rains.")
     unstored = create(server, store=False, max_output_tokens=1)
     for id in (first.id, unstored.id):

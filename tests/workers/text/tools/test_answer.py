@@ -49,10 +49,10 @@ def test_a_template_that_ignores_tools_gets_them_in_its_system_message(say):
     result = {"role": "tool", "tool_call_id": call.id, "content": "Rain"}
     messages = [{"role": "user", "content": "Hello."}, first.message, result, result]
     _, prompt = say("Rain.", {"messages": messages})
-    response = "<tool_response>\nRain\n</tool_response>"
-    assert (
-        f"assistant\n{CALL}<|im_end|>\n<|im_start|>user\n{response}\n{response}<|im_end|>" in prompt
-    )
+    told = 'You called weather with {"city": "Oslo"}, and it returned: Rain'
+    assert f"user\nHello.\n\n{told}\n\n{told}<|im_end|>\n<|im_start|>assistant" in prompt
+    _, prompt = say("Rain.", history=messages[:2])
+    assert f"assistant\n{CALL}<|im_end|>" in prompt
 
 
 @pytest.mark.parametrize(
