@@ -23,7 +23,7 @@ from .transcripts import STORY
 MODELS = ("sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2")
 CLIENTS = 64
 TEXTS = 768
-BATCH_SIZES = (8, 16, 32)  # Each peer runs with the best of these.
+BATCH_SIZES = (2, 4, 8, 16)  # Each peer runs with the best of these.
 # It needs older versions of our dependencies, so the Makefile gives it an environment of its own.
 INFINITY = Path(sys.prefix, "infinity/bin/infinity_emb")
 Embedder = Callable[[list[str]], np.ndarray]

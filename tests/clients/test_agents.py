@@ -109,7 +109,7 @@ def chain(request, server, checked):
 
 
 def test_langchain_binds_tools(chain):
-    from langchain_core.messages import HumanMessage
+    from langchain_core.messages import HumanMessage, SystemMessage
     from langchain_core.tools import tool
 
     @tool
@@ -122,7 +122,8 @@ def test_langchain_binds_tools(chain):
     for message in (sum(rest, first), answer := calling.invoke(QUESTION)):
         calls = [(call["name"], call["args"]) for call in message.tool_calls]
         assert calls == [("get_temperature", {"city": "Oslo"})]
-    history = [HumanMessage(QUESTION), answer, get_temperature.invoke(answer.tool_calls[0])]
+    asked = SystemMessage("You report the weather."), HumanMessage(QUESTION)
+    history = [*asked, answer, get_temperature.invoke(answer.tool_calls[0])]
     assert "17" in chain.bind_tools([get_temperature]).invoke(history).text
 
 

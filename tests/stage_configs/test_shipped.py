@@ -16,6 +16,7 @@ from omnistage.orchestrator.config.schema import load_config
 from omnistage.stage_configs.quickstart import caption as choose_caption
 from omnistage.workers.model import linear
 from tests.support import PAINTER, ROOT, distance, together
+from tests.support.server import CHAT, serving, user
 from training.landscapes import KINDS, caption, draw
 from training.pixel_check import detail, read
 from training.sentences import SENTENCES
@@ -192,3 +193,22 @@ def test_training_is_seeded_and_goes_on_from_its_checkpoints(tmp_path):
     )
     assert len(first) == 4 and first == second == resumed
     assert "loss" in log and "loss" not in silence
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("name", ["quickstart", "storyboard"])
+def test_a_chats_history_reaches_a_raw_writer_whatever_the_client_sends_with_it(name):
+    tools = [{"type": "function", "function": {"name": "search"}}]
+    with serving(name) as server:
+
+        def ask(messages):
+            body = {"messages": messages, "modalities": ["text", "image"], "tools": tools}
+            return server.http.post(CHAT, json=body).raise_for_status().json()
+
+        alone = ask(user("dunes at noon"))
+        earlier = [*user("a lighthouse"), ask(user("a lighthouse"))["choices"][0]["message"]]
+        second = ask([*earlier, *user("dunes at noon")])
+    assert " sky over " in second["choices"][0]["message"]["content"][-1]["text"]
+    assert second["usage"]["prompt_tokens"] > alone["usage"]["prompt_tokens"] + 4
+    assert "earlier answers' pictures" in second["warnings"][0]
+    assert "tools: none can be called" in second["warnings"][1]

@@ -10,12 +10,17 @@ _PARTS = ("input_text", "output_text", "refusal", "input_image", "input_audio")
 _FUNCTION_FIELDS = ("name", "description", "parameters", "strict")
 
 
-def as_messages(items: list[Item]) -> list[dict[str, Any]]:
+def as_messages(items: list[Item], instructions: str | None) -> list[dict[str, Any]]:
     """Convert items. One turn's reasoning, text and calls become one message of the assistant."""
     messages: list[dict[str, Any]] = []
+    system = [{"type": "text", "text": instructions}] if instructions else []
     reasoning = ""
     for item in items:
         match item:
+            case {"role": "system" | "developer", "content": content} if not messages:
+                # Many chat templates take only one system message.
+                parts = _content(content)
+                system += [{"type": "text", "text": parts}] if isinstance(parts, str) else parts
             case {"role": role, "content": content} if item.get("type", "message") == "message":
                 messages.append({"role": role, "content": _content(content)})
                 reasoning = reasoning if role == "assistant" else ""
@@ -38,7 +43,7 @@ def as_messages(items: list[Item]) -> list[dict[str, Any]]:
                 reasoning = ""
             case _:
                 raise _refusal(item.get("type", "message"), _ITEMS, "an item")
-    return messages
+    return [{"role": "system", "content": system}, *messages] if system else messages
 
 
 def _mappings(parts: Any) -> list[dict[str, Any]]:

@@ -142,7 +142,8 @@ def _put_text_fields(call: Call, builder: RequestBuilder, body: Chat) -> None:
             builder.put("verbosity", body.verbosity)
         else:
             call.warn(f"verbosity: stage {builder.stage!r} has no such setting")
-    builder.at(builder.target.output.origin).put_reporting(["allow_partial", "stream_reasoning"])
+    reporting = ["allow_partial", "stream_reasoning"] if body.stream else ["allow_partial"]
+    builder.at(builder.target.output.origin).put_reporting(reporting)
 
 
 def _wanted_targets(call: Call, body: Chat) -> dict[str, Target]:

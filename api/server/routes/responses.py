@@ -16,7 +16,7 @@ from ..request.bodies import OpenAIBody, parse, threaded_if_large
 from ..request.items import Item, as_messages, chat_tool_choice, chat_tools
 from ..response.items import Event, OutputItems
 from .chat import Chat, start_chat
-from .text import Update
+from .text import Update, joined
 
 router = Router()
 _LOGPROBS = "message.output_text.logprobs"
@@ -95,9 +95,7 @@ async def create(call: Call, body: ResponseRequest) -> Any:
     previous = body.previous_response_id
     turns = _stored(call, previous, "previous_response_id").turns if previous else ()
     earlier = await threaded_if_large(sum(map(len, turns)), _decoded, turns)
-    messages = as_messages([*earlier, *items])
-    if body.instructions:
-        messages.insert(0, {"role": "system", "content": body.instructions})
+    messages = as_messages([*earlier, *items], body.instructions)
     if not messages:
         raise invalid("input", "it is empty; expected a text or a list of items")
     if body.reasoning and body.reasoning.effort:
@@ -138,7 +136,7 @@ def _head(call: Call, body: ResponseRequest) -> dict[str, Any]:
     """Return a response that has no output yet."""
     repeated = ("instructions", "previous_response_id", "max_output_tokens", "metadata", "store")
     return {name: getattr(body, name) for name in (*repeated, *_SHARED, "tool_choice", "user")} | {
-        # Unlike the call's id, this one is in no log, since it is the key to the conversation.
+        # Unlike the call's id, this one is in no header or span, as it is the key to the conversation.
         "id": f"resp_{secrets.token_hex(24)}",
         "object": "response",
         "created_at": int(time.time()),
@@ -160,7 +158,8 @@ async def _events(
     call: Call, body: ResponseRequest, updates: AsyncIterator[Update], turns: tuple[bytes, ...]
 ) -> AsyncIterator[Event]:
     """Yield the response's events. An error before the first update keeps its HTTP status."""
-    response, update = _head(call, body), await anext(updates)
+    response = _head(call, body)
+    update = await anext(updates) if body.stream else joined([each async for each in updates])
     output = OutputItems(response["id"])
     yield "response.created", {"response": response}
     yield "response.in_progress", {"response": response}
@@ -172,8 +171,6 @@ async def _events(
                 break
             update = await anext(updates)
     except OmniError as error:
-        if not body.stream:
-            raise
         problem = {"code": "server_error", "message": as_api_error(error).problem.message}
         failure = {"status": "failed", "error": problem, "output": output.items}
         yield "response.failed", {"response": response | failure}

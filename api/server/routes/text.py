@@ -83,16 +83,16 @@ async def respond(call: Call, body: TextBody, choices: list[AsyncIterator[Update
         return Stream(chunks())
     whole = []
     for index, updates in enumerate(choices):
-        choice = body.whole(_joined([update async for update in updates]))
+        choice = body.whole(joined([update async for update in updates]))
         whole.append({"index": index, "logprobs": None} | choice)
     return common | {"choices": whole, "usage": _usage(call)} | call.warnings()
 
 
-def _joined(parts: list[Any]) -> Any:
+def joined(parts: list[Any]) -> Any:
     """Join updates as a client of the stream would: field by field, concatenating their values."""
     if isinstance(parts[0], dict):
         names = dict.fromkeys(name for part in parts for name in part)
-        return {name: _joined([part[name] for part in parts if name in part]) for name in names}
+        return {name: joined([part[name] for part in parts if name in part]) for name in names}
     if isinstance(parts[0], list):
         return [item for part in parts for item in part]
     return parts[0][:0].join(parts) if isinstance(parts[0], str | bytes) else parts[0]

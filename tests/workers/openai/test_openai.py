@@ -446,7 +446,7 @@ def test_what_another_try_cannot_mend_fails_at_once(omni, mock, reply, error, pr
 def test_an_endless_reply_is_cut_off(omni, mock, status, kind, part, problem):
     mock.plays(lambda call: (call.begin(status, kind), repeats(part)(call)))
     with pytest.raises(StageError, match=problem) as caught:
-        omni.generate("Hi")
+        omni.generate("Hi", params={"f": {"max_tokens": 256}})
     assert len(str(caught.value)) < 1000 and mock.calls[0].left.wait(30)
 
 

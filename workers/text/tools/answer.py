@@ -15,7 +15,7 @@ from ..output.stops import Stops
 from .grammar import CallGrammar
 from .syntax import Syntax
 
-_MAX_GAP = 8  # Characters of white space between two calls.
+_MAX_GAP = 8  # The most white space before a call that is dropped as a part of it.
 
 
 class ToolAnswer(GrammarAnswer):
@@ -60,8 +60,10 @@ class ToolAnswer(GrammarAnswer):
         self._held += free.detokenizer.add(token)
         end, found = self._trigger.find(self._held)
         before, text = self._held[:end].rstrip(), ""
+        if end - len(before) > _MAX_GAP:
+            before = self._held[:end]
         if self.calls:  # What a model writes after its calls is a result that it has made up.
-            self.stopped = bool(before) or end > _MAX_GAP
+            self.stopped = bool(before)
         elif before:
             text, self._held = free.release(before, last=False), self._held[len(before) :]
             self._has_text |= bool(text)
@@ -85,7 +87,8 @@ class ToolAnswer(GrammarAnswer):
 
     def _begin_call(self, overrun: str) -> None:
         """Bring the grammar up to the trigger, and to what its last token has beyond it."""
-        self._watching, self._held, tokenize = False, "", self.table.greedy_tokenize
+        self._watching, self._held, self._outside = False, "", []
+        tokenize = self.table.greedy_tokenize
         self.matcher = self._unused.deep_copy()  # `reset` would keep the captures.
         for part in self._grammar.parts(self._syntax.trigger):
             self.matcher.consume_tokens([part] if isinstance(part, int) else tokenize(part))

@@ -49,8 +49,8 @@ class CallGrammar:
     def __init__(
         self, syntax: Syntax, tools: Tools, special: Mapping[str, int], answer: Schema | None
     ) -> None:
-        self._syntax = syntax
-        self._special = {text: id for text, id in special.items() if text in repr(syntax)}
+        self._syntax, texts = syntax, repr(syntax)
+        self._special = {text: id for text, id in special.items() if text in texts}
         names = sorted([ID, *self._special], key=len, reverse=True)
         self._atoms = re.compile(f"({'|'.join(map(re.escape, names))})")
         self._rules = ["TEXT: /(?s:.*)/"]

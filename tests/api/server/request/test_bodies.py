@@ -75,3 +75,8 @@ def test_json_values_are_bounded_and_punctuation_in_text_is_not_counted(keyed):
     video = ask(keyed, "a", "POST", "/v1/videos", data={"prompt": "é &"}).json()
     ask(keyed, "a", "DELETE", f"/v1/videos/{video['id']}")
     assert video["prompt"] == "é &"
+
+
+def test_a_forms_params_may_be_json(keyed):
+    form = {"prompt": (None, "x"), "params": (None, '{"absent": {}}')}
+    assert "unknown stage 'absent'" in refusal(ask(keyed, "a", "POST", "/v1/videos", files=form))

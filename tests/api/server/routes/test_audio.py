@@ -163,6 +163,17 @@ def test_one_choice_carries_text_and_audio(server):
     assert len(sound) == 2 * 24_000 * 2.5
 
 
+@pytest.mark.parametrize("format", ["pcm16", "mp3"])
+def test_a_chats_streamed_sound_can_be_joined_before_it_is_decoded(server, format):
+    asked = {"model": "", "messages": user("One. Second one. And a third one.")}
+    asked |= {"modalities": ["audio"], "audio": {"voice": "alloy", "format": format}}
+    with server.openai.chat.completions.stream(**asked) as stream:
+        sounds = [e.chunk.choices[0].delta.audio for e in stream if e.type == "chunk"]
+        joined = stream.get_final_completion().choices[0].message.audio.data
+    pieces = [content(each.data) for each in sounds if each and each.data]
+    assert len(pieces) > 2 and content(joined) == b"".join(pieces)
+
+
 def test_only_the_stages_that_the_modalities_need_run(server):
     before = server.load()["stages"]["voice"]["steps"]
     message = (

@@ -320,3 +320,14 @@ def test_an_edit_equals_stock_inpainting_however_its_mask_is_given(tmp_path):
             server.openai.images.edit(prompt="x", image=b"not a picture")
         with pytest.raises(openai.BadRequestError):
             server.openai.images.edit(**asked)  # it has no mask
+
+
+def test_a_painter_answers_a_chats_last_message_and_says_so(server):
+    def answer(*messages):
+        body = {"messages": messages, "modalities": ["image"], "seed": 7}
+        return server.http.post("/v1/chat/completions", json=body).json()
+
+    asked = {"role": "user", "content": CAPTION}
+    alone = answer(asked)
+    second = answer({"role": "user", "content": "dunes"}, alone["choices"][0]["message"], asked)
+    assert second["choices"] == alone["choices"] and "only the last" in second["warnings"][-1]

@@ -41,11 +41,12 @@ def streamed(server, **fields):
 
 
 def test_a_response_equals_the_chat_completion(server):
-    messages = [{"role": "system", "content": "Be brief."}, *user("Hello.")]
+    messages = [{"role": "system", "content": "Be brief.\nBe kind."}, *user("Hello.")]
     chat = server.openai.chat.completions.create(
         model="tiny", messages=messages, max_tokens=5, temperature=0, logprobs=True
     )
     more = {"include": ["message.output_text.logprobs"], "metadata": {"run": "7"}}
+    more["input"] = [{"role": "developer", "content": "Be kind."}, *user("Hello.")]
     response = create(server, instructions="Be brief.", max_output_tokens=5, **more)
     assert response.output_text == chat.choices[0].message.content
     assert (response.status, response.incomplete_details.reason) == (

@@ -4,8 +4,9 @@ import re
 
 import pytest
 
-from omnistage import InvalidRequest, Request, StageError
+from omnistage import InvalidRequest, Request, StageError, SyncOrchestrator
 from omnistage.workers.text import engine
+from tests.support import function as stage
 from tests.support.text import answers, serve, streamed
 from tests.support.tools import CALL, WEATHER, function, save_caller, saying
 
@@ -60,6 +61,7 @@ def test_a_template_that_ignores_tools_gets_them_in_its_system_message(say):
     [
         ("a <tool b <tool_cal", {}, "a <tool b <tool_cal", 0),
         ("Two lines\n\n", {}, "Two lines\n\n", 0),
+        ("One" + " \n" * 90, {"stop": "\n"}, "One ", 0),
         (f"Sure.\n\n{CALL}", {}, "Sure.", 1),
         (f"{CALL}\n{CALL}", {}, "", 2),
         (f"{CALL}\n{CALL}", {"parallel_tool_calls": False}, "", 1),
@@ -127,6 +129,34 @@ def test_what_cannot_be_enforced_is_a_warning_unless_the_tool_is_strict(omni):
     strict = UNIQUE | {"function": UNIQUE["function"] | {"strict": True}}
     with pytest.raises(InvalidRequest, match=r"tools: .*uniqueItems"):
         omni.generate("Hi", params={"w": {"tools": [strict]}})
+
+
+def test_a_model_cannot_start_to_think_within_a_call(say, saved):
+    output, _ = say("<tool_call><think>", tools=[CLOCK], parallel_tool_calls=False)
+    assert (
+        names(output) == ["clock"]
+        and saved[1].convert_tokens_to_ids("<think>") not in output.token_ids
+    )
+
+
+def test_a_later_stage_reads_the_calls(saved):
+    writer = {"type": "text", "model": saved[0], "inline": True, "defaults": {"tools": [WEATHER]}}
+    stages = {
+        name: stage("echo", inputs={"prompt": f"w.tool_calls{path}"}, inline=True)
+        for name, path in {"all": "", "city": ".0.arguments.city"}.items()
+    }
+    with SyncOrchestrator({"stages": {"w": writer} | stages}) as omni, saying(saved[1], CALL):
+        result = omni.generate("Hi")
+    assert result["city"].value == result["all"].value[0]["arguments"]["city"] == "Oslo"
+
+
+def test_the_most_tools_that_a_request_may_have_can_be_called(omni, saved):
+    schema = {f"key{at}": {"type": kind} for at, kind in enumerate(["string", "number"] * 3)}
+    tools = [function(f"tool{at}", **schema) for at in range(1024)]
+    call = '<tool_call>\n{"name": "tool1023", "arguments": {"key1": 2}}\n</tool_call>'
+    with saying(saved[1], call):  # Token ids are a prompt without the long list.
+        [output] = answers(omni, Request({"prompt": [7], "tools": tools}))
+    assert [(c.name, c.arguments) for c in output.tool_calls] == [("tool1023", {"key1": 2})]
 
 
 def test_choices_leave_no_room_for_a_call_and_say_so(omni):
