@@ -26,6 +26,10 @@ class ReasoningSplitter:
     def reasoning(self) -> str:
         return "".join(self.chunks).strip()
 
+    def is_reasoning(self, text: str) -> bool:
+        """Return whether a text that came next would start inside the block."""
+        return self.thinking
+
     def take_reasoning(self) -> str:
         """Return what has been added to `reasoning` since the last call."""
         text, self._taken = "".join(self.chunks[self._taken :]), len(self.chunks)

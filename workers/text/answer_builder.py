@@ -15,7 +15,7 @@ from .input.prompt import PromptEncoder
 from .output.answer import Answer, FreeAnswer
 from .output.choices import ChoiceAnswer, build_trie
 from .output.detokenizer import Detokenizer
-from .output.grammar import GrammarAnswer, grammar_of, token_table
+from .output.grammar import GrammarAnswer, compiled, grammar_of, token_table
 from .output.logprobs import TokenLogprobs
 from .output.stops import Stops
 from .sequence import Sequence
@@ -32,6 +32,8 @@ class AnswerBuilder:
         self._seq2seq = model.config.is_encoder_decoder
         self._is_special = cache(partial(_is_special, encoder.tokenizer))
         self._trie = lru_cache(32)(partial(build_trie, encoder.tokenizer, encoder.vocab_size))
+        # An agent sends the same tools at each turn, and a hundred take about 30 ms to compile.
+        self._compiled = lru_cache(8)(lambda grammar: compiled(self._table, grammar))
 
     @cached_property
     def _table(self) -> LLTokenizer:
@@ -80,7 +82,8 @@ class AnswerBuilder:
         if not request.constrained:
             return free, room
         with _refusing(name := "regex" if request.json_schema is None else "json_schema"):
-            return GrammarAnswer(name, grammar_of(request), self._table, free, think), room
+            start = self._compiled(grammar_of(request))
+            return GrammarAnswer(name, start, self._table, free, think), room
 
     def _with_tools(
         self,
@@ -96,8 +99,16 @@ class AnswerBuilder:
         if template and not (tools.required or request.constrained or prompt.continued):
             free.splitter = ResponseSplitter(template, self._encoder.ending(prompt))
         grammar = CallGrammar(syntax, tools, self._special, schema)
-        settings: dict[str, Any] = {"think": think, "syntax": syntax, "tools": tools}
-        return ToolAnswer(grammar, self._table, free, **settings, or_json=schema is not None)
+        return ToolAnswer(
+            grammar,
+            self._compiled(grammar.lark),
+            self._table,
+            free=free,
+            think=think,
+            syntax=syntax,
+            tools=tools,
+            or_json=schema is not None,
+        )
 
 
 @contextmanager

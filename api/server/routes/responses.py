@@ -136,7 +136,7 @@ def _head(call: Call, body: ResponseRequest) -> dict[str, Any]:
     """Return a response that has no output yet."""
     repeated = ("instructions", "previous_response_id", "max_output_tokens", "metadata", "store")
     return {name: getattr(body, name) for name in (*repeated, *_SHARED, "tool_choice", "user")} | {
-        # Unlike the call's id, this one is in no header or span, as it is the key to the conversation.
+        # The id is the key to the conversation, so it is not the call's id, which spans have.
         "id": f"resp_{secrets.token_hex(24)}",
         "object": "response",
         "created_at": int(time.time()),

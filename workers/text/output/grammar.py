@@ -41,6 +41,13 @@ def grammar_of(request: TextRequest) -> str:
     return LLMatcher.grammar_from_json_schema(schema, defaults=JSON_OPTIONS)
 
 
+def compiled(table: LLTokenizer, grammar: str) -> LLMatcher:
+    """Return a matcher at the grammar's start. An error is for its user to report."""
+    # Where a call starts, every argument of every tool is an item.
+    limits = LLParserLimits(max_items_in_row=50_000, step_max_items=500_000, verbose_errors=False)
+    return LLMatcher(table, grammar, log_level=0, limits=limits)
+
+
 class GrammarAnswer(Answer):
     """An answer that matches a grammar, after an optional reasoning block.
 
@@ -49,11 +56,14 @@ class GrammarAnswer(Answer):
     may drop a space."""
 
     def __init__(
-        self, name: str, grammar: str, table: LLTokenizer, thought: FreeAnswer, think: int | None
+        self,
+        name: str,
+        start: LLMatcher,
+        table: LLTokenizer,
+        thought: FreeAnswer,
+        think: int | None,
     ) -> None:
-        self.name, self.table = name, table
-        limits = LLParserLimits(verbose_errors=False)
-        self.matcher = LLMatcher(self.table, grammar, log_level=0, limits=limits)
+        self.name, self.table, self.matcher = name, table, start.deep_copy()
         self._check(InvalidRequest)
         warnings = [f"{self.name}: {each}" for each in self.matcher.get_grammar_warnings()]
         super().__init__(splitter=thought.splitter, warnings=warnings)

@@ -1,9 +1,10 @@
 """An answer that may call tools: free text up to a call's trigger, and then the calls' grammar."""
 
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
-from llguidance import LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 from transformers.utils.chat_parsing import ResponseParser
 
@@ -27,16 +28,17 @@ class ToolAnswer(GrammarAnswer):
     def __init__(
         self,
         grammar: CallGrammar,
+        start: LLMatcher,
         table: LLTokenizer,
-        free: FreeAnswer,
         *,
+        free: FreeAnswer,
         think: int | None,
         syntax: Syntax,
         tools: Tools,
         or_json: bool,
     ) -> None:
-        super().__init__("tools", grammar.lark, table, free, think)
-        self._unused = self.matcher.deep_copy()
+        super().__init__("tools", start, table, free, think)
+        self._start = start
         self._grammar, self._syntax, self._or_json = grammar, syntax, or_json
         self._takes_more = tools.parallel and syntax.repeats
         self._watching = not (tools.required or or_json)
@@ -70,10 +72,12 @@ class ToolAnswer(GrammarAnswer):
             self.stopped = free.stopped
         if not found or self.stopped:
             return [token], text
-        if self.splitter.thinking or (self._has_text and self._syntax.looks_like_json):
+        is_text = self._has_text and self._syntax.looks_like_json
+        if is_text or (not self.calls and self.splitter.is_reasoning(self._held)):
             text, self._held = text + free.release(self._held, last=False), ""
         else:
             text += "" if self.calls else free.release("", last=True)
+            self.splitter.thinking = False
             self._begin_call(self._held.lstrip().removeprefix(trigger))
         return [token], text
 
@@ -89,7 +93,7 @@ class ToolAnswer(GrammarAnswer):
         """Bring the grammar up to the trigger, and to what its last token has beyond it."""
         self._watching, self._held, self._outside = False, "", []
         tokenize = self.table.greedy_tokenize
-        self.matcher = self._unused.deep_copy()  # `reset` would keep the captures.
+        self.matcher = self._start.deep_copy()  # `reset` would keep the captures.
         for part in self._grammar.parts(self._syntax.trigger):
             self.matcher.consume_tokens([part] if isinstance(part, int) else tokenize(part))
         self.matcher.try_consume_tokens([token for each in overrun for token in tokenize(each)])
@@ -144,6 +148,11 @@ class ResponseSplitter(ReasoningSplitter):
                 answer += self._read(self._parser.finalize()[1])
             self.thinking = thinking and not answer
         return answer
+
+    def is_reasoning(self, text: str) -> bool:
+        """A closing pattern that may go on, as white space does, takes effect only after `text`."""
+        events = copy(self._parser).feed(text)
+        return self.thinking and all(event["type"] != "region_close" for event in events)
 
     def _read(self, events: list[dict[str, Any]]) -> str:
         answer = ""

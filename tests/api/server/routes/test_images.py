@@ -330,4 +330,4 @@ def test_a_painter_answers_a_chats_last_message_and_says_so(server):
     asked = {"role": "user", "content": CAPTION}
     alone = answer(asked)
     second = answer({"role": "user", "content": "dunes"}, alone["choices"][0]["message"], asked)
-    assert second["choices"] == alone["choices"] and "only the last" in second["warnings"][-1]
+    assert second["choices"] == alone["choices"] and "only the last" in second["warnings"][0]

@@ -187,20 +187,21 @@ def test_bad_tools_are_refused_with_their_cause(omni, params, told):
         omni.generate("Hi", params={"w": params})
 
 
-def test_a_response_template_gives_what_transformers_parses(tmp_path):
+@pytest.mark.parametrize("text", ["\nLet me see.\n", ""])
+def test_a_response_template_gives_what_transformers_parses(tmp_path, text):
     call = {"open": "<use>", "close": "</use>", "content": "json", "repeats": True}
     fields = {
-        "thinking": {"open": "<|thought|>", "close": "<|/thought|>"},
+        "thinking": {"open": "<|thought|>", "close_pattern": r"<\|/thought\|>\s*"},
         "tool_calls": call,
         "content": {"close": "<|im_end|>"},
     }
     template = {"start_anchor": "<|im_start|>assistant: ", "fields": fields}
     model, tokenizer = save_caller(tmp_path, "tagged", template)
     use = '<use>\n{"tool": "weather", "with": {"city": "Oslo", "days": 2}}\n</use>'
-    script = f"<|thought|>Maybe <use>?<|/thought|>\nLet me see.\n{use}"
+    script = f"<|thought|>Maybe <use>?<|/thought|>{text}{use}"
     with serve(model, device="cpu", inline=True) as omni, saying(tokenizer, script) as prompts:
         output = omni.generate("Hi", params={"w": {"tools": [WEATHER]}})["w"]
     stock = tokenizer.parse_response(script, prefix=prompts[0])
-    assert (output.reasoning, output.text) == (stock["thinking"], stock["content"])
+    assert (output.reasoning, output.text) == (stock["thinking"], stock.get("content", ""))
     assert [{"tool": c.name, "with": c.arguments} for c in output.tool_calls] == stock["tool_calls"]
-    assert output.reasoning and output.text and output.tool_calls
+    assert output.reasoning and output.text == text.strip() and output.tool_calls
