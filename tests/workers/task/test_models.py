@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from transformers import pipeline
+from transformers import WhisperConfig, pipeline
 
 from omnistage import Audio, InvalidRequest, Request, TextDelta
 from tests.support import ROOT, together
@@ -84,7 +84,8 @@ def test_whisper_hears_no_words_in_silence_or_noise_and_still_hears_faint_speech
 
 def test_word_timestamps_leave_the_model_as_it_was(whisper, speech):
     def note(module, *_):
-        if type(module).__name__ == "WhisperDecoder":
+        # A config's class that is imported before the stage starts must be followed too.
+        if type(module).__name__ == "WhisperDecoder" and isinstance(module.config, WhisperConfig):
             attentions.append(module.config._attn_implementation)
 
     attentions, timed = [], asking("audio", speech[:1], return_timestamps="word", **QUICK)

@@ -37,6 +37,10 @@ class ModuleState:
         modules = list(model.modules()) if model else []
         held = (value for module in modules for value in vars(module).values())
         self._watched = [*modules, *(each for each in held if isinstance(each, _CONFIGS))]
+        # A config's class has copied its parent's `__setattr__`, so each is wrapped by itself.
+        for kind in {type(owner) for owner in self._watched if isinstance(owner, _CONFIGS)}:
+            if not hasattr(kind.__setattr__, "is_noting"):
+                kind.__setattr__ = _noting(kind.__setattr__)
         _WATCHERS.update({id(owner): self for owner in self._watched})
 
     def save(self) -> list[Any]:
@@ -82,9 +86,9 @@ def _noting(assign: Callable[..., None]) -> Callable[..., None]:
             state.note(owner, name, args[0])
         assign(owner, name, *args, **kwargs)
 
+    noted.is_noting = True  # type: ignore[attr-defined]
     return noted
 
 
-for _kind in (Module, *_CONFIGS):
-    _kind.__setattr__ = _noting(_kind.__setattr__)  # type: ignore[method-assign]
+Module.__setattr__ = _noting(Module.__setattr__)  # type: ignore[method-assign]
 Module.register_buffer = _noting(Module.register_buffer)  # type: ignore[method-assign]
