@@ -14,9 +14,9 @@ from msgspec import Meta, Struct
 
 from ...transport.errors import ConfigError, InvalidRequest
 from ..options.common import Count, Index, Seconds, Seed
-from .prompted import PromptedOptions
+from .prompted import PromptedOptions, PromptedRequest
 from .text import SUMMARY_FIELDS, Penalty, Usage, Words
-from .tools import MAX_TOOLS, ToolCall, assistant_message, tools_of
+from .tools import ToolCall, assistant_message, tools_of
 
 # OpenAI's API lacks these parameters of a text stage, and each server has its own names for them.
 _NONSTANDARD = ("top_k", "min_p", "repetition_penalty", "ignore_eos")
@@ -24,7 +24,7 @@ _HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
 _HEADER_VALUE = re.compile(r"[!-~]+( +[!-~]+)*")
 
 
-class OpenAIRequest(Struct, frozen=True):
+class OpenAIRequest(PromptedRequest, frozen=True):
     """An openai stage's inputs and parameters. With None, the server decides."""
 
     prompt: str | None = None
@@ -64,20 +64,6 @@ class OpenAIRequest(Struct, frozen=True):
     may ignore those it does not know. A null leaves that field out of the call."""
     history: list[dict[str, Any]] | None = None
     """Earlier messages, which go before `prompt`."""
-    tools: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)] | None = None
-    """Up to 1,024 functions that the model [may call](tools.md). The server enforces their
-    schemas."""
-    tool_choice: str | dict[str, Any] | None = None
-    """`auto`, `none`, `required`, or one function, as in OpenAI's API. Default: `auto`."""
-    parallel_tool_calls: bool | None = None
-    """With `false`, an answer has at most one call."""
-    token_logprobs: bool = False
-    """Return the text's tokens and [their log-probabilities](text.md#log-probabilities) in OpenAI's
-    form, also in each `TextDelta`."""
-    stream_reasoning: bool = False
-    """Stream the reasoning too, in the field `reasoning` of each `TextDelta`."""
-    allow_partial: bool = False
-    """Running out of tokens within reasoning, JSON or a call gives a warning, and not an error."""
     top_logprobs: Index = 0
     """With `token_logprobs`, the number of alternatives to list for each token."""
     reasoning_effort: Words | None = None
@@ -200,7 +186,7 @@ class OpenAIOptions(PromptedOptions, frozen=True, kw_only=True, tag="openai"):
         for name, value in (request.extra_body or {}).items():
             if name in owned:
                 raise InvalidRequest(f"extra_body.{name}: is the stage's to set")
-            if name in _ARGUMENTS[: _ARGUMENTS.index("tools")] and value is not None:
+            if name in _ARGUMENTS[: _ARGUMENTS.index("history") + 1] and value is not None:
                 raise InvalidRequest(f"extra_body.{name}: give it as the stage's own parameter")
         return request
 

@@ -4,13 +4,33 @@ from collections.abc import Collection, Mapping
 from functools import cache
 from pathlib import Path
 from string import Formatter
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+
+from msgspec import Meta, Struct
 
 from ...transport.errors import ConfigError, InvalidRequest
 from ...transport.messages import Signature
 from ..options.common import StageOptions
 from ..options.convert import convert
-from .tools import calls_in
+from .tools import MAX_TOOLS, calls_in
+
+
+class PromptedRequest(Struct, frozen=True, kw_only=True):
+    """Arguments that mean the same to both stage types. They come after a subclass's own."""
+
+    tools: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)] | None = None
+    """Up to 1,024 functions that the model [may call](tools.md), in OpenAI's form."""
+    tool_choice: str | dict[str, Any] | None = None
+    """`auto`, `none`, `required`, or one function, as in OpenAI's API. Default: `auto`."""
+    parallel_tool_calls: bool | None = None
+    """With `false`, an answer has at most one call."""
+    token_logprobs: bool = False
+    """Return the text's tokens and [their log-probabilities](text.md#log-probabilities) in OpenAI's
+    form, also in each `TextDelta`."""
+    stream_reasoning: bool = False
+    """Stream the reasoning too, in the field `reasoning` of each `TextDelta`."""
+    allow_partial: bool = False
+    """Running out of tokens within reasoning, JSON or a call gives a warning, and not an error."""
 
 
 class PromptedOptions(StageOptions, frozen=True, kw_only=True):

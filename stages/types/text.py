@@ -6,6 +6,7 @@ keys and the checks. The engine is in workers/text/. The string under a field is
 """
 
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -16,8 +17,8 @@ from ..options.common import Count, Index, ModelOptions, Seed, Size, size_in_byt
 from ..options.lora import Choice
 from ..options.parallel import Ranked, TextParallel
 from ..options.quantization import check_quantization
-from .prompted import PromptedOptions
-from .tools import MAX_TOOLS, ToolCall, Tools, assistant_message, tools_of
+from .prompted import PromptedOptions, PromptedRequest
+from .tools import ToolCall, Tools, assistant_message, tools_of
 
 MAX_STOPS, MAX_CHOICES, MAX_CHOICE_CHARACTERS = 1024, 10_000, 250_000
 SUMMARY_FIELDS = (
@@ -35,7 +36,7 @@ Stop = Annotated[str, Meta(min_length=1, max_length=1024)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 
 
-class TextRequest(Struct, frozen=True):
+class TextRequest(PromptedRequest, frozen=True, dict=True):
     """A text stage's inputs and parameters. With None, the generation config decides."""
 
     prompt: str | list[Index] | None = None
@@ -112,19 +113,6 @@ class TextRequest(Struct, frozen=True):
     """A file's bytes or a list of frames, or a list of such videos."""
     video_fps: Annotated[float, Meta(ge=0.01, le=1000)] | None = None
     """The frame rate of a `video` that is given as frames. Default: 24."""
-    tools: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)] | None = None
-    """Up to 1,024 functions that the model [may call](tools.md), in OpenAI's form."""
-    tool_choice: str | dict[str, Any] | None = None
-    """`auto`, `none`, `required`, or one function, as in OpenAI's API. Default: `auto`."""
-    parallel_tool_calls: bool | None = None
-    """With `false`, an answer has at most one call."""
-    token_logprobs: bool = False
-    """Return the text's tokens and [their log-probabilities](text.md#log-probabilities) in OpenAI's
-    form, also in each `TextDelta`."""
-    stream_reasoning: bool = False
-    """Stream the reasoning too, in the field `reasoning` of each `TextDelta`."""
-    allow_partial: bool = False
-    """Running out of tokens within reasoning, JSON or a call gives a warning, and not an error."""
     chat_template_kwargs: dict[str, Any] | None = None
     """Arguments for the chat template, over those in the stage's option of this name."""
     reasoning_effort: Words | None = None
@@ -139,7 +127,7 @@ class TextRequest(Struct, frozen=True):
         """Whether a grammar constrains the text."""
         return self.json_schema is not None or self.regex is not None
 
-    @property
+    @cached_property
     def offered_tools(self) -> Tools | None:
         """The tools that the model may call. `choices` and `regex` leave no room for a call."""
         return None if self.choices or self.regex else tools_of(self)
@@ -273,7 +261,7 @@ class TextOptions(Ranked, PromptedOptions, ModelOptions, frozen=True, kw_only=Tr
             raise InvalidRequest("prompt: token ids cannot fill the stage's `template`")
         if request.choices is not None:
             _check_choices(request.choices)
-        if (tools := tools_of(request)) and tools.required and not request.offered_tools:
+        if not request.offered_tools and (tools := tools_of(request)) and tools.required:
             raise InvalidRequest("tool_choice: a required call cannot go with `choices` or `regex`")
         return request
 

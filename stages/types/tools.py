@@ -26,8 +26,12 @@ class ToolCall(Struct, frozen=True):
     def arguments_json(self) -> str:
         return msgspec.json.format(msgspec.json.encode(self.arguments), indent=0).decode()
 
-    def as_openai(self) -> dict[str, Any]:
-        function = {"name": self.name, "arguments": self.arguments_json}
+    def as_openai(self, as_json: bool = True) -> dict[str, Any]:
+        """Return the call in OpenAI's form. Most chat templates take its arguments as a mapping."""
+        function = {
+            "name": self.name,
+            "arguments": self.arguments_json if as_json else self.arguments,
+        }
         return {"id": self.id, "type": "function", "function": function}
 
 

@@ -12,6 +12,7 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from omnistage import Request, SyncOrchestrator, TextDelta
+from omnistage.workers.text import engine
 from tests.support import SMOL, together
 
 PROMPTS = [
@@ -130,6 +131,20 @@ def streamed(omni, request):
     with omni.stream(request.inputs, seed=request.seed, params=request.params) as events:
         *rest, result = events
     return [event.text for event in rest if isinstance(event, TextDelta)], result["w"]
+
+
+def crash_at(monkeypatch, step):
+    """Make an inline stage die at its `step`th sampling. Return a list that grows with each."""
+    stock, calls = engine.sample, []
+
+    def sample(*args):
+        calls.append(None)
+        if len(calls) == step:
+            raise SystemExit
+        return stock(*args)
+
+    monkeypatch.setattr(engine, "sample", sample)
+    return calls
 
 
 def check_greedy_output(omni, stock, mode, counts):

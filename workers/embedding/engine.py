@@ -240,10 +240,8 @@ class EncoderEngine(ControlledEngine[Work]):
             if self._options.quantization:
                 raise ConfigError("quantization: this model has no transformer to quantize")
             return model.eval()
-        try:
-            check_weights(backbone, self._options.model, self.load_kwargs, self.pipeline_task)
-        except ConfigError as error:
-            raise ConfigError(f"model:{str(error).removeprefix('task:')}") from None
+        source = self._options.model
+        check_weights(backbone, source, self.load_kwargs, self.pipeline_task, option="model")
         self._quantizer.quantize(backbone)
         return model.eval()
 

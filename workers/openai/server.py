@@ -147,7 +147,8 @@ class Server:
     def _refusal(self, status: int | None, said: str, wait: float = 0) -> OmniError:
         """Return the error for a failed call. Its type says whether a retry may help."""
         what = "an error" if status is None else f"status {status}"
-        message = f"the server sent {what}: {self._quote(str(_error(said).get('message', said)))}"
+        error = _error(said)
+        message = f"the server sent {what}: {self._quote(str(error.get('message', said)))}"
         if status is None or status in (408, 429) or status >= 500:
             return Outage(message, wait)
         if status == 401:
@@ -156,7 +157,7 @@ class Server:
             return Unauthorized(f"{message} ({hint})")
         if status < 400 or status in NOT_THE_REQUEST:
             return StageError(message)
-        kinds = {str(_error(said).get(key)) for key in ("code", "type")}
+        kinds = {str(error.get(key)) for key in ("code", "type")}
         return (PromptTooLong if kinds & _TOO_LONG else InvalidRequest)(message)
 
     def _quote(self, said: str) -> str:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from ...transport.errors import InvalidRequest
-from ..text.messages import content_of
+from ..text.messages import KINDS, content_of
 
-_SOUNDS = ("audio", "input_audio", "audio_url")  # The types of part that a text stage hears.
+_SOUNDS = [name for name, kind in KINDS.items() if kind == "audio"]
 
 
 def transcribed(messages: Any, transcribe: Callable[[Any], str]) -> list[dict[str, Any]]:

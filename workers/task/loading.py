@@ -101,8 +101,10 @@ def check_head(model: Any, saved: list[str], task: str) -> None:
         raise ConfigError(f"task: the model is a {saved[0]}, which was not trained for {task}")
 
 
-def check_weights(model: Any, source: str, load_kwargs: dict[str, Any], task: str) -> bool:
-    """Refuse a checkpoint that lacks weights which `task` reads.
+def check_weights(
+    model: Any, source: str, load_kwargs: dict[str, Any], task: str, *, option: str = "task"
+) -> bool:
+    """Refuse a checkpoint that lacks weights which `task` reads. The error names `option`.
 
     Returns whether the model's pooler is random, which matters only to a request that uses it."""
     # A pipeline drops the loading report, so getting one takes a second load. This flag on the
@@ -117,5 +119,5 @@ def check_weights(model: Any, source: str, load_kwargs: dict[str, Any], task: st
     _, report = type(model).from_pretrained(source, output_loading_info=True, **plain)
     random = unsure & missing_weights(report)
     if missing := random - pooler:
-        raise ConfigError(f"task: for {task}, {describe_missing(model, missing)}")
+        raise ConfigError(f"{option}: for {task}, {describe_missing(model, missing)}")
     return bool(random)

@@ -18,8 +18,8 @@ from ...transport.values.media import as_seen
 MAX_ITEMS = 64  # Of each kind.
 ARGUMENTS = {"image": "images", "audio": "audio", "video": "video"}  # By the kind that each takes.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-_KINDS = {name: kind for kind in ARGUMENTS for name in (kind, f"{kind}_url")}
-_KINDS["input_audio"] = "audio"
+KINDS = {name: kind for kind in ARGUMENTS for name in (kind, f"{kind}_url")}  # By part type.
+KINDS["input_audio"] = "audio"
 Messages = list[dict[str, Any]]
 Media = dict[str, list[Any]]  # The items of each kind that a prompt has, in order.
 
@@ -84,7 +84,7 @@ def _extract_media(request: TextRequest | OpenAIRequest, loose: Media) -> tuple[
             raise InvalidRequest(f"messages: a text stage reads no part of the type {name!r}")
         if name == "text" and not isinstance(part.get("text"), str):
             raise InvalidRequest("messages: a part of the type 'text' needs a `text`")
-        if (kind := _KINDS.get(name)) is None:
+        if (kind := KINDS.get(name)) is None:
             return part
         keys = (kind, f"{kind}_url", name, "url", "path", "base64")
         media[kind].append(next((part[key] for key in keys if key in part), None))

@@ -196,10 +196,8 @@ class RequestBuilder:
         params, seed = self.params, self._body.seed
         if seed == -1:  # Many clients send this for any seed.
             seed = None
-        elif seed is not None:  # OpenAI's seed is a signed integer of 64 bits.
-            seed = (
-                (seed + choice) & MAX_SEED if seed.bit_length() < 64 or seed == ~MAX_SEED else seed
-            )
+        elif seed is not None and -MAX_SEED - 1 <= seed <= MAX_SEED:  # OpenAI's seed has a sign.
+            seed = (seed + choice) & MAX_SEED
         for view in map(self.at, self.stages) if seed is not None else ():
             options = self.subgraph.stages[view.stage]
             # A request's seed yields to a default, and does not reach an unseeded stage by itself.

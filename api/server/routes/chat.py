@@ -75,9 +75,10 @@ class Chat(TextBody, kw_only=True):
             parts = [{"type": "image_url", "image_url": image["image_url"]} for image in images]
             text = message["content"]
             message["content"] = parts if text is None else [*parts, {"type": "text", "text": text}]
-        for call in message.get("tool_calls", ()):
-            del call["index"]
+        if "tool_calls" in message:
             message["content"] = message["content"] or None
+            for call in message["tool_calls"]:
+                del call["index"]
         if self.logprobs:
             choice["logprobs"] = {"content": [], "refusal": None} | choice.get("logprobs", {})
         if "audio" in message:

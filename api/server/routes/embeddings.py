@@ -2,7 +2,6 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-import anyio.to_thread
 import msgspec
 import numpy as np
 from msgspec import Meta, Struct
@@ -13,12 +12,11 @@ from ...transport.values.references import dereference
 from ..call import Call
 from ..endpoint import JSON, Router
 from ..errors import APIError, invalid
-from ..request.bodies import OpenAIBody
+from ..request.bodies import OpenAIBody, threaded_if_large
 from ..request.building import RequestBuilder
 from ..response.answers import Answer
 
 router = Router()
-_VALUES_AT_ONCE = 2**15  # An answer with more is encoded in a thread, to keep other calls moving.
 _INPUT_SHAPES = 'a text, {"text": TEXT} or {"image": URL}'
 _TOKEN_IDS = (
     "token ids belong to one tokenizer and would mean other words here; send text. For LangChain's "
@@ -81,9 +79,7 @@ async def embed(call: Call, body: Embeddings) -> Any:
         data = [_entry(index, rows[index], body.encoding_format) for index in range(len(rows))]
         return msgspec.json.encode(head | {"data": data})
 
-    is_large = len(rows) * len(rows[0]) > _VALUES_AT_ONCE
-    content = await anyio.to_thread.run_sync(encoded) if is_large else encoded()
-    return Response(content, media_type=JSON)
+    return Response(await threaded_if_large(len(rows) * rows[0].nbytes, encoded), media_type=JSON)
 
 
 @router.add("POST", "/v1/rerank")

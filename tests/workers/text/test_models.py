@@ -9,7 +9,6 @@ import transformers as hf
 from PIL import Image
 
 from omnistage import ConfigError, InvalidRequest, TextDelta
-from omnistage.workers.text import engine
 from tests.support import together
 from tests.support.hearing import picture, user
 from tests.support.multimodal import (
@@ -26,6 +25,7 @@ from tests.support.text import (
     PROMPTS,
     SMALL_VOCAB,
     answers,
+    crash_at,
     save_tiny,
     serve,
     streamed,
@@ -55,15 +55,7 @@ def check_abort(omni, doomed, other, expected):
 
 
 def check_crash(omni, request, expected, monkeypatch):
-    stock, picks = engine.sample, []
-
-    def crash_at_the_fourth(*args):
-        picks.append(None)
-        if len(picks) == 4:
-            raise SystemExit
-        return stock(*args)
-
-    monkeypatch.setattr(engine, "sample", crash_at_the_fourth)
+    picks = crash_at(monkeypatch, step=4)
     deltas, output = streamed(omni, request)
     assert (output.token_ids, "".join(deltas)) == (expected, output.text)
     assert len(picks) == len(expected) + 1  # it went on from the three that were sent

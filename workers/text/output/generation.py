@@ -82,9 +82,10 @@ class Generation:
         if self._scored:
             logprobs = logits.float().log_softmax(-1)  # Before any penalty or ban.
             top = logprobs.topk(self.request.top_logprobs)
-            self._scores.append((logprobs[token].clone(), *top))
+            if self._tensors:
+                self._scores.append((logprobs[token].clone(), *top))
             if self.token_logprobs:
-                self.token_logprobs.add(token, *self._scores[-1])
+                self.token_logprobs.add(token, logprobs[token], *top)
         self._append(token)
         return sequence.ended and not sequence.hidden_layers and not self.request.return_kv_cache
 
@@ -149,7 +150,7 @@ class Generation:
             "tool_calls": self._calls(),
             "token_logprobs": self.token_logprobs and self.token_logprobs.released,
         }
-        if self._scores and self._tensors:
+        if self._scores:
             chosen, top, ids = (torch.stack(each).cpu() for each in zip(*self._scores, strict=True))
             output["logprobs"] = chosen
             if self.request.top_logprobs:

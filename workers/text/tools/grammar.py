@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from ....stages.options.schemas import Schema
 from ....stages.types.tools import Tools
 from ..output.grammar import JSON_OPTIONS
 from .syntax import ID, NAME, KeyValues, Syntax
@@ -16,7 +17,6 @@ _CAPTURE = "__LIST_APPEND:"  # llguidance keeps every match of a capture with th
 _DEFINITIONS = ("$defs", "definitions")
 _ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$comment", "deprecated"}
 _FLAT = {*_ANNOTATIONS, *_DEFINITIONS, "type", "properties", "required", "additionalProperties"}
-Schema = dict[str, Any]
 Decode = Callable[[str], dict[str, Any]]  # From a capture's text to the arguments that it holds.
 
 
@@ -79,15 +79,7 @@ class CallGrammar:
         return [self._special.get(part, part) for part in self._atoms.split(text) if part]
 
     def _literal(self, text: str) -> str:
-        symbols = [
-            f"<[{part}]>"
-            if isinstance(part, int)
-            else "/[a-zA-Z0-9]{9}/"
-            if part == ID
-            else _quoted(part)
-            for part in self.parts(text)
-        ]
-        return " ".join(symbols)
+        return " ".join(map(_symbol, self.parts(text)))
 
     def _rule(self, body: str, meaning: str | Decode | None = None, options: str = "") -> str:
         """Add a rule, and return its name. With a `meaning`, its matches are captured."""
@@ -165,9 +157,13 @@ class CallGrammar:
         return [*ways, as_json({"type": "null"})] if nullable and not shares_start else ways
 
 
+def _bare(schema: Schema) -> Schema:
+    return {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
+
+
 def _branches(schema: Schema) -> list[Any]:
     """Return a schema's alternatives, if it is nothing but a union."""
-    match {key: value for key, value in schema.items() if key not in _ANNOTATIONS}:
+    match _bare(schema):
         case {"anyOf": list(branches), **rest} if not rest:
             return branches
         case {"type": list(kinds), **rest} if not rest:
@@ -177,13 +173,17 @@ def _branches(schema: Schema) -> list[Any]:
 
 def _resolved(schema: Any, definitions: Schema) -> Schema:
     """Return a schema without its annotations, or the definition to which it only refers."""
-    bare = (
-        {k: v for k, v in schema.items() if k not in _ANNOTATIONS} if type(schema) is dict else {}
-    )
+    bare = _bare(schema) if type(schema) is dict else {}
     if bare.keys() == {"$ref"} and (path := str(bare["$ref"]).split("/"))[2:3]:
         group = definitions.get(path[1])
         return _resolved(group.get(path[2]) if isinstance(group, dict) and not path[3:] else {}, {})
     return bare
+
+
+def _symbol(part: str | int) -> str:
+    if isinstance(part, int):
+        return f"<[{part}]>"
+    return "/[a-zA-Z0-9]{9}/" if part == ID else _quoted(part)
 
 
 def _quoted(text: str) -> str:

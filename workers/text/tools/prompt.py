@@ -85,10 +85,7 @@ def _for_template(messages: Messages, syntax: Syntax) -> Messages:
     for message in messages:
         if calls := calls_in(message):
             names |= {call.id: call.name for call in calls}
-            given = [call.as_openai() for call in calls]
-            for call, each in zip(calls, given, strict=True):
-                if not syntax.takes_json:
-                    each["function"]["arguments"] = call.arguments
+            given = [call.as_openai(as_json=syntax.takes_json) for call in calls]
             message = message | {"tool_calls": given}
         elif message["role"] == "tool" and (name := names.get(str(message.get("tool_call_id")))):
             message = {"name": name} | message

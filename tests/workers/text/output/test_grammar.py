@@ -9,13 +9,13 @@ import torch
 from transformers import AutoTokenizer
 
 from omnistage import InvalidRequest, StageError, SyncOrchestrator
-from omnistage.workers.text import engine
 from tests.support import function, together
 from tests.support.text import (
     SMALL_VOCAB,
     Stock,
     answers,
     ask,
+    crash_at,
     save_tiny,
     serve,
     streamed,
@@ -113,15 +113,7 @@ def test_a_bad_grammar_is_refused_with_its_cause(omni, params, told):
 def test_the_grammar_holds_across_a_crash(omni, monkeypatch):
     request = ask("Hi", 3, json_schema=SCENES, temperature=2)
     _, calm = streamed(omni, request)
-    stock, calls = engine.sample, []
-
-    def crash_at_the_ninth(*args, **kwargs):
-        calls.append(None)
-        if len(calls) == 9:
-            raise SystemExit
-        return stock(*args, **kwargs)
-
-    monkeypatch.setattr(engine, "sample", crash_at_the_ninth)
+    crash_at(monkeypatch, step=9)
     deltas, output = streamed(omni, request)
     assert omni.health()["w"][0].restarts == 1
     assert (output.token_ids, "".join(deltas)) == (calm.token_ids, calm.text)

@@ -5,9 +5,8 @@ import re
 import pytest
 
 from omnistage import InvalidRequest, Request, StageError, SyncOrchestrator
-from omnistage.workers.text import engine
 from tests.support import function as stage
-from tests.support.text import answers, serve, streamed
+from tests.support.text import answers, crash_at, serve, streamed
 from tests.support.tools import CALL, WEATHER, function, save_caller, saying
 
 CLOCK = function("clock")
@@ -106,15 +105,7 @@ def test_a_call_that_is_cut_is_an_error_or_a_warning(omni, saved):
 
 def test_calls_and_their_ids_are_the_same_after_a_crash(omni, say, monkeypatch):
     calm, _ = say(f"I will look.{CALL}\n{CALL}")
-    stock, steps = engine.sample, []
-
-    def crash_once(*args):
-        steps.append(None)
-        if len(steps) == 25:
-            raise SystemExit
-        return stock(*args)
-
-    monkeypatch.setattr(engine, "sample", crash_once)
+    crash_at(monkeypatch, step=25)
     again, _ = say(f"I will look.{CALL}\n{CALL}")
     assert omni.health()["w"][0].restarts == 1
     assert (again.text, again.tool_calls) == (calm.text, calm.tool_calls)
