@@ -12,6 +12,7 @@ FOLDERS := orchestrator stages transport workers stage_configs
 LLAMA_CPP := 9222
 LLAMA_CPP_PYTHON := 0.3.38
 INFINITY := 0.0.78
+PIPECAT := 1.15.0
 NATIVE := .venv/llama.cpp-native
 MEDIA := .venv/media
 # What the system tests need besides Python, unless it is on PATH.
@@ -29,7 +30,7 @@ GPU_TESTS := $(addprefix tests/gpu/test_,equal_stock.py control.py speedups.py) 
 	$(addprefix tests/workers/diffusion/load/test_,loading.py quantize.py) \
 	$(addprefix tests/gpu/test_,quantize.py ranks.py) tests/workers/diffusion/accelerate/test_speedups.py
 
-.PHONY: run test test-fast docs lint bytecode test-system test-gpu bench bench-gpu bench-peers bench-embeddings chaos gpu-package
+.PHONY: run test test-fast docs lint bytecode test-system test-gpu bench bench-gpu bench-peers bench-embeddings bench-voice chaos gpu-package
 
 run: .venv/.run
 	$(BIN)/omnistage run quickstart \
@@ -58,7 +59,7 @@ bytecode: .venv/.dev
 	$(BIN)/python -m compileall -q api $(FOLDERS)
 
 # pytest's status 5 means that ARGS selected no test of one of the two runs.
-test-system: bytecode $(PROGRAMS) $(MEDIA)
+test-system: bytecode $(PROGRAMS) $(MEDIA) .venv/.pipecat-$(PIPECAT)
 	$(PYTEST) -m "system and not media" $(ARGS) || test $$? = 5
 	PYTHONPATH="$(CURDIR)/$(MEDIA)" $(PYTEST) -m media $(ARGS) || test $$? = 5
 
@@ -79,11 +80,15 @@ docs: .venv/.run
 bench: .venv/.run
 	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-peers: .venv/.bench .venv/.llama.cpp-native-$(LLAMA_CPP_PYTHON) .venv/.infinity-$(INFINITY)
+bench-peers: .venv/.bench .venv/.llama.cpp-native-$(LLAMA_CPP_PYTHON) .venv/.infinity-$(INFINITY) \
+		.venv/.pipecat-models-$(PIPECAT)
 	$(BIN)/python -m benchmarks.peers $(ARGS)
 
 bench-embeddings: .venv/.run .venv/.infinity-$(INFINITY)
 	$(BIN)/python -m benchmarks.peers --only embeddings $(ARGS)
+
+bench-voice: .venv/.dev .venv/.pipecat-models-$(PIPECAT)
+	$(BIN)/python -m benchmarks.peers --only voice $(ARGS)
 
 chaos: .venv/.run
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
@@ -125,6 +130,20 @@ $(MEDIA): constraints.txt | .venv/.dev
 	rm -rf .venv/infinity && $(PYTHON) -m venv .venv/infinity
 	.venv/infinity/bin/pip install --quiet "infinity-emb[torch,server]==$(INFINITY)" \
 		"$$(grep '^torch==' constraints.txt)"
+	touch $@
+
+# Pipecat, a client in the system tests. It needs older versions of three libraries than ours, so
+# it has an environment of its own. The other libraries there have our versions.
+PIPECAT_PIP := .venv/pipecat/bin/pip install --quiet --constraint .venv/pipecat/constraints.txt
+.venv/.pipecat-$(PIPECAT): constraints.txt | .venv/.run
+	rm -rf .venv/pipecat && $(PYTHON) -m venv .venv/pipecat
+	grep -Ev '^(protobuf|soundfile|soxr)==' constraints.txt > .venv/pipecat/constraints.txt
+	$(PIPECAT_PIP) "pipecat-ai[openai]==$(PIPECAT)"
+	touch $@
+
+# As a peer of the benchmarks, Pipecat runs the models itself.
+.venv/.pipecat-models-$(PIPECAT): .venv/.pipecat-$(PIPECAT)
+	$(PIPECAT_PIP) "pipecat-ai[piper,whisper]==$(PIPECAT)" torch transformers
 	touch $@
 
 # A generic build of llama.cpp is far slower, so the benchmarks compile their peer for this CPU. The
