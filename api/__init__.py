@@ -13,6 +13,18 @@ from .orchestrator.results import (
     StageDone,
     WeightUpdate,
 )
+from .orchestrator.session.detection.endpoints import TurnDetection
+from .orchestrator.session.live.events import (
+    AnswerAudio,
+    AnswerDone,
+    AnswerStarted,
+    AnswerText,
+    SpeechStarted,
+    SpeechStopped,
+    Transcript,
+)
+from .orchestrator.session.live.live import Live
+from .orchestrator.session.session import Session
 from .orchestrator.sync import SyncOrchestrator
 from .stages.extension import WorkerExtension, rpc_method
 from .stages.options.lora import Lora
@@ -40,6 +52,10 @@ from .transport.values.audio import Audio
 
 __all__ = [
     "Aborted",
+    "AnswerAudio",
+    "AnswerDone",
+    "AnswerStarted",
+    "AnswerText",
     "Audio",
     "Chunk",
     "ConfigError",
@@ -50,6 +66,7 @@ __all__ = [
     "FunctionOutput",
     "InvalidRequest",
     "ItemDone",
+    "Live",
     "Lora",
     "OmniError",
     "OpenAIOutput",
@@ -64,7 +81,10 @@ __all__ = [
     "Request",
     "RerankOutput",
     "Result",
+    "Session",
     "SleepAck",
+    "SpeechStarted",
+    "SpeechStopped",
     "StageAsleep",
     "StageDied",
     "StageDone",
@@ -76,6 +96,8 @@ __all__ = [
     "TextOutput",
     "ToolCall",
     "Trajectory",
+    "Transcript",
+    "TurnDetection",
     "Usage",
     "WeightUpdate",
     "WorkerExtension",

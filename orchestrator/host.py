@@ -43,7 +43,7 @@ LET_GO_S = 30.0  # For a departed peer's requests to end. After that, the proces
 # These options tell the orchestrator what to do, so its config may differ from the host's in them.
 _ORCHESTRATOR_OPTIONS = {
     *Site.__struct_fields__,
-    *("inputs", "when", "unless", "defaults", "optional", "replicas", "retries"),
+    *("inputs", "when", "unless", "defaults", "optional", "replicas", "retries", "speculative"),
     *("init_timeout", "stall_timeout", "heartbeat_timeout", "max_restarts", "restart_backoff"),
 }
 

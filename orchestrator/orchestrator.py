@@ -44,6 +44,9 @@ from .results import (
     SleepAck,
     WeightUpdate,
 )
+from .session.history import checked_messages
+from .session.session import Session
+from .session.state import Sessions
 
 OnFailure = TypeVar("OnFailure", bound=Callable[[Failure], object])
 SAFE_POINT_S = 600
@@ -55,6 +58,7 @@ class Orchestrator:
     def __init__(self, config: ConfigLike, *, handle_signals: bool = False) -> None:
         self.config = load_config(config)
         self._pipeline = Pipeline(self.config)
+        self._sessions = Sessions(self._pipeline)
         self._handle_signals = handle_signals
         self._tenant_numbers = itertools.count()
 
@@ -179,6 +183,27 @@ class Orchestrator:
             wait_for_room=self._pipeline.wait_for_room,
         ) as outcomes:
             yield outcomes
+
+    def session(
+        self,
+        history: Sequence[Mapping[str, Any]] = (),
+        *,
+        params: Params | None = None,
+        tenant: str | None = None,
+        cache_salt: str | None = None,
+    ) -> Session:
+        """Open a conversation that goes on from `history`. Use it with `async with`.
+
+        The other keywords apply to each of its turns."""
+        self._pipeline.check_running()
+        self._sessions.roles.check_params(params := copied("params", params or {}))
+        defaults = Request(
+            {},
+            params=params,
+            tenant=checked_label("tenant", tenant),
+            cache_salt=checked_label("cache_salt", cache_salt),
+        )
+        return Session(self._sessions.start(checked_messages("history", history)), defaults)
 
     @property
     def concurrency(self) -> int:

@@ -12,7 +12,8 @@ from msgspec import structs
 
 from ..stages.launch.start import prepare
 from ..transport.errors import Aborted, ConfigError, InvalidRequest, OmniError, Overloaded, unknown
-from .config.arguments import RequestChecker
+from ..transport.messages import Ready
+from .config.arguments import RequestChecker, TurnOptions
 from .config.schema import Config
 from .pool.hooks import hook_options
 from .pool.pool import StagePool
@@ -40,6 +41,7 @@ class Pipeline:
         self.timeline: Timeline | None = None
         self.signals = Signals()
         self.failure_callbacks: list[Callable[[Failure], object]] = []
+        self.close_callbacks: list[Callable[[Aborted], None]] = []
         self.pools: dict[str, StagePool] = {}
         self.hooks: dict[str, StagePool] = {}
         threads = ThreadShares(config.stages.values())
@@ -66,6 +68,7 @@ class Pipeline:
         *,
         subscription: Subscription | None = None,
         subgraph: Config | None = None,
+        turn: TurnOptions | None = None,
     ) -> RequestRunner:
         """Check a request and queue it. `on_end` gets its outcome, perhaps before this returns."""
         if self.state != "running":
@@ -74,6 +77,8 @@ class Pipeline:
         # An observer's requests come from the server, which never changes their values.
         copies = not (subscription and subscription.observing)
         checked = self._checker.check(request, config, admission.requests, copies=copies)
+        if turn:
+            checked.turn = turn
         if len(admission.requests) >= config.max_requests and not admission.has_room(
             checked.tenant
         ):
@@ -108,6 +113,9 @@ class Pipeline:
         if not isinstance(stage, str) or stage not in self.pools:
             raise InvalidRequest(unknown("stage", stage, self.pools))
         return self.pools[stage]
+
+    def ready(self, stage: str) -> Ready:
+        return self.pools[stage].ready
 
     @property
     def capacity(self) -> int:
@@ -223,6 +231,8 @@ class Pipeline:
             pool.replica_set.close()
         for runner in list(self.admission.requests.values()):
             runner.fail(self._closed())
+        for callback in self.close_callbacks:
+            callback(self._closed())
 
     async def _exited(self) -> None:
         with anyio.CancelScope(shield=True):

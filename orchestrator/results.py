@@ -89,6 +89,14 @@ class StageBegan(Struct, frozen=True):
     stage: str
 
 
+class ItemBegan(Struct, frozen=True):
+    """An item has joined the queue of a streamed stage with `each`. Only an observer gets this."""
+
+    stage: str
+    item: int
+    inputs: dict[str, Any]
+
+
 class StageEnded(Struct, frozen=True):
     """A stage has ended, after its StageDone if it has one. Only an observer gets this event."""
 
@@ -99,7 +107,7 @@ class StageEnded(Struct, frozen=True):
 
 Outcome = Result | OmniError
 Event = StageEvent | ItemDone | StageDone | Result
-ObservedEvent = Event | StageBegan | StageEnded
+ObservedEvent = Event | StageBegan | ItemBegan | StageEnded
 
 
 class Rank(Struct, frozen=True):

@@ -4,23 +4,31 @@ import asyncio
 import atexit
 import inspect
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
+from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import anyio.to_thread
-from anyio.from_thread import BlockingPortal, start_blocking_portal
+from anyio.from_thread import start_blocking_portal
 
-from ..transport.errors import Aborted
 from .config.arguments import optional_seconds
 from .config.loading import ConfigLike
+from .loop_thread import END, LoopThread
 from .orchestrator import OnFailure, Orchestrator
 from .results import Event, Failure, Inputs, Outcome, ReplicaHealth, Request
+from .session.sync import SyncSession
 
 T = TypeVar("T")
 P = ParamSpec("P")
-_END: Any = object()
 
 
 def _blocking(
@@ -30,7 +38,7 @@ def _blocking(
 
     @wraps(method)
     def call(self: "SyncOrchestrator", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._call(partial(method, self._omni, *args, **kwargs))
+        return self._loop.call(partial(method, self._omni, *args, **kwargs))
 
     return call
 
@@ -43,8 +51,7 @@ class SyncOrchestrator:
         self._omni = Orchestrator(config)
         self.config = self._omni.config
         self._stack = ExitStack()
-        self._portal: BlockingPortal | None = None
-        self._closed = False
+        self._loop = LoopThread()
 
     def __enter__(self) -> Self:
         self.start()
@@ -54,18 +61,18 @@ class SyncOrchestrator:
         self.close()
 
     def start(self) -> None:
-        if self._portal is not None or self._closed:
+        if self._loop.portal is not None or self._loop.closed:
             raise RuntimeError("an orchestrator starts only once")
         portal = start_blocking_portal(backend_options={"use_uvloop": True})
-        self._portal = self._stack.enter_context(portal)
+        self._loop.portal = self._stack.enter_context(portal)
         # If the garbage collector closed the portal at exit, it would wait for a frozen thread.
         abandon = atexit.register(partial(self.close, 0))
         self._stack.callback(atexit.unregister, abandon)
         try:
             if self._handle_signals:  # only the main thread can, and the loop runs on another
-                self._omni._pipeline.catch_signals(self._portal.call(asyncio.get_running_loop))
+                self._omni._pipeline.catch_signals(self._loop.portal.call(asyncio.get_running_loop))
                 self._stack.callback(self._omni._pipeline.signals.restore)
-            self._call(self._omni.start)
+            self._loop.call(self._omni.start)
         except BaseException:
             self.close()
             raise
@@ -74,17 +81,17 @@ class SyncOrchestrator:
         limit = optional_seconds("drain", drain)
         with self._stack:
             try:
-                if self._portal is not None and not self._closed:
-                    self._call(partial(self._omni.close, limit))
+                if self._loop.portal is not None and not self._loop.closed:
+                    self._loop.call(partial(self._omni.close, limit))
             except KeyboardInterrupt:
                 self.kill()
                 raise
             finally:
-                self._closed = True
+                self._loop.closed = True
 
     def kill(self) -> None:
-        if self._portal is not None and not self._closed:
-            self._portal.call(self._omni.kill)
+        if self._loop.portal is not None and not self._loop.closed:
+            self._loop.portal.call(self._omni.kill)
 
     @property
     def signal(self) -> int | None:
@@ -102,7 +109,7 @@ class SyncOrchestrator:
 
     @contextmanager
     def stream(self, request: Inputs, **options: Any) -> Iterator[Iterator[Event]]:
-        with self._iterating(self._omni.stream(request, **options)) as events:
+        with self._loop.iterating(self._omni.stream(request, **options)) as events:
             yield events
 
     @contextmanager
@@ -110,8 +117,11 @@ class SyncOrchestrator:
         self, requests: Iterable[Inputs | Request], **options: Any
     ) -> Iterator[Iterator[tuple[int, Outcome]]]:
         items = requests if isinstance(requests, Sequence | dict) else _off_loop(iter(requests))
-        with self._iterating(self._omni.generate_many(items, **options)) as outcomes:
+        with self._loop.iterating(self._omni.generate_many(items, **options)) as outcomes:
             yield outcomes
+
+    def session(self, history: Sequence[Mapping[str, Any]] = (), **options: Any) -> SyncSession:
+        return SyncSession(self._loop.run(self._omni.session, history, **options), self._loop)
 
     generate = _blocking(Orchestrator.generate)
     abort = _blocking(Orchestrator.abort)
@@ -133,41 +143,13 @@ class SyncOrchestrator:
     stop_timeline = _blocking(Orchestrator.stop_timeline)
 
     def health(self) -> dict[str, list[ReplicaHealth]]:
-        if self._portal is None or self._closed:
+        if self._loop.portal is None or self._loop.closed:
             return self._omni.health()
-        return self._portal.call(self._omni.health)
-
-    def _running_portal(self) -> BlockingPortal:
-        if self._closed:
-            raise Aborted("the orchestrator was closed")
-        if self._portal is None:
-            raise RuntimeError("the orchestrator has not started: enter it with `with`")
-        return self._portal
-
-    def _call(self, function: Callable[[], Awaitable[T]]) -> T:
-        future = self._running_portal().start_task_soon(function)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # Ctrl-C must not leave the request running
-
-    @contextmanager
-    def _iterating(
-        self, block: AbstractAsyncContextManager[AsyncIterator[T]]
-    ) -> Iterator[Iterator[T]]:
-        async def take() -> T:
-            return await anext(items, _END)
-
-        items = self._call(block.__aenter__)
-        try:
-            yield iter(partial(self._call, take), _END)
-        finally:
-            if not self._closed:
-                self._call(partial(block.__aexit__, None, None, None))
+        return self._loop.portal.call(self._omni.health)
 
 
 async def _off_loop(items: Iterator[T]) -> AsyncIterator[T]:
     """Iterate on a thread: a user's generator may wait for an outcome that the loop delivers."""
-    take = partial(anyio.to_thread.run_sync, next, items, _END, abandon_on_cancel=True)
-    while (item := await take()) is not _END:
+    take = partial(anyio.to_thread.run_sync, next, items, END, abandon_on_cancel=True)
+    while (item := await take()) is not END:
         yield item

@@ -5,6 +5,7 @@ stages:
     type: function
     call: ./voice_chat.py:has_sound
     inline: true
+    speculative: true  # it has no side effects, so it may start while a pause is being confirmed
     inputs: &sound
       audio: request.audio
       messages: [request.messages, request.history]
@@ -19,6 +20,7 @@ stages:
     type: function
     call: ./voice_chat.py:question
     inline: true
+    speculative: true
     inputs:
       typed: request.prompt
       history: request.history

@@ -12,7 +12,7 @@ from contextlib import suppress
 import uvloop
 
 from ..orchestrator.config.loading import Source
-from ..orchestrator.observe.observer import Observer
+from ..orchestrator.observer import Observer
 from ..orchestrator.orchestrator import Orchestrator
 from ..server.auth import Access
 from ..server.lifespan import run

@@ -1,6 +1,7 @@
 """Builds the Starlette application from the table of endpoints."""
 
 from collections.abc import Awaitable
+from functools import partial
 from typing import Any
 
 from starlette.applications import Starlette
@@ -8,13 +9,14 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .call import Call
 from .endpoint import Endpoint, PathApp, error_response
 from .errors import APIError
 from .openapi import document
+from .realtime.socket import REALTIME, converse
 from .routes import ENDPOINTS
 from .service import Service
 
@@ -27,7 +29,8 @@ def application(service: Service) -> Starlette:
 
     endpoints = [e for e in ENDPOINTS if e.key != "admin" or service.access.has_key("admin")]
     endpoints.append(Endpoint("GET", "/openapi.json", openapi, summary="This document"))
-    routes, fixed = [], dict[tuple[Any, Any], ASGIApp]()
+    routes: list[BaseRoute] = [WebSocketRoute(REALTIME, partial(converse, service))]
+    fixed = dict[tuple[Any, Any], ASGIApp]()
     for path in dict.fromkeys(endpoint.path for endpoint in endpoints):
         path_app = PathApp(service, {e.method: e for e in endpoints if e.path == path})
         routes.append(Route(path, path_app, methods=path_app.endpoints))
@@ -55,4 +58,6 @@ async def _no_route(request: Request, error: Exception) -> Response:
     message = f"there is no route {request.method} {request.scope['path']}"
     if request.scope["path"].startswith("/admin") and error.status_code == 404:
         message += "; admin routes need --admin-key"
+    if request.scope["path"] == REALTIME:
+        message += "; it is a WebSocket, so a proxy must pass the `Upgrade` header on"
     return error_response(APIError(error.status_code, "no_route", message, headers=error.headers))

@@ -8,9 +8,11 @@ import anyio.to_thread
 from msgspec import Struct, structs
 from starlette.requests import Request as HTTPRequest
 
+from ..orchestrator.config.arguments import TurnOptions
 from ..orchestrator.config.schema import Config
 from ..orchestrator.observe.timings import ObservedRequest
 from ..orchestrator.results import Outcome, Request
+from ..orchestrator.routes.answers import Answer, flatten, total_usage
 from ..stages.types.text import Usage
 from ..transport.values.references import MIN_REFERENCE_BYTES, as_references
 from .auth import Owner
@@ -19,7 +21,6 @@ from .request.bodies import BodyReader, OpenAIBody, parse, split_extras, threade
 from .request.building import RequestBuilder
 from .request.limits import check_request
 from .request.uploads import Uploads, find_tagged
-from .response.answers import Answer, flatten, total_usage
 from .response.headers import server_timing, usable_id, warnings_header
 from .service import Service
 
@@ -32,7 +33,7 @@ class Call:
 
     owner: Owner = None
     _user: str | None = None
-    _body_bytes = 0
+    _body_bytes = _submitted = 0
     _warnings: tuple[str, ...] = ()
 
     def __init__(self, service: Service, http: HTTPRequest, route: str) -> None:
@@ -71,26 +72,37 @@ class Call:
     ) -> Answer:
         """Start the builder's request, and return the answer of its target."""
         run = await self.start(builder.request(choice), builder.subgraph, streamed)
-        return Answer(self.observer, builder.target, run)
+        return Answer(builder.target, run)
 
     async def start(
         self, request: Request, subgraph: Config | None = None, streamed: Collection[str] = ()
     ) -> ObservedRequest:
         """Check a request against the limits and submit it. Stages in `streamed` send events."""
-        service, route, salt = self.service, self._route, request.cache_salt
         if self.owner and (request.priority or 0) > 0:
             raise invalid("priority", "expected 0 or less, since several API keys share the server")
         config = subgraph or self.observer.config
         await threaded_if_large(self._body_bytes, check_request, self.observer, config, request)
-        values = [request.inputs, request.params]
-        if service.shares_uploads and self.uploads.decoded_bytes >= MIN_REFERENCE_BYTES:
+        if self.service.shares_uploads and self.uploads.decoded_bytes >= MIN_REFERENCE_BYTES:
+            values = [request.inputs, request.params]
             values = await anyio.to_thread.run_sync(as_references, values, self._references)
+            request = structs.replace(request, inputs=values[0], params=values[1])
+        self.runs.append(self.submit(request, subgraph, streamed))
+        return self.runs[-1]
+
+    def submit(
+        self,
+        request: Request,
+        subgraph: Config | None,
+        streamed: Collection[str],
+        turn: TurnOptions | None = None,
+    ) -> ObservedRequest:
+        """Submit a checked request as this call's owner, with metrics and tracing."""
+        service, route, salt = self.service, self._route, request.cache_salt
         prefix = f"{self._given_id}/" if self._given_id else ""
+        number, self._submitted = self._submitted, self._submitted + 1
         request = structs.replace(
             request,
-            inputs=values[0],
-            params=values[1],
-            request_id=f"{prefix}{self.id}-{len(self.runs)}",
+            request_id=f"{prefix}{self.id}-{number}",
             tenant=self.owner or self.id,
             cache_salt=f"{self.owner}:{salt or ''}" if self.owner else salt,
         )
@@ -105,8 +117,7 @@ class Call:
                 service.tracing.end(span, run, outcome)
 
         streamed = service.always_streamed.union(streamed)
-        self.runs.append(self.observer.submit(request, streamed, subgraph=subgraph, on_end=on_end))
-        return self.runs[-1]
+        return self.observer.submit(request, streamed, subgraph=subgraph, turn=turn, on_end=on_end)
 
     def warn(self, warning: str) -> None:
         """Tell the client that a field of its call could not be applied in full."""

@@ -19,7 +19,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from .auth import KeyKind
 from .call import Call
-from .errors import REQUEST_ID, RETRY_LATER, APIError, ErrorBody, as_api_error
+from .errors import REQUEST_ID, APIError, ErrorBody, as_api_error
 from .request.bodies import parse
 from .service import Service
 
@@ -125,9 +125,8 @@ class PathApp:
         try:
             origins = service.options.allow_origins
             call.owner = service.access.check(endpoint.key, call.headers, origins)
-            if service.observer.state != "running" and not endpoint.always_on:
-                doing = "closing" if service.observer.state == "closed" else "loading its stages"
-                raise APIError(503, "unavailable", f"the server is {doing}", headers=RETRY_LATER)
+            if not endpoint.always_on:
+                service.check_running()
             arguments = []
             if endpoint.query:
                 arguments.append(parse(dict(call.http.query_params), endpoint.query, strict=False))

@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from ..orchestrator.routes.arguments import InvalidField
 from ..transport.errors import (
     Aborted,
     DeadlineExceeded,
@@ -100,4 +101,5 @@ def as_api_error(error: Exception) -> APIError:
     if code in ("stage_error", "stage_died"):
         log.error("request %s: %s\n%s", REQUEST_ID.get(), error, error.traceback)
         message = message.partition("\n")[0]
-    return APIError(status, code, message, headers=headers)
+    field = error.field if isinstance(error, InvalidField) else None
+    return APIError(status, code, message, field, headers=headers)

@@ -34,7 +34,9 @@ async def run(service: Service, listener: socket.socket, url: str, access_log: b
     config = uvicorn.Config(
         application(service),
         http="httptools",
-        ws="none",
+        ws="websockets-sansio",
+        ws_max_size=int(service.options.max_body),
+        ws_per_message_deflate=False,  # Sound hardly compresses, and trying holds up the loop.
         lifespan="off",
         log_level="info" if access_log else "warning",
         access_log=access_log,
@@ -63,7 +65,7 @@ async def run(service: Service, listener: socket.socket, url: str, access_log: b
             # With many streams, the default collection rate takes a third of the loop's time.
             gc.freeze()
             gc.set_threshold(20_000)
-            routes = ", ".join([*service.targets, "generate"])
+            routes = ", ".join([*service.routes, "generate"])
             log.info("ready at %s: model %r; routes: %s", url, service.model, routes)
         await stop.wait()
     finally:

@@ -7,10 +7,10 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
-from ..orchestrator.observe.observer import Observer
 from ..orchestrator.observe.timings import ObservedRequest
+from ..orchestrator.observer import Observer
 from ..orchestrator.results import Failure, Outcome, Result
-from .response.answers import total_usage
+from ..orchestrator.routes.answers import total_usage
 from .store import Store
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2.5, 5)]
@@ -77,6 +77,7 @@ class Metrics:
         load = self._observer.load()
         yield gauge("requests_held", "Requests in the pipeline", value=load.requests)
         yield gauge("requests_waiting", "Requests that wait for admission", value=load.waiting)
+        yield gauge("sessions", "Open Realtime sessions", value=len(self._observer.sessions.open))
         yield gauge("stored_bytes", "Stored videos and pictures", value=self._store.bytes)
         queued = gauge("stage_queue_depth", "Requests that wait for a first step", labels=["stage"])
         running = gauge("stage_running", "Requests under way", labels=["stage"])

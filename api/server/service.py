@@ -5,13 +5,13 @@ from asyncio import Task
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..orchestrator.observe.observer import Observer
+from ..orchestrator.observer import Observer
+from ..orchestrator.routes.targets import Target, find_targets
 from ..stages.options.common import HUB_ID, ModelOptions
 from ..transport.values.shared_memory import Pool
 from .auth import Access
-from .errors import APIError
+from .errors import RETRY_LATER, APIError
 from .metrics import Metrics
-from .request.targets import Target, find_targets
 from .store import Store
 
 if TYPE_CHECKING:  # It needs the `otel` extra.
@@ -48,7 +48,22 @@ class Service:
 
     async def start(self) -> None:
         await self.observer.omni.start()
-        self.targets = find_targets(self.observer)
+        found = find_targets(self.observer.config, self.observer.ready).items()
+        self.targets = {name: each for name, each in found if getattr(self.options.routes, name)}
+
+    @property
+    def routes(self) -> list[str]:
+        """The keys of `serve.routes` that this pipeline serves."""
+        converses = self.options.routes.realtime and self.targets.keys() & {
+            "chat",
+            "transcriptions",
+        }
+        return [*self.targets, "realtime"] if converses else [*self.targets]
+
+    def check_running(self) -> None:
+        if (state := self.observer.state) != "running":
+            doing = "closing" if state == "closed" else "loading its stages"
+            raise APIError(503, "unavailable", f"the server is {doing}", headers=RETRY_LATER)
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.model and name not in self._models:

@@ -12,8 +12,8 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 
 from ..orchestrator.observe.timings import ObservedRequest
 from ..orchestrator.results import Outcome
+from ..orchestrator.routes.answers import total_usage
 from ..transport.errors import OmniError
-from .response.answers import total_usage
 
 
 class Tracing:

@@ -23,6 +23,18 @@ _MAX_REMEMBERED = 256
 numbers = itertools.count()  # orders requests, and the control calls between them
 
 
+class TurnOptions(Struct, frozen=True):
+    """What a session adds to an ordinary request."""
+
+    # The replica that each language model should use. The request notes the one that it got.
+    affinity: dict[str, int] = {}
+    known: Mapping[str, Any] = {}  # The outputs of stages that need not run again.
+    held: frozenset[str] = frozenset()  # These stages start only after the runner's `release`.
+
+
+_NO_TURN = TurnOptions()
+
+
 class CheckedRequest(Struct, kw_only=True):
     """A request with its defaults filled in. `params` has an entry for each needed stage."""
 
@@ -38,6 +50,7 @@ class CheckedRequest(Struct, kw_only=True):
     tenant: str | None = None
     cache_salt: str | None = None
     given: Params = {}  # The request's own parameters, without the defaults.
+    turn: TurnOptions = _NO_TURN
 
 
 class RequestChecker:
@@ -134,7 +147,7 @@ class RequestChecker:
             stages = config.stages.items()
             return {name: snapshot(each.defaults) if each.defaults else {} for name, each in stages}
         params = {} if params is None else params
-        _check_shape(config, params)
+        check_shape(config, params)
         if (read := config.graph.request_inputs) is not None and not read.issuperset(inputs):
             stray = next(name for name in inputs if name not in read)
             raise InvalidRequest(unknown("input", stray, read))
@@ -166,7 +179,7 @@ class RequestChecker:
         return resolved
 
 
-def _check_shape(config: Config, params: Params) -> None:
+def check_shape(config: Config, params: Params) -> None:
     if not isinstance(params, Mapping):
         raise InvalidRequest("params: expected a mapping from stage names to their parameters")
     for name, given in params.items():

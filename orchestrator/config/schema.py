@@ -17,6 +17,7 @@ from ...stages.options.common import Count, StageOptions, check_names
 from ...stages.options.convert import convert
 from ...stages.options.launch import LauncherName, Site
 from ...stages.options.serving import Route, ServeOptions
+from ...stages.options.sessions import SessionOptions
 from ...stages.types import STAGE_TYPES, stage_type
 from ...stages.types.text import TextRequest
 from ...transport.errors import ConfigError, InvalidRequest, a_stage, unknown
@@ -46,6 +47,8 @@ class _Document(Struct):
     """Seconds that requests get to finish on closing."""
     serve: ServeOptions | None = None
     """The HTTP server's routes, limits and permissions."""
+    sessions: SessionOptions | None = None
+    """The limits of [conversations](sessions.md)."""
     launcher: LauncherName | None = None
     """`ray` has [Ray](deployment.md#ray) place every stage that is not inline or attached.
     Default: `process`."""
@@ -63,6 +66,7 @@ class Config:
     max_active: int | None
     drain_timeout: float
     serve: ServeOptions
+    sessions: SessionOptions
 
     def check_signature(self, name: str, signature: Signature) -> None:
         """Check what the config passes to a stage against what the stage takes."""
@@ -88,6 +92,8 @@ def load_config(config: ConfigLike) -> Config:
         graph = Graph(stages)
         for name in document.outputs or ():
             _check_stage("outputs", name, stages)
+        with _prefixed("sessions."):
+            sessions = (document.sessions or SessionOptions()).resolved()
         checked = Config(
             origin=source.origin,
             stages=stages,
@@ -97,6 +103,7 @@ def load_config(config: ConfigLike) -> Config:
             max_active=document.max_active,
             drain_timeout=document.drain_timeout,
             serve=_serve(document.serve or ServeOptions(), stages, source.folder),
+            sessions=sessions,
         )
     for name, options in stages.items():
         checked.check_signature(name, options.signature() or Signature(frozenset(), takes_any=True))
@@ -235,6 +242,8 @@ def _where_it_belongs(key: Any, value: Any) -> str | None:
         return "belongs at the top level"
     if key in ServeOptions.__struct_fields__ and key != "model":
         return "belongs under `serve`"
+    if key in SessionOptions.__struct_fields__:
+        return "belongs under `sessions`"
     if key in TextRequest.__struct_fields__ or key in diffusion:
         return "belongs under a stage's `defaults`"
     if types := [name for name, kind in STAGE_TYPES.items() if key in kind.__struct_fields__]:

@@ -1,5 +1,4 @@
-"""Measurements of a running pipeline, for the server and for `omnistage bench`.
+"""Measurements of a running pipeline: a request's `timings.py`, and each stage's `load.py`.
 
-Read `observer.py` first. It submits requests that record their `timings.py`, and reports each
-stage's `load.py`.
+The server and `omnistage bench` reach both through `../observer.py`.
 """

@@ -1,15 +1,28 @@
 """A request as an observer sees it: its events, and its time at each stage."""
 
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from typing import Any, Self
 
 from msgspec import Struct
 
 from ...transport.messages import Chunk, TextDelta
+from ..config.arguments import TurnOptions
+from ..config.schema import Config
+from ..pipeline import Pipeline
 from ..request.mailbox import Mailbox
 from ..request.runner import RequestRunner
-from ..results import ItemDone, ObservedEvent, Outcome, Result, StageBegan, StageDone, StageEnded
+from ..request.state import Subscription
+from ..results import (
+    ItemDone,
+    ObservedEvent,
+    Outcome,
+    Request,
+    Result,
+    StageBegan,
+    StageDone,
+    StageEnded,
+)
 
 _FIRST_OUTPUTS = (TextDelta, Chunk, ItemDone)
 
@@ -43,6 +56,21 @@ class ObservedRequest:
         self._events: Mailbox[ObservedEvent] = Mailbox()
         self._keeps_events = True
         self._on_end = on_end
+
+    def submit(
+        self,
+        pipeline: Pipeline,
+        request: Request,
+        streamed: Collection[str],
+        *,
+        subgraph: Config | None,
+        turn: TurnOptions | None,
+    ) -> Self:
+        subscription = Subscription(self.on_event, streamed, observing=True)
+        self.runner = pipeline.submit(
+            request, self.on_end, subscription=subscription, subgraph=subgraph, turn=turn
+        )
+        return self
 
     @property
     def seconds(self) -> float:

@@ -223,6 +223,8 @@ class StagePool:
         except Exception as error:
             request.owner.on_error(request, reported(error, self.name))
             return
+        if self.name in (affinity := request.owner.affinity):
+            affinity[self.name] = replica.index
         self._shares.take(request.message.tenant)
         request.queue_s = time.perf_counter() - request.arrived
         if request.input:

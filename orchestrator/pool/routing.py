@@ -11,7 +11,9 @@ def least_loaded(
 
     A replica holds two batches: enough that it never waits for work, and few enough that the rest
     can go elsewhere. A third is for requests that will overtake some of those, because their tenant
-    is owed a `spare` slot or, if requests are `ranked`, because their priority is higher."""
+    is owed a `spare` slot or, if requests are `ranked`, because their priority is higher.
+
+    A session's turn goes to the replica that has its prefix, unless it would wait there."""
 
     def has_room(replica: Replica) -> bool:
         if replica.load < 2 * batch or replica.load >= 3 * batch:
@@ -25,6 +27,10 @@ def least_loaded(
             alike = sum(each.batch_hint == request.batch_hint for each in replica.requests.values())
         return replica.load - alike / 2, -alike
 
+    wanted = request.owner.affinity.get(request.stage)
+    for replica in replicas if wanted is not None else ():
+        if replica.index == wanted and replica.load < batch:
+            return replica
     candidates = list(filter(has_room, replicas))
     return min(candidates, key=cost) if len(candidates) > 1 else next(iter(candidates), None)
 

@@ -31,6 +31,7 @@ class RequestOwner(Protocol):
 
     number: int  # its place in the order of arrival
     priority: int
+    affinity: dict[str, int]  # by stage, the index of the replica that has its session's prefix
 
     def on_event(self, call: "StageRequest", event: StageEvent, cost: int) -> None:
         """The stage emitted an event. Unless `cost` is 0, it awaits `grant_credit(cost)`."""

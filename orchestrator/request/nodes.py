@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from ...stages.options.common import StageOptions
 from ...transport.errors import OmniError
-from ...transport.messages import Done, Ready, Signature, StageEvent
+from ...transport.messages import Done, Ready, Signature, StageEvent, StageStats
 from ..results import ItemDone
 from .actions import Ack, Action, Cancel, Feed
 from .streams import Stream
@@ -86,6 +86,17 @@ class CallNode(Node):
 
     def on_done(self, item: int | None, output: Any, done: Done) -> None:
         self.parent.complete(self.stage, output, done)
+
+
+class KnownNode(CallNode):
+    """Completes a stage with the output that an earlier request got from it."""
+
+    def __init__(self, parent: Parent, stage: str, output: Any) -> None:
+        super().__init__(parent, stage, {}, {})
+        self._output = output
+
+    def start(self) -> None:
+        self.on_done(None, self._output, Done(0, {}, StageStats(0, 0, 0, 0), {}, []))
 
 
 class ConsumerNode(CallNode):

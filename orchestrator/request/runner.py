@@ -56,6 +56,7 @@ class RequestRunner:
         self.number = request.number
         self.priority = request.priority
         self.tenant = request.tenant
+        self.affinity = request.turn.affinity
         self._read_at = 0.0
         self._pipeline = pipeline
         self._subscription = subscription
@@ -82,6 +83,15 @@ class RequestRunner:
         self._running: dict[tuple[str, int | None], StageRequest] = {}
         self._started = True
         self._apply(self._state.start)
+
+    def release(self) -> None:
+        """Let the stages that a session has held back start."""
+        held, self.request.turn = (
+            self.request.turn.held,
+            structs.replace(self.request.turn, held=frozenset()),
+        )
+        if self._started:
+            self._apply(self._state.start, held)
 
     def abort(self) -> None:
         if self._on_end:
@@ -280,9 +290,9 @@ class RequestRunner:
         except Exception as error:  # whatever ended this request may be serving others
             reported(error)
         finally:
-            self._release(outcome)
+            self._free(outcome)
 
-    def _release(self, outcome: Outcome) -> None:
+    def _free(self, outcome: Outcome) -> None:
         self.request.inputs, self._subscription = {}, None
         while self._timers:
             self._timers.popitem()[1].cancel()

@@ -1,4 +1,4 @@
-"""Cuts streamed text into sentences. The result does not depend on how the text was chunked."""
+"""Cuts streamed text into sentences or clauses, in the same way however it was chunked."""
 
 import re
 
@@ -34,6 +34,14 @@ _GOES_ON = re.compile(
     rf"|{_DATES}|(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day"
 )
 _LONGEST_ABBREVIATION = 16
+# A clause ends at one of these marks, or before a word that opens the next one.
+_PAUSE = re.compile(
+    f"(?P<mark>[,;:\u060c][{_CLOSERS}]*(?=\\s\\D)|\\s[-\u2013](?=\\s)|[\u2014\u3001\uff0c\uff1a\uff1b](?=.))"
+    r"|(?<=[^\W\d])(?= (?:and|but|or|so|because|although|while|when|where|which|who|that|if)\s)"
+)
+# The fewest bytes before a mark, and before such a word. The first clause is short, so that
+# speech starts early. Later ones are longer, because a voice intones each clause by itself.
+_FIRST_LENGTHS, _LATER_LENGTHS = (8, 16), (30, 70)
 
 
 class Sentences:
@@ -44,7 +52,7 @@ class Sentences:
 
     def add(self, more: str) -> list[str]:
         text, start, found = self._text + more, 0, []
-        while (end := _first_end(text[start : start + MAX_CHARACTERS])) is not None:
+        while (end := self._first_end(text[start : start + MAX_CHARACTERS])) is not None:
             found.append(text[start : start + end].strip())
             start += end
         self._text = text[start:]
@@ -54,14 +62,37 @@ class Sentences:
         rest, self._text = self._text.strip(), ""
         return [rest] if rest else []
 
+    def split(self, text: str) -> list[str]:
+        return self.add(text) + self.finish()
+
+    def _first_end(self, text: str) -> int | None:
+        return _sentence_end(text)
+
+
+class Clauses(Sentences):
+    """Also cuts within a sentence, where a speaker would pause."""
+
+    _lengths = _FIRST_LENGTHS
+
+    def _first_end(self, text: str) -> int | None:
+        end, spaces = _sentence_end(text), len(text) - len(text.lstrip())
+        for match in _PAUSE.finditer(text, 0, len(text) if end is None else end):
+            before = text[spaces : match.end()]
+            is_long = len(before.encode()) >= self._lengths[match["mark"] is None]
+            if is_long and before.count("[") <= before.count("]"):  # A link must stay whole.
+                end = match.end()
+                break
+        if end is not None and text[:end].strip():
+            self._lengths = _LATER_LENGTHS
+        return end
+
 
 def split_sentences(text: str) -> list[str]:
     """Cut a whole text as a stream of it would be cut."""
-    sentences = Sentences()
-    return sentences.add(text) + sentences.finish()
+    return Sentences().split(text)
 
 
-def _first_end(text: str) -> int | None:
+def _sentence_end(text: str) -> int | None:
     is_full = len(text) >= MAX_CHARACTERS
     for match in _END.finditer(text):
         # Only the next word shows whether a stop ends the sentence: `"Stop!" she said`.

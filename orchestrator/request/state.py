@@ -14,7 +14,7 @@ from ...transport.values.copying import size_of
 from ..config.arguments import CheckedRequest
 from ..config.references import REQUEST
 from ..pool.backlog import MIN_COUNTED_BYTES
-from ..results import ItemDone, Outcome, Result, StageBegan, StageDone, StageEnded
+from ..results import ItemBegan, ItemDone, Outcome, Result, StageBegan, StageDone, StageEnded
 from .actions import (
     Ack,
     Action,
@@ -27,7 +27,7 @@ from .actions import (
 )
 from .conditions import ConditionNode
 from .map import MapNode
-from .nodes import CallNode, ConsumerNode, Node, StageView, Values
+from .nodes import CallNode, ConsumerNode, KnownNode, Node, StageView, Values
 from .spoken import spoken_inputs, strip_inputs
 from .streams import NO_STREAMS, Stream, Streams, after_all
 
@@ -76,8 +76,9 @@ class RequestState:
 
     # Inputs. Those from a stage that has ended are ignored.
 
-    def start(self) -> None:
-        for stage in self._graph.roots:
+    def start(self, released: Collection[str] | None = None) -> None:
+        """Start the root stages, or those that are no longer held."""
+        for stage in self._graph.roots if released is None else released:
             self._start_if_ready(stage)
 
     def on_event(self, stage: str, item: int | None, event: StageEvent, cost: int) -> None:
@@ -136,7 +137,7 @@ class RequestState:
         """Start a stage once its dependencies have ended. A stream's consumer also waits for the
         first chunk; otherwise it could hold the batch slot that its producer needs."""
         graph, unfinished = self._graph, self.unfinished
-        if stage not in unfinished or stage in self.nodes:
+        if stage not in unfinished or stage in self.nodes or stage in self._request.turn.held:
             return
         if not unfinished.isdisjoint(graph.awaited[stage]):
             return
@@ -207,6 +208,8 @@ class RequestState:
 
     def _node_for(self, stage: str, inputs: Values, items: Items, stream: Incoming) -> Node:
         params = self._request.params[stage]
+        if stage in (known := self._request.turn.known):
+            return KnownNode(self, stage, known[stage])
         if stage in self._graph.mapped:
             streams = stream or self._streams.fed_by(stage)
             return MapNode(
@@ -244,6 +247,8 @@ class RequestState:
             tenant=request.tenant,
             cache_salt=request.cache_salt,
         )
+        if item is not None and subscription and self._observing and stage in subscription.streamed:
+            self.act(NotifyCaller(ItemBegan(stage, item, inputs)))
         self.actions.append(SendToStage(stage, item, message))
 
     def _is_awaited(self, stage: str) -> bool:

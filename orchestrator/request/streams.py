@@ -12,10 +12,11 @@ from ..config.graph import StreamedInput
 from ..config.references import part_of
 from .actions import Ack
 from .markup import strip_markup
-from .sentences import Sentences
+from .sentences import Clauses, Sentences
 
 MAX_BUFFERED_BYTES = 64 * 2**20
 _MIN_EVENT_BYTES = 1024  # so that a buffer holds at most 65,536 events
+_SPLITTERS: dict[str | None, type[Sentences]] = {"sentence": Sentences, "clause": Clauses}
 
 
 class Stream:
@@ -34,7 +35,7 @@ class Stream:
         self.chunks: deque[Any] = deque()
         self.live = False  # the producer has emitted something
         self.ended = False
-        self._sentences = Sentences() if self.edge.stream == "sentence" else None
+        self._sentences = _SPLITTERS[kind]() if (kind := self.edge.stream) in _SPLITTERS else None
         self._spoken = spoken
         self._group: list[Any] = []  # the values of the next chunk
         self._made = self._used = 0

@@ -118,6 +118,10 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     retries: Annotated[int, Meta(ge=0)] = 2
     """Times a request is [run again](failures.md#retries) after its replica died. Use 0 for side
     effects."""
+    speculative: bool | None = None
+    """In live audio, the stage may [start on a pause](sessions.md#using-the-wait), and be aborted
+    if the user speaks on. Default: true for a local model, and for a stage that transcribes or
+    speaks, unless it has `retries: 0`."""
     heartbeat_timeout: Annotated[float, Meta(ge=0.1, le=1e6)] = HEARTBEAT_S
     """Seconds that a process may be frozen. Raise it to attach a native debugger."""
     max_restarts: Annotated[int, Meta(ge=0)] = 5

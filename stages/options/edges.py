@@ -22,7 +22,7 @@ class Edge(Struct, frozen=True, forbid_unknown_fields=True):
     each: bool | str = False
     """Run the stage [once for each item](pipelines.md#map-and-gather): true, or a function that
     makes the list."""
-    stream: Literal["token", "sentence", "chunk"] | None = None
+    stream: Literal["token", "clause", "sentence", "chunk"] | None = None
     """Read the source [while it is being made](pipelines.md#streams), in chunks of this kind."""
     size: Annotated[int, Meta(ge=1, le=2**20)] | None = None
     """Join this many of a stream's chunks into one."""

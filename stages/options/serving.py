@@ -41,6 +41,8 @@ class Routes(Struct, frozen=True, forbid_unknown_fields=True):
     """`/v1/embeddings`."""
     rerank: Route | bool = True
     """`/v1/rerank` and `/v2/rerank`."""
+    realtime: bool = True
+    """`/v1/realtime`, which uses the stages of `chat`, `transcriptions` and `speech`."""
 
 
 class ServeOptions(Struct, frozen=True, forbid_unknown_fields=True):

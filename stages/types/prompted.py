@@ -31,6 +31,9 @@ class PromptedRequest(Struct, frozen=True, kw_only=True):
     """Stream the reasoning too, in the field `reasoning` of each `TextDelta`."""
     allow_partial: bool = False
     """Running out of tokens within reasoning, JSON or a call gives a warning, and not an error."""
+    fit_history: bool = False
+    """Drop a conversation's [oldest turns](sessions.md#long-conversations) if it outgrows the
+    context, with a warning, and join neighbouring messages of one role. A session sets it."""
 
 
 class PromptedOptions(StageOptions, frozen=True, kw_only=True):

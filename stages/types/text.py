@@ -189,6 +189,7 @@ class TextOutput(Struct, frozen=True):
     tool_calls: list[ToolCall] = []
     token_logprobs: list[dict[str, Any]] | None = None
     reasoning_tokens: int = 0
+    dropped_messages: int | None = None  # by `fit_history`
 
     @property
     def message(self) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from omnistage import Orchestrator
 from omnistage.orchestrator.config.loading import Source, read_source
-from omnistage.orchestrator.observe.observer import Observer
+from omnistage.orchestrator.observer import Observer
 from omnistage.server.app import application
 from omnistage.server.auth import Access
 from omnistage.server.service import Service

@@ -67,23 +67,11 @@ class Audio:
         row: NDArray[np.float32] = np.atleast_2d(finite(self.samples, "audio")).mean(0)
         if _rate(sample_rate) == self.sample_rate:
             return row
-        import av
-
         length = round(self.seconds * sample_rate)
         _check_length(length)
         # Pad, because the resampler holds back the end of a clip, and all of a very short one.
         row = np.pad(row, (0, 64 * (1 + self.sample_rate // sample_rate)))
-        resampler, data = av.AudioResampler("flt", "mono", sample_rate), bytearray()
-        try:
-            for start in range(0, len(row), _RESAMPLED_AT_ONCE):
-                part = row[None, start : start + _RESAMPLED_AT_ONCE]
-                frame = av.AudioFrame.from_ndarray(part, "flt", "mono")
-                frame.sample_rate = self.sample_rate
-                for resampled in resampler.resample(frame):
-                    data += resampled.to_ndarray().data
-        except av.FFmpegError as error:
-            raise ValueError(f"it cannot be resampled to {sample_rate} Hz: {error}") from error
-        return np.frombuffer(data, np.float32)[:length]
+        return Resampler(sample_rate).add(row, self.sample_rate)[:length]
 
     def pcm(self) -> NDArray[np.int16]:
         """Return 16-bit integers as samples x channels. Values beyond ±1 are clipped."""
@@ -108,6 +96,37 @@ class Audio:
     def __repr__(self) -> str:
         channels = "mono" if self.channels == 1 else f"{self.channels} channels"
         return f"Audio({self.seconds:.2f} s, {self.sample_rate} Hz, {channels})"
+
+
+class Resampler:
+    """Resamples one channel piece by piece, without a click where two pieces meet.
+
+    About a millisecond is held back until the next piece."""
+
+    def __init__(self, sample_rate: int) -> None:
+        self.sample_rate = sample_rate
+        self._from_rate = 0
+        self._stock: Any = None
+
+    def add(self, row: NDArray[np.float32], sample_rate: int) -> NDArray[np.float32]:
+        if sample_rate == self.sample_rate:
+            return row
+        import av
+
+        if sample_rate != self._from_rate:
+            self._from_rate = sample_rate
+            self._stock = av.AudioResampler("flt", "mono", self.sample_rate)
+        data = bytearray()
+        try:
+            for start in range(0, len(row), _RESAMPLED_AT_ONCE):
+                part = row[None, start : start + _RESAMPLED_AT_ONCE]
+                frame = av.AudioFrame.from_ndarray(part, "flt", "mono")
+                frame.sample_rate = sample_rate
+                for resampled in self._stock.resample(frame):
+                    data += resampled.to_ndarray().data
+        except av.FFmpegError as error:
+            raise ValueError(f"it cannot be resampled to {self.sample_rate} Hz: {error}") from error
+        return np.frombuffer(data, np.float32)
 
 
 def floats(values: Any, kind: str) -> NDArray[np.float32]:

@@ -12,8 +12,16 @@ import msgspec
 from msgspec import structs
 
 from ...stages.options.schemas import text_arguments
+from ...stages.types.history import dropped_warning, shortened, shortenings
 from ...stages.types.openai import OpenAIOptions, OpenAIRequest
-from ...transport.errors import ConfigError, InvalidRequest, OmniError, StageError, listed
+from ...transport.errors import (
+    ConfigError,
+    InvalidRequest,
+    OmniError,
+    PromptTooLong,
+    StageError,
+    listed,
+)
 from ...transport.messages import Ready, TextDelta
 from ..function.coroutines import AsyncEngine
 from ..model.reasoning import opens_reasoning
@@ -94,13 +102,23 @@ class OpenAIEngine(AsyncEngine[OpenAIRequest]):
 
     async def _answer(self, job: Job[OpenAIRequest], request: OpenAIRequest) -> None:
         """Make the job's call, and set its output."""
-        # Encoding images takes long enough to stall the other streams, so it runs on a thread.
-        fields = await asyncio.to_thread(body, self._options, self._model, job)
-        try:
-            reply = await self._call_without_refused(job, fields)
-            job.output = output_of(request, reply, job.warnings)
-        except OmniError as error:
-            raise type(error)(f"{self._options.base_url}: {error}") from None
+        counts, dropped = shortenings(request), 0
+        while True:
+            # Encoding images takes long enough to stall the other streams, so it runs on a thread.
+            fields = await asyncio.to_thread(body, self._options, self._model, job)
+            try:
+                reply = await self._call_without_refused(job, fields)
+                job.output = output_of(request, reply, job.warnings)
+                break
+            except OmniError as error:
+                if not (counts and isinstance(error, PromptTooLong)):
+                    raise type(error)(f"{self._options.base_url}: {error}") from None
+            # Only the server can count tokens, so each refusal costs a third of the turns left.
+            dropped, *counts = counts[len(counts) // 3 :]
+            job.state = shortened(request, dropped)
+        if dropped:
+            job.output["dropped_messages"] = dropped
+            job.warnings.append(dropped_warning(dropped))
         if reply.finish_reason == "length" and reply.usage:
             made = reply.usage.completion_tokens
             if made < fields.get("max_tokens", math.inf):

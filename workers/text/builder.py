@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ...stages.types.text import TextRequest
@@ -10,6 +11,7 @@ from ..model.control.lora import Selection
 from ..runtime.engine import Job
 from .answer_builder import AnswerBuilder
 from .generation_config import default_max_tokens, has_processors, prevents_beam_search
+from .input.fitting import fitted
 from .input.prompt import PromptEncoder
 from .output.generation import Generation
 from .output.processors import Processors
@@ -42,7 +44,8 @@ class GenerationBuilder:
         if request.return_kv_cache:
             self._cache_layout("return_kv_cache")
         if request.kv_cache is None:
-            return self._encoder.prepare(request, job.params | job.inputs)
+            prepare = partial(self._encoder.prepare, arguments=job.params | job.inputs)
+            return fitted(request, prepare, self._encoder.max_length)
         layout = self._cache_layout("kv_cache")
         return import_cache(request.kv_cache, layout, self._encoder.vocab_size, identity)
 
@@ -59,6 +62,7 @@ class GenerationBuilder:
         self._check(request, prompt)
         constrained = bool(request.choices) or request.constrained
         sequence = decoder_sequence(self._model, prompt, constrained) if self._seq2seq else prompt
+        sequence.dropped_messages = prompt.dropped_messages
         room = min(limit if wanted is None else wanted, limit - sequence.prompt_length)
         answer, room = self._answers.build(request, prompt, room)
         sequence.size, sequence.ended = sequence.prompt_length + room, not room

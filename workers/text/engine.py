@@ -201,6 +201,8 @@ class TextEngine(ControlledEngine[Generation]):
         """Return the job's output, with the fields and warnings that depend on the engine."""
         output, sequence = job.state.output(), job.state.sequence
         output["weight_version"] = self._weights.version
+        if sequence.dropped_messages:
+            output["dropped_messages"] = sequence.dropped_messages
         wanted, count = job.settled_params["max_tokens"], len(output["token_ids"])
         forced_eos = self.model.generation_config.forced_eos_token_id  # Forced at `max_tokens`.
         if len(sequence.tokens) == sequence.size and output["token_ids"][-1:] == [forced_eos]:

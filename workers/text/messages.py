@@ -10,6 +10,7 @@ from typing import Any
 
 from PIL import Image
 
+from ...stages.types.history import alternating
 from ...stages.types.openai import OpenAIOptions, OpenAIRequest
 from ...stages.types.text import TextOptions, TextRequest
 from ...transport.errors import InvalidRequest
@@ -37,6 +38,8 @@ def build_messages(
     if not has_prompt and "prompt" in options.template_fields:
         raise InvalidRequest("missing 'prompt' or 'messages'")
     messages, media = _extract_media(request, loose)
+    if request.fit_history:
+        messages = alternating(messages)
     if options.template is not None:
         # A tool's result, or an answer that the model continues, is no prompt.
         at = max((at for at, m in enumerate(messages) if m["role"] == "user"), default=-1)

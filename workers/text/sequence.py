@@ -58,6 +58,7 @@ class Sequence:
     source_length: int = 0  # The tokens that an encoder-decoder model's encoder reads.
     has_media: bool = False
     warnings: list[str] = field(default_factory=list)  # About settings that shaped no prompt.
+    dropped_messages: int = 0  # By `fit_history`.
     unencoded: list[MediaItem] = field(default_factory=list)
     # Once the items are encoded: for each kind, a function that returns its encoder's output.
     features: dict[str, Callable[[], Any]] = field(default_factory=dict)

@@ -7,7 +7,7 @@ import msgspec
 from ...orchestrator.config.arguments import wanted_outputs
 from ...orchestrator.config.loading import Source
 from ...orchestrator.observe.load import Load
-from ...orchestrator.observe.observer import Observer
+from ...orchestrator.observer import Observer
 from ...orchestrator.orchestrator import Orchestrator
 from ...orchestrator.results import ItemDone, Request, StageDone
 from ...transport.errors import OmniError

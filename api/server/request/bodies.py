@@ -89,7 +89,7 @@ class BodyReader:
             raise APIError(error.status_code, "invalid_request", error.detail) from None
         # `curl -d` labels JSON as a form too.
         is_form = "urlencoded" in content_type and not data.lstrip().startswith(b"{")
-        return await threaded_if_large(self.size, self._urlencoded if is_form else self._json, data)
+        return await threaded_if_large(self.size, self._urlencoded if is_form else self.json, data)
 
     async def _receive(self) -> Message:
         message = await self.request.receive()
@@ -118,7 +118,7 @@ class BodyReader:
             remedy = 'send many numbers as {"$array": URL}, and a large form as multipart'
             raise APIError(413, "body_too_large", f"{problem}; {remedy}")
 
-    def _json(self, data: bytes) -> dict[str, Any]:
+    def json(self, data: bytes) -> dict[str, Any]:
         if len(data) > self.options.max_values:  # A shorter body cannot have too many.
             self._count_values(data)
         try:

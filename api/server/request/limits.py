@@ -13,7 +13,7 @@ from PIL import Image
 
 from ...orchestrator.config.references import REQUEST
 from ...orchestrator.config.schema import Config
-from ...orchestrator.observe.observer import Observer
+from ...orchestrator.observer import Observer
 from ...orchestrator.results import Request
 from ...stages.options.common import StageOptions
 from ...stages.options.edges import Edge

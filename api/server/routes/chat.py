@@ -8,14 +8,14 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, Struct
 
 from ...orchestrator.observe.timings import ObservedRequest
+from ...orchestrator.routes.answers import Answer, flatten
+from ...orchestrator.routes.targets import Target
 from ...stages.types.tools import tools_of
 from ..call import Call
 from ..endpoint import EVENTS, JSON, Router
 from ..errors import check_supported, invalid
 from ..request.building import RequestBuilder
 from ..request.messages import Message, put_conversation
-from ..request.targets import Target
-from ..response.answers import Answer, flatten
 from ..response.audio import FORMATS, AudioEncoder
 from ..response.rendering import data_url, encode_in_thread, image_file
 from .speech import Voice, put_voice
@@ -117,7 +117,7 @@ async def start_chat(call: Call, body: Chat) -> list[AsyncIterator[Update]]:
     streamed, choices = [target.output.origin for target in targets.values() if body.stream], []
     for choice in range(body.n):
         run = await call.start(builder.request(choice), builder.subgraph, streamed)
-        answers = {kind: Answer(call.observer, target, run) for kind, target in targets.items()}
+        answers = {kind: Answer(target, run) for kind, target in targets.items()}
         choices.append(_with_role(_updates(body, run, answers, wants_text, builder.stage)))
     return choices
 

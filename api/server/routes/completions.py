@@ -6,11 +6,11 @@ from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta
 
+from ...orchestrator.routes.answers import Answer
 from ..call import Call
 from ..endpoint import EVENTS, JSON, Router
 from ..errors import invalid
 from ..request.building import RequestBuilder
-from ..response.answers import Answer
 from .text import TextBody, Update, check_choices, respond
 
 router = Router()

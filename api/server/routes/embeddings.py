@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Meta, Struct
 from starlette.responses import Response
 
+from ...orchestrator.routes.answers import Answer
 from ...transport.errors import StageError
 from ...transport.values.references import dereference
 from ..call import Call
@@ -14,7 +15,6 @@ from ..endpoint import JSON, Router
 from ..errors import APIError, invalid
 from ..request.bodies import OpenAIBody, threaded_if_large
 from ..request.building import RequestBuilder
-from ..response.answers import Answer
 
 router = Router()
 _INPUT_SHAPES = 'a text, {"text": TEXT} or {"image": URL}'

@@ -9,6 +9,7 @@ from msgspec import Meta
 from starlette.responses import Response
 
 from ...orchestrator.config.references import follow
+from ...orchestrator.routes.answers import Answer, flatten
 from ...stages.options.schemas import NOTHING
 from ...transport.errors import StageError
 from ...transport.messages import Preview
@@ -19,7 +20,6 @@ from ..endpoint import EVENTS, JSON, Router, Stream, named_event
 from ..errors import APIError, check_supported, invalid
 from ..request.bodies import File, OpenAIBody
 from ..request.building import RequestBuilder
-from ..response.answers import Answer, flatten
 from ..response.rendering import encode_in_thread, image_file
 
 router = Router()

@@ -10,13 +10,13 @@ from starlette.responses import Response
 from ...orchestrator.config.subgraph import TEXTS
 from ...orchestrator.request.markup import strip_markup
 from ...orchestrator.request.sentences import split_sentences
+from ...orchestrator.routes.targets import modes_of
 from ...stages.options.schemas import Schema, choices, fits
 from ..call import Call
 from ..endpoint import EVENTS, Router, Stream, event
 from ..errors import check_supported, invalid
 from ..request.bodies import File, OpenAIBody
 from ..request.building import RequestBuilder
-from ..request.targets import modes_of
 from ..response.audio import FORMATS, AudioEncoder
 
 router = Router()
@@ -113,7 +113,6 @@ async def speak(call: Call, body: Speech) -> Any:
     builder.put_optional("speed", body.speed, 1)
     builder.put_extras(call.extras)
     answer = await call.ask(builder, [target.output.origin])
-    answer.source = answer.source._replace(gathers=answer.stage in mapped)
     clips = answer.chunks()
     first = await anext(clips, None)
     # A lone clip is the whole answer, so its file can state its length.

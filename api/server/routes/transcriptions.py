@@ -6,12 +6,12 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta
 from starlette.responses import PlainTextResponse
 
+from ...orchestrator.routes.answers import Answer
 from ..call import Call
 from ..endpoint import EVENTS, JSON, Router, Stream, event
 from ..errors import check_supported, invalid
 from ..request.bodies import File, OpenAIBody
 from ..request.building import RequestBuilder
-from ..response.answers import Answer
 from ..response.subtitles import segments_of, subtitles, words_of
 
 router = Router()

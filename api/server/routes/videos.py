@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from starlette.responses import Response
 
 from ...orchestrator.config.references import ABSENT, follow
+from ...orchestrator.routes.answers import Answer
 from ...stages.options.outputs import MediaOutput
 from ...stages.types.diffusion import DEFAULT_FPS
 from ...transport.errors import Overloaded, StageError
@@ -21,7 +22,6 @@ from ..call import Call
 from ..endpoint import Router
 from ..errors import NO_RETRY, APIError, Problem, as_api_error, check_supported, invalid
 from ..request.bodies import File
-from ..response.answers import Answer
 from ..response.rendering import encode_in_thread
 from ..service import Service
 from .images import DiffusionBody

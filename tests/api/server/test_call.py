@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from omnistage import Orchestrator
-from omnistage.orchestrator.observe.observer import Observer
+from omnistage.orchestrator.observer import Observer
 from omnistage.server.app import application
 from omnistage.server.auth import Access
 from omnistage.server.service import Service

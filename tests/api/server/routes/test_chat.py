@@ -11,7 +11,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.utils import cached_file
 
 from omnistage import Orchestrator, SyncOrchestrator
-from omnistage.orchestrator.observe.observer import Observer
+from omnistage.orchestrator.observer import Observer
 from omnistage.server.auth import Access
 from omnistage.server.service import Service
 from tests.support import SMOL

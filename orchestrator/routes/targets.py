@@ -1,17 +1,17 @@
 """Finds the stage behind each OpenAI route, from the config and what the stages declare."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from msgspec import structs
 
-from ...orchestrator.config.references import Reference, parse
-from ...orchestrator.config.schema import Config
-from ...orchestrator.observe.observer import Observer
 from ...stages.options.serving import Route
 from ...transport.errors import ConfigError, unknown
 from ...transport.messages import Ready
+from ..config.references import Reference, parse
+from ..config.schema import Config
 
+ReadyOf = Callable[[str], Ready]  # Returns what the stage of this name has declared.
 # The output field that a route answers with, if it is not `text`.
 _OUTPUT_FIELDS = {
     "images": "images",
@@ -31,20 +31,21 @@ class Target(NamedTuple):
     fields: Mapping[str, str]
 
 
-def find_targets(observer: Observer) -> dict[str, Target]:
-    """Return a target for each route that the pipeline can serve. Its stages must have loaded."""
-    config, candidates, found = observer.config, _candidates(observer), {}
-    for name, route in structs.asdict(config.serve.routes).items():
-        if route is False:
-            continue
-        given = Route() if route is True else route
+def find_targets(config: Config, ready: ReadyOf) -> dict[str, Target]:
+    """Return a target for each route that the pipeline can serve. Its stages must have loaded.
+
+    That includes the routes which `serve.routes` turns off, since a session may need them."""
+    candidates, found = _candidates(config, ready), {}
+    for name in candidates:
+        route = getattr(config.serve.routes, name)
+        given = route if isinstance(route, Route) else Route()
         origin = given.output and parse(given.output, config.stages).origin
         upstream = config.graph.needed_for([origin]) if origin else config.stages
         stage = given.stage or next((s for s in candidates[name] if s in upstream), origin)
         try:
             if stage:
-                found[name] = _target(observer, name, stage, given)
-            elif route is not True:
+                found[name] = _target(config, ready, name, structs.replace(given, stage=stage))
+            elif isinstance(route, Route):
                 raise ConfigError("stage: no stage declares that it can serve this route; name one")
         except ConfigError as error:
             raise ConfigError(f"{config.origin}: serve.routes.{name}.{error}") from None
@@ -56,30 +57,30 @@ def modes_of(ready: Ready) -> list[str]:
     return [*ready.schemas.get("generation_mode", {}).get("enum", ())]
 
 
-def _candidates(observer: Observer) -> dict[str, list[str]]:
+def _candidates(config: Config, ready: ReadyOf) -> dict[str, list[str]]:
     """List the stages that could serve each route, best first."""
-    stages, order = observer.config.stages, observer.config.graph.order
+    stages, order = config.stages, config.graph.order
 
     def making(kind: str) -> list[str]:
-        found = [name for name in order if observer.ready(name).makes == kind]
-        return found or [name for name in order if kind in modes_of(observer.ready(name))]
+        found = [name for name in order if ready(name).makes == kind]
+        return found or [name for name in order if kind in modes_of(ready(name))]
 
-    voices = [name for name in making("audio") if observer.ready(name).signature.text_argument]
+    voices = [name for name in making("audio") if ready(name).signature.text_argument]
     # A stage that declares no schemas, such as an omni model's last, is judged by its output.
     with_audio = [name for name in order if "audio" in stages[name].output_type.__struct_fields__]
     return {
         "chat": [name for name in order if stages[name].makes_text] + making("text"),
         "images": making("image")[::-1],
         "videos": making("video")[::-1],
-        "speech": voices or [name for name in with_audio[::-1] if not observer.ready(name).schemas],
+        "speech": voices or [name for name in with_audio[::-1] if not ready(name).schemas],
         "transcriptions": making("transcript"),
         "embeddings": making("embedding"),
         "rerank": making("scores"),
     }
 
 
-def _target(observer: Observer, route: str, stage: str, given: Route) -> Target:
-    config, options = observer.config, observer.config.stages[stage]
+def _target(config: Config, ready: ReadyOf, route: str, given: Route) -> Target:
+    options = config.stages[stage := str(given.stage)]
     last = _last_text_stage(config, stage) if route == "chat" else stage
     fields = config.stages[last].output_type.__struct_fields__
     field = usual if (usual := _OUTPUT_FIELDS.get(route, "text")) in fields else fields[0]
@@ -90,7 +91,7 @@ def _target(observer: Observer, route: str, stage: str, given: Route) -> Target:
     revised = given.revised_prompt or (f"{stage}.prompt" if has_prompt else None)
     for name, destination in given.fields.items():
         owner, _, parameter = destination.partition(".")
-        signature = observer.ready(owner).signature if owner in config.stages else None
+        signature = ready(owner).signature if owner in config.stages else None
         if signature and not signature.takes_any and parameter not in signature.names:
             raise ConfigError(f"fields.{name}: {unknown('argument', parameter, signature.names)}")
     return Target(stage, output, parse(revised, config.stages) if revised else None, given.fields)

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Collection
 
-from ...transport.messages import Ready
-from ..config.schema import Config
-from ..config.subgraph import subgraph
-from ..orchestrator import Orchestrator
-from ..request.state import Subscription
-from ..results import Outcome, Request
-from .load import Load, Meter
-from .timings import ObservedRequest
+from ..transport.messages import Ready
+from .config.arguments import TurnOptions
+from .config.schema import Config
+from .config.subgraph import subgraph
+from .observe.load import Load, Meter
+from .observe.timings import ObservedRequest
+from .orchestrator import Orchestrator
+from .results import Outcome, Request
 
 
 class Observer:
@@ -18,6 +18,7 @@ class Observer:
     def __init__(self, omni: Orchestrator) -> None:
         self.omni = omni
         self.config = omni.config
+        self.sessions = omni._sessions
         self._pipeline = omni._pipeline
         self._pools = omni._pipeline.pools
         self._subgraphs: dict[tuple[frozenset[str], str | None], Config] = {}
@@ -51,15 +52,12 @@ class Observer:
         streamed: Collection[str],
         *,
         subgraph: Config | None = None,
+        turn: TurnOptions | None = None,
         on_end: Callable[[ObservedRequest, Outcome], None] | None = None,
     ) -> ObservedRequest:
         """Start a request. Only the `streamed` stages report deltas, chunks and progress."""
         observed = ObservedRequest(on_end)
-        subscription = Subscription(observed.on_event, streamed, observing=True)
-        observed.runner = self._pipeline.submit(
-            request, observed.on_end, subscription=subscription, subgraph=subgraph
-        )
-        return observed
+        return observed.submit(self._pipeline, request, streamed, subgraph=subgraph, turn=turn)
 
     def load(self) -> Load:
         admission = self._pipeline.admission

@@ -5,17 +5,16 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from ...orchestrator.config.references import ABSENT, follow, part_of
-from ...orchestrator.observe.observer import Observer
-from ...orchestrator.observe.timings import ObservedRequest
-from ...orchestrator.results import ItemDone, ObservedEvent, Result, StageDone, StageEnded
 from ...stages.options.outputs import MediaOutput
 from ...stages.types.text import Usage
 from ...transport.errors import InvalidRequest, StageError
 from ...transport.messages import Chunk, TextDelta
 from ...transport.values.audio import Audio
 from ...transport.values.references import dereference
-from ..request.targets import Target
+from ..config.references import ABSENT, follow, part_of
+from ..observe.timings import ObservedRequest
+from ..results import ItemDone, ObservedEvent, Result, StageDone, StageEnded
+from .targets import Target
 
 
 class Answer:
@@ -25,10 +24,12 @@ class Answer:
     item's output in a stage with `each`, or from the whole output.
     """
 
-    def __init__(self, observer: Observer, target: Target, run: ObservedRequest) -> None:
-        self.source, self._revised_prompt, self.run = target.output, target.revised_prompt, run
-        self.stage, self._first_stage = self.source.origin, target.stage
-        options = observer.config.stages[self.stage]
+    def __init__(self, target: Target, run: ObservedRequest) -> None:
+        self.stage, self._first_stage = target.output.origin, target.stage
+        config = run.runner.request.config  # A subgraph may have another `each` than the pipeline.
+        self.source = target.output._replace(gathers=self.stage in config.graph.mapped)
+        self._revised_prompt, self.run = target.revised_prompt, run
+        options = config.stages[self.stage]
         streams = {TextDelta: options.streams_text, Chunk: options.streams_chunks}
         self._reads = {kind for kind, field in streams.items() if self.source.path == (field,)}
         self.streamed: set[int | None] = set()  # The items that have sent deltas or chunks.

@@ -1,0 +1,164 @@
+"""Finds the stages that listen, write and speak, and the part of the graph that a turn runs."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from typing import Any, Literal
+
+from msgspec import structs
+
+from ...stages.options.common import ModelOptions, StageOptions, check_names
+from ...stages.options.edges import Edge
+from ...stages.options.schemas import UNREAD
+from ...transport.errors import ConfigError, InvalidRequest, unknown
+from ..config.arguments import check_shape
+from ..config.graph import Graph
+from ..config.references import REQUEST
+from ..config.schema import Config
+from ..config.subgraph import subgraph
+from ..results import Params
+from ..routes.targets import ReadyOf, Target, find_targets, modes_of
+
+# What a request is for: all the config's outputs, a transcript, the answer's text, or its sound.
+Scope = Literal["outputs", "transcript", "text", "speech"]
+FILES = {"image": ("image", "images"), "audio": ("audio",), "video": ("video",)}
+# The arguments through which a language model gets a conversation.
+MESSAGE_ARGUMENTS = {"prompt", "text", "messages", "history", "image", "images", "audio", "video"}
+
+
+class Roles:
+    """The targets of the routes for transcriptions, chat and speech. A pipeline may lack any."""
+
+    def __init__(self, config: Config, ready: ReadyOf) -> None:
+        self.config, self.ready = config, ready
+        targets = find_targets(config, ready)
+        self.listener, self._writer = targets.get("transcriptions"), targets.get("chat")
+        self.voice = self._writer and targets.get("speech")
+        self._speaking = self._with_live_voice(self.voice) if self.voice else config.stages
+        if self.voice and self.writer.stage not in Graph(self._speaking).needed_for(
+            [self.voice.stage]
+        ):
+            self.voice = None
+        self.subgraph = cache(self._subgraph)
+
+    @property
+    def can_write(self) -> bool:
+        return self._writer is not None
+
+    @property
+    def writer(self) -> Target:
+        self.check_can_write()
+        assert self._writer is not None
+        return self._writer
+
+    def check_can_write(self) -> None:
+        if self._writer is None:
+            raise InvalidRequest(
+                "this pipeline has no language model to answer with; `serve.routes.chat` can name "
+                "another stage"
+            )
+
+    def check_params(self, params: Params) -> None:
+        """Refuse bad parameters when they are set, and not at some later turn."""
+        check_shape(self.config, params)
+        for stage, given in params.items():
+            options, signature = self.config.stages[stage], self.ready(stage).signature
+            try:
+                check_names(given, signature)
+                options.check_values({**options.defaults, **given}, signature)
+            except InvalidRequest as error:
+                raise InvalidRequest(f"stage {stage!r}: {error}", stage=stage) from None
+
+    def check_inputs(self, names: Iterable[str]) -> None:
+        read = self.config.graph.request_inputs
+        for name in names:
+            if read is not None and name not in read:
+                raise InvalidRequest(unknown("input", name, read))
+
+    @property
+    def listener_feeds_writer(self) -> bool:
+        if not (self.listener and self._writer):
+            return False
+        return self.listener.stage in self.config.graph.needed_for(
+            self.config.graph.before[self._writer.stage]
+        )
+
+    def writer_reads(self, kind: str) -> bool:
+        """Return whether the language model itself takes pictures, sounds or videos."""
+        if self._writer is None:
+            return False
+        ready = self.ready(self._writer.stage)
+        return any(
+            n in ready.signature.names and ready.schemas.get(n) != UNREAD for n in FILES[kind]
+        )
+
+    @property
+    def reads_pictures(self) -> bool:
+        return self.writer_reads("image") or not self.config.graph.named_inputs.isdisjoint(
+            FILES["image"]
+        )
+
+    def held(self, config: Config) -> frozenset[str]:
+        """Return the stages that must not start before a turn's end is confirmed."""
+        harmless = {target.stage for target in (self.listener, self.voice) if target}
+
+        def is_speculative(name: str, options: StageOptions) -> bool:
+            usual = bool(options.retries) and (
+                isinstance(options, ModelOptions) or name in harmless
+            )
+            return usual if options.speculative is None else options.speculative
+
+        return frozenset(
+            n for n, options in config.stages.items() if not is_speculative(n, options)
+        )
+
+    def _subgraph(self, scope: Scope, direct: bool) -> Config:
+        """Return the stages that a request needs.
+
+        With `direct`, the language model gets its messages as a parameter and not by its edges."""
+        config = self.config
+        if scope == "transcript":
+            assert self.listener is not None
+            return subgraph(config, [self.listener.output.origin], None)
+        stage, answer = self.writer.stage, self.writer.output.origin
+        stages = dict(self._speaking if scope == "speech" else config.stages)
+        if direct:
+            required = self.ready(stage).signature.required
+            edges = stages[stage].edges
+            if stages[stage].inputs is None:
+                edges = {name: Edge(f"{REQUEST}.{name}") for name in required}
+            inputs: Any = {k: edge for k, edge in edges.items() if k not in MESSAGE_ARGUMENTS}
+            stages[stage] = structs.replace(stages[stage], inputs=inputs)
+        graph = Graph(stages, config.graph.keys)
+        config = replace(config, stages=stages, graph=graph)
+        if scope == "outputs":
+            outputs = [s for s in config.outputs if not direct or stage in graph.needed_for([s])]
+            config = subgraph(config, [*outputs, answer], None) if direct else config
+            return replace(config, outputs=[*dict.fromkeys([*outputs, answer])])
+        last = self.voice.output.origin if scope == "speech" and self.voice else answer
+        # The sound is no output, so that each clip is forgotten once it has been read.
+        return replace(subgraph(config, [answer, last], None), outputs=[answer])
+
+    def _with_live_voice(self, voice: Target) -> dict[str, StageOptions]:
+        """Return the stages, with the voice reading each clause as it is written, if it can."""
+        config, ready, answer = self.config, self.ready(voice.stage), self.writer.output
+        options, argument = config.stages[voice.stage], ready.signature.text_argument
+        if not argument or options.makes_media or modes_of(ready):
+            return config.stages
+        source = ".".join((answer.origin, *answer.path))
+        edge = options.edges.get(argument)
+        if self.writer.stage not in config.graph.needed_for([voice.stage]):
+            edge = Edge(source)
+        if edge is None or edge.transform or edge.size:
+            return config.stages
+        by_sentence = edge.stream == "sentence" and edge.each
+        whole = not (edge.stream or edge.each) and voice.output.origin == voice.stage
+        by_clause = structs.replace(edge, stream="clause", each=True)
+        for each in (by_clause, edge) if by_sentence or whole else (edge,):
+            inputs: Any = options.edges | {argument: each}
+            stages = config.stages | {voice.stage: structs.replace(options, inputs=inputs)}
+            with suppress(ConfigError):  # The source may exist only at its stage's end.
+                Graph(stages)
+                return stages
+        return config.stages
