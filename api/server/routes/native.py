@@ -1,22 +1,27 @@
 """/v1/generate, which runs any graph, and the routes that describe the graph and its load."""
 
+import hashlib
 from collections.abc import AsyncGenerator, Collection
 from typing import Any
 
 from msgspec import Struct, structs
 
 from ...orchestrator.config.arguments import named_inputs
-from ...orchestrator.config.references import REQUEST
-from ...orchestrator.observe.observer import Observer
+from ...orchestrator.config.graph import Graph
+from ...orchestrator.config.references import REQUEST, Reference
 from ...orchestrator.observe.timings import ObservedRequest
+from ...orchestrator.observer import Observer
 from ...orchestrator.results import ItemDone, Result, StageBegan, StageEnded
 from ...stages.options.schemas import AUDIO, IMAGE, Schema, is_settable
 from ...stages.types.text import Usage
+from ...transport.errors import unknown
 from ...transport.messages import Chunk, Preview, Progress, TextDelta
 from ..call import Call
 from ..endpoint import EVENTS, JSON, Router, Stream, named_event
+from ..errors import invalid
 from ..request.bodies import RequestBody
 from ..response.rendering import as_json
+from ..service import Service
 
 router = Router()
 _USUAL_INPUTS = {"prompt": {"type": "string"}, "image": IMAGE, "mask_image": IMAGE, "audio": AUDIO}
@@ -26,24 +31,40 @@ _OUTPUT_EVENTS = _EVENTS | {Chunk: "chunk", ItemDone: "item"}
 
 
 class Generation(RequestBody, forbid_unknown_fields=True):
-    """A request to the whole graph, with the arguments of `Orchestrator.generate`."""
+    """A request to the whole graph, with the arguments of `Orchestrator.generate`.
+
+    The stages in `watch` send the events of an output stage. Unlike `outputs`, it does not change
+    which stages run.
+    """
 
     inputs: str | dict[str, Any] = {}
     outputs: list[str] | None = None
     stream: bool = False
+    watch: list[str] = []
 
 
 @router.add("POST", "/v1/generate", gives=(JSON, EVENTS))
 async def generate(call: Call, body: Generation) -> Any:
     """Run the graph on any inputs and parameters."""
     inputs, config = named_inputs(body.inputs), call.observer.config
+    _check_watched(body, config.graph)
     await call.decode(inputs, *body.params.values())
     request = body.request(inputs, outputs=body.outputs)
     run = await call.start(request, streamed=config.stages if body.stream else ())
     if body.stream:
-        return Stream(_events(call, run, body.outputs or config.outputs))
+        return Stream(_events(call, run, {*(body.outputs or config.outputs), *body.watch}))
     result = await run.result()
     return _summary(call, run, result) | {"outputs": await as_json(result.outputs)}
+
+
+def _check_watched(body: Generation, graph: Graph) -> None:
+    for stage in body.watch:
+        if not body.stream:
+            raise invalid("watch", "has no effect without `stream: true`")
+        if stage not in graph.order:
+            raise invalid("watch", unknown("stage", stage, graph.order))
+        if body.outputs and stage not in graph.needed_for(body.outputs):
+            raise invalid("watch", f"stage {stage!r} does not run, since `outputs` do not need it")
 
 
 def _summary(call: Call, run: ObservedRequest, result: Result) -> dict[str, Any]:
@@ -112,6 +133,67 @@ def input_schemas(observer: Observer) -> dict[str, Schema]:
     return {name: {} for name in sorted(observer.config.graph.named_inputs)} | found
 
 
+def _replacements(graph: Graph) -> dict[str, list[str]]:
+    """Return, for each input that edges read only as a fallback, the inputs that go before it."""
+
+    def inputs_behind(source: Reference) -> set[str]:
+        if source.origin == REQUEST:
+            return {source.path[0]}
+        wirings = (graph.wiring[stage] or {} for stage in graph.needed_for([source.origin]))
+        sources = (each for wiring in wirings for w in wiring.values() for each in w.references)
+        return {each.path[0] for each in sources if each.origin == REQUEST}
+
+    found: dict[str, set[str]] = {}
+    for wiring in graph.wiring.values():
+        if wiring is None:  # This stage reads every input.
+            return {}
+        for sources, _ in wiring.values():
+            for index, source in enumerate(sources):
+                if source.origin == REQUEST:
+                    earlier = set[str]().union(*map(inputs_behind, sources[:index]))
+                    found[source.path[0]] = found.get(source.path[0], earlier) & earlier
+    return {name: sorted(earlier) for name, earlier in found.items() if earlier}
+
+
+def _chat(service: Service) -> dict[str, Any] | None:
+    """Describe how to hold a conversation, or return None if the pipeline holds none.
+
+    A language model that writes a picture's prompt, or that runs on each item of a list, can answer
+    the chat route, but the pipeline is not there to talk to.
+    """
+    observer, graph = service.observer, service.observer.config.graph
+    if not (target := service.targets.get("chat")) or target.stage in graph.mapped:
+        return None
+    painters = {service.targets[r].stage for r in ("images", "videos") if r in service.targets}
+    if target.stage in graph.needed_for(painters - {target.stage}):
+        return None
+    if "history" in graph.named_inputs:
+        owner = REQUEST
+    elif "history" in parameter_schemas(observer, target.stage):
+        owner = target.stage
+    else:
+        return None
+    ready = observer.ready(target.stage)
+    media = sorted(ready.signature.names & {"image", "audio", "video"})
+    return {
+        "stage": target.stage,
+        "history": target.fields.get("history") or f"{owner}.history",
+        "media": [kind for kind in media if is_settable(ready.schemas.get(kind, {}))],
+    }
+
+
+def _fingerprint(service: Service) -> str:
+    """Return a digest that changes with the config, or with the arguments that its stages take.
+
+    The digest is short, so that it tells nothing useful of a secret in the config.
+    """
+    config, ready = service.observer.config, service.observer.ready
+    names = {stage: sorted(ready(stage).signature.names) for stage in config.stages}
+    schemas = [ready(stage).schemas.get(name) for stage in names for name in names[stage]]
+    parts = service.model, config.stages, config.outputs, config.serve, names, schemas
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:8]
+
+
 @router.add("GET", "/v1/pipeline")
 async def pipeline(call: Call) -> Any:
     """Describe the graph, its inputs and its parameters."""
@@ -127,11 +209,20 @@ async def pipeline(call: Call) -> Any:
         }
         for name in config.graph.order
     ]
-    routes, inputs = list(service.targets), input_schemas(call.observer)
-    return {"model": service.model, "routes": routes, "inputs": inputs, "stages": stages}
+    targets = service.targets
+    return {
+        "model": service.model,
+        "fingerprint": _fingerprint(service),
+        "routes": service.routes,
+        "answers": {route: [t.output.origin, *t.output.path] for route, t in targets.items()},
+        "chat": _chat(service),
+        "inputs": input_schemas(call.observer),
+        "replaced_by": _replacements(config.graph),
+        "stages": stages,
+    }
 
 
 @router.add("GET", "/v1/pipeline/load")
 async def load(call: Call) -> Any:
     """Get each stage's current queue and batch."""
-    return call.observer.load()
+    return structs.asdict(call.observer.load()) | {"fingerprint": _fingerprint(call.service)}

@@ -101,3 +101,60 @@ def test_the_graph_is_described_without_the_configs_texts(server):
     assert voice["parameters"] == {"gate": {}, "speed": {"type": "number", "default": 1}}
     assert about["inputs"] == {"prompt": {"type": "string"}, "thing": {}}
     assert about["routes"] == ["speech"] and "steps.py" not in response.text
+    assert (about["answers"], about["chat"]) == ({"speech": ["voice", "value"]}, None)
+
+
+def test_a_watched_stage_sends_its_whole_output_and_all_stages_still_run(server):
+    body = {"inputs": {"prompt": "a", "thing": 1}, "stream": True, "watch": ["echo"]}
+    told = events(server.http.post("/v1/generate", json=body))
+    ended = {each["stage"]: each["output"] for each in told if each["type"] == "stage_ended"}
+    assert ended.keys() == STAGES.keys() and ended["echo"]["value"]["thing"] == 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "problem"),
+    [
+        ({"watch": ["ecko"]}, "did you mean 'echo'"),
+        ({"stream": False}, "no effect without `stream: true`"),
+        ({"outputs": ["voice"]}, "stage 'echo' does not run"),
+        ({"outputs": ["echo", "absent"]}, "absent"),
+    ],
+)
+def test_a_stage_that_cannot_be_watched_is_refused(server, fields, problem):
+    body = {"inputs": "a", "stream": True, "watch": ["echo"]} | fields
+    assert problem in refusal(server.http.post("/v1/generate", json=body))
+
+
+def described(stages, **routes):
+    with embedded({"stages": stages, "serve": {"routes": routes}}) as server:
+        about = server.http.get("/v1/pipeline").json()
+        assert server.load()["fingerprint"] == about["fingerprint"]
+        return about
+
+
+def test_the_fingerprint_changes_with_the_config_and_only_then():
+    configs = [{"f": step("keywords", defaults={"style": text})} for text in ("a", "a", "b")]
+    first, same, other = (described(stages)["fingerprint"] for stages in configs)
+    assert first == same != other
+
+
+def test_a_chat_is_described_if_it_has_a_history_and_paints_nothing():
+    chat, prompt = {"stage": "f"}, {"prompt": "request.prompt"}
+    about = described({"f": step("talk", inputs=prompt)}, chat=chat)
+    assert about["chat"] == {"stage": "f", "history": "f.history", "media": []}
+    assert about["routes"] == ["chat", "realtime"]
+    wired = {"f": step("talk", inputs=prompt | {"history": "request.history"})}
+    assert described(wired, chat=chat)["chat"]["history"] == "request.history"
+    assert described({"f": step("slow_talk")}, chat=chat)["chat"] is None
+    painting = wired | {"painter": step("keywords", inputs={"prompt": "f.value"})}
+    assert described(painting, chat=chat, images={"stage": "painter"})["chat"] is None
+
+
+def test_an_input_that_is_read_only_as_a_fallback_names_those_before_it():
+    stages = {
+        "listener": step("keywords", inputs={"audio": "request.audio"}, when="request.audio"),
+        "writer": step("keywords", inputs={"text": ["listener.value", "request.prompt"]}),
+    }
+    assert described(stages)["replaced_by"] == {"prompt": ["audio"]}
+    stages["reader"] = step("keywords", inputs={"text": "request.prompt"})
+    assert described(stages)["replaced_by"] == {}
