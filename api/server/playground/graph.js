@@ -1,11 +1,17 @@
 // Draws the stages and their edges, with each stage's state and load.
 
-import { $, clipped, div, small, stages } from "./dom.js";
+import { $, clipped, div, percent, setText, small } from "./dom.js";
+import { pipeline } from "./pipeline.js";
 
-const edges = []; // Each has its SVG `path`, the `stage` that it leads to, and the `stops` on its way.
+let stages = new Map(); // By name: each stage's description and elements.
+const resizes = new ResizeObserver(drawEdges);
+let edges = []; // Each has its SVG `path`, the `stage` that it leads to, and the `stops` on its way.
 
 export function buildGraph() {
   const layers = [];
+  stages = new Map(pipeline.stages.map((stage) => [stage.name, { ...stage }]));
+  edges = [];
+  $("edges").replaceChildren();
   for (const stage of stages.values()) {
     stage.depth = Math.max(-1, ...stage.after.map((name) => stages.get(name).depth)) + 1;
     stage.lanes = [];
@@ -30,10 +36,9 @@ export function buildGraph() {
       const path = $("edges").appendChild(document.createElementNS("http://www.w3.org/2000/svg", "path"));
       edges.push({ path, stage, stops: [source.node, ...lanes, stage.node] });
     }
-    setState(stage, "idle");
   }
-  $("layers").append(...layers);
-  const resizes = new ResizeObserver(drawEdges);
+  $("layers").replaceChildren($("edges"), ...layers);
+  resizes.disconnect();
   for (const element of [$("layers"), ...layers]) resizes.observe(element);
 }
 
@@ -54,10 +59,16 @@ function drawEdges() {
   }
 }
 
-export function setState(stage, state) {
-  stage.state = stage.node.dataset.state = stage.label.textContent = state;
-  stage.fill.style.width = 0;
-  for (const edge of edges) if (edge.stage === stage) edge.path.dataset.state = state;
+/** Show how far each stage has come in a run. A run of another config, or none, leaves them all idle. */
+export function showStates(run) {
+  const records = run?.fingerprint === pipeline.fingerprint ? run.stages : [];
+  for (const stage of stages.values()) {
+    const { state = "idle", share = 0, label } = records.find(({ name }) => name === stage.name) ?? {};
+    stage.node.dataset.state = state;
+    setText(stage.label, (state === "running" && label) || state);
+    stage.fill.style.width = percent(state === "done" ? 1 : share);
+  }
+  for (const { path, stage } of edges) path.dataset.state = stage.node.dataset.state;
 }
 
 export function showLoad(load) {

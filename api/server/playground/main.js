@@ -1,77 +1,126 @@
 // The playground's entry point. It builds the page from /v1/pipeline, polls the load, and binds the controls.
-// run.js is the file to read next.
+// run.js and record.js are the files to read next.
 
-import { askForKey, call } from "./api.js";
-import { $, next, stages } from "./dom.js";
+import { Refusal, Unreachable, askForKey, call } from "./api.js";
+import { attachAll } from "./attachments.js";
+import { loadChats, openChat } from "./chat.js";
+import { $, next, notify, setText } from "./dom.js";
+import { buildForm, loadDraft } from "./form.js";
+import "./gallery.js";
 import { buildGraph, showLoad } from "./graph.js";
-import { attachAll, buildInputs, buildParameters } from "./request.js";
-import { cancel, generate } from "./run.js";
+import { canGoHandsFree, isHandsFree, startHandsFree, stopHandsFree } from "./handsfree.js";
+import { isRecording, startRecording, stopRecording } from "./microphone.js";
+import { pipeline, setPipeline } from "./pipeline.js";
+import { stopSound } from "./playback.js";
+import { clearProblem, sentence } from "./problems.js";
+import { cancel, isBusy, submit } from "./run.js";
+import { loadRuns, redraw, runs, select } from "./runs.js";
+import "./transcript.js";
 
 const POLL_MS = 400;
 
 async function pollServer() {
+  let isDown = false;
   for (;;) {
     try {
-      if (!stages.size) build(await (await call("v1/pipeline")).json());
-      showLoad(await (await call("v1/pipeline/load")).json());
-      $("connection").textContent = "";
+      const load = await (await call("v1/pipeline/load")).json();
+      if (load.fingerprint !== pipeline?.fingerprint) build(await (await call("v1/pipeline")).json());
+      if (load.fingerprint === pipeline.fingerprint) showLoad(load);
+      setText($("connection"), "");
+      if (isDown) [$("run"), $("hands-free")].forEach(clearProblem); // Those errors were about the server.
+      isDown = false;
     } catch (error) {
+      if (!(error instanceof Refusal || error instanceof Unreachable)) console.error(error);
+      isDown = true;
       $("load").textContent = "";
       if (error.status === 401) {
         await askForKey();
         continue;
       }
-      const cause = error.status ? error.message : "The server cannot be reached";
-      const notice = `${cause.replace(/\.$/, "")}. Trying again…`;
-      if ($("connection").textContent !== notice) $("connection").textContent = notice;
+      setText($("connection"), `${sentence(error.message)} Trying again…`);
     }
     await new Promise((go) => setTimeout(go, POLL_MS));
     while (document.hidden) await next(document, "visibilitychange");
   }
 }
 
-function build(pipeline) {
-  document.title = `${pipeline.model} · omnistage`;
-  $("model").textContent = pipeline.model;
-  buildInputs(pipeline.inputs);
-  for (const stage of pipeline.stages) {
-    stages.set(stage.name, stage);
-    buildParameters(stage);
-  }
-  document.querySelector("main").hidden = false;
+function build(description) {
+  const isFirst = !pipeline;
+  stopHandsFree();
+  setPipeline(description);
+  const { model, chat } = pipeline;
+  document.title = `${model} · omnistage`;
+  $("model").textContent = model;
+  const main = document.querySelector("main");
+  Object.assign(main, { hidden: false, className: chat ? "chats" : "" });
+  $(chat ? "conversation" : "asking").append($("request"));
+  $("conversation").hidden = !chat;
+  $("conversation-title").textContent = chat ? "Chat" : "Transcript";
+  $("new-chat").textContent = chat ? "New chat" : "New transcript";
+  $("run").firstChild.data = chat ? "Send" : "Run";
+  $("run").lastChild.textContent = chat ? "Enter" : "Ctrl/⌘ Enter";
+  $("record").hidden = !pipeline.audioInput;
+  $("hands-free").hidden = !canGoHandsFree();
+  buildForm();
   buildGraph();
+  if (isFirst) select(runs.findLast((run) => run.model === model));
+  else notify("config", `The server now runs another config, ${model}. Your runs and what you typed are kept.`);
+  redraw();
   $("prompt").focus();
 }
 
-$("request").onsubmit = (event) => {
+$("request").onsubmit = async (event) => {
   event.preventDefault();
-  generate();
+  if (isBusy()) return;
+  stopHandsFree();
+  await stopRecording();
+  submit();
 };
-$("request").addEventListener("invalid", ({ target }) => { // Open the field's boxes, or the browser cannot point at it.
-  for (let box = target; (box = box.parentElement.closest("details")); ) box.open = true;
-}, true);
 $("cancel").onclick = cancel;
+$("new-chat").onclick = () => openChat();
+$("silence").onclick = stopSound;
+$("record").onclick = () => {
+  stopHandsFree();
+  if (isRecording()) stopRecording();
+  else startRecording();
+};
+$("hands-free").onclick = async () => {
+  if (isHandsFree()) return stopHandsFree();
+  cancel();
+  await stopRecording();
+  startHandsFree();
+};
 $("pick").onclick = () => $("picker").click();
 $("picker").onchange = ({ target }) => {
   attachAll(target.files);
   target.value = ""; // The same file can then be chosen again.
 };
+document.addEventListener("chatchange", () => {
+  stopHandsFree();
+  stopSound();
+  clearProblem($("prompt"));
+});
+document.addEventListener("play", stopSound, true); // A player takes over from the sound that is arriving.
 document.onkeydown = (event) => {
-  if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey) || !stages.size) return;
+  if (event.key !== "Enter" || event.isComposing || !pipeline) return;
+  const sendsMessage = pipeline.chat && event.target === $("prompt") && !event.shiftKey;
+  if (!(event.ctrlKey || event.metaKey || sendsMessage)) return;
   event.preventDefault();
-  $("run").click();
+  if (!event.repeat) $("request").requestSubmit();
 };
 document.onpaste = (event) => {
   const { files, types } = event.clipboardData;
   // An office program copies a picture of the text along with the text.
-  if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
+  if (!pipeline || !files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
   event.preventDefault();
   attachAll(files);
 };
 document.ondragover = document.ondragleave = document.ondrop = (event) => {
-  if (!event.dataTransfer.types.includes("Files")) return;
+  if (!pipeline || !event.dataTransfer.types.includes("Files")) return;
   event.preventDefault();
   document.body.classList.toggle("dropping", event.type === "dragover");
   if (event.type === "drop") attachAll(event.dataTransfer.files);
 };
+
+await Promise.all([loadDraft(), loadRuns(), loadChats()]);
 pollServer();

@@ -1,125 +1,153 @@
-// Shows what each stage makes, as it arrives.
+// Shows what each stage of a run has made so far.
 
-import { div, el, isObject, next, small } from "./dom.js";
+import { button, cached, clipped, div, el, next, refiller, setChildren, setText, small } from "./dom.js";
+import { download, extensionOf, kindOf, urlOf } from "./files.js";
+import { cutNote, fileStem, isCut } from "./record.js";
 
-export const PREVIEWS = 8; // The previews that a run asks for, and keeps beside its picture.
-const CHUNKS = 50; // Only this many of a generator's latest chunks are shown.
-const unwritten = new Set(); // The items with text that is not on the page yet.
-
-const MEDIA = {
+const PLAYERS = {
   $image: (src, name) => el("img", { src, alt: `Picture from ${name}` }),
   $audio: (src, name) => el("audio", { src, controls: true, ariaLabel: `Sound from ${name}` }),
   $video: (src, name) => el("video", { src, controls: true, loop: true, ariaLabel: `Video from ${name}` }),
-  $bytes: (href, name) => el("a", { href, download: name }, "Download file"),
-  $array: (href, name) => el("a", { href, download: `${name}.npy` }, "Download array"),
 };
 
-/** A model may write {"$image": "https://…"}. That stays JSON: only data: URLs are loaded. */
-const mediaKind = (value) => isObject(value) && Object.keys(MEDIA).find(
-  (kind) => typeof value[kind] === "string" && value[kind].startsWith("data:"),
-);
-const onlyMedia = (value) => (Array.isArray(value) ? value.length && value.every(onlyMedia) : mediaKind(value));
+/** Return a file's picture or player, with a button that saves it under the run's name. */
+export function figure(run, stage, kind, blob) {
+  const save = button({ className: "save", ariaLabel: `Save the .${extensionOf(kind)} file from ${stage.name}` });
+  save.append(PLAYERS[kind] ? "Save" : `Save .${extensionOf(kind)}`);
+  const element = div(`file ${kind.slice(1)}`, PLAYERS[kind]?.(urlOf(blob), stage.name) ?? "", save);
+  save.onclick = () => {
+    const siblings = [...element.closest(".items").querySelectorAll(`.file.${kind.slice(1)}`)];
+    const position = siblings.length > 1 ? [siblings.indexOf(element) + 1] : [];
+    download(blob, `${fileStem(run, stage.name, ...position)}.${extensionOf(kind)}`);
+  };
+  return element;
+}
 
-/** Return elements for any value: its media at any depth, then the rest as JSON. */
-function rendered(value, name) {
+const onlyFiles = (value) => (Array.isArray(value) ? value.length && value.every(onlyFiles) : kindOf(value));
+
+/** Return elements for any value: its files at any depth, then the rest as JSON. */
+function rendered(run, stage, value) {
   if (typeof value === "string") return [div("text", value)];
   const found = [];
   const json = JSON.stringify(value, (_, part) => {
-    const kind = mediaKind(part);
+    const kind = kindOf(part);
     if (!kind) return part;
-    found.push(MEDIA[kind](part[kind], name));
+    if (part[kind]) found.push(figure(run, stage, kind, part[kind]));
     return `<${kind.slice(1)}${part.shape ? ` [${part.shape}]` : ""}>`;
   }, 2);
-  return onlyMedia(value) ? found : [...found, el("pre", { tabIndex: 0 }, json)];
+  return onlyFiles(value) ? found : [...found, el("pre", { tabIndex: 0 }, json)];
 }
 
-/** What one stage, or one item of a stage with `each`, has made so far. */
-class Item {
-  constructor(name) {
-    this.name = name;
-    this.text = div("text");
-    this.media = div("media");
-    this.steps = div("steps");
-    this.element = div("item", div("scroll", this.text), this.media);
-    this.unwritten = "";
-  }
+/** Split an item's output into the values to show, and the fields that go under "details". */
+export function partsOf({ output = {}, text }) {
+  const fields = Object.entries(output).filter(([, value]) => value?.length !== 0);
+  const named = (...names) => fields.filter(([name]) => names.includes(name));
+  // A task's output has its `value` as well as the fields that were picked from that.
+  const picked = named("text", "label", "images", "video", "audio");
+  const main = picked.length ? picked : named("value");
+  // The value of a function that yields texts is the list of those.
+  const values = main.map(([, value]) => (text && Array.isArray(value) && value.join("") === text ? text : value));
+  return {
+    text: values.filter((value) => typeof value === "string").join("\n") || text,
+    values: values.filter((value) => typeof value !== "string"),
+    rest: fields.filter((field) => !main.includes(field)),
+  };
+}
 
-  write(text) {
-    this.unwritten += text;
-    unwritten.add(this);
-  }
+/** A text that grows. A long one is split into blocks, so that only the last is laid out again. */
+export class GrowingText {
+  element = div("text");
+  #shown = "";
 
-  /** Show new text, once a frame. A long text is split into blocks, so that only the last is laid out again. */
-  flush() {
-    if (!this.unwritten) return;
-    const block = this.text.lastChild ?? this.text.appendChild(div(""));
-    const { length } = block.textContent;
-    const after = (mark, least) => (length > least ? this.unwritten.lastIndexOf(mark) + 1 : 0);
-    const cut = after("\n", 2000) || after(" ", 10000);
-    block.append(cut ? this.unwritten.slice(0, cut) : this.unwritten);
-    block.normalize();
-    if (cut) this.text.append(div("", this.unwritten.slice(cut)));
-    this.unwritten = "";
-  }
-
-  chunk(value) {
-    this.media.append(...rendered(value, this.name));
-    while (this.media.childElementCount > CHUNKS) this.media.firstChild.remove();
-  }
-
-  preview(images, step, keep) {
-    const pictures = rendered(images, this.name);
-    if (keep && pictures[0] instanceof HTMLImageElement) {
-      const copy = el("img", { src: pictures[0].src, alt: `Preview after step ${step}` });
-      this.steps.append(el("figure", {}, copy, small("", `step ${step}`)));
-      if (this.steps.childElementCount > PREVIEWS) this.steps.firstChild.remove();
+  set(text) {
+    if (text === this.#shown) return;
+    if (!text.startsWith(this.#shown)) {
+      this.element.replaceChildren();
+      this.#shown = "";
     }
-    this.show(pictures);
+    const added = text.slice(this.#shown.length);
+    this.#shown = text;
+    if (!added) return;
+    const block = this.element.lastChild ?? this.element.appendChild(div(""));
+    const { length } = block.textContent;
+    const after = (mark, least) => (length > least ? added.lastIndexOf(mark) + 1 : 0);
+    const cut = after("\n", 2000) || after(" ", 10000);
+    block.append(cut ? added.slice(0, cut) : added);
+    block.normalize();
+    if (cut) this.element.append(div("", added.slice(cut)));
   }
+}
 
-  show(elements) {
-    const old = [...this.media.children];
-    // An image that gets a new source shows the old one meanwhile. A new image would flicker.
-    const kept = elements.map((fresh, index) => (
-      fresh.tagName === "IMG" && old[index]?.tagName === "IMG" ? Object.assign(old[index], { src: fresh.src }) : fresh
+/** Shows one stage's output, or that of one item of a stage with `each`. */
+class ItemView {
+  #text = new GrowingText();
+  #media = div("media");
+  #steps = div("steps");
+  #latest = []; // The pictures of the latest preview.
+  #output = null;
+  #note = small("cut");
+  element = div("item", div("scroll", this.#text.element), this.#media, this.#note);
+
+  constructor(item, run, stage) {
+    Object.assign(this, { item, run, stage });
+    this.chunk = cached(({ value }) => rendered(run, stage, value));
+    this.step = cached(({ step, images }) => (
+      el("figure", {}, el("img", { src: urlOf(images[0].$image), alt: `Preview after step ${step}` }), small("", `step ${step}`))
     ));
-    this.media.replaceChildren(...kept, ...(this.steps.firstChild ? [this.steps] : []));
   }
 
-  finish(output) {
-    if (this.finished) return; // Its own event has finished it, and its sound may be playing.
-    this.finished = true;
-    this.flush();
-    const fields = Object.entries(output).filter(([, value]) => value?.length !== 0);
-    const named = (...names) => fields.filter(([name]) => names.includes(name));
-    // A task's output has its `value` as well as the fields that were picked from that.
-    const picked = named("text", "label", "images", "video", "audio");
-    const main = picked.length ? picked : named("value");
-    const rest = fields.filter((field) => !main.includes(field));
-    // The value of a function that yields texts is the list of those, which are here already.
-    const streamed = this.text.textContent;
-    const values = main.map(([, value]) => (streamed && Array.isArray(value) && value.join("") === streamed ? streamed : value));
-    const text = values.filter((value) => typeof value === "string").join("\n");
-    if (text && text !== streamed) this.text.replaceChildren(text);
-    this.show(values.filter((value) => typeof value !== "string").flatMap((value) => rendered(value, this.name)));
+  update() {
+    const { item, stage } = this;
+    if (item.output === this.#output) return;
+    setText(this.#note, isCut(item) ? cutNote(stage) : "");
+    const previews = item.previews.filter(({ images }) => images[0]?.$image instanceof Blob);
+    setChildren(this.#steps, stage.each ? [] : previews.map((preview) => this.step(preview)));
+    const steps = this.#steps.firstChild ? [this.#steps] : [];
+    if (item.output) return this.#finish(steps);
+    this.#text.set(item.text);
+    // An image that gets a new source shows the old one meanwhile. A new image would flicker.
+    const images = previews.at(-1)?.images.filter((image) => image?.$image instanceof Blob) ?? [];
+    this.#latest = images.map(({ $image }, index) => {
+      const image = this.#latest[index] ?? el("img", { alt: `Unfinished picture from ${stage.name}` });
+      if (image.src !== urlOf($image)) image.src = urlOf($image);
+      return image;
+    });
+    setChildren(this.#media, [...item.chunks.flatMap((chunk) => this.chunk(chunk)), ...this.#latest, ...steps]);
+  }
+
+  #finish(steps) {
+    const { item, run, stage } = this;
+    const { text, values, rest } = partsOf(item);
+    this.#output = item.output;
+    this.#text.set(text);
+    setChildren(this.#media, [...values.flatMap((value) => rendered(run, stage, value)), ...steps]);
     if (!rest.length) return;
     const details = el("details", {}, el("summary", {}, "details"));
-    next(details, "toggle").then(() => details.append(...rendered(Object.fromEntries(rest), this.name)));
+    next(details, "toggle").then(() => details.append(...rendered(run, stage, Object.fromEntries(rest))));
     this.element.append(details);
   }
 }
 
-export function itemOf(stage, index) {
-  index ??= 0;
-  while (stage.items.length <= index) {
-    stage.items.push(new Item(stage.name));
-    stage.shown.lastChild.append(stage.items.at(-1).element);
-  }
-  stage.shown.hidden = false;
-  return stage.items[index];
+function stageView(stage, run) {
+  const items = div(stage.each ? "items each" : "items");
+  const sounds = div("media");
+  const showSounds = refiller(sounds, (blobs) => blobs.map((blob) => figure(run, stage, "$audio", blob)));
+  const itemView = cached((item) => new ItemView(item, run, stage));
+  const element = div("output", clipped("h3", stage.name), items);
+  Object.assign(element, { role: "group", ariaLabel: `Output of ${stage.name}` });
+  return () => {
+    const views = stage.items.map((item) => itemView(item));
+    views.forEach((view) => view.update());
+    showSounds(stage.sounds);
+    const filled = views.map((view) => view.element).filter((item) => item.querySelector(".text > *, .media > *, details"));
+    setChildren(items, [...filled, ...(stage.sounds.length ? [sounds] : [])]);
+    return items.firstChild ? [element] : [];
+  };
 }
 
-export function flushTexts() {
-  for (const item of unwritten) item.flush();
-  unwritten.clear();
+/** Return the element that shows a run's outputs, and the function that brings it up to date. */
+export function outputsView(run) {
+  const element = div("outputs");
+  const updater = cached((stage) => stageView(stage, run));
+  return { element, update: () => setChildren(element, run.stages.flatMap((stage) => updater(stage)())) };
 }

@@ -1,111 +1,110 @@
-// Sends one request, and applies its events to the page.
+// Sends one request at a time, and fills its record from the server's events.
 
-import { call, events } from "./api.js";
-import { $, clipped, div, duration, isObject, percent, stages } from "./dom.js";
-import { setState } from "./graph.js";
-import { flushTexts, itemOf } from "./outputs.js";
-import { requestBody } from "./request.js";
-import { addTiming, drawTimings } from "./timings.js";
+import { Unreachable, call, events } from "./api.js";
+import { attached } from "./attachments.js";
+import { chatId, history } from "./chat.js";
+import { $ } from "./dom.js";
+import { toJSON, withBlobs } from "./files.js";
+import { hasQuestion, readForm, setQuestion, showError } from "./form.js";
+import { pipeline } from "./pipeline.js";
+import { stopSound } from "./playback.js";
+import { Problem, clearProblems, sentence } from "./problems.js";
+import { apply, finish, newRun, textOf } from "./record.js";
+import { requestBody, streamed } from "./request.js";
+import { addRun, changed, redraw } from "./runs.js";
+import { Speaker } from "./speaker.js";
 
-let run = null; // The latest run.
+const TICK_MS = 50;
+let abort = null; // The AbortController of the request that is running.
 
-const HANDLERS = {
-  accepted({ seed }) {
-    run.accepted = performance.now();
-    $("used-seed").textContent = `seed ${seed}`;
-  },
-  stage_began({ t }, stage) {
-    stage.began = t;
-    setState(stage, "running");
-  },
-  text({ t, item, text }, stage) {
-    stage.first ??= t;
-    itemOf(stage, item).write(text);
-  },
-  chunk({ t, item, value }, stage) {
-    stage.first ??= t;
-    itemOf(stage, item).chunk(value);
-  },
-  progress({ step, total }, stage) {
-    stage.label.textContent = `${step}/${total}`;
-    stage.fill.style.width = percent(step / total);
-  },
-  preview: ({ item, step, images }, stage) => itemOf(stage, item).preview(images, step, !stage.each),
-  item: ({ item, output }, stage) => itemOf(stage, item).finish(output),
-  stage_ended({ t, outcome, output, stats }, stage) {
-    Object.assign(stage, { ended: t, stats: outcome === "done" ? stats : null });
-    setState(stage, outcome);
-    [output].flat().forEach((one, index) => {
-      if (isObject(one) && Object.keys(one).length) itemOf(stage, index).finish(one);
-    });
-  },
-  result({ warnings, seconds }) {
-    run.seconds = seconds;
-    $("warnings").append(...warnings.map((text) => div("warning", text)));
-  },
-  error({ error }) {
-    throw new Error(error.message);
-  },
-};
+export const isBusy = () => abort !== null;
 
-function draw() {
-  flushTexts();
-  const elapsed = (performance.now() - run.accepted) / 1000;
-  if (run.accepted) drawTimings(run.seconds ?? Math.max(run.latest, elapsed));
+/** The buttons keep their focus, which `disabled` would take from them. */
+function setBusy(controller) {
+  abort = controller;
+  $("run").ariaDisabled = isBusy();
+  $("cancel").ariaDisabled = !isBusy();
+  redraw();
 }
 
-function animate() {
-  draw();
-  run.frame = requestAnimationFrame(animate);
-}
-
-function setBusy(busy) {
-  const focused = document.activeElement;
-  $("run").disabled = busy;
-  $("cancel").disabled = !busy;
-  if (focused.disabled) $(busy ? "cancel" : "run").focus();
-}
-
-function reset() {
-  for (const id of ["error", "used-seed", "warnings", "outputs", "waterfall"]) $(id).replaceChildren();
-  $("timings").hidden = true;
-  for (const stage of stages.values()) {
-    setState(stage, "waiting");
-    stage.items = [];
-    stage.shown = div("output", clipped("h3", stage.name), div(stage.each ? "items each" : "items"));
-    Object.assign(stage.shown, { hidden: true, role: "group", ariaLabel: `Output of ${stage.name}` });
-    $("outputs").append(stage.shown);
-    addTiming(stage);
-  }
-}
-
-export async function generate() {
-  run = { abort: new AbortController(), latest: 0 };
-  reset();
-  setBusy(true);
-  $("status").textContent = "Running";
-  animate();
+/** Run a request. Until the server accepts it, nothing on the page changes, so a refusal erases nothing. */
+async function send(run, { onAccepted, onEnded } = {}) {
+  let speaker, ticker, failure;
+  setBusy(new AbortController());
+  const { signal } = abort;
   try {
-    const body = JSON.stringify(requestBody());
-    for await (const event of events(await call("v1/generate", { method: "POST", body, signal: run.abort.signal }))) {
-      run.latest = event.t ?? run.latest;
-      HANDLERS[event.type]?.(event, stages.get(event.stage));
+    const response = await call("v1/generate", { method: "POST", body: await toJSON(streamed(run.body)), signal });
+    for await (const event of events(response)) {
+      if (event.type === "accepted") {
+        const began = performance.now();
+        ticker = setInterval(() => {
+          run.seconds = Math.max(run.seconds, (performance.now() - began) / 1000);
+          redraw(run);
+        }, TICK_MS);
+        speaker = new Speaker(run);
+        addRun(run);
+        onAccepted?.();
+      }
+      apply(run, await speaker.hear(withBlobs(event)));
+      changed(run);
     }
-    if (run.seconds === undefined) throw new Error("The connection closed before the result came.");
-    $("status").textContent = `Done in ${duration(run.seconds)}`;
+    finish(run, "done");
   } catch (error) {
-    const failure = run.abort.signal.aborted ? null : error;
-    $("status").textContent = failure ? "Failed" : "Cancelled";
-    $("error").textContent = failure?.message ?? "";
-    run.abort.abort();
+    failure = signal.aborted ? null : error;
+    if (failure) finish(run, error instanceof Unreachable ? "interrupted" : "failed", sentence(error.message));
+    else finish(run, "cancelled");
+    abort.abort();
   }
-  cancelAnimationFrame(run.frame);
-  for (const stage of stages.values()) {
-    if (stage.state === "running") setState(stage, "stopped");
-    if (stage.state === "waiting") setState(stage, "idle");
+  clearInterval(ticker);
+  setBusy(null);
+  if (speaker) {
+    speaker.keep();
+    onEnded?.();
+    changed(run);
   }
-  draw();
-  setBusy(false);
+  if (failure) showError(failure);
 }
 
-export const cancel = () => run.abort.abort();
+/** Run what the form holds. In a chat, that is the next turn. */
+export function submit() {
+  if (isBusy()) return;
+  clearProblems();
+  try {
+    const form = readForm();
+    if (!pipeline.chat) return void send(newRun({ form, body: requestBody(form) }));
+    if (!hasQuestion() && !Object.keys(form.inputs).length) {
+      throw new Problem(pipeline.promptInput ? $("prompt") : $("run"), "There is no message to send yet.");
+    }
+    const run = newRun({ form, body: requestBody(form, history()), chat: chatId() });
+    send(run, { onAccepted: () => takeQuestion(form), onEnded: () => returnUnanswered(run) });
+  } catch (error) {
+    showError(error).focus();
+  }
+}
+
+/** Take a question out of the form, but not what was added to it while the request was on its way. */
+function takeQuestion({ prompt, files }) {
+  const typed = $("prompt").value;
+  const rest = typed.startsWith(prompt) ? typed.slice(prompt.length) : typed;
+  setQuestion({ prompt: rest, files: attached.filter((each) => !files.includes(each)) });
+}
+
+/** Move a question that got no answer from the chat back to the form, unless another one is there. */
+function returnUnanswered(run) {
+  if (run.status === "done" || textOf(run, "chat") || hasQuestion()) return;
+  run.chat = null;
+  setQuestion(run.form);
+}
+
+/** Send a run's request again, with the seed that it had. The new run is not a turn of any chat. */
+export function rerun({ form, body, seed }) {
+  if (isBusy()) return;
+  clearProblems();
+  send(newRun({ form, body: { ...body, seed } }));
+}
+
+export function cancel() {
+  if (!isBusy()) return;
+  abort.abort();
+  stopSound();
+}

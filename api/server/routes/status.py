@@ -17,7 +17,7 @@ _TYPES = {".js": "text/javascript", ".css": "text/css"}
 _ASSETS = {file.name: file for file in _PLAYGROUND.iterdir() if file.suffix in _TYPES}
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; "
-    "img-src data: blob:; media-src data: blob:; connect-src 'self'; base-uri 'none'; "
+    "img-src data: blob:; media-src blob:; connect-src 'self'; base-uri 'none'; "
     "form-action 'none'; frame-ancestors 'none'"
 )
 

@@ -1,39 +1,38 @@
-"""The Playground in Chromium, against real servers."""
+"""The Playground's form, graph and outputs in Chromium, against real servers."""
 
-import base64
 import io
 import json
 import re
-import shutil
 import urllib.request
-from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from omnistage.transport.values.media import wav
-from tests.support import ROOT, distance, eventually
+from tests.support import distance, eventually
+from tests.support.audio import encoded
+from tests.support.browser import (
+    chromium,
+    drop,
+    expect_done,
+    expect_states,
+    node,
+    opened_page,
+    output,
+    picture,
+    press,
+    problem_of,
+    run,
+    sent_by,
+    start,
+    step,
+)
 from tests.support.server import embedded
+from tests.support.server import picture as dereference
 
 pytestmark = pytest.mark.system
-expect.set_options(timeout=30_000)
-
-STEPS = Path(__file__).parent / "playground_steps.py"
-PLAYGROUND = ROOT / "api/server/playground"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-FILE_EVENT = """([type, name, mime, bytes]) => {
-    const data = new DataTransfer();
-    data.items.add(new File([new Uint8Array(bytes)], name, {type: mime}));
-    const options = {bubbles: true, cancelable: true, dataTransfer: data, clipboardData: data};
-    document.body.dispatchEvent(new (type === "drop" ? DragEvent : ClipboardEvent)(type, options));
-}"""
-
-
-def step(name, **options):
-    return {"type": "function", "call": f"{STEPS}:{name}", "inline": True, **options}
 
 
 def branching(gate):
@@ -50,10 +49,8 @@ def branching(gate):
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium = shutil.which("chromium")
-    assert chromium, "these tests need `chromium` on PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture(scope="module")
@@ -67,65 +64,12 @@ def server(gate):
         yield server
 
 
-@contextmanager
-def opened_page(browser, url, refusal=None):
-    """Open the page. It must log no error but that status, and fetch only its files and API."""
-    errors, asked = [], set()
-    with browser.new_context() as context:
-        page = context.new_page()
-        page.on("pageerror", lambda error: errors.append(str(error)))
-        page.on("console", lambda line: line.type == "error" and errors.append(line.text))
-        page.on("request", lambda request: asked.add(request.url))
-        page.goto(f"{url}/")
-        yield page
-    assert [error for error in errors if f"status of {refusal}" not in error] == []
-    known = {f"{url}/{path}" for path in ("", "v1/pipeline", "v1/pipeline/load", "v1/generate")}
-    known |= {f"{url}/playground/{file.name}" for file in PLAYGROUND.iterdir()}
-    assert {each for each in asked if not each.startswith("data:")} <= known
-
-
 @pytest.fixture
 def page(browser, server, gate):
     gate.unlink(missing_ok=True)
-    with opened_page(browser, server.url) as page:
+    with opened_page(browser, server.url, refusal=400) as page:
         expect(page.get_by_label("prompt", exact=True)).to_be_focused()
         yield page
-
-
-def start(page, prompt):
-    """Run the prompt, and return the body that was sent."""
-    page.get_by_label("prompt", exact=True).fill(prompt)
-    with page.expect_request("**/v1/generate") as sent:
-        page.keyboard.press("Control+Enter")
-    return sent.value.post_data_json
-
-
-def run(page, prompt):
-    body = start(page, prompt)
-    expect(page.locator("#status")).to_contain_text("Done in")
-    return body
-
-
-def node(page, stage):
-    return page.get_by_role("group", name=f"Stage {stage}")
-
-
-def expect_states(page, **states):
-    for stage, state in states.items():
-        expect(node(page, stage)).to_have_attribute("data-state", state)
-
-
-def output(page, stage):
-    return page.get_by_role("group", name=f"Output of {stage}")
-
-
-def picture(page, stage):
-    url = page.get_by_alt_text(f"Picture from {stage}").get_attribute("src")
-    return dereference(url)
-
-
-def dereference(url):
-    return Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))
 
 
 def ask(server, path, body=None):
@@ -153,13 +97,17 @@ def test_the_quick_start_shows_text_previews_picture_and_timing(browser):
         assert distance(picture(page, "painter"), wanted) <= 1
         assert page.get_by_alt_text("Picture from painter").bounding_box()["width"] == 256
         expect(page.get_by_alt_text("Preview after step")).to_have_count(2)
-        expect(page.locator("#used-seed")).to_have_text("seed 7")
+        expect(page.locator("#used")).to_have_text("seed 7")
         expect_states(page, writer="done", caption="done", painter="done")
 
         writer, _, painter = (bar.bounding_box() for bar in page.locator(".bar").all())
         assert writer["x"] < writer["x"] + writer["width"] - 1 <= painter["x"]
         expect(page.locator(".timing").first).to_contain_text("first")
         expect(page.locator(".timing").last).to_contain_text("queue")
+
+        sent_by(page, lambda: press(page, "Rerun"))
+        expect_done(page)
+        assert distance(picture(page, "painter"), wanted) <= 1
 
         steps = page.get_by_label("num_inference_steps")
         expect(steps).to_have_attribute("placeholder", "3")
@@ -168,6 +116,7 @@ def test_the_quick_start_shows_text_previews_picture_and_timing(browser):
         run(page, prompt)
         expect(page.get_by_alt_text("Preview after step")).to_have_count(4)
         expect(page.get_by_alt_text("Picture from painter")).to_have_count(2)
+        expect(page.get_by_role("button", name="New chat")).to_be_hidden()
 
 
 def test_the_graph_and_the_text_move_while_the_request_runs(page, gate):
@@ -222,12 +171,12 @@ def test_only_changed_parameters_are_sent(page):
 def test_files_go_to_fitting_inputs_and_can_be_moved_and_removed(page):
     (first, first_png), (second, second_png) = noise(1), noise(2)
     sound = wav(np.zeros(16_000, np.float32), 8000)
-    page.evaluate(FILE_EVENT, ["drop", "a.png", "image/png", [*first_png]])
+    drop(page, "a.png", "image/png", first_png)
     expect(page.get_by_label("Input for a.png")).to_have_value("image")
-    page.evaluate(FILE_EVENT, ["paste", "b.png", "image/png", [*second_png]])
+    drop(page, "b.png", "image/png", second_png, "paste")
     expect(page.get_by_label("Input for b.png")).to_have_value("mask_image")
     with page.expect_file_chooser() as chooser:
-        page.get_by_role("button", name="choose a file").click()
+        page.get_by_role("button", name="Attach a file").click()
     chooser.value.set_files({"name": "c.wav", "mimeType": "audio/wav", "buffer": sound})
     expect(page.get_by_label("Input for c.wav").locator("option")).to_have_text(["audio"])
     run(page, "")
@@ -235,14 +184,96 @@ def test_files_go_to_fitting_inputs_and_can_be_moved_and_removed(page):
     expect(page.get_by_label("Sound from halve")).to_have_js_property("duration", 1)
 
     page.get_by_label("Input for a.png").select_option("mask_image")
-    page.get_by_label("Input for b.png").select_option("image")
+    expect(page.get_by_label("Input for b.png")).to_have_value("image")
     page.get_by_label("Remove c.wav").click()
     run(page, "")
     assert distance(picture(page, "turn"), ImageOps.mirror(first)) == 0
     expect_states(page, halve="skipped")
 
-    page.evaluate(FILE_EVENT, ["drop", "d.pdf", "application/pdf", [1]])
+    drop(page, "d.pdf", "application/pdf", b"1")
     expect(page.get_by_role("alert")).to_have_text("No input of this pipeline takes d.pdf.")
+    page.get_by_label("Remove a.png").click()
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_second_file_replaces_the_first_and_webm_is_a_sound(page):
+    drop(page, "first.wav", "audio/wav", wav(np.zeros(16_000, np.float32), 8000))
+    expect(page.get_by_label("Input for first.wav")).to_have_value("audio")
+    voice = encoded(np.zeros((1, 6 * 48_000)), 48_000, "webm", "libopus", live=True)
+    drop(page, "second.webm", "video/webm", voice)
+    expect(page.get_by_text("second.webm replaced first.wav.")).to_be_visible()
+    expect(page.get_by_label("Input for first.wav")).to_have_count(0)
+    run(page, "")
+    player = page.get_by_label("Sound from halve")
+    eventually(lambda: player.evaluate("player => player.duration") == pytest.approx(3, abs=0.05))
+
+
+def test_an_error_appears_in_view_beside_its_field_until_that_changes(page):
+    page.set_viewport_size({"width": 390, "height": 600})
+    times = page.get_by_label("times")
+    times.fill("1.5")
+    times.press("Enter")
+    expect(problem_of(page, times)).to_have_text("Enter a whole number.")
+    times.fill("2")
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+    drop(page, "broken.png", "image/png", b"no picture")
+    expect(page.get_by_label("Input for broken.png")).to_be_visible()
+    times.press("Enter")
+    problem = problem_of(page, page.get_by_label("Input for broken.png"))
+    expect(problem).to_contain_text("It is not a picture")
+    expect(problem).to_be_in_viewport()
+    page.get_by_label("Remove broken.png").click()
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_enter_twice_does_not_cancel_the_run(page, gate):
+    page.get_by_label("prompt", exact=True).fill("wait\nend")
+    page.get_by_role("button", name="Run", exact=True).press("Enter")
+    expect_states(page, writer="running")
+    page.keyboard.press("Enter")
+    page.keyboard.press("Control+Enter")
+    gate.touch()
+    expect(page.locator("#status")).to_contain_text("Done in")
+    expect(page.get_by_role("listitem")).to_have_count(1)
+
+
+def test_progress_over_several_items_only_moves_forward(browser):
+    each = {"line": {"from": "lines.value", "each": True}}
+    stages = {"lines": step("lines_of"), "count": step("count", inputs=each, max_batch_size=1)}
+    watch = """node => {
+        const fill = node.querySelector(".fill");
+        window.seen = [];
+        const note = () => seen.push([parseFloat(fill.style.width), node.innerText]);
+        new MutationObserver(note).observe(fill, {attributes: true});
+    }"""
+    with embedded({"stages": stages}) as server, opened_page(browser, server.url) as page:
+        node(page, "count").evaluate(watch)
+        run(page, "line\n" * 8)
+        widths, labels = zip(*page.evaluate("seen"), strict=True)
+    assert list(widths) == sorted(widths) and widths[-1] == 100
+    places = [found for label in labels for found in re.findall(r"item (\d)", label)]
+    assert places == sorted(places) and len(set(places)) > 1
+
+
+def test_text_that_a_file_would_replace_is_not_dropped(browser):
+    stages = {
+        "listener": step("hear", when="request.audio", inputs={"audio": "request.audio"}),
+        "lines": step("lines_of", inputs={"prompt": ["listener.value", "request.prompt"]}),
+    }
+    with embedded({"stages": stages}) as server, opened_page(browser, server.url) as page:
+        drop(page, "old.wav", "audio/wav", wav(np.zeros(800, np.float32), 8000))
+        expect(page.get_by_label("Input for old.wav")).to_be_visible()
+        run(page, "")
+        expect(output(page, "lines")).to_contain_text("a silent clip")
+        prompt = page.get_by_label("prompt", exact=True)
+        prompt.fill("typed")
+        prompt.press("Control+Enter")
+        expect(problem_of(page, prompt)).to_contain_text("would read old.wav instead of this text")
+        page.get_by_label("Remove old.wav").click()
+        expect(page.get_by_role("alert")).to_have_count(0)
+        run(page, "typed")
+        expect(output(page, "lines")).to_contain_text("typed")
 
 
 def test_markup_and_links_in_outputs_and_errors_stay_text(page):
@@ -269,7 +300,10 @@ def test_thousands_of_tokens_all_arrive_in_few_nodes(page):
 
 def test_a_phone_needs_no_sideways_scrolling(page):
     page.set_viewport_size({"width": 360, "height": 700})
-    run(page, "w" * 300)
+    for prompt in ("w" * 300, "v" * 300, "u"):
+        run(page, prompt)
+        page.get_by_label("Compare run").first.check()
+    expect(page.get_by_role("columnheader")).to_have_count(3)
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
@@ -317,12 +351,12 @@ def test_the_page_waits_for_the_stages_then_shows_a_video_and_a_warning(browser,
         run(page, "fail")
         expect(page.locator("#connection")).to_be_hidden()
         expect(page.get_by_label("Video from film")).to_have_js_property("videoWidth", 32)
-        expect(page.locator(".warning")).to_contain_text("such luck")
+        expect(page.locator("#warnings .warning")).to_contain_text("such luck")
         expect_states(page, film="done", writer="failed")
 
         run(page, "one\ntwo")
         expect(output(page, "writer").locator(".item")).to_have_text("one two")
-        expect(page.locator(".warning")).to_have_count(0)
+        expect(page.locator("#warnings .warning")).to_have_count(0)
 
 
 def test_the_page_works_under_a_proxys_prefix(browser, server):

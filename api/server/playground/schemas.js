@@ -1,6 +1,6 @@
 // Makes form controls from the JSON Schemas that the server gives.
 
-import { clipped, el } from "./dom.js";
+import { clipped, div, el } from "./dom.js";
 
 export const choices = (schema) => schema.anyOf?.flatMap(choices) ?? (schema.type === "null" ? [] : [schema]);
 export const isOpen = (schema) => choices(schema).some((each) => !each.type && !each.enum);
@@ -39,21 +39,17 @@ function control(schema) {
   return [el("input", { placeholder: placeholder || (takesText(schema) ? "" : "JSON") }), parse];
 }
 
-/** Return labelled controls by name, and a function that reads the values that were changed. */
-export function form(schemas) {
-  const fields = Object.entries(schemas).map(([name, schema]) => {
-    const [input, parse] = control(schema);
-    const wide = input.type === "text" || name.length > 20;
-    const label = el("label", { className: wide ? "wide" : "" }, clipped("small", name), input);
-    return { name, schema, input, parse, label };
-  });
-  const read = () => Object.fromEntries(
-    fields
-      .filter(({ input }) => input.value !== "")
-      .map(({ name, input, parse }) => [name, parse(input.value)])
-      .filter(([name, value]) => JSON.stringify(value) !== JSON.stringify(schemas[name].default)),
-  );
-  return [new Map(fields.map(({ name, label }) => [name, label])), read];
+/** Return a labelled control. Its `read` gives the value, or undefined if that is empty or the default. */
+export function field(name, schema) {
+  const [input, parse] = control(schema);
+  const wide = input.type === "text" || name.length > 20;
+  const label = el("label", {}, clipped("small", name), input);
+  input.setAttribute("form", "request"); // Enter then runs the request, wherever the field is.
+  const read = () => {
+    const value = input.value === "" ? undefined : parse(input.value);
+    return JSON.stringify(value) === JSON.stringify(schema.default) ? undefined : value;
+  };
+  return { name, input, read, element: div(wide ? "field wide" : "field", label) };
 }
 
 export const typed = (schemas, except = []) => Object.fromEntries(
