@@ -137,7 +137,8 @@ class Handlers:
         format = self._reports.config.session.audio.input.format
         item = await self._items.read(event.item, format, self._call.uploads)
         if history.find(item.id):
-            raise invalid("item.id", f"the conversation already has an item {item.id!r}")
+            message = f"the conversation already has an item {item.id!r}"
+            raise APIError(400, "item_create_duplicate_item_id", message, "item.id")
         at = None if event.previous_item_id is None else 0
         if event.previous_item_id not in (None, "root"):
             at = (
@@ -201,5 +202,7 @@ class Handlers:
         id, conversation = parse(fields, Cancel).response_id, self._conversation
         answer = conversation.answers.get(id) if id else conversation.last
         if answer is None or answer.status is not None:
-            raise APIError(400, "response_cancel_not_active", "no such response is under way")
+            # LiveKit's cancel often arrives too late, and it ignores an error with this prefix.
+            message = "Cancellation failed: no such response is under way"
+            raise APIError(400, "response_cancel_not_active", message)
         answer.stop("cancelled")
