@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from omnistage import Audio, ItemDone, Result, StageDone, SyncOrchestrator
 from omnistage.orchestrator.config.loading import Source, read_source
-from omnistage.orchestrator.request.sentences import Sentences
 from omnistage.stage_configs.voice_chat import Voice
 
 from .race import race
@@ -37,18 +36,12 @@ class Answer(NamedTuple):
     clips: list[Audio]
 
 
-def sentences(text: str) -> list[str]:
-    """Split a whole text as a streaming edge would."""
-    splitter = Sentences()
-    return splitter.add(text) + splitter.finish()
-
-
-def _config(device: str, streaming: bool) -> Source:
+def config(device: str, streaming: bool) -> Source:
     source = read_source("voice_chat")
     stages = {name: dict(options) for name, options in source.data["stages"].items()}
     stages["listener"]["device"] = stages["writer"]["device"] = device
     if not streaming:  # the voice still speaks a sentence at a time, once the text is whole
-        edge = {"from": "writer.text", "each": "benchmarks.voice:sentences"}
+        edge = {"from": "writer.text", "each": "omnistage.plugin:split_sentences"}
         stages["voice"]["inputs"] = {"text": edge}
     return replace(source, data=source.data | {"stages": stages})
 
@@ -76,8 +69,8 @@ def run(repeats: int, device: str) -> None:
     speaker = Voice("en_US-john-medium")
     questions = [speaker(QUESTIONS[n % len(QUESTIONS)], steady=True) for n in range(repeats + 1)]
     with (
-        SyncOrchestrator(_config(device, streaming=False)) as plain,
-        SyncOrchestrator(_config(device, streaming=True)) as streaming,
+        SyncOrchestrator(config(device, streaming=False)) as plain,
+        SyncOrchestrator(config(device, streaming=True)) as streaming,
     ):
         answers = race(
             "voice_chat, to the first audio",

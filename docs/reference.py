@@ -23,6 +23,7 @@ from omnistage.stages.options.edges import Condition, Edge
 from omnistage.stages.options.launch import Resources
 from omnistage.stages.options.parallel import DiffusionParallel, Hsdp, TextParallel
 from omnistage.stages.options.serving import Route, Routes, ServeOptions
+from omnistage.stages.options.sessions import SessionOptions
 from omnistage.stages.types import STAGE_TYPES
 from omnistage.stages.types.diffusion import DiffusionOptions, OwnParams
 from omnistage.stages.types.diffusion_acceleration import AttentionOptions, Cache, Selector
@@ -203,6 +204,7 @@ SECTIONS = (
         Condition,
         "The long form of [`when` and `unless`](pipelines.md#conditions).",
     ),
+    Section("## Sessions", SessionOptions, "Under `sessions`, for [conversations](sessions.md)."),
     Section(
         "## Serving",
         ServeOptions,

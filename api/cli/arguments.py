@@ -58,6 +58,14 @@ def _run(parser: ArgumentParser) -> None:
     add("--allow-changes", action="store_true", help="resume although the config or model changed")
 
 
+def _chat(parser: ArgumentParser) -> None:
+    """hold a conversation in the terminal"""
+    add = parser.add_argument
+    add("--system", metavar="TEXT", help="a system message, in place of the config's")
+    add("--seed", type=int, metavar="N", help="the seed of every turn")
+    add("--out", type=Path, metavar="DIR", help="also make the pictures and sound, and save them")
+
+
 def _bench(parser: ArgumentParser) -> None:
     """load-test a pipeline, or the server at a URL given as CONFIG, and name its bottleneck"""
     _requests(parser)
@@ -100,4 +108,11 @@ def _stage(parser: ArgumentParser) -> None:
 
 
 # A function's docstring is its subcommand's help text.
-_SUBCOMMANDS = {"check": _check, "run": _run, "bench": _bench, "serve": _serve, "stage": _stage}
+_SUBCOMMANDS = {
+    "check": _check,
+    "run": _run,
+    "chat": _chat,
+    "bench": _bench,
+    "serve": _serve,
+    "stage": _stage,
+}

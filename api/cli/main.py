@@ -8,6 +8,7 @@ from argparse import Namespace
 from ..orchestrator.config.loading import read_source
 from ..transport.errors import ConfigError, InvalidRequest, OmniError, StageDied
 from .arguments import parsers
+from .chat import chat
 from .check import check
 from .logs import log, note
 from .overrides import overridden
@@ -59,4 +60,4 @@ def _dispatch(command: str, args: Namespace) -> int:
         from .serve import serve  # the other commands need no web framework
 
         return serve(source, args)
-    return host_stage(source, args) if command == "stage" else check(source, args)
+    return {"stage": host_stage, "check": check, "chat": chat}[command](source, args)

@@ -1,7 +1,7 @@
 """Times omnistage against its peers, and prints Markdown tables.
 
-Exits non-zero if any outputs differ. Needs the `bench` extra, and the llama.cpp and infinity-emb
-that `make bench-peers` sets up.
+Exits non-zero if any outputs differ. Needs the `bench` extra, and the llama.cpp, infinity-emb and
+Pipecat that `make bench-peers` sets up.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 from omnistage.stages.cpus import usable_cpus
 
 from ..race import HEADING
-from . import embeddings, handoff, overhead, pictures, resources, text, transcripts, widths
+from . import embeddings, handoff, overhead, pictures, resources, text, transcripts, voice, widths
 from .isolation import is_isolated, run_isolated
 from .scores import plot, table
 
@@ -32,6 +32,7 @@ SUITES = {
     "first-clips": transcripts.run_first_clips,
     "arrivals": transcripts.run_arrivals,
     "embeddings": embeddings.run,
+    "voice": voice.run,
     "queue": resources.run_queue,
     "idle": resources.run_idle,
 }
@@ -58,7 +59,9 @@ if not is_isolated():
     # The models are downloaded while the hub is within reach.
     for model in embeddings.MODELS if "embeddings" in args.only else ():
         SentenceTransformer(model)
-    if set(args.only) != {"embeddings"}:
+    if "voice" in args.only:
+        voice.download()
+    if set(args.only) - {"embeddings", "voice"}:
         for loader in (AutoTokenizer, AutoModelForCausalLM):
             for model in widths.MODELS:
                 loader.from_pretrained(model)

@@ -9,7 +9,7 @@ from typing import Any, Self
 from msgspec import structs
 
 from ...transport.errors import DeadlineExceeded, InvalidRequest
-from ..config.arguments import copied, named_inputs, optional_seconds
+from ..config.arguments import check_shape, copied, named_inputs, optional_seconds
 from ..results import Event, Inputs, Outputs, Params, Request, Result, SeedLike
 from .detection.endpoints import TurnDetection
 from .live.live import Live
@@ -98,6 +98,7 @@ class Session:
             raise InvalidRequest("turn_detection: expected a TurnDetection or None")
         request = self._with_defaults(Request(inputs or {}, seed, params, priority=priority))
         self._state.roles.check_inputs(request.inputs)
+        self._state.roles.check_params(request.params or {})
         await self._wait_for_turn(None)
         self._listening = True
         try:
@@ -155,7 +156,7 @@ class Session:
     def _with_defaults(self, request: Request) -> Request:
         """Add the session's settings. The values are copied, since the turn may have to wait."""
         defaults, given = self._defaults, copied("params", request.params or {})
-        self._state.roles.check_params(given)
+        check_shape(self._state.roles.config, given)
         usual = defaults.params or {}
         return structs.replace(
             request,

@@ -22,6 +22,8 @@ PUBLIC = {
         DiffusionOutput FunctionOutput OpenAIOutput TaskOutput TextOutput Trajectory Usage ToolCall
         EmbeddingOutput RerankOutput
         Chunk ItemDone Preview Progress StageDone StageStats TextDelta
+        Session Live TurnDetection SpeechStarted SpeechStopped Transcript
+        AnswerStarted AnswerText AnswerAudio AnswerDone
         Failure Lora PipelineSwap Rank ReplicaHealth SleepAck WeightUpdate
         OmniError Aborted ConfigError DeadlineExceeded InvalidRequest Overloaded
         PromptTooLong StageAsleep StageDied StageError
@@ -35,7 +37,7 @@ PUBLIC = {
     """,
 }
 METHODS = """
-    start close kill signal generate stream generate_many abort health on_failure scale restart
+    start close kill signal generate stream generate_many session abort health on_failure scale restart
     rpc collective_rpc add_lora remove_lora pin_lora list_loras sleep wake_up update_weights
     swap_pipeline start_profile stop_profile start_timeline stop_timeline
 """
@@ -73,11 +75,12 @@ def test_the_manual_and_the_shipped_code_import_only_public_modules():
 
 def test_every_option_is_documented():
     from omnistage.stages.options.serving import Route, Routes, ServeOptions
+    from omnistage.stages.options.sessions import SessionOptions
     from omnistage.stages.types import STAGE_TYPES
     from omnistage.stages.types.text import TextRequest
 
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    kinds = (*STAGE_TYPES.values(), TextRequest, ServeOptions, Routes, Route)
+    kinds = (*STAGE_TYPES.values(), TextRequest, ServeOptions, Routes, Route, SessionOptions)
     names = {name for kind in kinds for name in kind.__struct_fields__}
     assert [name for name in names if f"`{name}`" not in manual] == []
 

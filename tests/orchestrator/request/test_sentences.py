@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from omnistage.orchestrator.request.sentences import MAX_CHARACTERS, Sentences
+from omnistage.orchestrator.request.sentences import MAX_CHARACTERS, Clauses, Sentences
 
 
 def cut(*parts):
@@ -40,3 +40,28 @@ def test_sentences_lose_no_word_however_the_text_arrives(parts, size):
     assert cut(*(text[at : at + size] for at in range(0, len(text), size))) == whole
     assert "".join("".join(whole).split()) == "".join(text.split())
     assert all(0 < len(each) <= MAX_CHARACTERS for each in whole)
+
+
+@pytest.mark.parametrize(
+    "marked",
+    [
+        "The sky appears blue|because light scatters, and blue does so most.",
+        "Well, first of all,|you need flour, eggs and some milk;|then, mix.",
+        "It costs 1,200 dollars at 10:30 on Jan. 5, 2020.|Yes.",
+        "Hi.|See [the page, which is long, and more](http://a.b) today.",
+        "Yes, sure.|Cats and dogs.",
+    ],
+)
+def test_the_first_clause_is_short_and_the_later_ones_are_longer(marked):
+    assert Clauses().split(marked.replace("|", " ")) == marked.split("|")
+
+
+CLAUSE_WORDS = WORDS | st.sampled_from([",", ", ", " and", " and ", " - ", "[", "]", "\uff0c", "2"])
+
+
+@given(st.lists(CLAUSE_WORDS, max_size=30), st.integers(1, 40))
+def test_clauses_lose_no_word_however_the_text_arrives(parts, size):
+    text, clauses = "".join(parts), Clauses()
+    found = [each for at in range(0, len(text), size) for each in clauses.add(text[at : at + size])]
+    assert found + clauses.finish() == Clauses().split(text)
+    assert "".join("".join(Clauses().split(text)).split()) == "".join(text.split())

@@ -730,3 +730,19 @@ def test_a_field_that_the_stage_adds_is_left_out_once_the_server_has_refused_it(
         first, second = omni.generate("Hi"), omni.generate("Hi")
     assert ["seed" in call.body for call in mock.calls] == [True, False, False]
     assert first["f"].text == "Hello" and "refuses a `seed`" in second.warnings[0]
+
+
+def test_a_session_drops_its_oldest_turns_until_the_server_takes_the_rest(omni, mock):
+    too_long = answers(400, {"error": {"message": "no", "code": "context_length_exceeded"}})
+    system = {"role": "system", "content": "Be brief."}
+    turns = [{"role": role, "content": str(n)} for n in range(6) for role in ("user", "assistant")]
+    mock.plays(too_long, too_long, says("Hello"))
+    with omni.session([system, *turns]) as chat:
+        result = chat.generate("Hi")
+        assert [len(call.body["messages"]) for call in mock.calls] == [14, 8, 4]
+        assert "oldest 10 messages were dropped" in result.warnings[0]
+        assert chat.history[:-1] == mock.calls[-1].body["messages"] and chat.history[0] == system
+        mock.plays(too_long)
+        with pytest.raises(InvalidRequest):
+            chat.generate("Too long by itself")
+        assert len(mock.calls[-1].body["messages"]) == 2
