@@ -5,11 +5,12 @@ import random
 import re
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from difflib import SequenceMatcher
 from functools import cache, partial
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import mean, median, quantiles
 
 import httpx2
 
@@ -18,7 +19,7 @@ from omnistage.stage_configs.voice_chat import Voice
 
 from ..voice import config
 from .programs import Program, free_port, omnistage_server
-from .scores import Score, Timed, contest, score
+from .scores import Score, Timed, best, contest, score
 from .speaker import Question, Turn, conversation
 
 PIPECAT = Path(__file__).parents[2] / ".venv/pipecat/bin/python"
@@ -36,6 +37,12 @@ QUESTIONS = (
     "What is a good book for children?",
 )
 TURNS, CONVERSATIONS = 10, 4
+PIPECAT_FLAGS = (
+    "--whisper-type int8",
+    "--whisper-type float32",
+    "--whisper-type int8 --piper-threads 1",
+    "--whisper-type int8 --piper-threads 1 --llm-threads 1",
+)
 
 
 @cache
@@ -88,6 +95,28 @@ def _words(text: str) -> list[str]:
     return re.findall(r"\w+", text.lower())
 
 
+def _are_alike(theirs: list[str], ours: list[str]) -> bool:
+    """Each contender cuts its own clip, so the transcripts may differ in a word or two."""
+    return SequenceMatcher(None, " ".join(theirs), " ".join(ours)).ratio() > 0.7
+
+
+def _pipecat(flags: str) -> Program:
+    return Program(PIPECAT, "-m", f"{__package__}.on_pipecat", *flags.split())
+
+
+def _ask_pipecat(program: Program, round: int) -> Timed:
+    question = questions()[round - 1]
+    with tempfile.NamedTemporaryFile(suffix=".wav") as file:
+        Path(file.name).write_bytes(question.clip.wav())
+        reply = program.ask(file.name, question.speech_end)
+    return _words(reply["transcript"]), reply["latency"]
+
+
+def _tried(flags: str) -> float:
+    with _pipecat(flags) as program:
+        return mean(_ask_pipecat(program, round)[1] for round in (1, 2, 3, 4))
+
+
 def _first_turns(port: int, device: str) -> list[Score]:
     """Each round is one question, in a new conversation."""
     waits: dict[int, float] = {}
@@ -106,23 +135,19 @@ def _first_turns(port: int, device: str) -> list[Score]:
         assert isinstance(event, Result)
         return _words(event["listener"].text), first
 
-    def pipecat(program: Program, round: int) -> Timed:
-        question = questions()[round - 1]
-        with tempfile.NamedTemporaryFile(suffix=".wav") as file:
-            Path(file.name).write_bytes(question.clip.wav())
-            reply = program.ask({"wav": file.name, "speech_end": question.speech_end, "new": True})
-        return _words(reply["transcript"]), reply["latency"]
-
+    trials = {flags: _tried(flags) for flags in PIPECAT_FLAGS}
+    flags = best("Pipecat's settings", trials)
     with (
         SyncOrchestrator(config(device, streaming=True)) as omni,
-        Program(PIPECAT, "-m", f"{__package__}.on_pipecat") as program,
+        _pipecat(flags) as program,
     ):
-        contenders = {
-            "Pipecat": partial(pipecat, program),
+        contenders: dict[str, Callable[[int], Timed]] = {
+            "Pipecat": partial(_ask_pipecat, program),
             "/v1/realtime": live,
             "one request, without the wait": partial(request, omni),
         }
-        peer, ours, single = contest("The first audio", contenders, len(QUESTIONS)).values()
+        rounds = contest("The first audio", contenders, len(QUESTIONS), _are_alike)
+    peer, ours, single = rounds.values()
     wait = [waits[round + 1] for round in range(len(QUESTIONS))]
     after_wait = [a + b for a, b in zip(wait, single, strict=True)]
     _row("The first audio", "the wait for the turn's end", wait)

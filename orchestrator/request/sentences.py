@@ -34,14 +34,21 @@ _GOES_ON = re.compile(
     rf"|{_DATES}|(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day"
 )
 _LONGEST_ABBREVIATION = 16
-# A clause ends at one of these marks, or before a word that opens the next one.
+# The places where a speaker could pause, the most natural first.
 _PAUSE = re.compile(
-    f"(?P<mark>[,;:\u060c][{_CLOSERS}]*(?=\\s\\D)|\\s[-\u2013](?=\\s)|[\u2014\u3001\uff0c\uff1a\uff1b](?=.))"
-    r"|(?<=[^\W\d])(?= (?:and|but|or|so|because|although|while|when|where|which|who|that|if)\s)"
+    f"(?P<mark>[,;:\u060c][{_CLOSERS}]*(?=\\s\\D)|\\s[-\u2013](?=\\s)"
+    "|[\u2014\u3001\uff0c\uff1a\uff1b](?=.))"
+    r"|(?<=[^\W\d])(?P<conjunction>)"
+    r"(?= (?:and|but|or|so|because|although|while|when|where|which|who|that|if)\s)"
+    r"|(?<=[^\W\d])(?P<preposition>)"
+    r"(?= (?:about|after|at|before|by|during|for|from|in|into|on|through|to|using|with|without)\s)"
+    r"|(?<=[^\W\d]{5})(?P<word>)(?= \w+\s)"
 )
-# The fewest bytes before a mark, and before such a word. The first clause is short, so that
-# speech starts early. Later ones are longer, because a voice intones each clause by itself.
-_FIRST_LENGTHS, _LATER_LENGTHS = (8, 16), (30, 70)
+# The fewest bytes before each kind of pause. The first clause is short, so that speech starts
+# early. Later ones are longer, because a voice intones each clause by itself.
+_FIRST_LENGTHS = {"mark": 8, "conjunction": 16, "preposition": 24, "word": 40}
+_LATER_LENGTHS = {"mark": 24, "conjunction": 48, "preposition": 96, "word": 200}
+_HEAD_START = 16  # After fewer bytes than this, as in "Sure!", the next clause is short too.
 
 
 class Sentences:
@@ -72,18 +79,19 @@ class Sentences:
 class Clauses(Sentences):
     """Also cuts within a sentence, where a speaker would pause."""
 
-    _lengths = _FIRST_LENGTHS
+    _given = 0  # The bytes of the clauses so far.
 
     def _first_end(self, text: str) -> int | None:
         end, spaces = _sentence_end(text), len(text) - len(text.lstrip())
+        lengths = _FIRST_LENGTHS if self._given < _HEAD_START else _LATER_LENGTHS
         for match in _PAUSE.finditer(text, 0, len(text) if end is None else end):
             before = text[spaces : match.end()]
-            is_long = len(before.encode()) >= self._lengths[match["mark"] is None]
+            is_long = len(before.encode()) >= lengths[str(match.lastgroup)]
             if is_long and before.count("[") <= before.count("]"):  # A link must stay whole.
                 end = match.end()
                 break
-        if end is not None and text[:end].strip():
-            self._lengths = _LATER_LENGTHS
+        if end is not None:
+            self._given += len(text[:end].strip().encode())
         return end
 
 

@@ -14,7 +14,7 @@ from ...transport.errors import InvalidRequest
 from ...transport.values.audio import Audio
 from ...transport.values.copying import snapshot
 from ...transport.values.references import dereference
-from ..config.references import ABSENT, REQUEST, follow
+from ..config.references import ABSENT, REQUEST, Reference, follow
 from ..config.schema import Config
 from ..results import Params, Request
 from ..routes.answers import flatten
@@ -79,6 +79,23 @@ def for_transcript(roles: Roles, settings: Request, clip: Audio) -> Plan:
     subgraph = roles.subgraph("transcript", False)
     arguments = Arguments(subgraph, roles.ready, settings.params or {}, roles.listener)
     arguments.put("audio", clip)
+    return _plan(roles, settings, arguments, subgraph)
+
+
+def for_prefix(roles: Roles, settings: Request, history: list[Message]) -> Plan:
+    """Plan a request that only puts the history into the language model's prefix cache."""
+    subgraph, stage = roles.subgraph("prefix", True), roles.writer.stage
+    arguments = Arguments(
+        subgraph,
+        roles.ready,
+        settings.params or {},
+        roles.writer._replace(output=Reference(stage, ("text",)), fields={}),
+    )
+    # A template fills only the last message, so the values of its fields do not matter here.
+    unfed = arguments.ready.signature.required.difference(subgraph.stages[stage].edges)
+    messages = [*history, {"role": "user", "content": ""}]
+    own = {"messages": messages, "max_tokens": 1, "allow_partial": True, "fit_history": True}
+    arguments.params[stage] = dict.fromkeys(unfed, "") | arguments.params.get(stage, {}) | own
     return _plan(roles, settings, arguments, subgraph)
 
 

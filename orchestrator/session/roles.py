@@ -20,8 +20,9 @@ from ..config.subgraph import subgraph
 from ..results import Params
 from ..routes.targets import ReadyOf, Target, find_targets, modes_of
 
-# What a request is for: all the config's outputs, a transcript, the answer's text, or its sound.
-Scope = Literal["outputs", "transcript", "text", "speech"]
+# What a request is for: all the config's outputs, a transcript, the answer's text or its sound, or
+# only the language model's reading of the history.
+Scope = Literal["outputs", "transcript", "text", "speech", "prefix"]
 FILES = {"image": ("image", "images"), "audio": ("audio",), "video": ("video",)}
 # The arguments through which a language model gets a conversation.
 MESSAGE_ARGUMENTS = {"prompt", "text", "messages", "history", "image", "images", "audio", "video"}
@@ -99,6 +100,14 @@ class Roles:
             FILES["image"]
         )
 
+    @property
+    def keeps_prefixes(self) -> bool:
+        """Whether a prompt that the language model has read makes a longer one quicker."""
+        if self._writer is None or (stage := self._writer.stage) in self.held(self.config):
+            return False
+        reuses = getattr(self.config.stages[stage], "prefix_reuse", False)
+        return reuses and self.ready(stage).mode != "exclusive"
+
     def held(self, config: Config) -> frozenset[str]:
         """Return the stages that must not start before a turn's end is confirmed."""
         harmless = {target.stage for target in (self.listener, self.voice) if target}
@@ -130,6 +139,16 @@ class Roles:
                 edges = {name: Edge(f"{REQUEST}.{name}") for name in required}
             inputs: Any = {k: edge for k, edge in edges.items() if k not in MESSAGE_ARGUMENTS}
             stages[stage] = structs.replace(stages[stage], inputs=inputs)
+        if scope == "prefix":
+            inputs = {
+                k: e
+                for k, e in inputs.items()
+                if all(s.startswith(f"{REQUEST}.") for s in e.sources)
+            }
+            stages = {stage: structs.replace(stages[stage], inputs=inputs, when=None, unless=None)}
+            return replace(
+                config, stages=stages, graph=Graph(stages, config.graph.keys), outputs=[stage]
+            )
         graph = Graph(stages, config.graph.keys)
         config = replace(config, stages=stages, graph=graph)
         if scope == "outputs":

@@ -33,6 +33,7 @@ EXEMPT = {
     },
     "docs/profiling.md": {"nsys profile": "needs a GPU"},
     "docs/quickstart.md": {"-m venv": INSTALL, "bin/activate": INSTALL},
+    "docs/realtime.md": {"client.realtime": "needs a server of voice_chat"},
     "docs/tasks.md": {"sesame/csm-1b": LARGE},
     "docs/text.md": {"Qwen2-Audio-7B": LARGE},
 }

@@ -1,6 +1,6 @@
 """Turns an HTTP body into an orchestrator `Request`.
 
 Read `building.py` first: it maps the fields of an OpenAI route onto inputs and stage parameters.
-Before that, `bodies.py` parses the body, `uploads.py` decodes its files, and `targets.py` finds the
-stage behind the route. `messages.py` handles chat messages, and `limits.py` checks the result.
+Before that, `bodies.py` parses the body, and `uploads.py` decodes its files. `messages.py` handles
+chat messages, and `limits.py` checks the result.
 """

@@ -16,7 +16,7 @@ from ...results import Request
 from ...routes.targets import Target
 from ..detection.microphone import Microphone
 from ..history import Item, new_id
-from ..plans import Plan, for_messages, for_transcript
+from ..plans import Plan, for_messages, for_prefix, for_transcript
 from ..state import SessionState
 from .answer import Attempt, LiveAnswer
 from .events import AnswerStarted, Sink, SpeechStarted, SpeechStopped, Transcript
@@ -31,8 +31,9 @@ _MAX_TRANSCRIBING, _MAX_UNEXAMINED_S = 8, 2  # Beyond these, `wait_for_room` wai
 class Conversation:
     """Hears turns, transcribes them and answers them.
 
-    Work starts early. At a pause, the turn so far is transcribed, and its answer is drafted. More
-    speech aborts both. If the turn ends instead, they go on as if they had only then begun."""
+    Work starts early. The history is read while the user speaks. At a pause, the turn so far is
+    transcribed, and its answer is drafted. More speech aborts both. If the turn ends instead, they
+    go on as if they had only then begun."""
 
     def __init__(self, state: SessionState, settings: Settings, sink: Sink, submit: Submit) -> None:
         self.history, self.roles = state.history, state.roles
@@ -46,6 +47,7 @@ class Conversation:
         self._draft: tuple[list[Any], Attempt] | None = None  # With all that it depends on.
         self._transcribing: dict[Utterance, asyncio.Task[None]] = {}
         self._untold: dict[Utterance, bool] = {}  # Ended turns, and whether each gets an answer.
+        self._reading: ObservedRequest | None = None  # It reads the history, and writes nothing.
         self._owes_answer = False
         self._changed = asyncio.Event()
         self.configure(settings)
@@ -54,6 +56,16 @@ class Conversation:
     @property
     def is_answering(self) -> bool:
         return self.last is not None and self.last.status is None
+
+    @property
+    def _answers_turns(self) -> bool:
+        detection = self.settings.turn_detection
+        return detection is not None and detection.answer and self.roles.can_write
+
+    @property
+    def _may_guess(self) -> bool:
+        """Whether the pipeline has room for work that may turn out to be useless."""
+        return not self._state.pipeline.admission.queued
 
     # What the caller does.
 
@@ -150,6 +162,7 @@ class Conversation:
         """Stop all work. With an `error`, the sink is told that the session has ended."""
         self._state.on_close, self._owes_answer = None, False
         self._microphone.close()
+        self._stop_reading()
         self.on_resume()
         for utterance in list(self._transcribing):
             self._abandon(utterance)
@@ -166,10 +179,11 @@ class Conversation:
         self._sink.put(SpeechStarted(self._turn_id, at))
         if self.last and (detection := self.settings.turn_detection) and detection.interrupt:
             self.last.stop("interrupted")
+        self._read_history()
 
     def on_pause(self, clip: Audio) -> None:
         self.on_resume()
-        if not self._state.pipeline.admission.queued:  # A full pipeline has no time for guesses.
+        if self._may_guess:
             self._early = self.utterance(self._turn_id, clip, [])
             self._transcribe(self._early, early=True)
             self._advance()
@@ -181,9 +195,7 @@ class Conversation:
         self._drop_draft()
 
     def on_stop(self, clip: Audio, at: float) -> None:
-        detection = self.settings.turn_detection
-        answers = detection is not None and detection.answer and self.roles.can_write
-        self._sink.put(SpeechStopped(self._end_turn(clip, answers=answers).id, at))
+        self._sink.put(SpeechStopped(self._end_turn(clip, answers=self._answers_turns).id, at))
         self._advance()
 
     def on_error(self, error: OmniError) -> None:
@@ -254,13 +266,34 @@ class Conversation:
                 self._sink.put(AnswerStarted(self.answer().id))
             except OmniError as error:
                 self._state.close(error)
-        elif (early := self._early) and not (early.is_empty or self._draft):
-            detection = self.settings.turn_detection
-            if detection and detection.answer and self.roles.can_write:
-                items = [*self.history, early]
-                with suppress(OmniError):  # The real attempt will report it.
-                    attempt = self._begin(items, self.settings, early=True)
-                    self._draft = _key(items, self.settings), attempt
+        elif (early := self._early) and self._answers_turns and not (early.is_empty or self._draft):
+            items = [*self.history, early]
+            with suppress(OmniError):  # The real attempt will report it.
+                attempt = self._begin(items, self.settings, early=True)
+                self._draft = _key(items, self.settings), attempt
+
+    def _read_history(self) -> None:
+        """Have the language model read the history while the user speaks.
+
+        Its cache may lack the instructions, or have the last answer in other tokens."""
+        messages = self.settings.messages([item.message for item in self.history])
+        is_text = not any(item.files for item in self.history)  # Only text prefixes are cached.
+        if (
+            messages
+            and is_text
+            and self._answers_turns
+            and self.roles.keeps_prefixes
+            and self._may_guess
+        ):
+            self._stop_reading()
+            with suppress(OmniError):  # The answer will report it.
+                plan = for_prefix(self.roles, self.settings.request, messages)
+                self._reading = self._start(plan, (), early=False)
+
+    def _stop_reading(self) -> None:
+        reading, self._reading = self._reading, None
+        if reading:
+            reading.abort()
 
     def _forget_sounds(self, but: Utterance) -> None:
         """Only the last turn can be answered from its sound."""

@@ -47,16 +47,18 @@ def test_sentences_lose_no_word_however_the_text_arrives(parts, size):
     [
         "The sky appears blue|because light scatters, and blue does so most.",
         "Well, first of all,|you need flour, eggs and some milk;|then, mix.",
+        "The first program was written|by a mathematician in London.",
+        "Die Hauptstadt von Frankreich ist schon lange|die schoene Stadt Paris.",
         "It costs 1,200 dollars at 10:30 on Jan. 5, 2020.|Yes.",
         "Hi.|See [the page, which is long, and more](http://a.b) today.",
-        "Yes, sure.|Cats and dogs.",
+        "Yes, sure.|Cats like milk,|and dogs like bones, sticks and balls.",
     ],
 )
 def test_the_first_clause_is_short_and_the_later_ones_are_longer(marked):
     assert Clauses().split(marked.replace("|", " ")) == marked.split("|")
 
 
-CLAUSE_WORDS = WORDS | st.sampled_from([",", ", ", " and", " and ", " - ", "[", "]", "\uff0c", "2"])
+CLAUSE_WORDS = WORDS | st.sampled_from([",", ", ", " and", " and ", " in ", " longer", " - ", "[", "]", "\uff0c", "2"])
 
 
 @given(st.lists(CLAUSE_WORDS, max_size=30), st.integers(1, 40))
