@@ -6,7 +6,7 @@ import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from difflib import SequenceMatcher
 from functools import cache, partial
 from pathlib import Path
@@ -36,7 +36,7 @@ QUESTIONS = (
     "Why do leaves change in the fall?",
     "What is a good book for children?",
 )
-TURNS, CONVERSATIONS = 10, 4
+TURNS, CONVERSATIONS, MICROPHONES = 10, 4, 50
 PIPECAT_FLAGS = (
     "--whisper-type int8",
     "--whisper-type float32",
@@ -58,7 +58,7 @@ def download() -> None:
 
 
 @contextmanager
-def _served(device: str) -> Iterator[int]:
+def _served(device: str) -> Iterator[tuple[int, Program]]:
     port = free_port()
     flags = (f"--set={stage}.device={device}" for stage in ("listener", "writer"))
     with omnistage_server("voice_chat", port, *flags) as server:
@@ -74,7 +74,7 @@ def _served(device: str) -> Iterator[int]:
 
         server.until(ready)
         asyncio.run(_converse(port, [0]))
-        yield port
+        yield port, server
 
 
 async def _converse(
@@ -195,6 +195,20 @@ def _together(port: int, repeats: int) -> Score:
     return score(f"one conversation: the first audio of {CONVERSATIONS} at once", theirs, own, 0.5)
 
 
+async def _open_microphones(port: int, server: Program) -> None:
+    """Print what silent clients cost the server's own process."""
+    process = server.processes()[0]
+    async with AsyncExitStack() as stack:
+        for _ in range(MICROPHONES):
+            await stack.enter_async_context(conversation(port))
+        await asyncio.sleep(1)
+        process.cpu_percent()
+        await asyncio.sleep(10)
+        print(
+            f"| {MICROPHONES} open microphones | the server | | {process.cpu_percent():.0f}% of a core | |"
+        )
+
+
 def _row(work: str, name: str, seconds: list[float]) -> None:
     spread = (
         f"90th percentile {quantiles(seconds, n=10, method='inclusive')[-1]:.3f}"
@@ -205,5 +219,6 @@ def _row(work: str, name: str, seconds: list[float]) -> None:
 
 
 def run(repeats: int, device: str) -> list[Score]:
-    with _served(device) as port:
+    with _served(device) as (port, server):
+        asyncio.run(_open_microphones(port, server))
         return [*_first_turns(port, device), _tenth_turns(port, repeats), _together(port, repeats)]

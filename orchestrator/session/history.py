@@ -120,6 +120,12 @@ def parts_in(message: Message) -> list[dict[str, Any]]:
     return content if isinstance(content, list) else [{"type": "text", "text": content}]
 
 
+def content_of(parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    """Return a message's content: the parts, or their text if they hold no file."""
+    is_plain = all(part["type"] == "text" for part in parts)
+    return "\n".join(part["text"] for part in parts) if is_plain else parts
+
+
 def text_in(message: Message) -> str:
     return "\n".join(part["text"] for part in parts_in(message) if part["type"] == "text")
 

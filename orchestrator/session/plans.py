@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,13 @@ from ...transport.errors import InvalidRequest
 from ...transport.values.audio import Audio
 from ...transport.values.copying import snapshot
 from ...transport.values.references import dereference
+from ..config.arguments import named_inputs
 from ..config.references import ABSENT, REQUEST, Reference, follow
 from ..config.schema import Config
 from ..results import Params, Request
 from ..routes.answers import flatten
 from ..routes.arguments import Arguments
+from ..routes.targets import Target
 from .history import checked_messages, parts_in, text_in
 from .roles import FILES, MESSAGE_ARGUMENTS, Roles, Scope
 
@@ -37,7 +38,7 @@ class Plan:
     def question(self, outputs: Values) -> Message:
         """Return the user's message as the language model read it, before any `transform`."""
         roles, stage = self.roles, self.roles.writer.stage
-        values = {REQUEST: self.request.inputs, **outputs}
+        values: Values = {REQUEST: self.request.inputs, **outputs}
         read = {**(self.request.params or {}).get(stage, {})}
         read |= dereference(self.subgraph.graph.inputs(stage, values))
         if isinstance(messages := read.get("messages"), list) and messages:
@@ -45,17 +46,11 @@ class Plan:
         text = read.get(roles.ready(stage).signature.text_argument or "prompt")
         if not isinstance(text, str):  # A template's fields or a transform have made the prompt.
             heard = follow(roles.listener.output, outputs) if roles.listener else None
-            texts = [heard] if isinstance(heard, str) else dict(self.request.inputs).values()  # type: ignore[arg-type]
+            texts = [heard] if isinstance(heard, str) else values[REQUEST].values()
             text = "\n".join(each for each in texts if isinstance(each, str))
-        files = [
-            {"type": kind, kind: file}
-            for kind, names in FILES.items()
-            for name in names
-            if name in read and roles.writer_reads(kind)
-            for file in ([read[name]] if kind == "video" else flatten(read[name]))
-        ]
-        content = files + [{"type": "text", "text": text}] * bool(text) if files else text
-        return {"role": "user", "content": snapshot(content)}
+        names = (name for kind in FILES if roles.writer_reads(kind) for name in FILES[kind])
+        message: Message = snapshot(user_message(text, {n: read[n] for n in names if n in read}))
+        return message
 
     def answer(self, outputs: Values) -> str | None:
         """Return the chat route's answer, or None if its stage did not run."""
@@ -73,6 +68,17 @@ class Plan:
         return getattr(outputs.get(self.roles.writer.stage), "dropped_messages", None) or 0
 
 
+def user_message(text: Any, inputs: Values) -> Message:
+    """Make a message of a text and the files among these inputs, which it removes from them."""
+    parts = []
+    for kind, names in FILES.items():
+        for given in (inputs.pop(name) for name in names if name in inputs):
+            files = [given] if kind == "video" else flatten(given)  # A video may be a list.
+            parts += [{"type": kind, kind: file} for file in files]
+    content = parts + [{"type": "text", "text": text}] * bool(text) if parts else text
+    return {"role": "user", "content": content}
+
+
 def for_transcript(roles: Roles, settings: Request, clip: Audio) -> Plan:
     """Plan the transcription of a turn. `settings` is a request that lacks the turn itself."""
     assert roles.listener is not None
@@ -85,12 +91,8 @@ def for_transcript(roles: Roles, settings: Request, clip: Audio) -> Plan:
 def for_prefix(roles: Roles, settings: Request, history: list[Message]) -> Plan:
     """Plan a request that only puts the history into the language model's prefix cache."""
     subgraph, stage = roles.subgraph("prefix", True), roles.writer.stage
-    arguments = Arguments(
-        subgraph,
-        roles.ready,
-        settings.params or {},
-        roles.writer._replace(output=Reference(stage, ("text",)), fields={}),
-    )
+    target = Target(stage, Reference(stage, ("text",)), None, {})
+    arguments = Arguments(subgraph, roles.ready, settings.params or {}, target)
     # A template fills only the last message, so the values of its fields do not matter here.
     unfed = arguments.ready.signature.required.difference(subgraph.stages[stage].edges)
     messages = [*history, {"role": "user", "content": ""}]
@@ -99,10 +101,10 @@ def for_prefix(roles: Roles, settings: Request, history: list[Message]) -> Plan:
     return _plan(roles, settings, arguments, subgraph)
 
 
-def for_inputs(roles: Roles, request: Request, history: list[Message], scope: Scope) -> Plan | None:
+def for_inputs(roles: Roles, request: Request, history: list[Message]) -> Plan | None:
     """Plan a turn that has the graph's own inputs. Return None if it must be made of messages."""
-    arguments = _arguments(roles, request, scope)
-    graph, inputs = arguments.subgraph.graph, dict(request.inputs)  # type: ignore[arg-type]
+    arguments = _arguments(roles, request, "outputs")
+    graph, inputs = arguments.subgraph.graph, named_inputs(request.inputs)
     is_unread = graph.request_inputs is not None and "prompt" not in graph.request_inputs
     if "prompt" in inputs and (is_unread or ("audio" not in inputs and _needs_audio(roles))):
         return None
@@ -170,7 +172,7 @@ def _put_question(
     text, listener = text_in(question), roles.listener
     for kind, names in FILES.items():
         if files := [part[kind] for part in parts_in(question) if kind in part]:
-            name = next(filter(arguments.is_mapped, names), names[bool(files[1:]) and -1])
+            name = next(filter(arguments.is_mapped, names), names[-1 if files[1:] else 0])
             if not arguments.is_fed(name):
                 arguments.put(name, files if files[1:] or name == "images" else files[0])
     if listener and (heard or (_needs_audio(roles) and "audio" not in arguments.inputs)):
@@ -194,7 +196,9 @@ def _as_transcript(roles: Roles, text: str) -> Values:
     assert roles.listener is not None
     source = roles.listener.output
     options = roles.config.stages[source.origin]
-    fields: Any = reduce(lambda value, key: {key: value}, reversed(source.path), text)  # type: ignore[arg-type, return-value]
+    fields: Any = text
+    for key in reversed(source.path):
+        fields = {key: fields}
     if "value" in options.output_type.__struct_fields__:
         fields.setdefault("value", {"text": text})
     return {source.origin: options.output(fields)}
@@ -210,7 +214,7 @@ def _plan(
     """Join the arguments to the settings, and leave out what is for stages that do not run."""
     unused = roles.config.stages.keys() - subgraph.stages.keys()
     params: Params = {name: own for name, own in arguments.params.items() if name not in unused}
-    inputs = _read_by(subgraph, settings.inputs) | arguments.inputs  # type: ignore[arg-type]
+    inputs = _read_by(subgraph, named_inputs(settings.inputs)) | arguments.inputs
     request = structs.replace(settings, inputs=inputs, params=params)
     return Plan(roles, request, subgraph, known or {})
 

@@ -37,10 +37,10 @@ class Roles:
         self.listener, self._writer = targets.get("transcriptions"), targets.get("chat")
         self.voice = self._writer and targets.get("speech")
         self._speaking = self._with_live_voice(self.voice) if self.voice else config.stages
-        if self.voice and self.writer.stage not in Graph(self._speaking).needed_for(
-            [self.voice.stage]
-        ):
+        if self.voice and not _follows(Graph(self._speaking), self.voice, self.writer):
             self.voice = None
+        # These stages must not start before a turn's end is confirmed.
+        self.with_side_effects = frozenset(s for s in config.stages if not self._is_speculative(s))
         self.subgraph = cache(self._subgraph)
 
     @property
@@ -79,11 +79,10 @@ class Roles:
 
     @property
     def listener_feeds_writer(self) -> bool:
-        if not (self.listener and self._writer):
+        listener, writer = self.listener, self._writer
+        if not (listener and writer) or listener.stage == writer.stage:
             return False
-        return self.listener.stage in self.config.graph.needed_for(
-            self.config.graph.before[self._writer.stage]
-        )
+        return _follows(self.config.graph, writer, listener)
 
     def writer_reads(self, kind: str) -> bool:
         """Return whether the language model itself takes pictures, sounds or videos."""
@@ -96,31 +95,23 @@ class Roles:
 
     @property
     def reads_pictures(self) -> bool:
-        return self.writer_reads("image") or not self.config.graph.named_inputs.isdisjoint(
-            FILES["image"]
-        )
+        inputs = self.config.graph.named_inputs
+        return self.writer_reads("image") or not inputs.isdisjoint(FILES["image"])
 
     @property
     def keeps_prefixes(self) -> bool:
         """Whether a prompt that the language model has read makes a longer one quicker."""
-        if self._writer is None or (stage := self._writer.stage) in self.held(self.config):
+        if self._writer is None or (stage := self._writer.stage) in self.with_side_effects:
             return False
         reuses = getattr(self.config.stages[stage], "prefix_reuse", False)
         return reuses and self.ready(stage).mode != "exclusive"
 
-    def held(self, config: Config) -> frozenset[str]:
-        """Return the stages that must not start before a turn's end is confirmed."""
-        harmless = {target.stage for target in (self.listener, self.voice) if target}
-
-        def is_speculative(name: str, options: StageOptions) -> bool:
-            usual = bool(options.retries) and (
-                isinstance(options, ModelOptions) or name in harmless
-            )
-            return usual if options.speculative is None else options.speculative
-
-        return frozenset(
-            n for n, options in config.stages.items() if not is_speculative(n, options)
-        )
+    def _is_speculative(self, stage: str) -> bool:
+        options = self.config.stages[stage]
+        if options.speculative is not None:
+            return options.speculative
+        converts = any(target and target.stage == stage for target in (self.listener, self.voice))
+        return bool(options.retries) and (converts or isinstance(options, ModelOptions))
 
     def _subgraph(self, scope: Scope, direct: bool) -> Config:
         """Return the stages that a request needs.
@@ -139,16 +130,10 @@ class Roles:
                 edges = {name: Edge(f"{REQUEST}.{name}") for name in required}
             inputs: Any = {k: edge for k, edge in edges.items() if k not in MESSAGE_ARGUMENTS}
             stages[stage] = structs.replace(stages[stage], inputs=inputs)
-        if scope == "prefix":
-            inputs = {
-                k: e
-                for k, e in inputs.items()
-                if all(s.startswith(f"{REQUEST}.") for s in e.sources)
-            }
+        if scope == "prefix":  # The language model runs alone.
+            inputs = {name: edge for name, edge in inputs.items() if _is_from_request(edge)}
             stages = {stage: structs.replace(stages[stage], inputs=inputs, when=None, unless=None)}
-            return replace(
-                config, stages=stages, graph=Graph(stages, config.graph.keys), outputs=[stage]
-            )
+            answer = stage
         graph = Graph(stages, config.graph.keys)
         config = replace(config, stages=stages, graph=graph)
         if scope == "outputs":
@@ -167,7 +152,7 @@ class Roles:
             return config.stages
         source = ".".join((answer.origin, *answer.path))
         edge = options.edges.get(argument)
-        if self.writer.stage not in config.graph.needed_for([voice.stage]):
+        if not _follows(config.graph, voice, self.writer):
             edge = Edge(source)
         if edge is None or edge.transform or edge.size:
             return config.stages
@@ -181,3 +166,11 @@ class Roles:
                 Graph(stages)
                 return stages
         return config.stages
+
+
+def _follows(graph: Graph, later: Target, earlier: Target) -> bool:
+    return earlier.stage in graph.needed_for([later.stage])
+
+
+def _is_from_request(edge: Edge) -> bool:
+    return all(source.partition(".")[0] == REQUEST for source in edge.sources)

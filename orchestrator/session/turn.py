@@ -7,14 +7,13 @@ from msgspec import structs
 
 from ...stages.types.tools import assistant_message
 from ...transport.errors import InvalidRequest, OmniError
-from ..config.arguments import TurnOptions, wanted_outputs
+from ..config.arguments import TurnOptions, named_inputs, wanted_outputs
 from ..request.actions import Ack
 from ..request.mailbox import Mailbox
 from ..request.state import Subscription
 from ..results import Event, Outcome, Request, Result, StageDone
 from .history import Item, checked_messages
-from .plans import Plan, for_inputs, for_messages
-from .roles import FILES
+from .plans import Plan, for_inputs, for_messages, user_message
 from .state import SessionState
 
 
@@ -54,16 +53,16 @@ class Turn:
 
     def _planned(self, request: Request) -> Plan:
         roles, history = self._state.roles, [item.message for item in self._earlier]
-        inputs: dict[str, Any] = dict(request.inputs)  # type: ignore[arg-type]
+        inputs = named_inputs(request.inputs)
         if "history" in inputs:
             raise InvalidRequest("history: the session keeps it; pass it to `session(history=...)`")
         if "messages" in inputs:
             if not (new := checked_messages("messages", inputs.pop("messages"))):
                 raise InvalidRequest("messages: expected at least one")
-        elif plan := for_inputs(roles, request, history, "outputs"):
+        elif plan := for_inputs(roles, request, history):
             return plan
         else:
-            new = checked_messages("prompt", [_as_message(inputs)])
+            new = checked_messages("prompt", [user_message(inputs.pop("prompt", ""), inputs)])
         roles.check_inputs(inputs)
         self._new = [Item(message) for message in new]
         self._new[-1].unread = new[-1]["role"] == "user"
@@ -101,14 +100,3 @@ class Turn:
         wanted = {name: each for name, each in result.outputs.items() if name in self._wanted}
         warnings = [*result.warnings, *history.take_warnings()]
         return structs.replace(result, outputs=wanted, warnings=warnings)
-
-
-def _as_message(inputs: dict[str, Any]) -> dict[str, Any]:
-    """Take the prompt and the files out of a request's inputs, as a user's message."""
-    text, parts = inputs.pop("prompt", ""), []
-    for kind, names in FILES.items():
-        for files in (inputs.pop(name) for name in names if name in inputs):
-            many = isinstance(files, list) and kind != "video"
-            parts += [{"type": kind, kind: file} for file in (files if many else [files])]
-    content = parts + [{"type": "text", "text": text}] * bool(text) if parts else text
-    return {"role": "user", "content": content}

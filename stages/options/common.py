@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from msgspec import Meta, Struct, structs
 
-from ...transport.errors import ConfigError, InvalidRequest, unknown
+from ...transport.errors import ConfigError, InvalidRequest, a_stage, unknown
 from ...transport.messages import Signature
 from ...transport.values.copying import MAX_VALUE_BYTES
 from .edges import Condition, Edge
@@ -316,6 +316,13 @@ class ModelOptions(StageOptions, frozen=True, kw_only=True):
     @property
     def subject(self) -> str:
         return self.model
+
+    def refuse_adapters(self) -> None:
+        """Raise if an option for adapters is set, for a stage type that takes none."""
+        unset = ModelOptions(model=self.model)
+        for name in ("lora_path", "lora_scale", "partial_loras", "max_cpu_loras"):
+            if getattr(self, name) != getattr(unset, name):
+                raise ConfigError(f"{name}: {a_stage(self.type)} takes no adapters")
 
     @property
     def lora_refusal(self) -> str:

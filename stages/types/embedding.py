@@ -119,10 +119,7 @@ class EncoderOptions(ModelOptions, frozen=True, kw_only=True):
 
     def resolved(self, folder: Path) -> Self:
         check_quantization(self.quantization, self.load_kwargs)
-        defaults = ModelOptions(model=self.model)
-        for name in ("lora_path", "lora_scale", "partial_loras", "max_cpu_loras"):
-            if getattr(self, name) != getattr(defaults, name):
-                raise ConfigError(f"{name}: a stage of the type {self.type} takes no adapters")
+        self.refuse_adapters()
         if "subfolder" in self.load_kwargs:
             raise ConfigError("load_kwargs.subfolder: sentence-transformers reads a model's root")
         return super().resolved(folder)

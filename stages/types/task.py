@@ -174,10 +174,7 @@ class TaskOptions(ModelOptions, frozen=True, kw_only=True, tag="task"):
 
     def resolved(self, folder: Path) -> Self:
         check_quantization(self.quantization, self.load_kwargs)
-        defaults = ModelOptions(model=self.model)
-        for name in ("lora_path", "lora_scale", "max_cpu_loras"):
-            if getattr(self, name) != getattr(defaults, name):
-                raise ConfigError(f"{name}: a task stage takes no adapters")
+        self.refuse_adapters()
         if "local_files_only" in self.load_kwargs:  # it would reach the pipeline's own call
             raise ConfigError("load_kwargs.local_files_only: set HF_HUB_OFFLINE=1 instead")
         task = self.task and _ALIASES.get(self.task, self.task)

@@ -18,7 +18,9 @@ def silence(seconds, rate=24_000):
 
 
 def cough(rate=24_000):
-    """Two bursts of noise that each start at once and fade, with the resonances of a throat."""
+    """Two bursts of noise that each start at once and fade, with the resonances of a throat.
+
+    At the start of a stream, silero takes them for speech."""
     noise, time = np.random.default_rng(1).normal(size=rate // 3), np.arange(rate // 3) / rate
     hertz = np.fft.rfftfreq(len(noise), 1 / rate)
     shape = sum(1 / (1 + ((hertz - peak) / 200) ** 2) for peak in (400, 1500, 2600))

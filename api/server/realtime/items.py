@@ -5,7 +5,7 @@ from weakref import WeakSet
 
 from msgspec import Meta, Struct
 
-from ...orchestrator.session.history import Item, checked_messages, new_id, text_in
+from ...orchestrator.session.history import Item, checked_messages, content_of, new_id, text_in
 from ...orchestrator.session.live.conversation import Conversation
 from ...orchestrator.session.live.spoken import Spoken
 from ...orchestrator.session.live.utterance import Utterance
@@ -98,9 +98,7 @@ class Items:
                 raise invalid("item", f"a part of the type {part.type!r} lacks its text or data")
         if clips:
             return self._conversation.utterance(id, Audio.join(clips), parts)
-        is_text = all(part["type"] == "text" for part in parts)
-        content = "\n".join(part["text"] for part in parts) if is_text else parts
-        return Item({"role": role, "content": content}, id, unread=role == "user")
+        return Item({"role": role, "content": content_of(parts)}, id, unread=role == "user")
 
     def previous_id(self, item: Item) -> str | None:
         """Return the id of the last earlier item that the client has been told of."""

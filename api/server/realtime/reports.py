@@ -6,7 +6,8 @@ from typing import Any
 from ...orchestrator.session.history import Item
 from ...orchestrator.session.live import events
 from ...orchestrator.session.live.answer import LiveAnswer
-from ...orchestrator.session.live.conversation import Conversation, Submit
+from ...orchestrator.session.live.conversation import Conversation
+from ...orchestrator.session.live.requests import Submit
 from ...orchestrator.session.live.utterance import Utterance
 from ...orchestrator.session.state import SessionState
 from ...transport.errors import DeadlineExceeded, OmniError
@@ -192,8 +193,8 @@ class Reports:
         for call in response.answer.call_items:
             self._called(response, call)
         details = {"type": status, "reason": reason, "error": done.error and _problem(done.error)}
-        fields = {"status": status, "status_details": None if status == "completed" else details}
-        fields |= {"output": response.output, "usage": _usage(done)}  # type: ignore[dict-item]
+        fields: View = {"status": status, "output": response.output, "usage": _usage(done)}
+        fields["status_details"] = None if status == "completed" else details
         warnings = {"warnings": done.warnings} if done.warnings else {}
         put("response.done", response=response.view | fields, **warnings)
 

@@ -5,13 +5,14 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from ...orchestrator.session.history import content_of
+from ...orchestrator.session.roles import FILES
 from ...stages.options.schemas import UNREAD
 from ..errors import check_supported, invalid
 from .building import RequestBuilder
 from .uploads import Uploads
 
 _PART_TYPES = ("text", "image_url", "input_audio", "audio_url", "video_url")
-_INPUTS = {"image": ("image", "images"), "audio": ("audio",), "video": ("video",)}
 
 
 class Message(Struct):
@@ -33,7 +34,7 @@ class Message(Struct):
         """Convert the message to transformers' format, with its files decoded."""
         content = self.content or self.transcript
         if isinstance(content, list):
-            content = _text_if_plain([await _decoded_part(uploads, part) for part in content])
+            content = content_of([await _decoded_part(uploads, part) for part in content])
         message = {"role": self.role.replace("developer", "system"), "content": content}
         names = ["name", "tool_calls", "tool_call_id"]
         # Templates show a model the reasoning behind its calls. Other servers may refuse the field.
@@ -58,11 +59,6 @@ async def _decoded_part(uploads: Uploads, part: dict[str, Any]) -> dict[str, Any
     raise invalid("messages", f"a part of the type {kind!r} lacks its `{kind}`")
 
 
-def _text_if_plain(parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
-    is_plain = all(part["type"] == "text" for part in parts)
-    return "\n".join(part["text"] for part in parts) if is_plain else parts
-
-
 async def put_conversation(
     builder: RequestBuilder, given: list[Message], uploads: Uploads, warn: Callable[[str], None]
 ) -> None:
@@ -73,7 +69,7 @@ async def put_conversation(
     # A client sends back the pictures that a later stage has made, and the writer has never seen.
     for message in messages if builder.ready.schemas.get("image") == UNREAD else ():
         if message["role"] == "assistant" and isinstance(parts := message["content"], list):
-            message["content"] = _text_if_plain([p for p in parts if p["type"] != "image"])
+            message["content"] = content_of([p for p in parts if p["type"] != "image"])
             warn(f"messages: stage {builder.stage!r} does not see earlier answers' pictures")
     has_memory = builder.takes("history") or builder.takes("messages")
     if messages[1:] and not has_memory and builder.subgraph.stages[builder.stage].makes_media:
@@ -95,13 +91,13 @@ def _put_messages(builder: RequestBuilder, messages: list[dict[str, Any]]) -> No
         if builder.is_mapped("prompt") and isinstance(content, str):
             builder.put_prompt(content)
         return
-    for kind, names in _INPUTS.items():
+    for kind, names in FILES.items():
         parts = content if isinstance(content, list) else []
         files = [part[kind] for part in parts if part["type"] == kind]
         name = next(filter(builder.is_mapped, names), None)
         if files and (name or not builder.takes("messages")):
             builder.put(name or kind, files if files[1:] or name == "images" else files[0])
-            content = _text_if_plain([part for part in parts if part["type"] != kind])
+            content = content_of([part for part in parts if part["type"] != kind])
     is_prompt = isinstance(content, str) and last["role"] == "user" and "name" not in last
     if is_prompt and (not history or builder.takes("history")):
         if content or content is last["content"]:  # A message of only files has no prompt.

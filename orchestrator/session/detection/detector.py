@@ -19,6 +19,9 @@ from .endpoints import FRAME, RATE
 Samples = NDArray[np.float32]
 _CONTEXT = 64  # The model reads this many samples from before each frame.
 _SLICE_S = 1  # Of each stream in one round, so that a whole file does not hold up the microphones.
+# Microphones' pieces arrive at different moments, and a round for each would cost several times as
+# much. So the next round waits this long for each other open stream, up to a limit.
+_GATHER_S, _MAX_GATHER_S = 0.0005, 0.016
 
 
 class Stream:
@@ -35,7 +38,8 @@ class Stream:
         self.on_sound, self.on_error = on_sound, on_error
         self.detects = True
         self.waiting: deque[tuple[Audio, asyncio.Future[None] | None]] = deque()
-        self.waiting_s = 0.0
+        # These two also count the pieces that are on the thread.
+        self.waiting_s, self.unfinished = 0.0, 0
         # Only the thread uses these.
         self.resampler = Resampler(RATE)
         self.rest = np.zeros(_CONTEXT, np.float32)  # The context, and an unfinished frame.
@@ -49,6 +53,7 @@ class Detector:
         self._thread = ThreadPoolExecutor(1, "omnistage-vad")
         self._model: Any = None
         self._streams: dict[Stream, None] = {}  # Those with waiting sound.
+        self._open: set[Stream] = set()
         self._task: asyncio.Task[None] | None = None
 
     async def load(self) -> None:
@@ -61,16 +66,20 @@ class Detector:
         size, length = _SLICE_S * audio.sample_rate, audio.samples.shape[-1]
         for start in range(0, length or 1, size):
             piece = Audio(audio.samples[..., start : start + size], audio.sample_rate)
+            stream.unfinished += 1
             stream.waiting.append((piece, done if start + size >= length else None))
         stream.waiting_s += audio.seconds
         self._streams[stream] = None
+        self._open.add(stream)
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._run())
         return done
 
     def remove(self, stream: Stream) -> None:
+        self._open.discard(stream)
         stream.on_sound = lambda samples, probabilities: None
         while stream.waiting:
+            stream.unfinished -= 1
             _settle(stream.waiting.popleft()[1])
 
     def close(self) -> None:
@@ -86,6 +95,7 @@ class Detector:
             except Exception as error:
                 results = dict.fromkeys(taken, error)
             for stream, result in results.items():
+                stream.unfinished -= len(pieces[stream])
                 stream.waiting_s -= sum(piece.seconds for piece in pieces[stream])
                 try:
                     if isinstance(result, Exception):
@@ -95,6 +105,8 @@ class Detector:
                     stream.on_error(reported(error))
                 for _, done in taken[stream]:
                     _settle(done)
+            if (others := len(self._open) - 1) > 0 and not any(each.waiting for each in taken):
+                await asyncio.sleep(min(others * _GATHER_S, _MAX_GATHER_S))
         self._streams = {}
 
     # On the thread.

@@ -81,7 +81,8 @@ class Microphone:
 
     async def caught_up(self) -> None:
         """Wait until all the sound that was sent has been examined."""
-        await self._detector.send(self._stream, Audio(np.zeros(0), RATE))
+        if self._stream.unfinished:
+            await self._detector.send(self._stream, Audio(np.zeros(0), RATE))
 
     def take(self) -> Audio:
         """End the turn now, and return its sound, or all that is buffered if none was detected."""

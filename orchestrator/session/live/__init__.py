@@ -2,5 +2,5 @@
 
 Read `conversation.py` first. Both `live.py`, the public class, and the server's Realtime route
 drive one. Each turn is an `utterance.py` and gets an `answer.py`, of which `spoken.py` keeps what
-was heard.
+was heard. `requests.py` starts the work, early if it can.
 """

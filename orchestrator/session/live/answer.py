@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from ....stages.types.tools import ToolCall, assistant_message
 from ....transport.errors import OmniError, StageError
@@ -16,16 +16,9 @@ from ...routes.answers import Answer, total_usage
 from ..history import History, Item, new_id
 from ..plans import Plan
 from .events import AnswerAudio, AnswerDone, AnswerText, Sink, Status
+from .requests import Attempt
 from .spoken import Spoken
 from .utterance import Utterance
-
-
-class Attempt(NamedTuple):
-    """A request that has started, and the items that its language model is given."""
-
-    plan: Plan
-    run: ObservedRequest
-    items: list[Item]
 
 
 class LiveAnswer:

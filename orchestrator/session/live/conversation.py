@@ -1,30 +1,23 @@
 """The turn-taking of a live conversation, whoever drives it."""
 
 import asyncio
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from ....transport.errors import InvalidRequest, OmniError
 from ....transport.values.audio import Audio
-from ...config.arguments import TurnOptions
-from ...config.schema import Config
-from ...observe.timings import ObservedRequest
 from ...pool.faults import reported
-from ...results import Request
 from ...routes.targets import Target
 from ..detection.microphone import Microphone
 from ..history import Item, new_id
-from ..plans import Plan, for_messages, for_prefix, for_transcript
 from ..state import SessionState
-from .answer import Attempt, LiveAnswer
+from .answer import LiveAnswer
 from .events import AnswerStarted, Sink, SpeechStarted, SpeechStopped, Transcript
+from .requests import Attempt, Requests, Submit
 from .settings import Settings
 from .utterance import Utterance
 
-# Starts a request, whose named stages stream. The server adds its limits and metrics here.
-Submit = Callable[[Request, Config, Collection[str], TurnOptions], ObservedRequest]
 _MAX_TRANSCRIBING, _MAX_UNEXAMINED_S = 8, 2  # Beyond these, `wait_for_room` waits.
 
 
@@ -39,16 +32,14 @@ class Conversation:
         self.history, self.roles = state.history, state.roles
         self.answers: dict[str, LiveAnswer] = {}  # Those under way.
         self.last: LiveAnswer | None = None  # The last that joined the history.
-        self._state, self._sink, self._submit = state, sink, submit
+        self._state, self._sink, self._requests = state, sink, Requests(state, submit)
         sessions = state.sessions
         self._microphone = Microphone(sessions.detector, self, sessions.options.max_speech_seconds)
         self._turn_id = new_id("item")
         self._early: Utterance | None = None  # The turn up to a pause.
-        self._draft: tuple[list[Any], Attempt] | None = None  # With all that it depends on.
         self._transcribing: dict[Utterance, asyncio.Task[None]] = {}
         self._untold: dict[Utterance, bool] = {}  # Ended turns, and whether each gets an answer.
-        self._reading: ObservedRequest | None = None  # It reads the history, and writes nothing.
-        self._owes_answer = False
+        self._owes_answer = self._closed = False
         self._changed = asyncio.Event()
         self.configure(settings)
         state.on_close = self.close
@@ -62,32 +53,28 @@ class Conversation:
         detection = self.settings.turn_detection
         return detection is not None and detection.answer and self.roles.can_write
 
-    @property
-    def _may_guess(self) -> bool:
-        """Whether the pipeline has room for work that may turn out to be useless."""
-        return not self._state.pipeline.admission.queued
-
     # What the caller does.
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings
         self._microphone.detect(settings.turn_detection)
         self.on_resume()
+        asyncio.get_running_loop().call_soon(self._advance)  # A turn may have ended with that.
 
     def hear(self, audio: Audio) -> asyncio.Future[None]:
-        self._state.check_open()
+        self._check_open()
         self._check_can_hear()
         return self._microphone.send(audio)
 
     async def caught_up(self) -> None:
         """Wait until all the audio so far has been examined."""
-        self._state.check_open()
+        self._check_open()
         await self._microphone.caught_up()
-        self._state.check_open()
+        self._check_open()
 
     async def wait_for_room(self) -> None:
         """Wait while so much audio is unfinished that more should not be taken."""
-        if self._microphone.waiting_s > _MAX_UNEXAMINED_S:
+        if self._microphone.waiting_s > _MAX_UNEXAMINED_S and not self._closed:
             await self._microphone.caught_up()
         await self._wait_until(lambda: len(self._untold) <= _MAX_TRANSCRIBING)
 
@@ -112,7 +99,7 @@ class Conversation:
 
     def add(self, item: Item, at: int | None = None, *, answers: bool = False) -> None:
         """Put an item into the history. An utterance is transcribed first."""
-        self._state.check_open()
+        self._check_open()
         self.history.add([item], at)
         if isinstance(item, Utterance):
             self._untold[item] = answers
@@ -131,7 +118,7 @@ class Conversation:
         kept: bool = True,
     ) -> LiveAnswer:
         """Answer the history, or else `items`. Unless it is `kept`, the answer leaves no trace."""
-        self._state.check_open()
+        self._check_open()
         settings = settings or self.settings
         if kept and self.is_answering:
             raise InvalidRequest("an answer is under way; wait for it, or interrupt it")
@@ -160,9 +147,9 @@ class Conversation:
 
     def close(self, error: OmniError | None = None) -> None:
         """Stop all work. With an `error`, the sink is told that the session has ended."""
-        self._state.on_close, self._owes_answer = None, False
+        self._state.on_close, self._owes_answer, self._closed = None, False, True
         self._microphone.close()
-        self._stop_reading()
+        self._requests.close()
         self.on_resume()
         for utterance in list(self._transcribing):
             self._abandon(utterance)
@@ -173,17 +160,23 @@ class Conversation:
         if error:
             self._sink.close(error)
 
+    def _check_open(self) -> None:
+        self._state.check_open()
+        if self._closed:
+            raise InvalidRequest("the session has stopped listening")
+
     # What the microphone reports.
 
     def on_start(self, at: float) -> None:
         self._sink.put(SpeechStarted(self._turn_id, at))
         if self.last and (detection := self.settings.turn_detection) and detection.interrupt:
             self.last.stop("interrupted")
-        self._read_history()
+        if self._answers_turns:
+            self._requests.read(list(self.history), self.settings)
 
     def on_pause(self, clip: Audio) -> None:
         self.on_resume()
-        if self._may_guess:
+        if self._requests.may_guess:
             self._early = self.utterance(self._turn_id, clip, [])
             self._transcribe(self._early, early=True)
             self._advance()
@@ -192,7 +185,7 @@ class Conversation:
         early, self._early = self._early, None
         if early:
             self._abandon(early)
-        self._drop_draft()
+        self._requests.drop_draft()
 
     def on_stop(self, clip: Audio, at: float) -> None:
         self._sink.put(SpeechStopped(self._end_turn(clip, answers=self._answers_turns).id, at))
@@ -229,8 +222,7 @@ class Conversation:
             return
         try:
             assert utterance.clip is not None
-            plan = for_transcript(self.roles, self.settings.request, utterance.clip)
-            utterance.run = self._start(plan, (), early=early)
+            utterance.run = self._requests.transcribe(utterance.clip, self.settings, early=early)
         except OmniError as error:
             utterance.error = error
         else:
@@ -252,9 +244,8 @@ class Conversation:
                 return
             answers = self._untold.pop(utterance)
             if self.roles.listener:
-                self._sink.put(
-                    Transcript(utterance.id, utterance.transcript or "", utterance.error)
-                )
+                text = utterance.transcript or ""
+                self._sink.put(Transcript(utterance.id, text, utterance.error))
             # A cough gets no answer, unless it has cancelled one of which nothing was heard.
             unheard = self.last and self.last.status == "interrupted" and self.last.item.is_empty
             self._owes_answer |= answers and (not utterance.is_empty or bool(unheard))
@@ -266,34 +257,8 @@ class Conversation:
                 self._sink.put(AnswerStarted(self.answer().id))
             except OmniError as error:
                 self._state.close(error)
-        elif (early := self._early) and self._answers_turns and not (early.is_empty or self._draft):
-            items = [*self.history, early]
-            with suppress(OmniError):  # The real attempt will report it.
-                attempt = self._begin(items, self.settings, early=True)
-                self._draft = _key(items, self.settings), attempt
-
-    def _read_history(self) -> None:
-        """Have the language model read the history while the user speaks.
-
-        Its cache may lack the instructions, or have the last answer in other tokens."""
-        messages = self.settings.messages([item.message for item in self.history])
-        is_text = not any(item.files for item in self.history)  # Only text prefixes are cached.
-        if (
-            messages
-            and is_text
-            and self._answers_turns
-            and self.roles.keeps_prefixes
-            and self._may_guess
-        ):
-            self._stop_reading()
-            with suppress(OmniError):  # The answer will report it.
-                plan = for_prefix(self.roles, self.settings.request, messages)
-                self._reading = self._start(plan, (), early=False)
-
-    def _stop_reading(self) -> None:
-        reading, self._reading = self._reading, None
-        if reading:
-            reading.abort()
+        elif self._early and not self._early.is_empty and self._answers_turns:
+            self._requests.draft([*self.history, self._early], self.settings)
 
     def _forget_sounds(self, but: Utterance) -> None:
         """Only the last turn can be answered from its sound."""
@@ -310,37 +275,7 @@ class Conversation:
         await self._wait_until(lambda: self._transcribing.keys().isdisjoint(context))
         if context and isinstance(last := context[-1], Utterance) and last.error:
             raise last.error
-        items = [item for item in context if not item.is_empty]
-        if self._draft and [*map(id, self._draft[0])] == [*map(id, _key(items, settings))]:
-            attempt, self._draft = self._draft[1], None
-            attempt.run.runner.release()
-            return attempt
-        self._drop_draft()
-        return self._begin(items, settings, early=False)
-
-    def _begin(self, items: list[Item], settings: Settings, *, early: bool) -> Attempt:
-        roles, last = self.roles, items[-1] if items else None
-        plan = for_messages(
-            roles,
-            settings.request,
-            settings.messages([item.message for item in items]),
-            settings.scope,
-            unread=last is not None and last.unread,
-            heard=last.heard if isinstance(last, Utterance) else None,
-        )
-        voices = (roles.voice.stage, roles.voice.output.origin) if roles.voice else ()
-        streamed = {roles.writer.output.origin, *voices}
-        return Attempt(plan, self._start(plan, streamed, early=early), items)
-
-    def _start(self, plan: Plan, streamed: Collection[str], *, early: bool) -> ObservedRequest:
-        held = self.roles.held(plan.subgraph) if early else frozenset()
-        turn = TurnOptions(self._state.affinity, plan.known, held)
-        return self._submit(plan.request, plan.subgraph, streamed, turn)
-
-    def _drop_draft(self) -> None:
-        draft, self._draft = self._draft, None
-        if draft:
-            draft[1].run.abort()
+        return self._requests.answer([item for item in context if not item.is_empty], settings)
 
     def _on_answered(self, answer: LiveAnswer) -> None:
         del self.answers[answer.id]
@@ -351,7 +286,3 @@ class Conversation:
         while not holds():
             self._changed.clear()
             await self._changed.wait()
-
-
-def _key(items: list[Item], settings: Settings) -> list[Any]:
-    return [settings, *(item.message for item in items)]

@@ -76,6 +76,7 @@ class Live:
                 await self._conversation.finish()
             except OmniError:  # The session has closed, and has said why.
                 return
+            self._conversation.close()
             self._events.close(None)
 
         self._finishing = self._finishing or asyncio.create_task(finish())

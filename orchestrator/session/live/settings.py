@@ -1,12 +1,11 @@
 """What a caller decides about a live conversation."""
 
-from typing import Literal
-
 from msgspec import Struct
 
 from ....stages.types.history import Message
 from ...results import Request
 from ..detection.endpoints import TurnDetection
+from ..history import Item
 
 
 class Settings(Struct, frozen=True):
@@ -17,11 +16,6 @@ class Settings(Struct, frozen=True):
     speak: bool
     instructions: str = ""  # A system message that goes before the history.
 
-    @property
-    def scope(self) -> Literal["speech", "text"]:
-        return "speech" if self.speak else "text"
-
-    def messages(self, history: list[Message]) -> list[Message]:
-        return [{"role": "system", "content": self.instructions}] * bool(
-            self.instructions
-        ) + history
+    def messages(self, items: list[Item]) -> list[Message]:
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        return system + [item.message for item in items]

@@ -9,7 +9,7 @@ from ....transport.values.copying import size_of
 from ...observe.timings import ObservedRequest
 from ...routes.answers import Answer
 from ...routes.targets import Target
-from ..history import Item
+from ..history import Item, content_of
 
 # Transcribers describe a sound that is not speech as [cough], (coughs), *cough* or ♪ music ♪.
 _NOISE = re.compile(r"\[[^\[\]]*\]|\([^()]*\)|\*[^*]*\*|♪[^♪]*♪|<[^<>]*>")
@@ -53,12 +53,9 @@ class Utterance(Item):
 
     def settle(self) -> None:
         """Make the message, from the sound or from its transcript."""
-        own = {"type": "audio", "audio": self.clip} if self._hears else None
-        own = own or {"type": "text", "text": self.transcript}
-        parts = self._others + [own] * (self.transcript != "")
-        is_text = all(part["type"] == "text" for part in parts)
-        content = "\n".join(part["text"] for part in parts) if is_text else parts
-        self.replace({"role": "user", "content": content})
+        kind, value = ("audio", self.clip) if self._hears else ("text", self.transcript)
+        own = [] if self.transcript == "" else [{"type": kind, kind: value}]
+        self.replace({"role": "user", "content": content_of(self._others + own)})
 
     def forget_sound(self) -> None:
         """Free what only the answer to this very turn needs."""

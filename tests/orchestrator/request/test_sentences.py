@@ -58,7 +58,9 @@ def test_the_first_clause_is_short_and_the_later_ones_are_longer(marked):
     assert Clauses().split(marked.replace("|", " ")) == marked.split("|")
 
 
-CLAUSE_WORDS = WORDS | st.sampled_from([",", ", ", " and", " and ", " in ", " longer", " - ", "[", "]", "\uff0c", "2"])
+CLAUSE_WORDS = WORDS | st.sampled_from(
+    [",", ", ", " and", " and ", " in ", " longer", " - ", "[", "]", "\uff0c", "2"]
+)
 
 
 @given(st.lists(CLAUSE_WORDS, max_size=30), st.integers(1, 40))

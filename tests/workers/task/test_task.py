@@ -249,6 +249,7 @@ def test_a_string_is_never_opened_as_a_path(served, tmp_path):
     [
         ({"task": "text-clasification"}, "did you mean 'text-classification'"),
         ({"lora_path": "some/adapter"}, "lora_path: a task stage takes no adapters"),
+        ({"partial_loras": True}, "partial_loras: a task stage takes no adapters"),
         ({"max_cpu_loras": 2}, "max_cpu_loras"),
         ({"load_kwargs": {"local_files_only": True}}, "HF_HUB_OFFLINE"),
     ],

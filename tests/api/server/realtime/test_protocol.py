@@ -95,9 +95,8 @@ def test_speech_or_the_client_cancels_a_response(server, client, tmp_path, reaso
 
 
 def test_a_cough_gets_no_response(client):
-    client.say(cough())
     client.update(params={"listener": {"says": "(coughs)"}})
-    client.say(speech("short", 1))
+    client.say(cough())
     events = client.until(TRANSCRIBED)
     assert events[-1]["transcript"] == "" and kinds(events).count("conversation.item.added") == 1
     client.send("input_audio_buffer.clear")

@@ -24,7 +24,8 @@ from omnistage import (
 )
 from tests.support import loads, pids, soon
 from tests.support.audio import room
-from tests.support.live import cough, of, rest, silence, speech, until
+from tests.support.live import of, rest, silence, speech, until
+from tests.support.text import SMALL_VOCAB, save_tiny
 from tests.support.voice_steps import CLAUSES, STORY, agent, noted, read_back, said
 
 pytestmark = pytest.mark.anyio
@@ -59,6 +60,8 @@ async def test_plain_edges_become_a_voice_agent_that_speaks_clause_by_clause(log
             assert "".join(each.text for each in of(events, AnswerText)) == events[-1].text == STORY
             assert events[1].at - events[0].at == pytest.approx(len(samples) / rate - 0.4, abs=0.4)
         assert await rest(live) == []
+        with pytest.raises(InvalidRequest, match="stopped listening"):
+            live.send(silence(1))
     assert said(chat.history) == ["short", STORY, "long", STORY]
     assert noted(log, "writer")[-1]["messages"] == chat.history[:-1]
 
@@ -151,7 +154,7 @@ async def test_without_interruption_the_next_answer_follows_the_first(gate):
 async def test_silence_noise_and_coughs_start_no_answer(log):
     async with Orchestrator(agent(log)) as omni, omni.session() as chat:
         async with chat.listen() as live:
-            for clip in (silence(20), Audio(room(3, 0.05), 16_000), cough()):
+            for clip in (silence(20), Audio(room(3, 0.05), 16_000)):
                 live.send(clip)
             assert await rest(live) == []
         for says in ("", " (coughs) ", "[BLANK_AUDIO] *sigh* ..."):
@@ -254,6 +257,21 @@ async def test_of_an_answer_that_is_one_clip_the_heard_clauses_are_estimated():
             live.interrupt()
             live.played(3)
         assert said(chat.history) == ["short", " ".join(CLAUSES[:2])]
+
+
+async def test_the_history_is_read_while_the_user_speaks(tmp_path):
+    model = save_tiny("Qwen3", tmp_path, vocab_size=SMALL_VOCAB)
+    config, defaults = agent(shout={}), {"max_tokens": 2, "temperature": 0}
+    edges = {"prompt": "listener.value", "loud": "shout.value"}
+    stage = {"type": "text", "model": model, "template": "{prompt} {loud}", "inputs": edges}
+    config["stages"]["writer"] = stage | {"inline": True, "defaults": defaults}
+    del config["stages"]["voice"]
+    system = {"role": "system", "content": "Be brief. " * 30}
+    async with Orchestrator(config) as omni, omni.session([system]) as chat, chat.listen() as live:
+        await live.send(Audio(speech("long").samples[:12_000], 24_000))
+        await soon(lambda: not omni._pipeline.admission.requests)
+        (done,) = of(await rest(live), AnswerDone)
+    assert done.usage.prompt_tokens > done.usage.cached_tokens > 90
 
 
 def test_the_blocking_api_listens_too():

@@ -21,7 +21,11 @@ async def test_three_stock_models_on_plain_edges_hear_read_and_speak(tmp_path):
     stages = {
         "ears": {"type": "task", "model": "openai/whisper-tiny", "defaults": {"language": "en"}},
         "brain": {"type": "text", "model": SMOL, "inputs": {"prompt": "ears.text"}},
-        "mouth": {"type": "task", "model": saved("speaker", tmp_path), "inputs": {"text": "brain.text"}},
+        "mouth": {
+            "type": "task",
+            "model": saved("speaker", tmp_path),
+            "inputs": {"text": "brain.text"},
+        },
     }
     params = {"brain": {"max_tokens": 40, "temperature": 0}}
     async with Orchestrator({"stages": stages}) as omni, omni.session(params=params) as chat:
@@ -30,7 +34,8 @@ async def test_three_stock_models_on_plain_edges_hear_read_and_speak(tmp_path):
                 live.send(noise)
             live.send(speech("long", 1))
             events = await until(live)
-        assert of(events, Transcript)[-1].text == SENTENCES[1] and len(of(events, AnswerAudio)) > 1
+        assert [each.text for each in of(events, Transcript)] == ["", SENTENCES[1]]
+        assert len(of(events, AnswerAudio)) > 1
         alone = await omni.generate({"audio": speech("long")}, params=params)
         assert said(chat.history) == [SENTENCES[1], alone["brain"].text]
         typed = await chat.generate("What animal did I ask about?")
@@ -63,7 +68,10 @@ async def test_rag_keeps_the_question_and_the_routes_answer():
     async with Orchestrator("rag") as omni, omni.session() as chat:
         first = await chat.generate("When does the last ferry leave?")
         await chat.generate("And when does the bakery open?")
-    assert said(chat.history)[:2] == ["When does the last ferry leave?", "".join(first["answer"].value)]
+    assert said(chat.history)[:2] == [
+        "When does the last ferry leave?",
+        "".join(first["answer"].value),
+    ]
     assert "ferry.txt" in chat.history[1]["content"] and len(chat.history) == 4
 
 
