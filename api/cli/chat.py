@@ -1,5 +1,6 @@
 """`omnistage chat`: holds a conversation in the terminal, a line for each turn."""
 
+import io
 import secrets
 import sys
 from argparse import Namespace
@@ -29,10 +30,10 @@ def chat(source: Source, args: Namespace) -> int:
         args.out.mkdir(parents=True, exist_ok=True)
     omni = SyncOrchestrator(source)
     note(f"loading {', '.join(omni.config.graph.order)}")
-    failed = False
+    failed, is_typed = False, sys.stdin.isatty()
     with omni:
         terminal = _Terminal(omni, args)
-        for line in _lines():
+        for line in _lines(is_typed):
             if line == "/quit":
                 break
             try:
@@ -41,20 +42,25 @@ def chat(source: Source, args: Namespace) -> int:
                 note(f"error: {error}")
                 failed = True
             except KeyboardInterrupt:
-                if not sys.stdin.isatty():
+                if not is_typed:
                     raise
                 note("stopped; that turn is not in the history")
-    return int(failed and not sys.stdin.isatty())
+    return int(failed and not is_typed)
 
 
-def _lines() -> Iterator[str]:
-    if is_typed := sys.stdin.isatty():
-        with suppress(ImportError):
-            import readline  # noqa: F401  # It gives `input` line editing and a history.
-        note(_HELP)
+def _lines(is_typed: bool) -> Iterator[str]:
+    if not is_typed:
+        try:
+            yield from map(str.strip, io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig"))
+        except UnicodeDecodeError as error:
+            raise InvalidRequest(f"standard input is not UTF-8 text: {error}") from None
+        return
+    with suppress(ImportError):
+        import readline  # noqa: F401  # It gives `input` line editing and a history.
+    note(_HELP)
     with suppress(EOFError):
         while True:
-            yield input("> " * is_typed).removeprefix("\ufeff").strip()
+            yield input("> ").strip()
 
 
 class _Terminal:

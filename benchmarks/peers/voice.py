@@ -188,9 +188,8 @@ def _together(port: int, repeats: int) -> Score:
     for name, turns in (("one alone", alone), (f"{CONVERSATIONS} at once", shared)):
         _row("The first audio", name, [turn.latency for turn in turns])
         gaps = [turn.gaps for turn in turns if turn.gaps]
-        print(
-            f"| Gaps in playback | {name} | {sum(gaps):.3f} in all | {len(gaps)} of {len(turns)} answers | |"
-        )
+        count = f"{len(gaps)} of {len(turns)} answers"
+        print(f"| Gaps in playback | {name} | {sum(gaps):.3f} in all | {count} | |")
     own, theirs = ([turn.latency for turn in turns] for turns in (shared, alone))
     return score(f"one conversation: the first audio of {CONVERSATIONS} at once", theirs, own, 0.5)
 
@@ -204,9 +203,8 @@ async def _open_microphones(port: int, server: Program) -> None:
         await asyncio.sleep(1)
         process.cpu_percent()
         await asyncio.sleep(10)
-        print(
-            f"| {MICROPHONES} open microphones | the server | | {process.cpu_percent():.0f}% of a core | |"
-        )
+        share = f"{process.cpu_percent():.0f}% of a core"
+        print(f"| {MICROPHONES} open microphones | the server | | {share} | |")
 
 
 def _row(work: str, name: str, seconds: list[float]) -> None:

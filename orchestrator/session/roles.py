@@ -100,11 +100,11 @@ class Roles:
 
     @property
     def keeps_prefixes(self) -> bool:
-        """Whether a prompt that the language model has read makes a longer one quicker."""
+        """Whether the language model reuses any prefix that a prompt shares with an earlier one."""
         if self._writer is None or (stage := self._writer.stage) in self.with_side_effects:
             return False
         reuses = getattr(self.config.stages[stage], "prefix_reuse", False)
-        return reuses and self.ready(stage).mode != "exclusive"
+        return reuses and self.ready(stage).mode == "packed"
 
     def _is_speculative(self, stage: str) -> bool:
         options = self.config.stages[stage]

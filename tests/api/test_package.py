@@ -37,9 +37,9 @@ PUBLIC = {
     """,
 }
 METHODS = """
-    start close kill signal generate stream generate_many session abort health on_failure scale restart
-    rpc collective_rpc add_lora remove_lora pin_lora list_loras sleep wake_up update_weights
-    swap_pipeline start_profile stop_profile start_timeline stop_timeline
+    start close kill signal generate stream generate_many session abort health on_failure scale
+    restart rpc collective_rpc add_lora remove_lora pin_lora list_loras sleep wake_up
+    update_weights swap_pipeline start_profile stop_profile start_timeline stop_timeline
 """
 
 

@@ -64,7 +64,7 @@ def read_back(clip):
 
 
 def agent(log=None, *, inline=True, top=None, **changes):
-    """Three stages on plain edges. Each other keyword has more options for the stage of its name."""
+    """Three stages on plain edges. Each other keyword has more options for that stage."""
     inputs = {
         "listener": ("hear", {"audio": "request.audio"}),
         "writer": ("write", {"prompt": "listener.value"}),

@@ -18,7 +18,7 @@ from tests.support.voice_steps import STORY, agent, noted, read_back, said
 def chat(cli, tmp_path, monkeypatch):
     def run(text, *flags, status=0, **options):
         (tmp_path / "agent.yaml").write_text(json.dumps(agent(tmp_path / "log", **options)))
-        monkeypatch.setattr(sys, "stdin", io.StringIO(text))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
         printed = cli("chat", "agent.yaml", *flags, status=status)
         return printed, [said(each["messages"]) for each in noted(tmp_path / "log", "writer")]
 
@@ -26,7 +26,7 @@ def chat(cli, tmp_path, monkeypatch):
 
 
 def test_each_line_is_a_turn_and_only_the_answer_is_made(chat, tmp_path):
-    printed, asked = chat("\ufeffone\r\n\ntwo\n/new\n/etc/hosts?\n/quit\nlost\n", "--system", "S")
+    printed, asked = chat("\ufeffone\r\n\ntwo\r/new\n/etc/hosts?\n/quit\nlost\n", "--system", "S")
     assert asked == [["S", "one"], ["S", "one", STORY, "two"], ["S", "/etc/hosts?"]]
     assert printed.count(f"{STORY}\n") == 3 and not noted(tmp_path / "log", "voice")
 

@@ -15,7 +15,7 @@ from omnistage.orchestrator.config.arguments import CheckedRequest
 from omnistage.orchestrator.config.schema import load_config
 from omnistage.orchestrator.request import actions
 from omnistage.orchestrator.request.state import RequestState, Subscription
-from omnistage.orchestrator.results import StageBegan, StageDone, StageEnded
+from omnistage.orchestrator.results import ItemBegan, StageBegan, StageDone, StageEnded
 from omnistage.transport.messages import Done, Signature, StageStats
 from tests.support.inline import STEPS, step
 
@@ -268,6 +268,10 @@ def test_a_stages_events_come_in_order(config, seed):
     rank = {StageBegan: 0, Chunk: 1, ItemDone: 1, StageDone: 2, StageEnded: 3}
     for world, stage in product(plays(config, seed, fault_rates=(0, 0.05)), config.stages):
         events = [event for event in world.events if event.stage == stage]
+        for at, event in enumerate(events):  # Items overlap, but each begins before it is done.
+            if isinstance(event, ItemDone) and StageBegan("s0") in events:  # It is observed.
+                assert event.item in [e.item for e in events[:at] if isinstance(e, ItemBegan)]
+        events = [event for event in events if not isinstance(event, ItemBegan)]
         order = [(rank[type(event)], getattr(event, "item", None) or 0) for event in events]
         assert order == sorted(order)
         items = [event.item for event in events if isinstance(event, ItemDone)]

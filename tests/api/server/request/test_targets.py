@@ -65,7 +65,7 @@ def plugin():
 
 def test_a_plugins_types_get_the_routes_that_they_declare(plugin):
     routes = plugin.http.get("/v1/pipeline").json()["routes"]
-    assert routes == ["chat", "images", "videos", "speech", "transcriptions"]
+    assert routes == ["chat", "images", "videos", "speech", "transcriptions", "realtime"]
     assert chat(plugin, "hello").choices[0].message.content == "HELLO"
     (made,) = plugin.openai.images.generate(prompt="sea", size="32x16").data
     assert (picture(made.b64_json).size, made.seed, made.revised_prompt) == ((32, 16), 5, "a sea")

@@ -1,6 +1,7 @@
 """Turns start, pause and stop as the frames' probabilities say."""
 
 import re
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -36,7 +37,7 @@ def test_changes_come_in_order_and_a_pause_has_the_clip_of_the_stop_that_follows
     found = changes(frames + "." * 16)
     names = "".join(f"{name} " for name, _, _ in found)
     assert re.fullmatch("(start (pause resume )*(pause )?stop )*", names)
-    for (before, _, end), (name, number, last_end) in zip(found, found[1:], strict=False):
+    for (before, _, end), (name, number, last_end) in pairwise(found):
         if name == "stop":
             assert "#" not in frames[number - 16 : number]
             assert before != "pause" or end == last_end or "~" in frames[number - 1 : number]
