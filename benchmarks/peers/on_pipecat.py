@@ -1,13 +1,10 @@
 """The three models of `voice_chat` as a Pipecat pipeline in one process.
 
-Runs in Pipecat's own environment: `.venv/pipecat/bin/python -m benchmarks.peers.on_pipecat`. The
-program prints `ready`, and then answers each JSON line on stdin with one on stdout:
+Runs in Pipecat's own environment: `.venv/pipecat/bin/python -m benchmarks.peers.on_pipecat`. It
+replies to `Program.ask(wav, speech_end)` with the `latency`, the `transcript` and the `answer`.
 
-    {"wav": PATH, "speech_end": SECONDS, "new": BOOL}
-    {"latency": SECONDS, "transcript": TEXT, "answer": TEXT}
-
-The WAV file is fed in real time. The latency runs from the moment `speech_end` of that file to the
-first audio of the answer, and `new` clears the history.
+The WAV file is fed in real time, as a new conversation. The latency runs from the second
+`speech_end` of that file to the first audio of the answer.
 """
 
 import argparse
@@ -227,12 +224,11 @@ class Bot:
         with tempfile.NamedTemporaryFile(suffix=".wav") as file:
             with wave.open(file.name, "wb") as recording:
                 self._tts._voice.synthesize_wav("What is the capital of France?", recording)
-            await self.ask(wav=file.name, speech_end=0, new=True)
+            await self.ask(wav=file.name, speech_end=0)
 
-    async def ask(self, *, wav: str, speech_end: float, new: bool) -> dict[str, Any]:
+    async def ask(self, wav: str, speech_end: float) -> dict[str, Any]:
         """Speak a recording, and then silence until the whole answer has been synthesized."""
-        if new:
-            self._context.set_messages([{"role": "system", "content": SYSTEM}])
+        self._context.set_messages([{"role": "system", "content": SYSTEM}])
         known = len(self._context.messages)
         pcm = (decode_audio(wav, INPUT_RATE) * 32768).astype(np.int16).tobytes()
         size = 2 * round(FRAME_S * INPUT_RATE)
@@ -262,9 +258,8 @@ async def serve(*, whisper_type: str, piper_threads: int) -> None:
     try:
         await asyncio.wait_for(bot.started.wait(), TURN_TIMEOUT_S)
         await bot.warm_up()
-        print("ready", flush=True)
         while line := await asyncio.to_thread(sys.stdin.readline):
-            print(json.dumps(await bot.ask(**json.loads(line))), flush=True)
+            print(f"answer: {json.dumps(await bot.ask(*json.loads(line)))}", flush=True)
     finally:
         await runner.cancel()
         await running

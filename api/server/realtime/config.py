@@ -10,6 +10,7 @@ from ...orchestrator.session.detection.endpoints import TurnDetection
 from ...orchestrator.session.live.settings import Settings
 from ...stages.options.common import Count, Seed
 from ...stages.types.tools import tools_of
+from ...transport.values.copying import size_of
 from ..call import Call
 from ..errors import check_supported, invalid
 from ..request.bodies import OpenAIBody, parse
@@ -124,6 +125,8 @@ class Config:
 
     def __init__(self, call: Call, fields: dict[str, Any]) -> None:
         self.fields, self._call = fields, call
+        if size_of(fields) > (limit := int(call.observer.config.sessions.max_history)):
+            raise invalid("session", f"it is over sessions.max_history, which is {limit} bytes")
         session = self.session = parse(_without_nulls(fields), SessionConfig)
         self.warnings: list[str] = []
         self._check()

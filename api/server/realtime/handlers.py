@@ -16,7 +16,7 @@ from .items import Id
 from .reports import Reports
 
 MAX_SIDE_RESPONSES = 8  # Those outside the conversation, at once.
-_ENVELOPE = ("type", "event_id")
+_ENVELOPE, _UNECHOED = ("type", "event_id"), ("seed", "inputs", "params")
 Fields = dict[str, Any]
 
 
@@ -77,11 +77,8 @@ class Handlers:
 
     def __init__(self, call: Call, reports: Reports) -> None:
         self._call, self._reports = call, reports
-        self._conversation, self._items, self._put = (
-            reports.conversation,
-            reports.items,
-            reports.outbox.put,
-        )
+        self._conversation, self._items = reports.conversation, reports.items
+        self._put = reports.outbox.put
         self._decoder = Decoder(reports.config.session.audio.input.format)
         self._by_type: dict[str, Callable[[Fields], Awaitable[None]]] = {
             "session.update": self._update,
@@ -140,13 +137,8 @@ class Handlers:
             message = f"the conversation already has an item {item.id!r}"
             raise APIError(400, "item_create_duplicate_item_id", message, "item.id")
         at = None if event.previous_item_id is None else 0
-        if event.previous_item_id not in (None, "root"):
-            at = (
-                history.items.index(
-                    self._items.get(str(event.previous_item_id), "previous_item_id")
-                )
-                + 1
-            )
+        if (previous := event.previous_item_id) and previous != "root":
+            at = history.items.index(self._items.get(previous, "previous_item_id")) + 1
         self._conversation.add(item, at)
         self._reports.added(item)
 
@@ -166,19 +158,15 @@ class Handlers:
         self._put("conversation.item.truncated", item_id=item.id, content_index=0, audio_end_ms=end)
 
     async def _delete(self, fields: Fields) -> None:
-        self._conversation.history.items.remove(
-            item := self._items.get(parse(fields, Named).item_id)
-        )
+        item = self._items.get(parse(fields, Named).item_id)
+        self._conversation.history.items.remove(item)
         self._put("conversation.item.deleted", item_id=item.id)
 
     async def _respond(self, fields: Fields) -> None:
         given, conversation = parse(fields, Respond).response, self._conversation
-        own = parse(
-            {name: given.get(name) for name in ResponseOnly.__struct_fields__}, ResponseOnly
-        )
-        changes = {
-            k: v for k, v in given.items() if k not in own.__struct_fields__ and v is not None
-        }
+        changes = {name: value for name, value in given.items() if value is not None}
+        names = ResponseOnly.__struct_fields__
+        own = parse({name: changes.pop(name, None) for name in names}, ResponseOnly)
         config = (usual := self._reports.config).updated(await self._decoded(changes))
         if not config.converses:
             raise invalid("type", "a transcription session has no responses")
@@ -192,9 +180,7 @@ class Handlers:
             message = f"{MAX_SIDE_RESPONSES} responses outside the conversation are under way"
             raise APIError(429, "overloaded", message)
         # With the session's own settings, the answer may have been drafted already.
-        is_usual = config.view() == usual.view() and changes.keys().isdisjoint(
-            ("seed", "inputs", "params")
-        )
+        is_usual = config.view() == usual.view() and changes.keys().isdisjoint(_UNECHOED)
         answer = conversation.answer(None if is_usual else config.settings, items, kept=kept)
         self._reports.started(answer, config, own.metadata, kept=kept)
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import structs
+
 from ...orchestrator.session.history import Item
 from ...orchestrator.session.live import events
 from ...orchestrator.session.live.answer import LiveAnswer
@@ -12,7 +14,8 @@ from ...orchestrator.session.live.utterance import Utterance
 from ...orchestrator.session.state import SessionState
 from ...transport.errors import DeadlineExceeded, OmniError
 from ...transport.values.audio import Audio
-from ..errors import APIError, Problem, as_api_error
+from ..errors import APIError, as_api_error
+from ..routes.speech import Voice
 from .config import Config
 from .formats import Encoder
 from .items import Items, View
@@ -69,9 +72,8 @@ class Reports:
         put = self.outbox.put
         match event:
             case events.SpeechStarted(id, at):
-                put(
-                    "input_audio_buffer.speech_started", item_id=id, audio_start_ms=round(at * 1000)
-                )
+                start = round(at * 1000)
+                put("input_audio_buffer.speech_started", item_id=id, audio_start_ms=start)
             case events.SpeechStopped(id, at):
                 put("input_audio_buffer.speech_stopped", item_id=id, audio_end_ms=round(at * 1000))
                 self.committed(self.items.get(id))
@@ -119,38 +121,29 @@ class Reports:
     def started(
         self, answer: LiveAnswer, config: Config, metadata: dict[str, Any] | None, *, kept: bool
     ) -> None:
-        session, format = config.view(), config.session.audio.output.format
-        voice = session["audio"]["output"]["voice"]
-        view = {
+        session, output = config.view(), config.session.audio.output
+        voice = output.voice.id if isinstance(output.voice, Voice) else output.voice or "default"
+        view: View = {
             "id": answer.id,
             "object": "realtime.response",
             "conversation_id": self._id if kept else None,
             "output_modalities": session["output_modalities"],
             "max_output_tokens": session["max_output_tokens"],
-            "audio": {
-                "output": {
-                    "format": format.view(),
-                    "voice": voice["id"] if isinstance(voice, dict) else voice,
-                }
-            },
+            "audio": {"output": {"format": output.format.view(), "voice": voice}},
             "metadata": metadata,
-        }
-        self._responses[answer.id] = _Response(answer, view, Encoder(format), kept)
-        unknown: View = {
             "status": "in_progress",
             "status_details": None,
             "output": [],
             "usage": None,
         }
-        self.outbox.put("response.created", response=view | unknown)
+        self._responses[answer.id] = _Response(answer, view, Encoder(output.format), kept)
+        self.outbox.put("response.created", response=view)
 
     # The parts of those.
 
     def _transcribed(self, event: events.Transcript) -> None:
-        name, item = (
-            "conversation.item.input_audio_transcription",
-            self.conversation.history.find(event.id),
-        )
+        name = "conversation.item.input_audio_transcription"
+        item = self.conversation.history.find(event.id)
         place = {"item_id": event.id, "content_index": 0}
         if event.error:
             self.outbox.put(f"{name}.failed", **place, error=_problem(event.error))
@@ -164,9 +157,8 @@ class Reports:
         """Announce the answer's message at its first part, since one that only calls has none."""
         if not response.has_message:
             response.has_message, item = True, response.answer.item
-            self._announce(
-                response, "added", item, self.items.view(item, "in_progress") | {"content": []}
-            )
+            view: View = self.items.view(item, "in_progress") | {"content": []}
+            self._announce(response, "added", item, view)
             self.outbox.put("response.content_part.added", **response.place, part=response.part(""))
 
     def _announce(self, response: _Response, step: str, item: Item, view: View) -> None:
@@ -209,20 +201,16 @@ class Reports:
 
 
 def _problem(error: Exception) -> dict[str, Any]:
-    problem = as_api_error(error).problem
-    return {name: getattr(problem, name) for name in Problem.__struct_fields__}
+    return structs.asdict(as_api_error(error).problem)
 
 
 def _usage(done: events.AnswerDone) -> dict[str, Any]:
     """Count the language models' tokens, all as text. One that was aborted has reported none."""
-    usage = done.usage
-    read, written, cached = (
-        (usage.prompt_tokens, usage.completion_tokens, usage.cached_tokens) if usage else (0, 0, 0)
-    )
+    read, written, total, cached = structs.astuple(done.usage) if done.usage else (0, 0, 0, 0)
     return {
         "input_tokens": read,
         "output_tokens": written,
-        "total_tokens": read + written,
+        "total_tokens": total,
         "input_token_details": {"text_tokens": read, "audio_tokens": 0, "cached_tokens": cached},
         "output_token_details": {"text_tokens": written, "audio_tokens": 0},
     }

@@ -27,7 +27,7 @@ def log(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(log):
-    config = agent(log)
+    config = agent(log, top={"sessions": {"max_history": "2MiB"}})
     config["serve"]["allow_paths_in"] = ["writer.gate"]
     with embedded(config) as running:
         yield running
@@ -233,6 +233,7 @@ MALFORMED = [
     (update(params={"writer": {"sais": "x"}}), "did you mean 'says'"),
     (update(params={"voice": {"text": "x"}, "nobody": {}}), "unknown stage"),
     (update(params=[1]), "params"),
+    (update(instructions="x" * 2**21), "over sessions.max_history"),
     (update(params={"voice": {"log": "/tmp/x"}}), "allow_paths_in"),
     (update(inputs={"nothing": 1}), "unknown input"),
     (create(message("x") | {"id": "a"}), "already has an item"),
