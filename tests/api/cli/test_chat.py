@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import select
+import signal
 import sys
 
 import pytest
@@ -55,6 +56,7 @@ def test_in_a_terminal_ctrl_c_stops_the_answer_and_ctrl_d_ends_the_chat(tmp_path
     (tmp_path / "agent.yaml").write_text(json.dumps(config))
     pid, terminal = pty.fork()
     if not pid:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # A background job inherits it as ignored.
         os.execv(
             sys.executable, [sys.executable, "-m", "omnistage", "chat", tmp_path / "agent.yaml"]
         )
