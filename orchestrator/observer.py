@@ -32,7 +32,7 @@ class Observer:
         return self._pipeline.state
 
     def ready(self, stage: str) -> Ready:
-        return self._pools[stage].ready
+        return self._pipeline.ready(stage)
 
     def adapters(self, stage: str) -> Collection[str]:
         return self._pools[stage].desired.loras

@@ -107,10 +107,9 @@ class _Terminal:
         self._report(event, inputs)
 
     def _report(self, result: Result, inputs: dict[str, Any]) -> None:
-        warnings = [
-            *result.warnings,
-            *(f"stage {name!r} was skipped" for name in result.skipped if name == self._answerer),
-        ]
+        warnings = [*result.warnings]
+        if self._answerer in result.skipped:
+            warnings.append(f"stage {self._answerer!r} was skipped")
         if getattr(result.outputs.get(self._answerer), "finish_reason", None) == "length":
             warnings.append("the answer was cut at max_tokens")
         if folder := self._args.out:

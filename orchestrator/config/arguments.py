@@ -148,9 +148,7 @@ class RequestChecker:
             return {name: snapshot(each.defaults) if each.defaults else {} for name, each in stages}
         params = {} if params is None else params
         check_shape(config, params)
-        if (read := config.graph.request_inputs) is not None and not read.issuperset(inputs):
-            stray = next(name for name in inputs if name not in read)
-            raise InvalidRequest(unknown("input", stray, read))
+        check_inputs(config, inputs)
         resolved = {}
         for name, options in config.stages.items():
             signature, given = self._signatures[name], params.get(name, {})
@@ -177,6 +175,13 @@ class RequestChecker:
         if by_names and len(self._valid_names) < _MAX_REMEMBERED:
             self._valid_names.add((*inputs,))
         return resolved
+
+
+def check_inputs(config: Config, names: Collection[str]) -> None:
+    """Refuse an input that no stage reads."""
+    if (read := config.graph.request_inputs) is not None and not read.issuperset(names):
+        stray = next(name for name in names if name not in read)
+        raise InvalidRequest(unknown("input", stray, read))
 
 
 def check_shape(config: Config, params: Params) -> None:

@@ -86,12 +86,10 @@ class RequestRunner:
 
     def release(self) -> None:
         """Let the stages that a session has held back start."""
-        held, self.request.turn = (
-            self.request.turn.held,
-            structs.replace(self.request.turn, held=frozenset()),
-        )
+        turn = self.request.turn
+        self.request.turn = structs.replace(turn, held=frozenset())
         if self._started:
-            self._apply(self._state.start, held)
+            self._apply(self._state.start, turn.held)
 
     def abort(self) -> None:
         if self._on_end:

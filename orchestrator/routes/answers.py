@@ -7,6 +7,7 @@ from msgspec.structs import astuple
 
 from ...stages.options.outputs import MediaOutput
 from ...stages.types.text import Usage
+from ...stages.types.tools import ToolCall
 from ...transport.errors import InvalidRequest, StageError
 from ...transport.messages import Chunk, TextDelta
 from ...transport.values.audio import Audio
@@ -106,6 +107,11 @@ def flatten(value: Any) -> Iterator[Any]:
             yield from flatten(item)
     elif value is not None:
         yield value
+
+
+def tool_calls_of(output: Any) -> list[ToolCall]:
+    """Return the calls of a stage's output, or of all its items' outputs."""
+    return [call for each in flatten(output) for call in getattr(each, "tool_calls", ())]
 
 
 def total_usage(outputs: Any) -> Usage | None:

@@ -107,6 +107,12 @@ class Arguments:
         if values.setdefault(name, value) is not value and values[name] != value:
             raise InvalidField(field, f"`{name}` is given twice, with different values")
 
+    def put_mapped_messages(self, messages: list[dict[str, Any]]) -> None:
+        """Give a conversation to a graph that reads `messages`, and its last text as `prompt`."""
+        self.put("messages", messages)
+        if self.is_mapped("prompt") and isinstance(content := messages[-1]["content"], str):
+            self.put_prompt(content)
+
     def put_prompt(self, text: Any) -> None:
         """Set the request input from which the graph reads its text."""
         if "prompt" in self._fields:

@@ -1,12 +1,13 @@
 """A session's messages, bounded in size."""
 
 import secrets
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
-from ...stages.types.history import Message, alternating, turn_starts, without_oldest
+from ...stages.types.history import Message, alternating, as_parts, turn_starts, without_oldest
 from ...stages.types.tools import calls_in
 from ...transport.errors import InvalidRequest
 from ...transport.values.copying import size_of
@@ -34,7 +35,7 @@ class Item:
 
     def replace(self, message: Message) -> None:
         self.message, self.size = message, size_of(message)
-        self.files = sum(part["type"] != "text" for part in parts_in(message))
+        self.files = sum(part["type"] != "text" for part in as_parts(message["content"]))
 
     @property
     def is_empty(self) -> bool:
@@ -82,14 +83,10 @@ class History:
         if not (excess := self._excess(items)):
             return items
         counts = turn_starts([item.message for item in items])
-        low, high = 0, len(counts)
-        while low < high:
-            middle = (low + high) // 2
-            fits = not self._excess(_without_oldest(items, counts[middle]))
-            low, high = (low, middle) if fits else (middle + 1, high)
-        if low == len(counts):
+        first = bisect_left(counts, True, key=lambda n: not self._excess(_without_oldest(items, n)))
+        if first == len(counts):
             raise InvalidRequest(f"the last turn and the system messages alone exceed {excess}")
-        return _without_oldest(items, counts[low])
+        return _without_oldest(items, counts[first])
 
     def drop(self, read: list[Item], count: int) -> None:
         """Forget the `count` oldest messages of those that a language model was given."""
@@ -115,11 +112,6 @@ def _without_oldest(items: list[Item], count: int) -> list[Item]:
     return without_oldest(items, count, attrgetter("message"))
 
 
-def parts_in(message: Message) -> list[dict[str, Any]]:
-    content = message["content"]
-    return content if isinstance(content, list) else [{"type": "text", "text": content}]
-
-
 def content_of(parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
     """Return a message's content: the parts, or their text if they hold no file."""
     is_plain = all(part["type"] == "text" for part in parts)
@@ -127,7 +119,8 @@ def content_of(parts: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
 
 
 def text_in(message: Message) -> str:
-    return "\n".join(part["text"] for part in parts_in(message) if part["type"] == "text")
+    parts = as_parts(message["content"])
+    return "\n".join(part["text"] for part in parts if part["type"] == "text")
 
 
 def checked_messages(name: str, given: Any) -> list[Message]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from msgspec import structs
 
-from ...stages.types.history import Message
+from ...stages.types.history import Message, as_parts
 from ...stages.types.tools import ToolCall
 from ...transport.errors import InvalidRequest
 from ...transport.values.audio import Audio
@@ -17,10 +17,10 @@ from ..config.arguments import named_inputs
 from ..config.references import ABSENT, REQUEST, Reference, follow
 from ..config.schema import Config
 from ..results import Params, Request
-from ..routes.answers import flatten
+from ..routes.answers import flatten, tool_calls_of
 from ..routes.arguments import Arguments
 from ..routes.targets import Target
-from .history import checked_messages, parts_in, text_in
+from .history import checked_messages, text_in
 from .roles import FILES, MESSAGE_ARGUMENTS, Roles, Scope
 
 Values = dict[str, Any]
@@ -60,8 +60,7 @@ class Plan:
         return ("\n" if source.gathers else "").join(map(str, flatten(value)))
 
     def calls(self, outputs: Values) -> list[ToolCall]:
-        written = flatten(outputs.get(self.roles.writer.stage))
-        return [call for each in written for call in getattr(each, "tool_calls", ())]
+        return tool_calls_of(outputs.get(self.roles.writer.stage))
 
     def dropped(self, outputs: Values) -> int:
         """Return how many old messages the language model left out."""
@@ -135,9 +134,7 @@ def for_messages(
     question = next(message for message in reversed(messages) if message["role"] == "user")
     heard = heard if roles.listener_feeds_writer else None
     if arguments.is_mapped("messages") and not (heard and arguments.takes("history")):
-        arguments.put("messages", messages)
-        if arguments.is_mapped("prompt") and isinstance(messages[-1]["content"], str):
-            arguments.put_prompt(messages[-1]["content"])
+        arguments.put_mapped_messages(messages)
         return _plan(roles, settings, arguments, arguments.subgraph)
     known = _put_question(roles, arguments, question, heard)
     if unread and arguments.takes("history"):
@@ -171,7 +168,7 @@ def _put_question(
     """Put a user's message among the inputs, and return the outputs that are known already."""
     text, listener = text_in(question), roles.listener
     for kind, names in FILES.items():
-        if files := [part[kind] for part in parts_in(question) if kind in part]:
+        if files := [part[kind] for part in as_parts(question["content"]) if kind in part]:
             name = next(filter(arguments.is_mapped, names), names[-1 if files[1:] else 0])
             if not arguments.is_fed(name):
                 arguments.put(name, files if files[1:] or name == "images" else files[0])

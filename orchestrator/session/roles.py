@@ -1,6 +1,5 @@
 """Finds the stages that listen, write and speak, and the part of the graph that a turn runs."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -11,7 +10,7 @@ from msgspec import structs
 from ...stages.options.common import ModelOptions, StageOptions, check_names
 from ...stages.options.edges import Edge
 from ...stages.options.schemas import UNREAD
-from ...transport.errors import ConfigError, InvalidRequest, unknown
+from ...transport.errors import ConfigError, InvalidRequest
 from ..config.arguments import check_shape
 from ..config.graph import Graph
 from ..config.references import REQUEST
@@ -70,12 +69,6 @@ class Roles:
                 options.check_values({**options.defaults, **given}, signature)
             except InvalidRequest as error:
                 raise InvalidRequest(f"stage {stage!r}: {error}", stage=stage) from None
-
-    def check_inputs(self, names: Iterable[str]) -> None:
-        read = self.config.graph.request_inputs
-        for name in names:
-            if read is not None and name not in read:
-                raise InvalidRequest(unknown("input", name, read))
 
     @property
     def listener_feeds_writer(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, Self
 from msgspec import structs
 
 from ...transport.errors import DeadlineExceeded, InvalidRequest
-from ..config.arguments import check_shape, copied, named_inputs, optional_seconds
+from ..config.arguments import check_inputs, check_shape, copied, named_inputs, optional_seconds
 from ..results import Event, Inputs, Outputs, Params, Request, Result, SeedLike
 from .detection.endpoints import TurnDetection
 from .live.live import Live
@@ -97,7 +97,7 @@ class Session:
         if not isinstance(turn_detection, TurnDetection | None):
             raise InvalidRequest("turn_detection: expected a TurnDetection or None")
         request = self._with_defaults(Request(inputs or {}, seed, params, priority=priority))
-        self._state.roles.check_inputs(request.inputs)
+        check_inputs(self._state.roles.config, request.inputs)
         self._state.roles.check_params(request.params or {})
         await self._wait_for_turn(None)
         self._listening = True

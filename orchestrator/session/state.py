@@ -36,7 +36,6 @@ class Sessions:
         return Roles(self.pipeline.config, self.pipeline.ready)
 
     def start(self, messages: list[Message]) -> "SessionState":
-        self.pipeline.check_running()
         if not (self.roles.can_write or self.roles.listener):
             raise InvalidRequest(
                 "a session needs a language model or a transcriber, and this pipeline has neither; "

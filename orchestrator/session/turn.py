@@ -7,7 +7,7 @@ from msgspec import structs
 
 from ...stages.types.tools import assistant_message
 from ...transport.errors import InvalidRequest, OmniError
-from ..config.arguments import TurnOptions, named_inputs, wanted_outputs
+from ..config.arguments import TurnOptions, check_inputs, named_inputs, wanted_outputs
 from ..request.actions import Ack
 from ..request.mailbox import Mailbox
 from ..request.state import Subscription
@@ -63,7 +63,7 @@ class Turn:
             return plan
         else:
             new = checked_messages("prompt", [user_message(inputs.pop("prompt", ""), inputs)])
-        roles.check_inputs(inputs)
+        check_inputs(roles.config, inputs)
         self._new = [Item(message) for message in new]
         self._new[-1].unread = new[-1]["role"] == "user"
         self._state.history.fitting(self._earlier + self._new)  # Refuse it before any work.

@@ -12,6 +12,11 @@ Message = dict[str, Any]
 T = TypeVar("T")
 
 
+def as_parts(content: Any) -> Any:
+    """Return a message's content as a list of parts."""
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+
+
 def turn_starts(messages: Sequence[Message]) -> list[int]:
     """Return how many messages, system messages aside, precede each turn after the first."""
     roles = (message["role"] for message in messages if message["role"] != "system")
@@ -55,8 +60,7 @@ def alternating(messages: list[Message]) -> list[Message]:
         if all(isinstance(each, str) for each in contents):
             content: Any = "\n".join(contents)
         else:
-            lists = ([{"type": "text", "text": c}] if isinstance(c, str) else c for c in contents)
-            content = [part for parts in lists for part in parts]
+            content = [part for each in contents for part in as_parts(each)]
         calls = [call for each in (last, message) for call in each.get("tool_calls") or ()]
         joined[-1] = last | {"content": content} | ({"tool_calls": calls} if calls else {})
     return joined

@@ -10,7 +10,7 @@ from typing import Any
 
 from PIL import Image
 
-from ...stages.types.history import alternating
+from ...stages.types.history import alternating, as_parts
 from ...stages.types.openai import OpenAIOptions, OpenAIRequest
 from ...stages.types.text import TextOptions, TextRequest
 from ...transport.errors import InvalidRequest
@@ -148,10 +148,6 @@ def opened_image(image: Any) -> Image.Image:
         return as_seen(image)
     except ValueError as error:
         raise InvalidRequest(f"images: {error}") from None
-
-
-def as_parts(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
 
 
 def as_text(content: Any) -> Any:

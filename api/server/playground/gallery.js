@@ -5,8 +5,8 @@ import { $, button, cached, clipped, div, el, refiller, setChildren, setText, sm
 import { filesIn, urlOf } from "./files.js";
 import { partsOf } from "./outputs.js";
 import { settingsOf, textOf, titleOf } from "./record.js";
-import { MAX_MB, MAX_RUNS, deleteRun, onChange, runs, select, selected } from "./runs.js";
-import { statusOf } from "./selection.js";
+import { MAX_MB, MAX_RUNS, deleteRun, onChange, runs, selected } from "./runs.js";
+import { showRun, statusOf } from "./selection.js";
 
 /** Return the run's last picture or, if it has none, its last text. */
 function thumbnail(run) {
@@ -19,10 +19,7 @@ function thumbnail(run) {
 const tileOf = cached((run) => {
   const [picture, title, settings, status] = [div("thumbnail"), clipped("strong", ""), clipped("small", ""), small("state")];
   const open = button({ className: "open" }, picture, title, settings);
-  open.onclick = () => {
-    select(run);
-    $("selection").closest("section").scrollIntoView({ block: "nearest" });
-  };
+  open.onclick = () => showRun(run);
   const tick = el("input", { type: "checkbox", ariaLabel: `Compare run ${run.number}` });
   tick.onchange = () => setCompared(run, tick.checked);
   const element = el("li", { className: "tile" }, open, div("row", el("label", {}, tick, small("", "compare")), status));

@@ -10,12 +10,18 @@ import { pipeline } from "./pipeline.js";
 import { clearProblems } from "./problems.js";
 import { fileStem, settingsOf, titleOf } from "./record.js";
 import { isBusy, rerun } from "./run.js";
-import { changed, deleteRun, onChange, selected } from "./runs.js";
+import { changed, deleteRun, onChange, select, selected } from "./runs.js";
 import { showTimings } from "./timings.js";
 
 export function statusOf({ status, seconds }) {
   if (status === "done" && seconds) return `Done in ${duration(seconds)}`;
   return status[0].toUpperCase() + status.slice(1);
+}
+
+/** Select a run, and bring its outputs into view. */
+export function showRun(run) {
+  select(run);
+  $("selection").closest("section").scrollIntoView({ block: "nearest" });
 }
 
 let outputs = null;

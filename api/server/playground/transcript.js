@@ -7,8 +7,8 @@ import { filesIn } from "./files.js";
 import { GrowingText, figure, partsOf } from "./outputs.js";
 import { pipeline } from "./pipeline.js";
 import { cutNote, isCut, questionOf, textOf } from "./record.js";
-import { onChange, select } from "./runs.js";
-import { statusOf } from "./selection.js";
+import { onChange } from "./runs.js";
+import { showRun, statusOf } from "./selection.js";
 
 /** Return the pictures and videos of all stages, and the sound of the last stage that has any. */
 function answerFiles(run) {
@@ -36,10 +36,7 @@ const turnOf = cached((run) => {
   const attachments = run.form.files.flatMap((each) => (glimpse(each).length ? glimpse(each) : [small("", each.file.name)]));
   const question = div("bubble question", words, ...attachments);
   const details = button({ className: "link" });
-  details.onclick = () => {
-    select(run);
-    $("selection").closest("section").scrollIntoView({ block: "nearest" });
-  };
+  details.onclick = () => showRun(run);
   const reply = div("bubble answer", answer.element, files, notes, details);
   const showFiles = refiller(files, (status) => (status === "running" ? [] : answerFiles(run)));
   const showNotes = refiller(notes, (...texts) => texts.map((text) => small("cut", text)));

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, structs
 
+from ...orchestrator.config.arguments import check_inputs
 from ...orchestrator.results import Request
 from ...orchestrator.session.detection.endpoints import TurnDetection
 from ...orchestrator.session.live.settings import Settings
 from ...stages.options.common import Count, Seed
-from ...stages.types.tools import tools_of
 from ...transport.values.copying import size_of
 from ..call import Call
 from ..errors import check_supported, invalid
@@ -219,8 +219,7 @@ class Config:
     def _request(self) -> Request:
         """Put the session's fields where the stages read them."""
         session, targets, observer = self.session, self._call.service.targets, self._call.observer
-        roles = observer.sessions.roles
-        roles.check_inputs(session.inputs)
+        check_inputs(observer.config, session.inputs)
         inputs, params = dict(session.inputs), session.params
         families = [(["transcriptions"], self._put_hearing)] if self.transcription else []
         if self.converses:
@@ -230,7 +229,7 @@ class Config:
             put(builder := RequestBuilder(observer, body, *(targets[route] for route in routes)))
             inputs, params = inputs | builder.inputs, builder.params
         request = Request(inputs, session.seed, params)
-        roles.check_params(params)
+        observer.sessions.roles.check_params(params)
         check_request(observer, observer.config, request)
         return request
 
@@ -250,15 +249,8 @@ class Config:
         if session.truncation == "disabled" and builder.declares("fit_history"):
             builder.put("fit_history", False)
         tools, choice = chat_tools(session.tools), chat_tool_choice(session.tool_choice)
-        offered = tools_of(structs.replace(session, tools=tools, tool_choice=choice))
-        if tools and builder.declares("tools"):
-            builder.put("tools", tools)
-            builder.put("tool_choice", choice)
-            builder.put("parallel_tool_calls", session.parallel_tool_calls)
-        elif offered and offered.required:
-            raise invalid("tool_choice", f"stage {builder.stage!r} cannot call tools")
-        elif offered:
-            self.warnings.append(f"tools: stage {builder.stage!r} cannot call them")
+        offer = structs.replace(session, tools=tools, tool_choice=choice)
+        builder.put_tools(offer, self.warnings.append)
         if builder.declares("allow_partial"):  # The response then ends as `incomplete`.
             builder.params.setdefault(builder.stage, {}).setdefault("allow_partial", True)
         if self.speaks:

@@ -167,7 +167,8 @@ class Handlers:
         changes = {name: value for name, value in given.items() if value is not None}
         names = ResponseOnly.__struct_fields__
         own = parse({name: changes.pop(name, None) for name in names}, ResponseOnly)
-        config = (usual := self._reports.config).updated(await self._decoded(changes))
+        usual = self._reports.config
+        config = usual.updated(await self._decoded(changes)) if changes else usual
         if not config.converses:
             raise invalid("type", "a transcription session has no responses")
         format, items = config.session.audio.input.format, None

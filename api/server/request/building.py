@@ -1,7 +1,7 @@
 """Maps the fields of an OpenAI route onto a request's inputs and its stages' parameters."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from ...orchestrator.observer import Observer
@@ -9,6 +9,7 @@ from ...orchestrator.results import Request
 from ...orchestrator.routes.arguments import Arguments
 from ...orchestrator.routes.targets import Target
 from ...stages.options.common import MAX_SEED
+from ...stages.types.tools import tools_of
 from ...transport.errors import unknown
 from ..errors import invalid
 from .bodies import OpenAIBody
@@ -49,6 +50,17 @@ class RequestBuilder(Arguments):
         if not self._graph.after[self.stage]:
             for name in self.ready.signature.names.intersection(names):
                 self.params.setdefault(self.stage, {}).setdefault(name, True)
+
+    def put_tools(self, given: Any, warn: Callable[[str], None]) -> None:
+        """Put the `tools`, `tool_choice` and `parallel_tool_calls` of a body in a chat's form."""
+        tools = tools_of(given)
+        if given.tools and self.declares("tools"):
+            for name in ("tools", "tool_choice", "parallel_tool_calls"):
+                self.put(name, getattr(given, name))
+        elif tools and tools.required:
+            raise invalid("tool_choice", f"stage {self.stage!r} cannot call tools")
+        elif tools:  # Some clients offer their tools with every message.
+            warn(f"tools: stage {self.stage!r} cannot call them")
 
     def put_size(self, size: str | None) -> None:
         if size is None or size == "auto":

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...stages.types.history import as_parts
 from ..errors import APIError, invalid, unsupported
 
 Item = dict[str, Any]
@@ -19,8 +20,7 @@ def as_messages(items: list[Item], instructions: str | None) -> list[dict[str, A
         match item:
             case {"role": "system" | "developer", "content": content} if not messages:
                 # Many chat templates take only one system message.
-                parts = _content(content)
-                system += [{"type": "text", "text": parts}] if isinstance(parts, str) else parts
+                system += as_parts(_content(content))
             case {"role": role, "content": content} if item.get("type", "message") == "message":
                 messages.append({"role": role, "content": _content(content)})
                 reasoning = reasoning if role == "assistant" else ""

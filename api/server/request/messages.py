@@ -87,9 +87,7 @@ def _put_messages(builder: RequestBuilder, messages: list[dict[str, Any]]) -> No
     *history, last = messages
     content = last["content"]
     if builder.is_mapped("messages"):
-        builder.put("messages", messages)
-        if builder.is_mapped("prompt") and isinstance(content, str):
-            builder.put_prompt(content)
+        builder.put_mapped_messages(messages)
         return
     for kind, names in FILES.items():
         parts = content if isinstance(content, list) else []

@@ -8,9 +8,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta, Struct
 
 from ...orchestrator.observe.timings import ObservedRequest
-from ...orchestrator.routes.answers import Answer, flatten
+from ...orchestrator.routes.answers import Answer, tool_calls_of
 from ...orchestrator.routes.targets import Target
-from ...stages.types.tools import tools_of
 from ..call import Call
 from ..endpoint import EVENTS, JSON, Router
 from ..errors import check_supported, invalid
@@ -126,14 +125,7 @@ def _put_text_fields(call: Call, builder: RequestBuilder, body: Chat) -> None:
     """Put the fields that only a chat has, and that are for its language model."""
     if body.response_format:
         builder.put("json_schema", body.response_format.schema(), "response_format")
-    tools = tools_of(body)
-    if body.tools and builder.declares("tools"):
-        for name in ("tools", "tool_choice", "parallel_tool_calls"):
-            builder.put(name, getattr(body, name))
-    elif tools and tools.required:
-        raise invalid("tool_choice", f"stage {builder.stage!r} cannot call tools")
-    elif tools:  # Some clients offer their tools with every message.
-        call.warn(f"tools: stage {builder.stage!r} cannot call them")
+    builder.put_tools(body, call.warn)
     if body.logprobs:
         body.put_logprobs(builder, body.top_logprobs)
     elif body.top_logprobs:
@@ -207,9 +199,7 @@ async def _updates(
         and (thought := getattr(words.output, "reasoning", ""))
     ):
         yield {"delta": {"reasoning_content": thought}}
-    calls = [
-        c for each in flatten(run.outputs.get(caller)) for c in getattr(each, "tool_calls", ())
-    ]
+    calls = tool_calls_of(run.outputs.get(caller))
     for index, call in enumerate(calls):
         yield {"delta": {"tool_calls": [{"index": index} | call.as_openai()]}}
     reason = words.finish_reason if words else "stop"

@@ -52,7 +52,6 @@ class Detector:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "omnistage-vad")
         self._model: Any = None
-        self._streams: dict[Stream, None] = {}  # Those with waiting sound.
         self._open: set[Stream] = set()
         self._task: asyncio.Task[None] | None = None
 
@@ -69,7 +68,6 @@ class Detector:
             stream.unfinished += 1
             stream.waiting.append((piece, done if start + size >= length else None))
         stream.waiting_s += audio.seconds
-        self._streams[stream] = None
         self._open.add(stream)
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._run())
@@ -87,8 +85,7 @@ class Detector:
 
     async def _run(self) -> None:
         loop = asyncio.get_running_loop()
-        while taken := {stream: _take(stream) for stream in self._streams if stream.waiting}:
-            self._streams = {stream: None for stream in taken if stream.waiting}
+        while taken := {stream: _take(stream) for stream in self._open if stream.waiting}:
             pieces = {stream: [piece for piece, _ in each] for stream, each in taken.items()}
             try:
                 results = await loop.run_in_executor(self._thread, self._examine, pieces)
@@ -107,7 +104,6 @@ class Detector:
                     _settle(done)
             if (others := len(self._open) - 1) > 0 and not any(each.waiting for each in taken):
                 await asyncio.sleep(min(others * _GATHER_S, _MAX_GATHER_S))
-        self._streams = {}
 
     # On the thread.
 

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ....stages.types.history import as_parts
 from ....stages.types.text import TextOptions, TextRequest
 from ....transport.errors import ConfigError, InvalidRequest, PromptTooLong
 from ...model.checks import check_token_id
 from ..loading import max_length
-from ..messages import ARGUMENTS, Media, Messages, as_parts, as_raw_prompt, build_messages
+from ..messages import ARGUMENTS, Media, Messages, as_raw_prompt, build_messages
 from ..sequence import EMBEDDED, Sequence
 from ..tools.prompt import ToolPrompter, has_calls
 from ..tools.syntax import Syntax

@@ -6,9 +6,10 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from ....stages.types.history import as_parts
 from ....stages.types.text import TextRequest
 from ....transport.errors import InvalidRequest
-from ..messages import ARGUMENTS, Messages, as_parts, as_text
+from ..messages import ARGUMENTS, Messages, as_text
 
 _FLAGS = ("add_generation_prompt", "continue_final_message")
 

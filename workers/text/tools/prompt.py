@@ -4,9 +4,10 @@ import json
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from ....stages.types.history import as_parts
 from ....stages.types.tools import ToolCall, Tools, calls_in
 from ....transport.errors import InvalidRequest
-from ..messages import Messages, as_parts
+from ..messages import Messages
 from .grammar import can_enforce
 from .syntax import PLAIN, Render, Syntax, learn, shows_tools
 
