@@ -18,7 +18,7 @@ from omnistage import Audio
 from omnistage.stage_configs.voice_chat import Voice
 from tests.support import ROOT
 from tests.support.openai_types import strictly
-from tests.support.server import serving
+from tests.support.server import serving_voice_chat
 
 pytestmark = [pytest.mark.system, pytest.mark.anyio]
 MODEL = "voice_chat"
@@ -33,7 +33,7 @@ PIPECAT_PYTHON = Path(sys.prefix, "pipecat/bin/python")
 
 @pytest.fixture(scope="module")
 def server():
-    with serving(MODEL) as running:
+    with serving_voice_chat() as running:
         yield running
 
 

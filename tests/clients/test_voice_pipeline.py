@@ -12,7 +12,7 @@ from omnistage import Audio
 from omnistage.stage_configs.voice_chat import Voice
 from tests.support.audio import SENTENCES, spoken_german, spoken_sentences
 from tests.support.openai_types import strictly
-from tests.support.server import events, serving
+from tests.support.server import events, serving_voice_chat
 
 pytestmark = pytest.mark.system
 MODEL = "voice_chat"
@@ -20,7 +20,7 @@ MODEL = "voice_chat"
 
 @pytest.fixture(scope="module")
 def server():
-    with serving(MODEL) as running:
+    with serving_voice_chat() as running:
         yield running
 
 
@@ -33,6 +33,16 @@ def long_clip():
 def post(server, route, clip, **fields):
     files = {"file": ("a.wav", clip.wav())}
     return server.http.post(f"/v1/audio/{route}", files=files, data=fields).raise_for_status()
+
+
+def test_a_steady_voice_reaches_the_client_as_piper_made_it(server):
+    body = {"model": MODEL, "voice": "alloy", "input": SENTENCES[0], "response_format": "wav"}
+    got, wanted = (
+        Audio.read(server.openai.audio.speech.create(**body).content),
+        spoken_sentences()[0],
+    )
+    assert got.sample_rate == wanted.sample_rate
+    np.testing.assert_allclose(got.samples, wanted.samples, atol=2e-3)
 
 
 def test_the_voice_pipeline_hears_answers_and_speaks_for_two_turns(server):

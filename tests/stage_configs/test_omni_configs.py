@@ -78,8 +78,9 @@ def test_voice_chat_hears_a_question_and_speaks_while_it_is_still_writing():
     # The first sentence is short and the others are long, so the voice has ample time for it.
     sentences = r"The sky looks blue by day\.( [A-Z][a-z ]{150,170}[a-z]{3}\.){4}"
     five = {"regex": sentences, "max_tokens": 800}
+    params = {"writer": five, "voice": {"steady": True}}  # Whisper can mishear Piper's noise.
     with SyncOrchestrator("voice_chat") as omni:
-        with omni.stream({"audio": question}, params={"writer": five}) as events:
+        with omni.stream({"audio": question}, params=params) as events:
             *events, result = events
         clips = [event for event in events if isinstance(event, ItemDone)]
         heard = omni.generate({"audio": clips[0].output.value}, outputs=["listener"])

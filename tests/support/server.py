@@ -96,6 +96,14 @@ def serving(config, *flags, ready=True, env=None, cwd=None):
                 process.kill()
 
 
+def serving_voice_chat(*flags):
+    """Serve `voice_chat` with Piper's noise off, so that a text always gives the same samples.
+
+    The noise takes no seed, and with it whisper-tiny mishears a word in about 2% of short answers.
+    """
+    return serving("voice_chat", "--set", "voice.defaults.steady=true", *flags)
+
+
 @contextmanager
 def embedded(config, api_keys=(), admin_key=None, ready=True):
     """Serve `config` from a thread of this process, with inline stages unless one says otherwise.

@@ -20,7 +20,7 @@ from tests.support.browser import (
     run,
     sent_by,
 )
-from tests.support.server import embedded, serving
+from tests.support.server import embedded, serving_voice_chat
 
 pytestmark = pytest.mark.system
 KEY = "open,sesame/?>=~"  # A subprotocol cannot hold these characters.
@@ -53,7 +53,7 @@ def browser(microphone):
 
 @pytest.fixture(scope="module")
 def server():
-    with serving("voice_chat", "--api-key", KEY) as server:
+    with serving_voice_chat("--api-key", KEY) as server:
         yield server
 
 
