@@ -12,12 +12,11 @@ from functools import cache, partial
 from pathlib import Path
 from statistics import mean, median, quantiles
 
-import httpx2
-
 from omnistage import ItemDone, Result, SyncOrchestrator
 from omnistage.stage_configs.voice_chat import Voice
 
 from ..voice import config
+from .client import Route
 from .programs import Program, free_port, omnistage_server
 from .scores import Score, Timed, best, contest, score
 from .speaker import Question, Turn, conversation
@@ -62,17 +61,9 @@ def _served(device: str) -> Iterator[tuple[int, Program]]:
     port = free_port()
     flags = (f"--set={stage}.device={device}" for stage in ("listener", "writer"))
     with omnistage_server("voice_chat", port, *flags) as server:
-
-        def ready() -> bool | None:
-            try:
-                return (
-                    httpx2.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
-                    or None
-                )
-            except httpx2.TransportError:
-                return None
-
-        server.until(ready)
+        # This request runs no model.
+        request = {"inputs": "Ready?", "outputs": ["question"]}
+        server.until(partial(Route(port, "/v1/generate").attempt, request))
         asyncio.run(_converse(port, [0]))
         yield port, server
 

@@ -18,6 +18,7 @@ from omnistage import Audio
 from omnistage.stage_configs.voice_chat import Voice
 from tests.support import ROOT
 from tests.support.openai_types import strictly
+from tests.support.realtime import b64, route
 from tests.support.server import serving_voice_chat
 
 pytestmark = [pytest.mark.system, pytest.mark.anyio]
@@ -57,10 +58,6 @@ def agents():
 
     agents.set_tracing_disabled(True)
     return agents
-
-
-def route(server):
-    return f"{server.url.replace('http', 'ws', 1)}/v1/realtime"
 
 
 def client_of(server):
@@ -119,7 +116,7 @@ async def test_the_openai_package_holds_a_conversation_with_an_interruption(serv
                 return event
 
     def send(pcm):
-        return connection.input_audio_buffer.append(audio=base64.b64encode(pcm).decode())
+        return connection.input_audio_buffer.append(audio=b64(pcm))
 
     def answer(item):
         def deltas(kind):

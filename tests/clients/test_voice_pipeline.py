@@ -37,10 +37,8 @@ def post(server, route, clip, **fields):
 
 def test_a_steady_voice_reaches_the_client_as_piper_made_it(server):
     body = {"model": MODEL, "voice": "alloy", "input": SENTENCES[0], "response_format": "wav"}
-    got, wanted = (
-        Audio.read(server.openai.audio.speech.create(**body).content),
-        spoken_sentences()[0],
-    )
+    got = Audio.read(server.openai.audio.speech.create(**body).content)
+    wanted = spoken_sentences()[0]
     assert got.sample_rate == wanted.sample_rate
     np.testing.assert_allclose(got.samples, wanted.samples, atol=2e-3)
 

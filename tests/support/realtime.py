@@ -53,9 +53,12 @@ class Client:
         ]
 
 
+def route(server):
+    return f"{server.url.replace('http', 'ws', 1)}/v1/realtime"
+
+
 def socket_of(server, query="", **options):
-    url = f"{server.url.replace('http', 'ws')}/v1/realtime{query}"
-    return connect(url, proxy=None, close_timeout=1, **options)
+    return connect(route(server) + query, proxy=None, close_timeout=1, **options)
 
 
 @contextmanager
