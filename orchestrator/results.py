@@ -130,6 +130,7 @@ class ReplicaHealth(Struct, frozen=True):
     revision: str | None
     index: int = 0
     weight_version: int | str = 0
+    wakes_on_request: bool = False  # It is asleep only because of its `idle_timeout`.
 
 
 class SleepAck(Struct, frozen=True):

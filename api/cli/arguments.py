@@ -35,7 +35,8 @@ def _requests(parser: ArgumentParser) -> None:
     """Declare the arguments from which `run` and `bench` build their requests."""
     add = parser.add_argument
     add("prompt", nargs="*", metavar="PROMPT")
-    add("--prompts", type=Path, metavar="FILE", help="a file with one prompt a line, or JSONL")
+    add("--prompts", type=Path, metavar="FILE", help="one prompt a line, JSONL, CSV or TSV")
+    _repeated(parser, "--each", "NAME=FOLDER", "make a row of each file in a folder or a glob")
     _files(parser)
     _repeated(parser, "--want", "STAGE", "run only this stage and those it needs; may be repeated")
 
@@ -84,13 +85,19 @@ def _bench(parser: ArgumentParser) -> None:
 
 
 def _serve(parser: ArgumentParser) -> None:
-    """serve a pipeline over HTTP"""
+    """serve one or more pipelines over HTTP"""
     add = parser.add_argument
+    add("more", nargs="*", metavar="CONFIG", help="more pipelines, which clients choose by `model`")
     add("--host", default="127.0.0.1", help="default: loopback, 127.0.0.1")
     add("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
     _repeated(parser, "--api-key", "KEY", "default: $OMNISTAGE_API_KEY and $OMNISTAGE_API_KEYS")
     add("--admin-key", metavar="KEY", help="turns on /admin; default: $OMNISTAGE_ADMIN_KEY")
     add("--otel", action="store_true", help="export OpenTelemetry spans")
+
+
+def _download(parser: ArgumentParser) -> None:
+    """fetch every model that a pipeline needs, for a machine that will be offline"""
+    parser.add_argument("more", nargs="*", metavar="CONFIG", help="more pipelines")
 
 
 def _stage(parser: ArgumentParser) -> None:
@@ -114,5 +121,6 @@ _SUBCOMMANDS = {
     "chat": _chat,
     "bench": _bench,
     "serve": _serve,
+    "download": _download,
     "stage": _stage,
 }

@@ -10,14 +10,13 @@ from typing import Any
 
 from ..orchestrator.config.loading import Source
 from ..orchestrator.results import Result
+from ..orchestrator.saving import Saver, file_stem
 from ..orchestrator.session.sync import SyncSession
 from ..orchestrator.sync import SyncOrchestrator
 from ..transport.errors import InvalidRequest, OmniError, unknown
 from ..transport.messages import TextDelta
 from .logs import note, printable, show_log
 from .run import input_files
-from .run.files import Saver
-from .run.rows import Row
 
 _COMMANDS = ("/file", "/new", "/quit")
 _HELP = "/file NAME=PATH sends a file with the next line, /new forgets the history, /quit ends"
@@ -113,7 +112,7 @@ class _Terminal:
         if getattr(result.outputs.get(self._answerer), "finish_reason", None) == "length":
             warnings.append("the answer was cut at max_tokens")
         if folder := self._args.out:
-            saver = Saver(folder, Row(secrets.token_hex(8), False, inputs, {}, None, ""))
+            saver = Saver(folder, file_stem(inputs.get("prompt", "")[:200], secrets.token_hex(8)))
             for stage, output in result.items():
                 saver.store(output, stage)
             warnings += saver.warnings

@@ -16,6 +16,7 @@ from ...orchestrator.config.arguments import checked_seed, wanted_outputs
 from ...orchestrator.config.loading import Source
 from ...orchestrator.orchestrator import Orchestrator
 from ...orchestrator.results import Result, StageDone
+from ...orchestrator.saving import Saver, file_stem, summary_of
 from ...stages.options.common import ModelOptions
 from ...transport.errors import Aborted, InvalidRequest, OmniError, StageError
 from ..logs import note
@@ -24,7 +25,6 @@ from . import input_files
 from .code import CodeRevisions
 from .digests import VERSION, Settings
 from .display import Display
-from .files import Saver, summary_of
 from .manifest import Manifest, Record
 from .resume import EarlierRun
 from .rows import Row, derived_seed, read_rows
@@ -127,7 +127,9 @@ class Batch:
     async def _run_row(self, row: Row) -> Record:
         """Run the row and save its files. A row that fails keeps its finished stages' outputs."""
         seed, began = self._seed(row), time.perf_counter()
-        saver = Saver(self._manifest.folder, row)
+        saver = Saver(
+            self._manifest.folder, file_stem(row.id if row.named else row.title[:200], row.id)
+        )
         done: list[StageDone] = []
         errors: list[OmniError] = []
         try:

@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from ...orchestrator.saving import SAVED_FILE, written_atomically
 from ...transport.errors import InvalidRequest
 from .digests import VERSION
-from .files import SAVED_FILE, written_atomically
 from .input_files import Paths
 
 FORMAT = 1

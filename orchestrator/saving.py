@@ -1,4 +1,4 @@
-"""Writes a row's images, clips, arrays and bytes to files, leaving only what JSON can hold.
+"""Writes a request's images, clips, arrays and bytes to files, leaving only what JSON can hold.
 
 An output struct can say how it is saved, with two class variables:
 
@@ -19,12 +19,19 @@ import numpy as np
 from msgspec import Struct, structs
 from PIL import Image
 
-from ...stages.options.outputs import MediaOutput, storable
-from ...transport.values.audio import Audio, floats
-from ...transport.values.media import mp4, wav
-from .rows import Row
+from ..stages.options.outputs import MediaOutput, storable
+from ..transport.values.audio import Audio, floats
+from ..transport.values.media import mp4, wav
 
 SAVED_FILE = re.compile(r".*-[0-9a-f]{10}-[\w-]+-\d+\.(png|mp4|wav|npy|bin)")
+
+
+def file_stem(words: str, id: str) -> str:
+    """Return the start of the names of one request's files.
+
+    The hash of `id` keeps the requests' files apart. The words only help a person to know them."""
+    slug = "-".join(re.findall(r"[a-z0-9]+", words.lower()))[:40].strip("-") or "row"
+    return f"{slug}-{hashlib.sha256(id.encode()).hexdigest()[:10]}"
 
 
 @contextmanager
@@ -40,14 +47,11 @@ def written_atomically(path: Path) -> Iterator[IO[bytes]]:
 
 
 class Saver:
-    """Saves the outputs of one row, and collects the names and warnings for its manifest line."""
+    """Saves the outputs of one request, and collects the files' names and any warnings."""
 
-    def __init__(self, folder: Path, row: Row) -> None:
+    def __init__(self, folder: Path, stem: str) -> None:
         self._folder = folder
-        # The hash keeps the rows' file names apart. The words only help a person to recognise them.
-        words = row.id if row.named else row.title[:200]
-        slug = "-".join(re.findall(r"[a-z0-9]+", words.lower()))[:40].strip("-") or "row"
-        self._stem = f"{slug}-{hashlib.sha256(row.id.encode()).hexdigest()[:10]}"
+        self._stem = stem
         self._file_counts = Counter[str]()  # by stage
         self.files: list[str] = []
         self.warnings: list[str] = []

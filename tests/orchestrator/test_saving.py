@@ -18,15 +18,14 @@ from omnistage import (
 )
 from omnistage.cli.run.command import _rounded
 from omnistage.cli.run.display import Display
-from omnistage.cli.run.files import SAVED_FILE, Saver, summary_of
 from omnistage.cli.run.manifest import Record
-from omnistage.cli.run.rows import Row
+from omnistage.orchestrator.saving import SAVED_FILE, Saver, file_stem, summary_of
 from tests.support.media import FORMS, clip, listen, tones, watch
 
 
 @pytest.fixture
 def saver(tmp_path):
-    return Saver(tmp_path, Row("id", False, {"prompt": "waves"}, {}, None, "digest"))
+    return Saver(tmp_path, file_stem("waves", "id"))
 
 
 def shown(entry, capsys):
