@@ -2,6 +2,7 @@
 
 from .orchestrator.orchestrator import Orchestrator
 from .orchestrator.results import (
+    CallDone,
     Failure,
     ItemDone,
     PipelineSwap,
@@ -30,7 +31,7 @@ from .stages.extension import WorkerExtension, rpc_method
 from .stages.options.lora import Lora
 from .stages.types.diffusion import DiffusionOutput, Trajectory
 from .stages.types.embedding import EmbeddingOutput, RerankOutput
-from .stages.types.function import FunctionOutput
+from .stages.types.function import FunctionOutput, StageHandle
 from .stages.types.openai import OpenAIOutput
 from .stages.types.task import TaskOutput
 from .stages.types.text import TextOutput, Usage
@@ -57,6 +58,7 @@ __all__ = [
     "AnswerStarted",
     "AnswerText",
     "Audio",
+    "CallDone",
     "Chunk",
     "ConfigError",
     "DeadlineExceeded",
@@ -89,6 +91,7 @@ __all__ = [
     "StageDied",
     "StageDone",
     "StageError",
+    "StageHandle",
     "StageStats",
     "SyncOrchestrator",
     "TaskOutput",

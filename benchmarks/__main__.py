@@ -11,6 +11,7 @@ from omnistage.stages.cpus import usable_cpus
 
 from . import (
     caches,
+    calls,
     ceiling,
     control,
     decoding,
@@ -41,6 +42,7 @@ SUITES: dict[str, Callable[[int, str], object]] = {
     "speech": speech.run,
     "handoff": handoff.run_beside,
     "streams": streams.run,
+    "calls": calls.run,
     "ceiling": ceiling.run,
     "ranks": ranks.run,
 }

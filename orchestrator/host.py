@@ -27,7 +27,6 @@ from ..transport.messages import (
     Failed,
     Fault,
     Hello,
-    InputChunks,
     Load,
     Message,
     Ready,
@@ -198,11 +197,10 @@ class Host:
         try:
             self._link.send(message)
         except EncodeError as error:  # The message is over this machine's `max_payload`.
-            assert isinstance(message, Submit | Call | InputChunks)
-            if isinstance(message, InputChunks):
-                self._link.kill(f"was ended: {error}")
-            else:
+            if isinstance(message, Submit | Call):
                 self._listener.send(peer, Failed(message.id, Fault("InvalidRequest", str(error))))
+            else:
+                self._link.kill(f"was ended: {error}")
             return
         if isinstance(message, Submit | Call):
             self._open[message.id] = added

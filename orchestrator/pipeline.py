@@ -46,7 +46,8 @@ class Pipeline:
         self.hooks: dict[str, StagePool] = {}
         threads = ThreadShares(config.stages.values())
         for name, options in config.stages.items():
-            followed = bool(config.graph.after[name])
+            in_calls = options.callees or any(name in s for s in config.graph.callees.values())
+            followed = bool(config.graph.after[name] or in_calls)
             self.pools[name] = StagePool(
                 name, options, threads, followed=followed, on_change=self._on_change
             )
@@ -86,7 +87,7 @@ class Pipeline:
         for name, params in checked.params.items():
             # Only the stages that must run can refuse it now. The rest are asked when they start.
             pool = self.pools[name]
-            if not pool.options.optional and name not in config.graph.skippable:
+            if not config.stages[name].optional and name not in config.graph.skippable:
                 pool.check_accepts(checked.number, params)
         runner = RequestRunner(checked, self, subscription, on_end)
         admission.add(runner)

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from ..transport.errors import OmniError, unknown
+from ..transport.messages import StageDone as StageDone
 from ..transport.messages import StageEvent, StageStats
 
 Inputs = str | Mapping[str, Any]
@@ -66,10 +67,14 @@ class Result(Struct, frozen=True):
         return self.outputs.items()
 
 
-class StageDone(Struct, frozen=True):
-    """A stage has finished its work on the request."""
+class CallDone(Struct, frozen=True):
+    """A call that the function `caller` made to a stage has returned.
+
+    `call` counts the request's calls to that stage from 0, in the order in which they were made."""
 
     stage: str
+    call: int
+    caller: str
     output: Any
     stats: StageStats
     params: dict[str, Any]
@@ -106,7 +111,7 @@ class StageEnded(Struct, frozen=True):
 
 
 Outcome = Result | OmniError
-Event = StageEvent | ItemDone | StageDone | Result
+Event = StageEvent | ItemDone | CallDone | StageDone | Result
 ObservedEvent = Event | StageBegan | ItemBegan | StageEnded
 
 

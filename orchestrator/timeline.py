@@ -180,7 +180,11 @@ class RequestTrace:
     def add(self, stage: str, id: int, began: float, before: Iterable[str]) -> Span:
         """Begin the span of a stage request that follows the stages `before`."""
         after = [self._latest[name] for name in before if name in self._latest] or [self.span]
-        span = self._latest[stage] = Span(self.span.request, began, after=after)
+        span = self._latest[stage] = self.add_after(stage, id, began, after)
+        return span
+
+    def add_after(self, stage: str, id: int, began: float, after: list[Span]) -> Span:
+        span = Span(self.span.request, began, after=after)
         self._timeline.add_stage_request(stage, id, span)
         return span
 

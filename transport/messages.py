@@ -2,31 +2,37 @@
 
 A field typed `Any` holds a user's value; codec.py says which values can cross."""
 
-from typing import Any, Literal
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
 from .calls import Call
+from .errors import OmniError
 
 # A producer pauses once its unread events cost this many bytes.
 STREAM_WINDOW = 16 * 2**20
+CALL_WINDOW = 64 * 2**20  # A function may leave this much of a call's events unread before that.
 
 
 class Tagged(Struct, frozen=True, tag=True, array_like=True):
     """A struct that is encoded as an array, with its class's name first."""
 
 
-# Events: what a request reports while a stage works on it. `item` is set by a stage with `each`.
+# Events: what a request reports while a stage works on it. `item` is set by a stage with `each`,
+# and `call` for a stage that a function has called.
 
 
 class TextDelta(Tagged, frozen=True):
-    """The next part of a stage's text. The last two fields are set only if they were asked for."""
+    """The next part of a stage's text. `reasoning` and `logprobs` come only when asked for."""
 
     text: str
     stage: str = ""
     item: int | None = None
     reasoning: str | None = None  # With `stream_reasoning`.
     logprobs: list[dict[str, Any]] | None = None  # With `token_logprobs`.
+    call: int | None = None
 
 
 class Progress(Tagged, frozen=True):
@@ -36,6 +42,7 @@ class Progress(Tagged, frozen=True):
     total: int
     stage: str = ""
     item: int | None = None
+    call: int | None = None
 
 
 class Preview(Tagged, frozen=True):
@@ -45,6 +52,7 @@ class Preview(Tagged, frozen=True):
     stage: str = ""
     step: int = 0
     item: int | None = None
+    call: int | None = None
 
 
 class Chunk(Tagged, frozen=True):
@@ -53,12 +61,23 @@ class Chunk(Tagged, frozen=True):
     value: Any
     stage: str = ""
     item: int | None = None
+    call: int | None = None
 
 
 StageEvent = TextDelta | Progress | Preview | Chunk
 
 
 # Fields of messages.
+
+ErrorName = Literal[
+    "ConfigError",
+    "InvalidRequest",
+    "PromptTooLong",
+    "StageAsleep",
+    "StageError",
+    "StageDied",
+    "DeadlineExceeded",
+]
 
 
 class Signature(Struct, frozen=True):
@@ -84,9 +103,46 @@ class StageStats(Struct, frozen=True, array_like=True):
     peak_memory_mb: float
     seconds: dict[str, float] | None = None  # The time in each component of a model.
     counts: dict[str, int] | None = None  # The work that caches did and saved.
+    reused: bool = False  # The output came from the result cache.
 
     def __hash__(self) -> int:
         return hash((self.queue_s, self.run_s))
+
+    def plus(self, more: "StageStats") -> "StageStats":
+        """Return the statistics of two runs of one stage, such as two items or two calls."""
+        return StageStats(
+            queue_s=self.queue_s + more.queue_s,
+            run_s=self.run_s + more.run_s,
+            largest_batch=max(self.largest_batch, more.largest_batch),
+            peak_memory_mb=max(self.peak_memory_mb, more.peak_memory_mb),
+            seconds=_added(self.seconds, more.seconds),
+            counts=_added(self.counts, more.counts),
+            reused=self.reused and more.reused,
+        )
+
+
+def _added(first: dict[str, Any] | None, second: dict[str, Any] | None) -> dict[str, Any] | None:
+    if not (first and second):
+        return first or second
+    counter = Counter(first)
+    counter.update(second)
+    return dict(counter)
+
+
+class StageDone(Struct, frozen=True):
+    """A stage has finished its work on the request. This event never crosses a channel."""
+
+    stage: str
+    output: Any
+    stats: StageStats
+    params: dict[str, Any]
+
+
+class Shape(Struct, frozen=True, array_like=True):
+    """Names an output's class, and those of the structs in its fields, which travel as maps."""
+
+    kind: str
+    parts: "dict[str, Shape]"
 
 
 class Mark(Struct, frozen=True, array_like=True, gc=False):
@@ -108,9 +164,15 @@ class Resume(Struct, frozen=True, array_like=True):
 class Fault(Struct, frozen=True):
     """An exception in a stage. `kind` names the error class that the caller gets."""
 
-    kind: Literal["ConfigError", "InvalidRequest", "PromptTooLong", "StageError", "StageDied"]
+    kind: ErrorName
     message: str
     traceback: str = ""
+
+
+def name_of_error(error: OmniError) -> ErrorName:
+    """Return the nearest of an error's classes that a `Fault` can name."""
+    kinds: Iterator[Any] = (kind.__name__ for kind in type(error).__mro__)
+    return next((name for name in kinds if name in get_args(ErrorName)), "StageError")
 
 
 # To a stage.
@@ -160,6 +222,8 @@ class Submit(Tagged, frozen=True):
     cache_salt: str | None = None  # Only requests with equal salts may share cached prefixes.
     # How many requests were running when an earlier attempt ran out of memory.
     oom_batch_size: int = 0
+    called: bool = False  # The inputs come from a function's call, so no edge transforms them.
+    seeded_calls: frozenset[str] = frozenset()  # The callees whose calls need `StartCall.digest`.
 
 
 class Share(Tagged, frozen=True):
@@ -319,6 +383,70 @@ class Died(Tagged, frozen=True):
     fault: Fault
 
 
+# Between a function with `calls` and the orchestrator. `id` is the function's request, and `call`
+# is the function's own number for one of its calls.
+
+
+class StartCall(Tagged, frozen=True):
+    """Call a stage. Unless it is cancelled, the call ends with `CallReturned` or `CallRaised`."""
+
+    id: int
+    call: int
+    stage: str
+    arguments: dict[str, Any]
+    stream: bool
+    digest: int  # Of the arguments, for the call's seed to derive from.
+
+
+class CancelCall(Tagged, frozen=True):
+    """The function no longer waits for this call."""
+
+    id: int
+    call: int
+
+
+class CallCredit(Tagged, frozen=True):
+    """The function has read a call's events up to this `CallEmit.cost`."""
+
+    id: int
+    call: int
+    cost: int
+
+
+class CallEmit(Tagged, frozen=True):
+    """One event of a streamed call. `cost` is the bytes of all its events so far."""
+
+    id: int
+    call: int
+    event: StageEvent
+    cost: int
+
+
+class CallReturned(Tagged, frozen=True):
+    """A call's output, by field."""
+
+    id: int
+    call: int
+    stage: str
+    shape: Shape
+    output: dict[str, Any]
+    stats: StageStats
+    params: dict[str, Any]
+
+
+class CallRaised(Tagged, frozen=True):
+    """A call's error."""
+
+    id: int
+    call: int
+    fault: Fault
+    stage: str | None
+
+
+FromCaller = StartCall | CancelCall | CallCredit
+ToCaller = CallEmit | CallReturned | CallRaised
+
+
 # Both ways.
 
 
@@ -337,8 +465,10 @@ class Release(Tagged, frozen=True):
     segments: list[int]
 
 
-ToStage = Load | Submit | Share | InputChunks | Credit | Abort | Call | Threads | Shutdown
+ToStage = (
+    Load | Submit | Share | InputChunks | Credit | Abort | Call | ToCaller | Threads | Shutdown
+)
 ToRanks = Step | Preempt
-Report = Emit | Taken | Stepped | Done | Failed | Dropped  # What becomes of a request.
+Report = Emit | Taken | Stepped | Done | Failed | Dropped | FromCaller  # What becomes of a request.
 FromStage = Hello | Downloading | Ready | Report | Reply | Died
 Message = ToStage | ToRanks | FromStage | Rendezvous | Release

@@ -94,7 +94,11 @@ class _Terminal:
         try:
             with session.stream(inputs, seed=args.seed, outputs=outputs, keep_items=True) as events:
                 for event in events:
-                    if isinstance(event, TextDelta) and event.stage == self._answerer:
+                    if (
+                        isinstance(event, TextDelta)
+                        and event.stage == self._answerer
+                        and event.call is None
+                    ):
                         print(printable(event.text), end="", flush=True)
                         shown = True
             assert isinstance(event, Result)

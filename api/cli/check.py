@@ -39,7 +39,7 @@ def check(source: Source, args: Namespace) -> int:
     example = row.inputs | input_files.load(row.files)
     show_log(args.verbose, is_service=False)
     omni = SyncOrchestrator(source, handle_signals=True)
-    note(f"loading {', '.join(omni.config.graph.order)}")
+    note(f"loading {', '.join(omni.config.stages)}")
     try:
         with omni:
             try:
@@ -50,7 +50,7 @@ def check(source: Source, args: Namespace) -> int:
                 raise StageError(message, traceback=error.traceback) from None
             finally:
                 if not omni.signal:
-                    for name in omni.config.graph.order:
+                    for name in (*omni.config.graph.order, *omni.config.graph.only_called):
                         _report_modes(name, omni.health()[name], bool(example))
     except (Aborted, StageError):
         if not omni.signal:
@@ -62,27 +62,37 @@ def _draw(config: Config) -> None:
     """Print the graph as a tree, with each stage under the last stage that it waits for."""
     nodes = {REQUEST: Tree(Text(REQUEST, "bold"))}
     for name in config.graph.order:
-        options = config.stages[name]
-        notes = [options.type, *filter(None, [options.subject])]
-        notes += [f"at {', '.join(options.run_site.addresses)}"] * bool(options.run_site.address)
-        notes += ["on Ray"] * (options.run_site.launcher == "ray")
-        notes += [f"{options.rank_count} ranks"] * (options.rank_count > 1)
-        notes += [f"{options.replicas} replicas"] * (options.replicas > 1)
-        notes += ["inline"] * options.inline
-        notes += ["optional"] * options.optional + ["output"] * (name in config.outputs)
-        label = Text.assemble((name, "bold"), printable(f" ({', '.join(notes)})"))
-        if options.inputs is None:
-            label.append("\n  <- all the request's inputs", "dim")
-        for input, edge in options.edges.items():
-            label.append(printable(f"\n  {input} <- {_describe(edge)}"), "dim")
-        for key, condition in options.conditions.items():
-            test = "" if condition.equals is None else f" is {condition.equals!r}"
-            test += f" passes {condition.call}" if condition.call else ""
-            label.append(printable(f"\n  {key} {condition.source}{test}"), "dim")
         parent = max(config.graph.before[name], key=config.graph.order.index, default=REQUEST)
-        nodes[name] = nodes[parent].add(label)
+        nodes[name] = nodes[parent].add(_label(config, name))
+    for name in config.graph.only_called:
+        nodes[REQUEST].add(_label(config, name))
     Console(highlight=False).print(nodes[REQUEST])
     print(printable(f"{config.origin} is valid"), flush=True)
+
+
+def _label(config: Config, name: str) -> Text:
+    options = config.stages[name]
+    notes = [options.type, *filter(None, [options.subject])]
+    notes += [f"at {', '.join(options.run_site.addresses)}"] * bool(options.run_site.address)
+    notes += ["on Ray"] * (options.run_site.launcher == "ray")
+    notes += [f"{options.rank_count} ranks"] * (options.rank_count > 1)
+    notes += [f"{options.replicas} replicas"] * (options.replicas > 1)
+    notes += ["inline"] * options.inline
+    notes += ["optional"] * options.optional + ["output"] * (name in config.outputs)
+    label = Text.assemble((name, "bold"), printable(f" ({', '.join(notes)})"))
+    if name in config.graph.only_called:
+        label.append("\n  <- only its calls", "dim")
+    elif options.inputs is None:
+        label.append("\n  <- all the request's inputs", "dim")
+    for input, edge in options.edges.items():
+        label.append(printable(f"\n  {input} <- {_describe(edge)}"), "dim")
+    for key, condition in options.conditions.items():
+        test = "" if condition.equals is None else f" is {condition.equals!r}"
+        test += f" passes {condition.call}" if condition.call else ""
+        label.append(printable(f"\n  {key} {condition.source}{test}"), "dim")
+    if options.callees:
+        label.append(f"\n  calls {', '.join(options.callees)}", "dim")
+    return label
 
 
 def _describe(edge: Edge) -> str:

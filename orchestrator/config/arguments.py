@@ -14,6 +14,7 @@ from ...transport.errors import InvalidRequest, unknown
 from ...transport.messages import Signature
 from ...transport.values.copying import IMMUTABLE, snapshot
 from ..results import Inputs, Params, Request
+from .calls import not_run
 from .schema import Config
 
 T = TypeVar("T")
@@ -66,7 +67,7 @@ class RequestChecker:
             and not (options.seeded or "seed" in options.defaults)
             for options in config.stages.values()
         )
-        self._checked_by_names = config.stages if names_decide else None
+        self._checked_by_names = config.graph.stages if names_decide else None
         self._signatures: dict[str, Signature] = {}
         self._ids = itertools.count()
         self._random = random.Random()  # a user's random.seed() must not repeat the drawn seeds
@@ -102,7 +103,7 @@ class RequestChecker:
                 name: _drawn(each) if name in seeds else each for name, each in inputs.items()
             }
         outputs = config.outputs
-        needed: Collection[str] = config.stages
+        needed: Collection[str] = config.graph.stages
         if request.outputs is not None:
             outputs = wanted_outputs(config, request.outputs)
             needed = config.graph.needed_for(outputs)
@@ -144,7 +145,7 @@ class RequestChecker:
         no_params = params is None or (type(params) is dict and not params)
         by_names = no_params and needed is self._checked_by_names
         if by_names and (*inputs,) in self._valid_names:
-            stages = config.stages.items()
+            stages = config.graph.stages.items()
             return {name: snapshot(each.defaults) if each.defaults else {} for name, each in stages}
         params = {} if params is None else params
         check_shape(config, params)
@@ -156,6 +157,8 @@ class RequestChecker:
             own = {**snapshot(options.defaults), **given}  # the caller gets them in its Result
             if "seed" in own:
                 own["seed"] = _drawn(own["seed"])
+                if isinstance(given, dict) and "seed" in given:  # for the stage's calls to read
+                    given["seed"] = own["seed"]
             if options.seeded and own.get("seed") is None:
                 own["seed"] = seed
             try:
@@ -265,4 +268,6 @@ def wanted_outputs(config: Config, outputs: Any) -> list[str]:
     for name in outputs:
         if not isinstance(name, str) or name not in config.stages:
             raise InvalidRequest(f"outputs: {unknown('stage', name, config.stages)}")
+        if name in config.graph.only_called:
+            raise InvalidRequest(f"outputs: {not_run(name)}")
     return [name for name in config.stages if name in outputs]

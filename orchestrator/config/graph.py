@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ...stages.options.common import StageOptions
 from ...stages.options.edges import Condition, Edge
 from ...transport.errors import ConfigError, a_stage
+from .calls import check_calls_can_end, not_run, only_called, reachable
 from .references import ABSENT, REQUEST, Reference, follow, is_empty, parse
 
 
@@ -29,13 +30,19 @@ class Graph:
     """The edges and conditions of a pipeline, checked and indexed by stage.
 
     `before` and `after` are a stage's direct neighbours. `awaited` are the stages that must end
-    before it starts, which the producer of its stream need not. `consumers` read its stream."""
+    before it starts, which the producer of its stream need not. `consumers` read its stream.
+
+    `stages` and `order` have the stages that edges and requests start. The others are in
+    `only_called`. `callees` are those that a stage can reach through `calls`."""
 
     def __init__(self, stages: Mapping[str, StageOptions], keys: Iterable[str] = ()) -> None:
         """For a subgraph, `keys` are those of the whole pipeline."""
         self.keys = frozenset(keys) | _keys(stages)  # those that any source names, at any depth
+        self.only_called = only_called(stages)
+        self.stages = {name: each for name, each in stages.items() if name not in self.only_called}
         # A stage's wiring is None if it gets all the request's inputs.
-        self.wiring = {name: _wiring(name, stages, self.keys) for name in stages}
+        self.wiring = {name: _wiring(name, stages, self.keys) for name in self.stages}
+        self.wiring |= {name: {} for name in self.only_called}
         self.conditions = {name: _conditions(name, stages, self.keys) for name in stages}
         self.streamed = {
             name: each for name in stages if (each := self._streamed_input(name, stages))
@@ -48,12 +55,19 @@ class Graph:
             name: [s for s, each in self.streamed.items() if each.reference.origin == name]
             for name in stages
         }
-        sorter = TopologicalSorter({name: sorted(self.before[name]) for name in stages})
+        for name in self.only_called:
+            for reader in self.after[name]:
+                raise ConfigError(f"stages.{reader}: it cannot read {name!r}: {not_run(name)}")
+        sorter = TopologicalSorter({name: sorted(self.before[name]) for name in self.stages})
         try:
             self.order = list(sorter.static_order())
         except CycleError as error:
             raise ConfigError(f"stages: they form a cycle: {' -> '.join(error.args[1])}") from None
         self._check_streams_can_end()
+        self.callees = reachable(stages)
+        check_calls_can_end(stages, self._stream_waits())
+        seeded = {s for s in stages if any(stages[each].seeded for each in {s, *self.callees[s]})}
+        self.seeded_calls = {s: frozenset(seeded.intersection(stages[s].callees)) for s in stages}
         self._from_stages = {
             stage: [k for k, wire in (wiring or {}).items() if _origins(wire.references)]
             for stage, wiring in self.wiring.items()
@@ -69,7 +83,7 @@ class Graph:
             if any(edge.strip_markup for edge in stages[name].edges.values())
             or any(_has_text(stages[each]) for each in self.needed_for(self.before[name]))
         }
-        self.roots = [name for name in stages if not self.before[name]]
+        self.roots = [name for name in self.stages if not self.before[name]]
         self.skippable: set[str] = set()
         for name in self.order:
             if self.conditions[name] or self.is_cut_off(name, self.skippable):
@@ -131,6 +145,22 @@ class Graph:
                 f"stages.{name}: it waits for {other!r} to end, which may in turn wait for it to "
                 "read a stream; make that a plain edge"
             ) from None
+
+    def _stream_waits(self) -> dict[str, set[str]]:
+        """Return the stages for which each one may wait in a stream, while it holds a batch slot.
+
+        The items of a map never do."""
+        waits: dict[str, set[str]] = {name: set() for name in self.stages}
+        for consumer, stream in self.streamed.items():
+            producer = stream.reference.origin
+            for waiter, other in ((consumer, producer), (producer, consumer)):
+                if waiter not in self.mapped:
+                    waits[waiter].add(other)
+        return waits
+
+    def with_callees(self, stages: Collection[str]) -> set[str]:
+        """Return `stages`, and all the stages that they may call."""
+        return set(stages).union(*map(self.callees.__getitem__, stages))
 
     def needed_for(self, outputs: Iterable[str]) -> set[str]:
         """Return `outputs`, and all the stages that they depend on."""

@@ -22,6 +22,7 @@ from ...stages.types import STAGE_TYPES, stage_type
 from ...stages.types.text import TextRequest
 from ...transport.errors import ConfigError, InvalidRequest, a_stage, unknown
 from ...transport.messages import Signature
+from .calls import not_run
 from .graph import Graph
 from .loading import ConfigLike, Source, read_source
 from .references import REQUEST, parse
@@ -92,13 +93,15 @@ def load_config(config: ConfigLike) -> Config:
         graph = Graph(stages)
         for name in document.outputs or ():
             _check_stage("outputs", name, stages)
+            if name in graph.only_called:
+                raise ConfigError(f"outputs: {not_run(name)}")
         with _prefixed("sessions."):
             sessions = (document.sessions or SessionOptions()).resolved()
         checked = Config(
             origin=source.origin,
             stages=stages,
             graph=graph,
-            outputs=list(stages) if document.outputs is None else document.outputs,
+            outputs=list(graph.stages) if document.outputs is None else document.outputs,
             max_requests=document.max_requests,
             max_active=document.max_active,
             drain_timeout=document.drain_timeout,

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from msgspec import Struct
 
-from ...transport.messages import Chunk, TextDelta
+from ...transport.messages import Chunk, StageStats, TextDelta
 from ..config.arguments import TurnOptions
 from ..config.schema import Config
 from ..pipeline import Pipeline
@@ -14,6 +14,7 @@ from ..request.mailbox import Mailbox
 from ..request.runner import RequestRunner
 from ..request.state import Subscription
 from ..results import (
+    CallDone,
     ItemDone,
     ObservedEvent,
     Outcome,
@@ -37,6 +38,15 @@ class Timing(Struct):
     run_s: float = 0
     largest_batch: int = 0
     peak_memory_mb: float = 0
+    calls: int = 0  # those that functions made to the stage, and that have returned
+    reused: bool = False
+
+    def add(self, stats: StageStats) -> None:
+        self.reused = stats.reused and (self.reused or not self.largest_batch)
+        self.queue_s += stats.queue_s
+        self.run_s += stats.run_s
+        self.largest_batch = max(self.largest_batch, stats.largest_batch)
+        self.peak_memory_mb = max(self.peak_memory_mb, stats.peak_memory_mb)
 
 
 class ObservedRequest:
@@ -50,6 +60,7 @@ class ObservedRequest:
     def __init__(self, on_end: Callable[["ObservedRequest", Outcome], None] | None) -> None:
         self.stats: dict[str, Timing] = {}
         self.outputs: dict[str, Any] = {}  # of every stage that is done
+        self.call_usage: dict[str, list[Any]] = {}  # the tokens of each call, by its stage
         self.warnings: list[str] = []  # set once the request has ended
         self.ends: dict[str, StageEnded] = {}
         self._began = time.perf_counter()
@@ -108,10 +119,10 @@ class ObservedRequest:
         events = self._events
         async for event in events:
             if isinstance(event, TextDelta):
-                deltas, source = [event], (event.stage, event.item)
+                deltas, source = [event], (event.stage, event.item, event.call)
                 while (
                     isinstance(more := events.peek(), TextDelta)
-                    and (more.stage, more.item) == source
+                    and (more.stage, more.item, more.call) == source
                 ):
                     deltas.append(more)
                     events.take()
@@ -121,22 +132,36 @@ class ObservedRequest:
     def on_event(self, event: ObservedEvent, on_read: Callable[[], None] | None) -> None:
         # Every stage of every request passes here, and `match` is slow with class patterns.
         if type(event) is StageBegan:
-            self.stats[event.stage] = Timing(self.seconds)
+            self._begin(event.stage, self.seconds)
         elif type(event) is StageDone:
             self.outputs[event.stage] = event.output
-            timing, stats = self.stats[event.stage], event.stats
-            timing.queue_s, timing.run_s = stats.queue_s, stats.run_s
-            timing.largest_batch, timing.peak_memory_mb = stats.largest_batch, stats.peak_memory_mb
+            self.stats[event.stage].add(event.stats)
         elif type(event) is StageEnded:
             self.ends[event.stage] = event
             if event.stage in self.stats:
                 self.stats[event.stage].ended_s = self.seconds
-        elif isinstance(event, _FIRST_OUTPUTS) and self.stats[event.stage].first_s is None:
-            self.stats[event.stage].first_s = self.seconds
+        elif type(event) is CallDone:
+            self._on_call_done(event)
+        elif isinstance(event, _FIRST_OUTPUTS):
+            timing = self.stats.get(event.stage) or self._begin(event.stage, self.seconds)
+            timing.first_s = timing.first_s or self.seconds
         if self._keeps_events:
             self._events.put(event, on_read)
         elif on_read:
             on_read()
+
+    def _begin(self, stage: str, seconds: float) -> Timing:
+        timing = self.stats.setdefault(stage, Timing(seconds))
+        timing.began_s = min(timing.began_s, seconds)
+        return timing
+
+    def _on_call_done(self, done: CallDone) -> None:
+        """Count a call. A stage's timing spans all of its calls."""
+        timing = self._begin(done.stage, self.seconds - done.stats.queue_s - done.stats.run_s)
+        timing.add(done.stats)
+        timing.ended_s, timing.calls = self.seconds, timing.calls + 1
+        if usage := getattr(done.output, "usage", None):
+            self.call_usage.setdefault(done.stage, []).append(usage)
 
     def on_end(self, outcome: Outcome) -> None:
         if isinstance(outcome, Result):
@@ -153,4 +178,5 @@ def _joined(deltas: list[TextDelta]) -> TextDelta:
         deltas[0].item,
         "".join([delta.reasoning or "" for delta in deltas]) or None,
         [entry for delta in deltas for entry in delta.logprobs or ()] or None,
+        deltas[0].call,
     )

@@ -2,8 +2,17 @@
 
 import time
 
+from ...transport.errors import DeadlineExceeded
 from .pool import StagePool
 from .stage_request import RequestOwner
+
+
+def stalled(stage: str, limit: float) -> DeadlineExceeded:
+    message = (
+        f"stage {stage!r}: its stream was not read for the stall_timeout of {limit:g} s, "
+        "while other requests waited"
+    )
+    return DeadlineExceeded(message, stage=stage)
 
 
 def is_blocked_by(pool: StagePool, owner: RequestOwner) -> bool:

@@ -10,7 +10,7 @@ from ...stages.options.common import StageOptions
 from ...stages.options.lora import scales
 from ...stages.queue import FairQueue, TenantShares
 from ...transport.errors import InvalidRequest, StageAsleep, StageDied, StageError, copy_of, unknown
-from ...transport.messages import Done, Emit, Failed, Ready, Signature, Stepped
+from ...transport.messages import Done, Emit, Failed, FromCaller, Ready, Signature, Stepped
 from ...transport.values.references import dereference
 from ..replicas.desired_state import TAGS, DesiredState
 from ..replicas.replica import Ending, Replica
@@ -247,6 +247,7 @@ class StagePool:
                 elif isinstance(message, Failed):
                     request.owner.on_error(request, replica.client.error(message.fault))
                 else:  # A request that nobody cancelled is dropped only for lack of memory.
+                    request.close_calls()
                     size = message.oom_batch_size
                     request.message = structs.replace(request.message, oom_batch_size=size)
                     self._send(request, replica)
@@ -268,6 +269,9 @@ class StagePool:
         if request.input:
             request.input.taken = True
             request.owner.on_taken(request, count)
+
+    def on_call(self, request: StageRequest, message: FromCaller) -> None:
+        request.owner.on_call(request, message)
 
     def on_step(self, replica: Replica, step: Stepped) -> None:
         for id in step.ids:
@@ -306,6 +310,7 @@ class StagePool:
                     request.id, request, request.priority, tenant, front=True
                 )
         for request in lost:  # A second pass, since owners may dispatch when they hear of it.
+            request.close_calls()
             if len(request.died_on) > self.options.retries:
                 self._fail_out_of_retries(request, failure)
             elif request.input:

@@ -13,6 +13,7 @@ from ...transport.messages import (
     STREAM_WINDOW,
     Credit,
     Done,
+    FromCaller,
     InputChunks,
     Mark,
     Resume,
@@ -27,7 +28,7 @@ CREDIT_STEP = STREAM_WINDOW // 2  # a stage is sent credit for this much at a ti
 
 
 class RequestOwner(Protocol):
-    """The `RequestRunner` that a stage request belongs to. None of its methods raises."""
+    """The `RequestRunner` or the `Call` that a stage request belongs to. No method raises."""
 
     number: int  # its place in the order of arrival
     priority: int
@@ -49,7 +50,17 @@ class RequestOwner(Protocol):
     def on_pause(self, stage: str) -> None:
         """The stage has stopped working on the request until its events are read."""
 
+    def on_call(self, call: "StageRequest", message: FromCaller) -> None:
+        """The stage is a function, and has called another stage or sent word about such a call."""
+
     def can_be_held_back(self) -> bool: ...
+
+
+class OpenCalls(Protocol):
+    """The calls that a function's current attempt has made. See calls.py."""
+
+    def on_message(self, message: FromCaller) -> None: ...
+    def close(self) -> None: ...
 
 
 class InputBuffer:
@@ -105,6 +116,7 @@ class StageRequest(Struct, eq=False, kw_only=True):
     queue_s: float = 0.0
     model_changes: int = 0  # the stage's count of them when the request was sent
     first_step_reported: bool = False
+    calls: OpenCalls | None = None
 
     # What a later attempt needs.
     died_on: tuple[Replica, ...] = ()  # the replicas that died while they held the request
@@ -130,6 +142,21 @@ class StageRequest(Struct, eq=False, kw_only=True):
         if self.mark is None:
             return self.message
         return structs.replace(self.message, resume=Resume(self.mark, self.tokens, self.credit))
+
+    def close_calls(self) -> None:
+        """Stop the calls of an attempt that is over."""
+        calls, self.calls = self.calls, None
+        if calls:
+            calls.close()
+
+    def end(self, outcome: str) -> None:
+        """Free what the request holds. `outcome` is what the timeline shows."""
+        if self.timer:
+            self.timer.cancel()
+        if self.span:
+            self.span.end(outcome)
+        if self.calls:
+            self.close_calls()
 
     def grant_credit(self, cost: int) -> None:
         """Note that the events up to `cost` have been read."""

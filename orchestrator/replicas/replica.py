@@ -15,6 +15,7 @@ from ...transport.messages import (
     Dropped,
     Emit,
     Failed,
+    FromCaller,
     Ready,
     Report,
     Stepped,
@@ -56,6 +57,7 @@ class ReplicaOwner(Protocol):
     def on_ready(self, replica: "Replica") -> None: ...
     def on_emit(self, request: Any, emit: Emit, /) -> None: ...
     def on_taken(self, request: Any, count: int, /) -> None: ...
+    def on_call(self, request: Any, message: FromCaller, /) -> None: ...
     def on_step(self, replica: "Replica", step: Stepped) -> None: ...
     def on_ending(self, replica: "Replica", request: Any, message: Ending, /) -> None: ...
     def on_death(self, replica: "Replica", lost: list[Any], failure: Failure) -> None: ...
@@ -130,8 +132,11 @@ class Replica:
             self._on_ending(message)
         elif isinstance(message, Stepped):
             self.owner.on_step(self, message)
-        elif isinstance(message, Taken) and (request := self.requests.get(message.id)):
-            self.owner.on_taken(request, message.count)
+        elif request := self.requests.get(message.id):
+            if isinstance(message, Taken):
+                self.owner.on_taken(request, message.count)
+            elif not isinstance(message, Emit):
+                self.owner.on_call(request, message)
 
     def _on_ending(self, message: Ending) -> None:
         if request := self.requests.pop(message.id, None):

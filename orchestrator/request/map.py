@@ -1,6 +1,6 @@
 """The node of a stage with `each`, which runs once for every item of a list or a stream."""
 
-from collections import Counter, deque
+from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -37,16 +37,17 @@ class MapNode(Node):
     def __init__(
         self,
         parent: Parent,
-        stage: StageView,
+        stage: str,
         inputs: Values,
         params: Values,
         *,
+        view: StageView,
         items: list[Values] | Stream,
         keeps_outputs: bool,
         has_listener: bool,
     ) -> None:
-        super().__init__(parent, stage.name, inputs, params)
-        self._view = stage
+        super().__init__(parent, stage, inputs, params)
+        self._view = view
         self._stream = items if isinstance(items, Stream) else None
         self._waiting = items.chunks if isinstance(items, Stream) else deque(items)
         self._outputs: list[Any] | None = [] if keeps_outputs else None
@@ -112,7 +113,7 @@ class MapNode(Node):
             size = size_of(item.output)
             self._unread_bytes += size
             on_shown = partial(self._on_shown, size)
-        stats = _summed(self._total.stats, item.done.stats)
+        stats = self._total.stats.plus(item.done.stats) if index else item.done.stats
         self._total = Done(0, {}, stats, self._total.params or item.done.params, [])
         done = ItemDone(self.stage, index, item.output)
         self.parent.publish_item(done, item.done.warnings, self._on_used, on_shown)
@@ -157,19 +158,3 @@ def _shift_seed(inputs: Values, params: Values, index: int) -> None:
     if type(seed) is int and 0 <= seed <= MAX_SEED:  # the stage refuses any other seed
         stride = count if type(count) is int else 1
         holder["seed"] = (seed + index * stride) % (MAX_SEED + 1)
-
-
-def _summed(total: StageStats, more: StageStats) -> StageStats:
-    def added(a: Values | None, b: Values | None) -> Values | None:
-        counter = Counter(a)
-        counter.update(b)
-        return dict(counter) or None
-
-    return StageStats(
-        queue_s=total.queue_s + more.queue_s,
-        run_s=total.run_s + more.run_s,
-        largest_batch=max(total.largest_batch, more.largest_batch),
-        peak_memory_mb=max(total.peak_memory_mb, more.peak_memory_mb),
-        seconds=added(total.seconds, more.seconds),
-        counts=added(total.counts, more.counts),
-    )

@@ -16,7 +16,6 @@ Values = dict[str, Any]
 class StageView(Protocol):
     """What a request may know about a stage. A `StagePool` is one; reading it changes nothing."""
 
-    name: str
     options: StageOptions
     signature: Signature
     ready: Ready

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
@@ -10,16 +11,17 @@ from msgspec import structs
 
 from ...stages.options.lora import AT_START, scales
 from ...transport.errors import Aborted, DeadlineExceeded, OmniError, StageError
-from ...transport.messages import Chunk, Done, StageEvent, TextDelta
+from ...transport.messages import Chunk, Done, FromCaller, StageEvent, TextDelta
 from ...transport.values.copying import snapshot
 from ...transport.values.references import dereference
 from ..config.arguments import CheckedRequest
-from ..pool.backpressure import is_blocked_by
+from ..pool.backpressure import is_blocked_by, stalled
+from ..pool.calls import Calls
 from ..pool.faults import reported
 from ..pool.hooks import hook_request
 from ..pool.pool import StagePool
 from ..pool.stage_request import StageRequest
-from ..results import ItemDone, Outcome, Result, StageDone
+from ..results import CallDone, ItemDone, Outcome, Result, StageDone
 from ..timeline import RequestTrace, Timeline
 from . import actions
 from .admission import Admission
@@ -43,6 +45,8 @@ class RequestRunner:
     Everything happens in callbacks, so a hand-off between stages costs no task switch. Every input
     passes through `_apply`, which turns any exception into this request's error. A `call` here is a
     `StageRequest`: one call of one stage."""
+
+    _call_counts: Counter[str] | None = None  # The calls made to each stage.
 
     def __init__(
         self,
@@ -125,8 +129,37 @@ class RequestRunner:
     def on_pause(self, stage: str) -> None:
         self._apply(self._state.act, actions.StartStallTimer(stage))
 
+    def on_call(self, call: StageRequest, message: FromCaller) -> None:
+        call.calls = call.calls or Calls(self, call, self.request.seed)
+        call.calls.on_message(message)
+
     def can_be_held_back(self) -> bool:
         return self._state.can_be_held_back()
+
+    # From the calls that functions make. `Scope` in pool/calls.py describes these.
+
+    @property
+    def pools(self) -> dict[str, StagePool]:
+        return self._pipeline.pools
+
+    def watches(self, stage: str) -> bool:
+        return self._subscription is not None and stage in self._subscription.streamed
+
+    def number_call(self, stage: str) -> int:
+        self._call_counts = self._call_counts or Counter()
+        self._call_counts[stage] += 1
+        return self._call_counts[stage] - 1
+
+    def submit_call(self, call: StageRequest, caller: StageRequest) -> None:
+        if self._trace and caller.span:
+            call.span = self._trace.add_after(call.stage, call.id, call.arrived, [caller.span])
+        self._pipeline.pools[call.stage].submit(call)
+
+    def on_call_event(self, event: StageEvent, ack: actions.Ack | None) -> None:
+        self._apply(self._state.on_call_event, event, ack)
+
+    def on_call_done(self, done: CallDone, warnings: list[str]) -> None:
+        self._apply(self._state.on_call_done, done, warnings)
 
     # Actions.
 
@@ -215,10 +248,7 @@ class RequestRunner:
 
     def _forget(self, stage: str, item: int | None, outcome: str) -> StageRequest | None:
         if call := self._running.pop((stage, item), None):
-            if call.timer:
-                call.timer.cancel()
-            if call.span:
-                call.span.end(outcome)
+            call.end(outcome)
         return call
 
     def _notify_caller(self, action: actions.NotifyCaller) -> None:
@@ -261,11 +291,7 @@ class RequestRunner:
         if (left := self._read_at + limit - time.monotonic()) > 0:
             self._check_stall_in(left, stage)
         elif self._pipeline.admission.queued or any(is_blocked_by(p, self) for p in pools.values()):
-            message = (
-                f"stage {stage!r}: its stream was not read for the stall_timeout of {limit:g} s, "
-                "while other requests waited"
-            )
-            self._state.fail_stage(stage, DeadlineExceeded(message, stage=stage))
+            self._state.fail_stage(stage, stalled(stage, limit))
         else:
             self._check_stall_in(limit, stage)
 
@@ -306,7 +332,7 @@ class RequestRunner:
 
     def _needs(self, stage: str) -> bool:
         stages = self._state.unfinished if self._started else self.request.params
-        return self._on_end is not None and stage in stages
+        return self._on_end is not None and stage in self.request.config.graph.with_callees(stages)
 
     async def passed(self, stage: str) -> None:
         """Return once the request no longer needs `stage`."""
@@ -319,6 +345,8 @@ class RequestRunner:
         """Return whether the request will use an adapter, as far as is known before it runs."""
         if not self._needs(stage):
             return False
+        if any(stage in callees for callees in self.request.config.graph.callees.values()):
+            return True  # A function may ask for any adapter.
         known, _ = self.request.config.graph.foreseen(stage, self.request.inputs)
         chosen = (self.request.params[stage] | known).get("lora")
         return adapter == AT_START if chosen is None else adapter in scales(chosen)

@@ -14,7 +14,16 @@ from ...transport.values.copying import size_of
 from ..config.arguments import CheckedRequest
 from ..config.references import REQUEST
 from ..pool.backlog import MIN_COUNTED_BYTES
-from ..results import ItemBegan, ItemDone, Outcome, Result, StageBegan, StageDone, StageEnded
+from ..results import (
+    CallDone,
+    ItemBegan,
+    ItemDone,
+    Outcome,
+    Result,
+    StageBegan,
+    StageDone,
+    StageEnded,
+)
 from .actions import (
     Ack,
     Action,
@@ -105,6 +114,22 @@ class RequestState:
         """A stream's consumer lost its replica, and waits for another attempt."""
         if stream := self._streams.get(stage):
             stream.on_requeued()
+
+    def on_call_event(self, event: StageEvent, ack: Ack | None) -> None:
+        """A stage that a function has called streamed an event, which the caller watches."""
+        self.act(NotifyCaller(event, ack))
+
+    def on_call_done(self, done: CallDone, warnings: list[str]) -> None:
+        """A function's call has returned."""
+        self._add_stats(done.stage, done.stats)
+        for warning in warnings:
+            if (text := f"stage {done.stage!r}: {warning}") not in self._warnings:
+                self._warnings.append(text)
+        if self._subscription:
+            self.act(NotifyCaller(done))
+
+    def _add_stats(self, stage: str, stats: StageStats) -> None:
+        self._stats[stage] = self._stats[stage].plus(stats) if stage in self._stats else stats
 
     def on_read(self, ack: Ack) -> None:
         """The caller has taken the event that was emitted with `ack`."""
@@ -214,9 +239,10 @@ class RequestState:
             streams = stream or self._streams.fed_by(stage)
             return MapNode(
                 self,
-                self._stages[stage],
+                stage,
                 inputs,
                 params,
+                view=self._stages[stage],
                 items=stream or items or [],
                 keeps_outputs=not streams or self._output_is_read(stage),
                 has_listener=self._subscription is not None,
@@ -246,6 +272,7 @@ class RequestState:
             inlet=incoming.input if incoming else None,
             tenant=request.tenant,
             cache_salt=request.cache_salt,
+            seeded_calls=self._graph.seeded_calls[stage],
         )
         if item is not None and subscription and self._observing and stage in subscription.streamed:
             self.act(NotifyCaller(ItemBegan(stage, item, inputs)))
@@ -320,7 +347,8 @@ class RequestState:
     def complete(self, stage: str, output: Any, done: Done) -> None:
         """Take a stage's output. `done` has its statistics, warnings and settled parameters."""
         del self.nodes[stage]
-        self._values[stage], self._stats[stage] = output, done.stats
+        self._values[stage] = output
+        self._add_stats(stage, done.stats)
         self._request.params[stage] |= done.params
         for warning in done.warnings:
             self._warnings.append(f"stage {stage!r}: {warning}")
@@ -341,7 +369,7 @@ class RequestState:
         if stage not in self.unfinished:
             return
         self._cancel(stage, type(error).__name__)
-        if self._stages[stage].options.optional:
+        if self._request.config.stages[stage].optional:
             self._warnings.append(str(error))
             self._end_stage(stage, "failed", error)
             return

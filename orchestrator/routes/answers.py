@@ -14,7 +14,7 @@ from ...transport.values.audio import Audio
 from ...transport.values.references import dereference
 from ..config.references import ABSENT, follow, part_of
 from ..observe.timings import ObservedRequest
-from ..results import ItemDone, ObservedEvent, Result, StageDone, StageEnded
+from ..results import ItemDone, ObservedEvent, StageDone, StageEnded
 from .targets import Target
 
 
@@ -57,7 +57,7 @@ class Answer:
 
     def chunks_in(self, event: ObservedEvent) -> list[Any]:
         """Return what one event adds to the answer."""
-        if isinstance(event, Result) or event.stage != self.stage:
+        if not self._is_own(event):
             return []
         match event:
             case TextDelta(value, _, item) | Chunk(value, _, item) if type(event) in self._reads:
@@ -87,9 +87,11 @@ class Answer:
 
     def delta_in(self, event: ObservedEvent) -> TextDelta:
         """Return the event if it is one of this stage's deltas, or else an empty delta."""
-        return (
-            event if isinstance(event, TextDelta) and event.stage == self.stage else TextDelta("")
-        )
+        return event if isinstance(event, TextDelta) and self._is_own(event) else TextDelta("")
+
+    def _is_own(self, event: ObservedEvent) -> bool:
+        """Return whether an event is from the stage's run in the graph, and not from a call."""
+        return getattr(event, "stage", None) == self.stage and getattr(event, "call", None) is None
 
     def chunks(self) -> AsyncIterator[Any]:
         """Read the request's events to their end, and yield the answer's chunks."""

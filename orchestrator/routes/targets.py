@@ -8,6 +8,7 @@ from msgspec import structs
 from ...stages.options.serving import Route
 from ...transport.errors import ConfigError, unknown
 from ...transport.messages import Ready
+from ..config.calls import not_run
 from ..config.references import Reference, parse
 from ..config.schema import Config
 
@@ -85,9 +86,14 @@ def _target(config: Config, ready: ReadyOf, route: str, given: Route) -> Target:
     fields = config.stages[last].output_type.__struct_fields__
     field = usual if (usual := _OUTPUT_FIELDS.get(route, "text")) in fields else fields[0]
     output = parse(given.output or f"{last}.{field}", config.stages)
-    if stage not in config.graph.needed_for([output.origin]):
+    if output.origin in config.graph.only_called:
+        raise ConfigError(f"output: {not_run(output.origin)}")
+    if stage not in config.graph.with_callees(config.graph.needed_for([output.origin])):
         raise ConfigError(f"output: {output.origin!r} does not read from {stage!r}")
-    has_prompt = options.makes_media and "prompt" in options.output_type.__struct_fields__
+    has_output = stage not in config.graph.only_called
+    has_prompt = (
+        has_output and options.makes_media and "prompt" in options.output_type.__struct_fields__
+    )
     revised = given.revised_prompt or (f"{stage}.prompt" if has_prompt else None)
     for name, destination in given.fields.items():
         owner, _, parameter = destination.partition(".")

@@ -176,6 +176,16 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         return 1
 
     @property
+    def callees(self) -> list[str]:
+        """The stages that this one may call."""
+        return []
+
+    @property
+    def call_limit(self) -> int:
+        """The most calls that it may make in one run."""
+        return 0
+
+    @property
     def type(self) -> str:
         return str(self.__struct_config__.tag)
 
@@ -272,6 +282,10 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
     def check_values(self, arguments: Mapping[str, Any], signature: Signature | None) -> None:
         """Raise InvalidRequest for a value that the stage would refuse."""
+
+    def is_parameter(self, name: str, signature: Signature) -> bool:
+        """Return whether a keyword of a function's call is a parameter, and not an input."""
+        return name in ("seed", "lora") or (self.inputs is not None and name not in self.inputs)
 
     def check_present(self, names: Collection[str], signature: Signature) -> None:
         """Raise InvalidRequest if the stage cannot run on these arguments alone."""

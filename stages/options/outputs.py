@@ -7,8 +7,11 @@ from typing import Any
 from msgspec import Struct
 from PIL import Image
 
+from ...transport.errors import StageError
+from ...transport.messages import Shape
 from ...transport.values import media
 from ...transport.values.audio import is_tensor
+from ..callables import find, name_of
 
 
 class MediaOutput(Struct, frozen=True):
@@ -39,6 +42,27 @@ class MediaOutput(Struct, frozen=True):
         if not self.audio or self.sample_rate is None:
             raise ValueError("this output has no decoded audio of a known sample rate")
         return media.wav(self.audio[index], self.sample_rate)
+
+
+def shape_of(output: Struct) -> Shape:
+    """Describe an output's classes, so that another process can rebuild it from its fields."""
+    parts = {}
+    for name in output.__struct_fields__:
+        value = getattr(output, name)
+        if isinstance(first := value[0] if type(value) is list and value else value, Struct):
+            parts[name] = shape_of(first)
+    return Shape(name_of(type(output)), parts)
+
+
+def rebuilt(shape: Shape, fields: Any) -> Any:
+    """Return the output that has these fields, or a list of outputs for a list of them."""
+    if isinstance(fields, list):
+        return [rebuilt(shape, each) for each in fields]
+    if not issubclass(kind := find("type", shape.kind), Struct):
+        raise StageError(f"{shape.kind} is not the class of an output")
+    return kind(
+        **fields | {name: rebuilt(part, fields[name]) for name, part in shape.parts.items()}
+    )
 
 
 def storable(value: Any) -> Any:

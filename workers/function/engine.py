@@ -16,18 +16,29 @@ from numbers import Integral
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ...stages.callables import find, signature_of
+from ...stages.options.common import STEP_TIMEOUT_S
 from ...stages.options.schemas import arguments_of, signature
 from ...stages.types.function import FunctionOptions
-from ...transport.errors import ConfigError, StageError
-from ...transport.messages import Chunk, Preview, Progress, Ready, StageEvent, TextDelta
+from ...transport.errors import ConfigError, InvalidRequest, StageError
+from ...transport.messages import (
+    Chunk,
+    Preview,
+    Progress,
+    Ready,
+    Signature,
+    StageEvent,
+    TextDelta,
+    ToCaller,
+)
 from ...transport.values.copying import snapshot
 from ..runtime.batch_keys import by_value
 from ..runtime.engine import ALONE, Job
 from ..runtime.scheduler import Limits, Need
 from .coroutines import AsyncEngine
+from .handles import Handle, JobCalls
 from .reader import Reader
 
 MAX_KEPT_BYTES = 64 * 2**20  # Of streamed items, unless the request asks to keep them all.
@@ -42,6 +53,7 @@ class FunctionState(Struct):
     generator: Generator[Any, Any, Any] | None = None
     item_bytes: int = 0
     reader: Reader | None = None  # Set if the request has a streamed input.
+    calls: JobCalls | None = None  # Set if the function may call other stages.
 
 
 class FunctionEngine(AsyncEngine[FunctionState]):
@@ -69,13 +81,20 @@ class FunctionEngine(AsyncEngine[FunctionState]):
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(threads)
         self.limits = Limits(options.max_batch_size)
+        self._callees = options.calls
+        takes, schemas = signature_of(target), {} if options.batched else arguments_of(target)
+        if options.calls:
+            takes = _without_handles(target, takes, options.calls)
+            self._grace_s = (options.step_timeout or STEP_TIMEOUT_S) / 16
+            self._callers: set[JobCalls] = set()
+            self._excuse_callers()
         returns = str(signature(target).return_annotation)
         self.ready = Ready(
-            signature_of(target),
+            takes,
             mode="batched" if options.batched else "calls",
             shares_threads=torch is not None,
             # A batched function's annotations describe whole columns, not one request's values.
-            schemas={} if options.batched else arguments_of(target),
+            schemas={name: each for name, each in schemas.items() if name not in options.calls},
             makes="audio" if re.search(r"\bAudio\b", returns) else "",
         )
 
@@ -86,6 +105,8 @@ class FunctionEngine(AsyncEngine[FunctionState]):
         job.state = FunctionState([] if job.submit.output_wanted else None)
         if job.inlet and job.submit.inlet:
             job.state.reader = job.inputs[job.submit.inlet] = Reader(self, job, job.inlet)
+        if self._callees:
+            self._give_handles(job)
         if self._batched:
             own = None
             if self._batch_key:
@@ -95,6 +116,26 @@ class FunctionEngine(AsyncEngine[FunctionState]):
             if (key := (frozenset(job.inputs), params, own)) != self._last_need.key:
                 self._last_need = Need(key)
             job.need = self._last_need
+
+    def _give_handles(self, job: Job[FunctionState]) -> None:
+        for name in {*job.inputs, *job.params}.intersection(self._callees):
+            raise InvalidRequest(f"{name!r} is the handle of a stage, so a request cannot give it")
+        calls = job.state.calls = JobCalls(job, self._woken.set, self._grace_s)
+        job.inputs = job.inputs | {name: Handle(name, calls) for name in self._callees}
+        self._callers.add(calls)
+
+    def _excuse_callers(self) -> None:
+        """Keep the watchdog off the functions that await a call, for as long as this loop runs.
+
+        Stopping the watchdog instead would miss a function that blocks the loop meanwhile."""
+        for calls in self._callers:
+            calls.excuse()
+        self._woken.set()
+        self.loop.call_later(self._grace_s, self._excuse_callers)
+
+    def on_answer(self, job: Job[FunctionState], message: ToCaller) -> None:
+        assert job.state.calls is not None
+        job.state.calls.put(message)
 
     def step(self, jobs: list[Job[FunctionState]]) -> None:
         if self._batched:
@@ -171,12 +212,28 @@ class FunctionEngine(AsyncEngine[FunctionState]):
 
     def close(self, job: Job[FunctionState]) -> None:
         super().close(job)
+        if calls := job.state.calls:
+            self._callers.remove(calls)
+            calls.close()
         for running in (job.state.reader, job.state.generator):
             try:
                 if running:
                     running.close()
             except Exception:  # The request is over, so only the log can show the error.
                 traceback.print_exc()
+
+
+def _without_handles(function: Any, takes: Signature, callees: list[str]) -> Signature:
+    """Check that a function can use its handles, and return the arguments left for a request."""
+    kinds = (inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    forms = (function, function.__call__, inspect.unwrap(function))
+    if not any(is_kind(each) for is_kind in kinds for each in forms):
+        raise ConfigError("calls: the function awaits its handles, so it must be `async def`")
+    for name in callees:
+        if name not in takes.names and not takes.takes_any:
+            raise ConfigError(f"calls: the function has no argument {name!r} for that handle")
+    names, required = takes.names.difference(callees), takes.required.difference(callees)
+    return structs.replace(takes, names=names, required=required)
 
 
 def _take_item(job: Job[FunctionState], generator: Generator[Any, Any, Any]) -> None:
@@ -206,12 +263,14 @@ def _on_yield(job: Job[FunctionState], item: Any) -> None:
 
 
 def _is_plain_text(delta: Any) -> bool:
-    return type(delta.text) is type(delta.stage) is str and delta.item is None
+    return type(delta.text) is type(delta.stage) is str and delta.item is delta.call is None
 
 
 def _check_event(event: StageEvent) -> None:
     """Refuse wrong field types, which a Struct accepts but the orchestrator could not decode."""
     match event:
+        case _ if event.call is not None:
+            pass
         case TextDelta(str(), str(), None) | Chunk(_, str(), None):
             return
         case Preview(list() | tuple(), str(), Integral(), None):

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from ...transport.calls import Control
 from ...transport.channel import Channel, readable
-from ...transport.messages import Ready, Submit
+from ...transport.messages import Ready, Submit, ToCaller
 from .inlet import Inlet
 from .outlet import Outlet
 from .scheduler import Limits, Need
@@ -29,6 +29,7 @@ class Job(Generic[State]):
         self.tenant = submit.tenant
         self.cache_salt = submit.cache_salt
         self.submit = submit
+        self.channel = channel
         self.outlet = Outlet(submit, channel) if submit.stream else None
         self.inlet: Inlet | None = None
         if submit.inlet is not None:
@@ -112,6 +113,9 @@ class Engine(ABC, Generic[State]):
     def on_input(self, job: Job[State]) -> None:
         """Resume a job, now that more of its streamed input has arrived, or the end."""
         job.need = job.need or ALONE
+
+    def on_answer(self, job: Job[State], message: ToCaller) -> None:
+        """Take an event or the outcome of a call that the job made to another stage."""
 
     def mark(self, job: Job[State]) -> int:
         """Return a number for the job's progress. All of a replica's ranks must agree on it."""

@@ -3,19 +3,17 @@
 from traceback import format_exception
 
 from ...transport.codec import EncodeError
-from ...transport.errors import ConfigError, InvalidRequest, PromptTooLong, StageError
-from ...transport.messages import Fault
+from ...transport.errors import ConfigError, DeadlineExceeded, InvalidRequest, StageDied, StageError
+from ...transport.messages import Fault, name_of_error
 from .outlet import StreamDiverged
 
 
 def fault_of(error: BaseException) -> Fault:
-    """Return the fault for an exception. Only a `StageError` carries a traceback."""
-    if isinstance(error, PromptTooLong):
-        return Fault("PromptTooLong", _sendable(error))
-    if isinstance(error, InvalidRequest):
-        return Fault("InvalidRequest", _sendable(error))
-    if isinstance(error, ConfigError):
-        return Fault("ConfigError", _sendable(error))
+    """Return the fault for an exception. A refusal carries no traceback."""
+    if isinstance(error, InvalidRequest | ConfigError):
+        return Fault(name_of_error(error), _sendable(error))
+    if isinstance(error, StageDied | DeadlineExceeded) and error.stage:  # From a function's call.
+        return Fault(name_of_error(error), _sendable(error), _sendable(error.traceback))
     if isinstance(error, StreamDiverged):
         return Fault("StageDied", _sendable(error))
     ours = isinstance(error, StageError | EncodeError)

@@ -16,6 +16,9 @@ from ...transport.channel import Channel
 from ...transport.codec import EncodeError
 from ...transport.messages import (
     Abort,
+    CallEmit,
+    CallRaised,
+    CallReturned,
     Credit,
     Done,
     Dropped,
@@ -100,6 +103,8 @@ class Worker:
             self._open(Job(message, self._channel))
             return
         match message:
+            case CallReturned(id) | CallEmit(id) | CallRaised(id) if id in self._jobs:
+                self._engine.on_answer(self._jobs[id], message)
             case InputChunks(id) if id in self._jobs:
                 self._feed(self._jobs[id], message)
             case Credit(id, cost) if (job := self._jobs.get(id)) and job.outlet:
@@ -125,7 +130,8 @@ class Worker:
     def _open(self, job: Job[Any]) -> None:
         """Let the engine check a new request, and queue it in the scheduler."""
         try:
-            job.inputs = self._transforms.apply_all(job.inputs, job.submit.inlet)
+            if not job.submit.called:
+                job.inputs = self._transforms.apply_all(job.inputs, job.submit.inlet)
             self._watchdog.start(self._options.init_timeout)  # An engine may warm up on a request.
             self._engine.open(job)
         except Exception as error:
