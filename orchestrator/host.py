@@ -43,6 +43,7 @@ LET_GO_S = 30.0  # For a departed peer's requests to end. After that, the proces
 _ORCHESTRATOR_OPTIONS = {
     *Site.__struct_fields__,
     *("inputs", "when", "unless", "defaults", "optional", "replicas", "retries", "speculative"),
+    "idle_timeout",
     *("init_timeout", "stall_timeout", "heartbeat_timeout", "max_restarts", "restart_backoff"),
 }
 

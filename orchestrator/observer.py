@@ -24,7 +24,7 @@ class Observer:
         self._subgraphs: dict[tuple[frozenset[str], str | None], Config] = {}
         self.meters = {name: Meter() for name in self._pools}
         for name, meter in self.meters.items():
-            self._pools[name].step_listeners.append(meter.on_step)
+            self._pipeline.users[name].step_listeners.append(meter.on_step)
 
     @property
     def state(self) -> str:

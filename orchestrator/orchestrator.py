@@ -23,9 +23,10 @@ from .config.arguments import (
 from .config.loading import ConfigLike
 from .config.schema import load_config
 from .control import adapters, model, profiling, rpc
-from .control.change import Change
 from .control.weights import WeightSource
 from .pipeline import Pipeline
+from .pool.change import Change
+from .pool.group import PoolGroup
 from .request.mailbox import Mailbox
 from .request.many import Requests, submit_many
 from .request.state import Subscription
@@ -55,9 +56,11 @@ SAFE_POINT_S = 600
 class Orchestrator:
     """Runs a pipeline. Use it with `async with`, or call `start` and `close`, on one event loop."""
 
-    def __init__(self, config: ConfigLike, *, handle_signals: bool = False) -> None:
+    def __init__(
+        self, config: ConfigLike, *, handle_signals: bool = False, _group: PoolGroup | None = None
+    ) -> None:
         self.config = load_config(config)
-        self._pipeline = Pipeline(self.config)
+        self._pipeline = Pipeline(self.config, _group or PoolGroup())
         self._sessions = Sessions(self._pipeline)
         self._handle_signals = handle_signals
         self._tenant_numbers = itertools.count()
@@ -247,7 +250,7 @@ class Orchestrator:
     # nothing changes if it passes.
 
     def _change(self, stage: str, timeout: float) -> Change:
-        return Change(self._pipeline, stage, timeout)
+        return Change(self._pipeline.pool(stage), stage, timeout)
 
     async def rpc(
         self, stage: str, method: str, /, *args: Any, timeout: float = 60, **kwargs: Any

@@ -5,19 +5,29 @@ import inspect
 import logging
 import signal
 from collections.abc import Awaitable, Callable
-from functools import partial
 
 import anyio
 from msgspec import structs
 
 from ..stages.launch.start import prepare
-from ..transport.errors import Aborted, ConfigError, InvalidRequest, OmniError, Overloaded, unknown
+from ..stages.options.common import StageOptions
+from ..transport.calls import Sleep
+from ..transport.errors import (
+    Aborted,
+    ConfigError,
+    InvalidRequest,
+    OmniError,
+    Overloaded,
+    a_stage,
+    renamed,
+    unknown,
+)
 from ..transport.messages import Ready
 from .config.arguments import RequestChecker, TurnOptions
 from .config.schema import Config
+from .pool.group import PoolGroup
 from .pool.hooks import hook_options
-from .pool.pool import StagePool
-from .replicas.threads import ThreadShares
+from .pool.pool import PoolUser, StagePool
 from .request.admission import Admission
 from .request.runner import RequestRunner
 from .request.state import Subscription
@@ -26,6 +36,7 @@ from .signals import Signals
 from .timeline import Timeline
 
 log = logging.getLogger("omnistage")
+OnChange = Callable[[str, Failure | None], None]
 
 
 class Pipeline:
@@ -34,7 +45,7 @@ class Pipeline:
     `state` is new, starting, running or closed. `hooks` has the hidden pools that run the
     functions of `when`, `unless` and `each`, under the name of the stage that they guard."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, group: PoolGroup) -> None:
         self.config = config
         self.state = "new"
         self.admission: Admission[RequestRunner] = Admission(config.max_requests, config.max_active)
@@ -44,21 +55,26 @@ class Pipeline:
         self.close_callbacks: list[Callable[[Aborted], None]] = []
         self.pools: dict[str, StagePool] = {}
         self.hooks: dict[str, StagePool] = {}
-        threads = ThreadShares(config.stages.values())
+        self._group = group
+        self.users: dict[str, PoolUser] = {}  # By stage. A hook's pool is under "STAGE.hooks".
+        self._all_pools: dict[PoolUser, StagePool] = {}
+        called = set[str]().union(*config.graph.callees.values())
         for name, options in config.stages.items():
-            in_calls = options.callees or any(name in s for s in config.graph.callees.values())
-            followed = bool(config.graph.after[name] or in_calls)
-            self.pools[name] = StagePool(
-                name, options, threads, followed=followed, on_change=self._on_change
-            )
+            followed = bool(config.graph.after[name] or options.callees or name in called)
+            self.pools[name] = self._join(name, options, followed, self._on_change)
             if hooks := hook_options(options):
-                on_change = partial(self._on_hooks_change, name)
-                self.hooks[name] = StagePool(
-                    f"{name}.hooks", hooks, threads, followed=True, on_change=on_change
-                )
-        self._all_pools = [*self.pools.values(), *self.hooks.values()]
+                self.hooks[name] = self._join(f"{name}.hooks", hooks, True, self._on_hooks_change)
         self._checker = RequestChecker(config)
         self._tasks: set[asyncio.Task[None]] = set()
+
+    def _join(
+        self, stage: str, options: StageOptions, followed: bool, on_change: OnChange
+    ) -> StagePool:
+        requests = self.admission.requests
+        user = PoolUser(stage=stage, followed=followed, requests=requests, on_change=on_change)
+        pool = self._group.join(user, options, taken=self._all_pools.values())
+        self.users[stage], self._all_pools[user] = user, pool
+        return pool
 
     # Requests.
 
@@ -88,7 +104,10 @@ class Pipeline:
             # Only the stages that must run can refuse it now. The rest are asked when they start.
             pool = self.pools[name]
             if not config.stages[name].optional and name not in config.graph.skippable:
-                pool.check_accepts(checked.number, params)
+                try:
+                    pool.check_accepts(checked.number, params)
+                except InvalidRequest as error:
+                    raise renamed(error, pool.name, name) from None
         runner = RequestRunner(checked, self, subscription, on_end)
         admission.add(runner)
         return runner
@@ -137,8 +156,8 @@ class Pipeline:
         try:
             await prepare(self.config.stages.values())
             if self.state == "starting":
-                for pool in self._all_pools:
-                    pool.replica_set.start()
+                self._group.start(self._all_pools.values())
+                self._catch_up()
             await self._loaded
             if self.state != "starting":
                 raise self._closed()
@@ -147,24 +166,48 @@ class Pipeline:
             raise
         self.state = "running"
 
-    def _on_change(self, pool: StagePool, failure: Failure | None) -> None:
+    def _catch_up(self) -> None:
+        """Learn of the replicas that another pipeline had started, and that have loaded or not."""
+        for user, pool in self._all_pools.items():
+            for replica in pool.replicas:
+                if replica.ready and replica.state == "ready":
+                    user.on_change(user.stage, None)
+                elif replica.state == "failed":
+                    self._on_loaded(replica.last_error)
+
+    def _on_change(self, stage: str, failure: Failure | None) -> None:
         """Follow a replica that is ready, was removed, or has died."""
+        if self.state == "new":
+            return
+        pool = self.pools[stage]
         if failure is not None:
+            error = renamed(failure.error, pool.name, stage)
+            failure = structs.replace(failure, stage=stage, error=error)
             for callback in self.failure_callbacks:
                 self._spawn(_notify(callback, failure))
             if failure.restart_in is None:
                 self._on_loaded(failure.error)
             return
-        self._checker.set_signature(pool.name, pool.signature)
+        self._checker.set_signature(stage, pool.signature)
         self.admission.resize(self.capacity)
         try:
             if not self._loaded.done():
-                self.config.check_signature(pool.name, pool.signature)
+                self.config.check_signature(stage, pool.signature)
+                self._check_can_sleep(stage)
                 self._on_loaded(None)
         except OmniError as error:
             self._on_loaded(error)
 
-    def _on_hooks_change(self, stage: str, pool: StagePool, failure: Failure | None) -> None:
+    def _check_can_sleep(self, stage: str) -> None:
+        pool = self.pools[stage]
+        if pool.keep_awake and Sleep.method not in pool.ready.controls:
+            problem = f"idle_timeout: {a_stage(pool.options.type)} cannot sleep"
+            raise ConfigError(f"{self.config.origin}: stages.{stage}.{problem}", stage=stage)
+
+    def _on_hooks_change(self, name: str, failure: Failure | None) -> None:
+        if self.state == "new":
+            return
+        stage = name.removesuffix(".hooks")
         error = failure.error if failure and failure.restart_in is None else None
         if isinstance(error, ConfigError):  # name the option in the config, not the hidden stage
             problem = str(error).partition("failed to load: ")[2] or str(error)
@@ -177,7 +220,7 @@ class Pipeline:
             return
         if error is not None:
             self._loaded.set_exception(error)
-        elif all(replica.ready for pool in self._all_pools for replica in pool.replicas):
+        elif all(map(_has_loaded, self._all_pools.values())):
             self._loaded.set_result(None)
 
     def health(self) -> dict[str, list[ReplicaHealth]]:
@@ -216,7 +259,7 @@ class Pipeline:
     def kill(self) -> None:
         self._refuse_requests()
         self._stop()
-        for pool in self._all_pools:
+        for pool in self._closed_pools():
             for replica in pool.replicas:
                 replica.client.kill("was killed")
 
@@ -228,16 +271,20 @@ class Pipeline:
 
     def _stop(self) -> None:
         self.admission.close()
-        for pool in self._all_pools:
-            pool.replica_set.close()
+        for user, pool in self._all_pools.items():
+            self._group.leave(user, pool)
         for runner in list(self.admission.requests.values()):
             runner.fail(self._closed())
         for callback in self.close_callbacks:
             callback(self._closed())
 
+    def _closed_pools(self) -> list[StagePool]:
+        """Return the pools that no other pipeline still uses."""
+        return [pool for pool in self._all_pools.values() if not pool.users]
+
     async def _exited(self) -> None:
         with anyio.CancelScope(shield=True):
-            for pool in self._all_pools:
+            for pool in self._closed_pools():
                 await pool.replica_set.exited()
 
     def catch_signals(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -259,6 +306,10 @@ class Pipeline:
         task = asyncio.ensure_future(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+
+def _has_loaded(pool: StagePool) -> bool:
+    return bool(pool.replicas) and all(replica.ready for replica in pool.replicas)
 
 
 async def _notify(callback: Callable[[Failure], object], failure: Failure) -> None:

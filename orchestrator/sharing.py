@@ -4,8 +4,10 @@ from collections.abc import Iterable
 
 from .config.loading import ConfigLike
 from .orchestrator import Orchestrator
+from .pool.group import PoolGroup
 
 
 def orchestrators_for(configs: Iterable[ConfigLike]) -> list[Orchestrator]:
     """Return an orchestrator for each config. Start and close them all on one event loop."""
-    return [Orchestrator(config) for config in configs]
+    group = PoolGroup()
+    return [Orchestrator(config, _group=group) for config in configs]

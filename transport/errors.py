@@ -62,6 +62,15 @@ def copy_of(error: OmniError, message: str | None = None) -> OmniError:
     return type(error)(message or str(error), stage=error.stage, traceback=error.traceback)
 
 
+def renamed(error: OmniError, old: str, new: str) -> OmniError:
+    """Return the error of a stage that pipelines share, under one pipeline's name for the stage."""
+    if old == new or error.stage != old:
+        return error
+    copy = copy_of(error, str(error).replace(f"stage {old!r}", f"stage {new!r}", 1))
+    copy.stage = new
+    return copy
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     """Return the message for an unknown name, with the nearest valid name or else all of them."""
     names = sorted(known)

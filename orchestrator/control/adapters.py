@@ -13,7 +13,7 @@ from ...stages.options.common import WEIGHT_FILES, located_model
 from ...stages.options.lora import PEFT_CONFIG, Lora, adapter_file
 from ...transport.calls import AddLora, ListLoras, PinLora, RemoveLora, ResolveRevision
 from ...transport.errors import InvalidRequest, StageError
-from .change import Change, located
+from ..pool.change import Change, located
 
 MAX_NAME = 256
 

@@ -9,10 +9,9 @@ from ...stages.options.common import located_code
 from ...transport.calls import Sleep, SwapPipeline, UpdateWeights, WakeUp
 from ...transport.errors import InvalidRequest, unknown
 from ..config.arguments import checked_integer, numbers
-from ..pool.pool import StagePool
+from ..pool.change import Change, located
 from ..replicas.desired_state import TAGS
 from ..results import PipelineSwap, SleepAck, WeightUpdate
-from .change import Change, located
 from .weights import WeightSource, spool_weights, versions_of
 
 
@@ -21,14 +20,13 @@ async def sleep(change: Change, level: int) -> list[SleepAck]:
     change.require(Sleep)
     pool, level = change.pool, checked_integer("level", level, 1, 2)
     desired = pool.desired
-    desired.sleep_tags = TAGS if "kv_cache_bytes" in pool.ready.methods else ("weights",)
 
     async def work() -> list[SleepAck]:
         deepest = max(level, desired.sleep_level) if "weights" in desired.asleep else level
         desired.refuses_from = min(desired.refuses_from, next(numbers))
         try:
             await change.let_pass()
-            return _acks(pool, await change.apply(Sleep(deepest, answer_from=None), drain=True))
+            return _acks(change, await change.apply(Sleep(deepest, answer_from=None), drain=True))
         finally:
             if not desired.asleep:
                 desired.refuses_from = math.inf
@@ -48,19 +46,19 @@ async def wake_up(change: Change, tags: Iterable[str] | None) -> list[SleepAck]:
 
     async def work() -> list[SleepAck]:
         due = [tag for tag in TAGS if tag in wanted and tag in pool.desired.asleep]
-        return _acks(pool, await change.apply(WakeUp(due, answer_from=None)))
+        return _acks(change, await change.apply(WakeUp(due, answer_from=None)))
 
     return await change.in_turn(work)
 
 
-def _acks(pool: StagePool, answers: dict[int, Any]) -> list[SleepAck]:
+def _acks(change: Change, answers: dict[int, Any]) -> list[SleepAck]:
     """Sum each replica's answers over its ranks."""
-    asleep = [tag for tag in TAGS if tag in pool.desired.asleep]
+    asleep = [tag for tag in TAGS if tag in change.pool.desired.asleep]
     acks = []
     for index, ranks in answers.items():
         device = ",".join(dict.fromkeys(each.pop("device") for each in ranks))
         sums = {name: sum(each[name] for each in ranks) for name in ranks[0]}
-        acks.append(SleepAck(pool.name, index, device, asleep=asleep, **sums))
+        acks.append(SleepAck(change.stage, index, device, asleep=asleep, **sums))
     return acks
 
 
@@ -69,7 +67,7 @@ async def update_weights(
 ) -> list[WeightUpdate]:
     """Copy new weights to the spool while the stage serves, then drain it and load them."""
     change.require(UpdateWeights)
-    stage, desired = change.pool.name, change.pool.desired
+    stage, desired = change.stage, change.pool.desired
     if version is not None and not isinstance(version, str):
         version = checked_integer("version", version, 0, 2**63 - 1)
     if not isinstance(component, str | None):
@@ -105,6 +103,6 @@ async def swap_pipeline(
     async def work() -> list[PipelineSwap]:
         change.check_awake(SwapPipeline.method)
         answers = await change.apply(SwapPipeline(pipeline_class, warmup), drain=True)
-        return [PipelineSwap(change.pool.name, index, **each) for index, each in answers.items()]
+        return [PipelineSwap(change.stage, index, **each) for index, each in answers.items()]
 
     return await change.in_turn(work)

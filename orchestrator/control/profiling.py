@@ -9,8 +9,8 @@ import anyio.to_thread
 from ...transport.calls import StartProfile, StopProfile
 from ...transport.errors import InvalidRequest, unknown
 from ..pipeline import Pipeline
+from ..pool.change import Change
 from ..timeline import Timeline
-from .change import Change
 
 PathLike = str | os.PathLike[str]
 
@@ -36,7 +36,7 @@ async def stop_profile(change: Change) -> list[Path | None]:
     """Return the trace file of each rank of each replica.
 
     There is none after CUDA's profiler, or for a replica that has started since the profile did."""
-    stage, replicas = change.pool.name, await change.ask(StopProfile(answer_from=None))
+    stage, replicas = change.stage, await change.ask(StopProfile(answer_from=None))
     answers = [answer for ranks in replicas for answer in ranks]
     if not any(ran for ran, _ in answers):
         raise InvalidRequest(f"stage {stage!r}: no profile is running", stage=stage)
@@ -49,8 +49,8 @@ async def start_timeline(pipeline: Pipeline) -> None:
     if pipeline.timeline is not None:
         raise InvalidRequest("a timeline is being recorded already")
     pipeline.timeline = Timeline(list(pipeline.pools))
-    for pool in pipeline.pools.values():
-        pool.step_listeners.append(pipeline.timeline.on_step)
+    for user in pipeline.users.values():
+        user.step_listeners.append(pipeline.timeline.on_step)
 
 
 async def stop_timeline(pipeline: Pipeline, path: PathLike) -> Path:
@@ -68,8 +68,8 @@ async def stop_timeline(pipeline: Pipeline, path: PathLike) -> Path:
     timeline.stop()
     if pipeline.timeline is timeline:  # Another call may have stopped it meanwhile.
         pipeline.timeline = None
-        for pool in pipeline.pools.values():
-            pool.step_listeners.remove(timeline.on_step)
+        for user in pipeline.users.values():
+            user.step_listeners.remove(timeline.on_step)
     return file
 
 

@@ -7,8 +7,8 @@ from typing import Any
 from ...transport.calls import Rpc
 from ...transport.errors import InvalidRequest
 from ..config.arguments import checked_integer
+from ..pool.change import Change
 from ..pool.pool import StagePool
-from .change import Change
 
 
 async def rpc(change: Change, api: object, call: Rpc) -> list[Any]:
@@ -18,7 +18,7 @@ async def rpc(change: Change, api: object, call: Rpc) -> list[Any]:
     if not _is_control(change.pool, call.method):
         return await _send(change, call)
     method: Callable[..., Awaitable[list[Any]]] = getattr(api, call.method)
-    args, kwargs = [change.pool.name, *call.args], call.kwargs | {"timeout": change.timeout}
+    args, kwargs = [change.stage, *call.args], call.kwargs | {"timeout": change.timeout}
     try:
         inspect.signature(method).bind(*args, **kwargs)
     except TypeError as error:
@@ -58,6 +58,7 @@ async def _send(change: Change, call: Rpc) -> list[Any]:
     """Send an RPC, after draining the stage if its method asks for that."""
     pool, timeout = change.pool, change.timeout
     if not pool.ready.methods.get(call.method):
+        await change.wake_if_idle()
         return await pool.replica_set.call(call, timeout)
 
     async def work() -> list[Any]:

@@ -17,7 +17,7 @@ from msgspec import structs
 from ...stages.client import ids
 from ...stages.options.common import check_names
 from ...stages.options.outputs import shape_of
-from ...transport.errors import InvalidRequest, OmniError, StageError
+from ...transport.errors import InvalidRequest, OmniError, StageError, renamed
 from ...transport.messages import (
     CALL_WINDOW,
     CallCredit,
@@ -178,6 +178,7 @@ class Call:
 
     def fail(self, error: OmniError) -> None:
         self._end(type(error).__name__)
+        error = renamed(error, self._pool.name, self._stage)
         fault = Fault(name_of_error(error), str(error), error.traceback)
         self._calls.send(CallRaised(self._id, self._key, fault, error.stage))
 

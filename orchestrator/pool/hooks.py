@@ -39,19 +39,24 @@ def hook_options(options: StageOptions) -> FunctionOptions | None:
 
 
 def hook_request(
-    owner: RequestOwner, guarded: StagePool, hooks: StagePool, inputs: dict[str, Any]
+    owner: RequestOwner,
+    stage: str,
+    hooks: StagePool,
+    *,
+    inputs: dict[str, Any],
+    limit: float | None,
 ) -> StageRequest:
-    """Return a call to `hooks`, which fails after the `step_timeout` of the `guarded` stage."""
+    """Return a call to `hooks`, which fails after `limit`, the `step_timeout` of their `stage`."""
     message = Submit(id=next(ids), inputs=inputs, params={}, stream=False)
     call = StageRequest(
         id=message.id,
         owner=owner,
-        stage=guarded.name,
+        stage=stage,
         message=message,
         arrived=time.perf_counter(),
         is_hook=True,
     )
-    if limit := guarded.options.step_timeout:
+    if limit:
         late = DeadlineExceeded(f"{inputs['option']} outran the step_timeout of {limit:g} s")
         call.timer = asyncio.get_running_loop().call_later(limit, hooks.fail, call, late)
     return call

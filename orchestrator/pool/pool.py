@@ -1,8 +1,9 @@
 """One stage's queue: dispatches requests to its replicas, and retries them after a death."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from msgspec import structs
 
@@ -24,35 +25,43 @@ from .routing import for_suspect, least_loaded
 from .stage_request import CREDIT_STEP, MAX_REPLAY_BYTES, InputBuffer, StageRequest
 
 
+class RunningRequest(Protocol):
+    """A request in a pipeline, as a control call sees it. A `RequestRunner` is one."""
+
+    async def passed(self, stage: str) -> None: ...
+    def uses(self, stage: str, adapter: str) -> bool: ...
+
+
+@dataclass(eq=False, kw_only=True)
+class PoolUser:
+    """One pipeline's use of a pool."""
+
+    stage: str  # The pipeline's name for the stage.
+    followed: bool  # Other stages read its outputs, which then pass through as references.
+    requests: Mapping[str, RunningRequest]
+    on_change: Callable[[str, Failure | None], None]  # A replica is ready, was removed or has died.
+    step_listeners: list[Callable[[str, int, Stepped], None]] = field(default_factory=list)
+
+
 class StagePool:
     """A queue in front of one stage's replicas. A `request` here is a `StageRequest`. Unless it
-    is cancelled, each ends with one call of `on_done` or `on_error` on its owner, a RequestRunner.
+    is cancelled, each ends with one call of `on_done` or `on_error` on its owner.
 
-    `on_change` is called when a replica is ready, was removed, or has died. `followed` says that a
-    later stage reads this one's outputs, which then pass through as references."""
+    `users` are the pipelines that have the stage. `name` and `options` are the first one's."""
 
     ready: Ready  # from the replica that was last to be ready
     signature: Signature
 
-    def __init__(
-        self,
-        name: str,
-        options: StageOptions,
-        threads: ThreadShares,
-        *,
-        followed: bool,
-        on_change: Callable[["StagePool", Failure | None], None],
-    ) -> None:
+    def __init__(self, name: str, options: StageOptions, threads: ThreadShares) -> None:
         self.name = name
         self.options = options
-        self.keeps_references = followed
+        self.users: list[PoolUser] = []
         self.desired = DesiredState(options)
         self.replica_set = ReplicaSet(threads, self)
         self.replicas = self.replica_set.replicas
         self.backlog = Backlog()
         self.maps = Maps()
-        self.step_listeners: list[Callable[[str, int, Stepped], None]] = []
-        self._on_change = on_change
+        self.keep_awake: Callable[[], Awaitable[None]] | None = None  # See idle.py.
         self._plugin_reads_output = _plugin_overrides(options, "output")
         self._plugin_reads_inputs = _plugin_overrides(options, "batch_hint")
         self._shares = TenantShares()  # of the requests at replicas
@@ -68,6 +77,10 @@ class StagePool:
     def capacity(self) -> int:
         """The number of batch slots in all replicas."""
         return (len(self.replicas) or self.options.replicas) * self.options.max_batch_size
+
+    @property
+    def keeps_references(self) -> bool:
+        return any(user.followed for user in self.users)
 
     def queued(self) -> list[StageRequest]:
         return [*self._queue, *self._suspects]
@@ -154,6 +167,8 @@ class StagePool:
     def _dispatch_one(self) -> bool:
         usable = [replica for replica in self.replicas if replica.usable]
         if not usable:
+            if self.desired.dozing:
+                self.desired.wanted.set()
             if any(replica.state != "failed" for replica in self.replicas):
                 return False
             request = (self._suspects or self._queue).pop()
@@ -223,8 +238,8 @@ class StagePool:
         except Exception as error:
             request.owner.on_error(request, reported(error, self.name))
             return
-        if self.name in (affinity := request.owner.affinity):
-            affinity[self.name] = replica.index
+        if request.stage in (affinity := request.owner.affinity):
+            affinity[request.stage] = replica.index
         self._shares.take(request.message.tenant)
         request.queue_s = time.perf_counter() - request.arrived
         if request.input:
@@ -277,8 +292,9 @@ class StagePool:
         for id in step.ids:
             if request := replica.requests.get(id):
                 request.first_step_reported = True
-        for listener in self.step_listeners:
-            listener(self.name, replica.index, step)
+        for user in self.users:
+            for listener in user.step_listeners:
+                listener(user.stage, replica.index, step)
 
     def _output(self, done: Done) -> Any:
         """Build the stage type's output. Raises StageError if the engine's fields do not fit."""
@@ -292,10 +308,13 @@ class StagePool:
     def on_ready(self, replica: Replica) -> None:
         assert replica.ready is not None
         self.ready, self.signature = replica.ready, replica.ready.signature
+        has_cache = "kv_cache_bytes" in self.ready.methods
+        self.desired.sleep_tags = TAGS if has_cache else ("weights",)
         self.on_replicas_changed()
 
     def on_replicas_changed(self) -> None:
-        self._on_change(self, None)
+        for user in list(self.users):
+            user.on_change(user.stage, None)
         self.dispatch()
 
     def on_death(self, replica: Replica, lost: list[StageRequest], failure: Failure) -> None:
@@ -316,7 +335,8 @@ class StagePool:
             elif request.input:
                 request.input.taken = False
                 request.owner.on_requeued(request)
-        self._on_change(self, failure)
+        for user in list(self.users):
+            user.on_change(user.stage, failure)
         self.dispatch()
 
     def _fail_out_of_retries(self, request: StageRequest, failure: Failure) -> None:

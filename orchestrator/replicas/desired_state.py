@@ -46,6 +46,8 @@ class DesiredState:
         self.sleep_level = 0
         self.asleep: set[str] = set()  # A subset of TAGS.
         self.refuses_from = math.inf  # Requests with a higher number get StageAsleep.
+        self.dozing = False  # It sleeps only because of its `idle_timeout`, so requests are queued.
+        self.wanted = asyncio.Event()  # Set when a request is queued meanwhile.
 
     def apply(self, call: calls.Call) -> None:
         """Record a change that at least one replica has made."""

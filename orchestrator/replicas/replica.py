@@ -51,8 +51,10 @@ class ReplicaOwner(Protocol):
     name: str
     options: StageOptions
     desired: DesiredState
-    # Later stages read its outputs, so large values stay undecoded references.
-    keeps_references: bool
+
+    @property
+    def keeps_references(self) -> bool:
+        """Whether other stages read its outputs, so that large values stay undecoded."""
 
     def on_ready(self, replica: "Replica") -> None: ...
     def on_emit(self, request: Any, emit: Emit, /) -> None: ...
@@ -97,7 +99,8 @@ class Replica:
     @property
     def usable(self) -> bool:
         """Whether a request may be sent now."""
-        held = self.isolating or self.owner.desired.holding
+        desired = self.owner.desired
+        held = self.isolating or desired.holding or desired.dozing
         return self.state == "ready" and self.client.link.serving and not held
 
     def lowest_priority(self) -> float:

@@ -213,4 +213,5 @@ class Supervisor:
             revision=ready.revision if ready else None,
             index=replica.index,
             weight_version=self._desired.version,
+            wakes_on_request=self._desired.dozing,
         )

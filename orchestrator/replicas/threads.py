@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from ...stages.cpus import shares, usable_cpus
 from ...stages.options.common import ModelOptions, StageOptions
@@ -12,16 +12,22 @@ SetThreads = Callable[[int], None]
 
 
 class ThreadShares:
-    """The shares of all local replicas of one pipeline. Each replica is given as its setter."""
+    """The shares of all local replicas of one pool group. Each replica is given as its setter."""
 
-    def __init__(self, stages: Collection[StageOptions]) -> None:
-        self._total = usable_cpus()
-        if all(options.inline for options in stages) and "OMP_NUM_THREADS" not in os.environ:
-            self._total = min(self._total, _callers_threads() or self._total)
+    def __init__(self) -> None:
+        self._stages: list[StageOptions] = []
+        self._total = self.while_loading = 1
         self._busy: list[SetThreads] = []
         self._taken = 0  # The threads of busy replicas that have a fixed count.
-        here = (options for options in stages if not options.run_site.remote)
-        models = sum(options.replicas for options in here if isinstance(options, ModelOptions))
+
+    def add(self, options: StageOptions) -> None:
+        """Count a stage, before any has started."""
+        self._stages.append(options)
+        self._total = usable_cpus()
+        if all(each.inline for each in self._stages) and "OMP_NUM_THREADS" not in os.environ:
+            self._total = min(self._total, _callers_threads() or self._total)
+        here = (each for each in self._stages if not each.run_site.remote)
+        models = sum(each.replicas for each in here if isinstance(each, ModelOptions))
         self.while_loading = max(1, self._total // max(1, models))
 
     def set_busy(self, replica: SetThreads, busy: bool, fixed: int = 0) -> None:

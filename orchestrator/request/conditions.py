@@ -33,7 +33,7 @@ class ConditionNode(Node):
         self._resume(done.output["value"])
 
     def on_error(self, item: int | None, error: OmniError) -> None:
-        problem = str(error).removeprefix(f"stage {self.stage + '.hooks'!r}: ")
+        problem = str(error).removeprefix(f"stage {error.stage!r}: ")
         self._fail(type(error), problem, error.traceback)
 
     def _resume(self, answer: Any) -> None:

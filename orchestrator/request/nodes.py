@@ -16,6 +16,7 @@ Values = dict[str, Any]
 class StageView(Protocol):
     """What a request may know about a stage. A `StagePool` is one; reading it changes nothing."""
 
+    name: str  # Another pipeline's name for the stage, if that one made the pool.
     options: StageOptions
     signature: Signature
     ready: Ready

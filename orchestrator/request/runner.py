@@ -214,7 +214,9 @@ class RequestRunner:
                     (self._pipeline.hooks if call.is_hook else pools)[stage].cancel(call)
             case actions.CallHook(stage, option, value) if stage in self._state.nodes:
                 hooks = self._pipeline.hooks[stage]
-                call = hook_request(self, pools[stage], hooks, {"option": option, "value": value})
+                inputs = {"option": option, "value": value}
+                limit = pools[stage].options.step_timeout
+                call = hook_request(self, stage, hooks, inputs=inputs, limit=limit)
                 self._running[stage, None] = call
                 hooks.submit(call)
             case actions.BeginMap(stage, inputs, params):

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 
 from ...stages.client import ids
 from ...transport import messages
-from ...transport.errors import InvalidRequest, OmniError
+from ...transport.errors import InvalidRequest, OmniError, renamed
 from ...transport.messages import Done, StageEvent, StageStats
 from ...transport.values.copying import size_of
 from ..config.arguments import CheckedRequest
@@ -368,6 +368,7 @@ class RequestState:
         """Stop a stage. The request goes on without it if the stage is `optional`."""
         if stage not in self.unfinished:
             return
+        error = renamed(error, self._stages[stage].name, stage)
         self._cancel(stage, type(error).__name__)
         if self._request.config.stages[stage].optional:
             self._warnings.append(str(error))

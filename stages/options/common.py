@@ -326,6 +326,9 @@ class ModelOptions(StageOptions, frozen=True, kw_only=True):
     """Load an adapter even if some of its keys match no layer of the model."""
     max_cpu_loras: Count = 8
     """Adapters that a replica keeps loaded, on the model's device."""
+    idle_timeout: Seconds | None = None
+    """Seconds without work after which the stage [frees its weights](control.md#idle-stages). The
+    next request wakes it. Default: never."""
 
     @property
     def subject(self) -> str:

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from omnistage import DeadlineExceeded, ItemDone, Orchestrator, Result
-from omnistage.orchestrator.control.change import Change
 from omnistage.orchestrator.pool import backlog
+from omnistage.orchestrator.pool.change import Change
 from omnistage.orchestrator.request import map as map_node
 from omnistage.orchestrator.request import streams
 from omnistage.transport.codec import Codec
@@ -74,7 +74,7 @@ async def test_a_drain_waits_for_begun_maps_and_holds_back_others(tmp_path):
     stage["defaults"] = {"log": log, "gate": gate}
 
     async def seen_at_the_safe_point():
-        async with Change(omni._pipeline, "f", 30).safe_point(drain=True):
+        async with Change(omni._pipeline.pool("f"), "f", 30).safe_point(drain=True):
             return lines(log)
 
     async with Orchestrator({"stages": {"f": stage}}) as omni:

@@ -58,5 +58,7 @@ def test_only_inline_stages_keep_to_the_callers_threads(monkeypatch, inline, exp
     monkeypatch.setattr(threads, "_callers_threads", threads._callers_threads.__wrapped__)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     given = []
-    threads.ThreadShares([FunctionOptions(call="a:b", inline=inline)]).set_busy(given.append, True)
+    shares = threads.ThreadShares()
+    shares.add(FunctionOptions(call="a:b", inline=inline))
+    shares.set_busy(given.append, True)
     assert given == [expected]

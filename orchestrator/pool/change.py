@@ -21,8 +21,8 @@ from ...transport.errors import (
     a_stage,
 )
 from ..config.arguments import checked_seconds
-from ..pipeline import Pipeline
 from ..replicas.replica import Replica
+from .pool import StagePool
 
 T = TypeVar("T")
 
@@ -33,22 +33,21 @@ class Change:
     The work itself is a kind of loading, and has the stage's `init_timeout`. Giving up on it sooner
     would leave its outcome unknown."""
 
-    def __init__(self, pipeline: Pipeline, stage: str, timeout: float) -> None:
-        self._pipeline = pipeline
-        self.pool = pipeline.pool(stage)
+    def __init__(self, pool: StagePool, stage: str, timeout: float) -> None:
+        self.pool, self.stage = pool, stage
         self.timeout = checked_seconds("timeout", timeout)
         self._deadline = time.monotonic() + self.timeout
 
     def require(self, control: type[Control]) -> None:
         """Raise unless the stage's type handles this control call."""
         if control.method not in self.pool.ready.controls:
-            name, kind = self.pool.name, a_stage(self.pool.options.type)
+            name, kind = self.stage, a_stage(self.pool.options.type)
             raise InvalidRequest(f"stage {name!r}: {kind} has no {control.method}", stage=name)
 
     def check_awake(self, method: str) -> None:
         if "weights" in self.pool.desired.asleep:
             problem = f"is asleep, and {method} needs its weights: call wake_up"
-            raise StageAsleep(f"stage {self.pool.name!r} {problem}", stage=self.pool.name)
+            raise StageAsleep(f"stage {self.stage!r} {problem}", stage=self.stage)
 
     @contextmanager
     def _waiting(self, what: str) -> Iterator[None]:
@@ -56,18 +55,36 @@ class Change:
         with anyio.move_on_after(max(0, self._deadline - time.monotonic())) as scope:
             yield
         if scope.cancelled_caught:
-            name, late = self.pool.name, f"still waiting for {what} after {self.timeout:g} s"
+            name, late = self.stage, f"still waiting for {what} after {self.timeout:g} s"
             message = f"stage {name!r}: nothing was changed, as it was {late}"
             raise DeadlineExceeded(message, stage=name)
 
     async def in_turn(self, work: Callable[[], Awaitable[T]]) -> T:
         """Run `work` after the stage's earlier changes. It goes on if the caller is cancelled."""
-        return await self.pool.replica_set.in_turn(work, self._waiting)
+
+        async def when_awake() -> T:
+            await self._keep_awake()
+            return await work()
+
+        return await self.pool.replica_set.in_turn(when_awake, self._waiting)
+
+    async def wake_if_idle(self) -> None:
+        """Wake a stage that sleeps because of its `idle_timeout`, for a call that takes no turn."""
+        if self.pool.desired.dozing:
+            await self.pool.replica_set.in_turn(self._keep_awake, self._waiting)
+        else:
+            await self._keep_awake()
+
+    async def _keep_awake(self) -> None:
+        if self.pool.keep_awake:
+            began = time.monotonic()
+            await self.pool.keep_awake()
+            self._deadline += time.monotonic() - began  # That was work, not waiting.
 
     async def let_pass(self, lora: str | None = None) -> None:
         """Wait until the requests made so far, or those that use `lora`, are through the stage."""
-        name, requests = self.pool.name, self._pipeline.admission.requests.values()
-        for request in [each for each in requests if lora is None or each.uses(name, lora)]:
+        made = [(each, user.stage) for user in self.pool.users for each in user.requests.values()]
+        for request, name in [(r, name) for r, name in made if lora is None or r.uses(name, lora)]:
             with self._waiting("the requests that were made before"):
                 await request.passed(name)
 
@@ -88,7 +105,7 @@ class Change:
 
     async def _ready(self) -> list[Replica]:
         """Return the replicas that are up, once there are any. The others catch up later."""
-        name, replicas = self.pool.name, self.pool.replicas
+        name, replicas = self.stage, self.pool.replicas
         while not self._up():
             coming = [replica for replica in replicas if replica.state not in ("failed", "stopped")]
             if not coming and replicas[0].state == "stopped":
