@@ -26,6 +26,7 @@ EXEMPT = {
         "-m tests.families": "prints what test_conformance.py compares with the page",
     },
     "docs/audio.md": {"ref_audio=@": LARGE, "client.audio.speech": "needs a server of voice_chat"},
+    "docs/jobs.md": {"import ray": RAY, "examples/ray_data.py": RAY},
     "docs/omni.md": {
         "qwen_omni": LARGE,
         "qwen3_omni": LARGE,

@@ -17,7 +17,7 @@ from ...transport.errors import InvalidRequest, OmniError
 from ..logs import note, show_log
 from ..overrides import overridden
 from ..run.input_files import map_files
-from ..run.rows import Row, read_rows
+from ..run.rows import Row, Rows
 from .bottleneck import bottleneck
 from .figures import Figures, Run
 from .load import LoadGenerator, Plan
@@ -35,8 +35,9 @@ Target = Local | Remote
 def bench(args: Namespace) -> int:
     """Run the command and return its exit status."""
     plan, target = _plan(args), _target(args)
-    warmup = checked_integer("--warmup", args.warmup, 0, MAX_REQUESTS)
-    rows = _rows(args, target, plan.requests and max(plan.requests, warmup))
+    checked_integer("--warmup", args.warmup, 0, MAX_REQUESTS)
+    rows = Rows(args.prompt, args.prompts, args.file, args.each)
+    rows.build(target.declared)
     path = args.json
     if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
         raise InvalidRequest(f"--json: {path} cannot be written")
@@ -96,20 +97,23 @@ def _target(args: Namespace) -> Target:
     return Remote(args.config, args.api_key or os.environ.get("OMNISTAGE_API_KEY"), args.want)
 
 
-def _rows(args: Namespace, target: Target, most: int | None) -> list[Row]:
+def _in_memory(all_rows: Rows, target: Target, most: int | None) -> list[Row]:
     """Return the first `most` rows, with each file read once and before any clock runs."""
-    all_rows, read = read_rows(args.prompt, args.prompts, args.file), cache(target.read)
-    rows = list(itertools.islice(all_rows, most))
-    for _ in all_rows:  # the rest are checked, but not kept in memory
-        pass
+    if all_rows.has_columns:  # only an open target knows the names and types of its arguments
+        all_rows.build(target.declared)
+    if all_rows.carried:
+        note(f"not sent, since no stage reads them: {', '.join(all_rows.carried)[:500]}")
+    rows, read = list(itertools.islice(all_rows, most)), cache(target.read)
     for row in rows:
         row.inputs |= map_files(read, row.files)
     return rows
 
 
-async def _measure(target: Target, rows: list[Row], plan: Plan, args: Namespace) -> int:
+async def _measure(target: Target, all_rows: Rows, plan: Plan, args: Namespace) -> int:
     """Run the load test and report on it, even after a signal or the loss of the server."""
     await target.open()
+    most = plan.requests and max(plan.requests, args.warmup)
+    rows = await asyncio.to_thread(_in_memory, all_rows, target, most)
     if count := args.warmup:
         clients = min(count, plan.concurrency or CONCURRENCY)
         brief = Plan(concurrency=clients, requests=count, seed=plan.seed, timeout=plan.timeout)

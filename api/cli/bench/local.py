@@ -14,14 +14,15 @@ from ...transport.errors import OmniError
 from ...transport.messages import Chunk, TextDelta
 from ..logs import note
 from ..run.input_files import decode
-from ..run.rows import Row
+from ..run.rows import Declared, Row
 from .figures import Failure, Node, Sample, Times
 
 
 class Local:
     """Starts the pipeline, and sends each request through its orchestrator.
 
-    `nodes` lists the stages that will run, in the graph's order. `Remote` has the same interface.
+    `nodes` lists the stages that will run, in the graph's order, and `declared` is complete
+    after `open`. `Remote` has the same interface.
     """
 
     read = staticmethod(decode)
@@ -32,6 +33,7 @@ class Local:
         graph, self._want = config.graph, want or None
         self._outputs = wanted_outputs(config, want) if want else config.outputs
         needed = graph.needed_for(self._outputs) if want else graph.order
+        self.declared = Declared.by(config, needed)
         self.nodes = [
             Node(name, sorted(graph.before[name]), name in graph.mapped)
             for name in graph.order
@@ -41,6 +43,8 @@ class Local:
     async def open(self) -> None:
         note(f"loading {', '.join(node.name for node in self.nodes)}")
         await self._observer.omni.start()
+        needed = [node.name for node in self.nodes]
+        self.declared = Declared.by(self._observer.config, needed, self._observer.ready)
 
     async def close(self) -> None:
         await self._observer.omni.close()

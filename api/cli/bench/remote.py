@@ -17,10 +17,12 @@ import httpx2
 import msgspec
 from msgspec import Struct
 
+from ...orchestrator.config.references import REQUEST
 from ...orchestrator.observe.load import Load
+from ...stages.options.schemas import Schema
 from ...transport.errors import InvalidRequest, OmniError, unknown
 from ..run.input_files import InputFile, refused_at
-from ..run.rows import Row
+from ..run.rows import Declared, Row
 from .figures import INVALID, OVERLOADED, UNREACHABLE, Failure, Node, Sample, Times
 
 T = TypeVar("T")
@@ -29,10 +31,17 @@ KEEP_ALIVE = httpx2.Limits(keepalive_expiry=3)  # servers drop an idle connectio
 MAX_EVENT = 2**31  # bytes
 
 
+class _Stage(Node, frozen=True):
+    """A stage in the answer of /v1/pipeline."""
+
+    parameters: dict[str, Schema] = {}
+
+
 class _Pipeline(Struct):
     """The answer of /v1/pipeline."""
 
-    stages: list[Node]
+    stages: list[_Stage]
+    inputs: dict[str, Schema] = {}
 
 
 class _Error(Struct):
@@ -84,6 +93,7 @@ class Remote:
         self._headers |= {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
         self._want = want
         self.nodes: list[Node] = []
+        self.declared = Declared(takes_any={REQUEST})
         # A pool walks all its connections at each request's start and end, so each connection gets
         # a pool of its own.
         self._idle: list[httpx2.AsyncHTTPTransport] = []
@@ -104,7 +114,8 @@ class Remote:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError, OSError):  # macOS refuses its own hard limit
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        stages = (await self._get("/v1/pipeline", _Pipeline)).stages
+        pipeline = await self._get("/v1/pipeline", _Pipeline)
+        self.declared, stages = _declared_by(pipeline), pipeline.stages
         names = [stage.name for stage in stages]
         needed = set(self._want or names)
         if stray := needed.difference(names):
@@ -178,6 +189,21 @@ class Remote:
         if isinstance(error, httpx2.ConnectError):
             return Failure(UNREACHABLE, f"cannot connect to {self._url}: {said}")
         return Failure("dropped", f"the answer of {self._url} broke off: {said}")
+
+
+def _declared_by(pipeline: _Pipeline) -> Declared:
+    declared = Declared(outputs={stage.name: () for stage in pipeline.stages})
+    for name, schema in pipeline.inputs.items():
+        declared.add(name, schema)
+    for stage in pipeline.stages:
+        # An argument that an edge fills is no parameter. So a first stage that has an input among
+        # its parameters has no edges, and takes each of them as an input too.
+        takes_all = not stage.after and not pipeline.inputs.keys().isdisjoint(stage.parameters)
+        for name, schema in stage.parameters.items():
+            declared.add_parameter(stage.name, name, schema)
+            if takes_all and name != "seed":
+                declared.add(name, schema)
+    return declared
 
 
 async def _follow(response: httpx2.Response, sample: Sample) -> None:

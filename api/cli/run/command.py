@@ -1,7 +1,7 @@
 """Runs the rows that are not finished yet, and saves each one as it ends."""
 
+import asyncio
 import secrets
-import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ import msgspec
 
 from ...orchestrator.config.arguments import checked_seed, wanted_outputs
 from ...orchestrator.config.loading import Source
+from ...orchestrator.observer import Observer
 from ...orchestrator.orchestrator import Orchestrator
 from ...orchestrator.results import Result, StageDone
 from ...orchestrator.saving import Saver, file_stem, summary_of
@@ -26,8 +27,9 @@ from .code import CodeRevisions
 from .digests import VERSION, Settings
 from .display import Display
 from .manifest import Manifest, Record
+from .results import write_results
 from .resume import EarlierRun
-from .rows import Row, derived_seed, read_rows
+from .rows import Declared, Row, Rows, derived_seed
 
 
 class Batch:
@@ -53,45 +55,43 @@ class Batch:
         self._code = CodeRevisions({name: config.stages[name] for name in stages})
         new_folder = Path("out", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
         self._manifest = Manifest(args.out or new_folder)
-        self._ids: set[str] = set()
+        self._has_begun = False
 
     def run(self) -> int:
         """Run the command and return its exit status."""
-        args, manifest, earlier = self._args, self._manifest, self._earlier
-        # Every row is checked before any runs. The rows then wait in a temporary file, so they take
-        # no memory, and an edit to the prompt file during the run changes nothing.
-        with tempfile.TemporaryFile() as spool:
-            for row in read_rows(args.prompt, args.prompts, args.file):
-                self._ids.add(row.id)
-                spool.write(msgspec.json.encode(row) + b"\n")
-
-            def rows() -> Iterator[Row]:
-                spool.seek(0)
-                return (msgspec.json.decode(line, type=Row) for line in spool)
-
-            with manifest.locked():
-                if args.resume:
-                    earlier.read(manifest, self._given_seed, rows())
-                else:
-                    manifest.check_unused()
-                todo = len(self._ids.difference(earlier.finished))
-                self._display = display = Display(list(self._settings.stages), todo, args.verbose)
-                if todo:
+        args, manifest = self._args, self._manifest
+        self._rows = rows = Rows(args.prompt, args.prompts, args.file, args.each)
+        rows.build(Declared.by(self._config, self._settings.stages))
+        with manifest.locked():
+            if args.resume:
+                self._earlier.read(manifest, self._given_seed)
+            else:
+                manifest.check_unused()
+            manifest.check_results_are_ours(args.prompts)
+            # Rows with columns get their ids only once the stages have loaded.
+            self._todo = len(rows) - (0 if rows.has_columns else self._earlier.count_finished(rows))
+            self._display = display = Display([*self._settings.stages], self._todo, args.verbose)
+            try:
+                if self._todo:
                     with display.shown():
-                        anyio.run(self._run_rows, rows(), backend_options={"use_uvloop": True})
+                        anyio.run(self._run_rows, backend_options={"use_uvloop": True})
                 else:
-                    manifest.drop_unfinished(self._ids, earlier.finished)
+                    self._begin()
+            finally:
+                if self._has_begun:
+                    write_results(manifest, rows, self._settings.stages)
 
+        todo = self._todo
         counts = [f"{display.ended - display.failed} finished"]
         counts += [f"{display.failed} failed"] * bool(display.failed)
-        counts += [f"{len(self._ids) - todo} finished earlier"] * (todo < len(self._ids))
+        counts += [f"{len(rows) - todo} finished earlier"] * (todo < len(rows))
         counts += [f"{todo - display.ended} not run"] * (display.ended < todo)
         print(f"{', '.join(counts)}; results are in {manifest.folder}")
         if display.failed or self._omni.signal:
             note(f"To do the rest, add: --resume --out {manifest.folder}")
         return 128 + self._omni.signal if self._omni.signal else int(display.failed > 0)
 
-    async def _run_rows(self, rows: Iterator[Row]) -> None:
+    async def _run_rows(self) -> None:
         """Start the stages, and run as many rows at once as the pipeline can work on."""
         earlier = self._earlier
         seeds = (self._given_seed, earlier.run_seed, secrets.randbits(32))
@@ -104,19 +104,41 @@ class Batch:
                     self._display.say(
                         f"stage {name!r} has new code; finished rows keep old results"
                     )
-                self._manifest.drop_unfinished(self._ids, earlier.finished)
-                self._display.loaded()
-                unfinished = (row for row in rows if row.id not in earlier.finished)
-                for _ in range(min(omni.concurrency, len(self._ids))):
-                    tasks.start_soon(self._take_rows, unfinished)
+                # A pass over many rows takes long, and the loop must go on hearing the stages.
+                if self._rows.has_columns:
+                    await anyio.to_thread.run_sync(self._read_columns)
+                await anyio.to_thread.run_sync(self._begin)
+                self._display.loaded(self._todo)
+                rows = iter(self._rows)
+                for _ in range(min(omni.concurrency, self._todo)):
+                    tasks.start_soon(self._take_rows, rows)
         except* Aborted:
-            pass  # a signal came while the stages were loading
+            pass  # a signal came before the first row began
         except* (OmniError, OSError) as group:
             raise group.exceptions[0] from None
+
+    def _read_columns(self) -> None:
+        """Check every row again, now with the names and types that the loaded stages declare."""
+        omni, rows = self._omni, self._rows
+        declared = Declared.by(self._config, self._settings.stages, Observer(omni).ready)
+        rows.build(declared, stopped=lambda: omni.signal)
+        if omni.signal:
+            raise Aborted("stopped while the rows were being checked")
+        self._todo = len(rows) - self._earlier.count_finished(rows)
+        if rows.carried:
+            self._display.say(f"carried to the results, unread: {', '.join(rows.carried)[:500]}")
+
+    def _begin(self) -> None:
+        """Make the first change to the output folder. Nothing is refused after this."""
+        self._manifest.drop_unfinished(self._rows, self._earlier.finished)
+        self._has_begun = True
 
     async def _take_rows(self, rows: Iterator[Row]) -> None:
         """Run one row after another from an iterator that all the tasks share."""
         for row in rows:
+            if row.id in self._earlier.finished:
+                await asyncio.sleep(0)  # a long stretch of these must not block the loop
+                continue
             try:
                 record = await self._run_row(row)
             except Aborted:  # by a signal; the rows that are still running get their time to end
@@ -152,7 +174,10 @@ class Batch:
         seconds = time.perf_counter() - began
         self._code.follow_restarts(self._omni.health())
         code_revisions = self._code.current
-        stages = await anyio.to_thread.run_sync(self._save_stages, done, saver, errors)
+        if done and all(map(_needs_no_file, done)):  # a thread would cost more than the work
+            stages = self._save_stages(done, saver, errors)
+        else:
+            stages = await anyio.to_thread.run_sync(self._save_stages, done, saver, errors)
         return Record(
             id=row.id,
             inputs=row.inputs,
@@ -170,13 +195,14 @@ class Batch:
             digest_version=VERSION,
             code_revisions=code_revisions,
             joined_clips=saver.joined,
+            carried=row.carried,
         )
 
     def _seed(self, row: Row) -> int:
         """Return the row's own seed, or else one that follows from the run's."""
         if row.seed is not None:
             return row.seed
-        return self._run_seed if len(self._ids) == 1 else derived_seed(self._run_seed, row.id)
+        return self._run_seed if len(self._rows) == 1 else derived_seed(self._run_seed, row.id)
 
     def _save_stages(
         self, done: list[StageDone], saver: Saver, errors: list[OmniError]
@@ -205,6 +231,13 @@ class Batch:
         entry["params"] = saver.store(done.params, stage)
         entry |= _rounded(msgspec.structs.asdict(done.stats))
         return entry
+
+
+def _needs_no_file(done: StageDone) -> bool:
+    """Whether a stage's output and parameters are only texts and numbers."""
+    output = done.output
+    fields = msgspec.structs.astuple(output) if isinstance(output, msgspec.Struct) else (output,)
+    return all(isinstance(v, str | int | float | None) for v in (*fields, *done.params.values()))
 
 
 def _error_entry(error: OmniError) -> dict[str, str | None]:

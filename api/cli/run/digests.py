@@ -1,7 +1,7 @@
 """Computes digests of the settings that shaped a row's results, for `--resume` to compare."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...stages.types import STAGE_TYPES
@@ -48,9 +48,19 @@ class Settings:
     stages: Mapping[str, Options]  # only those that the run needs
     outputs: list[str]
     wanted: list[str] | None
+    # Rows differ in few ways that matter here, and the digests cost more than a no-op request.
+    _known: dict[Hashable, dict[str, str]] = field(default_factory=dict, init=False, compare=False)
 
     def digests(self, params: Options, ran: Collection[str], warned: bool) -> dict[str, str]:
         """Return the digests of a row that has these `params`, and outputs from `ran` stages."""
+        defaults = ((name, self.stages.get(name, {}).get("defaults") or ()) for name in params)
+        overridden = [(name, key) for name, keys in defaults for key in keys if key in params[name]]
+        case = frozenset(overridden), frozenset(ran), warned
+        if case not in self._known:
+            self._known[case] = self._compute(params, ran, warned)
+        return self._known[case]
+
+    def _compute(self, params: Options, ran: Collection[str], warned: bool) -> dict[str, str]:
         ignored = SCHEDULING if warned else SCHEDULING | LIMITS
         sections: dict[str, Any] = {}
         for name, options in self.stages.items():

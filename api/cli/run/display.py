@@ -98,8 +98,9 @@ class Display(logging.Handler):
     def say(self, message: str, style: str = "") -> None:
         (self._console if self._live else self._errors).print(Text(printable(message), style))
 
-    def loaded(self) -> None:
-        self._loading = False
+    def loaded(self, total: int) -> None:
+        """Note that the stages have loaded, and that `total` rows will run."""
+        self._loading, self._total = False, total
         for view in self._stages.values():
             view.shown = ""
 
@@ -149,13 +150,16 @@ class Display(logging.Handler):
         if record.error:
             self.say(f"{heading}\n  failed: {record.error['message']}", "red")
             return
-        text = Text(heading, "bold")
+        parts = [(heading, "bold")]
         for name, stage in record.stages.items():
             clean = printable if self._total == 1 or "images" in stage else _one_line
-            text.append(f"\n  {name}: {clean(str(_headline(stage)))}", "not bold")
+            parts.append((f"\n  {name}: {clean(str(_headline(stage)))}", ""))
         for warning in record.warnings:
-            text.append(f"\n  warning: {_one_line(warning, 300)}", "not bold yellow")
-        self._console.print(text)
+            parts.append((f"\n  warning: {_one_line(warning, 300)}", "yellow"))
+        if self._live:
+            self._console.print(Text.assemble(*parts))
+        else:  # rich takes longer to print a row than a quick stage takes to run it
+            print("".join(text for text, _ in parts), flush=True)
 
     def _table(self) -> RenderableType:
         table = Table.grid(*(Column(no_wrap=True) for _ in range(3)), padding=(0, 2))

@@ -26,6 +26,10 @@ class InputFile(Struct, frozen=True):
     is_video: bool = False  # A video with a sound track is both.
 
 
+class NotMedia(InvalidRequest):
+    """A file that can be read, but is not a picture, a sound or a video."""
+
+
 # Both map an input's name to one file, or to a list of files.
 InputFiles = dict[str, InputFile | list[InputFile]]
 Paths = dict[str, str | list[str]]
@@ -64,10 +68,10 @@ def find(given: Paths, folder: Path) -> InputFiles:
     """Check the files at the `given` paths, which start from `folder` or from `~`."""
     if empty := [name for name, path in given.items() if not path]:
         raise InvalidRequest(f"{empty[0]!r} has no path")
-    return map_files(lambda _, path: _check((folder / os.path.expanduser(path)).absolute()), given)
+    return map_files(lambda _, path: check((folder / os.path.expanduser(path)).absolute()), given)
 
 
-def _check(path: Path) -> InputFile:
+def check(path: Path) -> InputFile:
     """Hash the file, and find out whether it is a picture, a sound or a video."""
     with refused_at(path):
         if not os.path.isfile(path):  # a pipe could be read only once
@@ -82,16 +86,15 @@ def _check(path: Path) -> InputFile:
             return InputFile(str(path), digest, is_sound=True, is_video=is_video(path))
         if is_video(path):
             return InputFile(str(path), digest, is_sound=False, is_video=True)
-        raise ValueError(
-            "not an image that Pillow reads, or audio or video; save it as PNG, WAV or MP4"
-        )
+    advice = "save it as PNG, WAV or MP4"
+    raise NotMedia(f"{path}: not an image that Pillow reads, or audio or video; {advice}")
 
 
 def decode(name: str, file: InputFile) -> Image.Image | Audio | bytes:
     """Decode a file for the input `name`. A picture comes upright and in 8-bit RGB.
 
     An input with `video` in its name gets a video file's bytes, and any other gets its sound."""
-    if _check(Path(file.path)) != file:
+    if check(Path(file.path)) != file:
         raise InvalidRequest(f"{file.path}: the file has changed since the run began")
     with refused_at(file.path):
         if file.is_video and "video" in name:

@@ -26,7 +26,7 @@ class _Versions(Struct, kw_only=True):
 
 
 class Record(Struct, kw_only=True):
-    """One line of the manifest, as docs/cli.md describes it.
+    """One line of the manifest, as docs/jobs.md describes it.
 
     Any change other than a new key with a default needs a new FORMAT.
     """
@@ -48,6 +48,7 @@ class Record(Struct, kw_only=True):
     digest_version: int = 1
     code_revisions: dict[str, str] = {}
     joined_clips: dict[str, list[int]] = {}
+    carried: dict[str, Any] = {}
 
 
 class Manifest:
@@ -55,6 +56,7 @@ class Manifest:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.results = folder / "results.csv"
         self._path = folder / "manifest.jsonl"
 
     @contextmanager
@@ -75,22 +77,30 @@ class Manifest:
 
     def check_unused(self) -> None:
         """Refuse a folder that has a manifest, or a file that is named like a saved result."""
-        if self._path.exists() or any(map(SAVED_FILE.fullmatch, os.listdir(self.folder))):
-            advice = "add --resume, or choose another --out"
-            raise InvalidRequest(f"{self.folder} holds earlier results: {advice}")
+        with os.scandir(self.folder) as files:
+            if self._path.exists() or any(SAVED_FILE.fullmatch(file.name) for file in files):
+                advice = "add --resume, or choose another --out"
+                raise InvalidRequest(f"{self.folder} holds earlier results: {advice}")
+
+    def check_results_are_ours(self, prompts: Path | None) -> None:
+        """Refuse to replace a results.csv that no run has written, or that this run reads."""
+        if self.results.exists() and (
+            not self._path.exists() or (prompts and prompts.samefile(self.results))
+        ):
+            advice = "move it, or choose another --out"
+            raise InvalidRequest(f"{self.results} would be overwritten: {advice}")
 
     def drop_unfinished(self, ids: Container[str], finished: Container[str]) -> None:
         """Remove the lines of the rows in `ids` that will run again, and a torn last line."""
-        if self._path.exists():
-            with written_atomically(self._path) as file:
-                for line, record in self.lines():
-                    if record.id in finished or record.id not in ids:
-                        file.write(line.rstrip() + b"\n")
-                file.flush()
-                os.fsync(file.fileno())
+        with written_atomically(self._path) as file:
+            for line, record in self.lines():
+                if record.id in finished or record.id not in ids:
+                    file.write(line.rstrip() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
 
     def append(self, record: Record) -> None:
-        with self._path.open("ab") as file:
+        with open(self._path, "ab") as file:
             file.write(msgspec.json.encode(record) + b"\n")
 
     def has_files(self, record: Record) -> bool:

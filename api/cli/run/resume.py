@@ -6,6 +6,7 @@ from functools import cache, partial
 from ...stages.options.common import ModelOptions, StageOptions
 from ...transport.errors import ConfigError, InvalidRequest
 from .digests import VERSION, Options, Settings
+from .disk import DiskDict
 from .manifest import Manifest, Record
 from .migration import earlier_revision, earlier_settings
 from .rows import Row, derived_seed
@@ -25,29 +26,35 @@ class EarlierRun:
         self._recover_settings = cache(partial(earlier_settings, now, in_file))
         self._revisions: set[tuple[str, str | None, int]] = set()  # stage, revision, digest version
         self._code: set[tuple[str, str]] = set()  # stage, code revision
-        self.finished: dict[str, str] = {}  # the row digest of each id
+        self.finished = DiskDict(str)  # the row digest of each id
         self.run_seed: int | None = None
 
-    def read(self, manifest: Manifest, seed: int | None, rows: Iterable[Row]) -> None:
-        """Collect the finished rows, and refuse a changed config, `--seed` or row."""
+    def read(self, manifest: Manifest, seed: int | None) -> None:
+        """Collect the finished rows, and refuse a changed config or `--seed`."""
         for _, record in manifest.lines():
             self.run_seed = record.run_seed
             if record.error is not None or not manifest.has_files(record):
                 continue
             changes = self._changes(record)
             self._refuse(f"the config has changed since row {record.id!r} ran", changes)
-            from_run = (record.run_seed, derived_seed(record.run_seed, record.id))
-            if seed not in (None, record.run_seed) and record.seed in from_run:
-                raise InvalidRequest(f"--resume: that run's seed was {record.run_seed}, not {seed}")
+            was = record.run_seed
+            if seed not in (None, was) and record.seed in (was, derived_seed(was, record.id)):
+                raise InvalidRequest(f"--resume: that run's seed was {was}, not {seed}")
             self.finished[record.id] = record.row_digest
             self._code.update(record.code_revisions.items())
             for name, stage in record.stages.items():
                 if "revision" in stage:
                     self._revisions.add((name, stage["revision"], record.digest_version))
-        for row in rows:
-            if self.finished.get(row.id, row.digest) != row.digest:
+
+    def count_finished(self, rows: Iterable[Row]) -> int:
+        """Return how many of the rows are finished, and refuse one that has changed since."""
+        count = 0
+        for row in rows if self.finished else ():
+            if (stored := self.finished.get(row.id)) not in (None, row.digest):
                 files = " or one of its files" if row.files else ""
                 raise InvalidRequest(f"--resume: row {row.id!r}{files} has changed since it ran")
+            count += stored is not None
+        return count
 
     def check_models(
         self, stages: Mapping[str, StageOptions], revisions: Mapping[str, str | None]

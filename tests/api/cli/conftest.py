@@ -1,5 +1,6 @@
 """A working folder in which the tests run the command line."""
 
+import csv
 import json
 import subprocess
 import sys
@@ -42,6 +43,19 @@ class Folder:
 
     def lines(self, name):
         return lines(self.path / name)
+
+    def use_function(self, source, **options):
+        """Make the function `f` of this source the pipeline's only stage."""
+        (self.path / "steps.py").write_text(source)
+        self.configure(
+            {"f": {"type": "function", "call": "./steps.py:f", "inline": True} | options}
+        )
+
+    def results(self, *columns, out="out"):
+        """Return the rows of results.csv: all their cells by name, or only those of `columns`."""
+        with (self.path / out / "results.csv").open(encoding="utf-8-sig", newline="") as file:
+            rows = list(csv.DictReader(file))
+        return [[row[name] for name in columns] for row in rows] if columns else rows
 
     def records(self, out="out"):
         """Return the manifest's lines by their prompts."""

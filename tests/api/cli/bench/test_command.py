@@ -122,6 +122,28 @@ def test_files_reach_the_stage(target, bench, tmp_path):
     assert got["finished"] == 2
 
 
+def test_a_table_and_a_folder_reach_the_stage_with_their_types(target, bench, tmp_path):
+    (tmp_path / "photos").mkdir()
+    for name, size in {"a.png": (3, 2), "b.png": (1, 1)}.items():  # the stage refuses the second
+        Image.new("RGB", size).save(tmp_path / "photos" / name)
+    (tmp_path / "a.wav").write_bytes(Audio(np.zeros(800), 4000).wav())
+    (tmp_path / "rows.csv").write_text("Audio;files.rate;note\na.wav;4000,0;x\n")
+    flags = "--each", "image=photos", "--prompts", "rows.csv", "--want", "files", "--requests", 4
+    said, got = bench(target, *flags, status=1)
+    assert got["finished"] == got["failed"]["stage_error"]["count"] == 2
+    assert "no stage reads them: note" in said
+
+
+def test_a_stage_without_inputs_gets_each_column_that_it_takes(bench, tmp_path):
+    pipeline = {"stages": {"f": stage("work")}}
+    (tmp_path / "open.yaml").write_text(json.dumps(pipeline))
+    (tmp_path / "rows.csv").write_text("prompt,seconds\n007,-1\n")
+    with serving(pipeline) as server:
+        for target in ("open.yaml", server.url):
+            said, _ = bench(target, "--prompts", "rows.csv", "--requests", 1, status=1)
+            assert "sleep length must be non-negative" in said
+
+
 def test_failures_are_counted_by_kind_and_fail_the_run(target, bench):
     flags = "--want", "slow", "--requests", 8
     said, got = bench(target, "hi", "bad", "invalid", "bad", *flags, status=1)

@@ -55,11 +55,17 @@ def test_resume_after_a_signal_does_what_is_missing(folder, number):
         assert "Traceback" not in process.communicate(timeout=60)[0]
     assert process.returncode == (-9 if number == signal.SIGKILL else 128 + number)
     eventually(lambda: gone(stage.pid))
+    if number != signal.SIGKILL:
+        statuses = ["finished"] * 3 + ["not run"] * 4
+        assert folder.results("prompt", "status") == [
+            *map(list, zip(prompts, statuses, strict=True))
+        ]
     with (folder.path / "out/manifest.jsonl").open("a") as manifest:
         manifest.write('{"format":1,"id":"torn')
     (folder.path / "gate").touch()
     folder.run(*prompts, "--resume", "--set=f.inline=true")
     assert set(folder.records()) == set(prompts)
+    assert folder.results("prompt", "status") == [[prompt, "finished"] for prompt in prompts]
     assert [folder.lines("log").count(prompt) for prompt in "abcdef"] == [1] * 6
 
 
