@@ -46,10 +46,10 @@ class Batch:
         self._given_seed = None if args.seed is None else checked_seed(args.seed)
         self._config = config = self._omni.config
         wanted = wanted_outputs(config, args.want) if args.want else None
-        needed = config.graph.needed_for(wanted or config.stages)
-        stages = {
-            name: source.data["stages"][name] for name in config.graph.order if name in needed
-        }
+        self._needed = config.graph.needed_for(wanted or config.graph.order)
+        used = config.graph.with_callees(self._needed)
+        names = dict.fromkeys([*config.graph.order, *config.stages])
+        stages = {name: source.data["stages"][name] for name in names if name in used}
         self._settings = Settings(stages, config.outputs, wanted)
         self._earlier = EarlierRun(self._settings, in_file.data["stages"], args.allow_changes)
         self._code = CodeRevisions({name: config.stages[name] for name in stages})
@@ -61,7 +61,7 @@ class Batch:
         """Run the command and return its exit status."""
         args, manifest = self._args, self._manifest
         self._rows = rows = Rows(args.prompt, args.prompts, args.file, args.each)
-        rows.build(Declared.by(self._config, self._settings.stages))
+        rows.build(Declared.by(self._config, self._needed))
         with manifest.locked():
             if args.resume:
                 self._earlier.read(manifest, self._given_seed)
@@ -120,7 +120,7 @@ class Batch:
     def _read_columns(self) -> None:
         """Check every row again, now with the names and types that the loaded stages declare."""
         omni, rows = self._omni, self._rows
-        declared = Declared.by(self._config, self._settings.stages, Observer(omni).ready)
+        declared = Declared.by(self._config, self._needed, Observer(omni).ready)
         rows.build(declared, stopped=lambda: omni.signal)
         if omni.signal:
             raise Aborted("stopped while the rows were being checked")
@@ -178,6 +178,7 @@ class Batch:
             stages = self._save_stages(done, saver, errors)
         else:
             stages = await anyio.to_thread.run_sync(self._save_stages, done, saver, errors)
+        called = self._config.graph.with_callees(stages).difference(stages)
         return Record(
             id=row.id,
             inputs=row.inputs,
@@ -191,11 +192,14 @@ class Batch:
             seconds=round(seconds, 4),
             run_seed=self._run_seed,
             row_digest=row.digest,
-            config_digests=self._settings.digests(row.params, stages, bool(saver.warnings)),
+            config_digests=self._settings.digests(
+                row.params, {*stages, *called}, bool(saver.warnings)
+            ),
             digest_version=VERSION,
             code_revisions=code_revisions,
             joined_clips=saver.joined,
             carried=row.carried,
+            called={name: self._revisions[name] for name in sorted(called)},
         )
 
     def _seed(self, row: Row) -> int:

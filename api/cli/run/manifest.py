@@ -49,6 +49,7 @@ class Record(Struct, kw_only=True):
     code_revisions: dict[str, str] = {}
     joined_clips: dict[str, list[int]] = {}
     carried: dict[str, Any] = {}
+    called: dict[str, str | None] = {}
 
 
 class Manifest:

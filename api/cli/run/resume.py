@@ -42,6 +42,7 @@ class EarlierRun:
                 raise InvalidRequest(f"--resume: that run's seed was {was}, not {seed}")
             self.finished[record.id] = record.row_digest
             self._code.update(record.code_revisions.items())
+            self._revisions.update((*each, record.digest_version) for each in record.called.items())
             for name, stage in record.stages.items():
                 if "revision" in stage:
                     self._revisions.add((name, stage["revision"], record.digest_version))
@@ -75,7 +76,7 @@ class EarlierRun:
 
     def _changes(self, record: Record) -> list[str]:
         """Return the keys of the config whose change would have altered this row."""
-        row = record.params, record.stages, bool(record.warnings)
+        row = record.params, {*record.stages, *record.called}, bool(record.warnings)
         then, now, unverified = record.config_digests, self._now.digests(*row), list[str]()
         if record.digest_version != VERSION:
             settings, unverified = self._recover_settings(tuple(then.items()))

@@ -30,9 +30,10 @@ class Declared:
         cls, config: Config, needed: Collection[str], ready: Callable[[str], Ready] | None = None
     ) -> Self:
         """Ask the stages. Until they are `ready`, no type is known and some may take any name."""
-        declared = cls(named=config.graph.named_inputs)
-        for stage in config.graph.order:
-            must_run = stage in needed and stage not in config.graph.skippable
+        graph = config.graph
+        declared = cls(named=graph.named_inputs)
+        for stage in (*graph.order, *graph.only_called):
+            must_run = stage in needed and stage not in graph.skippable
             declared._add_stage(config, stage, ready(stage) if ready else None, must_run)
         for name, schema in _tested_inputs(config):
             declared.add(name, schema if ready else TEXT)

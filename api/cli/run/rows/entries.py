@@ -146,7 +146,8 @@ def _from_json(location: str, text: str, folder: Path) -> Entry:
     inputs = {"prompt": line.inputs} if isinstance(line.inputs, str) else line.inputs or {}
     params, files = line.params or {}, line.files or {}
     dotted = {f"{stage}.{key}": value for stage in params for key, value in params[stage].items()}
-    nested: dict[str, Any] = {"inputs": inputs, "params": dotted, "files": files}
+    shown = {f"inputs.{k}" if k in ("id", "seed") else k: value for k, value in inputs.items()}
+    nested: dict[str, Any] = {"inputs": shown, "params": dotted, "files": files}
     entry = Entry(location, "" if line.id is None else str(line.id), {**inputs}, params, line.seed)
     for key, value in data.items():
         entry.written |= nested.get(key, {key: value})

@@ -209,3 +209,17 @@ def test_no_message_prints_a_files_terminal_escapes(run, cli):
 
 def test_version(cli):
     assert cli("--version") == f"omnistage {version('omnistage')}\n"
+
+
+def test_a_stage_that_is_only_called_takes_columns_and_may_not_change(run):
+    Path("steps.py").write_text(
+        "def spell(prompt, times: int):\n    yield from prompt * times\n"
+        "async def ask(prompt, g):\n    return ''.join((await g(prompt=prompt)).value)"
+    )
+    ask = {"type": "function", "call": "./steps.py:ask", "inline": True, "calls": ["g"]}
+    stages = {"f": ask, "g": REPEAT | {"call": "./steps.py:spell"}}
+    rows = ["a", {"prompt": "b", "g.times": "2"}]
+    run(stages, rows)
+    assert values() == {"a": "a", "b": "bb"} and records()["a"]["called"] == {"g": None}
+    assert "2 finished earlier" in run(stages, rows, "--set=g.max_batch_size=1")
+    assert "in stages.g." in run(stages, rows, "--set=g.defaults.times=3", status=2)
