@@ -86,7 +86,8 @@ class Batch:
         counts += [f"{display.failed} failed"] * bool(display.failed)
         counts += [f"{len(rows) - todo} finished earlier"] * (todo < len(rows))
         counts += [f"{todo - display.ended} not run"] * (display.ended < todo)
-        print(f"{', '.join(counts)}; results are in {manifest.folder}")
+        summary = ", ".join(counts) if self._has_begun else "stopped before any row began"
+        print(f"{summary}; results are in {manifest.folder}")
         if display.failed or self._omni.signal:
             note(f"To do the rest, add: --resume --out {manifest.folder}")
         return 128 + self._omni.signal if self._omni.signal else int(display.failed > 0)
