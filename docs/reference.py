@@ -17,7 +17,7 @@ import msgspec
 from msgspec import Struct
 from msgspec import inspect as types
 
-from omnistage.orchestrator.config.schema import _Document
+from omnistage.orchestrator.config.document import PipelineConfig
 from omnistage.stages.options.common import ModelOptions, Placement, Size, StageOptions
 from omnistage.stages.options.edges import Condition, Edge
 from omnistage.stages.options.launch import Resources
@@ -84,7 +84,7 @@ def _cache_section(cache: type[Struct]) -> Section:
 
 
 SECTIONS = (
-    Section("## The pipeline", _Document),
+    Section("## The pipeline", PipelineConfig),
     Section(
         "## Every stage",
         StageOptions,

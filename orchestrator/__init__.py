@@ -8,6 +8,7 @@ running pipeline, and imports run down this list:
 - `routes/` maps a kind of work, such as chat or speech, onto any graph.
 - `observe/` times requests and counts steps.
 - `request/` leads one request through the graph.
+- `cache/` reuses the outputs of stages that have run on the same inputs before.
 - `pool/` queues a stage's requests, routes them to its replicas, and retries them.
 - `replicas/` starts, restarts and scales a stage's processes.
 - `config/` loads a pipeline's description, builds its graph, and checks requests against it.

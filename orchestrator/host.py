@@ -1,6 +1,7 @@
 """`omnistage stage`: runs one replica by itself, for an orchestrator to attach to over TCP."""
 
 import asyncio
+import hashlib
 import logging
 import time
 from collections.abc import Iterator
@@ -43,7 +44,7 @@ LET_GO_S = 30.0  # For a departed peer's requests to end. After that, the proces
 _ORCHESTRATOR_OPTIONS = {
     *Site.__struct_fields__,
     *("inputs", "when", "unless", "defaults", "optional", "replicas", "retries", "speculative"),
-    "idle_timeout",
+    *("idle_timeout", "reuse"),
     *("init_timeout", "stall_timeout", "heartbeat_timeout", "max_restarts", "restart_backoff"),
 }
 
@@ -112,7 +113,8 @@ class Host:
     # The process.
 
     def _start(self) -> None:
-        load = Load(self._name, self._replica, self._options, usable_cpus(), pins=self._pins)
+        name, threads = self._name, usable_cpus()
+        load = Load(name, self._replica, self._options, threads, pins=self._pins, identifies=True)
         self._link = launch(load, self.on_message, self.on_death)
         self._link.exited.add_done_callback(self.on_exit)
         self._link.codec.keeps_references = self._link.codec.pool.usable
@@ -142,6 +144,9 @@ class Host:
                 if self._ready is None:
                     self._ready_at = time.monotonic()
                     log.info("stage %r is ready", self._name)
+                # The peer does not see the defaults that are added here, but its cache must.
+                whole = ascii((message.identity, self._options.defaults)).encode()
+                message = structs.replace(message, identity=hashlib.sha256(whole).hexdigest())
                 self._ready, self._pins = message, message.pins
             case Downloading(active):
                 self._downloading = active

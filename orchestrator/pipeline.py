@@ -23,11 +23,14 @@ from ..transport.errors import (
     unknown,
 )
 from ..transport.messages import Ready
+from .cache.results import ResultCache
+from .cache.store import Store
 from .config.arguments import RequestChecker, TurnOptions
 from .config.schema import Config
 from .pool.group import PoolGroup
 from .pool.hooks import hook_options
 from .pool.pool import PoolUser, StagePool
+from .pool.stage_request import StageRequest
 from .request.admission import Admission
 from .request.runner import RequestRunner
 from .request.state import Subscription
@@ -56,6 +59,8 @@ class Pipeline:
         self.pools: dict[str, StagePool] = {}
         self.hooks: dict[str, StagePool] = {}
         self._group = group
+        folder = config.result_cache
+        self._cache = ResultCache(Store(folder, config.result_cache_size)) if folder else None
         self.users: dict[str, PoolUser] = {}  # By stage. A hook's pool is under "STAGE.hooks".
         self._all_pools: dict[PoolUser, StagePool] = {}
         called = set[str]().union(*config.graph.callees.values())
@@ -70,8 +75,13 @@ class Pipeline:
     def _join(
         self, stage: str, options: StageOptions, followed: bool, on_change: OnChange
     ) -> StagePool:
-        requests = self.admission.requests
-        user = PoolUser(stage=stage, followed=followed, requests=requests, on_change=on_change)
+        user = PoolUser(
+            stage=stage,
+            followed=followed,
+            reuses=self._cache is not None and options.reusable,
+            requests=self.admission.requests,
+            on_change=on_change,
+        )
         pool = self._group.join(user, options, taken=self._all_pools.values())
         self.users[stage], self._all_pools[user] = user, pool
         return pool
@@ -111,6 +121,13 @@ class Pipeline:
         runner = RequestRunner(checked, self, subscription, on_end)
         admission.add(runner)
         return runner
+
+    def send(self, call: StageRequest) -> None:
+        """Give a stage request to its pool, or to the result cache in front of that."""
+        if self._cache and self.users[call.stage].reuses:
+            self._cache.submit(self.pools[call.stage], call)
+        else:
+            self.pools[call.stage].submit(call)
 
     async def wait_for_room(self, tenant: str | None) -> None:
         while not self.admission.has_room(tenant) and self.state != "closed":
@@ -154,6 +171,7 @@ class Pipeline:
         self.state = "starting"
         self._loaded: asyncio.Future[None] = loop.create_future()
         try:
+            self._open_cache()
             await prepare(self.config.stages.values())
             if self.state == "starting":
                 self._group.start(self._all_pools.values())
@@ -165,6 +183,14 @@ class Pipeline:
             await self.close(self.config.drain_timeout)
             raise
         self.state = "running"
+
+    def _open_cache(self) -> None:
+        try:
+            if self._cache:
+                self._cache.store.create()
+        except (OSError, ValueError) as error:
+            problem = f"{self.config.result_cache}: {getattr(error, 'strerror', None) or error}"
+            raise ConfigError(f"{self.config.origin}: result_cache: {problem}") from None
 
     def _catch_up(self) -> None:
         """Learn of the replicas that another pipeline had started, and that have loaded or not."""

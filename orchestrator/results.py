@@ -1,14 +1,20 @@
 """The types that callers pass to the orchestrator, and those that it returns."""
 
+import os
+import secrets
 from collections.abc import Collection, ItemsView, Iterator, KeysView, Mapping
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, Protocol, TypeVar, cast, get_args, get_origin
 
-from msgspec import Struct
+from msgspec import Struct, json, structs
 
 from ..transport.errors import OmniError, unknown
 from ..transport.messages import StageDone as StageDone
 from ..transport.messages import StageEvent, StageStats
+from .notebook import as_html
+from .saving import Saver, file_stem, written_atomically
 
+T = TypeVar("T")
 Inputs = str | Mapping[str, Any]
 Params = Mapping[str, Mapping[str, Any]]
 Outputs = Collection[str]
@@ -65,6 +71,36 @@ class Result(Struct, frozen=True):
 
     def items(self) -> ItemsView[str, Any]:
         return self.outputs.items()
+
+    def output(self, stage: str, kind: type[T]) -> T:
+        """Return `result[stage]` with its type, such as `TextOutput` or `list[TextOutput]`."""
+        value, (item, *_) = self[stage], get_args(kind) or [object]
+        items = value if isinstance(value, list) else []
+        if not isinstance(value, get_origin(kind) or kind) or not all(
+            isinstance(each, get_origin(item) or item) for each in items if item is not Any
+        ):
+            found = f"list[{type(items[0]).__name__}]" if items else type(value).__name__
+            raise TypeError(f"the output of stage {stage!r} is a {found}")
+        return cast(T, value)
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the pictures, sound, videos and arrays to files in `folder`, and the rest to a JSON
+        file that names them. Return that file. No earlier result is overwritten."""
+        (folder := Path(folder).expanduser()).mkdir(parents=True, exist_ok=True)
+        stem = file_stem(self.request_id, secrets.token_hex())
+        saver = Saver(folder, stem)
+        saved = structs.asdict(self) | {
+            "outputs": {stage: saver.store(each, stage) for stage, each in self.items()},
+            "stats": {stage: structs.asdict(each) for stage, each in self.stats.items()},
+            "params": {stage: saver.store(each, stage) for stage, each in self.params.items()},
+        }
+        saved |= {"warnings": [*self.warnings, *saver.warnings], "joined_clips": saver.joined}
+        with written_atomically(path := folder / f"{stem}.json") as file:
+            file.write(json.format(json.encode(saved)))
+        return path
+
+    def _repr_html_(self) -> str:
+        return as_html(self.outputs, self.warnings)
 
 
 class CallDone(Struct, frozen=True):

@@ -24,7 +24,17 @@ from .config.arguments import optional_seconds
 from .config.loading import ConfigLike
 from .loop_thread import END, LoopThread
 from .orchestrator import OnFailure, Orchestrator
-from .results import Event, Failure, Inputs, Outcome, ReplicaHealth, Request
+from .results import (
+    Event,
+    Failure,
+    Inputs,
+    Outcome,
+    Outputs,
+    Params,
+    ReplicaHealth,
+    Request,
+    SeedLike,
+)
 from .session.sync import SyncSession
 
 T = TypeVar("T")
@@ -108,20 +118,79 @@ class SyncOrchestrator:
         return callback
 
     @contextmanager
-    def stream(self, request: Inputs, **options: Any) -> Iterator[Iterator[Event]]:
-        with self._loop.iterating(self._omni.stream(request, **options)) as events:
+    def stream(
+        self,
+        request: Inputs,
+        *,
+        seed: SeedLike | None = None,
+        params: Params | None = None,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        priority: int = 0,
+        keep_items: bool = False,
+        outputs: Outputs | None = None,
+        tenant: str | None = None,
+        cache_salt: str | None = None,
+    ) -> Iterator[Iterator[Event]]:
+        """Yield a request's events, the last being its Result. Leaving the block aborts it."""
+        block = self._omni.stream(
+            request,
+            seed=seed,
+            params=params,
+            request_id=request_id,
+            timeout=timeout,
+            priority=priority,
+            keep_items=keep_items,
+            outputs=outputs,
+            tenant=tenant,
+            cache_salt=cache_salt,
+        )
+        with self._loop.iterating(block) as events:
             yield events
 
     @contextmanager
     def generate_many(
-        self, requests: Iterable[Inputs | Request], **options: Any
+        self,
+        requests: Iterable[Inputs | Request],
+        *,
+        seed: SeedLike | None = None,
+        params: Params | None = None,
+        concurrency: int | None = None,
+        priority: int = 0,
+        outputs: Outputs | None = None,
+        tenant: str | None = None,
+        cache_salt: str | None = None,
     ) -> Iterator[Iterator[tuple[int, Outcome]]]:
+        """Yield (index, Result or OmniError) as each request ends."""
         items = requests if isinstance(requests, Sequence | dict) else _off_loop(iter(requests))
-        with self._loop.iterating(self._omni.generate_many(items, **options)) as outcomes:
+        block = self._omni.generate_many(
+            items,
+            seed=seed,
+            params=params,
+            concurrency=concurrency,
+            priority=priority,
+            outputs=outputs,
+            tenant=tenant,
+            cache_salt=cache_salt,
+        )
+        with self._loop.iterating(block) as outcomes:
             yield outcomes
 
-    def session(self, history: Sequence[Mapping[str, Any]] = (), **options: Any) -> SyncSession:
+    def session(
+        self,
+        history: Sequence[Mapping[str, Any]] = (),
+        *,
+        params: Params | None = None,
+        tenant: str | None = None,
+        cache_salt: str | None = None,
+    ) -> SyncSession:
+        """Open a conversation that goes on from `history`. Use it with `with`."""
+        options = {"params": params, "tenant": tenant, "cache_salt": cache_salt}
         return SyncSession(self._loop.run(self._omni.session, history, **options), self._loop)
+
+    @property
+    def concurrency(self) -> int:
+        return self._omni.concurrency
 
     generate = _blocking(Orchestrator.generate)
     abort = _blocking(Orchestrator.abort)

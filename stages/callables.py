@@ -9,10 +9,17 @@ import zlib
 from collections.abc import Callable
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..transport.errors import ConfigError, unknown
 from ..transport.messages import Signature
+from .pickles import SOURCE, unpickled
+
+# An option that names code. A callable has become such a name by the time that it is checked.
+if TYPE_CHECKING:
+    Code = str | Callable[..., Any]
+else:
+    Code = str
 
 _files: dict[str, Path] = {}  # The imported files, by the name of the module that each became.
 _own_process = False
@@ -20,13 +27,17 @@ _own_process = False
 _imported = threading.local()
 
 
-def find(option: str, call: str, modules: dict[str, Any] | None = None) -> Any:
-    """Return the object that `call` names as `package.module:name` or `file.py:name`.
+def find(option: str, call: Code, modules: dict[str, Any] | None = None) -> Any:
+    """Return the object that `call` names as `package.module:name`, `file.py:name` or a pickle.
 
     `option` is the config key, for error messages. `modules` caches the imports so that a file
     runs only once, and defaults to the cache of this thread's stage."""
     modules = vars(_imported) if modules is None else modules
-    source, _, name = call.rpartition(":")
+    source, _, name = str(call).rpartition(":")
+    if SOURCE.fullmatch(source):
+        if source not in modules:
+            modules[source] = unpickled(source)
+        return modules[source]
     if source not in modules:
         is_file = source.endswith(".py")
         modules[source] = _import_file(Path(source)) if is_file else importlib.import_module(source)
@@ -39,12 +50,18 @@ def find(option: str, call: str, modules: dict[str, Any] | None = None) -> Any:
     return found
 
 
-def find_hook(option: str, call: str) -> Any:
+def find_hook(option: str, call: Code) -> Any:
     """Like `find`, for an option that must name a function that is not async."""
     hook = find(option, call)
     if not callable(hook) or inspect.iscoroutinefunction(hook):
-        raise ConfigError(f"{option}: {call} is not a plain function")
+        raise ConfigError(f"{option}: {shown(call)} is not a plain function")
     return hook
+
+
+def shown(call: Code) -> str:
+    """Return a `source:name` as a message shows it: a pickled object goes by its name alone."""
+    source, _, name = str(call).rpartition(":")
+    return name if SOURCE.fullmatch(source) else str(call)
 
 
 def name_of(kind: type) -> str:
@@ -70,9 +87,10 @@ def _import_file(path: Path) -> Any:
     name = f"stage_{path.stem}_{zlib.crc32(bytes(path)):x}" if taken else path.stem
     _files[name] = path
     spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    # Python's cached bytecode misses an edit of the same size within the same second.
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal, get_args
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from .calls import Call
 from .errors import OmniError
@@ -33,6 +33,16 @@ class TextDelta(Tagged, frozen=True):
     reasoning: str | None = None  # With `stream_reasoning`.
     logprobs: list[dict[str, Any]] | None = None  # With `token_logprobs`.
     call: int | None = None
+
+
+def joined(deltas: list[TextDelta]) -> TextDelta:
+    """Return one delta for several in a row."""
+    return structs.replace(
+        deltas[0],
+        text="".join([delta.text for delta in deltas]),
+        reasoning="".join([delta.reasoning or "" for delta in deltas]) or None,
+        logprobs=[entry for delta in deltas for entry in delta.logprobs or ()] or None,
+    )
 
 
 class Progress(Tagged, frozen=True):
@@ -186,6 +196,7 @@ class Load(Tagged, frozen=True):
     options: Any  # The stage's options. They arrive as plain data, which `kind` converts back.
     threads: int
     pins: dict[str, str] = {}  # The commits and fingerprints that the stage first loaded.
+    identifies: bool = False  # The stage must fill in `Ready.identity`.
     # These are for an attached stage.
     owner: str = ""  # A token by which the stage recognises a peer that reconnects.
     restarting: bool = False  # An earlier worker of this replica had become ready.
@@ -196,6 +207,7 @@ class Load(Tagged, frozen=True):
     rank_count: int = 1
     import_path: list[str] = []
     log_level: int = 0
+    pickles: dict[str, bytes] = {}  # The callables that the options name, from a config in Python.
 
     @property
     def label(self) -> str:
@@ -300,7 +312,7 @@ class Downloading(Tagged, frozen=True):
 class Ready(Tagged, frozen=True):
     """The stage has loaded, and this is what it can do. It is sent again after any change.
 
-    The worker fills in `methods`, `controls`, `ranks` and `pins`; an engine sets the rest."""
+    The worker fills in `methods`, `controls`, `ranks`, `pins` and `identity`."""
 
     signature: Signature
     mode: str
@@ -315,6 +327,7 @@ class Ready(Tagged, frozen=True):
     makes: str = ""  # "image", "video", "audio" or "transcript", if that is known.
     ranks: list[tuple[int, int]] = []  # Each rank's pid and `weight_bytes`.
     pins: dict[str, str] = {}  # The commits and fingerprints that this process loaded.
+    identity: str = ""  # A hash of all that its outputs depend on, for the result cache.
 
 
 class Emit(Tagged, frozen=True, gc=False):
@@ -359,6 +372,7 @@ class Done(Tagged, frozen=True):
     stats: StageStats
     params: dict[str, Any]  # The values that the stage settled on.
     warnings: list[str]
+    used_seed: bool = True  # False if any other seed would have given the same output.
 
 
 class Reply(Tagged, frozen=True):

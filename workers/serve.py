@@ -1,19 +1,18 @@
 """Takes a stage from a new channel to a loaded worker, in a process or on an inline thread."""
 
-import inspect
 import os
 import threading
 import time
 from contextlib import AbstractContextManager
-from pathlib import Path
 
 import msgspec
 
+from ..stages import pickles
 from ..stages.callables import find
-from ..stages.options.common import located_code
 from ..transport.channel import Channel, readable
 from ..transport.messages import Died, Hello, Load
 from .checkpoints import pins
+from .checkpoints.identity import identity, imported_files
 from .runtime.faults import fault_of
 from .runtime.loop import Worker
 
@@ -39,17 +38,21 @@ def load_worker(
     options = msgspec.convert(load.options, find("type", load.kind))
     load = msgspec.structs.replace(load, options=options)
     channel.codec.max_bytes = int(options.max_payload)
-    folder = Path(inspect.getfile(type(options))).parent
-    source = located_code("engine", options.engine, folder)
+    began, imported = time.time(), imported_files() if load.identifies else set()
     pins.adopt(load.pins)
+    pickles.adopt(load.pickles)
     pins.check_local_files(options)  # Before the imports, so that a refusal is quick.
     with importing:
-        engine_class = find("type", source)
+        engine_class = find("type", options.engine_source())
     if options.rank_count > 1:
         from .ranks.lockstep import load_rank  # Imports torch.
 
-        return load_rank(channel, load, engine_class)
-    return Worker(channel, engine_class(options, load.threads), load)
+        worker = load_rank(channel, load, engine_class)
+    else:
+        worker = Worker(channel, engine_class(options, load.threads), load)
+    if load.identifies:
+        worker.identify(lambda engine: identity(options, engine, began, imported))
+    return worker
 
 
 def serve_inline(channel: Channel) -> None:

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,12 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from ... import stage_configs
 from ...stages.options.common import HUB_ID, WEIGHT_FILES
+from ...stages.pickles import Pickle
 from ...stages.types.embedding import is_cross_encoder
 from ...stages.types.task import task_of
 from ...transport.errors import ConfigError, unknown
-from ...transport.values.copying import snapshot
+from .document import PipelineConfig
+from .objects import as_plain
 
 MAX_CONFIG_BYTES = 2**20
 SHIPPED = Path(stage_configs.__file__).resolve().parent
@@ -36,9 +38,10 @@ class Source:
     data: Any
     origin: str  # Names the source in error messages.
     folder: Path  # The folder that its relative paths start from.
+    pickles: list[Pickle] = field(default_factory=list)  # Of the callables that `data` names.
 
 
-ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Source
+ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | PipelineConfig | Source
 
 
 def shipped_names() -> list[str]:
@@ -50,8 +53,14 @@ def read_source(config: ConfigLike) -> Source:
     """Read a description. A model's folder, file or hub id stands for a pipeline of one stage."""
     if isinstance(config, Source):
         return config
-    if isinstance(config, Mapping):
-        return Source(snapshot(config), "config", Path.cwd())
+    if isinstance(config, Mapping | PipelineConfig):
+        pickles: list[Pickle] = []
+        try:
+            return Source(as_plain(config, pickles), "config", Path.cwd(), pickles)
+        except RecursionError:
+            raise ConfigError("config: nested too deeply") from None
+        except ConfigError as error:
+            raise ConfigError(f"config: {error}") from error.__cause__
     name = os.fspath(config)
     path = Path(os.path.expanduser(name))
     if name in shipped_names() and not os.path.isfile(path):

@@ -4,55 +4,31 @@ Each error message starts with the file and the key at fault, as in
 `pipeline.yaml: stages.writer.dtype: ...`.
 """
 
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from msgspec import Meta, Struct, structs
+from msgspec import structs
 
-from ...stages.options.common import Count, StageOptions, check_names
+from ...stages.options.common import StageOptions, check_names, size_in_bytes
 from ...stages.options.convert import convert
-from ...stages.options.launch import LauncherName, Site
+from ...stages.options.launch import Site
 from ...stages.options.serving import Route, ServeOptions
 from ...stages.options.sessions import SessionOptions
+from ...stages.pickles import Pickle
 from ...stages.types import STAGE_TYPES, stage_type
 from ...stages.types.text import TextRequest
 from ...transport.errors import ConfigError, InvalidRequest, a_stage, unknown
 from ...transport.messages import Signature
 from .calls import not_run
+from .document import PipelineConfig
 from .graph import Graph
 from .loading import ConfigLike, Source, read_source
 from .references import REQUEST, parse
-
-
-class _Document(Struct):
-    """The top-level keys of a config. The docstrings of the fields make up docs/config.md."""
-
-    stages: dict[str, Any]
-    """The stages by name, in any acyclic graph. A name has up to 40 letters, digits, `_` and
-    `-`."""
-    outputs: list[str] | None = None
-    """The stages in a result. The others still run, unless a request
-    [names its own](pipelines.md#wanted-outputs). Default: every stage."""
-    max_requests: Count = 65_536
-    """Requests in the pipeline at once. One more gets `Overloaded`, or 429 over HTTP. While some
-    tenants hold more than their [share](pipelines.md#fair-shares), others may exceed it by a
-    quarter."""
-    max_active: Count | None = None
-    """Requests inside the graph at once; the others wait. The default doubles for a request that
-    outranks one inside. Default: twice the sum of every replica's `max_batch_size`."""
-    drain_timeout: Annotated[float, Meta(ge=0, le=1e8)] = 5
-    """Seconds that requests get to finish on closing."""
-    serve: ServeOptions | None = None
-    """The HTTP server's routes, limits and permissions."""
-    sessions: SessionOptions | None = None
-    """The limits of [conversations](sessions.md)."""
-    launcher: LauncherName | None = None
-    """`ray` has [Ray](deployment.md#ray) place every stage that is not inline or attached.
-    Default: `process`."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +44,9 @@ class Config:
     drain_timeout: float
     serve: ServeOptions
     sessions: SessionOptions
+    result_cache: Path | None
+    result_cache_size: int
+    pickles: list[Pickle]  # The options only name these, which must live as long.
 
     def check_signature(self, name: str, signature: Signature) -> None:
         """Check what the config passes to a stage against what the stage takes."""
@@ -97,6 +76,7 @@ def load_config(config: ConfigLike) -> Config:
                 raise ConfigError(f"outputs: {not_run(name)}")
         with _prefixed("sessions."):
             sessions = (document.sessions or SessionOptions()).resolved()
+        cache_size = document.result_cache_size or "10GiB"
         checked = Config(
             origin=source.origin,
             stages=stages,
@@ -107,6 +87,9 @@ def load_config(config: ConfigLike) -> Config:
             drain_timeout=document.drain_timeout,
             serve=_serve(document.serve or ServeOptions(), stages, source.folder),
             sessions=sessions,
+            pickles=source.pickles,
+            result_cache=_cache_folder(document, source.folder),
+            result_cache_size=size_in_bytes("result_cache_size", cache_size),
         )
     for name, options in stages.items():
         checked.check_signature(name, options.signature() or Signature(frozenset(), takes_any=True))
@@ -143,13 +126,13 @@ def _prefixed(prefix: str, *, is_parent_key: bool = False) -> Iterator[None]:
         raise ConfigError(f"{prefix}{error}") from error.__cause__
 
 
-def _document(source: Source) -> _Document:
+def _document(source: Source) -> PipelineConfig:
     if not isinstance(source.data, Mapping):
         raise ConfigError("expected a mapping with the key `stages`")
     for key, value in source.data.items():
-        if key not in _Document.__struct_fields__ and (hint := _where_it_belongs(key, value)):
+        if key not in PipelineConfig.__struct_fields__ and (hint := _where_it_belongs(key, value)):
             raise ConfigError(f"{key}: {hint}")
-    document = convert(source.data, _Document, ConfigError)
+    document = convert(source.data, PipelineConfig, ConfigError)
     if not document.stages:
         raise ConfigError("stages: there are none; a pipeline needs at least one")
     return document
@@ -205,6 +188,16 @@ def _resolved(name: str, options: StageOptions, folder: Path) -> StageOptions:
         return options.resolved(folder)
 
 
+def _cache_folder(document: PipelineConfig, folder: Path) -> Path | None:
+    if document.result_cache is None:
+        if document.result_cache_size is not None:
+            raise ConfigError("result_cache_size: has no effect without `result_cache`")
+        return None
+    if not str(document.result_cache).strip():
+        raise ConfigError("result_cache: expected a folder")
+    return folder / os.path.expanduser(document.result_cache)
+
+
 @_prefixed("serve.")
 def _serve(serve: ServeOptions, stages: Mapping[str, StageOptions], folder: Path) -> ServeOptions:
     """Check that the `serve` section names only stages and outputs that exist."""
@@ -241,7 +234,7 @@ def _check_argument(key: str, target: str, stages: Collection[str]) -> None:
 def _where_it_belongs(key: Any, value: Any) -> str | None:
     """Return a hint for a key that is valid somewhere else in a config."""
     diffusion = ("n", "num_inference_steps", "guidance_scale", "height", "width", "negative_prompt")
-    if key in _Document.__struct_fields__:
+    if key in PipelineConfig.__struct_fields__:
         return "belongs at the top level"
     if key in ServeOptions.__struct_fields__ and key != "model":
         return "belongs under `serve`"

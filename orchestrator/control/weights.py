@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ...stages.sources import file_stamps
 from ...transport.calls import CheckWeights, SpoolFiles, SpoolTensors
 from ...transport.errors import InvalidRequest
 from ...transport.values.shared_memory import MAX_SEGMENTS, MIN_BYTES
 from ..pool.change import Change
-from ..replicas.journal import file_stamps
 
 BUCKET_BYTES = 256 * 2**20
 WeightSource = str | os.PathLike[str] | Mapping[str, Any]

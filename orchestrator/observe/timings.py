@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from msgspec import Struct
 
-from ...transport.messages import Chunk, StageStats, TextDelta
+from ...transport.messages import Chunk, StageStats, TextDelta, joined
 from ..config.arguments import TurnOptions
 from ..config.schema import Config
 from ..pipeline import Pipeline
@@ -126,7 +126,7 @@ class ObservedRequest:
                 ):
                     deltas.append(more)
                     events.take()
-                event = _joined(deltas) if deltas[1:] else event
+                event = joined(deltas) if deltas[1:] else event
             yield event
 
     def on_event(self, event: ObservedEvent, on_read: Callable[[], None] | None) -> None:
@@ -169,14 +169,3 @@ class ObservedRequest:
         self._events.finish(outcome)
         if self._on_end:
             self._on_end(self, outcome)
-
-
-def _joined(deltas: list[TextDelta]) -> TextDelta:
-    return TextDelta(
-        "".join([delta.text for delta in deltas]),
-        deltas[0].stage,
-        deltas[0].item,
-        "".join([delta.reasoning or "" for delta in deltas]) or None,
-        [entry for delta in deltas for entry in delta.logprobs or ()] or None,
-        deltas[0].call,
-    )

@@ -2,11 +2,7 @@
 
 import asyncio
 from collections.abc import Collection
-from typing import Any
 
-from msgspec import structs
-
-from ...stages.callables import name_of
 from ...stages.options.common import ModelOptions, StageOptions
 from ..replicas.threads import ThreadShares
 from .idle import IdleSleep
@@ -34,7 +30,7 @@ class PoolGroup:
         A function with `calls` shares nothing, so that no calls can form a cycle across pipelines.
         """
         free = (pool for pool in self._pools if pool not in taken and not options.callees)
-        pool = next((p for p in free if _of_process(p.options) == _of_process(options)), None)
+        pool = next((p for p in free if p.options.of_process() == options.of_process()), None)
         if pool is None:
             self._pools.append(pool := StagePool(user.stage, options, self._threads))
             self._threads.add(options)
@@ -64,15 +60,3 @@ class PoolGroup:
                 self._idle_group.remove(self._idlers[pool])
                 task.cancel()
             pool.replica_set.close()
-
-
-def _of_process(options: StageOptions) -> tuple[Any, ...]:
-    """Return the options that a stage's processes and queue depend on.
-
-    The others say how a pipeline uses the stage. Of its edges, only the transforms run there."""
-    transforms = {name: edge.transform for name, edge in options.edges.items() if edge.transform}
-    own = structs.asdict(options)
-    for name in ("inputs", "when", "unless", "defaults", "optional", "speculative", "reuse"):
-        if options.is_ours(name):
-            own.pop(name, None)
-    return name_of(type(options)), transforms, own

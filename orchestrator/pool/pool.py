@@ -38,6 +38,7 @@ class PoolUser:
 
     stage: str  # The pipeline's name for the stage.
     followed: bool  # Other stages read its outputs, which then pass through as references.
+    reuses: bool  # The pipeline's result cache keeps its outputs.
     requests: Mapping[str, RunningRequest]
     on_change: Callable[[str, Failure | None], None]  # A replica is ready, was removed or has died.
     step_listeners: list[Callable[[str, int, Stepped], None]] = field(default_factory=list)
@@ -81,6 +82,10 @@ class StagePool:
     @property
     def keeps_references(self) -> bool:
         return any(user.followed for user in self.users)
+
+    @property
+    def needs_identity(self) -> bool:
+        return any(user.reuses for user in self.users)
 
     def queued(self) -> list[StageRequest]:
         return [*self._queue, *self._suspects]
@@ -258,7 +263,10 @@ class StagePool:
                 if isinstance(message, Done):
                     stats = message.stats
                     structs.force_setattr(stats, "queue_s", stats.queue_s + request.queue_s)
-                    request.owner.on_done(request, self._output(message), message)
+                    if request.recorder:
+                        request.recorder.on_done(message)
+                    else:
+                        request.owner.on_done(request, self._output(message), message)
                 elif isinstance(message, Failed):
                     request.owner.on_error(request, replica.client.error(message.fault))
                 else:  # A request that nobody cancelled is dropped only for lack of memory.
@@ -271,9 +279,19 @@ class StagePool:
         if self._queue.size or self._suspects.size:
             self.dispatch()
 
+    def deliver(self, request: StageRequest, done: Done) -> None:
+        """Give the owner an output that the result cache has found, or has held back."""
+        try:
+            request.owner.on_done(request, self._output(done), done)
+        except Exception as error:
+            self.fail(request, error)
+
     def on_emit(self, request: StageRequest, emit: Emit) -> None:
         request.mark, cost = emit.mark, emit.mark.cost
         request.tokens += emit.tokens
+        if request.recorder and not request.recorder.on_event(emit.event):
+            request.grant_credit(cost)
+            return
         # Ask for an ack only once CREDIT_STEP bytes lack credit. A streaming edge acks every event.
         due = cost - request.credit >= CREDIT_STEP
         if due and self.is_paused(request):

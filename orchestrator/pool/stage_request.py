@@ -63,6 +63,13 @@ class OpenCalls(Protocol):
     def close(self) -> None: ...
 
 
+class Recorder(Protocol):
+    """The result cache's view of a request. See ../cache/results.py."""
+
+    def on_event(self, event: StageEvent) -> bool: ...
+    def on_done(self, done: Done) -> None: ...
+
+
 class InputBuffer:
     """The chunks of a streamed input. Those that were sent are kept for another attempt."""
 
@@ -110,6 +117,7 @@ class StageRequest(Struct, eq=False, kw_only=True):
     span: Span | None = None
     input: InputBuffer | None = None
     batch_hint: Hashable = None
+    recorder: Recorder | None = None
 
     # The current attempt.
     replica: Replica | None = None
@@ -157,6 +165,7 @@ class StageRequest(Struct, eq=False, kw_only=True):
             self.span.end(outcome)
         if self.calls:
             self.close_calls()
+        self.recorder = None
 
     def grant_credit(self, cost: int) -> None:
         """Note that the events up to `cost` have been read."""

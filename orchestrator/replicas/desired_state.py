@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import secrets
 import shutil
 from collections.abc import Iterator
 from itertools import islice
@@ -33,6 +34,7 @@ class DesiredState:
         self._weight_files: dict[str, Path] = {}
         self.version: int | str = 0
         self.updates = 0
+        self.edit_mark = ""  # New after each update or swap, for the keys of the result cache.
 
         # The adapters by name. None stands for the one that the stage loads from `lora_path`.
         self.loras: dict[str, calls.AddLora | None] = {}
@@ -55,6 +57,8 @@ class DesiredState:
             call, calls.AddLora | calls.RemoveLora | calls.UpdateWeights | calls.SwapPipeline
         ):
             self.journal.on_model_change()
+        if isinstance(call, calls.UpdateWeights | calls.SwapPipeline):
+            self.edit_mark = secrets.token_hex()
         match call:
             case calls.AddLora(name):
                 self._drop_lora(name)

@@ -1,14 +1,12 @@
 """The RPCs that changed a stage's state, kept so that a new process can repeat them."""
 
-import os
-from collections.abc import Iterable
-from contextlib import suppress
+import secrets
 from dataclasses import dataclass
-from pathlib import PurePath
-from typing import Any, Self
+from typing import Self
 
 from msgspec import structs
 
+from ...stages.sources import file_stamps
 from ...transport.calls import Rpc
 from ...transport.values.copying import size_of, snapshot
 
@@ -49,10 +47,12 @@ class Journal:
         # How many calls came before any change to the weights, the adapters or the pipeline.
         self.early: int | None = None
         self._bytes = 0
+        self.mark = ""  # New after every change, so that the result cache reuses nothing older.
 
     def add(self, entry: JournalEntry, raised: bool) -> None:
         """Record a call when the first replica reports that it changed something."""
         entry.raised |= raised
+        self.mark = secrets.token_hex()
         if entry.stamps is not None or self.lost:
             return
         entry.stamps = entry.current_stamps()
@@ -74,18 +74,6 @@ class Journal:
     def lose(self, why: str) -> None:
         """Give up on repeating the calls. Health and results then show the first such reason."""
         self.calls.clear()
+        self.mark = secrets.token_hex()
         self.lost = self.lost or why
         self.early, self._bytes = self.early and 0, 0
-
-
-def file_stamps(values: Iterable[Any]) -> dict[str, tuple[int, int]]:
-    """Return the size and mtime of each file that a value names, or that is in a named folder."""
-    stamps = {}
-    for value in values:
-        if isinstance(value, str | PurePath):
-            with suppress(OSError, ValueError):
-                inner = os.listdir(value) if os.path.isdir(value) else []
-                for path in filter(os.path.isfile, [value, *(PurePath(value, n) for n in inner)]):
-                    stat = os.stat(path)
-                    stamps[str(path)] = stat.st_size, stat.st_mtime_ns
-    return stamps

@@ -56,6 +56,10 @@ class ReplicaOwner(Protocol):
     def keeps_references(self) -> bool:
         """Whether other stages read its outputs, so that large values stay undecoded."""
 
+    @property
+    def needs_identity(self) -> bool:
+        """Whether a result cache keeps its outputs."""
+
     def on_ready(self, replica: "Replica") -> None: ...
     def on_emit(self, request: Any, emit: Emit, /) -> None: ...
     def on_taken(self, request: Any, count: int, /) -> None: ...

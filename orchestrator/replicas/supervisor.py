@@ -53,6 +53,7 @@ class Supervisor:
             owner=self._token,
             restarting=replica.ready is not None,
             fresh=fresh,
+            identifies=self._owner.needs_identity,
         )
         client = replica.client = StageClient(load, self)
         # A process that cannot lend shared memory cannot pass references on either.

@@ -38,6 +38,8 @@ class PipelineView(Protocol):
     admission: "Admission[RequestRunner]"
     timeline: Timeline | None
 
+    def send(self, call: StageRequest) -> None: ...
+
 
 class RequestRunner:
     """One request, from its submission until `on_end` gets its Result or its error, exactly once.
@@ -153,7 +155,7 @@ class RequestRunner:
     def submit_call(self, call: StageRequest, caller: StageRequest) -> None:
         if self._trace and caller.span:
             call.span = self._trace.add_after(call.stage, call.id, call.arrived, [caller.span])
-        self._pipeline.pools[call.stage].submit(call)
+        self._pipeline.send(call)
 
     def on_call_event(self, event: StageEvent, ack: actions.Ack | None) -> None:
         self._apply(self._state.on_call_event, event, ack)
@@ -243,7 +245,7 @@ class RequestRunner:
         if self._trace:
             call.span = self._trace.add(stage, call.id, arrived, before)
             call.message = structs.replace(message, timed=True)
-        pools[stage].submit(call)
+        self._pipeline.send(call)
         if message.inlet:  # a stream is under way, so no backlog holds this request back now
             for other in list(self._state.nodes):
                 pools[other].dispatch()

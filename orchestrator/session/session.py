@@ -17,7 +17,7 @@ from .live.settings import Settings
 from .state import SessionState
 from .turn import Turn
 
-_DETECTION = TurnDetection()
+DETECTION = TurnDetection()
 
 
 class Session:
@@ -83,7 +83,7 @@ class Session:
     async def listen(
         self,
         *,
-        turn_detection: TurnDetection | None = _DETECTION,
+        turn_detection: TurnDetection | None = DETECTION,
         speak: bool = True,
         inputs: Mapping[str, Any] | None = None,
         seed: int | None = None,

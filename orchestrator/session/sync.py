@@ -7,10 +7,11 @@ from typing import Any, Self
 
 from ...transport.values.audio import Audio
 from ..loop_thread import LoopThread
-from ..results import Event, Inputs, Result
+from ..results import Event, Inputs, Outputs, Params, Result, SeedLike
+from .detection.endpoints import TurnDetection
 from .live.events import LiveEvent
 from .live.live import Live
-from .session import Session
+from .session import DETECTION, Session
 
 
 class SyncSession:
@@ -35,15 +36,73 @@ class SyncSession:
             return self._session.history
         return self._loop.run(lambda: self._session.history)
 
-    def generate(self, request: Inputs, **options: Any) -> Result:
-        return self._loop.call(partial(self._session.generate, request, **options))
+    def generate(
+        self,
+        request: Inputs,
+        *,
+        seed: SeedLike | None = None,
+        params: Params | None = None,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        priority: int = 0,
+        outputs: Outputs | None = None,
+    ) -> Result:
+        turn = partial(
+            self._session.generate,
+            request,
+            seed=seed,
+            params=params,
+            request_id=request_id,
+            timeout=timeout,
+            priority=priority,
+            outputs=outputs,
+        )
+        return self._loop.call(turn)
 
-    def stream(self, request: Inputs, **options: Any) -> AbstractContextManager[Iterator[Event]]:
-        return self._loop.iterating(self._session.stream(request, **options))
+    def stream(
+        self,
+        request: Inputs,
+        *,
+        seed: SeedLike | None = None,
+        params: Params | None = None,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        priority: int = 0,
+        keep_items: bool = False,
+        outputs: Outputs | None = None,
+    ) -> AbstractContextManager[Iterator[Event]]:
+        block = self._session.stream(
+            request,
+            seed=seed,
+            params=params,
+            request_id=request_id,
+            timeout=timeout,
+            priority=priority,
+            keep_items=keep_items,
+            outputs=outputs,
+        )
+        return self._loop.iterating(block)
 
     @contextmanager
-    def listen(self, **options: Any) -> Iterator["SyncLive"]:
-        with self._loop.entering(self._session.listen(**options)) as live:
+    def listen(
+        self,
+        *,
+        turn_detection: TurnDetection | None = DETECTION,
+        speak: bool = True,
+        inputs: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        params: Params | None = None,
+        priority: int = 0,
+    ) -> Iterator["SyncLive"]:
+        block = self._session.listen(
+            turn_detection=turn_detection,
+            speak=speak,
+            inputs=inputs,
+            seed=seed,
+            params=params,
+            priority=priority,
+        )
+        with self._loop.entering(block) as live:
             yield SyncLive(live, self._loop)
 
 

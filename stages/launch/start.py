@@ -11,6 +11,7 @@ from ...transport.messages import Load
 from ..callables import name_of
 from ..options.common import StageOptions
 from ..options.launch import LAUNCHERS
+from ..pickles import pickles_in
 from .attached import AttachedLauncher
 from .inline import InlineLauncher
 from .launcher import Launcher
@@ -48,6 +49,7 @@ def launch(load: Load, on_message: OnMessage, on_death: OnDeath) -> Link | RankG
         rank_count=options.rank_count,
         import_path=list(map(str, sys.path)),
         log_level=log.getEffectiveLevel(),
+        pickles=pickles_in(options),
     )
     try:
         launchers = launcher_for(options).for_replica(load)

@@ -13,6 +13,8 @@ from msgspec import Meta, Struct, structs
 from ...transport.errors import ConfigError, InvalidRequest, a_stage, unknown
 from ...transport.messages import Signature
 from ...transport.values.copying import MAX_VALUE_BYTES
+from ..callables import Code, name_of
+from ..pickles import SOURCE
 from .edges import Condition, Edge
 from .launch import LauncherName, Resources, Site
 from .outputs import MediaOutput
@@ -23,6 +25,7 @@ HEARTBEAT_S = 10
 STEP_TIMEOUT_S = 3600
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 WEIGHT_FILES = (".safetensors", ".ckpt", ".gguf", ".pt", ".pth", ".bin")
+_USE = ("inputs", "when", "unless", "defaults", "optional", "speculative", "reuse")
 
 Count = Annotated[int, Meta(ge=1, le=2**31)]
 Seconds = Annotated[float, Meta(gt=0, le=1e8)]
@@ -122,6 +125,9 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     """In live audio, the stage may [start on a pause](sessions.md#using-the-wait), and be aborted
     if the user speaks on. Default: true for a local model, and for a stage that transcribes or
     speaks, unless it has `retries: 0`."""
+    reuse: bool | None = None
+    """The pipeline's [`result_cache`](result-cache.md) may answer for this stage. Default: true for
+    a model stage, else false."""
     heartbeat_timeout: Annotated[float, Meta(ge=0.1, le=1e6)] = HEARTBEAT_S
     """Seconds that a process may be frozen. Raise it to attach a native debugger."""
     max_restarts: Annotated[int, Meta(ge=0)] = 5
@@ -132,7 +138,7 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     """The largest message to or from the stage; at least `64KiB`. Default: `4GiB`."""
     inline: bool = False
     """Run on a thread of your process, [for a debugger](stages.md#inline-stages)."""
-    worker_extension: str | None = None
+    worker_extension: Code | None = None
     """A class with [your own RPC methods](stages.md#your-own-methods-on-a-stage), as
     `./file.py:Name` or `package.module:Name`."""
     address: str | Annotated[list[str], Meta(min_length=1, max_length=MAX_REPLICAS)] | None = None
@@ -174,6 +180,12 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     def rank_count(self) -> int:
         """The number of processes in one replica."""
         return 1
+
+    @property
+    def reusable(self) -> bool:
+        """Whether a result cache may answer for the stage."""
+        default = isinstance(self, ModelOptions)
+        return self.reuse if self.reuse is not None and self.is_ours("reuse") else default
 
     @property
     def callees(self) -> list[str]:
@@ -238,6 +250,9 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
             changes["resources"] = structs.replace(resources, memory=memory)
         if site.address:  # Its code and files are on another machine.
             locate = partial(located_code, folder=None)
+            for name in ("worker_extension", *self.code_options):
+                if SOURCE.match(str(getattr(self, name))):
+                    locate(name, getattr(self, name))
         elif self.worker_extension is not None:
             changes["worker_extension"] = locate("worker_extension", self.worker_extension)
         if self.inputs:
@@ -271,6 +286,20 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         own = self.per_replica[index % len(self.per_replica)]
         changes = {name: value for name, value in structs.asdict(own).items() if value is not None}
         return structs.replace(self, **changes | {"env": self.env | own.env})
+
+    def of_process(self) -> dict[str, Any]:
+        """Return the options that the stage's processes and its queue depend on.
+
+        The others say how a pipeline uses the stage. Of its edges, only transforms run there."""
+        own = {
+            k: v for k, v in structs.asdict(self).items() if k not in _USE or not self.is_ours(k)
+        }
+        transforms = {name: edge.transform for name, edge in self.edges.items() if edge.transform}
+        return own | {"type": name_of(type(self)), "inputs": transforms}
+
+    def engine_source(self) -> str:
+        """Return `engine`, with a file's path made absolute."""
+        return located_code("engine", self.engine, Path(inspect.getfile(type(self))).parent)
 
     def batch_hint(self, inputs: Mapping[str, Any], params: Mapping[str, Any]) -> Hashable:
         """Guess the batch key, so that requests which can share steps go to the same replica."""
@@ -391,9 +420,13 @@ def located_model(option: str, model: str, folder: Path, suffixes: tuple[str, ..
     return model
 
 
-def located_code(option: str, call: str, folder: Path | None) -> str:
+def located_code(option: str, call: Code, folder: Path | None) -> str:
     """Check a `source:name`, and make its file absolute. Without a `folder`, the file is remote."""
-    source, _, name = call.rpartition(":")
+    source, _, name = (call := str(call)).rpartition(":")
+    if SOURCE.fullmatch(source):
+        if folder is None:
+            raise ConfigError(f"{option}: an attached stage runs only the code on its own machine")
+        return call
     dotted = name if source.endswith(".py") else f"{source}.{name}"
     if not all(word.isidentifier() for word in dotted.split(".")):
         raise ConfigError(f"{option}: {call!r} is not ./file.py:name or package.module:name")

@@ -6,9 +6,10 @@ from typing import Annotated, Literal, Self
 from msgspec import Meta, Struct, field, structs
 
 from ...transport.errors import ConfigError
+from ..callables import Code
 
 # Takes an option's name and its `source:name`, and returns that with an absolute path.
-Locate = Callable[[str, str], str]
+Locate = Callable[[str, Code], str]
 
 
 class Edge(Struct, frozen=True, forbid_unknown_fields=True):
@@ -17,9 +18,9 @@ class Edge(Struct, frozen=True, forbid_unknown_fields=True):
     source: str | list[str] = field(name="from")
     """A [source](pipelines.md#inputs), or a list of them, of which the first that exists and is not
     empty is taken."""
-    transform: str | None = None
+    transform: Code | None = None
     """A function for the value to [go through](pipelines.md#transforms)."""
-    each: bool | str = False
+    each: bool | Code = False
     """Run the stage [once for each item](pipelines.md#map-and-gather): true, or a function that
     makes the list."""
     stream: Literal["token", "clause", "sentence", "chunk"] | None = None
@@ -62,7 +63,7 @@ class Condition(Struct, frozen=True, forbid_unknown_fields=True):
     """The source to test."""
     equals: str | bool | int | float | None = None
     """Holds if the source equals this. Space around a text is ignored."""
-    call: str | None = None
+    call: Code | None = None
     """Holds if the source exists, and this function returns something true for it. Not with
     `equals`."""
 

@@ -87,7 +87,7 @@ class EmbeddingOutput(Struct, frozen=True):
 class RerankOutput(Struct, frozen=True):
     """A rerank stage's result. The last three fields answer a request that gave `text`."""
 
-    omits_unset: ClassVar[bool] = True  # See api/cli/run/files.py.
+    omits_unset: ClassVar[bool] = True  # See orchestrator/saving.py.
 
     scores: list[float]  # In the order of the documents.
     tokens: int = 0

@@ -15,6 +15,7 @@ from msgspec import Struct, structs
 
 from ...transport.errors import ConfigError
 from ...transport.messages import Signature, StageDone, StageEvent
+from ..callables import Code, shown
 from ..options.common import Count, StageOptions, located_code
 
 MAX_CALLS = 1000
@@ -53,14 +54,15 @@ class FunctionOptions(StageOptions, frozen=True, kw_only=True, tag="function"):
     takes_route_seed: ClassVar[bool] = True
     code_options: ClassVar[tuple[str, ...]] = ("call",)
 
-    call: str
-    """A function, generator or class, as `./file.py:name` or `package.module:name`."""
+    call: Code
+    """A function, generator or class, as `./file.py:name` or `package.module:name`. In Python,
+    it may be [the object itself](python-pipelines.md)."""
     init_kwargs: dict[str, Any] = {}
     """Arguments for the constructor, if `call` is a class."""
     batched: bool = False
     """Requests with equal parameters share one call. Each input is then a list with one item for
     each request, and the function returns one result for each request."""
-    batch_key: str | None = None
+    batch_key: Code | None = None
     """A function of one request's arguments, named in the same way as `call`. Only requests with
     equal return values share a batch. An exception in it fails that request."""
     max_batch_size: Count = 64
@@ -81,7 +83,7 @@ class FunctionOptions(StageOptions, frozen=True, kw_only=True, tag="function"):
 
     @property
     def subject(self) -> str:
-        return self.call
+        return shown(self.call)
 
     def resolved(self, folder: Path) -> Self:
         """Refuse options that contradict each other, and make the paths of the code absolute."""
@@ -101,6 +103,8 @@ class FunctionOptions(StageOptions, frozen=True, kw_only=True, tag="function"):
             raise ConfigError("max_calls: has no effect without `calls`")
         if self.batched and self.calls:
             raise ConfigError("calls: a call belongs to one request, so it needs `batched: false`")
+        if self.reuse and self.calls:
+            raise ConfigError("reuse: its callees may change, so only its calls can be reused")
         for name in self.calls:
             if not name.isidentifier() or iskeyword(name):
                 raise ConfigError(f"calls: {name!r} cannot name an argument; rename that stage")

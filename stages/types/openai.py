@@ -76,7 +76,7 @@ _ARGUMENTS = OpenAIRequest.__struct_fields__
 class OpenAIOutput(Struct, frozen=True):
     """An openai stage's result."""
 
-    summary_fields: ClassVar = SUMMARY_FIELDS  # for `omnistage run`; see api/cli/run/files.py
+    summary_fields: ClassVar = SUMMARY_FIELDS  # for `omnistage run`; see orchestrator/saving.py
 
     text: str
     finish_reason: Literal["stop", "length", "tool_calls"]

@@ -138,7 +138,7 @@ class _Seeded(Struct):
 class TaskOutput(Struct, frozen=True):
     """A task stage's result. `value` is the pipeline's own, and the rest is picked from it."""
 
-    # How `omnistage run` saves this struct; see api/cli/run/files.py.
+    # How `omnistage run` saves this struct; see orchestrator/saving.py.
     omits_unset: ClassVar[bool] = True
     summary_fields: ClassVar[tuple[str, ...]] = ("text",)
 

@@ -169,7 +169,7 @@ class Usage(Struct, frozen=True):
 class TextOutput(Struct, frozen=True):
     """A text stage's result. A field that may be None is None unless it was asked for."""
 
-    # How `omnistage run` saves this struct; see api/cli/run/files.py.
+    # How `omnistage run` saves this struct; see orchestrator/saving.py.
     omits_unset: ClassVar[bool] = True
     summary_fields: ClassVar[tuple[str, ...]] = (*SUMMARY_FIELDS, "token_ids", "weight_version")
 

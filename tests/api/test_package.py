@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import omnistage
-from omnistage import plugin
+from omnistage import options, plugin
 from tests.support import ROOT
 from training.pixel_check import read
 
@@ -21,12 +21,19 @@ PUBLIC = {
         Orchestrator SyncOrchestrator Request Result Audio WorkerExtension rpc_method
         DiffusionOutput FunctionOutput OpenAIOutput TaskOutput TextOutput Trajectory Usage ToolCall
         EmbeddingOutput RerankOutput
+        PipelineConfig DiffusionOptions EmbeddingOptions FunctionOptions OpenAIOptions RerankOptions
+        TaskOptions TextOptions Edge Condition StageHandle CallDone SyncSession SyncLive create_app
         Chunk ItemDone Preview Progress StageDone StageStats TextDelta
         Session Live TurnDetection SpeechStarted SpeechStopped Transcript
         AnswerStarted AnswerText AnswerAudio AnswerDone
         Failure Lora PipelineSwap Rank ReplicaHealth SleepAck WeightUpdate
         OmniError Aborted ConfigError DeadlineExceeded InvalidRequest Overloaded
         PromptTooLong StageAsleep StageDied StageError
+    """,
+    options: """
+        Placement Resources TextParallel DiffusionParallel Hsdp AttentionOptions Component
+        FirstBlockCache MagCache TaylorSeerCache TeaCache DBCache
+        ServeOptions Routes Route SessionOptions
     """,
     plugin: """
         StageOptions ModelOptions Count Seed MediaOutput Ready Signature convert as_seen
@@ -55,7 +62,7 @@ def test_importing_and_checking_a_config_loads_no_model_library():
 def test_these_names_are_public_and_each_is_documented(module):
     names = PUBLIC[module].split()
     assert sorted(module.__all__) == sorted(names) and all(hasattr(module, n) for n in names)
-    pages = ["python-api"] if module is omnistage else ["stages", "omni"]
+    pages = ["stages", "omni"] if module is plugin else ["python-api", "python-pipelines"]
     manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
     assert [name for name in names if not re.search(rf"\b{name}\b", manual)] == []
 

@@ -12,7 +12,8 @@ from msgspec import inspect as types
 import omnistage
 from docs import reference
 from omnistage.cli.arguments import parsers
-from omnistage.orchestrator.config.schema import _Document, load_config
+from omnistage.orchestrator.config.document import PipelineConfig
+from omnistage.orchestrator.config.schema import load_config
 from omnistage.server.routes import ENDPOINTS
 from omnistage.stages.options.common import Size
 from omnistage.stages.types import STAGE_TYPES
@@ -20,7 +21,7 @@ from omnistage.stages.types.diffusion import OwnParams
 from omnistage.stages.types.text import TextRequest
 
 COMING = (Path(reference.__file__).parent / "from-vllm-omni.md").read_text("utf-8")
-OPTIONS = (_Document, *STAGE_TYPES.values())
+OPTIONS = (PipelineConfig, *STAGE_TYPES.values())
 
 
 class Example(Struct):

@@ -13,7 +13,7 @@ class RoomForOne(WorkerExtension):
         bring_back, discard = weights.bring_back, weights.discard
 
         def take_room():
-            if room.exists():
+            if room.exists() and room.read_text() != self.stage:
                 raise MemoryError(f"{room.read_text()} has the memory")
             room.write_text(self.stage)
 

@@ -64,15 +64,18 @@ class FunctionEngine(AsyncEngine[FunctionState]):
         target = find("call", options.call)
         if inspect.isclass(target):
             target = target(**options.init_kwargs)
+        elif options.init_kwargs:
+            raise ConfigError(f"init_kwargs: {options.subject} is not a class")
+        if not inspect.isroutine(target):
             self.methods = {
                 name: self.blocking(getattr(target, name))
                 for name, _ in inspect.getmembers(type(target), inspect.isroutine)
                 if not name.startswith("_")
             }
-        elif options.init_kwargs:
-            raise ConfigError(f"init_kwargs: {options.call} is not a class")
         if not callable(target):
-            raise ConfigError(f"call: {options.call} is not a function, or a class with __call__")
+            raise ConfigError(
+                f"call: {options.subject} is not a function, or a class with __call__"
+            )
         self.model = target
         self._batched = options.batched
         self._last_need = ALONE  # Requests that share one Need are quick to compare.

@@ -95,6 +95,7 @@ class OpenAIEngine(AsyncEngine[OpenAIRequest]):
         if request.seed is None:  # An input of None has overridden the request's seed.
             job.state = structs.replace(request, seed=job.params["seed"])
         job.settled_params = parameters(job.state)
+        job.used_seed = request.temperature != 0
 
     def step(self, jobs: list[Job[OpenAIRequest]]) -> None:
         (job,) = jobs

@@ -116,7 +116,7 @@ class Leader(_RankWorker):
     def _submit(self, submit: Submit) -> None:
         self._watchdog.start()
         try:
-            inputs = self._transform_inputs(submit.inputs, None)
+            inputs = submit.inputs if submit.called else self._transform_inputs(submit.inputs, None)
             frame = self._encode(structs.replace(submit, inputs=inputs))
         except Exception as error:
             self._channel.send(Failed(submit.id, fault_of(error)))

@@ -43,6 +43,7 @@ class Job(Generic[State]):
         self.error: BaseException | None = None
         self.settled_params: dict[str, Any] = {}
         self.warnings: list[str] = []
+        self.used_seed = True  # If false, the result cache reuses the output for any seed.
         self.seconds: dict[str, float] | None = None
         self.counts: dict[str, int] | None = None
 

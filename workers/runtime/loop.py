@@ -6,7 +6,7 @@ A request is opened by `_open`, advanced by `_step` as often as its engine needs
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -72,6 +72,10 @@ class Worker:
             channel, engine, load, watchdog=self._watchdog, jobs=self._jobs
         )
         self._serving = True
+
+    def identify(self, identity: Callable[[Engine[Any]], str]) -> None:
+        """Work out the `identity` that `Ready` reports. Call this before `serve`."""
+        self._calls.identity = identity(self._engine)
 
     def serve(self) -> None:
         """Serve requests until `Shutdown` arrives."""
@@ -263,7 +267,7 @@ class Worker:
             queue_s, run_s = started - job.arrived, time.perf_counter() - started
             peak = self._engine.device_peak_mb() or peak_memory_mb()
             stats = StageStats(queue_s, run_s, job.largest_batch, peak, job.seconds, job.counts)
-            done = Done(job.id, job.output, stats, job.settled_params, job.warnings)
+            done = Done(job.id, job.output, stats, job.settled_params, job.warnings, job.used_seed)
             try:
                 if job.outlet:
                     job.outlet.check_complete()

@@ -112,6 +112,7 @@ class TaskEngine(GenerateEngine):
             self._speech, self._streams_text = None, False
             self.explain("it has stopped streaming, as a stream differed from its result")
             raise RuntimeError("what was streamed is not the start of the result; ask again")
+        job.used_seed = job.state.call.has_drawn()
         return {"value": result | conversation if conversation else result} | fields
 
     def step(self, jobs: list[Job[Generation]]) -> None:

@@ -201,6 +201,7 @@ class TextEngine(ControlledEngine[Generation]):
         """Return the job's output, with the fields and warnings that depend on the engine."""
         output, sequence = job.state.output(), job.state.sequence
         output["weight_version"] = self._weights.version
+        job.used_seed = bool(job.settled_params["temperature"] or output["tool_calls"])
         if sequence.dropped_messages:
             output["dropped_messages"] = sequence.dropped_messages
         wanted, count = job.settled_params["max_tokens"], len(output["token_ids"])

@@ -52,6 +52,7 @@ class SteppedCall(MergedCall):
         self._function = function
         self._numpy = np.random.MT19937()
         self._numpy.state = np.random.RandomState(seed % 2**32).get_state(legacy=False)  # type: ignore[assignment]
+        self._first_numpy_state = self._numpy.state
         self._generating: nn.Module | None = None  # Whose `generate` is running.
         self._looping = False  # That module has had a forward, so its loop has begun.
         self._inner = False  # A `generate` is running within a turn of that loop.
@@ -67,6 +68,15 @@ class SteppedCall(MergedCall):
     def resume(self, value: Any = None) -> Any:
         np.random.set_bit_generator(self._numpy)  # type: ignore[attr-defined]
         return super().resume(value)
+
+    def has_drawn(self) -> bool:
+        """Return whether the call has drawn any random number. Only the call itself may ask."""
+        fresh = (torch.Generator(each.device).manual_seed(self.seed) for each in self._generators)
+        pairs = zip(fresh, self._generators, strict=True)
+        if not all(first.get_state().equal(now.get_state()) for first, now in pairs):
+            return True
+        first, now = self._first_numpy_state["state"], self._numpy.state["state"]
+        return bool(first["pos"] != now["pos"] or (first["key"] != now["key"]).any())
 
     def generate(self, model: nn.Module, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         before = self._generating, self._looping, self._inner

@@ -46,6 +46,7 @@ class CallDispatcher:
         self._rank = load.rank
         self._announced: Ready | None = None
         self._spool = Spool()
+        self.identity = ""
         self.profiler = Profiler(f"{load.stage}-replica{load.replica}-rank{load.rank}")
         controls: dict[type[calls.Control], Callable[[Any], Any]] = {
             calls.StartProfile: self.profiler.start,
@@ -78,6 +79,7 @@ class CallDispatcher:
                 controls=frozenset(self._public),
                 ranks=[(os.getpid(), ready.weight_bytes)],
                 pins=pins.current(),
+                identity=self.identity,
             )
             self._channel.send(completed)
 
