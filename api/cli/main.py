@@ -10,8 +10,9 @@ from ..transport.errors import ConfigError, InvalidRequest, OmniError, StageDied
 from .arguments import parsers
 from .chat import chat
 from .check import check
+from .download import download
 from .logs import log, note
-from .overrides import overridden
+from .overrides import overridden, read_all
 from .run.command import Batch
 from .stage import host_stage
 
@@ -52,12 +53,14 @@ def _dispatch(command: str, args: Namespace) -> int:
         from .bench.command import bench  # the other commands need no HTTP client
 
         return bench(args)
+    if command == "serve":
+        from .serve import serve  # the other commands need no web framework
+
+        return serve(read_all([args.config, *args.more], args.set), args)
+    if command == "download":
+        return download(read_all([args.config, *args.more], args.set), args)
     source = read_source(args.config)
     if command == "run":  # resuming needs the config both with and without `--set`
         return Batch(source, args).run()
     source = overridden(source, args.set)
-    if command == "serve":
-        from .serve import serve  # the other commands need no web framework
-
-        return serve(source, args)
     return {"stage": host_stage, "check": check, "chat": chat}[command](source, args)

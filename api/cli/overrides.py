@@ -3,17 +3,57 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from ruamel.yaml.error import YAMLError
 
-from ..orchestrator.config.loading import Source, parse_yaml
+from ..orchestrator.config.loading import Source, parse_yaml, read_source
 from ..stages.options.common import WEIGHT_FILES
 from ..transport.errors import ConfigError, unknown
 
 # The values of these options stay text, even if they look like a number or a YAML list.
 _NAMES = ("model", "call", "revision", "lora_path", "key_file")
 _ALWAYS_TEXT = ("system", "template", "prompt", "negative_prompt", *_NAMES)
+
+
+def read_all(configs: list[str], settings: list[str]) -> list[Source]:
+    """Read several configs, and apply each `--set` to all of those that have its stage.
+
+    Stages that were alike then stay alike, and go on sharing their processes. A setting that starts
+    with `NAME:` is only for the config of that name."""
+    sources = [read_source(config) for config in configs]
+    names = [_names(config, source) for config, source in zip(configs, sources, strict=True)]
+    for setting in settings:
+        scopes = (name for own in names for name in own if setting.startswith(f"{name}:"))
+        if scope := max(scopes, key=len, default=None):
+            setting = setting.removeprefix(f"{scope}:")
+            chosen = [at for at, own in enumerate(names) if scope in own]
+        else:
+            stage = setting.partition(".")[0]
+            sections = (("serve", *_section(each, "stages")) for each in sources)
+            chosen = [at for at, own in enumerate(sections) if stage in own]
+        if not chosen and sources[1:]:
+            stages = {str(name) for source in sources for name in _section(source, "stages")}
+            raise ConfigError(
+                f"--set {setting}: expected [NAME:]STAGE.OPTION=VALUE, with a NAME among "
+                f"{', '.join(configs)} and a STAGE among {', '.join(sorted(stages))}"
+            )
+        for at in chosen or [0]:
+            sources[at] = overridden(sources[at], [setting])
+    return sources
+
+
+def _names(config: str, source: Source) -> set[str]:
+    """Return a config's names: the argument as it was typed, its stem, and its `serve.model`."""
+    name = _section(source, "serve").get("model")
+    return {config, Path(config).stem, name if isinstance(name, str) else config}
+
+
+def _section(source: Source, key: str) -> Mapping[Any, Any]:
+    """Return a top-level mapping, or an empty one. `load_config` says what is wrong with a file."""
+    section = source.data.get(key) if isinstance(source.data, Mapping) else None
+    return section if isinstance(section, Mapping) else {}
 
 
 def overridden(source: Source, settings: list[str]) -> Source:
@@ -23,9 +63,8 @@ def overridden(source: Source, settings: list[str]) -> Source:
         stage, *path = key.split(".")
         if not equals or not path:
             raise ConfigError(f"--set {setting}: expected STAGE.OPTION=VALUE")
-        stages = source.data.get("stages") if isinstance(source.data, Mapping) else None
-        if not isinstance(stages, Mapping):
-            break  # load_config says what is wrong with the file
+        if not (stages := _section(source, "stages")):
+            break
         prefix = ["stages", stage] if stage in stages else [stage]
         if stage not in stages and stage != "serve":
             raise ConfigError(f"--set {setting}: {unknown('stage', stage, map(str, stages))}")

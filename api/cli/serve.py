@@ -1,9 +1,7 @@
-"""`omnistage serve`: reads the keys, opens the port, and runs the HTTP server."""
+"""`omnistage serve`: opens the port, and runs the application of `create_app` on it."""
 
 import ipaddress
 import logging
-import os
-import re
 import resource
 import socket
 from argparse import Namespace
@@ -12,32 +10,19 @@ from contextlib import suppress
 import uvloop
 
 from ..orchestrator.config.loading import Source
-from ..orchestrator.observer import Observer
-from ..orchestrator.orchestrator import Orchestrator
-from ..server.auth import Access
+from ..server.app import create_app
+from ..server.auth import checked_key
 from ..server.lifespan import run
-from ..server.service import Service
 from ..transport.errors import ConfigError
 from .logs import show_log
 
 log = logging.getLogger("omnistage")
 
 
-def serve(source: Source, args: Namespace) -> int:
+def serve(sources: list[Source], args: Namespace) -> int:
     """Serve until a signal arrives, and return the exit status."""
-    api_keys = [_checked("--api-key", key) for key in args.api_key or ()] or _keys_from_env()
-    admin_key = os.environ.get("OMNISTAGE_ADMIN_KEY") if args.admin_key is None else args.admin_key
-    if admin_key is not None:
-        admin_key = _checked("--admin-key or OMNISTAGE_ADMIN_KEY", admin_key)
-    if admin_key in api_keys:
-        raise ConfigError("the admin key must differ from every API key")
-    observer, tracing = Observer(Orchestrator(source)), None
-    if args.otel:
-        try:
-            from ..server.tracing import Tracing
-        except ImportError as error:
-            raise ConfigError(f"--otel: {error}; install omnistage with its `otel` extra") from None
-        tracing = Tracing()
+    api_keys = [checked_key("--api-key", key) for key in args.api_key]
+    admin_key = None if args.admin_key is None else checked_key("--admin-key", args.admin_key)
     show_log(args.verbose)
     # Each client takes a descriptor, and 1,024 is the usual limit.
     with suppress(ValueError, OSError):
@@ -46,27 +31,18 @@ def serve(source: Source, args: Namespace) -> int:
     with _listening(args.host, args.port) as listener:
         host, port = listener.getsockname()[:2]
         loopback = ipaddress.ip_address(host).is_loopback
-        access = Access(api_keys, admin_key, loopback)
-        if not loopback and not api_keys:
+        app = create_app(
+            *sources,
+            api_keys=api_keys or None,
+            admin_key=admin_key,
+            allowed_hosts=() if loopback else "*",
+            otel=args.otel,
+        )
+        if not loopback and not app.server.access.has_key("api"):
             log.warning("anyone who can reach %s can use this server; --api-key stops that", host)
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        signal = uvloop.run(run(Service(observer, access, tracing), listener, url, args.verbose))
+        signal = uvloop.run(run(app, listener, url, args.verbose))
     return 128 + signal if signal else 1
-
-
-def _keys_from_env() -> list[str]:
-    one, several = os.environ.get("OMNISTAGE_API_KEY"), os.environ.get("OMNISTAGE_API_KEYS")
-    keys = [] if one is None else [_checked("OMNISTAGE_API_KEY", one)]
-    if several is not None:
-        keys += [_checked("OMNISTAGE_API_KEYS", key) for key in re.split("[,\n]", several.strip())]
-    return keys
-
-
-def _checked(source: str, key: str) -> str:
-    """Strip and check a key. An empty one is likely an unset variable, and is refused."""
-    if not ((key := key.strip()) and key.isascii() and key.isprintable()):
-        raise ConfigError(f"{source}: expected printable ASCII text, and no empty key")
-    return key
 
 
 def _listening(host: str, port: int) -> socket.socket:

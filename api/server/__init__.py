@@ -3,8 +3,8 @@
 Start with `routes/__init__.py`, which shows how to add a route. A call goes from `app.py` (routing)
 through `endpoint.py` (key, body, disconnects) to a handler in `routes/`. The handler builds a
 request with `request/`, starts it through its `Call`, and encodes the answer with `response/`.
-`service.py` holds what all calls share, and `lifespan.py` starts and drains the server. `realtime/`
-is the one WebSocket route.
+`server.py` holds what all calls share, and chooses among its pipelines, each a `Service`.
+`lifespan.py` runs the application for `omnistage serve`. `realtime/` is the one WebSocket route.
 
 Nothing here looks at a stage type's name or class. The server reads only what the type declares in
 `StageOptions` and in its engine's `Ready`.

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import anyio.to_thread
 from msgspec import Struct, structs
@@ -11,37 +11,44 @@ from starlette.requests import Request as HTTPRequest
 from ..orchestrator.config.arguments import TurnOptions
 from ..orchestrator.config.schema import Config
 from ..orchestrator.observe.timings import ObservedRequest
+from ..orchestrator.observer import Observer
 from ..orchestrator.results import Outcome, Request
 from ..orchestrator.routes.answers import Answer, flatten, total_usage
 from ..stages.types.text import Usage
 from ..transport.values.references import MIN_REFERENCE_BYTES, as_references
-from .auth import Owner
-from .errors import invalid
+from .auth import KeyKind, Owner, foreign_origin
+from .errors import APIError, invalid
 from .request.bodies import BodyReader, OpenAIBody, parse, split_extras, threaded_if_large
 from .request.building import RequestBuilder
 from .request.limits import check_request
 from .request.uploads import Uploads, find_tagged
 from .response.headers import server_timing, usable_id, warnings_header
+from .server import Server
 from .service import Service
 
 
 class Call:
-    """One HTTP call: its owner, its uploads, and the requests that it has started.
+    """One HTTP call: its owner, its pipeline, its uploads, and the requests that it has started.
 
     The requests in `runs` are aborted when the call ends.
     """
+
+    # `choose` sets these. A call that covers all pipelines has none of them.
+    service: Service
+    observer: Observer
+    uploads: Uploads
+    model = ""
 
     owner: Owner = None
     _user: str | None = None
     _body_bytes = _submitted = 0
     _warnings: tuple[str, ...] = ()
 
-    def __init__(self, service: Service, http: HTTPRequest, route: str) -> None:
-        self.service, self.observer, self.http, self._route = service, service.observer, http, route
+    def __init__(self, server: Server, http: HTTPRequest, route: str) -> None:
+        self.server, self.http, self._route = server, http, route
         self.id = secrets.token_hex(16)
         self.extras: dict[str, Any] = {}  # The fields of an OpenAI body that its struct lacks.
         self.runs: list[ObservedRequest] = []
-        self.uploads = Uploads(service.options)
         # Uploads that are already in shared memory, so that several choices share one copy.
         self._references: dict[int, tuple[Any, Any]] = {}
         raw = reversed(http.scope["headers"])  # The first header of a name counts.
@@ -49,17 +56,50 @@ class Call:
         self._given_id = usable_id(self.headers.get("x-request-id"))
         self.request_id = self._given_id or self.id  # Unlike `id`, it may repeat or be guessed.
 
+    def check_key(self, kind: KeyKind) -> None:
+        """Refuse the call unless it may use routes of this kind, and note its owner."""
+        origins = self.server.options.allow_origins
+        self.owner = self.server.access.check(kind, self.http.scope, self.headers, origins)
+
+    @property
+    def queried_model(self) -> str | None:
+        return self.http.query_params.get("model")
+
+    def choose(self, model: str | None) -> None:
+        """Direct the call to the pipeline that `model` names."""
+        service = self.service = self.server.find(model)
+        self.model, self.observer = service.model, service.observer
+        self.uploads = Uploads(service.options)
+        # So far, a page has been let in if any pipeline allows its origin.
+        if (origins := self.server.options.allow_origins) and (
+            (origin := foreign_origin(self.headers)) in origins
+            and origin not in service.options.allow_origins
+        ):
+            message = f"{origin} is not in `serve.allow_origins` of {service.model!r}"
+            raise APIError(403, "origin_refused", message)
+
+    def covered(self) -> list[Service]:
+        """Return every pipeline, or only the one that the query names."""
+        model = self.queried_model
+        return [self.server.find(model)] if model else [*self.server.services.values()]
+
     async def read(self, kind: type[Struct], takes_forms: bool) -> Struct:
-        """Receive the body, and parse it as `kind`."""
-        reader = BodyReader(self.http, kind, self.service.options)
+        """Receive the body, parse it as `kind`, and choose the pipeline that it names."""
+        reader = BodyReader(self.http, kind, self.server.options)
         fields, self._body_bytes = await reader.read(takes_forms), reader.size
-        if not issubclass(kind, OpenAIBody):
-            return await threaded_if_large(reader.size, parse, fields, kind)
-        body, self.extras = await threaded_if_large(reader.size, split_extras, fields, kind)
-        self.service.check_model(body.model)
-        self._user = body.user
-        await self.decode(self.extras, *body.params.values())
-        return body
+        body: Any
+        if is_openai := issubclass(kind, OpenAIBody):
+            body, self.extras = await threaded_if_large(reader.size, split_extras, fields, kind)
+        else:
+            body = await threaded_if_large(reader.size, parse, fields, kind)
+        if not self.model:
+            self.choose(body.model)
+        if not self.server.only:
+            await threaded_if_large(reader.size, reader.check_against, self.service.options)
+        if is_openai:
+            self._user = body.user
+            await self.decode(self.extras, *body.params.values())
+        return cast(Struct, body)
 
     async def decode(self, *mappings: dict[str, Any]) -> None:
         """Replace each {"$image": URL} and the like in `mappings` with its value, in place."""
@@ -106,15 +146,16 @@ class Call:
             tenant=self.owner or self.id,
             cache_salt=f"{self.owner}:{salt or ''}" if self.owner else salt,
         )
-        span = service.tracing and service.tracing.begin(
-            route, self.headers, self._user, self.request_id
-        )
+        tracing = self.server.tracing
+        span = tracing and tracing.begin(route, self.headers, self._user, self.request_id)
+        if span and not self.server.only:
+            span.set_attribute("gen_ai.request.model", service.model)
 
         # This does not refer to the call, since a video's request outlives the call and its body.
         def on_end(run: ObservedRequest, outcome: Outcome) -> None:
             service.metrics.on_end(route, run, outcome)
-            if service.tracing and span:
-                service.tracing.end(span, run, outcome)
+            if tracing and span:
+                tracing.end(span, run, outcome)
 
         streamed = service.always_streamed.union(streamed)
         return self.observer.submit(request, streamed, subgraph=subgraph, turn=turn, on_end=on_end)
@@ -136,6 +177,9 @@ class Call:
         if warnings := self.warnings():
             headers.append((b"x-omnistage-warnings", warnings_header(warnings["warnings"])))
         return headers
+
+    def count_response(self, status: int) -> None:
+        self.server.metrics.responses(self._route, status, self.model).inc()
 
     def usage(self) -> Usage:
         """Sum the tokens of every language model that has run for this call."""

@@ -1,13 +1,14 @@
 """Declares endpoints, and does what every call needs around its handler.
 
-That is checking the key, reading the body, sending the response or the error, and aborting the
-call's requests when the client disconnects.
+That is checking the key, reading the body, choosing the pipeline, sending the response or the
+error, and aborting the call's requests when the client disconnects.
 """
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import anyio
@@ -21,7 +22,7 @@ from .auth import KeyKind
 from .call import Call
 from .errors import REQUEST_ID, APIError, ErrorBody, as_api_error
 from .request.bodies import parse
-from .service import Service
+from .server import Server
 
 JSON, EVENTS = "application/json", "text/event-stream"
 DISCONNECTED = 499  # Proxies log this status for a client that left before its response began.
@@ -50,7 +51,13 @@ class Endpoint:
     takes_forms: bool = False  # The body may be a form as well as JSON.
     key: KeyKind = "api"
     always_on: bool = False  # It also answers while the stages load or drain.
+    covers_all: bool = False  # It belongs to the whole server, so no pipeline is chosen for it.
     gives: tuple[str, ...] = (JSON,)  # Its media types, for the OpenAPI document.
+
+    @cached_property
+    def model_in_query(self) -> bool:
+        """Whether the query chooses the pipeline, as there is no body with a `model`."""
+        return not (self.covers_all or (self.body and "model" in self.body.__struct_fields__))
 
 
 class Router(list[Endpoint]):
@@ -106,13 +113,12 @@ def error_response(error: APIError) -> Response:
 class PathApp:
     """The ASGI application of one path."""
 
-    service: Service
+    server: Server
     endpoints: dict[str, Endpoint]  # by method
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        service = self.service
         endpoint = self.endpoints["GET" if scope["method"] == "HEAD" else scope["method"]]
-        call, status = Call(service, Request(scope, receive), endpoint.path), DISCONNECTED
+        call, status = Call(self.server, Request(scope, receive), endpoint.path), DISCONNECTED
         REQUEST_ID.set(call.request_id)
 
         async def send_with_headers(message: Message) -> None:
@@ -123,10 +129,10 @@ class PathApp:
             await send(message)
 
         try:
-            origins = service.options.allow_origins
-            call.owner = service.access.check(endpoint.key, call.headers, origins)
-            if not endpoint.always_on:
-                service.check_running()
+            call.check_key(endpoint.key)
+            self.server.check_running(endpoint.always_on)
+            if endpoint.model_in_query:
+                call.choose(call.queried_model)
             arguments = []
             if endpoint.query:
                 arguments.append(parse(dict(call.http.query_params), endpoint.query, strict=False))
@@ -141,7 +147,7 @@ class PathApp:
             if status == DISCONNECTED:
                 await response(scope, receive, send_with_headers)
         finally:
-            service.metrics.responses(endpoint.path, status).inc()
+            call.count_response(status)
 
 
 async def _respond(call: Call, handling: Awaitable[Any], send: Send) -> None:

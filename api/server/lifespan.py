@@ -1,4 +1,8 @@
-"""Runs the server: listens while the stages load, serves, and drains on a signal."""
+"""Runs `omnistage serve`: listens while the stages load, serves, and drains on a signal.
+
+An ASGI lifespan would keep the port closed until the stages had loaded, and would drain them only
+after the last client had left. So this file starts and closes the application's server itself.
+"""
 
 import asyncio
 import gc
@@ -10,9 +14,8 @@ import uvicorn
 
 from ..orchestrator.signals import Signals
 from ..transport.errors import Aborted
-from .app import application
+from .app import App
 from .errors import REQUEST_ID
-from .service import Service
 
 log = logging.getLogger("omnistage")
 _FLUSH_S = 2  # For responses that are still being sent once the stages have closed.
@@ -29,13 +32,13 @@ def _add_request_id(record: logging.LogRecord) -> bool:
     return True
 
 
-async def run(service: Service, listener: socket.socket, url: str, access_log: bool) -> int | None:
+async def run(app: App, listener: socket.socket, url: str, access_log: bool) -> int | None:
     """Serve until SIGINT or SIGTERM, and return the signal's number."""
     config = uvicorn.Config(
-        application(service),
+        app,
         http="httptools",
         ws="websockets-sansio",
-        ws_max_size=int(service.options.max_body),
+        ws_max_size=int(app.server.options.max_body),
         ws_per_message_deflate=False,  # Sound hardly compresses, and trying holds up the loop.
         lifespan="off",
         log_level="info" if access_log else "warning",
@@ -54,19 +57,21 @@ async def run(service: Service, listener: socket.socket, url: str, access_log: b
 
     async def close_on_stop() -> None:
         await stop.wait()
-        await service.observer.omni.close()
+        await app.server.close()
 
-    await server.startup([listener.dup() for _ in range(_LISTENERS)])
+    starting = asyncio.create_task(app.server.start())
     closing = asyncio.create_task(close_on_stop())
+    await server.startup([listener.dup() for _ in range(_LISTENERS)])
     try:
         log.info("listening at %s; loading the stages", url)
         with suppress(Aborted):
-            await service.start()
+            await starting
             # With many streams, the default collection rate takes a third of the loop's time.
             gc.freeze()
             gc.set_threshold(20_000)
-            routes = ", ".join([*service.routes, "generate"])
-            log.info("ready at %s: model %r; routes: %s", url, service.model, routes)
+            for name, service in app.server.services.items():
+                routes = ", ".join([*service.routes, "generate"])
+                log.info("ready at %s: model %r; routes: %s", url, name, routes)
         await stop.wait()
     finally:
         stop.set()

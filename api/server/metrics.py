@@ -1,6 +1,6 @@
 """The Prometheus metrics."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -18,14 +18,39 @@ _SIZES = [2**power for power in range(10)]
 _STATES = ("starting", "ready", "asleep", "draining", "restarting", "failed")
 
 
+class ServerMetrics:
+    """Counts responses, and joins the pipelines' metrics. With several, `model` is a label."""
+
+    def __init__(self, pipelines: Mapping[str, "Metrics"]) -> None:
+        self._pipelines, self._several = pipelines, len(pipelines) > 1
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+        labels = ["route", "status", *["model"] * self._several]
+        name, meaning = "omnistage_http_responses", "Responses, by status"
+        counter = Counter(name, meaning, labels, registry=self.registry)
+        # The series for a route, a status and a model, which is empty if the call had none.
+        self.responses = cache(lambda *values: counter.labels(*values[: len(labels)]))
+
+    def collect(self) -> Iterator[Metric]:
+        """Yield each family once, with the samples of all pipelines."""
+        joined: dict[str, Metric] = {}
+        for model, metrics in self._pipelines.items():
+            label = {"model": model} if self._several else {}
+            for family in metrics.registry.collect():
+                samples = [each._replace(labels=each.labels | label) for each in family.samples]
+                family.samples = []
+                joined.setdefault(family.name, family).samples += samples
+        yield from joined.values()
+
+
 class Metrics:
-    """Counts responses, requests and steps as they end. Gauges are read when they are scraped."""
+    """Counts one pipeline's requests and steps as they end. Gauges are read at each scrape."""
 
     def __init__(self, observer: Observer, store: Store) -> None:
         self._observer, self._store = observer, store
         self.registry = CollectorRegistry()
         self.registry.register(self)
-        ProcessCollector(registry=self.registry)
 
         def metric(kind: Any, name: str, meaning: str, *labels: str) -> Callable[..., Any]:
             """Return a cached look-up of a series by labels, which costs more than an update."""
@@ -34,7 +59,6 @@ class Metrics:
         counter = partial(metric, Counter)
         timer = partial(metric, partial(Histogram, buckets=_SECONDS))
         sizer = partial(metric, partial(Histogram, buckets=_SIZES))
-        self.responses = counter("http_responses", "Responses, by status", "route", "status")
         self._requests = counter("requests", "Requests that ran, by outcome", "route", "outcome")
         self._latency = timer("request_seconds", "From acceptance to the result", "route")
         self._first = timer("stage_time_to_first_token_seconds", "Since acceptance", "stage")

@@ -1,12 +1,16 @@
-"""Builds the OpenAPI document from the endpoints' structs and this pipeline's arguments."""
+"""Builds the OpenAPI document from the endpoints' structs and the pipelines' arguments."""
 
 import re
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 
+from ..orchestrator.observer import Observer
 from ..stages.options.schemas import Schema
+from .call import Call
 from .endpoint import JSON, Endpoint
 from .errors import ErrorBody
 from .routes.native import Generation, input_schemas, parameter_schemas
@@ -15,18 +19,28 @@ from .service import Service
 _REFERENCE = "#/components/schemas/{name}"
 
 
-def document(service: Service, endpoints: list[Endpoint]) -> dict[str, Any]:
+def document(call: Call, endpoints: list[Endpoint]) -> dict[str, Any]:
+    services = call.covered()
+    names = [service.model for service in services]
     bodies = {endpoint.body for endpoint in endpoints if endpoint.body}
     _, schemas = msgspec.json.schema_components([ErrorBody, *bodies], ref_template=_REFERENCE)
-    _fit_to_pipeline(service, schemas)
+    _fit_to_pipelines(services, schemas, needs_model=not call.server.only)
     paths: dict[str, dict[str, Any]] = {}
     for endpoint in endpoints:
         path = endpoint.path.replace(":path}", "}")
-        paths.setdefault(path, {})[endpoint.method.lower()] = _operation(service, endpoint, path)
+        operation = _operation(endpoint, path, _stage_names(services))
+        if endpoint.model_in_query and not call.server.only:
+            model = {"name": "model", "in": "query", "required": True, "schema": {"enum": names}}
+            operation["parameters"].append(model)
+        if call.server.access.has_key(endpoint.key):
+            operation["security"] = [{endpoint.key: []}]
+        paths.setdefault(path, {})[endpoint.method.lower()] = operation
     keys = {name: {"type": "http", "scheme": "bearer"} for name in ("api", "admin")}
+    prefix = call.http.scope.get("root_path")
     return {
         "openapi": "3.1.0",
-        "info": {"title": f"omnistage: {service.model}", "version": version("omnistage")},
+        "info": {"title": f"omnistage: {', '.join(names)}", "version": version("omnistage")},
+        **({"servers": [{"url": quote(prefix)}]} if prefix else {}),
         "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": keys},
     }
@@ -36,31 +50,49 @@ def _object(properties: dict[str, Schema], is_open: bool = False) -> Schema:
     return {"type": "object", "properties": properties, "additionalProperties": is_open}
 
 
-def _fit_to_pipeline(service: Service, schemas: dict[str, Any]) -> None:
-    """Replace the open-ended `params`, `model`, `inputs` and `outputs` with this pipeline's."""
-    observer, config, stages = service.observer, service.observer.config, {}
-    for name in config.stages:
-        stages[name] = _object(
-            parameter_schemas(observer, name), observer.ready(name).signature.takes_any
-        )
-    schemas["Params"] = _object(stages)
+def _stage_names(services: list[Service]) -> Schema:
+    return {"enum": [*{name: 0 for each in services for name in each.observer.config.stages}]}
+
+
+def _params(observer: Observer) -> Schema:
+    stages = {
+        name: _object(parameter_schemas(observer, name), observer.ready(name).signature.takes_any)
+        for name in observer.config.stages
+    }
+    return _object(stages)
+
+
+def _inputs(observer: Observer) -> Schema:
+    return _object(input_schemas(observer), observer.config.graph.request_inputs is None)
+
+
+def _fit_to_pipelines(services: list[Service], schemas: dict[str, Any], needs_model: bool) -> None:
+    """Replace the open-ended `params`, `model`, `inputs` and `outputs` with the pipelines' own."""
+
+    def of_each(describe: Callable[[Observer], Schema]) -> list[Schema]:
+        return [
+            describe(s.observer) | ({"title": s.model} if needs_model else {}) for s in services
+        ]
+
+    params = of_each(_params)
+    schemas["Params"] = {"anyOf": params} if params[1:] else params[0]
     for schema in schemas.values():
         fields = schema.get("properties", {})
         if "params" in fields and "seed" in fields:
             fields["params"] = {"$ref": _REFERENCE.format(name="Params")}
-            fields |= {"model": {"enum": [service.model]}} if "model" in fields else {}
+            fields["model"] = {"enum": [service.model for service in services]}
+            schema["required"] += ["model"] * needs_model
     own = schemas[Generation.__name__]["properties"]
-    inputs = _object(input_schemas(observer), config.graph.request_inputs is None)
-    own["inputs"] = {"anyOf": [{"type": "string"}, inputs]}
-    own["outputs"] = {"type": ["array", "null"], "items": {"enum": [*config.stages]}, "minItems": 1}
+    own["inputs"] = {"anyOf": [{"type": "string"}, *of_each(_inputs)]}
+    own["outputs"] = {"type": ["array", "null"], "items": _stage_names(services), "minItems": 1}
 
 
-def _operation(service: Service, endpoint: Endpoint, path: str) -> dict[str, Any]:
+def _operation(endpoint: Endpoint, path: str, stage_names: Schema) -> dict[str, Any]:
     def content(types: Any, name: str | None = None) -> dict[str, Any]:
         about = {"schema": {"$ref": _REFERENCE.format(name=name)}} if name else {}
         return dict.fromkeys(types, about)
 
-    known, parameters = {"stage": {"enum": [*service.observer.config.stages]}}, []
+    known, parameters = {"stage": stage_names}, []
     for name in re.findall(r"{(\w+)}", path):
         schema = known.get(name, {"type": "string"})
         parameters.append({"name": name, "in": "path", "required": True, "schema": schema})
@@ -80,6 +112,4 @@ def _operation(service: Service, endpoint: Endpoint, path: str) -> dict[str, Any
     if endpoint.body:
         types = ["multipart/form-data", JSON] if endpoint.takes_forms else [JSON]
         operation["requestBody"] = {"content": content(types, endpoint.body.__name__)}
-    if service.access.has_key(endpoint.key):
-        operation["security"] = [{endpoint.key: []}]
     return operation

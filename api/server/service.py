@@ -1,31 +1,25 @@
-"""The state that all calls share."""
+"""The state that all calls to one pipeline share."""
 
 import time
 from asyncio import Task
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..orchestrator.observer import Observer
 from ..orchestrator.routes.targets import Target, find_targets
 from ..stages.options.common import HUB_ID, ModelOptions
 from ..transport.values.shared_memory import Pool
-from .auth import Access
-from .errors import RETRY_LATER, APIError
+from .errors import APIError
 from .metrics import Metrics
 from .store import Store
 
-if TYPE_CHECKING:  # It needs the `otel` extra.
-    from .tracing import Tracing
-
 
 class Service:
-    """One served pipeline, with its keys, stored files, metrics and the stage behind each route."""
+    """One served pipeline, with its limits, stored files, metrics and the stage of each route."""
 
-    def __init__(self, observer: Observer, access: Access, tracing: "Tracing | None") -> None:
+    def __init__(self, observer: Observer) -> None:
         self.observer = observer
         self.options = observer.config.serve
-        self.access = access
-        self.tracing = tracing
         self.store = Store(int(self.options.max_stored), self.options.keep_seconds)
         # Every response is stored by default, so they would evict the videos from a shared store.
         limit = int(self.options.max_stored_responses)
@@ -60,15 +54,9 @@ class Service:
         }
         return [*self.targets, "realtime"] if converses else [*self.targets]
 
-    def check_running(self) -> None:
-        if (state := self.observer.state) != "running":
-            doing = "closing" if state == "closed" else "loading its stages"
-            raise APIError(503, "unavailable", f"the server is {doing}", headers=RETRY_LATER)
-
-    def check_model(self, name: str | None) -> None:
-        if name and name != self.model and name not in self._models:
-            message = f"there is no model {name!r}; this server has {self.model!r}"
-            raise APIError(404, "model_not_found", message, "model")
+    def answers_to(self, name: str) -> bool:
+        """Whether this is the pipeline's name, or the `model` of one of its stages."""
+        return name == self.model or name in self._models
 
     def check_enabled(self, route: str) -> None:
         if getattr(self.options.routes, route) is False:

@@ -70,12 +70,13 @@ def opened_page(browser, url, refusal=None):
         page.add_init_script(NOTE_CLIPS)
         page.on("pageerror", lambda error: errors.append(error.stack))
         page.on("console", lambda line: line.type == "error" and errors.append(line.text))
-        page.on("request", lambda request: asked.add(request.url))
+        page.on("request", lambda request: asked.add(request.url.partition("?")[0]))
         page.goto(f"{url}/")
         yield page
     allowed = rf"Failed to load resource: .*({refusal})"
     assert [error for error in errors if not re.match(allowed, error)] == []
-    known = {f"{url}/{path}" for path in ("", "v1/pipeline", "v1/pipeline/load", "v1/generate")}
+    api = ("v1/models", "v1/pipeline", "v1/pipeline/load", "v1/generate")
+    known = {f"{url}/{path}" for path in ("", *api)}
     known |= {f"{url}/playground/{file.name}" for file in PLAYGROUND.iterdir()}
     assert {each for each in asked if not each.startswith(("data:", "blob:"))} <= known
 

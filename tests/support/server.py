@@ -23,12 +23,8 @@ import uvicorn
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from omnistage import Orchestrator
 from omnistage.orchestrator.config.loading import Source, read_source
-from omnistage.orchestrator.observer import Observer
-from omnistage.server.app import application
-from omnistage.server.auth import Access
-from omnistage.server.service import Service
+from omnistage.server.app import create_app
 from tests.support import eventually
 
 CHAT = "/v1/chat/completions"
@@ -104,21 +100,21 @@ def serving_voice_chat(*flags):
     return serving("voice_chat", "--set", "voice.defaults.steady=true", *flags)
 
 
-@contextmanager
-def embedded(config, api_keys=(), admin_key=None, ready=True):
-    """Serve `config` from a thread of this process, with inline stages unless one says otherwise.
-
-    That saves the imports of a new process, for tests whose claim is not about one.
-    """
+def inlined(config):
+    """Return a config whose stages are inline, unless one says otherwise."""
     if isinstance(config, dict):
         config = Source(json.loads(json.dumps(config, default=str)), "pipeline.yaml", Path.cwd())
     source = read_source(config)
     for stage in source.data["stages"].values():
         stage.setdefault("inline", True)
-    omni = Orchestrator(source)
-    service = Service(Observer(omni), Access(api_keys, admin_key), None)
-    settings = {"lifespan": "off", "log_config": None, "timeout_keep_alive": 600}
-    web = uvicorn.Server(uvicorn.Config(application(service), **settings))
+    return source
+
+
+@contextmanager
+def listening(app, lifespan="on"):
+    """Run an ASGI application under uvicorn on a thread. Yields its URL and its event loop."""
+    settings = {"lifespan": lifespan, "log_config": None, "timeout_keep_alive": 600}
+    web = uvicorn.Server(uvicorn.Config(app, **settings))
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
@@ -126,19 +122,33 @@ def embedded(config, api_keys=(), admin_key=None, ready=True):
     # Unlike uvloop, asyncio leaves Nagle's algorithm on here, which delays each response by 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    listening = asyncio.run_coroutine_threadsafe(web.serve([listener]), loop)
+    running = asyncio.run_coroutine_threadsafe(web.serve([listener]), loop)
     try:
-        starting = asyncio.run_coroutine_threadsafe(service.start(), loop)
-        if ready:
-            starting.result(240)
-        yield Server(url, next(iter(api_keys), None))
+        yield url, loop
     finally:
-        web.should_exit = web.force_exit = True
-        asyncio.run_coroutine_threadsafe(omni.close(), loop).result(60)
-        listening.result(60)
+        web.should_exit, web.force_exit = True, lifespan == "off"
+        running.result(60)
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()
+
+
+@contextmanager
+def embedded(config, api_keys=(), admin_key=None, ready=True):
+    """Serve a config, or a list of them, from a thread of this process and with inline stages.
+
+    That saves the imports of a new process, for tests whose claim is not about one.
+    """
+    sources = [*map(inlined, config if isinstance(config, list) else [config])]
+    app = create_app(sources, api_keys=api_keys, admin_key=admin_key)
+    with listening(app, lifespan="off") as (url, loop):
+        try:
+            starting = asyncio.run_coroutine_threadsafe(app.server.start(), loop)
+            if ready:
+                starting.result(240)
+            yield Server(url, next(iter(api_keys), None))
+        finally:
+            asyncio.run_coroutine_threadsafe(app.server.close(), loop).result(60)
 
 
 def step(name, **options):

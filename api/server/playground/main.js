@@ -10,11 +10,12 @@ import "./gallery.js";
 import { buildGraph, showLoad } from "./graph.js";
 import { canGoHandsFree, isHandsFree, startHandsFree, stopHandsFree } from "./handsfree.js";
 import { isRecording, startRecording, stopRecording } from "./microphone.js";
+import { chooseModel, loadModels, modelField, models, withModel } from "./models.js";
 import { pipeline, setPipeline } from "./pipeline.js";
 import { stopSound } from "./playback.js";
 import { clearProblem, sentence } from "./problems.js";
-import { cancel, isBusy, submit } from "./run.js";
-import { loadRuns, redraw, runs, select } from "./runs.js";
+import { cancel, isBusy, rerun, submit } from "./run.js";
+import { loadRuns, redraw, runs, select, selected } from "./runs.js";
 import "./transcript.js";
 
 const POLL_MS = 400;
@@ -23,9 +24,8 @@ async function pollServer() {
   let isDown = false;
   for (;;) {
     try {
-      const load = await (await call("v1/pipeline/load")).json();
-      if (load.fingerprint !== pipeline?.fingerprint) build(await (await call("v1/pipeline")).json());
-      if (load.fingerprint === pipeline.fingerprint) showLoad(load);
+      if (isDown || !pipeline) await loadModels();
+      await refresh();
       setText($("connection"), "");
       if (isDown) [$("run"), $("hands-free")].forEach(clearProblem); // Those errors were about the server.
       isDown = false;
@@ -44,8 +44,31 @@ async function pollServer() {
   }
 }
 
+/** Show the chosen pipeline's load, and rebuild the page if that is not the pipeline that it shows. */
+async function refresh() {
+  const { model } = modelField();
+  const isStillChosen = () => modelField().model === model;
+  const load = await (await call(withModel("v1/pipeline/load"))).json();
+  if (isStillChosen() && load.fingerprint !== pipeline?.fingerprint) {
+    const description = await (await call(withModel("v1/pipeline"))).json();
+    if (isStillChosen() && description.fingerprint !== pipeline?.fingerprint) build(description);
+  }
+  if (load.fingerprint === pipeline?.fingerprint) showLoad(load);
+}
+
+/** Nothing can be sent until the form is the new pipeline's. A failure is left for `pollServer` to report. */
+async function switchTo(model) {
+  const main = document.querySelector("main");
+  main.inert = true;
+  cancel();
+  chooseModel(model);
+  await refresh().catch(() => {});
+  main.inert = false;
+  $("prompt").focus();
+}
+
 function build(description) {
-  const isFirst = !pipeline;
+  const isExpected = !pipeline || (pipeline.model !== description.model && models.includes(pipeline.model));
   stopHandsFree();
   setPipeline(description);
   const { model, chat } = pipeline;
@@ -63,7 +86,7 @@ function build(description) {
   $("hands-free").hidden = !canGoHandsFree();
   buildForm();
   buildGraph();
-  if (isFirst) select(runs.findLast((run) => run.model === model));
+  if (isExpected) select(runs.findLast((run) => run.model === model));
   else notify("config", `The server now runs another config, ${model}. Your runs and what you typed are kept.`);
   redraw();
   $("prompt").focus();
@@ -71,10 +94,16 @@ function build(description) {
 
 $("request").onsubmit = async (event) => {
   event.preventDefault();
-  if (isBusy()) return;
+  if (isBusy() || event.target.closest("[inert]")) return;
   stopHandsFree();
   await stopRecording();
   submit();
+};
+$("models").onchange = ({ target }) => switchTo(target.value);
+$("rerun").onclick = async () => {
+  const run = selected;
+  if (!isBusy() && run.model !== pipeline.model && models.includes(run.model)) await switchTo(run.model);
+  rerun(run);
 };
 $("cancel").onclick = cancel;
 $("new-chat").onclick = () => openChat();

@@ -3,6 +3,7 @@
 import { Unreachable, openSocket } from "./api.js";
 import { dataURL, toBase64, toPcm, wav } from "./files.js";
 import { closeMicrophone, openMicrophone } from "./microphone.js";
+import { withModel } from "./models.js";
 
 export const FORMAT = { rate: 24000, channels: 1 };
 const KEPT_S = 30; // The server may report that speech has begun this long after it did.
@@ -48,7 +49,7 @@ export class Realtime {
     this.#context = new AudioContext({ sampleRate: FORMAT.rate });
     await this.#context.audioWorklet.addModule(new URL("capture.js", import.meta.url));
     if (this.#isClosed) return;
-    this.#socket = openSocket(this.intent === "transcription" ? "v1/realtime?intent=transcription" : "v1/realtime");
+    this.#socket = openSocket(withModel("v1/realtime", this.intent === "transcription" ? { intent: this.intent } : {}));
     this.#socket.onmessage = ({ data }) => this.onEvent(JSON.parse(data));
     this.#socket.onclose = () => this.onFailure(new Unreachable(NOT_OPENED));
     this.#socket.onopen = () => {

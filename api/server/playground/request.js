@@ -1,6 +1,7 @@
 // Makes the body of a request to /v1/generate from what the form held.
 
 import { asksForPreviews } from "./form.js";
+import { modelField } from "./models.js";
 import { pipeline } from "./pipeline.js";
 import { PREVIEWS } from "./record.js";
 import { takes, takesList } from "./schemas.js";
@@ -27,7 +28,7 @@ export function requestBody(form, history = []) {
     const canFit = "fit_history" in pipeline.stages.find((each) => each.name === stage).parameters;
     if (canFit) params[stage] = { ...params[stage], fit_history: true };
   }
-  return { inputs, params, seed: form.seed };
+  return { ...modelField(), inputs, params, seed: form.seed };
 }
 
 /** Ask for a stream, with the events of the stages that hear, answer and speak even if those are not outputs. */

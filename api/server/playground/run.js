@@ -6,6 +6,7 @@ import { chatId, history } from "./chat.js";
 import { $ } from "./dom.js";
 import { toJSON, withBlobs } from "./files.js";
 import { hasQuestion, readForm, setQuestion, showError } from "./form.js";
+import { modelField } from "./models.js";
 import { pipeline } from "./pipeline.js";
 import { stopSound } from "./playback.js";
 import { Problem, clearProblems, sentence } from "./problems.js";
@@ -100,7 +101,7 @@ function returnUnanswered(run) {
 export function rerun({ form, body, seed }) {
   if (isBusy()) return;
   clearProblems();
-  send(newRun({ form, body: { ...body, seed } }));
+  send(newRun({ form, body: { ...body, model: modelField().model, seed } }));
 }
 
 export function cancel() {

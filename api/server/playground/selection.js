@@ -9,7 +9,7 @@ import { outputsView } from "./outputs.js";
 import { pipeline } from "./pipeline.js";
 import { clearProblems } from "./problems.js";
 import { fileStem, settingsOf, titleOf } from "./record.js";
-import { isBusy, rerun } from "./run.js";
+import { isBusy } from "./run.js";
 import { changed, deleteRun, onChange, select, selected } from "./runs.js";
 import { showTimings } from "./timings.js";
 
@@ -60,8 +60,6 @@ $("name").oninput = () => {
   selected.name = $("name").value.trim();
   changed(selected);
 };
-
-$("rerun").onclick = () => rerun(selected);
 
 $("edit").onclick = () => {
   const { form, seed } = selected;

@@ -198,7 +198,9 @@ class Config:
 
     def _check(self) -> None:
         session, service, input = self.session, self._call.service, self.session.audio.input
-        service.check_model(session.model)
+        if session.model and not service.answers_to(session.model):
+            other = self._call.server.find(session.model).model
+            raise invalid("model", f"this session is with {service.model!r}; connect to {other!r}")
         service.target("chat" if session.type == "realtime" else "transcriptions")
         if session.prompt:
             raise invalid("prompt", "the server stores no prompts; give `instructions`")

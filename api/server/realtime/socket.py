@@ -7,7 +7,8 @@ from functools import partial
 
 import anyio
 from starlette.requests import Request as HTTPRequest
-from starlette.websockets import WebSocket, WebSocketDisconnect
+from starlette.status import WS_1009_MESSAGE_TOO_BIG
+from starlette.websockets import WebSocket, WebSocketDisconnect, WebSocketState
 
 from ...orchestrator.config.arguments import TurnOptions
 from ...orchestrator.config.schema import Config as Subgraph
@@ -21,7 +22,7 @@ from ..endpoint import error_response
 from ..errors import REQUEST_ID, APIError, as_api_error
 from ..request.bodies import BodyReader, RequestBody, threaded_if_large
 from ..request.limits import check_request
-from ..service import Service
+from ..server import Server
 from .config import Config
 from .handlers import Handlers
 from .reports import Reports
@@ -33,25 +34,25 @@ _MAX_UNSENT = 2**20  # While this much waits to be sent, no event of the client 
 _PLAIN_KEY, _ENCODED_KEY = "openai-insecure-api-key.", "base64url-api-key."
 
 
-async def converse(service: Service, socket: WebSocket) -> None:
+async def converse(server: Server, socket: WebSocket) -> None:
     """Serve one client."""
-    call = Call(service, HTTPRequest({**socket.scope, "type": "http"}), REALTIME)
+    call = Call(server, HTTPRequest({**socket.scope, "type": "http"}), REALTIME)
     REQUEST_ID.set(call.request_id)
     offered = socket.scope.get("subprotocols", ())
     try:
         config = _admitted(call, offered)
-        state = service.observer.sessions.start([])
+        state = call.observer.sessions.start([])
     except Exception as error:
         response = error_response(as_api_error(error))
         response.raw_headers += call.response_headers()
-        service.metrics.responses(REALTIME, response.status_code).inc()
+        call.count_response(response.status_code)
         await socket.send_denial_response(response)
         return
     try:
         with suppress(WebSocketDisconnect, TimeoutError, OSError):
             subprotocol = "realtime" if "realtime" in offered else None
             await socket.accept(subprotocol, call.response_headers())
-            service.metrics.responses(REALTIME, 101).inc()
+            call.count_response(101)
             await _run(call, socket, state, config)
     finally:
         state.close()
@@ -59,7 +60,6 @@ async def converse(service: Service, socket: WebSocket) -> None:
 
 def _admitted(call: Call, subprotocols: Collection[str]) -> Config:
     """Check the key, the origin and the model, and return the session's first config."""
-    service, query = call.service, call.http.query_params
     for name in subprotocols:
         if name.startswith(_ENCODED_KEY):
             with suppress(ValueError):
@@ -68,23 +68,27 @@ def _admitted(call: Call, subprotocols: Collection[str]) -> Config:
                 )
         if name.startswith(_PLAIN_KEY):
             call.headers.setdefault("authorization", f"Bearer {name.removeprefix(_PLAIN_KEY)}")
-    call.owner = service.access.check("api", call.headers, service.options.allow_origins)
-    service.check_running()
+    call.check_key("api")
+    call.server.check_running()
+    model, transcribes = call.queried_model, call.http.query_params.get("intent") == "transcription"
+    call.choose(model or (call.server.sole_model("transcriptions") if transcribes else None))
+    service = call.service
     service.check_enabled("realtime")
     if "realtime" not in service.routes:
         problem = "this pipeline has neither a stage for chat nor one for transcriptions"
         raise APIError(400, "unsupported_route", problem)
-    transcribes = query.get("intent") == "transcription" or "chat" not in service.targets
-    fields = {"type": "transcription" if transcribes else "realtime", "model": query.get("model")}
-    return Config(call, fields)
+    kind = "transcription" if transcribes or "chat" not in service.targets else "realtime"
+    return Config(call, {"type": kind, "model": model})
 
 
 async def _run(call: Call, socket: WebSocket, state: SessionState, config: Config) -> None:
     reports = Reports(state, config, partial(_submit, call))
     reports.outbox.put("session.created", session=config.view())
+    too_large = False
 
     async def receive() -> None:
-        await _receive_all(call, socket, state, reports)
+        nonlocal too_large
+        too_large = await _receive_all(call, socket, state, reports)
         tasks.cancel_scope.cancel()
 
     stall_s = min(STALL_S, state.sessions.options.max_idle_seconds)
@@ -93,12 +97,17 @@ async def _run(call: Call, socket: WebSocket, state: SessionState, config: Confi
         with suppress(WebSocketDisconnect, TimeoutError, OSError):
             await reports.outbox.send_all(socket, stall_s)
         tasks.cancel_scope.cancel()
+    if too_large and socket.application_state == WebSocketState.CONNECTED:
+        with anyio.fail_after(stall_s):
+            await socket.close(WS_1009_MESSAGE_TOO_BIG, "the event is over max_body")
 
 
 async def _receive_all(
     call: Call, socket: WebSocket, state: SessionState, reports: Reports
-) -> None:
-    """Handle the client's events in order, until it disconnects."""
+) -> bool:
+    """Handle the client's events in order, until it disconnects or sends one over `max_body`.
+
+    Returns True in the second case. The ASGI server's own limit may be higher than ours."""
     handlers = Handlers(call, reports)
     try:
         await state.sessions.detector.load()
@@ -106,6 +115,8 @@ async def _receive_all(
         state.close(reported(error))
     while (message := await socket.receive())["type"] == "websocket.receive":
         data, id = message.get("bytes") or (message.get("text") or "").encode(), None
+        if len(data) > int(call.service.options.max_body):
+            return True
         try:
             reader = BodyReader(call.http, RequestBody, call.service.options)
             fields = await threaded_if_large(len(data), reader.json, data)
@@ -115,6 +126,7 @@ async def _receive_all(
             reports.error(error, id)
         await reports.outbox.wait_below(_MAX_UNSENT)
         await reports.conversation.wait_for_room()
+    return False
 
 
 def _submit(

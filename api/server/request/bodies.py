@@ -72,6 +72,7 @@ class BodyReader:
     options: ServeOptions
     size: int = 0  # The bytes received so far.
     values: int = 0  # The JSON values and escapes counted so far.
+    _uncounted: bytes = b""  # JSON that is too short to have too many values.
 
     async def read(self, takes_forms: bool) -> dict[str, Any]:
         request = HTTPRequest(self.request.scope, self._receive)
@@ -90,6 +91,14 @@ class BodyReader:
         # `curl -d` labels JSON as a form too.
         is_form = "urlencoded" in content_type and not data.lstrip().startswith(b"{")
         return await threaded_if_large(self.size, self._urlencoded if is_form else self.json, data)
+
+    def check_against(self, options: ServeOptions) -> None:
+        """Hold the body that was read to other limits, which may be lower."""
+        self.options = options
+        self._check_size(self.size)
+        self._add_values(0)
+        if len(self._uncounted) > options.max_values:
+            self._count_values(self._uncounted)
 
     async def _receive(self) -> Message:
         message = await self.request.receive()
@@ -119,8 +128,10 @@ class BodyReader:
             raise APIError(413, "body_too_large", f"{problem}; {remedy}")
 
     def json(self, data: bytes) -> dict[str, Any]:
-        if len(data) > self.options.max_values:  # A shorter body cannot have too many.
+        if len(data) > self.options.max_values:
             self._count_values(data)
+        else:
+            self._uncounted = data
         try:
             fields = _decode(data or b"{}")
         except (ValueError, RecursionError) as error:

@@ -14,10 +14,11 @@ To add a route, write a handler in the file of its family:
         answer = await call.ask(builder)
         return {"summary": "".join([text async for text in answer.texts()])}
 
-The API key, body parsing, limits, errors, metrics and the OpenAPI entry come with the decorator;
-`Endpoint` in `../endpoint.py` lists its options. A new family's file has its own `router =
-Router()`, and is added to `_FAMILIES` below. A family that needs its own kind of stage also gets a
-field of `Routes` in `stages/options/serving.py`, and a rule in `orchestrator/routes/targets.py`.
+The API key, body parsing, the choice of pipeline, limits, errors, metrics and the OpenAPI entry
+come with the decorator; `Endpoint` in `../endpoint.py` lists its options. A new family's file has
+its own `router = Router()`, and is added to `_FAMILIES` below. A family that needs its own kind of
+stage also gets a field of `Routes` in `stages/options/serving.py`, and a rule in
+`orchestrator/routes/targets.py`.
 """
 
 from . import (

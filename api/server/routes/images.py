@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import AsyncGenerator
 from typing import Annotated, Any, ClassVar, Literal
+from urllib.parse import quote
 
 from msgspec import Meta
 from starlette.responses import Response
@@ -24,6 +25,7 @@ from ..response.rendering import encode_in_thread, image_file
 
 router = Router()
 _MEDIA_TYPES = {format: f"image/{format}" for format in ("png", "jpeg", "webp")}
+_FILES = "/v1/images/files/"
 
 
 class DiffusionBody(OpenAIBody, kw_only=True):
@@ -111,16 +113,17 @@ async def edit(call: Call, body: ImageEdit) -> Any:
     return await _respond(call, body, builder)
 
 
-@router.add("GET", "/v1/images/files/{token}", key="none", gives=tuple(_MEDIA_TYPES.values()))
+@router.add("GET", _FILES + "{token}", key="none", covers_all=True, gives=(*_MEDIA_TYPES.values(),))
 async def download(call: Call) -> Response:
     """Download a picture that was answered as a URL.
 
     The route takes no key, so that a web page can show the picture. The token cannot be guessed.
     """
-    response = call.service.store.get(call.owner, call.http.path_params["token"])
-    if not isinstance(response, Response):
-        raise APIError(404, "not_found", "there is no such picture")
-    return response
+    for service in call.server.services.values():
+        response = service.store.get(call.owner, call.http.path_params["token"])
+        if isinstance(response, Response):
+            return response
+    raise APIError(404, "not_found", "there is no such picture")
 
 
 async def _respond(call: Call, body: ImageGeneration, builder: RequestBuilder) -> Any:
@@ -145,12 +148,13 @@ async def _respond(call: Call, body: ImageGeneration, builder: RequestBuilder) -
     answer = await call.ask(builder)
     data = await _entries(body, answer, [picture async for picture in answer.chunks()])
     if body.response_format == "url":
-        store = call.service.store
+        # `base_url` has the prefix of the outermost application, which may not be this one.
+        store, prefix = call.service.store, quote(call.http.scope.get("root_path", "").rstrip("/"))
         store.make_room(call.owner, sum(len(entry["b64_json"]) for entry in data), len(data))
         for entry in data:
             file = Response(entry.pop("b64_json"), media_type=_MEDIA_TYPES[body.output_format])
             store.put(call.owner, token := secrets.token_hex(16), file, len(file.body))
-            entry["url"] = f"{call.http.base_url}v1/images/files/{token}"
+            entry["url"] = str(call.http.base_url.replace(path=prefix + _FILES + token))
     head = {"created": int(time.time()), "output_format": body.output_format}
     return head | {"size": data[0]["size"], "data": data} | call.warnings()
 

@@ -37,6 +37,7 @@ class Generation(RequestBody, forbid_unknown_fields=True):
     which stages run.
     """
 
+    model: str | None = None
     inputs: str | dict[str, Any] = {}
     outputs: list[str] | None = None
     stream: bool = False

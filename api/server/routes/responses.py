@@ -15,6 +15,7 @@ from ..errors import APIError, as_api_error, check_supported, invalid
 from ..request.bodies import OpenAIBody, parse, threaded_if_large
 from ..request.items import Item, as_messages, chat_tool_choice, chat_tools
 from ..response.items import Event, OutputItems
+from ..store import Store
 from .chat import Chat, start_chat
 from .text import Update, joined
 
@@ -211,10 +212,17 @@ def _store(call: Call, id: str, stored: Stored) -> None:
         call.service.responses.put(call.owner, id, stored, stored.size)
 
 
+def _holder(call: Call, id: str, param: str | None = None) -> Store:
+    """Return the store that has a response. A conversation may go on in another pipeline."""
+    for service in call.server.services.values():
+        if service.responses.get(call.owner, id):
+            return service.responses
+    code = "previous_response_not_found" if param == "previous_response_id" else "not_found"
+    raise APIError(404, code, f"there is no stored response {id!r:.100}", param)
+
+
 def _stored(call: Call, id: str, param: str | None = None) -> Stored:
-    if not isinstance(stored := call.service.responses.get(call.owner, id), Stored):
-        code = "previous_response_not_found" if param == "previous_response_id" else "not_found"
-        raise APIError(404, code, f"there is no stored response {id!r:.100}", param)
+    stored: Stored = _holder(call, id, param).get(call.owner, id)
     return stored
 
 
@@ -230,15 +238,15 @@ def _dereferenced(call: Call, item: Item) -> Item:
     raise APIError(404, "not_found", f"there is no stored item {id!r:.100}", "input")
 
 
-@router.add("GET", "/v1/responses/{id}")
+@router.add("GET", "/v1/responses/{id}", covers_all=True)
 async def retrieve(call: Call) -> Any:
     """Get a stored response."""
     return msgspec.Raw(_stored(call, call.http.path_params["id"]).response)
 
 
-@router.add("DELETE", "/v1/responses/{id}")
+@router.add("DELETE", "/v1/responses/{id}", covers_all=True)
 async def delete(call: Call) -> Any:
     """Delete a stored response."""
-    _stored(call, id := call.http.path_params["id"])
-    call.service.responses.discard(call.owner, id)
+    id = call.http.path_params["id"]
+    _holder(call, id).discard(call.owner, id)
     return {"id": id, "object": "response", "deleted": True}

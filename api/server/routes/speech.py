@@ -69,9 +69,10 @@ def _listed(schema: Schema) -> list[str]:
     return [name for names in lists for name in names if isinstance(name, str)]
 
 
-@router.add("GET", "/v1/audio/voices")
+@router.add("GET", "/v1/audio/voices", covers_all=True)
 async def voices(call: Call) -> Any:
-    """List the voices."""
+    """List the voices of the query's `model`, or of the only pipeline that speaks."""
+    call.choose(call.queried_model or call.server.sole_model("speech"))
     stages = call.observer.subgraph([call.service.target("speech").output.origin]).stages
     schemas = [call.observer.ready(stage).schemas for stage in stages]
     listed = (_listed(each.get(name, {})) for each in schemas for name in ("voice", "speaker"))

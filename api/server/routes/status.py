@@ -1,5 +1,6 @@
-"""The routes for the model's name, health and metrics, and the playground's files."""
+"""The routes for the models' names, health and metrics, and the playground's files."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,11 +8,14 @@ import anyio
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.responses import Response
 
+from ...orchestrator.results import ReplicaHealth
 from ..call import Call
 from ..endpoint import Router, json_response
 from ..errors import APIError
+from ..service import Service
 
 router = Router()
+_add_open = partial(router.add, "GET", key="none", always_on=True, covers_all=True)
 _PLAYGROUND = Path(__file__).parents[1] / "playground"
 _TYPES = {".js": "text/javascript", ".css": "text/css"}
 _ASSETS = {file.name: file for file in _PLAYGROUND.iterdir() if file.suffix in _TYPES}
@@ -22,62 +26,79 @@ _POLICY = (
 )
 
 
-@router.add("GET", "/v1/models")
+def _described(service: Service, name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": service.created, "owned_by": "omnistage"}
+
+
+@router.add("GET", "/v1/models", covers_all=True)
 async def models(call: Call) -> Any:
-    """List the pipeline as the only model."""
-    return {"object": "list", "data": [await model(call)]}
+    """List each pipeline as a model."""
+    data = [_described(service, name) for name, service in call.server.services.items()]
+    return {"object": "list", "data": data}
 
 
-@router.add("GET", "/v1/models/{model:path}")
+@router.add("GET", "/v1/models/{model:path}", covers_all=True)
 async def model(call: Call) -> Any:
-    """Get the model by its name."""
-    service, name = call.service, call.http.path_params.get("model")
-    service.check_model(name)
-    fields = {"object": "model", "created": service.created, "owned_by": "omnistage"}
-    return {"id": name or service.model} | fields
+    """Get a model by its name."""
+    service = call.server.find(name := call.http.path_params["model"])
+    return _described(service, name or service.model)
 
 
-def _replica_states(call: Call) -> tuple[dict[str, list[str]], list[list[str]]]:
-    """Return every stage's replica states, and those of the stages that are not optional."""
-    stages, health = call.observer.config.stages, call.observer.omni.health()
-    states = {name: [r.state for r in replicas] for name, replicas in health.items()}
-    return states, [states[name] for name in stages if not stages[name].optional]
+def _required_stages(service: Service) -> list[list[ReplicaHealth]]:
+    """Return the replicas of each stage that is not optional."""
+    stages, health = service.observer.config.stages, service.observer.omni.health()
+    return [health[name] for name in stages if not stages[name].optional]
 
 
-@router.add("GET", "/health", key="none", always_on=True)
+def _status(call: Call, services: list[Service]) -> str:
+    if call.server.state != "running":
+        return call.server.state
+    stages = (replicas for service in services for replicas in _required_stages(service))
+    serving = (any(r.state == "ready" or r.wakes_on_request for r in each) for each in stages)
+    return "ready" if all(serving) else "down"
+
+
+@_add_open("/health")
 async def health(call: Call) -> Response:
-    """Say whether the server is ready."""
-    states, required = _replica_states(call)
-    if (state := call.observer.state) == "running":
-        state = "ready" if all("ready" in replicas for replicas in required) else "down"
-    return json_response({"status": state, "stages": states}, 200 if state == "ready" else 503)
+    """Say whether every pipeline is ready, or the one that the query `model` names."""
+
+    def report(service: Service) -> dict[str, Any]:
+        health = service.observer.omni.health().items()
+        states = {name: [replica.state for replica in replicas] for name, replicas in health}
+        return {"status": _status(call, [service]), "stages": states}
+
+    services = call.covered()
+    reports, status = {each.model: report(each) for each in services}, _status(call, services)
+    body = {"status": status, "models": reports} if services[1:] else reports[services[0].model]
+    return json_response(body, 200 if status == "ready" else 503)
 
 
-@router.add("GET", "/live", key="none", always_on=True)
+@_add_open("/live")
 async def live(call: Call) -> Response:
     """Say whether the server is alive.
 
     Once all the replicas of a required stage have been given up, only a new server helps.
     """
-    lost = any(set(replicas) == {"failed"} for replicas in _replica_states(call)[1])
+    stages = (replicas for service in call.covered() for replicas in _required_stages(service))
+    lost = any({replica.state for replica in replicas} == {"failed"} for replicas in stages)
     return json_response({"status": "failed" if lost else "alive"}, 503 if lost else 200)
 
 
-@router.add("GET", "/metrics", always_on=True, gives=("text/plain",))
+@router.add("GET", "/metrics", always_on=True, covers_all=True, gives=("text/plain",))
 async def metrics(call: Call) -> Response:
     """Get the Prometheus metrics."""
-    text = generate_latest(call.service.metrics.registry)
+    text = generate_latest(call.server.metrics.registry)
     return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-@router.add("GET", "/", key="none", always_on=True, gives=("text/html",))
+@_add_open("/", gives=("text/html",))
 async def playground(call: Call) -> Response:
     """Open the playground."""
     page = await anyio.Path(_PLAYGROUND / "index.html").read_bytes()
     return Response(page, headers={"content-security-policy": _POLICY}, media_type="text/html")
 
 
-@router.add("GET", "/playground/{name}", key="none", always_on=True, gives=(*_TYPES.values(),))
+@_add_open("/playground/{name}", gives=(*_TYPES.values(),))
 async def asset(call: Call) -> Response:
     """Get one of the playground's scripts or styles."""
     if not (file := _ASSETS.get(call.http.path_params["name"])):

@@ -169,15 +169,18 @@ def _frame_count(seconds: float | str, fps: float) -> int:
 
 
 def _unfinished(call: Call) -> list[Job]:
-    return [job for job, _ in call.service.jobs.values() if job.owner == call.owner]
+    jobs = (job for service in call.server.services.values() for job, _ in service.jobs.values())
+    return [job for job in jobs if job.owner == call.owner]
 
 
 def _find(call: Call) -> Job:
-    id, service = call.http.path_params["video_id"], call.service
-    job = service.jobs[id][0] if id in service.jobs else service.store.get(call.owner, id)
-    if not isinstance(job, Job) or job.owner != call.owner:
-        raise APIError(404, "not_found", f"there is no video {id!r}")
-    return job
+    id = call.http.path_params["video_id"]
+    for service in call.server.services.values():
+        job = service.jobs[id][0] if id in service.jobs else service.store.get(call.owner, id)
+        if isinstance(job, Job) and job.owner == call.owner:
+            call.choose(service.model)
+            return job
+    raise APIError(404, "not_found", f"there is no video {id!r}")
 
 
 @router.add("POST", "/v1/videos", takes_forms=True)
@@ -202,13 +205,14 @@ async def create_and_wait(call: Call, body: VideoCreation) -> Response:
     return Response(job.content, media_type=_MP4)
 
 
-@router.add("GET", "/v1/videos")
+@router.add("GET", "/v1/videos", covers_all=True)
 async def list_videos(call: Call, query: Listing) -> Any:
     """List the videos that are kept."""
-    if not call.service.access.has_key("api"):
+    if not call.server.access.has_key("api"):
         problem = "a server without an API key cannot tell whose videos are whose, so it lists none"
-        raise APIError(403, "needs_api_key", f"{problem}; ask for one by its id, or set --api-key")
-    stored = [job for job in call.service.store.items(call.owner) if isinstance(job, Job)]
+        raise APIError(403, "needs_api_key", f"{problem}; ask for one by its id, or set a key")
+    stores = (service.store for service in call.server.services.values())
+    stored = [job for store in stores for job in store.items(call.owner) if isinstance(job, Job)]
     jobs = sorted(stored + _unfinished(call), key=lambda job: job.created)
     videos = [job.video for job in (jobs if query.order == "asc" else reversed(jobs))]
     if query.after is not None:
@@ -220,13 +224,13 @@ async def list_videos(call: Call, query: Listing) -> Any:
     return {"object": "list", "data": page, "has_more": len(videos) > len(page)} | ends
 
 
-@router.add("GET", "/v1/videos/{video_id}")
+@router.add("GET", "/v1/videos/{video_id}", covers_all=True)
 async def retrieve(call: Call) -> Video:
     """Get a video's status."""
     return _find(call).video
 
 
-@router.add("DELETE", "/v1/videos/{video_id}")
+@router.add("DELETE", "/v1/videos/{video_id}", covers_all=True)
 async def delete(call: Call) -> Any:
     """Cancel or delete a video."""
     id = _find(call).video.id
@@ -237,7 +241,7 @@ async def delete(call: Call) -> Any:
     return {"id": id, "object": "video.deleted", "deleted": True}
 
 
-@router.add("GET", "/v1/videos/{video_id}/content", gives=(_MP4,))
+@router.add("GET", "/v1/videos/{video_id}/content", covers_all=True, gives=(_MP4,))
 async def download(call: Call, query: Download) -> Response:
     """Download a video."""
     job = _find(call)

@@ -2,7 +2,10 @@
 
 import os
 
-from omnistage.cli.overrides import overridden
+import pytest
+
+from omnistage import ConfigError
+from omnistage.cli.overrides import overridden, read_all
 from omnistage.orchestrator.config.loading import read_source
 from omnistage.orchestrator.config.schema import load_config
 
@@ -38,3 +41,25 @@ def test_set_finds_an_adapter_and_an_extension_from_the_working_folder(tmp_path,
     painter = overridden(read_source("quickstart"), settings).data["stages"]["painter"]
     assert painter["lora_path"] == str(tmp_path / "500")
     assert painter["worker_extension"] == f"{tmp_path / 'own.py'}:Own"
+
+
+def test_with_several_configs_a_setting_goes_to_each_that_has_its_stage_or_to_one_by_name():
+    settings = ["writer.threads=1", "painter.threads=2", "serve.max_n=3", "rag:serve.model=notes"]
+    quick, rag = map(load_config, read_all(["quickstart", "rag"], settings))
+    assert [each.stages["writer"].threads for each in (quick, rag)] == [1, 1]
+    assert quick.stages["painter"].threads == 2 and "painter" not in rag.stages
+    served = [(each.serve.max_n, each.serve.model) for each in (quick, rag)]
+    assert served == [(3, None), (3, "notes")]
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("paint.threads=1", "a STAGE among answer, caption"),
+        ("other:writer.threads=1", "a NAME among quickstart, rag"),
+        ("rag:painter.threads=1", "unknown stage 'painter'"),
+    ],
+)
+def test_a_setting_that_fits_none_of_several_configs_is_refused(setting, message):
+    with pytest.raises(ConfigError, match=message):
+        read_all(["quickstart", "rag"], [setting])

@@ -8,11 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from omnistage import Orchestrator
-from omnistage.orchestrator.observer import Observer
-from omnistage.server.app import application
-from omnistage.server.auth import Access
-from omnistage.server.service import Service
+from omnistage import create_app
 from tests.support import eventually
 from tests.support.server import (
     ask,
@@ -40,11 +36,12 @@ async def test_shares_and_cached_prefixes_go_by_key_if_there_are_several(keys, m
     routes = {"chat": {"stage": "talk", "output": "talk.value"}}
     config = {"stages": {"talk": step("rewrite", inline=True)}, "serve": {"routes": routes}}
     config["stages"]["talk"]["inputs"] = {"idea": "request.prompt"}
-    observer, seen = Observer(omni := Orchestrator(config)), []
-    submit, service = observer.submit, Service(observer, Access(keys), None)
+    app, seen = create_app(config, api_keys=keys), []
+    observer = app.server.only.observer
+    submit = observer.submit
     monkeypatch.setattr(observer, "submit", lambda r, *a, **k: seen.append(r) or submit(r, *a, **k))
-    transport = httpx2.ASGITransport(application(service))
-    await service.start()
+    transport = httpx2.ASGITransport(app)
+    await app.server.start()
     try:
         async with httpx2.AsyncClient(transport=transport, base_url="http://localhost") as client:
             for key, salt in (
@@ -59,7 +56,7 @@ async def test_shares_and_cached_prefixes_go_by_key_if_there_are_several(keys, m
                     await client.post("/v1/completions", json=body, headers=headers)
                 ).raise_for_status()
     finally:
-        await omni.close()
+        await app.server.close()
 
     def groups(values):
         return [values.index(value) for value in values]

@@ -10,10 +10,7 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 from transformers.utils import cached_file
 
-from omnistage import Orchestrator, SyncOrchestrator
-from omnistage.orchestrator.observer import Observer
-from omnistage.server.auth import Access
-from omnistage.server.service import Service
+from omnistage import SyncOrchestrator, create_app
 from tests.support import SMOL
 from tests.support.server import embedded, png, url_of, user
 from tests.support.text import SMALL_VOCAB, Stock, save_tiny
@@ -72,7 +69,7 @@ def test_a_chat_equals_generate_whole_or_streamed(server, stock, messages):
 
 
 def test_a_hub_model_is_served_under_its_id():
-    assert Service(Observer(Orchestrator(SMOL)), Access(), None).model == SMOL
+    assert [*create_app(SMOL).orchestrators] == [SMOL]
 
 
 def test_an_answer_can_be_sent_back_as_it_came(server, stock):

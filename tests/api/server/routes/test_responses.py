@@ -140,7 +140,7 @@ def test_what_cannot_be_applied_is_refused_by_name(server, fields, told, stream)
 def shared():
     """A server with two keys and a small store, whose stage tells a picture's size."""
     serve = {"routes": {"chat": {"stage": "f"}}, "max_stored_responses": "20KB"}
-    with embedded({"stages": {"f": step("look")}, "serve": serve}, api_keys="ab") as running:
+    with embedded({"stages": {"f": step("look")}, "serve": serve}, api_keys=["a", "b"]) as running:
         yield running
 
 
