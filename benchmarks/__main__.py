@@ -19,6 +19,7 @@ from . import (
     large,
     quickstart,
     ranks,
+    reuse,
     speech,
     steps,
     streams,
@@ -43,6 +44,7 @@ SUITES: dict[str, Callable[[int, str], object]] = {
     "handoff": handoff.run_beside,
     "streams": streams.run,
     "calls": calls.run,
+    "reuse": reuse.run,
     "ceiling": ceiling.run,
     "ranks": ranks.run,
 }

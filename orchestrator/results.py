@@ -9,8 +9,7 @@ from typing import Any, Protocol, TypeVar, cast, get_args, get_origin
 from msgspec import Struct, json, structs
 
 from ..transport.errors import OmniError, unknown
-from ..transport.messages import StageDone as StageDone
-from ..transport.messages import StageEvent, StageStats
+from ..transport.messages import StageDone, StageEvent, StageStats
 from .notebook import as_html
 from .saving import Saver, file_stem, written_atomically
 

@@ -38,7 +38,7 @@ def check(source: Source, args: Namespace) -> int:
     (row,) = read_rows([] if args.prompt is None else [args.prompt], None, args.file)
     example = row.inputs | input_files.load(row.files)
     show_log(args.verbose, is_service=False)
-    omni = SyncOrchestrator(source, handle_signals=True)
+    omni = SyncOrchestrator(source.without_result_cache(), handle_signals=True)
     note(f"loading {', '.join(omni.config.stages)}")
     try:
         with omni:
@@ -109,7 +109,8 @@ def _report_modes(stage: str, replicas: list[ReplicaHealth], had_example: bool) 
     """Print the stage's mode and its reason, on one line for each group of replicas that agree."""
     groups: dict[str, list[str]] = {}
     for replica in replicas:
-        mode = replica.mode if replica.state == "ready" else replica.state
+        serves = replica.state == "ready" or replica.wakes_on_request
+        mode = replica.mode if serves else replica.state
         reason = replica.reason or _USUAL_REASONS.get(mode)
         groups.setdefault(f"{mode} ({reason})" if reason else mode, []).append(str(replica.index))
     for mode, indices in groups.items():

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,13 @@ class Source:
     origin: str  # Names the source in error messages.
     folder: Path  # The folder that its relative paths start from.
     pickles: list[Pickle] = field(default_factory=list)  # Of the callables that `data` names.
+
+    def without_result_cache(self) -> "Source":
+        """Return the description for a run that must reach the stages, such as a measurement."""
+        if not isinstance(self.data, Mapping):
+            return self
+        own = ("result_cache", "result_cache_size")
+        return replace(self, data={key: each for key, each in self.data.items() if key not in own})
 
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | PipelineConfig | Source

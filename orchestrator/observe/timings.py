@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from msgspec import Struct
 
-from ...transport.messages import Chunk, StageStats, TextDelta, joined
+from ...transport.messages import Chunk, StageDone, StageStats, TextDelta, joined
 from ..config.arguments import TurnOptions
 from ..config.schema import Config
 from ..pipeline import Pipeline
@@ -21,7 +21,6 @@ from ..results import (
     Request,
     Result,
     StageBegan,
-    StageDone,
     StageEnded,
 )
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Collection
 
-from ...stages.options.common import ModelOptions, StageOptions
+from ...stages.options.common import StageOptions
 from ..replicas.threads import ThreadShares
 from .idle import IdleSleep
 from .pool import PoolUser, StagePool
@@ -34,7 +34,7 @@ class PoolGroup:
         if pool is None:
             self._pools.append(pool := StagePool(user.stage, options, self._threads))
             self._threads.add(options)
-            if isinstance(options, ModelOptions) and (seconds := options.idle_timeout):
+            if options.is_ours("idle_timeout") and (seconds := options.idle_timeout):
                 self._idlers[pool] = IdleSleep(pool, seconds, self._idle_group, self._loading)
         pool.users.append(user)
         return pool

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from ...stages.options.lora import AT_START, scales
 from ...transport.errors import Aborted, DeadlineExceeded, OmniError, StageError
-from ...transport.messages import Chunk, Done, FromCaller, StageEvent, TextDelta
+from ...transport.messages import Chunk, Done, FromCaller, StageDone, StageEvent, TextDelta
 from ...transport.values.copying import snapshot
 from ...transport.values.references import dereference
 from ..config.arguments import CheckedRequest
@@ -21,7 +21,7 @@ from ..pool.faults import reported
 from ..pool.hooks import hook_request
 from ..pool.pool import StagePool
 from ..pool.stage_request import StageRequest
-from ..results import CallDone, ItemDone, Outcome, Result, StageDone
+from ..results import CallDone, ItemDone, Outcome, Result
 from ..timeline import RequestTrace, Timeline
 from . import actions
 from .admission import Admission

@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from ...stages.client import ids
 from ...transport import messages
 from ...transport.errors import InvalidRequest, OmniError, renamed
-from ...transport.messages import Done, StageEvent, StageStats
+from ...transport.messages import Done, StageDone, StageEvent, StageStats
 from ...transport.values.copying import size_of
 from ..config.arguments import CheckedRequest
 from ..config.references import REQUEST
@@ -21,7 +21,6 @@ from ..results import (
     Outcome,
     Result,
     StageBegan,
-    StageDone,
     StageEnded,
 )
 from .actions import (

@@ -9,12 +9,12 @@ from ...stages.options.outputs import MediaOutput
 from ...stages.types.text import Usage
 from ...stages.types.tools import ToolCall
 from ...transport.errors import InvalidRequest, StageError
-from ...transport.messages import Chunk, TextDelta
+from ...transport.messages import Chunk, StageDone, TextDelta
 from ...transport.values.audio import Audio
 from ...transport.values.references import dereference
 from ..config.references import ABSENT, follow, part_of
 from ..observe.timings import ObservedRequest
-from ..results import ItemDone, ObservedEvent, StageDone, StageEnded
+from ..results import ItemDone, ObservedEvent, StageEnded
 from .targets import Target
 
 

@@ -7,11 +7,12 @@ from msgspec import structs
 
 from ...stages.types.tools import assistant_message
 from ...transport.errors import InvalidRequest, OmniError
+from ...transport.messages import StageDone
 from ..config.arguments import TurnOptions, check_inputs, named_inputs, wanted_outputs
 from ..request.actions import Ack
 from ..request.mailbox import Mailbox
 from ..request.state import Subscription
-from ..results import Event, Outcome, Request, Result, StageDone
+from ..results import Event, Outcome, Request, Result
 from .history import Item, checked_messages
 from .plans import Plan, for_inputs, for_messages, user_message
 from .state import SessionState

@@ -118,6 +118,9 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     stall_timeout: Seconds = 60
     """Seconds that a request which is [paused for its reader](failures.md#back-pressure) may keep
     others waiting."""
+    idle_timeout: Seconds | None = None
+    """Seconds without work after which a model stage [frees its weights](control.md#idle-stages).
+    The next request wakes it. Default: never."""
     retries: Annotated[int, Meta(ge=0)] = 2
     """Times a request is [run again](failures.md#retries) after its replica died. Use 0 for side
     effects."""
@@ -240,6 +243,12 @@ class StageOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
                 if given and self.inline:
                     raise ConfigError(f"{name}: needs a process of its own, not `inline: true`")
             options._check_devices()
+        if (
+            self.idle_timeout
+            and self.is_ours("idle_timeout")
+            and not isinstance(self, ModelOptions)
+        ):
+            raise ConfigError(f"idle_timeout: {a_stage(self.type)} has no weights to free")
         if (limit := size_in_bytes("max_payload", self.max_payload)) < 2**16:
             raise ConfigError("max_payload: expected at least 64KiB")
         locate = partial(located_code, folder=folder)
@@ -355,9 +364,6 @@ class ModelOptions(StageOptions, frozen=True, kw_only=True):
     """Load an adapter even if some of its keys match no layer of the model."""
     max_cpu_loras: Count = 8
     """Adapters that a replica keeps loaded, on the model's device."""
-    idle_timeout: Seconds | None = None
-    """Seconds without work after which the stage [frees its weights](control.md#idle-stages). The
-    next request wakes it. Default: never."""
 
     @property
     def subject(self) -> str:

@@ -77,7 +77,11 @@ def test_the_manual_and_the_shipped_code_import_only_public_modules():
     files = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.py")]
     text = "".join(file.read_text() for file in [*files, *ROOT.glob("stage_configs/**/*.py")])
     imported = set(re.findall(r"^\s*(?:from|import) (omnistage(?:\.\w+)?)", text, re.MULTILINE))
-    assert {"omnistage"} < imported <= {"omnistage", "omnistage.plugin", "omnistage.stage_configs"}
+    assert (
+        {"omnistage"}
+        < imported
+        <= {"omnistage", "omnistage.options", "omnistage.plugin", "omnistage.stage_configs"}
+    )
 
 
 def test_every_option_is_documented():

@@ -26,6 +26,8 @@ PIPELINES = {
     "quickstart": "FluxPipeline",
     "storyboard": "FluxPipeline",
     "best_of_n": "FluxPipeline",
+    "refine": "FluxPipeline",
+    "agent": "FluxPipeline",
     "qwen-sd-turbo": "StableDiffusionPipeline",
     "qwen-sdxl": "StableDiffusionXLPipeline",
     "qwen-flux-schnell": "FluxPipeline",
@@ -39,7 +41,7 @@ def test_a_shipped_config_is_valid_and_fits_its_pipeline(name):
     assert (painter is not None) == (name in PIPELINES)
     if painter:
         taken = inspect.signature(getattr(diffusers, PIPELINES[name]).__call__).parameters
-        assert {*painter.defaults, *painter.inputs} <= {*taken, "n"}
+        assert {*painter.defaults, *painter.edges} <= {*taken, "n"}
 
 
 def test_the_pixel_check_reads_drawings_and_refuses_other_things():

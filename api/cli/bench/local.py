@@ -9,9 +9,9 @@ from ...orchestrator.config.loading import Source
 from ...orchestrator.observe.load import Load
 from ...orchestrator.observer import Observer
 from ...orchestrator.orchestrator import Orchestrator
-from ...orchestrator.results import ItemDone, Request, StageDone
+from ...orchestrator.results import ItemDone, Request
 from ...transport.errors import OmniError
-from ...transport.messages import Chunk, TextDelta
+from ...transport.messages import Chunk, StageDone, TextDelta
 from ..logs import note
 from ..run.input_files import decode
 from ..run.rows import Declared, Row
@@ -28,7 +28,7 @@ class Local:
     read = staticmethod(decode)
 
     def __init__(self, source: Source, want: list[str]) -> None:
-        self._observer = Observer(Orchestrator(source))
+        self._observer = Observer(Orchestrator(source.without_result_cache()))
         config = self._observer.config
         graph, self._want = config.graph, want or None
         self._outputs = wanted_outputs(config, want) if want else config.outputs

@@ -1,14 +1,12 @@
 """Identifies the version of the user's code that each stage runs, without importing that code."""
 
-import ast
 import hashlib
-import importlib.util
-from collections.abc import Iterator, Mapping
-from importlib.machinery import PathFinder
+from collections.abc import Mapping
 from pathlib import Path
 
 from ...orchestrator.results import ReplicaHealth
 from ...stages.options.common import StageOptions
+from ...stages.sources import files_in, imports_of, module_files
 
 
 class CodeRevisions:
@@ -49,40 +47,12 @@ def _revision(calls: list[str]) -> str:
     for call in calls:
         source = call.rpartition(":")[0]
         waiting = [Path(source)] if source.endswith(".py") else []
-        if not waiting and (path := _module_file(source)):
+        if not waiting and (path := module_files(source)[-1]):
             sources[path] = path.read_bytes()
         for path in waiting:
             if path not in sources and path.is_file():
                 sources[path] = path.read_bytes()
-                waiting += _imported(path, sources[path], Path(source).parent)
+                for relative, name in imports_of(path, sources[path]):
+                    waiting += files_in(relative or Path(source).parent, name)
     hashes = sorted(hashlib.sha256(source).digest() for source in sources.values())
     return hashlib.sha256(b"".join(hashes)).hexdigest()[:16]
-
-
-def _imported(path: Path, source: bytes, folder: Path) -> Iterator[Path]:
-    """Yield the files that a module's import statements may mean."""
-    try:
-        nodes = list(ast.walk(ast.parse(source)))
-    except (SyntaxError, ValueError, RecursionError):  # the stage reports it when it loads
-        return
-    for node in nodes:
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
-            for alias in node.names:
-                parent = path.parents[min(level, len(path.parents)) - 1] if level else folder
-                for part in filter(None, f"{package}.{alias.name}".split(".")):
-                    yield parent / f"{part}.py"
-                    yield (parent := parent / part) / "__init__.py"
-
-
-def _module_file(name: str) -> Path | None:
-    """Return the source file of an installed module, if it has one."""
-    top, *inner = name.split(".")
-    try:
-        spec = importlib.util.find_spec(top)
-    except ValueError:  # `__main__` has no spec
-        return None
-    for part in inner:  # find_spec would import the packages on the way
-        folders = spec and spec.submodule_search_locations
-        spec = PathFinder.find_spec(part, list(folders)) if folders else None
-    return Path(spec.origin) if spec and spec.origin and Path(spec.origin).is_file() else None

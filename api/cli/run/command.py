@@ -16,10 +16,11 @@ from ...orchestrator.config.arguments import checked_seed, wanted_outputs
 from ...orchestrator.config.loading import Source
 from ...orchestrator.observer import Observer
 from ...orchestrator.orchestrator import Orchestrator
-from ...orchestrator.results import Result, StageDone
+from ...orchestrator.results import Result
 from ...orchestrator.saving import Saver, file_stem, summary_of
 from ...stages.options.common import ModelOptions
 from ...transport.errors import Aborted, InvalidRequest, OmniError, StageError
+from ...transport.messages import StageDone
 from ..logs import note
 from ..overrides import overridden
 from . import input_files
@@ -88,6 +89,8 @@ class Batch:
         counts += [f"{todo - display.ended} not run"] * (display.ended < todo)
         summary = ", ".join(counts) if self._has_begun else "stopped before any row began"
         print(f"{summary}; results are in {manifest.folder}")
+        if self._config.result_cache and args.seed is None and display.ended:
+            note(f"To reuse what stages have sampled here, add: --seed {self._run_seed}")
         if display.failed or self._omni.signal:
             note(f"To do the rest, add: --resume --out {manifest.folder}")
         return 128 + self._omni.signal if self._omni.signal else int(display.failed > 0)

@@ -13,8 +13,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from ...orchestrator.results import Event, StageDone
-from ...transport.messages import Progress, TextDelta
+from ...orchestrator.results import Event
+from ...transport.messages import Progress, StageDone, TextDelta
 from ..logs import log, printable
 from .manifest import Record
 

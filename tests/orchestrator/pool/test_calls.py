@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import random
 import signal
 
 import pytest
@@ -24,7 +25,18 @@ from omnistage import (
 )
 from omnistage.orchestrator.config.schema import load_config
 from omnistage.orchestrator.config.subgraph import subgraph
-from tests.support import PAINTER, ROOT, SMOL, distance, eventually, function, pids, soon, together
+from tests.support import (
+    PAINTER,
+    ROOT,
+    SMOL,
+    distance,
+    eventually,
+    function,
+    pids,
+    soon,
+    states,
+    together,
+)
 from tests.support.diffusion import SMALL
 from tests.support.painter import PAINTING
 from tests.support.traces import events, inside
@@ -216,6 +228,36 @@ async def test_a_call_runs_again_if_its_callee_dies(marks):
         os.kill(pids(omni, "tool")[0], signal.SIGKILL)
         open(marks["gate"], "w").close()
         assert (await running)["f"].value == 4
+
+
+@pytest.mark.system
+async def test_no_request_hangs_or_changes_while_callers_and_callees_are_killed(tmp_path):
+    hardy = {"replicas": 2, "retries": 50, "max_restarts": 100, "max_batch_size": 4}
+    stages = {
+        "tool": step("double", reuse=True, **hardy),
+        "inner": step("fan_out", calls=["tool"], **hardy),
+        "f": step("nested", calls=["inner"], **hardy),
+    }
+    config = {"stages": stages, "result_cache": tmp_path, "result_cache_size": "40KiB"}
+    choose, kills = random.Random(0).choice, 0
+
+    async def ask_until_enough_kills(n):
+        while kills < 30:
+            result = await omni.generate({"n": n}, timeout=100)
+            assert result["f"].value == [2 * i for i in range(n)]
+
+    async with Orchestrator(config) as omni:
+        clients = asyncio.gather(*map(ask_until_enough_kills, range(1, 25)))
+        while kills < 30 and not clients.done():
+            await asyncio.sleep(0.1)
+            if (replica := choose(omni.health()[choose([*stages])])).state == "ready":
+                os.kill(replica.pid, signal.SIGKILL)
+                kills += 1
+        await clients
+        await soon(
+            lambda: {state for stage in stages for state in states(omni, stage)} == {"ready"}
+        )
+        assert [await omni.rpc(stage, "jobs") for stage in stages] == [[0, 0]] * 3
 
 
 @pytest.fixture(scope="module")

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from omnistage import StageAsleep, StageError, SyncOrchestrator
-from tests.support import ROOT, distance, eventually, states, together
+from omnistage import ConfigError, StageAsleep, StageError, SyncOrchestrator
+from tests.support import ROOT, distance, eventually, one, states, together
 from tests.support.painter import PAINTING, UNBATCHED
 
 EXTENSION = f"{ROOT}/tests/support/idle_steps.py:RoomForOne"
@@ -79,3 +79,8 @@ def test_requests_fail_if_the_stage_cannot_wake_and_later_ones_try_again(room):
             paint(omni)
         room.unlink()
         assert paint(omni).size
+
+
+def test_a_stage_without_weights_refuses_the_option():
+    with pytest.raises(ConfigError, match="idle_timeout: a function stage has no weights"):
+        SyncOrchestrator(one("echo", idle_timeout=1))

@@ -15,8 +15,8 @@ from omnistage.orchestrator.config.arguments import CheckedRequest
 from omnistage.orchestrator.config.schema import load_config
 from omnistage.orchestrator.request import actions
 from omnistage.orchestrator.request.state import RequestState, Subscription
-from omnistage.orchestrator.results import ItemBegan, StageBegan, StageDone, StageEnded
-from omnistage.transport.messages import Done, Signature, StageStats
+from omnistage.orchestrator.results import ItemBegan, StageBegan, StageEnded
+from omnistage.transport.messages import Done, Signature, StageDone, StageStats
 from tests.support.inline import STEPS, step
 
 VALUE = [1, 2, 3, 4, 5]  # what every stage request returns, and emits item by item if it streams

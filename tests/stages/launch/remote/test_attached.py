@@ -23,7 +23,7 @@ from omnistage import (
 from omnistage.transport.tcp import channel as tcp
 from tests.families import gap
 from tests.stages.launch.remote.support import KEY, STEPS, hosting, step
-from tests.support import eventually, function, gone, pids, states, together
+from tests.support import ROOT, eventually, function, gone, pids, states, together
 from tests.support.rank_lora import save_adapter
 from tests.support.ranks import Painter
 
@@ -304,3 +304,22 @@ def test_attached_ranks_get_adapters_and_weights_with_no_shared_folder(tmp_path)
         cut()
         painter.check(omni, 2, lora="style")
         assert omni.health()["p"][0].restarts == 1
+
+
+def test_an_attached_function_calls_a_stage_of_the_orchestrator(tmp_path):
+    caller = {"type": "function", "call": f"{ROOT}/tests/support/call_steps.py:relays"}
+    with hosting(tmp_path, {"f": caller | {"calls": ["tool"]}}) as host:
+        attached = {"type": "function", "address": host.address, "calls": ["tool"]}
+        with SyncOrchestrator({"stages": {"f": attached, "tool": function("count")}}) as omni:
+            assert omni.generate({"arguments": {"n": 2}})["f"].value == [0, 1, "[0, 1]"]
+
+
+def test_the_result_cache_notices_another_default_on_the_stages_own_machine(tmp_path):
+    outcomes = []
+    for mark in "!?!":
+        with hosting(tmp_path, {"f": function("shout", defaults={"mark": mark})}) as host:
+            stages = {"f": {"type": "function", "address": host.address, "reuse": True}}
+            with SyncOrchestrator({"stages": stages, "result_cache": tmp_path / "cache"}) as omni:
+                result = omni.generate({"text": "a"})
+        outcomes.append((result["f"].value, result.stats["f"].reused))
+    assert outcomes == [("A!", False), ("A?", False), ("A!", True)]
