@@ -13,6 +13,7 @@ import anyio.to_thread
 import msgspec
 from msgspec import Meta, Struct, structs
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HTTPRequest
 from starlette.types import Message
 
@@ -75,14 +76,14 @@ class BodyReader:
     _uncounted: bytes = b""  # JSON that is too short to have too many values.
 
     async def read(self, takes_forms: bool) -> dict[str, Any]:
-        request = HTTPRequest(self.request.scope, self._receive)
-        self._check_size(int(request.headers.get("content-length", 0)))
-        content_type = request.headers.get("content-type", "").lower() if takes_forms else ""
+        headers = self.request.headers
+        self._check_size(int(headers.get("content-length", 0)))
+        content_type = headers.get("content-type", "").lower() if takes_forms else ""
         try:
             async with asyncio.timeout(MAX_SECONDS):
                 if content_type.startswith("multipart/form-data"):
-                    return await self._multipart(request)
-                data = (await request.body()).removeprefix(b"\xef\xbb\xbf")
+                    return await self._multipart(HTTPRequest(self.request.scope, self._receive))
+                data = (await self._whole()).removeprefix(b"\xef\xbb\xbf")
         except TimeoutError:
             message = f"the body did not arrive within {MAX_SECONDS} s"
             raise APIError(408, "timeout", message) from None
@@ -99,6 +100,15 @@ class BodyReader:
         self._add_values(0)
         if len(self._uncounted) > options.max_values:
             self._count_values(self._uncounted)
+
+    async def _whole(self) -> bytes:
+        """Receive all the bytes. Starlette's `body` would add 3% to a no-op request's time."""
+        chunks = []
+        while (message := await self._receive())["type"] == "http.request":
+            chunks.append(message.get("body", b""))
+            if not message.get("more_body"):
+                return b"".join(chunks)
+        raise ClientDisconnect
 
     async def _receive(self) -> Message:
         message = await self.request.receive()
