@@ -90,14 +90,13 @@ def _sources(options: StageOptions, named: list[str]) -> dict[Path, bytes]:
         waiting += Path(options.model).glob("*.py")  # For `trust_remote_code`.
     packages, sources = _package_folders(), dict[Path, bytes]()
     for path in waiting:  # The list grows meanwhile.
-        if path in sources or not path.is_file():
+        if path in sources or not path.is_file() or any(map(path.is_relative_to, packages)):
             continue
         sources[path] = path.read_bytes()
-        if not any(map(path.is_relative_to, packages)):
-            for relative, name in imports_of(path, sources[path]):
-                waiting += [] if relative else _user_files(name)
-                for folder in [relative] if relative else folders:
-                    waiting += files_in(folder, name)
+        for relative, name in imports_of(path, sources[path]):
+            waiting += [] if relative else _user_files(name)
+            for folder in [relative] if relative else folders:
+                waiting += files_in(folder, name)
     return sources
 
 

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig
 
 from tests.families import FAMILIES, parts
-from tests.support import function
+from tests.support import function, lora_files
 from tests.support.diffusion import saved_family
 from tests.support.text_models import tiny, words
 
@@ -177,11 +177,13 @@ def test_components_addons_and_a_single_files_configs_are_fetched_and_nothing_el
     shutil.copytree(sd / "vae", hub.repository("vae", "fixed"), dirs_exist_ok=True)
     save_ip_adapter(hub.repository("ip"))
     save_file({"<cat>": torch.randn(2, parts.WIDTH)}, hub.repository("cat") / "cat.safetensors")
+    layers = lora_files.shapes(FAMILIES["sd"].build().unet, prefix="unet.")
+    lora_files.write(hub.repository("ink") / "ink.safetensors", lora_files.pairs(layers))
     common = {"type": "diffusion", "defaults": FAMILIES["sd"].defaults, "max_batch_size": 1}
     vae = {"model": "acme/vae", "load_kwargs": {"revision": "fixed"}}
     cat = {"pretrained_model_name_or_path": "acme/cat", "weight_name": "cat.safetensors"}
     addons = {"ip_adapter": {IP_SOURCE: "acme/ip", "weight_name": "wanted.safetensors"}}
-    addons |= {"textual_inversion": cat}
+    addons |= {"textual_inversion": cat, "lora_path": "acme/ink"}
     single = {"model": sd / unet, "load_kwargs": {"config": "acme/configs"}}
     hub.configure(
         whole=common | {"model": "acme/sd", "components": {"vae": vae}, **addons},
@@ -195,6 +197,7 @@ def test_components_addons_and_a_single_files_configs_are_fetched_and_nothing_el
         "acme--ip/wanted.safetensors",
         "acme--ip/image_encoder/model.safetensors",
         "acme--cat/cat.safetensors",
+        "acme--ink/ink.safetensors",
         "acme--configs/text_encoder/model.safetensors",
     }
     hub.offline("run", "p.yaml", "dawn <cat>", "--out", "out")

@@ -13,6 +13,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from huggingface_hub import is_offline_mode, snapshot_download
 from torch import Tensor
 
 from ....stages.options.lora import adapter_file
@@ -85,6 +86,10 @@ def load_with_stock_loader(
     if os.path.isabs(source):
         file = adapter_file(Path(source))
         source, kwargs["weight_name"] = str(file.parent), file.name
+    elif "weight_name" not in kwargs and (is_offline_mode() or kwargs.get("local_files_only")):
+        # diffusers would ask the hub for the file's name. The cache has the file that it chose.
+        where = {key: kwargs[key] for key in ("revision", "cache_dir") if key in kwargs}
+        source = snapshot_download(source, allow_patterns=[], local_files_only=True, **where)
     stock = pipe.lora_state_dict
 
     def lora_state_dict(*args: Any, **kwargs: Any) -> Any:
