@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from omnistage import Audio, ItemDone, Result, StageDone, SyncOrchestrator
 from omnistage.orchestrator.config.loading import Source, read_source
@@ -20,7 +20,7 @@ QUESTIONS = (
     "Why do cats purr?",
 )
 # Five sentences, of whatever length the model gives them.
-PARAMS = {
+PARAMS: dict[str, dict[str, Any]] = {
     "writer": {"regex": r"[A-Z][^.!?\n]+\.( [A-Z][^.!?\n]+\.){4}", "max_tokens": 400},
     "voice": {"steady": True},
 }

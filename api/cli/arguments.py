@@ -16,7 +16,7 @@ def parsers() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
         command = commands.add_parser(name, help=declare.__doc__, description=declare.__doc__)
         add = command.add_argument
         add("config", metavar="CONFIG", help=f"a YAML file, model folder or hub id, or: {shipped}")
-        _repeated(command, "--set", "STAGE.OPTION=VALUE", "change an option; may be repeated")
+        _repeated(command, "--set", "[STAGE.]OPTION=VALUE", "change an option; may be repeated")
         add("-v", "--verbose", action="store_true", help="show what the stages print")
         declare(command)
     return parser, commands.choices
@@ -81,6 +81,7 @@ def _bench(parser: ArgumentParser) -> None:
     add("--timeout", type=float, default=600, metavar="S", help="for a request (default: 600)")
     add("--seed", type=int, default=0, metavar="N", help="fixes arrival times and request seeds")
     add("--api-key", metavar="KEY", help="the server's key (default: $OMNISTAGE_API_KEY)")
+    add("--model", metavar="NAME", help="the pipeline, if the server has several")
     add("--json", type=Path, metavar="FILE", help="also write the figures to this file")
 
 

@@ -28,7 +28,7 @@ def chat(source: Source, args: Namespace) -> int:
     if args.out:
         args.out.mkdir(parents=True, exist_ok=True)
     omni = SyncOrchestrator(source)
-    note(f"loading {', '.join(omni.config.graph.order)}")
+    note(f"loading {', '.join(omni.config.graph.listed)}")
     failed, is_typed = False, sys.stdin.isatty()
     with omni:
         terminal = _Terminal(omni, args)

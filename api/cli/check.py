@@ -50,7 +50,7 @@ def check(source: Source, args: Namespace) -> int:
                 raise StageError(message, traceback=error.traceback) from None
             finally:
                 if not omni.signal:
-                    for name in (*omni.config.graph.order, *omni.config.graph.only_called):
+                    for name in omni.config.graph.listed:
                         _report_modes(name, omni.health()[name], bool(example))
     except (Aborted, StageError):
         if not omni.signal:

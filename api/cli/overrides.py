@@ -8,12 +8,13 @@ from typing import Any
 
 from ruamel.yaml.error import YAMLError
 
+from ..orchestrator.config.document import PipelineConfig
 from ..orchestrator.config.loading import Source, parse_yaml, read_source
 from ..stages.options.common import WEIGHT_FILES
 from ..transport.errors import ConfigError, unknown
 
 # The values of these options stay text, even if they look like a number or a YAML list.
-_NAMES = ("model", "call", "revision", "lora_path", "key_file")
+_NAMES = ("model", "call", "revision", "lora_path", "key_file", "result_cache")
 _ALWAYS_TEXT = ("system", "template", "prompt", "negative_prompt", *_NAMES)
 
 
@@ -32,7 +33,7 @@ def read_all(configs: list[str], settings: list[str]) -> list[Source]:
         else:
             stage = setting.partition(".")[0]
             sections = (("serve", *_section(each, "stages")) for each in sources)
-            chosen = [at for at, own in enumerate(sections) if stage in own]
+            chosen = [at for at, own in enumerate(sections) if stage in own or _is_top(setting)]
         if not chosen and sources[1:]:
             stages = {str(name) for source in sources for name in _section(source, "stages")}
             raise ConfigError(
@@ -50,6 +51,11 @@ def _names(config: str, source: Source) -> set[str]:
     return {config, Path(config).stem, name if isinstance(name, str) else config}
 
 
+def _is_top(setting: str) -> bool:
+    """Return whether a setting is for an option of the whole pipeline, such as `result_cache`."""
+    return setting.partition("=")[0] in PipelineConfig.__struct_fields__
+
+
 def _section(source: Source, key: str) -> Mapping[Any, Any]:
     """Return a top-level mapping, or an empty one. `load_config` says what is wrong with a file."""
     section = source.data.get(key) if isinstance(source.data, Mapping) else None
@@ -61,12 +67,16 @@ def overridden(source: Source, settings: list[str]) -> Source:
     for setting in settings:
         key, equals, text = setting.partition("=")
         stage, *path = key.split(".")
-        if not equals or not path:
-            raise ConfigError(f"--set {setting}: expected STAGE.OPTION=VALUE")
+        if not equals or not (path or _is_top(setting)):
+            expected = "STAGE.OPTION=VALUE, or a pipeline's OPTION=VALUE"
+            raise ConfigError(f"--set {setting}: expected {expected}")
         if not (stages := _section(source, "stages")):
             break
-        prefix = ["stages", stage] if stage in stages else [stage]
-        if stage not in stages and stage != "serve":
+        if not path:
+            prefix, path = [], [key]
+        elif stage in stages or stage == "serve":
+            prefix = ["stages", stage] if stage in stages else [stage]
+        else:
             raise ConfigError(f"--set {setting}: {unknown('stage', stage, map(str, stages))}")
         try:
             value = _with_absolute_paths(path, _parse(path, text))
@@ -109,7 +119,7 @@ def _with_absolute_paths(path: list[str], value: Any) -> Any:
             | ["when" | "unless", "call"]
         ):
             local = os.path.isfile(value.rpartition(":")[0])
-        case ["key_file"]:
+        case ["key_file" | "result_cache"]:
             local = not value.startswith("~")
         case _:
             local = False

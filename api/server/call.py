@@ -10,10 +10,10 @@ from starlette.requests import Request as HTTPRequest
 
 from ..orchestrator.config.arguments import TurnOptions
 from ..orchestrator.config.schema import Config
-from ..orchestrator.observe.timings import ObservedRequest
+from ..orchestrator.observe.timings import ObservedRequest, total_usage
 from ..orchestrator.observer import Observer
 from ..orchestrator.results import Outcome, Request
-from ..orchestrator.routes.answers import Answer, flatten, total_usage
+from ..orchestrator.routes.answers import Answer
 from ..stages.types.text import Usage
 from ..transport.values.references import MIN_REFERENCE_BYTES, as_references
 from .auth import KeyKind, Owner, foreign_origin
@@ -183,8 +183,7 @@ class Call:
 
     def usage(self) -> Usage:
         """Sum the tokens of every language model that has run for this call."""
-        return total_usage([[*run.outputs.values()] for run in self.runs]) or Usage(0, 0, 0, 0)
+        return total_usage(usage for run in self.runs for usage in run.usage.values())
 
     def reasoning_tokens(self) -> int:
-        outputs = flatten([[*run.outputs.values()] for run in self.runs])
-        return sum(getattr(output, "reasoning_tokens", 0) for output in outputs)
+        return sum(run.reasoning_tokens for run in self.runs)

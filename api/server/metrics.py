@@ -10,7 +10,6 @@ from prometheus_client.core import GaugeMetricFamily
 from ..orchestrator.observe.timings import ObservedRequest
 from ..orchestrator.observer import Observer
 from ..orchestrator.results import Failure, Outcome, Result
-from ..orchestrator.routes.answers import total_usage
 from .store import Store
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2.5, 5)]
@@ -85,10 +84,10 @@ class Metrics:
         for stage, timing in run.stats.items():
             if timing.first_s is not None:
                 self._first(stage).observe(timing.first_s)
-            if stage in run.outputs:
+            if run.has_run(stage):
                 self._queue(stage).observe(timing.queue_s)
                 self._run(stage).observe(timing.run_s)
-                if usage := total_usage(run.outputs[stage]):
+                if usage := run.usage.get(stage):
                     self._tokens(stage, "prompt").inc(usage.prompt_tokens)
                     self._tokens(stage, "completion").inc(usage.completion_tokens)
 

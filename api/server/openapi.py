@@ -84,7 +84,8 @@ def _fit_to_pipelines(services: list[Service], schemas: dict[str, Any], needs_mo
             schema["required"] += ["model"] * needs_model
     own = schemas[Generation.__name__]["properties"]
     own["inputs"] = {"anyOf": [{"type": "string"}, *of_each(_inputs)]}
-    own["outputs"] = {"type": ["array", "null"], "items": _stage_names(services), "minItems": 1}
+    outputs = {name: 0 for each in services for name in each.observer.config.graph.stages}
+    own["outputs"] = {"type": ["array", "null"], "items": {"enum": [*outputs]}, "minItems": 1}
 
 
 def _operation(endpoint: Endpoint, path: str, stage_names: Schema) -> dict[str, Any]:

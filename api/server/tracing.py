@@ -12,7 +12,6 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 
 from ..orchestrator.observe.timings import ObservedRequest
 from ..orchestrator.results import Outcome
-from ..orchestrator.routes.answers import total_usage
 from ..transport.errors import OmniError
 
 
@@ -46,16 +45,17 @@ class Tracing:
         for stage, timing in run.stats.items():
             start = began + int(timing.began_s * 1e9)
             span = self._tracer.start_span(stage, set_span_in_context(request), start_time=start)
-            if stage in run.outputs:
+            if run.has_run(stage):
                 for name in ("queue_s", "run_s", "largest_batch"):
                     span.set_attribute(f"omnistage.{name}", getattr(timing, name))
-            if usage := total_usage(run.outputs.get(stage)):
+            if usage := run.usage.get(stage):
                 span.set_attribute("gen_ai.usage.input_tokens", usage.prompt_tokens)
                 span.set_attribute("gen_ai.usage.output_tokens", usage.completion_tokens)
             if timing.first_s is not None:
                 span.add_event("first token", timestamp=began + int(timing.first_s * 1e9))
             ended = now if timing.ended_s is None else began + int(timing.ended_s * 1e9)
-            _end(span, ended, run.ends[stage].error if stage in run.ends else failure)
+            ending = run.ends.get(stage)
+            _end(span, ended, ending.error if ending else None if timing.calls else failure)
         _end(request, now, failure)
 
 

@@ -33,7 +33,8 @@ class Graph:
     before it starts, which the producer of its stream need not. `consumers` read its stream.
 
     `stages` and `order` have the stages that edges and requests start. The others are in
-    `only_called`. `callees` are those that a stage can reach through `calls`."""
+    `only_called`, and `listed` has all, those last. `callees` are the stages that one can reach
+    through `calls`."""
 
     def __init__(self, stages: Mapping[str, StageOptions], keys: Iterable[str] = ()) -> None:
         """For a subgraph, `keys` are those of the whole pipeline."""
@@ -66,6 +67,8 @@ class Graph:
         self._check_streams_can_end()
         self.callees = reachable(stages)
         check_calls_can_end(stages, self._stream_waits())
+        callers_first = sorted(self.only_called, key=lambda name: -len(self.callees[name]))
+        self.listed = [*self.order, *callers_first]
         seeded = {s for s in stages if any(stages[each].seeded for each in {s, *self.callees[s]})}
         self.seeded_calls = {s: frozenset(seeded.intersection(stages[s].callees)) for s in stages}
         self._from_stages = {

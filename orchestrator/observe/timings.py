@@ -1,11 +1,13 @@
 """A request as an observer sees it: its events, and its time at each stage."""
 
 import time
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from typing import Any, Self
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
+from ...stages.types.text import Usage
 from ...transport.messages import Chunk, StageDone, StageStats, TextDelta, joined
 from ..config.arguments import TurnOptions
 from ..config.schema import Config
@@ -24,7 +26,12 @@ from ..results import (
     StageEnded,
 )
 
+NO_USAGE = Usage(0, 0, 0, 0)
 _FIRST_OUTPUTS = (TextDelta, Chunk, ItemDone)
+
+
+def total_usage(usages: Iterable[Usage]) -> Usage:
+    return Usage(*map(sum, zip(*map(astuple, (NO_USAGE, *usages)), strict=True)))
 
 
 class Timing(Struct):
@@ -59,7 +66,8 @@ class ObservedRequest:
     def __init__(self, on_end: Callable[["ObservedRequest", Outcome], None] | None) -> None:
         self.stats: dict[str, Timing] = {}
         self.outputs: dict[str, Any] = {}  # of every stage that is done
-        self.call_usage: dict[str, list[Any]] = {}  # the tokens of each call, by its stage
+        self.usage: dict[str, Usage] = {}  # of each stage's outputs and calls together
+        self.reasoning_tokens = 0
         self.warnings: list[str] = []  # set once the request has ended
         self.ends: dict[str, StageEnded] = {}
         self._began = time.perf_counter()
@@ -135,6 +143,7 @@ class ObservedRequest:
         elif type(event) is StageDone:
             self.outputs[event.stage] = event.output
             self.stats[event.stage].add(event.stats)
+            self._count_tokens(event.stage, event.output)
         elif type(event) is StageEnded:
             self.ends[event.stage] = event
             if event.stage in self.stats:
@@ -159,8 +168,17 @@ class ObservedRequest:
         timing = self._begin(done.stage, self.seconds - done.stats.queue_s - done.stats.run_s)
         timing.add(done.stats)
         timing.ended_s, timing.calls = self.seconds, timing.calls + 1
-        if usage := getattr(done.output, "usage", None):
-            self.call_usage.setdefault(done.stage, []).append(usage)
+        self._count_tokens(done.stage, done.output)
+
+    def _count_tokens(self, stage: str, output: Any) -> None:
+        for each in output if type(output) is list else (output,):
+            if type(usage := getattr(each, "usage", None)) is Usage:
+                self.usage[stage] = total_usage([usage, self.usage.get(stage, NO_USAGE)])
+                self.reasoning_tokens += getattr(each, "reasoning_tokens", 0)
+
+    def has_run(self, stage: str) -> bool:
+        """Return whether the stage's timing has its queue and run times."""
+        return stage in self.outputs or self.stats[stage].calls > 0
 
     def on_end(self, outcome: Outcome) -> None:
         if isinstance(outcome, Result):

@@ -3,10 +3,7 @@
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from msgspec.structs import astuple
-
 from ...stages.options.outputs import MediaOutput
-from ...stages.types.text import Usage
 from ...stages.types.tools import ToolCall
 from ...transport.errors import InvalidRequest, StageError
 from ...transport.messages import Chunk, StageDone, TextDelta
@@ -114,10 +111,3 @@ def flatten(value: Any) -> Iterator[Any]:
 def tool_calls_of(output: Any) -> list[ToolCall]:
     """Return the calls of a stage's output, or of all its items' outputs."""
     return [call for each in flatten(output) for call in getattr(each, "tool_calls", ())]
-
-
-def total_usage(outputs: Any) -> Usage | None:
-    """Sum the token usage of an output or of nested lists of them. Return None if none has any."""
-    found = [getattr(output, "usage", None) for output in flatten(outputs)]
-    counts = [astuple(usage) for usage in found if isinstance(usage, Usage)]
-    return Usage(*map(sum, zip(*counts, strict=True))) if counts else None

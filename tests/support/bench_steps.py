@@ -47,3 +47,9 @@ def read(chunks, seconds=0.0):
 
 def expect(image, audio, size, rate):
     assert [list(image.size), audio.sample_rate] == [size, rate]
+
+
+async def twice(prompt, worker, counter):
+    for _ in range(2):
+        await counter(prompt=prompt)
+        await worker(prompt=prompt)

@@ -29,11 +29,12 @@ def bottleneck(figures: Figures) -> Bottleneck:
         return Bottleneck("unknown", None, "The server did not report its load after the run.")
     busy = [name for name, stage in stages.items() if (stage.utilisation or 0) >= BUSY]
     # A stage's batch also fills up while it is paused for a slow consumer, which may be a later
-    # stage or the load generator. Such a stage is not blamed.
+    # stage or the load generator, or while it waits for a busy callee. Such a stage is not blamed.
     full = [
         name
         for name, stage in stages.items()
-        if stage.backlog >= BACKLOG and not strain and not {name, *stage.readers} & {*busy}
+        if stage.backlog >= BACKLOG and not strain
+        if not {name, *stage.readers, *stage.calls} & {*busy}
     ]
     if saturated := busy + full:
         # A stage that batches is busy at almost any load. Requests spend most time at the limit.

@@ -86,15 +86,17 @@ def _positive(flag: str, seconds: float) -> float:
 def _target(args: Namespace) -> Target:
     """Return the pipeline or server that CONFIG names. Refuse flags that cannot apply to it."""
     if "://" not in args.config:
-        if args.api_key is not None:
-            raise InvalidRequest("--api-key is for a server's URL, which starts with http://")
+        for flag, value in (("--api-key", args.api_key), ("--model", args.model)):
+            if value is not None:
+                raise InvalidRequest(f"{flag} is for a server's URL, which starts with http://")
         return Local(overridden(read_source(args.config), args.set), args.want)
     if not args.config.lower().startswith(("http://", "https://")):
         raise InvalidRequest(f"{args.config}: a server's URL starts with http:// or https://")
     if args.set or args.verbose:
         flag = "--set" if args.set else "-v"
         raise InvalidRequest(f"{flag} cannot apply to a running server; give it to `serve`")
-    return Remote(args.config, args.api_key or os.environ.get("OMNISTAGE_API_KEY"), args.want)
+    api_key = args.api_key or os.environ.get("OMNISTAGE_API_KEY")
+    return Remote(args.config, api_key, args.model, args.want)
 
 
 def _in_memory(all_rows: Rows, target: Target, most: int | None) -> list[Row]:

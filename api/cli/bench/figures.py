@@ -24,12 +24,18 @@ class Node(Struct, frozen=True):
     name: str
     after: list[str]  # the stages that it reads from
     each: bool = False
+    calls: list[str] = []
 
 
 class Times(Timing):
     """One request's times in a stage that has ended."""
 
     ended_s: float = 0
+
+    @property
+    def in_calls_s(self) -> float:
+        """The time in calls to the stage, without the pauses between them."""
+        return min(self.queue_s + self.run_s, self.ended_s - self.began_s) if self.calls else 0
 
 
 class Failure(Struct, frozen=True):
@@ -48,6 +54,7 @@ class Sample(Struct):
     first: float | None = None  # when its first text or chunk arrived
     stages: dict[str, Times] = {}
     tokens: dict[str, int] = {}
+    with_usage: set[str] = set()  # the stages whose tokens come from their outputs
     failure: Failure | None = None
 
     def on_output(self) -> None:
@@ -57,14 +64,17 @@ class Sample(Struct):
     def on_text(self, stage: str) -> None:
         """Count a text delta as one token, in case the stage reports no usage."""
         self.on_output()
-        self.tokens[stage] = self.tokens.get(stage, 0) + 1
+        if stage not in self.with_usage:
+            self.tokens[stage] = self.tokens.get(stage, 0) + 1
 
     def on_stage_done(self, stage: str, output: Any) -> None:
-        """Take the stage's token count from its output, or from its list of outputs."""
+        """Take the stage's token count from its output, its list of outputs, or a call's output."""
         outputs = output if isinstance(output, list) else [output]
         usages: list[Any] = [getattr(each, "usage", None) for each in outputs]
         if all(usages):
-            self.tokens[stage] = sum(usage.completion_tokens for usage in usages)
+            earlier = self.tokens[stage] if stage in self.with_usage else 0
+            self.tokens[stage] = earlier + sum(usage.completion_tokens for usage in usages)
+            self.with_usage.add(stage)
 
 
 class Run(Struct):
@@ -135,9 +145,12 @@ class StageFigures:
         for each, times in timed:
             # A stream's consumer is not charged for its producer's time.
             ends = (each.stages[source].ended_s for source in node.after if source in each.stages)
-            own_s += max(0, times.ended_s - max([times.began_s, *ends]))
+            own = times.in_calls_s or times.ended_s - max([times.began_s, *ends])
+            # Nor is a function charged for its calls.
+            called = (each.stages[callee] for callee in node.calls if callee in each.stages)
+            own_s += max(0, own - sum(callee.in_calls_s for callee in called))
             stay_s = times.ended_s - times.began_s
-            if node.each:  # its queue_s and run_s are sums over the items, and can exceed the stay
+            if node.each or times.calls:  # queue_s and run_s are sums, and can exceed the stay
                 queues.append(times.queue_s)
                 wait_s = min(times.queue_s, stay_s)
             else:
@@ -163,6 +176,7 @@ class StageFigures:
         self.backlog = _covered(waits) / run.seconds
         # The stage's share of the requests' time, counted from when the stages before it had ended.
         self.share = own_s / total_s
+        self.calls = node.calls
         # The stages that read from this one while it ran.
         self.readers = [
             reader

@@ -9,7 +9,7 @@ from ...orchestrator.config.loading import Source
 from ...orchestrator.observe.load import Load
 from ...orchestrator.observer import Observer
 from ...orchestrator.orchestrator import Orchestrator
-from ...orchestrator.results import ItemDone, Request
+from ...orchestrator.results import CallDone, ItemDone, Request
 from ...transport.errors import OmniError
 from ...transport.messages import Chunk, StageDone, TextDelta
 from ..logs import note
@@ -30,13 +30,13 @@ class Local:
     def __init__(self, source: Source, want: list[str]) -> None:
         self._observer = Observer(Orchestrator(source.without_result_cache()))
         config = self._observer.config
-        graph, self._want = config.graph, want or None
+        graph, stages, self._want = config.graph, config.stages, want or None
         self._outputs = wanted_outputs(config, want) if want else config.outputs
-        needed = graph.needed_for(self._outputs) if want else graph.order
+        needed = graph.with_callees(graph.needed_for(self._outputs) if want else graph.order)
         self.declared = Declared.by(config, needed)
         self.nodes = [
-            Node(name, sorted(graph.before[name]), name in graph.mapped)
-            for name in graph.order
+            Node(name, sorted(graph.before[name]), name in graph.mapped, [*stages[name].callees])
+            for name in graph.listed
             if name in needed
         ]
 
@@ -62,12 +62,12 @@ class Local:
                             sample.on_text(event.stage)
                         case Chunk() | ItemDone() if event.stage in self._outputs:
                             sample.on_output()
-                        case StageDone():
+                        case StageDone() | CallDone():
                             sample.on_stage_done(event.stage, event.output)
         except OmniError as error:
             sample.failure = Failure(_code(error), str(error))
             return
-        done = {name: run.stats[name] for name, end in run.ends.items() if end.outcome == "done"}
+        done = {name: timing for name, timing in run.stats.items() if run.has_run(name)}
         sample.stages = msgspec.convert(done, dict[str, Times], from_attributes=True)
 
 

@@ -34,6 +34,7 @@ MAX_EVENT = 2**31  # bytes
 class _Stage(Node, frozen=True):
     """A stage in the answer of /v1/pipeline."""
 
+    only_called: bool = False
     parameters: dict[str, Schema] = {}
 
 
@@ -70,10 +71,10 @@ class _Output(Struct):
 
 
 class _StageEvent(Struct):
-    """The data of a `text` event, which has only a stage, or of a `stage_ended` event."""
+    """The data of a `text` event, which has only a stage, or of `stage_ended` or `call`."""
 
     stage: str
-    outcome: str = ""
+    outcome: str = "done"
     output: _Output | list[_Output] | None = None
     stats: Times | None = None
 
@@ -81,7 +82,7 @@ class _StageEvent(Struct):
 class Remote:
     """Sends each request to /v1/generate, and reads its stream of events."""
 
-    def __init__(self, url: str, api_key: str | None, want: list[str]) -> None:
+    def __init__(self, url: str, api_key: str | None, model: str | None, want: list[str]) -> None:
         self._url = url.rstrip("/").removesuffix("/v1")
         with refused_at(url):
             self._generate = httpx2.URL(f"{self._url}/v1/generate")
@@ -91,7 +92,7 @@ class Remote:
             raise InvalidRequest("the API key has characters that a header cannot carry")
         self._headers = {"Content-Type": "application/json"}
         self._headers |= {"Authorization": f"Bearer {api_key.strip()}"} if api_key else {}
-        self._want = want
+        self._model, self._want = {} if model is None else {"model": model}, want
         self.nodes: list[Node] = []
         self.declared = Declared(takes_any={REQUEST})
         # A pool walks all its connections at each request's start and end, so each connection gets
@@ -116,12 +117,14 @@ class Remote:
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         pipeline = await self._get("/v1/pipeline", _Pipeline)
         self.declared, stages = _declared_by(pipeline), pipeline.stages
-        names = [stage.name for stage in stages]
+        names = [stage.name for stage in stages if not stage.only_called]
         needed = set(self._want or names)
         if stray := needed.difference(names):
             raise InvalidRequest(f"--want: {unknown('stage', min(stray), names)}")
         for stage in reversed(stages):
             needed.update(stage.after if stage.name in needed else ())
+        for _ in stages:  # A callee may come before its caller, and may have callees of its own.
+            needed.update(*(stage.calls for stage in stages if stage.name in needed))
         self.nodes = [stage for stage in stages if stage.name in needed]
 
     async def close(self) -> None:
@@ -133,7 +136,7 @@ class Remote:
 
     async def _get(self, path: str, kind: type[T]) -> T:
         """Ask a route that runs no stage, and decode its answer as `kind`."""
-        url = self._url + path
+        url = httpx2.URL(self._url + path, params=self._model or None)
         try:
             async with asyncio.timeout(ANSWER_S), self._call("GET", url) as response:
                 body = await response.aread()
@@ -146,6 +149,10 @@ class Remote:
             raise InvalidRequest(f"{self._url} {problem}: see --api-key and OMNISTAGE_API_KEY")
         if response.is_server_error:
             raise OmniError(f"{url}: {_refusal(response.status_code, body).message}")
+        with suppress(msgspec.DecodeError):
+            refused = msgspec.json.decode(body, type=_Refusal).error
+            if (refused.code or "").startswith("model_"):
+                raise InvalidRequest(f"--model: {refused.message}")
         try:
             return msgspec.json.decode(body, type=kind)
         except msgspec.DecodeError:
@@ -154,7 +161,7 @@ class Remote:
 
     async def send(self, row: Row, seed: int, sample: Sample) -> None:
         body = {"inputs": row.inputs, "params": row.params, "seed": seed, "stream": True}
-        body |= {"outputs": self._want} if self._want else {}
+        body |= self._model | ({"outputs": self._want} if self._want else {})
         try:
             async with self._call("POST", self._generate, msgspec.json.encode(body)) as response:
                 if response.is_success:
@@ -198,7 +205,8 @@ def _declared_by(pipeline: _Pipeline) -> Declared:
     for stage in pipeline.stages:
         # An argument that an edge fills is no parameter. So a first stage that has an input among
         # its parameters has no edges, and takes each of them as an input too.
-        takes_all = not stage.after and not pipeline.inputs.keys().isdisjoint(stage.parameters)
+        is_first = not (stage.after or stage.only_called)
+        takes_all = is_first and not pipeline.inputs.keys().isdisjoint(stage.parameters)
         for name, schema in stage.parameters.items():
             declared.add_parameter(stage.name, name, schema)
             if takes_all and name != "seed":
@@ -216,7 +224,7 @@ async def _follow(response: httpx2.Response, sample: Sample) -> None:
                 sample.on_text(msgspec.json.decode(event.data, type=_StageEvent).stage)
             case "chunk" | "item":
                 sample.on_output()
-            case "stage_ended":
+            case "stage_ended" | "call":
                 end = msgspec.json.decode(event.data, type=_StageEvent)
                 if end.outcome == "done" and end.stats:
                     sample.stages[end.stage] = end.stats

@@ -10,7 +10,7 @@ import { showRun, statusOf } from "./selection.js";
 
 /** Return the run's last picture or, if it has none, its last text. */
 function thumbnail(run) {
-  const parts = run.stages.flatMap(({ items }) => items.map(partsOf)).reverse();
+  const parts = run.stages.flatMap(({ called, items }) => (called ? [] : items.map(partsOf))).reverse();
   const picture = parts.flatMap(({ values }) => filesIn(values, "$image"))[0];
   if (picture) return el("img", { src: urlOf(picture), alt: "", loading: "lazy" });
   return small("", parts.find(({ text }) => text)?.text.slice(0, 200) ?? "");

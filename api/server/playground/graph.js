@@ -13,27 +13,31 @@ export function buildGraph() {
   edges = [];
   $("edges").replaceChildren();
   for (const stage of stages.values()) {
-    stage.depth = Math.max(-1, ...stage.after.map((name) => stages.get(name).depth)) + 1;
+    const callers = pipeline.stages.filter(({ calls }) => calls.includes(stage.name)).map(({ name }) => name);
+    stage.sources = (stage.only_called ? callers : stage.after).map((name) => stages.get(name));
+    stage.depth = Math.max(-1, ...stage.sources.map(({ depth }) => depth)) + 1;
     stage.lanes = [];
     stage.label = small("state");
     stage.fill = div("fill");
     stage.gauges = div("gauges");
-    const kind = stage.type.split(":").pop() + (stage.each ? " · each" : "");
+    const kind = stage.type.split(":").pop() + (stage.each ? " · each" : "") + (callers.length ? " · called" : "");
     stage.node = div(
       "node", clipped("h3", stage.name), div("row", clipped("small", kind), stage.label),
       div("track", stage.fill), stage.gauges,
     );
-    const after = stage.after.length ? `, after ${stage.after.join(" and ")}` : "";
-    Object.assign(stage.node, { role: "group", ariaLabel: `Stage ${stage.name}${after}` });
+    const said = (relation, names) => (names.length ? `, ${relation} ${names.join(" and ")}` : "");
+    const ariaLabel = `Stage ${stage.name}${said("after", stage.after)}${said("called by", callers)}`;
+    Object.assign(stage.node, { role: "group", ariaLabel });
     (layers[stage.depth] ??= div("layer")).append(stage.node);
   }
   for (const stage of stages.values()) {
-    for (const source of stage.after.map((name) => stages.get(name))) {
+    for (const source of stage.sources) {
       // An edge that passes a layer gets a lane in it, so that it runs beside the nodes there.
       const lanes = layers.slice(source.depth + 1, stage.depth).map(
         (layer, index) => (source.lanes[index] ??= layer.appendChild(div("lane"))),
       );
       const path = $("edges").appendChild(document.createElementNS("http://www.w3.org/2000/svg", "path"));
+      path.classList.toggle("call", stage.only_called);
       edges.push({ path, stage, stops: [source.node, ...lanes, stage.node] });
     }
   }

@@ -16,8 +16,9 @@ export function newRun({ form, body, chat = null }) {
     status: "running", // Then done, failed, cancelled or interrupted.
     seconds: 0, warnings: [], error: "", stages: [],
   };
-  for (const { name, each, parameters } of pipeline.stages) {
-    Object.assign(stageOf(run, name), { each, limit: "max_new_tokens" in parameters ? "max_new_tokens" : "max_tokens" });
+  for (const { name, each, only_called: called, parameters } of pipeline.stages) {
+    const limit = "max_new_tokens" in parameters ? "max_new_tokens" : "max_tokens";
+    Object.assign(stageOf(run, name), { each: each || called, called, limit });
   }
   return run;
 }
@@ -28,6 +29,12 @@ export function stageOf(run, name) {
   if (known) return known;
   run.stages.push({ name, limit: "max_tokens", state: "waiting", share: 0, items: [], sounds: [] });
   return run.stages.at(-1);
+}
+
+/** Return the record of a stage's calls, which are its items. A stage that also runs in the graph has a second one for them. */
+function callsOf(run, name) {
+  const stage = stageOf(run, name);
+  return stage.called ? stage : Object.assign(stageOf(run, `${name} (calls)`), { each: true, called: true, limit: stage.limit });
 }
 
 /** Return what one item of a stage has made. A stage without `each` has one item. */
@@ -48,7 +55,7 @@ function advance(stage, item, step, total) {
   const share = item === null ? done : done / (done + 1);
   if (share < stage.share) return;
   stage.share = share;
-  stage.label = [item !== null && `item ${item + 1}`, total > 1 && `${step}/${total}`].filter(Boolean).join(" · ");
+  stage.label = [item !== null && `${stage.called ? "call" : "item"} ${item + 1}`, total > 1 && `${step}/${total}`].filter(Boolean).join(" · ");
 }
 
 const HANDLERS = {
@@ -76,6 +83,11 @@ const HANDLERS = {
     Object.assign(itemOf(stage, item), { output, chunks: [] });
     advance(stage, item, 1, 1);
   },
+  call(run, event, stage) {
+    HANDLERS.item(run, event, stage);
+    stage.ended = event.t;
+    if (stage.name === event.stage) stage.stats = event.stats;
+  },
   stage_ended(run, { t, outcome, output, stats }, stage) {
     Object.assign(stage, { ended: t, state: outcome, stats: outcome === "done" ? stats : null });
     [output].flat().forEach((one, index) => {
@@ -85,12 +97,16 @@ const HANDLERS = {
   },
   result(run, { warnings, seconds }) {
     Object.assign(run, { warnings, seconds });
+    for (const stage of run.stages) if (stage.called && stage.state === "running") stage.state = "done";
   },
 };
 
 export function apply(run, event) {
   run.seconds = Math.max(run.seconds, event.t);
-  HANDLERS[event.type]?.(run, event, event.stage && stageOf(run, event.stage));
+  if (event.call === undefined) return HANDLERS[event.type]?.(run, event, event.stage && stageOf(run, event.stage));
+  const stage = callsOf(run, event.stage);
+  Object.assign(stage, { began: stage.began ?? event.t, state: "running" });
+  HANDLERS[event.type]?.(run, { ...event, item: event.call }, stage);
 }
 
 export function finish(run, status, error = "") {

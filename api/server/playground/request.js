@@ -31,10 +31,10 @@ export function requestBody(form, history = []) {
   return { ...modelField(), inputs, params, seed: form.seed };
 }
 
-/** Ask for a stream, with the events of the stages that hear, answer and speak even if those are not outputs. */
+/** Ask for a stream, with the events of the stages that hear, answer, speak or are called, even if those are not outputs. */
 export function streamed(body) {
   const routes = ["transcriptions", "speech", ...(pipeline.chat ? ["chat"] : [])];
-  const needed = routes.map((route) => pipeline.answers[route]?.[0]);
+  const needed = [...routes.map((route) => pipeline.answers[route]?.[0]), ...pipeline.stages.flatMap(({ calls }) => calls)];
   const watch = pipeline.stages.filter(({ name, output }) => !output && needed.includes(name)).map(({ name }) => name);
   return { ...body, stream: true, ...(watch.length && { watch }) };
 }

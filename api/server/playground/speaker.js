@@ -17,7 +17,7 @@ export class Speaker {
 
   /** Play an event's sound. Return the event, without the clips that `keep` joins into one file. */
   async hear(event) {
-    const files = filesIn(event, "$audio");
+    const files = event.call === undefined ? filesIn(event, "$audio") : [];
     if (!files.length || (this.stage ??= event.stage) !== event.stage) return event;
     const isWhole = event.type === "stage_ended";
     const isRepeat = isWhole ? this.#clips.length > 0 : event.type === "item" && this.#chunked.has(event.item);

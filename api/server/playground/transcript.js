@@ -10,21 +10,22 @@ import { cutNote, isCut, questionOf, textOf } from "./record.js";
 import { onChange } from "./runs.js";
 import { showRun, statusOf } from "./selection.js";
 
-/** Return the pictures and videos of all stages, and the sound of the last stage that has any. */
+/** Return the pictures and videos of the graph's stages, and the sound of the last one that has any. */
 function answerFiles(run) {
   const from = (stage, kind) => {
     const joined = kind === "$audio" ? stage.sounds : [];
     const files = [...joined, ...filesIn(stage.items.map((item) => partsOf(item).values), kind)];
     return files.map((blob) => figure(run, stage, kind, blob));
   };
-  const sounds = run.stages.map((stage) => from(stage, "$audio")).findLast((some) => some.length) ?? [];
-  return [...run.stages.flatMap((stage) => [...from(stage, "$image"), ...from(stage, "$video")]), ...sounds];
+  const stages = run.stages.filter(({ called }) => !called);
+  const sounds = stages.map((stage) => from(stage, "$audio")).findLast((some) => some.length) ?? [];
+  return [...stages.flatMap((stage) => [...from(stage, "$image"), ...from(stage, "$video")]), ...sounds];
 }
 
 function notesOf(run) {
   const isDropped = run.status !== "running" && !run.handsFree && !textOf(run, "chat");
   return [
-    ...run.stages.filter(({ items }) => items.some(isCut)).map(cutNote),
+    ...run.stages.filter(({ called, items }) => !called && items.some(isCut)).map(cutNote),
     ...run.warnings,
     run.error,
     isDropped && "This message got no answer, so later turns leave it out.",

@@ -24,7 +24,7 @@ def server_timing(runs: Iterable[ObservedRequest]) -> bytes:
     longest: dict[str, float] = {}
     for run in runs:
         for stage, timing in run.stats.items():
-            if stage in run.outputs:
+            if run.has_run(stage):
                 times = {f"{stage}.queue": timing.queue_s, f"{stage}.run": timing.run_s}
             elif timing.first_s is not None:
                 times = {f"{stage}.first": timing.first_s - timing.began_s}

@@ -6,12 +6,13 @@ from typing import Any
 
 from msgspec import Struct, structs
 
-from ...orchestrator.config.arguments import named_inputs
+from ...orchestrator.config.arguments import named_inputs, wanted_outputs
 from ...orchestrator.config.graph import Graph
 from ...orchestrator.config.references import REQUEST, Reference
+from ...orchestrator.config.schema import Config
 from ...orchestrator.observe.timings import ObservedRequest
 from ...orchestrator.observer import Observer
-from ...orchestrator.results import ItemDone, Result, StageBegan, StageEnded
+from ...orchestrator.results import CallDone, ItemDone, Result, StageBegan, StageEnded
 from ...stages.options.schemas import AUDIO, IMAGE, Schema, is_settable
 from ...stages.types.text import Usage
 from ...transport.errors import unknown
@@ -48,7 +49,7 @@ class Generation(RequestBody, forbid_unknown_fields=True):
 async def generate(call: Call, body: Generation) -> Any:
     """Run the graph on any inputs and parameters."""
     inputs, config = named_inputs(body.inputs), call.observer.config
-    _check_watched(body, config.graph)
+    _check_watched(body, config)
     await call.decode(inputs, *body.params.values())
     request = body.request(inputs, outputs=body.outputs)
     run = await call.start(request, streamed=config.stages if body.stream else ())
@@ -58,13 +59,15 @@ async def generate(call: Call, body: Generation) -> Any:
     return _summary(call, run, result) | {"outputs": await as_json(result.outputs)}
 
 
-def _check_watched(body: Generation, graph: Graph) -> None:
+def _check_watched(body: Generation, config: Config) -> None:
+    graph = config.graph
     for stage in body.watch:
         if not body.stream:
             raise invalid("watch", "has no effect without `stream: true`")
-        if stage not in graph.order:
-            raise invalid("watch", unknown("stage", stage, graph.order))
-        if body.outputs and stage not in graph.needed_for(body.outputs):
+        if stage not in graph.listed:
+            raise invalid("watch", unknown("stage", stage, graph.listed))
+        wanted = wanted_outputs(config, body.outputs) if body.outputs else graph.order
+        if stage not in graph.with_callees(graph.needed_for(wanted)):
             raise invalid("watch", f"stage {stage!r} does not run, since `outputs` do not need it")
 
 
@@ -79,6 +82,9 @@ async def _events(
     def timed(name: str, fields: dict[str, Any]) -> bytes:
         return named_event(name, {"t": run.seconds, **fields})
 
+    async def shown(stage: str, output: Any) -> Any:
+        return await as_json(output) if stage in outputs else _texts(output)
+
     yield timed("accepted", {"id": call.id, "seed": run.seed})
     async for event in run:
         if isinstance(event, Result):
@@ -87,11 +93,15 @@ async def _events(
             stage = event.stage
             fields = {"stage": stage, "outcome": event.outcome, "stats": run.stats.get(stage)}
             if (output := run.outputs.get(stage)) is not None:
-                fields["output"] = await as_json(output) if stage in outputs else _texts(output)
+                fields["output"] = await shown(stage, output)
             yield timed("stage_ended", fields)
+        elif isinstance(event, CallDone):
+            fields = {name: getattr(event, name) for name in ("stage", "call", "caller")}
+            output = await shown(event.stage, event.output)
+            yield timed("call", fields | {"stats": run.stats[event.stage], "output": output})
         elif name := (_OUTPUT_EVENTS if event.stage in outputs else _EVENTS).get(type(event)):
             fields = structs.asdict(event)
-            unset = [key for key in ("reasoning", "logprobs") if fields.get(key) is None]
+            unset = [key for key in ("reasoning", "logprobs", "call") if fields.get(key) is None]
             yield timed(name, await as_json({k: v for k, v in fields.items() if k not in unset}))
 
 
@@ -206,9 +216,11 @@ async def pipeline(call: Call) -> Any:
             "after": sorted(config.graph.before[name]),
             "output": name in config.outputs,
             "each": name in config.graph.mapped,
+            "calls": config.stages[name].callees,
+            "only_called": name in config.graph.only_called,
             "parameters": parameter_schemas(call.observer, name),
         }
-        for name in config.graph.order
+        for name in config.graph.listed
     ]
     targets = service.targets
     return {

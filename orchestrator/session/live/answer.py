@@ -9,10 +9,10 @@ from ....stages.types.tools import ToolCall, assistant_message
 from ....transport.errors import OmniError, StageError
 from ....transport.values.audio import Audio
 from ....transport.values.references import dereference
-from ...observe.timings import ObservedRequest
+from ...observe.timings import ObservedRequest, total_usage
 from ...pool.faults import reported
 from ...results import ItemBegan, StageBegan
-from ...routes.answers import Answer, total_usage
+from ...routes.answers import Answer
 from ..history import History, Item, new_id
 from ..plans import Plan
 from .events import AnswerAudio, AnswerDone, AnswerText, Sink, Status
@@ -102,7 +102,7 @@ class LiveAnswer:
         usage, warnings = None, []
         if self._attempt:
             (run := self._attempt.run).abort()
-            usage, warnings = total_usage([*run.outputs.values()]), run.warnings
+            usage, warnings = total_usage(run.usage.values()) if run.usage else None, run.warnings
         self._attempt = None
         item.settle()
         self.call_items = [Item(assistant_message("", [call])) for call in calls]

@@ -14,6 +14,15 @@ def test_set_reaches_the_servers_options():
     assert load_config(overridden(read_source("quickstart"), ["serve.max_n=4"])).serve.max_n == 4
 
 
+def test_set_reaches_the_options_of_every_whole_pipeline(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = ["result_cache=2027", "result_cache_size=2MB", "rag:max_active=3"]
+    configs = [load_config(source) for source in read_all(["quickstart", "rag"], settings)]
+    caches = {(each.result_cache, each.result_cache_size) for each in configs}
+    assert caches == {(tmp_path / "2027", 2_000_000)}
+    assert [each.max_active == 3 for each in configs] == [False, True]
+
+
 def test_set_reads_values_as_they_were_meant():
     settings = ["writer.system=Note: 5 # {x}", "writer.defaults.top_p=1e-1", "writer.optional=true"]
     settings += ["writer.defaults.choices=[a, b]", "writer.device=cuda:1", "painter.model=./m"]

@@ -112,3 +112,10 @@ def look(prompt: str, image: Image.Image | None = None, history: list | None = N
     parts = [p for m in history or () if isinstance(m["content"], list) for p in m["content"]]
     images = [part["image"] for part in parts if part["type"] == "image"]
     return f"Widths: {[each.width for each in (*images, image) if each]}"
+
+
+async def retry(prompt: str, painter, writer):
+    for side in (4, 6):
+        await writer(prompt=f"side {side}")
+        image = (await painter(prompt=prompt, side=side)).value
+    return image

@@ -223,3 +223,19 @@ def test_a_lost_server_erases_nothing_and_its_next_config_is_noticed(browser, tm
             expect(page.get_by_label("prompt", exact=True)).to_have_value("so far\nwait\n")
             run(page, "a gate")
             expect_states(page, sketch="done")
+
+
+def test_each_call_of_a_function_is_shown_with_its_output_and_timing(browser, tmp_path):
+    stages = {
+        "painter": step("paint"),
+        "writer": step("Writer", init_kwargs={"gate": str(tmp_path)}, inputs=PROMPT),
+        "retry": step("retry", inputs=PROMPT, calls=["painter", "writer"]),
+    }
+    with embedded({"stages": stages}) as server, opened_page(browser, server.url) as page:
+        run(page, "dunes")
+        expect(node(page, "painter")).to_have_accessible_name("Stage painter, called by retry")
+        expect_states(page, painter="done", writer="done", retry="done")
+        expect(page.get_by_alt_text("Picture from painter")).to_have_count(2)
+        assert distance(picture(page, "retry"), paint("dunes", 6)) == 0
+        expect(output(page, "writer").locator(".text")).to_have_text(["dunes", "side 4", "side 6"])
+        expect(page.locator(".timing", has_text="painter")).to_contain_text("2 calls")

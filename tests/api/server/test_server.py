@@ -14,7 +14,7 @@ from websockets.sync.client import connect
 
 from omnistage import ConfigError, OmniError, create_app
 from omnistage.server.errors import APIError
-from tests.support import SMOL, eventually
+from tests.support import SMOL, eventually, function
 from tests.support.server import (
     ask,
     embedded,
@@ -214,6 +214,22 @@ def test_one_pipeline_has_no_model_label_and_needs_no_model(talking):
     refusal(generate(talking, "other"), 404)
     assert "model=" not in talking.http.get("/metrics").text
     assert talking.http.get("/health").json() == {"status": "ready", "stages": {"f": ["ready"]}}
+
+
+def test_stages_with_the_same_options_share_a_process_and_an_admin_call_reaches_both():
+    where = function("where", inputs={}, inline=False)
+    configs = [named("a", {"f": where}), named("b", {"g": where, "own": where | {"threads": 1}})]
+    with embedded(configs, admin_key="admin") as server:
+
+        def places():
+            answers = [generate(server, model, inputs={}).json()["outputs"] for model in "ab"]
+            return {stage: each["value"] for outputs in answers for stage, each in outputs.items()}
+
+        before = places()
+        assert before["f"] == before["g"] != before["own"]
+        ask(server, "admin", "POST", "/admin/stages/f/restart?model=a").raise_for_status()
+        after = places()
+        assert before["g"] != after["g"] == after["f"] and after["own"] == before["own"]
 
 
 def test_a_stage_that_dozes_is_healthy_and_one_that_was_put_to_sleep_is_not(tmp_path):

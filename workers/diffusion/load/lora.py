@@ -89,7 +89,7 @@ def load_with_stock_loader(
     elif "weight_name" not in kwargs and (is_offline_mode() or kwargs.get("local_files_only")):
         # diffusers would ask the hub for the file's name. The cache has the file that it chose.
         where = {key: kwargs[key] for key in ("revision", "cache_dir") if key in kwargs}
-        source = snapshot_download(source, allow_patterns=[], local_files_only=True, **where)
+        source = snapshot_download(str(source), allow_patterns=[], local_files_only=True, **where)
     stock = pipe.lora_state_dict
 
     def lora_state_dict(*args: Any, **kwargs: Any) -> Any:

@@ -32,7 +32,7 @@ class Declared:
         """Ask the stages. Until they are `ready`, no type is known and some may take any name."""
         graph = config.graph
         declared = cls(named=graph.named_inputs)
-        for stage in (*graph.order, *graph.only_called):
+        for stage in graph.listed:
             must_run = stage in needed and stage not in graph.skippable
             declared._add_stage(config, stage, ready(stage) if ready else None, must_run)
         for name, schema in _tested_inputs(config):

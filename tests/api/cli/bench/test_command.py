@@ -15,7 +15,7 @@ from PIL import Image
 
 from omnistage import Audio
 from tests.support import eventually, gone, lines
-from tests.support.server import serving
+from tests.support.server import embedded, serving
 
 STEPS = Path(__file__).parents[3] / "support/bench_steps.py"
 
@@ -28,6 +28,7 @@ def stage(name, source=None, inline=True, batch=64, **defaults):
 
 FILES = {"image": "request.image", "audio": "request.audio"}
 TOKENS = {"from": "writer.value", "stream": "token"}
+CALLED = ["worker", "counter"]
 # Each test picks its stages with --want.
 PIPELINE = {
     "stages": {
@@ -37,6 +38,9 @@ PIPELINE = {
         "remote": stage("wait", {"prompt": "writer.value"}, batch=2, seconds=0.1),
         "reader": stage("read", {"chunks": TOKENS}, seconds=0.05),
         "barrier": stage("Barrier", {"prompt": "request.prompt"}, batch=300),
+        "worker": stage("work", seconds=0.025),
+        "counter": stage("write"),
+        "loop": stage("twice", {"prompt": "request.prompt"}, batch=4) | {"calls": CALLED},
         "files": stage("expect", FILES, size=[3, 2], rate=8000),
     }
 }
@@ -90,6 +94,21 @@ def test_an_async_stage_with_too_few_batch_slots_is_named(target, bench):
     # The queue must last for most of the run, even where a busy machine is slow to connect.
     _, got = bench(target, "hi", "--want", "remote", "--concurrency", 20, "--requests", 60)
     assert got["bottleneck"]["stage"] == "remote" and got["stages"]["remote"]["utilisation"] < 0.5
+
+
+def test_a_slow_callee_is_named_and_not_the_function_that_waits_for_it(target, bench):
+    said, got = bench(target, "hi", "--want", "loop", "--concurrency", 8, "--requests", 16)
+    assert "Bottleneck: worker." in said and list(got["stages"]) == ["loop", *CALLED]
+    assert got["stages"]["worker"]["run"]["p50"] >= 0.05
+    assert got["tokens_per_s"] == pytest.approx(10 * got["requests_per_s"])
+
+
+def test_model_chooses_among_a_servers_pipelines(bench):
+    configs = [{"stages": {name: stage("work")}, "serve": {"model": name}} for name in "ab"]
+    with embedded(configs) as server:
+        assert list(bench(server.url, "hi", "--model", "b", "--requests", 2)[1]["stages"]) == ["b"]
+        for flags in ([], ["--model", "c"]):
+            assert "--model: " in bench(server.url, "hi", *flags, status=2)[0]
 
 
 def test_the_slow_reader_of_a_stream_is_named(target, bench):
@@ -209,6 +228,7 @@ def test_a_server_that_is_not_there_or_is_silent_is_an_error(bench, monkeypatch)
         (["URL", "--set", "slow.replicas=2"], "--set cannot apply"),
         (["URL", "-v"], "-v cannot apply"),
         (["CONFIG", "--api-key", "k"], "--api-key is for a server"),
+        (["CONFIG", "--model", "m"], "--model is for a server"),
         (["CONFIG", "--rate", 1, "--concurrency", 1], "not allowed with"),
         (["CONFIG", "--requests", 1, "--duration", 1], "not allowed with"),
         (["CONFIG", "--rate", "nan"], "--rate: expected"),

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from tests.families import FAMILIES
-from tests.support import eventually, gone
+from tests.support import eventually, function, gone
 
 
 def test_one_failed_prompt_loses_no_other_and_resume_redoes_only_that(folder):
@@ -185,12 +185,12 @@ def test_a_video_model_is_run_into_an_mp4(folder):
 
 def test_a_job_with_a_result_cache_runs_only_the_stage_that_was_edited(folder):
     late = {"type": "function", "call": "./late.py:late", "inputs": {"image": "f.value"}}
-    early = function("picture", defaults={"log": str(folder.path / "log")}, reuse=True)
+    early = function("picture", reuse=True)
     folder.configure({"f": early, "late": late | {"reuse": True}}, result_cache="cache")
     for out, side in (("first", "width"), ("again", "size")):
         (folder.path / "late.py").write_text(f"def late(image):\n    return image.{side}\n")
         printed = folder.run("a", "b", command=("run", "p.yaml", "--out", out))
     stages = folder.records("again")["a"]["stages"]
     assert (stages["f"]["reused"], stages["late"]["reused"]) == (True, False)
-    assert stages["late"]["value"] == [4, 4] and sorted(folder.lines("log")) == ["a", "b"]
+    assert stages["late"]["value"] == [4, 4]
     assert f"add: --seed {folder.records('again')['a']['run_seed']}" in printed

@@ -7,7 +7,18 @@ import pytest
 from PIL import Image
 
 from omnistage import Audio
-from tests.support.server import content, embedded, events, picture, png, refusal, step, url_of
+from tests.support import ROOT
+from tests.support.server import (
+    content,
+    embedded,
+    events,
+    metric,
+    picture,
+    png,
+    refusal,
+    step,
+    url_of,
+)
 
 STAGES = {
     "words": step("talk", inputs={"prompt": "request.prompt"}, when="request.prompt"),
@@ -158,3 +169,27 @@ def test_an_input_that_is_read_only_as_a_fallback_names_those_before_it():
     assert described(stages)["replaced_by"] == {"prompt": ["audio"]}
     stages["reader"] = step("keywords", inputs={"text": "request.prompt"})
     assert described(stages)["replaced_by"] == {}
+
+
+def test_a_functions_calls_are_described_streamed_timed_and_counted():
+    loop = {"type": "function", "call": f"{ROOT}/tests/support/call_steps.py:until"}
+    stages = {
+        "tool": loop | {"call": loop["call"].replace("until", "double")},
+        "f": loop | {"calls": ["tool"], "inputs": {"n": "request.n"}},
+    }
+    with embedded({"stages": stages}) as server:
+        described = server.http.get("/v1/pipeline").json()["stages"]
+        found = [(each["name"], each["calls"], each["only_called"]) for each in described]
+        assert found == [("f", ["tool"], False), ("tool", [], True)]
+
+        def calls(**fields):
+            body = {"inputs": {"n": 30}, "stream": True, **fields}
+            with server.http.stream("POST", "/v1/generate", json=body) as response:
+                found = [event for event in events(response) if event["type"] == "call"]
+            return [(e["caller"], e["call"], e["stats"]["calls"], e["output"]) for e in found]
+
+        assert calls(watch=["tool"]) == [("f", 0, 1, {"value": 60}), ("f", 1, 2, {"value": 120})]
+        assert calls() == [("f", 0, 1, {}), ("f", 1, 2, {})]
+        response = server.http.post("/v1/generate", json={"inputs": {"n": 30}})
+        assert "tool.run;dur=" in response.headers["server-timing"]
+        assert metric(server, "stage_run_seconds_count", stage="tool") == 3
