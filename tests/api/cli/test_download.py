@@ -213,10 +213,12 @@ def test_a_model_far_larger_than_the_memory_that_is_used_is_fetched(hub):
     config = AutoConfig.for_model("llama", **sizes, quantization_config={"quant_method": "awq"})
     config.save_pretrained(folder)
     hub.configure(w={"type": "text", "model": "acme/large", "parallel": {"tensor": 8}})
-    command = [sys.executable, "-m", "omnistage", "download", "p.yaml"]
-    process = subprocess.Popen(command, cwd=hub.path, env=os.environ | hub.online)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0 and usage.ru_maxrss < 2 * 2**20  # In KiB.
+    # On Linux, a child's peak memory starts from its parent's, so a small process goes between.
+    between = "import resource as r, subprocess, sys; subprocess.check_call(sys.argv[1:]); "
+    between += "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    command = [sys.executable, "-c", between, sys.executable, "-m", "omnistage", "download"]
+    said = subprocess.check_output([*command, "p.yaml"], cwd=hub.path, env=os.environ | hub.online)
+    assert int(said.split()[-1]) < 2 * 2**20  # In KiB.
     assert "acme--large/model.safetensors" in hub.cached()
 
 
