@@ -14,6 +14,7 @@ from omnistage.orchestrator.config.schema import load_config
 from omnistage.orchestrator.results import ReplicaHealth
 from omnistage.stages.types import STAGE_TYPES
 from tests.support import lines
+from tests.support.text_models import tiny, words
 
 STEPS = """
 def repeat(prompt, times):
@@ -223,3 +224,20 @@ def test_a_stage_that_is_only_called_takes_columns_and_may_not_change(run):
     assert values() == {"a": "a", "b": "bb"} and records()["a"]["called"] == {"g": None}
     assert "2 finished earlier" in run(stages, rows, "--set=g.max_batch_size=1")
     assert "in stages.g." in run(stages, rows, "--set=g.defaults.times=3", status=2)
+
+
+@pytest.mark.system
+def test_the_weights_of_a_model_that_is_only_called_may_not_change(run):
+    model = tiny()
+    for part in (model, words()):
+        part.save_pretrained("model")
+    Path("steps.py").write_text(
+        "async def ask(prompt, g):\n    return (await g(prompt=prompt, max_tokens=1)).text"
+    )
+    ask = {"type": "function", "call": "./steps.py:ask", "inline": True, "calls": ["g"]}
+    stages = {"f": ask, "g": {"type": "text", "model": "./model", "device": "cpu"}}
+    run(stages, ["a"])
+    model.lm_head.weight.data += 1
+    model.save_pretrained("model")
+    assert "g (it was local" in run(stages, ["a", "b"], status=2)
+    assert records().keys() == {"a"}
