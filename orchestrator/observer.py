@@ -1,6 +1,7 @@
 """What the server and `omnistage bench` see of a pipeline: requests' timings and stages' load."""
 
 from collections.abc import Callable, Collection
+from functools import cached_property
 
 from ..transport.messages import Ready
 from .config.arguments import TurnOptions
@@ -22,14 +23,14 @@ class Observer:
         self._pipeline = omni._pipeline
         self._pools = omni._pipeline.pools
         self._subgraphs: dict[tuple[frozenset[str], str | None], Config] = {}
-        self.meters = {name: Meter() for name in self._pools}
-        for name, meter in self.meters.items():
-            self._pipeline.users[name].step_listeners.append(meter.on_step)
 
-    @property
-    def state(self) -> str:
-        """new, starting, running or closed."""
-        return self._pipeline.state
+    @cached_property
+    def meters(self) -> dict[str, Meter]:
+        """Each stage's meter. They count the steps from the first time that they are asked for."""
+        meters = {name: Meter() for name in self._pools}
+        for name, meter in meters.items():
+            self._pipeline.users[name].step_listeners.append(meter.on_step)
+        return meters
 
     def ready(self, stage: str) -> Ready:
         return self._pipeline.ready(stage)

@@ -12,7 +12,6 @@ from ..stages.callables import find
 from ..transport.channel import Channel, readable
 from ..transport.messages import Died, Hello, Load
 from .checkpoints import pins
-from .checkpoints.identity import identity, imported_files
 from .runtime.faults import fault_of
 from .runtime.loop import Worker
 
@@ -38,7 +37,11 @@ def load_worker(
     options = msgspec.convert(load.options, find("type", load.kind))
     load = msgspec.structs.replace(load, options=options)
     channel.codec.max_bytes = int(options.max_payload)
-    began, imported = time.time(), imported_files() if load.identifies else set()
+    identity = None
+    if load.identifies:
+        from .checkpoints.identity import identity_once_loaded  # Slow to import.
+
+        identity = identity_once_loaded(options)
     pins.adopt(load.pins)
     pickles.adopt(load.pickles)
     pins.check_local_files(options)  # Before the imports, so that a refusal is quick.
@@ -50,8 +53,8 @@ def load_worker(
         worker = load_rank(channel, load, engine_class)
     else:
         worker = Worker(channel, engine_class(options, load.threads), load)
-    if load.identifies:
-        worker.identify(lambda engine: identity(options, engine, began, imported))
+    if identity:
+        worker.identify(identity)
     return worker
 
 

@@ -9,8 +9,6 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock
-
 _BLOCK_BYTES = 4096  # A file takes whole blocks of the disk.
 _KEPT_SHARE = 0.9  # An eviction reads the whole folder, so it makes room for many entries.
 _ENTRY = re.compile(r"[0-9a-f]{64}\.result")
@@ -41,6 +39,8 @@ class Store:
         """Add an entry, unless it is larger than the whole store.
 
         Raise OSError if that fails, as when another writer keeps its turn for `wait_s`."""
+        from filelock import FileLock  # Every stage's process would pay for this import.
+
         if (size := _on_disk(len(data))) > self._max_bytes:
             return
         self.create()

@@ -11,7 +11,9 @@ import re
 import secrets
 import sys
 import sysconfig
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
@@ -38,12 +40,15 @@ _DOTTED = re.compile(r"[^\W\d]\w*(\.\w+)*")
 _LIBRARIES = ("diffusers", "transformers", "sentence_transformers")
 
 
-def imported_files() -> set[str]:
-    """Return the files of this process's modules. An inline stage does not read those again."""
-    return {str(vars(m).get("__file__")) for m in list(sys.modules.values()) if inspect.ismodule(m)}
+def identity_once_loaded(options: StageOptions) -> Callable[[Any], str]:
+    """Note that a stage begins to load. Return the function that hashes it, given its engine."""
+    began, modules = time.time(), filter(inspect.ismodule, list(sys.modules.values()))
+    # An inline stage does not read the files of this process's modules again.
+    imported = {str(vars(module).get("__file__")) for module in modules}
+    return partial(_identity, options, began, imported)
 
 
-def identity(options: StageOptions, engine: Any, began: float, imported: set[str]) -> str:
+def _identity(options: StageOptions, began: float, imported: set[str], engine: Any) -> str:
     """Return the hash for a stage that `began` to load then, when it had `imported` those files.
 
     If a file has changed since it may have been read, the hash is one that no other stage has."""

@@ -66,8 +66,8 @@ def _check_watched(body: Generation, config: Config) -> None:
             raise invalid("watch", "has no effect without `stream: true`")
         if stage not in graph.listed:
             raise invalid("watch", unknown("stage", stage, graph.listed))
-        wanted = wanted_outputs(config, body.outputs) if body.outputs else graph.order
-        if stage not in graph.with_callees(graph.needed_for(wanted)):
+        wanted = body.outputs and wanted_outputs(config, body.outputs)
+        if wanted and stage not in graph.with_callees(graph.needed_for(wanted)):
             raise invalid("watch", f"stage {stage!r} does not run, since `outputs` do not need it")
 
 

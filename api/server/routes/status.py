@@ -44,31 +44,32 @@ async def model(call: Call) -> Any:
     return _described(service, name or service.model)
 
 
-def _required_stages(service: Service) -> list[list[ReplicaHealth]]:
+def _required_stages(
+    service: Service, health: dict[str, list[ReplicaHealth]]
+) -> list[list[ReplicaHealth]]:
     """Return the replicas of each stage that is not optional."""
-    stages, health = service.observer.config.stages, service.observer.omni.health()
+    stages = service.observer.config.stages
     return [health[name] for name in stages if not stages[name].optional]
 
 
-def _status(call: Call, services: list[Service]) -> str:
-    if call.server.state != "running":
-        return call.server.state
-    stages = (replicas for service in services for replicas in _required_stages(service))
-    serving = (any(r.state == "ready" or r.wakes_on_request for r in each) for each in stages)
-    return "ready" if all(serving) else "down"
+def _report(call: Call, service: Service) -> dict[str, Any]:
+    health = service.observer.omni.health()
+    if (status := call.server.state) == "running":
+        stages = _required_stages(service, health)
+        serving = (any(r.state == "ready" or r.wakes_on_request for r in each) for each in stages)
+        status = "ready" if all(serving) else "down"
+    states = {name: [replica.state for replica in replicas] for name, replicas in health.items()}
+    return {"status": status, "stages": states}
 
 
 @_add_open("/health")
 async def health(call: Call) -> Response:
     """Say whether every pipeline is ready, or the one that the query `model` names."""
-
-    def report(service: Service) -> dict[str, Any]:
-        health = service.observer.omni.health().items()
-        states = {name: [replica.state for replica in replicas] for name, replicas in health}
-        return {"status": _status(call, [service]), "stages": states}
-
     services = call.covered()
-    reports, status = {each.model: report(each) for each in services}, _status(call, services)
+    reports = {each.model: _report(call, each) for each in services}
+    status = next(
+        (each["status"] for each in reports.values() if each["status"] != "ready"), "ready"
+    )
     body = {"status": status, "models": reports} if services[1:] else reports[services[0].model]
     return json_response(body, 200 if status == "ready" else 503)
 
@@ -79,8 +80,11 @@ async def live(call: Call) -> Response:
 
     Once all the replicas of a required stage have been given up, only a new server helps.
     """
-    stages = (replicas for service in call.covered() for replicas in _required_stages(service))
-    lost = any({replica.state for replica in replicas} == {"failed"} for replicas in stages)
+    lost = any(
+        {replica.state for replica in replicas} == {"failed"}
+        for service in call.covered()
+        for replicas in _required_stages(service, service.observer.omni.health())
+    )
     return json_response({"status": "failed" if lost else "alive"}, 503 if lost else 200)
 
 
