@@ -2,7 +2,6 @@
 
 import io
 import reprlib
-from base64 import b64encode
 from collections.abc import Iterable, Mapping
 from html import escape
 from typing import Any
@@ -12,7 +11,7 @@ from PIL import Image
 
 from ..stages.options.outputs import MediaOutput
 from ..transport.values.audio import Audio
-from ..transport.values.media import as_png_holds
+from ..transport.values.media import as_png_holds, data_url
 
 # These limits keep a notebook's file small. The result itself still has everything.
 MAX_ITEMS, MAX_SIDE, MAX_CHARACTERS, MAX_DEPTH = 16, 512, 20_000, 4
@@ -45,7 +44,7 @@ def _rich(value: Any, depth: int) -> str | None:
             small, file = picture.copy(), io.BytesIO()
             small.thumbnail((MAX_SIDE, MAX_SIDE))
             small.save(file, "PNG")
-            return f'<img src="{_url("image/png", file.getvalue())}" style="margin: 2px">'
+            return f'<img src="{data_url("image/png", file.getvalue())}" style="margin: 2px">'
         case Audio():
             return _player("audio", "audio/wav", value.wav())
         case MediaOutput(video=[_, *_] as clips):
@@ -80,8 +79,4 @@ def _text(text: str) -> str:
 
 
 def _player(tag: str, media_type: str, data: bytes) -> str:
-    return f'<{tag} controls src="{_url(media_type, data)}"></{tag}>'
-
-
-def _url(media_type: str, data: bytes) -> str:
-    return f"data:{media_type};base64,{b64encode(data).decode()}"
+    return f'<{tag} controls src="{data_url(media_type, data)}"></{tag}>'

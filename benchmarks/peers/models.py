@@ -8,7 +8,8 @@ import torch
 from diffusers import DiffusionPipeline
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from omnistage.server.response.rendering import data_url, image_file
+from omnistage.server.response.rendering import image_file
+from omnistage.transport.values.media import data_url
 
 from ..steps import PAINTER, PAINTER_DEFAULTS
 from ..text import MODEL, padded_generate

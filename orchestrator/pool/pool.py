@@ -266,7 +266,7 @@ class StagePool:
                     if request.recorder:
                         request.recorder.on_done(message)
                     else:
-                        request.owner.on_done(request, self._output(message), message)
+                        self.deliver(request, message)
                 elif isinstance(message, Failed):
                     request.owner.on_error(request, replica.client.error(message.fault))
                 else:  # A request that nobody cancelled is dropped only for lack of memory.
@@ -280,7 +280,7 @@ class StagePool:
             self.dispatch()
 
     def deliver(self, request: StageRequest, done: Done) -> None:
-        """Give the owner an output that the result cache has found, or has held back."""
+        """Give the owner an output, from a replica or from the result cache."""
         try:
             request.owner.on_done(request, self._output(done), done)
         except Exception as error:

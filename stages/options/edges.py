@@ -1,6 +1,6 @@
 """The long forms of a stage's `inputs`, `when` and `unless`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Literal, Self
 
 from msgspec import Meta, Struct, field, structs
@@ -73,3 +73,10 @@ class Condition(Struct, frozen=True, forbid_unknown_fields=True):
         if self.equals is not None:
             raise ConfigError(f"{option}: takes `equals` or `call`, not both")
         return structs.replace(self, call=locate(f"{option}.call", self.call))
+
+
+def code_in(conditions: Iterable[Condition], edges: Iterable[Edge]) -> list[str]:
+    """Return the functions that a stage's conditions and edges name, each as `source:name`."""
+    named: list[object] = [condition.call for condition in conditions]
+    named += [call for edge in edges for call in (edge.transform, edge.each)]
+    return [call for call in named if isinstance(call, str)]

@@ -1,5 +1,6 @@
 """Converts pictures for models and files, and encodes MP4 and WAV. Bad input raises ValueError."""
 
+import base64
 import io
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
@@ -144,3 +145,7 @@ def as_rgb(frame: Any) -> NDArray[np.uint8]:
         frame = (finite(floats(frame, "video"), "video").clip(0, 1) * 255).round().astype(np.uint8)
     pixels = np.moveaxis(frame, channels, 2)[..., :3]
     return np.broadcast_to(pixels, (*pixels.shape[:2], 3))
+
+
+def data_url(kind: str, data: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"

@@ -16,6 +16,7 @@ from msgspec import structs
 
 from ...stages.callables import find, own_the_process
 from ...stages.options.common import ModelOptions, StageOptions
+from ...stages.options.edges import code_in
 from ...stages.pins import hub_pins
 from ...stages.types.openai import OpenAIOptions
 from ...stages.types.text import TextOptions
@@ -62,11 +63,9 @@ def main() -> None:
 
 def _fetch(options: StageOptions, threads: int) -> None:
     # A module may download something when it is imported.
-    code: list[object] = [options.worker_extension, *(c.call for c in options.conditions.values())]
-    code += [call for edge in options.edges.values() for call in (edge.transform, edge.each)]
-    for call in code:
-        if isinstance(call, str):
-            find("code", call)
+    wiring = code_in(options.conditions.values(), options.edges.values())
+    for call in filter(None, [options.worker_extension, *wiring]):
+        find("code", call)
     if isinstance(options, OpenAIOptions):  # Its engine would only wait for its server.
         return
     engine_class = find("type", options.engine_source())

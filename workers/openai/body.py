@@ -1,6 +1,5 @@
 """Builds the JSON body of a call from a request's inputs and parameters."""
 
-import base64
 import hashlib
 import io
 from typing import Any
@@ -10,6 +9,7 @@ from PIL import Image
 from ...stages.types.openai import OpenAIOptions, OpenAIRequest
 from ...stages.types.tools import calls_in
 from ...transport.errors import InvalidRequest
+from ...transport.values.media import data_url
 from ..runtime.engine import Job
 from ..text.messages import as_raw_prompt, build_messages, opened_image
 
@@ -61,5 +61,5 @@ def body(options: OpenAIOptions, model: str, job: Job[OpenAIRequest]) -> dict[st
 def _as_part(image: Image.Image) -> dict[str, Any]:
     file = io.BytesIO()
     image.save(file, "PNG")
-    url = f"data:image/png;base64,{base64.b64encode(file.getbuffer()).decode()}"
+    url = data_url("image/png", file.getvalue())
     return {"type": "image_url", "image_url": {"url": url}}

@@ -5,7 +5,6 @@ the pictures and the other large values.
 """
 
 import asyncio
-import base64
 import mimetypes
 import resource
 from collections.abc import AsyncIterator
@@ -21,6 +20,7 @@ from ...orchestrator.config.references import REQUEST
 from ...orchestrator.observe.load import Load
 from ...stages.options.schemas import Schema
 from ...transport.errors import InvalidRequest, OmniError, unknown
+from ...transport.values.media import data_url
 from ..run.input_files import InputFile, refused_at
 from ..run.rows import Declared, Row
 from .figures import INVALID, OVERLOADED, UNREACHABLE, Failure, Node, Sample, Times
@@ -103,11 +103,9 @@ class Remote:
     def read(self, name: str, file: InputFile) -> Any:
         """Encode the file as it is, so that the server has a real client's upload to decode."""
         kind = mimetypes.guess_type(file.path)[0] or "application/octet-stream"
-        data = base64.b64encode(Path(file.path).read_bytes()).decode()
+        url = data_url(kind, Path(file.path).read_bytes())
         tag = "$audio" if file.is_sound else "$image"
-        tagged = {
-            "$bytes" if file.is_video and "video" in name else tag: f"data:{kind};base64,{data}"
-        }
+        tagged = {"$bytes" if file.is_video and "video" in name else tag: url}
         return msgspec.Raw(msgspec.json.encode(tagged))
 
     async def open(self) -> None:

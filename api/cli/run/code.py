@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ...orchestrator.results import ReplicaHealth
 from ...stages.options.common import StageOptions
+from ...stages.options.edges import code_in
 from ...stages.sources import files_in, imports_of, module_files
 
 
@@ -33,9 +34,7 @@ class CodeRevisions:
 
 def _calls(options: StageOptions) -> list[str]:
     """Return the stage's references to code, each as `./file.py:name` or `package.module:name`."""
-    named: list[object] = [condition.call for condition in options.conditions.values()]
-    for edge in options.edges.values():
-        named += [edge.transform, edge.each]
+    named = code_in(options.conditions.values(), options.edges.values())
     if not options.run_site.address:  # otherwise the rest is on another machine
         named += [getattr(options, name) for name in ("worker_extension", *options.code_options)]
     return [call for call in named if isinstance(call, str) and ":" in call]

@@ -49,8 +49,7 @@ class Batch:
         wanted = wanted_outputs(config, args.want) if args.want else None
         self._needed = config.graph.needed_for(wanted or config.graph.order)
         used = config.graph.with_callees(self._needed)
-        names = config.graph.listed
-        stages = {name: source.data["stages"][name] for name in names if name in used}
+        stages = {name: source.data["stages"][name] for name in config.graph.listed if name in used}
         self._settings = Settings(stages, config.outputs, wanted)
         self._earlier = EarlierRun(self._settings, in_file.data["stages"], args.allow_changes)
         self._code = CodeRevisions({name: config.stages[name] for name in stages})

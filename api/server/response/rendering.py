@@ -1,6 +1,5 @@
 """Encodes stage outputs as JSON and as image files."""
 
-import base64
 import io
 from collections import Counter
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from PIL import Image
 from ...stages.options.outputs import MediaOutput, storable
 from ...transport.errors import StageError
 from ...transport.values.audio import Audio
-from ...transport.values.media import as_image, as_seen
+from ...transport.values.media import as_image, as_seen, data_url
 from ...transport.values.references import dereference
 
 T = TypeVar("T")
@@ -28,10 +27,6 @@ async def encode_in_thread(encode: Callable[..., T], *arguments: Any) -> T:
         return await anyio.to_thread.run_sync(encode, *arguments)
     except ValueError as error:
         raise StageError(f"an output cannot be encoded: {error}") from error
-
-
-def data_url(kind: str, data: bytes) -> str:
-    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
 
 
 def image_file(picture: Any, format: str = "png", quality: int | None = None) -> bytes:

@@ -10,13 +10,14 @@ from msgspec import Meta, Struct
 from ...orchestrator.observe.timings import ObservedRequest
 from ...orchestrator.routes.answers import Answer, tool_calls_of
 from ...orchestrator.routes.targets import Target
+from ...transport.values.media import data_url
 from ..call import Call
 from ..endpoint import EVENTS, JSON, Router
 from ..errors import check_supported, invalid
 from ..request.building import RequestBuilder
 from ..request.messages import Message, put_conversation
 from ..response.audio import FORMATS, AudioEncoder
-from ..response.rendering import data_url, encode_in_thread, image_file
+from ..response.rendering import encode_in_thread, image_file
 from .speech import Voice, put_voice
 from .text import TextBody, Update, check_choices, respond
 

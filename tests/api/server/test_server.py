@@ -10,11 +10,11 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from websockets.exceptions import ConnectionClosed, InvalidStatus
-from websockets.sync.client import connect
 
 from omnistage import ConfigError, OmniError, create_app
 from omnistage.server.errors import APIError
 from tests.support import SMOL, eventually, function
+from tests.support.realtime import socket_of
 from tests.support.server import (
     ask,
     embedded,
@@ -60,8 +60,7 @@ def generate(server, model, **fields):
 
 
 def socket(server, query):
-    url = f"ws{server.url[4:]}/v1/realtime{query}"
-    return connect(url, additional_headers={"authorization": "Bearer a"})
+    return socket_of(server, query, additional_headers={"authorization": "Bearer a"})
 
 
 def test_model_chooses_the_pipeline_in_json_in_a_form_and_in_a_query(server):
