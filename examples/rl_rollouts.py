@@ -44,7 +44,7 @@ class Trainer:
         self.image_ids = pipe._prepare_latent_image_ids(1, side, side, "cpu", torch.float32)
 
     def log_probs(self, rollouts: list[Trajectory]) -> Tensor:
-        """Return each step's log-probability under the current weights; see docs/diffusion.md."""
+        """Return each step's log-probability under the current weights."""
         latents = torch.stack([each.latents for each in rollouts])
         x, following = latents[:, :-1], latents[:, 1:]
         timesteps = torch.cat([each.timesteps for each in rollouts])

@@ -1,4 +1,4 @@
-# Qwen3-Omni in three stages: text, sound and pictures in; text and speech out. See docs/omni.md.
+# Qwen3-Omni in three stages: text, sound and pictures in; text and speech out. See docs/reference/omni.md.
 stages:
   thinker:
     type: omnistage.stage_configs.qwen3_omni:ThinkerOptions

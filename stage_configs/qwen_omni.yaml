@@ -1,4 +1,4 @@
-# Qwen2.5-Omni in three stages: text, sound and pictures in; text and speech out. See docs/omni.md.
+# Qwen2.5-Omni in three stages: text, sound and pictures in; text and speech out. See docs/reference/omni.md.
 stages:
   thinker:
     type: omnistage.stage_configs.qwen_omni:ThinkerOptions

@@ -19,7 +19,7 @@ else:
 
 
 class PipelineConfig(Struct, kw_only=True):
-    """The top-level keys of a config. The docstrings of the fields make up docs/config.md."""
+    """The top-level keys of a config. The fields' docstrings make up the config reference."""
 
     stages: Stages
     """The stages by name, in any acyclic graph. A name has up to 40 letters, digits, `_` and

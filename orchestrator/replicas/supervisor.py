@@ -22,7 +22,7 @@ FAILING_AFTER = 20  # Health reports it when the stage's code has raised for so 
 
 
 class Supervisor:
-    """Moves one replica through its states, which docs/failures.md lists.
+    """Moves one replica through its states, which docs/reference/failures.md lists.
 
     One more state is internal: a `stopping` replica has drained, and its process is ending."""
 

@@ -5,5 +5,5 @@ Read `common.py` first: `StageOptions` is the base class of every stage type. `e
 data into them. `schemas.py` describes a stage's arguments, `outputs.py` its outputs, and `lora.py`
 its adapters. The options of each built-in type are in `../types/`.
 
-A field's docstring is its row in docs/config.md.
+A field's docstring is its row in docs/reference/config.md.
 """

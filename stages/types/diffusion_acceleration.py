@@ -1,6 +1,6 @@
 """The diffusion stage's options for step caches and attention backends.
 
-A cache's class docstring and the strings under the fields are copied into docs/config.md.
+A cache's class docstring and the strings under the fields are copied into docs/reference/config.md.
 """
 
 import re

@@ -2,7 +2,7 @@
 
 This is the smallest stage type, so read it first. A type is an output struct and an options struct.
 The options' class variables name the engine (here in workers/function/) and declare what the stage
-takes and makes. The fields are the config keys, and the string under each goes to docs/config.md.
+takes and makes. The fields are the config keys, and the string under each is its reference.
 """
 
 from collections.abc import AsyncIterator, Coroutine, Hashable, Mapping

@@ -2,7 +2,7 @@
 
 `TextRequest` declares a request's arguments, `TextOutput` its result, and `TextOptions` the config
 keys and the checks. The engine is in workers/text/. The string under a field is user documentation:
-`make docs` copies it into docs/config.md.
+`make docs` copies it into docs/reference/config.md.
 """
 
 from collections.abc import Mapping

@@ -90,7 +90,7 @@ def test_every_option_is_documented():
     from omnistage.stages.types import STAGE_TYPES
     from omnistage.stages.types.text import TextRequest
 
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/**/*.md"))
     kinds = (*STAGE_TYPES.values(), TextRequest, ServeOptions, Routes, Route, SessionOptions)
     names = {name for kind in kinds for name in kind.__struct_fields__}
     assert [name for name in names if f"`{name}`" not in manual] == []

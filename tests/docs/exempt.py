@@ -8,11 +8,11 @@ INSTALL = "is how the tests' own environment was made"
 
 EXEMPT = {
     "README.md": {"run qwen-sdxl": LARGE},
-    "docs/cli.md": {
+    "docs/reference/cli.md": {
         "writer: packed": "is what a command prints",
         "stable-diffusion-xl": LARGE,
     },
-    "docs/deployment.md": {
+    "docs/reference/deployment.md": {
         "export OMNISTAGE_STAGE_KEY": MACHINES,
         "omnistage stage": MACHINES,
         "painter.address": MACHINES,
@@ -20,21 +20,24 @@ EXEMPT = {
         "omnistage serve pipeline.yaml": RAY,
         "kind: RayJob": "needs Kubernetes",
     },
-    "docs/diffusion.md": {
+    "docs/reference/diffusion.md": {
         "s² = ": "is a formula",
         "test_conformance.py": "is a part of the test suite",
         "-m tests.families": "prints what test_conformance.py compares with the page",
     },
-    "docs/audio.md": {"ref_audio=@": LARGE, "client.audio.speech": "needs a server of voice_chat"},
-    "docs/jobs.md": {"import ray": RAY, "examples/ray_data.py": RAY},
-    "docs/omni.md": {
+    "docs/reference/audio.md": {
+        "ref_audio=@": LARGE,
+        "client.audio.speech": "needs a server of voice_chat",
+    },
+    "docs/reference/jobs.md": {"import ray": RAY, "examples/ray_data.py": RAY},
+    "docs/reference/omni.md": {
         "qwen_omni": LARGE,
         "qwen3_omni": LARGE,
         "Qwen2_5OmniForConditionalGeneration": LARGE,
     },
-    "docs/profiling.md": {"nsys profile": "needs a GPU"},
+    "docs/reference/profiling.md": {"nsys profile": "needs a GPU"},
     "docs/quickstart.md": {"-m venv": INSTALL, "bin/activate": INSTALL},
-    "docs/realtime.md": {"client.realtime": "needs a server of voice_chat"},
-    "docs/tasks.md": {"sesame/csm-1b": LARGE},
-    "docs/text.md": {"Qwen2-Audio-7B": LARGE},
+    "docs/reference/realtime.md": {"client.realtime": "needs a server of voice_chat"},
+    "docs/reference/tasks.md": {"sesame/csm-1b": LARGE},
+    "docs/reference/text.md": {"Qwen2-Audio-7B": LARGE},
 }

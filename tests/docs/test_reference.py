@@ -10,7 +10,7 @@ from msgspec import Meta, Struct, field
 from msgspec import inspect as types
 
 import omnistage
-from docs import reference
+from docs import generate
 from omnistage.cli.arguments import parsers
 from omnistage.orchestrator.config.document import PipelineConfig
 from omnistage.orchestrator.config.schema import load_config
@@ -20,7 +20,7 @@ from omnistage.stages.types import STAGE_TYPES
 from omnistage.stages.types.diffusion import OwnParams
 from omnistage.stages.types.text import TextRequest
 
-COMING = (Path(reference.__file__).parent / "from-vllm-omni.md").read_text("utf-8")
+COMING = (Path(generate.__file__).parent / "guides/from-vllm-omni.md").read_text("utf-8")
 OPTIONS = (PipelineConfig, *STAGE_TYPES.values())
 
 
@@ -45,11 +45,11 @@ class Undescribed(Struct):
 
 
 def test_the_reference_is_up_to_date():
-    assert reference.PAGE.read_text("utf-8") == reference.page(), "run `make docs`"
+    assert generate.PAGE.read_text("utf-8") == generate.page(), "run `make docs`"
 
 
 def test_a_row_comes_from_its_fields_declaration():
-    assert reference.table(Example).splitlines()[2:] == [
+    assert generate.table(Example).splitlines()[2:] == [
         r"| `from` | text | required | Either a \| or none |",
         "| `share` | number > 0, ≤ 1 | `0.5` | A share |",
         "| `room` | size | a quarter | Memory |",
@@ -59,7 +59,7 @@ def test_a_row_comes_from_its_fields_declaration():
 
 def test_a_field_without_a_description_stops_the_page():
     with pytest.raises(LookupError, match=r"Undescribed\.first has no description"):
-        reference.table(Undescribed)
+        generate.table(Undescribed)
 
 
 def keys(kind, prefix=""):
@@ -83,8 +83,8 @@ def keys_of(*structs):
 
 
 def test_every_key_of_a_config_has_a_row():
-    assert set(OPTIONS) <= set(reference.SECTION_OF)
-    rows = set(re.findall(r"^\| `(\w+)` \|", reference.page(), re.MULTILINE))
+    assert set(OPTIONS) <= set(generate.SECTION_OF)
+    rows = set(re.findall(r"^\| `(\w+)` \|", generate.page(), re.MULTILINE))
     assert {key.split(".")[-1] for key in keys_of(*OPTIONS)} - rows == {"type"}
 
 

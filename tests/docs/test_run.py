@@ -128,9 +128,9 @@ def test_a_page_runs_and_prints_what_it_says(
     enter(page)
     monkeypatch.setattr(config, "read_source", made_small)
     monkeypatch.setattr(linear, "MAX_BYTES", 0)  # packing the weights is half of a start
-    if page == "docs/control.md":
+    if page == "docs/reference/control.md":
         train()
-    if page == "docs/text.md":
+    if page == "docs/reference/text.md":
         Seeing.tiny(llava, Path("llava"))
     for example in runnable(page):
         assert set(re.findall(r"\w+://[\w.:]+", example.text)) <= {ADDRESS}, example

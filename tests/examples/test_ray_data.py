@@ -23,7 +23,7 @@ HEAD += " --object-store-memory=200000000"
 
 
 def test_the_manual_shows_the_example_as_it_is():
-    assert EXAMPLE.read_text() in (ROOT / "docs/jobs.md").read_text()
+    assert EXAMPLE.read_text() in (ROOT / "docs/reference/jobs.md").read_text()
 
 
 @pytest.mark.system

@@ -1,4 +1,4 @@
-"""Serves every family, and prints the table for docs/diffusion.md."""
+"""Serves every family, and prints the table for docs/reference/diffusion.md."""
 
 from unittest import mock
 

@@ -1,4 +1,4 @@
-"""Serves each family, and describes what happened as a row of the table in docs/diffusion.md."""
+"""Serves each family, and describes it as a row of the table in docs/reference/diffusion.md."""
 
 import diffusers
 

@@ -1,4 +1,4 @@
-"""Names what limited a load test, from its figures. docs/cli.md lists the rules."""
+"""Names what limited a load test, from its figures. docs/reference/cli.md lists the rules."""
 
 from typing import Literal
 

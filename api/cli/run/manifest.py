@@ -26,7 +26,7 @@ class _Versions(Struct, kw_only=True):
 
 
 class Record(Struct, kw_only=True):
-    """One line of the manifest, as docs/jobs.md describes it.
+    """One line of the manifest, as docs/reference/jobs.md describes it.
 
     Any change other than a new key with a default needs a new FORMAT.
     """

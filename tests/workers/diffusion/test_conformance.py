@@ -16,7 +16,12 @@ IN_A_PROCESS = {"sd-inpaint", "wan-two", "stable-audio"}
 
 
 def documented():
-    lines = (ROOT / "docs/diffusion.md").read_text().partition("## Tested families")[2].splitlines()
+    lines = (
+        (ROOT / "docs/reference/diffusion.md")
+        .read_text()
+        .partition("## Tested families")[2]
+        .splitlines()
+    )
     return [line for line in lines if line.startswith("|") and "`" in line]
 
 

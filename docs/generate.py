@@ -39,7 +39,7 @@ from omnistage.stages.types.openai import OpenAIOptions, OpenAIRequest
 from omnistage.stages.types.task import TaskOptions
 from omnistage.stages.types.text import TextOptions, TextRequest
 
-PAGE = Path(__file__).with_name("config.md")
+PAGE = Path(__file__).parent / "reference/config.md"
 INTRODUCTION = """\
 <!-- `make docs` writes this page. Edit the descriptions beside the fields, or reference.py. -->
 
