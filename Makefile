@@ -51,7 +51,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf $(PACKAGE) && mkdir -p $(PACKAGE) && cp -Rp api/. $(FOLDERS) $(PACKAGE)
-	MYPYPATH=$(dir $(PACKAGE)) $(BIN)/mypy -p omnistage -p training -p benchmarks -m docs.generate
+	MYPYPATH=$(dir $(PACKAGE)) $(BIN)/mypy -p omnistage -p training -p benchmarks -p docs.generate
 	PYTHONPATH=$(dir $(PACKAGE)) $(BIN)/lint-imports --no-cache
 
 # Under PYTHONDONTWRITEBYTECODE, each process that the tests start would compile the source again.
@@ -75,7 +75,7 @@ gpu-package:
 	$(PYTHON) -m benchmarks.environment $(DEVICE)
 
 docs: .venv/.run
-	$(BIN)/python docs/generate.py
+	$(BIN)/python -m docs.generate
 
 bench: .venv/.run
 	$(BIN)/python -m benchmarks $(ARGS)

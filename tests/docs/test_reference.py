@@ -1,8 +1,7 @@
-"""The generated config reference, and the names of ours in the page for vLLM-Omni's users."""
+"""The reference's generated tables, and the names of ours in the page for vLLM-Omni's users."""
 
 import inspect
 import re
-from pathlib import Path
 from typing import Annotated, Literal
 
 import pytest
@@ -11,6 +10,7 @@ from msgspec import inspect as types
 
 import omnistage
 from docs import generate
+from docs.generate import commands, config, python_api, server
 from omnistage.cli.arguments import parsers
 from omnistage.orchestrator.config.document import PipelineConfig
 from omnistage.orchestrator.config.schema import load_config
@@ -19,8 +19,9 @@ from omnistage.stages.options.common import Size
 from omnistage.stages.types import STAGE_TYPES
 from omnistage.stages.types.diffusion import OwnParams
 from omnistage.stages.types.text import TextRequest
+from tests.support import ROOT
 
-COMING = (Path(generate.__file__).parent / "guides/from-vllm-omni.md").read_text("utf-8")
+COMING = (ROOT / "docs/guides/from-vllm-omni.md").read_text("utf-8")
 OPTIONS = (PipelineConfig, *STAGE_TYPES.values())
 
 
@@ -44,12 +45,53 @@ class Undescribed(Struct):
     """Nor does the next field's."""
 
 
-def test_the_reference_is_up_to_date():
-    assert generate.PAGE.read_text("utf-8") == generate.page(), "run `make docs`"
+@pytest.mark.parametrize("page", generate.PAGES, ids=lambda page: page.name)
+def test_the_reference_is_up_to_date(page):
+    text = page.read_text("utf-8")
+    assert text == generate.filled(text), "run `make docs`"
+
+
+def test_the_reference_has_every_table_and_every_commands_flags():
+    text = "".join(page.read_text("utf-8") for page in generate.PAGES)
+    regions = {found[1] for found in generate.REGION.finditer(text)}
+    assert {region.split()[0] for region in regions} == set(generate.TABLES)
+    assert {f"flags {command}" for command in parsers()[1]} <= regions
+
+
+def test_only_a_marked_region_is_replaced():
+    page = "Before.\n<!-- make docs: flags download -->\n{}<!-- end -->\nAfter.\n"
+    table = "| Argument | Meaning |\n|---|---|\n| `CONFIG …` | More pipelines |"
+    assert generate.filled(page.format("stale\n") * 2) == page.format(f"\n{table}\n\n") * 2
+
+
+@pytest.mark.parametrize("rest", ["", "<!-- make docs: flags -->\n<!-- end -->\n"])
+def test_a_region_without_an_end_is_refused(rest):
+    with pytest.raises(ValueError, match="the region 'routes' has no"):
+        generate.filled(f"<!-- make docs: routes -->\nProse.\n{rest}")
+
+
+@pytest.mark.parametrize(
+    ("table", "start"),
+    [
+        (lambda: commands.flags("serve"), "| `--port N` | 8000 | The port to listen on;"),
+        (commands.flags, "| `-v, --verbose` | Also show"),
+        (server.routes, "| `POST /v1/audio/speech` | Speak a text | A form or JSON |  |"),
+        (server.routes, "| `GET /live` | Say whether the server is alive |  | No key |"),
+        (server.admin_routes, "| `DELETE /admin/stages/{stage}/loras/{name}` | Remove an"),
+        (server.metrics, "| `omnistage_stage_tokens_total` | counter | `stage`, `kind` |"),
+        (server.metrics, "| `omnistage_request_seconds` | histogram | `route` |"),
+        (python_api.public_names, "| `Orchestrator(config, *, handle_signals=False)` | Runs"),
+        (python_api.public_names, "| `Rank(pid, weight_bytes)` | One process of a replica |"),
+        (lambda: python_api.methods("Orchestrator", "o"), "| `await o.abort(request_id) -> bool`"),
+        (lambda: python_api.methods("Session", "s"), "| `async with s.listen(*, turn_detection="),
+    ],
+)
+def test_a_table_has_the_row_that_the_code_declares(table, start):
+    assert any(row.startswith(start) for row in table().splitlines())
 
 
 def test_a_row_comes_from_its_fields_declaration():
-    assert generate.table(Example).splitlines()[2:] == [
+    assert config.table(Example).splitlines()[2:] == [
         r"| `from` | text | required | Either a \| or none |",
         "| `share` | number > 0, ≤ 1 | `0.5` | A share |",
         "| `room` | size | a quarter | Memory |",
@@ -59,7 +101,7 @@ def test_a_row_comes_from_its_fields_declaration():
 
 def test_a_field_without_a_description_stops_the_page():
     with pytest.raises(LookupError, match=r"Undescribed\.first has no description"):
-        generate.table(Undescribed)
+        config.table(Undescribed)
 
 
 def keys(kind, prefix=""):
@@ -83,8 +125,8 @@ def keys_of(*structs):
 
 
 def test_every_key_of_a_config_has_a_row():
-    assert set(OPTIONS) <= set(generate.SECTION_OF)
-    rows = set(re.findall(r"^\| `(\w+)` \|", generate.page(), re.MULTILINE))
+    assert set(OPTIONS) <= set(config.SECTION_OF)
+    rows = set(re.findall(r"^\| `(\w+)` \|", config.sections(), re.MULTILINE))
     assert {key.split(".")[-1] for key in keys_of(*OPTIONS)} - rows == {"type"}
 
 

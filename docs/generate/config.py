@@ -1,7 +1,7 @@
-"""Writes config.md from the option structs: `make docs`.
+"""The sections of config.md, from the option structs.
 
 A field's description is the string under it. A last sentence that starts with "Default:" goes to
-that column, for a default that is worked out later. Links start from this folder.
+that column, for a default that is worked out later. Links start from docs/reference.
 """
 
 import ast
@@ -10,7 +10,6 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 import msgspec
@@ -39,22 +38,8 @@ from omnistage.stages.types.openai import OpenAIOptions, OpenAIRequest
 from omnistage.stages.types.task import TaskOptions
 from omnistage.stages.types.text import TextOptions, TextRequest
 
-PAGE = Path(__file__).parent / "reference/config.md"
-INTRODUCTION = """\
-<!-- `make docs` writes this page. Edit the descriptions beside the fields, or reference.py. -->
+from . import markdown
 
-# Config reference
-
-Every key of a pipeline file. [Pipelines](pipelines.md) shows how to write one, and
-`omnistage check` checks it without loading a model. An unknown key is refused. Upper bounds of a
-million or more are not shown.
-
-| Type | Is written |
-|---|---|
-| size | Bytes, or as `512MB` or `2GiB` |
-| selector | Steps or layers, counted from 0: a number, a list, or a text such as `"0-9,20"` |
-| map of … | A mapping from names to such values |
-"""
 NAMED_TYPES = {"size": Size, "selector": Selector}
 PLAIN_TYPES: dict[type[types.Type], str] = {
     types.AnyType: "any",
@@ -222,16 +207,16 @@ SECTIONS = (
 SECTION_OF = {section.struct: section for section in SECTIONS if section.struct}
 
 
-def page() -> str:
-    parts = [INTRODUCTION.rstrip()]
+def sections() -> str:
+    parts = []
     for heading, struct, lead in SECTIONS:
         parts += [heading, lead, table(struct) if struct else ""]
-    return "\n\n".join(filter(None, parts)) + "\n"
+    return "\n\n".join(filter(None, parts))
 
 
 def table(struct: type[Struct]) -> str:
     """The struct's fields, less those that it inherits from one with a table of its own."""
-    rows = ["| Name | Type | Default | Meaning |", "|---|---|---|---|"]
+    rows = []
     for field in msgspec.structs.fields(struct):
         owner = next(c for c in struct.__mro__ if field.name in inspect.get_annotations(c))
         if owner is not struct and owner in SECTION_OF:
@@ -243,8 +228,8 @@ def table(struct: type[Struct]) -> str:
             default.removesuffix(".") or _default_text(field),
             meaning.removesuffix("."),
         )
-        rows.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
-    return "\n".join(rows)
+        rows.append(cells)
+    return markdown.table(("Name", "Type", "Default", "Meaning"), rows)
 
 
 def description(owner: type, name: str) -> str:
@@ -302,7 +287,3 @@ def _default_text(field: msgspec.structs.FieldInfo) -> str:
     if isinstance(value, Struct) or value in (None, "", [], {}):
         return ""
     return f"`{value if isinstance(value, str) else json.dumps(value)}`"
-
-
-if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
