@@ -38,8 +38,8 @@ def take() -> Census:
     segments = {str(fd.stat().st_ino) for fd, name in targets.items() if name.startswith(SEGMENT)}
     segments |= segments_of(own.pid)
     return Census(
-        _private_mb(own),
-        sum(map(_private_mb, stages)),
+        private_mb(own),
+        sum(map(private_mb, stages)),
         sum(not target.startswith(SEGMENT) for target in targets.values()),
         len(segments),
         len(segments.difference(*(segments_of(stage.pid) for stage in stages))),
@@ -47,6 +47,6 @@ def take() -> Census:
     )
 
 
-def _private_mb(process: psutil.Process) -> float:
+def private_mb(process: psutil.Process) -> float:
     memory = process.memory_info()
     return float(memory.rss - memory.shared) / 2**20

@@ -1,8 +1,10 @@
 """The graphs that a chaos run can use, their requests, and when two results are the same."""
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ import numpy as np
 from omnistage import Request, Result
 from omnistage.orchestrator.config.loading import Source, read_source
 from training.sentences import SENTENCES
+
+from .model import TOKEN_BYTES, random_words, save_model
 
 STEPS = Path(__file__).with_name("steps.py")
 # Kills here come far more often than the default of two retries is meant for.
@@ -25,6 +29,11 @@ class Graph:
     malformed: list[Request]
     summary: Callable[[Result], tuple[Any, ...]]  # starts with the text that is streamed
     distinct: int | None = None  # requests repeat after so many
+    calm_config: Any = None  # for the undisturbed run, if that is not `config`
+    turn_share: float = 0  # of the requests, those that are a session's turns
+    # How often a result has used each feature, and the counts that the stages have kept.
+    count_result: Callable[[Result], dict[str, int]] = lambda _: {}
+    count_stages: Callable[[], dict[str, int]] = dict
 
 
 def same(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
@@ -101,4 +110,71 @@ def quickstart() -> Graph:
     return Graph(config, request, malformed, summary, distinct=256)
 
 
-GRAPHS = {"functions": functions, "streams": streams, "quickstart": quickstart}
+def features() -> Graph:
+    """Return a graph with sessions, calls, preemption and the result cache.
+
+    A language model samples a text, for which a function makes calls. The undisturbed run
+    has no result cache and ample KV memory, so it computes each result in one go."""
+    folder = TemporaryDirectory(prefix="omnistage-chaos-")  # It lasts as long as `count_stages`.
+    (preemptions := Path(folder.name, "preemptions")).touch()
+
+    def request(number: int) -> Request:
+        draws = random.Random(number)
+        params = {"writer": {"temperature": 1, "max_tokens": draws.randint(4, 24)}}
+        return Request(random_words(draws, 2, 8), number, params)
+
+    def summary(result: Result) -> tuple[Any, ...]:
+        return result["writer"].text, result["branch"].value
+
+    def count_result(result: Result) -> dict[str, int]:
+        reused = result.stats["writer"].reused
+        return {
+            "calls": sum(map(len, result["branch"].value)),
+            "cache hits at writer": reused,
+            "cache misses at writer": not reused,
+            "cache hits at judge": result.stats["judge"].reused,
+        }
+
+    def count_stages() -> dict[str, int]:
+        return {"preemptions": Path(folder.name, preemptions.name).stat().st_size}
+
+    writer = {"type": "text", "model": save_model(Path(folder.name, "model")), "threads": 1}
+    stages = {
+        "writer": writer | {"inputs": {"prompt": "request.prompt"}},
+        "branch": stage(
+            "branch", inputs={"text": "writer.text"}, calls=["writer", "paint", "judge"]
+        ),
+        "paint": stage("paint", batched=True),
+        "judge": stage("judge", reuse=True),
+    }
+    calm = {"stages": stages, "outputs": ["writer", "branch"]}
+    cramped = {
+        "kv_cache_memory": 192 * TOKEN_BYTES,  # The longest conversation has 128 tokens.
+        "worker_extension": f"{STEPS.with_name('preemptions.py')}:CountPreemptions",
+        "env": {"PREEMPTIONS": str(preemptions)},
+    }
+    config = calm | {
+        "stages": stages | {"writer": stages["writer"] | HARDY | cramped},
+        "result_cache": str(Path(folder.name, "results")),
+    }
+    # This request fails in a callee, once the language model has answered.
+    failing = Request("w1", params={"writer": {"max_tokens": 2}, "paint": {"fails": True}})
+    return Graph(
+        config,
+        request,
+        [*_refused(), *[failing] * 6],
+        summary,
+        distinct=5003,
+        calm_config=calm,
+        turn_share=0.4,
+        count_result=count_result,
+        count_stages=count_stages,
+    )
+
+
+GRAPHS = {
+    "features": features,
+    "functions": functions,
+    "streams": streams,
+    "quickstart": quickstart,
+}

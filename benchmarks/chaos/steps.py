@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from omnistage import TextDelta
+from omnistage import StageHandle, TextDelta
 
 
 def write(prompt: str) -> Iterator[TextDelta]:
@@ -20,9 +20,9 @@ def write(prompt: str) -> Iterator[TextDelta]:
         yield TextDelta(f" {draws.getrandbits(16)}")
 
 
-def paint(text: list[str]) -> list[Any]:
+def paint(text: list[str], fails: bool = False) -> list[Any]:
     """Return an array for each text. Half of the arrays are large enough for shared memory."""
-    if any("raise" in each for each in text):
+    if fails or any("raise" in each for each in text):
         raise ValueError("on purpose")
     time.sleep(0.005)
     sums = [zlib.crc32(each.encode()) for each in text]
@@ -36,3 +36,24 @@ async def frame(text: str, picture: Any) -> list[Any]:
 
 def fold(pictures: Iterator[Any]) -> list[int]:
     return [zlib.crc32(picture) for picture in pictures]
+
+
+async def judge(picture: Any) -> int:
+    await asyncio.sleep(0.03)
+    return zlib.crc32(picture)
+
+
+async def branch(
+    text: str, writer: StageHandle[Any], paint: StageHandle[Any], judge: StageHandle[Any]
+) -> list[list[Any]]:
+    """Run two concurrent branches of three calls, and return a value for each call.
+
+    The writer samples, so a function that runs again must give its calls the same seeds."""
+
+    async def calls(prompt: str) -> list[Any]:
+        caption = (await writer(prompt=prompt, max_tokens=3)).text
+        picture = (await paint(text=caption)).value
+        return [caption, len(picture), (await judge(picture=picture)).value]
+
+    words = text.split()
+    return list(await asyncio.gather(calls(words[0]), calls(words[-1])))

@@ -21,7 +21,7 @@ print((chaos.faults + leaks(chaos.censuses), dict(chaos.counts)))
 
 @pytest.mark.parametrize(
     ("graph", "requests", "kills"),
-    [("functions", 1500, 10), ("streams", 1000, 10), ("quickstart", 120, 4)],
+    [("features", 300, 6), ("functions", 1500, 10), ("streams", 1000, 10), ("quickstart", 120, 4)],
 )
 @pytest.mark.timeout(600)
 def test_under_chaos_every_request_ends_once_with_the_calm_runs_result(graph, requests, kills):
@@ -32,4 +32,5 @@ def test_under_chaos_every_request_ends_once_with_the_calm_runs_result(graph, re
     assert counts["deaths"] == counts["SIGKILL"] + counts["SIGSTOP"] == kills + 2
     assert counts["requests in a replica that died"] > 0
     assert counts["results compared"] > 0.7 * requests
-    assert min(counts[kind] for kind in ("dropped", "aborted", "malformed")) > 0
+    # With so few signals, one stage's replicas may have been idle at each of theirs.
+    assert [name for name, count in counts.items() if not count and "replica of" not in name] == []
