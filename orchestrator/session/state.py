@@ -46,8 +46,8 @@ class Sessions:
         history, number = History(int(self.options.max_history)), next(self._numbers)
         history.add(map(Item, messages))
         # New sessions take turns among the replicas. By load, all would pick the first idle one.
-        pools = (pool for pool in self.pipeline.pools.values() if pool.options.makes_text)
-        affinity = {pool.name: number % len(pool.replicas) for pool in pools}
+        pools = self.pipeline.pools.items()
+        affinity = {s: number % len(pool.replicas) for s, pool in pools if pool.options.makes_text}
         self.open.add(state := SessionState(self, history, affinity))
         return state
 

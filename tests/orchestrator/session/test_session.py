@@ -15,6 +15,7 @@ from omnistage import (
     SyncOrchestrator,
     TextDelta,
 )
+from omnistage.orchestrator.sharing import orchestrators_for
 from tests.support import one, soon
 from tests.support.live import silence
 from tests.support.text import SMALL_VOCAB, Stock, save_tiny
@@ -142,7 +143,10 @@ async def test_turns_run_in_order_and_one_that_fails_leaves_no_trace(log, tmp_pa
 
 
 async def test_sessions_are_spread_over_the_replicas_and_each_stays_on_its_own(tiny):
-    async with Orchestrator(writer(tiny, replicas=2, inline=False)) as omni:
+    config = writer(tiny, replicas=2, inline=False)
+    # The stage's pool has the name that another pipeline gave it.
+    _, omni = orchestrators_for([{"stages": {"other": config["stages"]["w"]}}, config])
+    async with omni:
         chats = [omni.session([{"role": "system", "content": name * 40}]) for name in "aab"]
         first = [(await chat.generate("Hi."))["w"].usage for chat in chats]
         assert first[1].cached_tokens == 0, "the same prompt was read by the other replica"
