@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from omnistage import InvalidRequest, TextDelta
+from omnistage import InvalidRequest, PromptTooLong, TextDelta
 
 
 def work(prompt, seconds=0.0, log=None):
@@ -14,6 +14,8 @@ def work(prompt, seconds=0.0, log=None):
         raise ValueError("a bad prompt")
     if prompt == "invalid":
         raise InvalidRequest("not such a prompt")
+    if prompt == "long":
+        raise PromptTooLong("not such a prompt")
     time.sleep(seconds)
     return prompt
 

@@ -10,12 +10,12 @@ from ...orchestrator.observe.load import Load
 from ...orchestrator.observer import Observer
 from ...orchestrator.orchestrator import Orchestrator
 from ...orchestrator.results import CallDone, ItemDone, Request
-from ...transport.errors import OmniError
+from ...transport.errors import InvalidRequest, OmniError
 from ...transport.messages import Chunk, StageDone, TextDelta
 from ..logs import note
 from ..run.input_files import decode
 from ..run.rows import Declared, Row
-from .figures import Failure, Node, Sample, Times
+from .figures import INVALID, Failure, Node, Sample, Times
 
 
 class Local:
@@ -72,5 +72,7 @@ class Local:
 
 
 def _code(error: OmniError) -> str:
-    """Spell the error's class as the server does its codes: StageError becomes stage_error."""
+    """Name a failure as `Remote` would: StageError becomes stage_error."""
+    if isinstance(error, InvalidRequest):  # This includes subclasses, such as PromptTooLong.
+        return INVALID
     return re.sub(r"\B([A-Z])", r"_\1", type(error).__name__).lower()

@@ -239,6 +239,7 @@ def _refusal(status: int, body: bytes) -> Failure:
         error = msgspec.json.decode(body, type=_Refusal).error
     except msgspec.DecodeError:  # from a proxy, perhaps
         error = _Error(f"status {status}: {body[:200].decode(errors='replace')}")
-    if 400 <= status < 500:
+    # A stage finds a prompt too long only after the stream has begun with the status 200.
+    if 400 <= status < 500 or error.code == "context_length_exceeded":
         return Failure(OVERLOADED if status == 429 else INVALID, error.message)
     return Failure(error.code or f"status_{status}", error.message)

@@ -177,10 +177,10 @@ def test_a_request_that_never_ends_times_out(target, bench):
     assert "1 of 1 warm-up requests failed" in said and list(got["failed"]) == ["timeout"]
 
 
-@pytest.mark.parametrize("warmup", [0, 1])
-def test_a_request_that_is_always_invalid_ends_the_run(target, bench, warmup):
+@pytest.mark.parametrize(("prompt", "warmup"), [("invalid", 0), ("invalid", 1), ("long", 1)])
+def test_a_request_that_is_always_invalid_ends_the_run(target, bench, prompt, warmup):
     flags = "--want", "slow", "--duration", 1000, "--warmup", warmup
-    said, got = bench(target, "invalid", *flags, status=2)
+    said, got = bench(target, prompt, *flags, status=2)
     assert "the request is invalid" in said and "not such a prompt" in said and got is None
 
 
