@@ -13,7 +13,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
@@ -117,7 +117,6 @@ class SyncOrchestrator:
         self._omni.on_failure(on_a_thread if plain else callback)
         return callback
 
-    @contextmanager
     def stream(
         self,
         request: Inputs,
@@ -131,7 +130,7 @@ class SyncOrchestrator:
         outputs: Outputs | None = None,
         tenant: str | None = None,
         cache_salt: str | None = None,
-    ) -> Iterator[Iterator[Event]]:
+    ) -> AbstractContextManager[Iterator[Event]]:
         """Yield a request's events, the last being its Result. Leaving the block aborts it."""
         block = self._omni.stream(
             request,
@@ -145,10 +144,8 @@ class SyncOrchestrator:
             tenant=tenant,
             cache_salt=cache_salt,
         )
-        with self._loop.iterating(block) as events:
-            yield events
+        return self._loop.iterating(block)
 
-    @contextmanager
     def generate_many(
         self,
         requests: Iterable[Inputs | Request],
@@ -160,7 +157,7 @@ class SyncOrchestrator:
         outputs: Outputs | None = None,
         tenant: str | None = None,
         cache_salt: str | None = None,
-    ) -> Iterator[Iterator[tuple[int, Outcome]]]:
+    ) -> AbstractContextManager[Iterator[tuple[int, Outcome]]]:
         """Yield (index, Result or OmniError) as each request ends."""
         items = requests if isinstance(requests, Sequence | dict) else _off_loop(iter(requests))
         block = self._omni.generate_many(
@@ -173,8 +170,7 @@ class SyncOrchestrator:
             tenant=tenant,
             cache_salt=cache_salt,
         )
-        with self._loop.iterating(block) as outcomes:
-            yield outcomes
+        return self._loop.iterating(block)
 
     def session(
         self,

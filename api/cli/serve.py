@@ -1,7 +1,6 @@
 """`omnistage serve`: opens the port, and runs the application of `create_app` on it."""
 
 import ipaddress
-import logging
 import resource
 import socket
 from argparse import Namespace
@@ -14,9 +13,7 @@ from ..server.app import create_app
 from ..server.auth import checked_key
 from ..server.lifespan import run
 from ..transport.errors import ConfigError
-from .logs import show_log
-
-log = logging.getLogger("omnistage")
+from .logs import log, show_log
 
 
 def serve(sources: list[Source], args: Namespace) -> int:

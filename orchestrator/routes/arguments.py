@@ -44,8 +44,8 @@ class Arguments:
             fields = {t.output.path[:1] for t in targets if t.output.origin == stage}
             modes = modes_of(self._ready_of(stage))
             wanted = [mode for mode in modes if (_MODE_FIELDS.get(mode),) in fields]
-            if wanted and not self.at(stage).is_fed("generation_mode"):
-                self.params.setdefault(stage, {}).setdefault("generation_mode", wanted[-1])
+            if wanted and not (view := self.at(stage)).is_fed("generation_mode"):
+                view.put_default("generation_mode", wanted[-1])
 
     def at(self, stage: str) -> Self:
         """Return a view of the same request whose methods concern another stage."""
@@ -106,6 +106,10 @@ class Arguments:
         values = self.inputs if stage == REQUEST else self.params.setdefault(stage, {})
         if values.setdefault(name, value) is not value and values[name] != value:
             raise InvalidField(field, f"`{name}` is given twice, with different values")
+
+    def put_default(self, name: str, value: Any) -> Any:
+        """Set one of the stage's parameters unless the request has, and return its value."""
+        return self.params.setdefault(self.stage, {}).setdefault(name, value)
 
     def put_mapped_messages(self, messages: list[dict[str, Any]]) -> None:
         """Give a conversation to a graph that reads `messages`, and its last text as `prompt`."""

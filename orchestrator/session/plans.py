@@ -158,7 +158,7 @@ def _arguments(roles: Roles, settings: Request, scope: Scope) -> Arguments:
             "a conversation"
         )
     if "fit_history" in arguments.ready.signature.names:
-        arguments.params.setdefault(arguments.stage, {}).setdefault("fit_history", True)
+        arguments.put_default("fit_history", True)
     return arguments
 
 

@@ -89,7 +89,7 @@ class ServeOptions(Struct, frozen=True, forbid_unknown_fields=True):
 
     def resolved(self, folder: Path) -> Self:
         for origin in self.allow_origins:
-            if not _is_url(origin) or urlsplit(origin).path:
+            if not is_http_url(origin) or urlsplit(origin).path:
                 raise ConfigError(f"allow_origins: {origin!r} is not http(s)://HOST[:PORT]")
         return structs.replace(
             self,
@@ -102,14 +102,14 @@ class ServeOptions(Struct, frozen=True, forbid_unknown_fields=True):
 
 def _media_source(source: str, folder: Path) -> str:
     """Check an entry of `allow_media_from`, and make a folder's path absolute."""
-    if _is_url(source):
+    if is_http_url(source):
         return source
     if not source or not os.path.isdir(path := folder / os.path.expanduser(source)):
         raise ConfigError(f"allow_media_from: {source!r} is neither an http(s) URL nor a folder")
     return str(path.resolve())
 
 
-def _is_url(text: str) -> bool:
+def is_http_url(text: str) -> bool:
     try:
         parts = urlsplit(text)
         return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0

@@ -14,6 +14,7 @@ from msgspec import Meta, Struct
 
 from ...transport.errors import ConfigError, InvalidRequest
 from ..options.common import Count, Index, Seconds, Seed
+from ..options.serving import is_http_url
 from .prompted import PromptedOptions, PromptedRequest
 from .text import SUMMARY_FIELDS, Penalty, Usage, Words
 from .tools import ToolCall, assistant_message, tools_of
@@ -198,9 +199,4 @@ class OpenAIOptions(PromptedOptions, frozen=True, kw_only=True, tag="openai"):
 
 
 def _is_base_url(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        whole = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
-    return whole and "@" not in parts.netloc and not re.search(r"[\s?#]", url)
+    return is_http_url(url) and "@" not in urlsplit(url).netloc and not re.search(r"[\s?#]", url)

@@ -8,6 +8,7 @@ import io
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
 if TYPE_CHECKING:
@@ -25,8 +26,9 @@ _XING = re.compile(rb"(?:Xing|Info)\0\0\0[\x01\x03\x07\x0f](.{4})", re.DOTALL)
 _UNKNOWN_WAV_BYTES = 10**9  # A writer that cannot seek states some huge size.
 
 
-def frames(source: Source) -> Iterator["AudioFrame"]:
-    """Yield the first sound track as interleaved floats. There is at least one frame."""
+@contextmanager
+def opened(source: Source, kind: str) -> Iterator[tuple["InputContainer", BinaryIO]]:
+    """Open a media file. An FFmpeg error in the block becomes a ValueError that names `kind`."""
     import av
 
     # A playlist is a format too, and would have FFmpeg open whatever it names.
@@ -36,15 +38,23 @@ def frames(source: Source) -> Iterator["AudioFrame"]:
             io.BytesIO(source) if isinstance(source, Content) else open(source, "rb") as file,
             av.open(file, "r", container_options=options, metadata_errors="ignore") as container,
         ):
-            if not container.streams.audio:
-                raise ValueError("it has no sound")
-            track, interleaved = _Track(container), av.AudioResampler("flt")
-            for packet in container.demux():
-                for frame in track.decode(packet):
-                    yield from interleaved.resample(frame)
-            track.check_end(file)
+            yield container, file
     except av.FFmpegError as error:
-        raise ValueError(f"it cannot be read as audio: {error.strerror}") from error
+        raise ValueError(f"it cannot be read as {kind}: {error.strerror}") from error
+
+
+def frames(source: Source) -> Iterator["AudioFrame"]:
+    """Yield the first sound track as interleaved floats. There is at least one frame."""
+    import av
+
+    with opened(source, "audio") as (container, file):
+        if not container.streams.audio:
+            raise ValueError("it has no sound")
+        track, interleaved = _Track(container), av.AudioResampler("flt")
+        for packet in container.demux():
+            for frame in track.decode(packet):
+                yield from interleaved.resample(frame)
+        track.check_end(file)
 
 
 class _Track:

@@ -1,6 +1,5 @@
 """Decodes chosen frames of a video file with FFmpeg. Bad input raises ValueError."""
 
-import io
 import math
 from bisect import bisect
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .recordings import Content, Source
+from .recordings import Content, Source, opened
 
 MAX_SECONDS = 3600
 MAX_FRAME_PIXELS = 2**25  # A little over 8K.
@@ -80,18 +79,10 @@ def is_video(source: Source) -> bool:
 def _track(source: Source) -> Iterator[Any]:
     import av
 
-    # A playlist is a format too, and would have FFmpeg open whatever it names.
-    options = {"protocol_whitelist": "none"}
-    try:
-        with (
-            io.BytesIO(source) if isinstance(source, Content) else open(source, "rb") as file,
-            av.open(file, "r", container_options=options, metadata_errors="ignore") as container,
-        ):
-            cover = av.stream.Disposition.attached_pic
-            moving = [each for each in container.streams.video if not each.disposition & cover]
-            if not moving or not moving[0].codec_context:
-                raise ValueError("it has no video track")
-            moving[0].codec_context.options = {"max_pixels": str(2 * MAX_FRAME_PIXELS)}
-            yield moving[0]
-    except av.FFmpegError as error:
-        raise ValueError(f"it cannot be read as video: {error.strerror}") from error
+    with opened(source, "video") as (container, _):
+        cover = av.stream.Disposition.attached_pic
+        moving = [each for each in container.streams.video if not each.disposition & cover]
+        if not moving or not moving[0].codec_context:
+            raise ValueError("it has no video track")
+        moving[0].codec_context.options = {"max_pixels": str(2 * MAX_FRAME_PIXELS)}
+        yield moving[0]

@@ -254,7 +254,7 @@ class Config:
         offer = structs.replace(session, tools=tools, tool_choice=choice)
         builder.put_tools(offer, self.warnings.append)
         if builder.declares("allow_partial"):  # The response then ends as `incomplete`.
-            builder.params.setdefault(builder.stage, {}).setdefault("allow_partial", True)
+            builder.put_default("allow_partial", True)
         if self.speaks:
             put_voice(builder, session.audio.output.voice)
             speed = session.audio.output.speed

@@ -49,7 +49,7 @@ class RequestBuilder(Arguments):
         """Turn on a language model's settings that suit a client, but would harm a later stage."""
         if not self._graph.after[self.stage]:
             for name in self.ready.signature.names.intersection(names):
-                self.params.setdefault(self.stage, {}).setdefault(name, True)
+                self.put_default(name, True)
 
     def put_tools(self, given: Any, warn: Callable[[str], None]) -> None:
         """Put the `tools`, `tool_choice` and `parallel_tool_calls` of a body in a chat's form."""
@@ -93,12 +93,12 @@ class RequestBuilder(Arguments):
             if not (owners := [stage for stage in registered if name in registered[stage]]):
                 raise invalid("lora", unknown("adapter", name, set().union(*registered.values())))
             for stage in owners:
-                scales = self.params.setdefault(stage, {}).setdefault("lora", {})
+                scales = self.at(stage).put_default("lora", {})
                 if not isinstance(scales, dict):
                     raise invalid("lora", f"it is given in `params.{stage}` too")
                 scales[name] = scale
         for stage in registered if lora in ({}, []) else ():  # That turns `lora_path` off.
-            self.params.setdefault(stage, {}).setdefault("lora", {})
+            self.at(stage).put_default("lora", {})
         return True
 
     def request(self, choice: int = 0) -> Request:

@@ -45,7 +45,7 @@ async def complete(call: Call, body: Completion) -> Any:
         builder.at(target.output.origin).put_reporting(["allow_partial"])
         builder.put_extras(call.extras)
         if "raw" in builder.ready.signature.names:
-            builder.params.setdefault(target.stage, {}).setdefault("raw", True)
+            builder.put_default("raw", True)
         streamed = [target.output.origin] if body.stream else []
         answers += [await call.ask(builder, streamed, choice) for choice in range(body.n)]
     return await respond(call, body, [_updates(answer) for answer in answers])

@@ -53,7 +53,7 @@ async def translate(call: Call, body: Transcription) -> Any:
     builder.put("task", "translate")
     if not (body.language or body.languages) and builder.value("language") in ("en", "english"):
         # That default is for transcripts. Speech to translate is in another language.
-        builder.params.setdefault(builder.stage, {}).setdefault("language", None)
+        builder.put_default("language", None)
     return await _respond(call, body, builder, "translate")
 
 
