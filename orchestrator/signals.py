@@ -15,7 +15,7 @@ class Signals:
         self._previous: dict[int, Any] = {}
 
     def install(self, shut_down: Callable[[], object]) -> None:
-        """`shut_down` interrupts the main thread anywhere, so it must not take a lock."""
+        """Call `shut_down` at the first signal. It can run anywhere, so it must take no lock."""
         if threading.current_thread() is not threading.main_thread():
             raise RuntimeError("handle_signals: only the main thread can handle signals")
         pid = os.getpid()

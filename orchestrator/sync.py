@@ -108,7 +108,9 @@ class SyncOrchestrator:
         return self._omni.signal
 
     def on_failure(self, callback: OnFailure) -> OnFailure:
-        """A plain callback runs on a new thread, so that it can call this orchestrator."""
+        """Call `callback` whenever a replica dies or fails to load.
+
+        A plain function runs on a new thread, so that it can call this orchestrator."""
 
         def on_a_thread(failure: Failure) -> None:
             threading.Thread(target=callback, args=[failure], daemon=True).start()

@@ -91,7 +91,7 @@ def _texts(value: Any) -> Iterator[str | PurePath]:
 
 
 def _adapter_digest(added: AddLora) -> tuple[str, Any]:
-    """A hub adapter's `load_kwargs` have its commit."""
+    """Identify a local adapter by its files, and a hub one by the commit in its `load_kwargs`."""
     is_copy = isinstance(added.source, Path)
     return _folder_digest(added.source.parent) if is_copy else added.source, added.load_kwargs
 

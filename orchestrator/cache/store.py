@@ -1,8 +1,8 @@
 """A folder of entries by key, bounded in size, which several processes may use at once.
 
 Each entry is a file that appears whole, by a rename, so a reader needs no lock. Writers take turns,
-and count each entry in the file `size` before they write it. A kill can therefore only make that
-count too high, and the next eviction counts again."""
+and add each entry's size to `.omnistage-size` before they write the entry. A kill can therefore
+only make that total too high, and the next eviction counts again."""
 
 import os
 import re

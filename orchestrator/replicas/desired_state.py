@@ -20,7 +20,8 @@ TAGS = ("weights", "kv_cache")  # The parts of a stage that can sleep.
 
 
 class DesiredState:
-    """`apply` folds each successful control call into this state, and `replay` unfolds it."""
+    """A stage's adapters, weights and sleep. `apply` records each successful control call, and
+    `replay` yields the calls that bring a new process to the same state."""
 
     def __init__(self, options: StageOptions) -> None:
         self.lock = asyncio.Lock()  # Held while a change is made, and while a replica catches up.

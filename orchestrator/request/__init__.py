@@ -6,5 +6,6 @@ back. A stage that is under way is a node (`nodes.py`, `map.py`, `conditions.py`
 carries chunks between nodes. A new kind of edge is declared in `stages/options/edges.py`, wired in
 `config/graph.py`, and run by a new `Node` that `RequestState._node_for` picks.
 
-`admission.py` decides when a request may start. `many.py` is `generate_many`.
+`admission.py` decides when a request may start. `many.py` is `generate_many`. `sentences.py` cuts
+streamed text, and `spoken.py` and `markup.py` prepare it for a voice.
 """

@@ -169,7 +169,7 @@ class TaskOptions(ModelOptions, frozen=True, kw_only=True, tag="task"):
 
     @property
     def makes_text(self) -> bool:
-        """Only the loaded model tells whether it chats. Most tasks' `text` is a transcript."""
+        """False, as most tasks' `text` is a transcript. A model that chats says so in `Ready`."""
         return False
 
     def resolved(self, folder: Path) -> Self:

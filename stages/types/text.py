@@ -205,6 +205,7 @@ class TextOptions(Ranked, PromptedOptions, ModelOptions, frozen=True, kw_only=Tr
     takes_files: ClassVar = (".gguf",)
     request_type: ClassVar = TextRequest
     encoded_prompts: ClassVar = frozenset({"prompt_embeds", "kv_cache"})
+    # Add a new argument after `lora`, so that it breaks no template with a field of its name.
     shadowed_by_template: ClassVar = _ARGUMENTS[_ARGUMENTS.index("lora") :]
 
     system: str | None = None
@@ -305,5 +306,5 @@ def _check_conflicts(request: TextRequest) -> None:
 
 
 def _is_given(value: Any) -> bool:
-    """None, False and 0 turn an argument off. A tensor has no truth value, so it is not tested."""
+    """Whether an argument is other than None, False and 0. `bool` would raise for a tensor."""
     return bool(value) if isinstance(value, int) else value is not None

@@ -270,7 +270,7 @@ def _merged(fields: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    """A null means the default, except that it turns transcription or turn detection off."""
+    """Drop the nulls, which mean the default. Keep those that turn off one of the `switches`."""
     switches, nested = ("transcription", "turn_detection"), (*_MERGED, "format", "reasoning")
     return {
         name: _without_nulls(value)

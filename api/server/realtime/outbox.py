@@ -13,7 +13,8 @@ _encode = msgspec.json.Encoder().encode
 
 
 class Outbox:
-    """`put` never waits. Whoever can produce without end calls `wait_below` in between."""
+    """The events that wait for one socket. `put` never waits, so a producer of many events calls
+    `wait_below` between them."""
 
     def __init__(self) -> None:
         self._events: deque[str] = deque()

@@ -2,5 +2,5 @@
 
 Read `building.py` first: it maps the fields of an OpenAI route onto inputs and stage parameters.
 Before that, `bodies.py` parses the body, and `uploads.py` decodes its files. `messages.py` handles
-chat messages, and `limits.py` checks the result.
+chat messages, `items.py` the Responses API's input, and `limits.py` checks the result.
 """

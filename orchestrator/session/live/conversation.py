@@ -261,7 +261,7 @@ class Conversation:
             self._requests.draft([*self.history, self._early], self.settings)
 
     def _forget_sounds(self, but: Utterance) -> None:
-        """Only the last turn can be answered from its sound."""
+        """Free the clips of past turns, since only the last turn is answered from its sound."""
         for item in self.history.items:
             is_past = item.is_empty or (item is not but and not but.is_empty)
             if isinstance(item, Utterance) and item not in self._untold and is_past:

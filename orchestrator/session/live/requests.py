@@ -30,8 +30,10 @@ class Attempt(NamedTuple):
 
 
 class Requests:
-    """A request that is `early` holds back the stages that may have side effects, until its
-    runner's `release`. Errors of work that is only a guess are left for the answer to report."""
+    """Submits one conversation's transcriptions, history reads, drafts and answers.
+
+    An `early` request holds back the stages that may have side effects, until its runner's
+    `release`. A refused read or draft is ignored; the answer reports an error that lasts."""
 
     def __init__(self, state: SessionState, submit: Submit) -> None:
         self._state, self._roles, self._submit = state, state.roles, submit

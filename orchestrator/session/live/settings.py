@@ -9,7 +9,7 @@ from ..history import Item
 
 
 class Settings(Struct, frozen=True):
-    """`request` has what every turn's request shares, such as its parameters."""
+    """A live conversation's settings. `request` has what all its turns share, such as `params`."""
 
     request: Request
     turn_detection: TurnDetection | None

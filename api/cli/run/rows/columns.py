@@ -149,7 +149,9 @@ def _refuse_near_miss(column: str, names: Collection[str]) -> None:
 
 
 def _is_like_seed(column: str) -> bool:
-    """A lost seed would go unnoticed, so a wrong letter counts even in a word this short."""
+    """Whether a column's name looks like a misspelling of `seed`.
+
+    This test is looser than `is_misspelling`, because a lost seed would go unnoticed."""
     word = plain_name(column)
     is_close = is_misspelling(word, "seed") or bool(re.fullmatch(r"s.?ed|se.?d", word))
     return is_close and word not in ("speed", "send", "shed", "sled", "sued")
