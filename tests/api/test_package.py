@@ -63,7 +63,7 @@ def test_these_names_are_public_and_each_is_documented(module):
     names = PUBLIC[module].split()
     assert sorted(module.__all__) == sorted(names) and all(hasattr(module, n) for n in names)
     pages = ["stages", "omni"] if module is plugin else ["python-api", "python-pipelines"]
-    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
+    manual = "".join((ROOT / f"docs/reference/{page}.md").read_text() for page in pages)
     assert [name for name in names if not re.search(rf"\b{name}\b", manual)] == []
 
 
@@ -74,7 +74,7 @@ def test_an_orchestrator_is_one_class_with_these_methods(kind):
 
 
 def test_the_manual_and_the_shipped_code_import_only_public_modules():
-    files = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.py")]
+    files = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/*.py")]
     text = "".join(file.read_text() for file in [*files, *ROOT.glob("stage_configs/**/*.py")])
     imported = set(re.findall(r"^\s*(?:from|import) (omnistage(?:\.\w+)?)", text, re.MULTILINE))
     assert (
