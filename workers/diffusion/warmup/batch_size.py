@@ -6,9 +6,11 @@ import time
 
 import torch
 
+from ....stages.types.diffusion import DiffusionOptions
 from ...ranks.process_group import agreed
 from ...runtime.device.memory import free_cached_memory, is_out_of_memory
 from ..merge import Call
+from .saved_costs import Costs, SavedCosts
 
 log = logging.getLogger(__name__)
 
@@ -17,13 +19,32 @@ _ROUNDS = 4
 
 
 def measure_rows(
-    call: Call, device: torch.device, most_requests: int, least_gain: float = 1
+    call: Call, device: torch.device, options: DiffusionOptions, least_gain: float = 1
 ) -> int:
     """Return the fewest rows of this call's size whose cost per row is close to the lowest.
 
     Returns one request's rows unless that cost is `least_gain` times below a lone request's."""
-    costs: dict[int, float] = {}  # Seconds per request, by the number of requests in the batch.
     close = 1.05 if device.type == "cpu" else 1.01  # About what the timings can tell apart.
+    saved = SavedCosts(options, device, call)
+    if (costs := saved.read()) is None:
+        try:
+            _measure(costs := {}, call, device, most_requests=options.max_batch_size, close=close)
+            saved.write(costs)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            free_cached_memory()  # Nothing is saved, as the next start may have more memory.
+    each = ", ".join(f"{1000 * cost:.3g} among {count}" for count, cost in costs.items())
+    log.info("%s, ms a request: %s", call.model.part, each)
+    enough = [count for count, cost in costs.items() if cost <= close * min(costs.values())]
+    pays = bool(enough) and costs[1] >= least_gain * costs[min(enough)]
+    return call.rows * (min(enough) if pays else 1)
+
+
+def _measure(
+    costs: Costs, call: Call, device: torch.device, *, most_requests: int, close: float
+) -> None:
+    """Add the costs of 1, 2, 4… requests, until they are flat or a step would be too slow."""
 
     def measure(requests: int) -> None:
         for _ in range(2):  # A new shape's first forward also picks kernels and grows pools.
@@ -32,30 +53,20 @@ def measure_rows(
             if seconds > 4 * SLOWEST_STEP_S:
                 break
 
-    try:
-        measure(requests := 1)
-        while requests < most_requests:
-            measure(requests := min(2 * requests, most_requests))
-            flat = costs[requests] * close > costs.get(requests // 4, math.inf)
-            if flat or 2 * requests * costs[requests] > SLOWEST_STEP_S:
-                break
-        # The sizes take turns, so that a burst of other work, such as another stage loading, does
-        # not spoil every measurement of one size.
-        began = time.perf_counter()
-        for _ in range(_ROUNDS):
-            one_round = sum(requests * cost for requests, cost in costs.items())
-            if agreed(time.perf_counter() - began) + one_round < 2 * SLOWEST_STEP_S:
-                for requests in costs:
-                    measure(requests)
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        free_cached_memory()
-    each = ", ".join(f"{1000 * cost:.3g} among {count}" for count, cost in costs.items())
-    log.info("%s, ms a request: %s", call.model.part, each)
-    enough = [count for count, cost in costs.items() if cost <= close * min(costs.values())]
-    pays = bool(enough) and costs[1] >= least_gain * costs[min(enough)]
-    return call.rows * (min(enough) if pays else 1)
+    measure(requests := 1)
+    while requests < most_requests:
+        measure(requests := min(2 * requests, most_requests))
+        flat = costs[requests] * close > costs.get(requests // 4, math.inf)
+        if flat or 2 * requests * costs[requests] > SLOWEST_STEP_S:
+            break
+    # The sizes take turns, so that a burst of other work, such as another stage loading, does
+    # not spoil every measurement of one size.
+    began = time.perf_counter()
+    for _ in range(_ROUNDS):
+        one_round = sum(requests * cost for requests, cost in costs.items())
+        if agreed(time.perf_counter() - began) + one_round < 2 * SLOWEST_STEP_S:
+            for requests in costs:
+                measure(requests)
 
 
 def _seconds(call: Call, requests: int, device: torch.device) -> float:

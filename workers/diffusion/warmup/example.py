@@ -117,7 +117,7 @@ class WarmUp:
             return self.options.rows_per_step
         for call in calls:  # A larger picture than the example's counts as more rows.
             call.model.unit = call.row_size
-        measured = measure_rows(calls[-1], self.pipeline.device, self.options.max_batch_size)
+        measured = measure_rows(calls[-1], self.pipeline.device, self.options)
         return max(measured, self.options.parallel.grid["rows"])  # Fewer would leave ranks idle.
 
     def _merge_auxiliaries(self, example: Any, rows: int, seconds: dict[str, float]) -> None:
@@ -125,8 +125,6 @@ class WarmUp:
         candidates = self.speedups.auxiliaries
         quick = [each for each in candidates if agreed(seconds[each.part]) < _QUICK_AUXILIARY_S]
         for call in try_auxiliaries(self.pipeline, example, quick) if quick else ():
-            own = measure_rows(
-                call, self.pipeline.device, self.options.max_batch_size, _AUXILIARY_GAIN
-            )
+            own = measure_rows(call, self.pipeline.device, self.options, _AUXILIARY_GAIN)
             call.model.parks = own > call.rows
             call.model.unit = own * call.row_size / rows  # So `own` rows fill a step.

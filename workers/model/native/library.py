@@ -20,6 +20,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..cache_folder import cache_folder
+
 log = logging.getLogger(__name__)
 
 _SOURCE = Path(__file__).with_name("kernels.c")
@@ -74,7 +76,7 @@ def _load() -> Any:
     sources = b"".join(map(Path.read_bytes, sorted(_SOURCE.parent.glob("*.c"))))
     identity = sha256(sources + repr((command, platform.libc_ver())).encode())
     try:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "omnistage")
+        folder = cache_folder()
         if not (path := folder / f"kernels-{identity.hexdigest()[:16]}.so").exists():
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder) as scratch:  # Stages may start together.

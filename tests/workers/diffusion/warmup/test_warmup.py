@@ -2,20 +2,25 @@
 
 import functools
 import logging
+import os
 
 import pytest
 import torch
 from diffusers import AutoencoderKL, FluxTransformer2DModel, QwenImageTransformer2DModel
+from msgspec import structs
 from transformers import T5EncoderModel
 
+from omnistage.stages.types.diffusion import DiffusionOptions
 from omnistage.workers.diffusion.merge import Call, SharedModel
 from omnistage.workers.diffusion.warmup import batch_size as rows
 from omnistage.workers.diffusion.warmup import example as warm_up
+from omnistage.workers.diffusion.warmup import saved_costs
 from tests.families import FAMILIES, TOLERANCE, gap
 from tests.support import together
 from tests.support.diffusion import Stock, ask, saved_family, serve, without_coder_trial
 
 FLUX = {"height": 16, "width": 16, "max_sequence_length": 8, "num_inference_steps": 2}
+CPU, TWELVE = torch.device("cpu"), DiffusionOptions(model="a/b", max_batch_size=12)
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +31,13 @@ def two_block_flux(tmp_path_factory):
     pipe.transformer.register_to_config(num_layers=1, num_single_layers=1)
     pipe.save_pretrained(folder := tmp_path_factory.mktemp("flux"))
     return folder
+
+
+@pytest.fixture(autouse=True)
+def timings(monkeypatch, tmp_path):
+    """The folder of saved timings. Each test has its own, since most of them invent timings."""
+    monkeypatch.setattr(saved_costs, "_folder", lambda: tmp_path / "timings")
+    return tmp_path / "timings"
 
 
 def timed_as(monkeypatch, seconds):
@@ -66,7 +78,42 @@ def too_large(count):
 def test_rows_are_capped_where_batching_stops_paying(monkeypatch, seconds, requests):
     timed_as(monkeypatch, lambda _, count: seconds(count))
     call = Call(SharedModel(lambda sample: sample), {}, rows=2)
-    assert rows.measure_rows(call, torch.device("cpu"), 12) == 2 * requests
+    assert rows.measure_rows(call, CPU, TWELVE) == 2 * requests
+
+
+def measured(monkeypatch, full_at, options=TWELVE, call_rows=1):
+    """Return the rows of a step, on a device that is now full at that many requests."""
+    timed_as(monkeypatch, lambda _, count: 0.01 * max(count, full_at))
+    call = Call(SharedModel(lambda sample: sample), {}, rows=call_rows)
+    return rows.measure_rows(call, CPU, options)
+
+
+def test_a_later_start_of_the_same_stage_reuses_the_timings(monkeypatch):
+    assert [measured(monkeypatch, full_at) for full_at in (4, 2)] == [4, 4]
+    assert measured(monkeypatch, 2, structs.replace(TWELVE, dtype="bfloat16")) == 2
+    assert measured(monkeypatch, 1, call_rows=2) == 2
+
+
+@pytest.mark.parametrize("content", [None, b"", b"{}", b'{"1": "x"}'])
+def test_timings_that_are_old_or_damaged_are_taken_again(monkeypatch, timings, content):
+    assert measured(monkeypatch, 4) == 4
+    (file,) = timings.iterdir()
+    if content is None:
+        os.utime(file, (0, 0))
+    else:
+        file.write_bytes(content)
+    assert [measured(monkeypatch, full_at) for full_at in (2, 4)] == [2, 2]
+
+
+def test_timings_that_memory_cut_short_are_not_kept(monkeypatch):
+    timed_as(monkeypatch, lambda _, count: too_large(count))
+    assert rows.measure_rows(Call(SharedModel(lambda sample: sample), {}, rows=1), CPU, TWELVE) == 2
+    assert measured(monkeypatch, 4) == 4
+
+
+def test_a_stage_starts_where_timings_cannot_be_kept(monkeypatch, timings):
+    timings.touch()
+    assert [measured(monkeypatch, full_at) for full_at in (4, 2)] == [4, 2]
 
 
 def test_a_measured_cap_counts_a_larger_picture_as_more_rows(monkeypatch, caplog, two_block_flux):
