@@ -12,6 +12,7 @@ from msgspec import msgpack, structs
 
 from ..stages.client import GONE_S
 from ..stages.cpus import usable_cpus
+from ..stages.launch.standby import Standby
 from ..stages.launch.start import launch
 from ..stages.options.common import StageOptions, size_in_bytes
 from ..stages.options.launch import Site
@@ -64,6 +65,7 @@ class Host:
         self._loop = asyncio.get_running_loop()
         self._policy = RestartPolicy(options.max_restarts, options.restart_backoff)
         self._ended: asyncio.Future[None] = self._loop.create_future()
+        self._standby = Standby()
         self._exited = asyncio.Event()
         self._exited.set()
         self._timer: asyncio.Handle = self._loop.call_soon(lambda: None)
@@ -101,10 +103,12 @@ class Host:
             self._tell_death(Fault("StageDied", "it was stopped on its machine"))
             self._listener.close()
             self._timer.cancel()
+            self._standby.close()
             if not self._exited.is_set():
                 self._link.close()
-                with anyio.move_on_after(GONE_S, shield=True):
-                    await self._exited.wait()
+            with anyio.move_on_after(GONE_S, shield=True):
+                await self._exited.wait()
+                await self._standby.exited()
 
     def stop(self, error: OmniError | None = None) -> None:
         if not self._ended.done():
@@ -115,7 +119,7 @@ class Host:
     def _start(self) -> None:
         name, threads = self._name, usable_cpus()
         load = Load(name, self._replica, self._options, threads, pins=self._pins, identifies=True)
-        self._link = launch(load, self.on_message, self.on_death)
+        self._link = launch(load, self.on_message, self.on_death, self._standby)
         self._link.exited.add_done_callback(self.on_exit)
         self._link.codec.keeps_references = self._link.codec.pool.usable
         self._exited.clear()
@@ -143,6 +147,7 @@ class Host:
             case Ready():
                 if self._ready is None:
                     self._ready_at = time.monotonic()
+                    self._standby.on_serving()
                     log.info("stage %r is ready", self._name)
                 # The peer does not see the defaults that are added here, but its cache must.
                 whole = ascii((message.identity, self._options.defaults)).encode()

@@ -22,11 +22,11 @@ from ..transport.errors import (
 )
 from ..transport.messages import Dropped, Failed, Fault, Load, Message, Ready, Reply, Report
 from ..transport.values.references import dereference
-from .launch.link import LEAVE_S, TERMINATE_S, error_of
+from .launch.link import KILL_S, LEAVE_S, TERMINATE_S, error_of
 from .launch.process import log
+from .launch.standby import Standby
 from .launch.start import launch
 
-KILL_S = 5.0  # From SIGKILL to giving up. A process that waits on a driver cannot be ended.
 GONE_S = LEAVE_S + TERMINATE_S + KILL_S  # From Shutdown to giving up.
 MAX_CALLS = 10_000  # Unanswered calls at one replica.
 _ANSWERS = frozenset({Reply, Failed, Dropped})  # The last two can also end a request.
@@ -53,14 +53,14 @@ class StageClient:
     A request goes out through `send`, and the reports about it go to the listener. A call is
     awaited with `call`. When the process dies, the replica's supervisor makes a new client."""
 
-    def __init__(self, load: Load, listener: Listener) -> None:
+    def __init__(self, load: Load, listener: Listener, standby: Standby) -> None:
         self._name = load.stage
         self._label = f"stage {load.stage!r} (replica {load.replica})"
         self._listener = listener
         # A call stays here after its caller has given up: its answer may still report a change.
         self._calls: dict[int, tuple[asyncio.Future[Any], OnChange | None]] = {}
         self._running = False
-        self.link = launch(load, self._on_message, self._on_death)
+        self.link = launch(load, self._on_message, self._on_death, standby)
         self.codec = self.link.codec
         self.flush = self.link.flush  # Writes the queued messages now.
         self.kill = self.link.kill  # Counts as a death, unless the client was closed.

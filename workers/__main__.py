@@ -1,11 +1,13 @@
 """The entry point of a stage's process.
 
 The arguments are a label for the process title, the parent's address, and the file descriptor of
-the lifeline: a pipe that closes when the parent ends."""
+the lifeline: a pipe that closes when the parent ends. Any further arguments are modules, which a
+standby process imports before it is needed."""
 
 import faulthandler
 import fcntl
 import gc
+import importlib
 import logging
 import os
 import shutil
@@ -21,6 +23,7 @@ from ..stages.callables import own_the_process
 from ..stages.options.launch import KEY_VARIABLE
 from ..transport.channel import Channel
 from ..transport.messages import Died
+from ..transport.piped import process_channel
 from ..transport.tcp.channel import TcpChannel
 from .checkpoints.downloads import reporting_downloads
 from .runtime.faults import fault_of
@@ -29,25 +32,28 @@ from .serve import handshake, load_worker
 
 def main() -> None:
     label, address, lifeline = sys.argv[1], sys.argv[2], int(sys.argv[3])
-    setproctitle(f"omnistage {label}")
+    modules = sys.argv[4:]
+    setproctitle(f"omnistage {label} (standby)" if modules else f"omnistage {label}")
+    # Ours is the handler of last resort, so that the stage's own `basicConfig` still takes effect.
+    logging.lastResort = logging.StreamHandler()
+    logging.lastResort.setFormatter(_LevelOnEveryLine())
     channel: Channel
     if address.startswith("tcp://"):
         channel = TcpChannel(address, os.environ.pop(KEY_VARIABLE), bind=False)
     else:
-        channel = Channel(address, bind=False)
+        channel = process_channel(address, bind=False)
     try:
+        _stand_by(modules)
         load = handshake(channel, lifeline)
     finally:
         if channel.local:  # The connection outlives its file, so no kill can leave that behind.
             shutil.rmtree(os.path.dirname(address.removeprefix("ipc://")), ignore_errors=True)
     if load is None:
         return
+    setproctitle(f"omnistage {label}")
     _die_with_parent(lifeline)
     own_the_process()
     faulthandler.enable()
-    # Ours is the handler of last resort, so that the stage's own `basicConfig` still takes effect.
-    logging.lastResort = logging.StreamHandler()
-    logging.lastResort.setFormatter(_LevelOnEveryLine())
     logging.root.setLevel(min(load.log_level, logging.WARNING))
     sys.path += [path for path in load.import_path if path not in sys.path]
     try:
@@ -62,6 +68,15 @@ def main() -> None:
         channel.send_now(Died(fault_of(error)))
         while True:  # Exiting now could outrun the sentinel, so the parent ends this process.
             signal.pause()
+
+
+def _stand_by(modules: list[str]) -> None:
+    """Import modules ahead of time. The process that this one replaces has shown their warnings."""
+    logging.disable(logging.WARNING)
+    with importing():
+        for module in modules:
+            importlib.import_module(module)
+    logging.disable(logging.NOTSET)
 
 
 def _die_with_parent(lifeline: int) -> None:

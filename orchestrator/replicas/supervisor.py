@@ -9,6 +9,7 @@ from collections.abc import Callable
 import anyio
 
 from ...stages.client import StageClient
+from ...stages.launch.standby import Standby
 from ...stages.pins import conflicts, hub_pins
 from ...transport.errors import OmniError, StageDied, copy_of
 from ...transport.messages import Load, Ready, Report
@@ -34,6 +35,7 @@ class Supervisor:
         self._desired = replica.owner.desired
         self._token = secrets.token_hex(16)  # An attached stage recognises a reconnection by this.
         self._clients: list[StageClient] = []  # The current one, and any whose process lingers.
+        self._standby = Standby()
         self._restarts = 0
         self._backoff: asyncio.TimerHandle | None = None
         self._served_since: float | None = None
@@ -55,7 +57,7 @@ class Supervisor:
             fresh=fresh,
             identifies=self._owner.needs_identity,
         )
-        client = replica.client = StageClient(load, self)
+        client = replica.client = StageClient(load, self, self._standby)
         # A process that cannot lend shared memory cannot pass references on either.
         client.codec.keeps_references = self._owner.keeps_references and client.codec.pool.usable
         self._clients = [*(each for each in self._clients if not each.link.exited.done()), client]
@@ -103,6 +105,7 @@ class Supervisor:
         if replica.state == "failed":  # An attached stage has come back.
             replica.restart_policy.reset_strikes()
         self._enter("ready")
+        self._standby.on_serving()
         self._owner.on_ready(replica)
 
     def on_death(self, error: OmniError) -> None:
@@ -189,8 +192,11 @@ class Supervisor:
         """Wait until none of the replica's processes is left."""
         for client in self._clients:
             await client.wait_for_exit()
+        await self._standby.exited()
 
     def _enter(self, state: str) -> None:
+        if state in ("failed", "stopping", "stopped"):
+            self._standby.close()
         self.replica.state = state
         self.replica.changed.set()
 

@@ -20,6 +20,7 @@ from .launcher import ExitStatus, Launcher
 
 LEAVE_S = 3.0  # From Shutdown to SIGTERM.
 TERMINATE_S = 2.0  # From SIGTERM to SIGKILL.
+KILL_S = 5.0  # From SIGKILL to giving up. A process that waits on a driver cannot be ended.
 _EXIT_S = 1.0  # How long a lost connection waits for the exit that would explain it.
 _LIFECYCLE_MESSAGES = frozenset({Hello, Downloading, Ready, Died})
 

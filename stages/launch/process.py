@@ -17,6 +17,7 @@ import psutil
 
 from ...transport.channel import Channel
 from ...transport.messages import Load
+from ...transport.piped import process_channel
 from ..daemon_call import DaemonCall
 from .environment import environment
 from .launcher import Launcher
@@ -49,14 +50,30 @@ class ProcessLauncher(Launcher):
         self._env = env or environment(self.options, load.rank)
         self._last_lines: deque[str] = deque(maxlen=20)
         self._socket_folder: str | None = None
+        self._channel: Channel | None = None
+        self._imports: list[str] = []  # What the process imports before it asks for its `Load`.
         self._reaped = False  # From then on, the pid may be another process's.
 
     def start(self) -> Channel:
+        return self._channel or self._start()
+
+    def stand_by(self) -> None:
+        """Start the process ahead of `start`, and have it import the stage's engine."""
+        self._imports = [self.options.engine.partition(":")[0]]
+        self._channel = self._start()
+
+    def dismiss(self) -> None:
+        """End a process that has only stood by."""
+        assert self._channel is not None
+        self.kill()
+        self._channel.close()
+
+    def _start(self) -> Channel:
         # A socket's path holds about 100 bytes, which a long TMPDIR would use up.
         short = len(os.fsencode(tempfile.gettempdir())) < 64
         self._socket_folder = tempfile.mkdtemp(prefix="omnistage-", dir=None if short else "/tmp")
         address = f"ipc://{self._socket_folder}/socket"
-        channel = Channel(address, bind=True, heartbeat_s=self.options.heartbeat_timeout)
+        channel = process_channel(address, bind=True, heartbeat_s=self.options.heartbeat_timeout)
         try:
             self.spawn(address)
         except BaseException:
@@ -72,7 +89,7 @@ class ProcessLauncher(Launcher):
             # -P keeps files in the working folder from shadowing the libraries.
             python = [sys.executable, "-P", "-u", "-m", "omnistage.workers"]
             self._process = subprocess.Popen(
-                [*python, self.load.label, address, str(watched)],
+                [*python, self.load.label, address, str(watched), *self._imports],
                 env={**os.environ, **self._env},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,

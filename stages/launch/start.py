@@ -18,6 +18,7 @@ from .launcher import Launcher
 from .link import Link, OnDeath, OnMessage
 from .process import log
 from .ranks import RankGroup
+from .standby import Standby
 
 
 def launcher_for(options: StageOptions) -> type[Launcher]:
@@ -39,7 +40,9 @@ async def prepare(stages: Collection[StageOptions]) -> None:
         await kind.prepare([options for options in stages if launcher_for(options) is kind])
 
 
-def launch(load: Load, on_message: OnMessage, on_death: OnDeath) -> Link | RankGroup:
+def launch(
+    load: Load, on_message: OnMessage, on_death: OnDeath, standby: Standby
+) -> Link | RankGroup:
     """Start a replica's workers, which share `load.threads`, and return the link to them."""
     options: StageOptions = load.options
     load = structs.replace(
@@ -52,7 +55,7 @@ def launch(load: Load, on_message: OnMessage, on_death: OnDeath) -> Link | RankG
         pickles=pickles_in(options),
     )
     try:
-        launchers = launcher_for(options).for_replica(load)
+        launchers = standby.take(load, launcher_for(options))
     except ConfigError as error:
         message = f"stage {load.stage!r} (replica {load.replica}): {error}"
         raise ConfigError(message, stage=load.stage) from None

@@ -364,6 +364,9 @@ class ModelOptions(StageOptions, frozen=True, kw_only=True):
     """Load an adapter even if some of its keys match no layer of the model."""
     max_cpu_loras: Count = 8
     """Adapters that a replica keeps loaded, on the model's device."""
+    standby: bool = True
+    """Keep [a process ready](failures.md#standby-processes) to replace one that dies. `false` saves
+    its memory."""
 
     @property
     def subject(self) -> str:

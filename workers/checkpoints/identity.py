@@ -32,7 +32,7 @@ from . import pins
 _SCHEDULING = {
     *("replicas", "per_replica", "devices", "device", "threads", "inline", "max_batch_size"),
     *("init_timeout", "step_timeout", "stall_timeout", "heartbeat_timeout", "idle_timeout"),
-    *("retries", "max_restarts", "restart_backoff", "max_payload"),
+    *("retries", "max_restarts", "restart_backoff", "max_payload", "standby"),
 }
 # These are hashed whole if they run from a checkout, where their installed record says nothing.
 _OUR_FOLDERS = ("workers", "stages", "transport", "stage_configs")

@@ -1,0 +1,111 @@
+"""A model stage keeps a process that has done its imports, and restarts in that one."""
+
+import os
+import signal
+import time
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from omnistage.stages.launch import standby
+from omnistage.stages.launch.process import ProcessLauncher
+from tests.support import eventually, gone, pids, states
+from tests.support.text import answers, ask, save_tiny, serve
+
+REQUEST = ask("The lighthouse keeper", seed=1, max_tokens=4)
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return str(save_tiny("Qwen3", tmp_path_factory.mktemp("qwen"), vocab_size=1024))
+
+
+@pytest.fixture
+def standing_by(monkeypatch):
+    """The pids of the standby processes so far. They start as soon as a replica serves."""
+    started, stock = [], ProcessLauncher.stand_by
+
+    def noting(launcher):
+        stock(launcher)
+        started.append(launcher.pid)
+
+    monkeypatch.setattr(ProcessLauncher, "stand_by", noting)
+    monkeypatch.setattr(standby, "DELAY_S", 0)
+    monkeypatch.setattr(standby, "free_bytes", lambda: 2**40)
+    return started
+
+
+@contextmanager
+def answering(model, **options):
+    """Yield a text stage, and a function that kills it and checks that it answers as before."""
+
+    def kill():
+        os.kill(*pids(omni, "w"), signal.SIGKILL)
+        assert answers(omni, REQUEST)[0].text == before.text
+
+    with serve(model, **options) as omni:
+        (before,) = answers(omni, REQUEST)
+        yield omni, kill
+
+
+def test_each_restart_takes_the_standby_and_closing_ends_the_last(qwen, standing_by):
+    with answering(qwen) as (omni, kill):
+        for count in (1, 2):
+            eventually(lambda: len(standing_by) == count)  # noqa: B023
+            kill()
+            assert pids(omni, "w") == [standing_by[count - 1]]
+        eventually(lambda: len(standing_by) == 3)
+    assert all(map(gone, standing_by))
+
+
+@pytest.mark.system
+@pytest.mark.real_processes
+def test_a_standby_has_imported_the_libraries_but_holds_no_weights(qwen, standing_by):
+    def files(pid):
+        return " ".join(each.path for each in psutil.Process(pid).memory_maps())
+
+    with answering(qwen) as (omni, kill):
+        eventually(lambda: standing_by and "libtorch" in files(standing_by[0]), 120)
+        assert "omnistage w:0 (standby)" in " ".join(psutil.Process(standing_by[0]).cmdline())
+        assert qwen not in files(standing_by[0])
+        kill()
+        assert "standby" not in " ".join(psutil.Process(*pids(omni, "w")).cmdline())
+
+
+def test_a_standby_that_has_died_costs_the_replica_no_restart(qwen, standing_by):
+    with answering(qwen, max_restarts=1) as (omni, kill):
+        eventually(lambda: standing_by)
+        os.kill(standing_by[0], signal.SIGKILL)
+        eventually(lambda: not psutil.pid_exists(standing_by[0]))
+        time.sleep(0.7)  # Its launcher waits up to half a second for its last output.
+        kill()
+        assert omni.health()["w"][0].restarts == 1
+
+
+def test_a_planned_restart_gets_a_new_process_and_a_new_standby(qwen, standing_by):
+    with answering(qwen) as (omni, _):
+        eventually(lambda: standing_by)
+        omni.restart("w")
+        assert gone(standing_by[0]) and states(omni, "w") == ["ready"]
+        eventually(lambda: len(standing_by) == 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "free"),
+    [({"standby": False}, 2**40), ({"max_restarts": 0}, 2**40), ({}, 2**30)],
+)
+def test_no_standby_starts_if_it_is_off_or_useless_or_memory_is_short(
+    qwen, standing_by, monkeypatch, options, free
+):
+    monkeypatch.setattr(standby, "free_bytes", lambda: free)
+    with answering(qwen, **options):
+        assert standing_by == []
+
+
+def test_a_containers_limit_counts_as_short_memory(tmp_path):
+    (tmp_path / "memory.max").write_text("max\n")
+    (tmp_path / "memory.current").write_text("3000\n")
+    assert standby.free_bytes(tmp_path) > 2**20
+    (tmp_path / "memory.max").write_text("4000\n")
+    assert standby.free_bytes(tmp_path) == 1000
