@@ -1,11 +1,12 @@
 """One HTTP call, through which a handler starts requests in the pipeline."""
 
-import secrets
+import os
 from collections.abc import Collection
 from typing import Any, cast
 
 import anyio.to_thread
 from msgspec import Struct, structs
+from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HTTPRequest
 
 from ..orchestrator.config.arguments import TurnOptions
@@ -40,13 +41,14 @@ class Call:
     model = ""
 
     owner: Owner = None
+    disconnected = False
     _user: str | None = None
     _body_bytes = _submitted = 0
     _warnings: tuple[str, ...] = ()
 
     def __init__(self, server: Server, http: HTTPRequest, route: str) -> None:
         self.server, self.http, self._route = server, http, route
-        self.id = secrets.token_hex(16)
+        self.id = os.urandom(16).hex()
         self.extras: dict[str, Any] = {}  # The fields of an OpenAI body that its struct lacks.
         self.runs: list[ObservedRequest] = []
         # Uploads that are already in shared memory, so that several choices share one copy.
@@ -126,6 +128,8 @@ class Call:
             values = [request.inputs, request.params]
             values = await anyio.to_thread.run_sync(as_references, values, self._references)
             request = structs.replace(request, inputs=values[0], params=values[1])
+        if self.disconnected:
+            raise ClientDisconnect
         self.runs.append(self.submit(request, subgraph, streamed))
         return self.runs[-1]
 
@@ -166,7 +170,9 @@ class Call:
 
     def warnings(self) -> dict[str, list[str]]:
         """Return the field `warnings` to merge into a response, or nothing if there are none."""
-        warnings = [*self._warnings, *(warning for run in self.runs for warning in run.warnings)]
+        warnings = [*self._warnings]
+        for run in self.runs:
+            warnings += run.warnings
         return {"warnings": [*dict.fromkeys(warnings)]} if warnings else {}
 
     def response_headers(self) -> list[tuple[bytes, bytes]]:
@@ -178,8 +184,16 @@ class Call:
             headers.append((b"x-omnistage-warnings", warnings_header(warnings["warnings"])))
         return headers
 
-    def count_response(self, status: int) -> None:
-        self.server.metrics.responses(self._route, status, self.model).inc()
+    def abort(self) -> None:
+        for run in self.runs:
+            run.abort()
+
+    async def abort_on_disconnect(self) -> None:
+        """Wait for the client to leave. The handler then fails, at its requests or its response."""
+        while (await self.http.receive())["type"] != "http.disconnect":
+            pass
+        self.disconnected = True
+        self.abort()
 
     def usage(self) -> Usage:
         """Sum the tokens of every language model that has run for this call."""

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-import anyio
 import msgspec
 from msgspec import Struct
 from starlette.requests import ClientDisconnect, Request
@@ -121,12 +120,14 @@ class PathApp:
         call, status = Call(self.server, Request(scope, receive), endpoint.path), DISCONNECTED
         REQUEST_ID.set(call.request_id)
 
-        async def send_with_headers(message: Message) -> None:
+        def send_with_headers(message: Message) -> Awaitable[None]:
             nonlocal status
+            if call.disconnected:
+                raise ClientDisconnect
             if message["type"] == "http.response.start":
                 status = message["status"]
                 message["headers"] = [*message["headers"], *call.response_headers()]
-            await send(message)
+            return send(message)
 
         try:
             call.check_key(endpoint.key)
@@ -144,42 +145,34 @@ class PathApp:
         except Exception as error:
             response = error_response(as_api_error(error))
             # A response that has begun is left unfinished, which is how its client can tell.
-            if status == DISCONNECTED:
+            if status == DISCONNECTED and not call.disconnected:
                 await response(scope, receive, send_with_headers)
         finally:
-            call.count_response(status)
+            self.server.metrics.on_response(endpoint.path, status, call.model)
 
 
 async def _respond(call: Call, handling: Awaitable[Any], send: Send) -> None:
-    """Send what the handler returns. A disconnect cancels it, and its requests end with it."""
-    receive, scope = call.http.receive, anyio.CancelScope()
+    """Send what the handler returns. The call's requests end with it, or when its client leaves."""
     listener: asyncio.Handle | asyncio.Task[None]
-
-    async def cancel_on_disconnect() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        scope.cancel()
 
     def listen() -> None:
         nonlocal listener
-        listener = asyncio.create_task(cancel_on_disconnect())
+        listener = asyncio.create_task(call.abort_on_disconnect())
 
     listener = asyncio.get_running_loop().call_later(_DISCONNECT_CHECK_S, listen)
     try:
-        with scope:
-            if isinstance(result := await handling, Stream):
-                await _stream(result, send)
-            elif isinstance(result, Response):
-                await result(call.http.scope, receive, send)
-            else:  # The usual answer is sent without the cost of building a Response.
-                body = _encode(result)
-                headers = [(b"content-length", b"%d" % len(body)), _JSON_TYPE]
-                await send({"type": "http.response.start", "status": 200, "headers": headers})
-                await send({"type": "http.response.body", "body": body})
+        if isinstance(result := await handling, Stream):
+            await _stream(result, send)
+        elif isinstance(result, Response):
+            await result(call.http.scope, call.http.receive, send)
+        else:  # The usual answer is sent without the cost of building a Response.
+            body = _encode(result)
+            headers = [(b"content-length", b"%d" % len(body)), _JSON_TYPE]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await send({"type": "http.response.body", "body": body})
     finally:
         listener.cancel()
-        for run in call.runs:
-            run.abort()
+        call.abort()
 
 
 async def _stream(stream: Stream, send: Send) -> None:
@@ -195,7 +188,7 @@ async def _stream(stream: Stream, send: Send) -> None:
             async for chunk in chunks:
                 await write(chunk)
         except Exception as error:
-            if stream.media_type != EVENTS:
+            if stream.media_type != EVENTS or isinstance(error, ClientDisconnect):
                 raise
             await write(named_event("error", {"error": as_api_error(error).problem}))
     await write(b"", more=False)

@@ -1,15 +1,16 @@
 """The Prometheus metrics."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import cache, partial
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
 from ..orchestrator.observe.timings import ObservedRequest
 from ..orchestrator.observer import Observer
 from ..orchestrator.results import Failure, Outcome, Result
+from .series import Counters, Histogram, Histograms
 from .store import Store
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2.5, 5)]
@@ -26,21 +27,22 @@ class ServerMetrics:
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
         labels = ["route", "status", *["model"] * self._several]
-        name, meaning = "omnistage_http_responses", "Responses, by status"
-        counter = Counter(name, meaning, labels, registry=self.registry)
-        # The series for a route, a status and a model, which is empty if the call had none.
-        self.responses = cache(lambda *values: counter.labels(*values[: len(labels)]))
+        self._responses = Counters("http_responses", "Responses, by status", *labels)
+
+    def on_response(self, route: str, status: int, model: str) -> None:
+        """Count a response. `model` is empty if the call had none."""
+        self._responses[(route, status, model) if self._several else (route, status)] += 1
 
     def collect(self) -> Iterator[Metric]:
         """Yield each family once, with the samples of all pipelines."""
         joined: dict[str, Metric] = {}
         for model, metrics in self._pipelines.items():
             label = {"model": model} if self._several else {}
-            for family in metrics.registry.collect():
+            for family in metrics.collect():
                 samples = [each._replace(labels=each.labels | label) for each in family.samples]
                 family.samples = []
                 joined.setdefault(family.name, family).samples += samples
-        yield from joined.values()
+        yield from (*joined.values(), self._responses.family())
 
 
 class Metrics:
@@ -48,55 +50,51 @@ class Metrics:
 
     def __init__(self, observer: Observer, store: Store) -> None:
         self._observer, self._store = observer, store
-        self.registry = CollectorRegistry()
-        self.registry.register(self)
-
-        def metric(kind: Any, name: str, meaning: str, *labels: str) -> Callable[..., Any]:
-            """Return a cached look-up of a series by labels, which costs more than an update."""
-            return cache(kind(name, meaning, labels, "omnistage", registry=self.registry).labels)
-
-        counter = partial(metric, Counter)
-        timer = partial(metric, partial(Histogram, buckets=_SECONDS))
-        sizer = partial(metric, partial(Histogram, buckets=_SIZES))
-        self._requests = counter("requests", "Requests that ran, by outcome", "route", "outcome")
-        self._latency = timer("request_seconds", "From acceptance to the result", "route")
-        self._first = timer("stage_time_to_first_token_seconds", "Since acceptance", "stage")
-        self._queue = timer("stage_queue_seconds", "A request's wait for its first step", "stage")
-        self._run = timer("stage_run_seconds", "From a request's first step to its last", "stage")
-        self._tokens = counter("stage_tokens", "Prompt and completion tokens", "stage", "kind")
-        self._restarts = counter("stage_restarts", "Restarts after a replica's death", "stage")
-        sizes = sizer("stage_batch_size", "The requests that share a step", "stage")
-        steps = timer("stage_step_seconds", "The length of a step", "stage")
+        timer = partial(Histograms, label="stage", bounds=_SECONDS)
+        self._requests = Counters("requests", "Requests that ran, by outcome", "route", "outcome")
+        self._latency = timer("request_seconds", "From acceptance to the result", label="route")
+        self._first = timer("stage_time_to_first_token_seconds", "From acceptance to that token")
+        self._queue = timer("stage_queue_seconds", "A request's wait for its first step")
+        self._run = timer("stage_run_seconds", "From a request's first step to its last")
+        self._tokens = Counters("stage_tokens", "Prompt and completion tokens", "stage", "kind")
+        self._restarts = Counters("stage_restarts", "Restarts after a replica's death", "stage")
+        sizes = Histograms("stage_batch_size", "The requests that share a step", "stage", _SIZES)
+        steps = timer("stage_step_seconds", "The length of a step")
+        self._counted: list[Counters | Histograms] = [
+            *(self._requests, self._latency, self._first, self._queue, self._run),
+            *(self._tokens, self._restarts, sizes, steps),
+        ]
         for name, meter in observer.meters.items():
-            meter.listeners.append(partial(_on_step, sizes(name), steps(name)))
-            self._restarts(name)  # A series that begins at 1 would show no increase.
+            meter.listeners.append(partial(_on_step, sizes[name], steps[name]))
+            self._restarts[name,] = 0  # A series that begins at 1 would show no increase.
         observer.omni.on_failure(self._on_failure)
 
     def _on_failure(self, failure: Failure) -> None:
         if failure.restart_in is not None:
-            self._restarts(failure.stage).inc()
+            self._restarts[failure.stage,] += 1
 
     def on_end(self, route: str, run: ObservedRequest, outcome: Outcome) -> None:
         done = isinstance(outcome, Result)
-        self._requests(route, "done" if done else type(outcome).__name__).inc()
+        self._requests[route, "done" if done else type(outcome).__name__] += 1
         if done:
-            self._latency(route).observe(run.seconds)
+            self._latency[route].observe(run.seconds)
         for stage, timing in run.stats.items():
             if timing.first_s is not None:
-                self._first(stage).observe(timing.first_s)
+                self._first[stage].observe(timing.first_s)
             if run.has_run(stage):
-                self._queue(stage).observe(timing.queue_s)
-                self._run(stage).observe(timing.run_s)
+                self._queue[stage].observe(timing.queue_s)
+                self._run[stage].observe(timing.run_s)
                 if usage := run.usage.get(stage):
-                    self._tokens(stage, "prompt").inc(usage.prompt_tokens)
-                    self._tokens(stage, "completion").inc(usage.completion_tokens)
+                    self._tokens[stage, "prompt"] += usage.prompt_tokens
+                    self._tokens[stage, "completion"] += usage.completion_tokens
 
     def collect(self) -> Iterator[Metric]:
-        """Yield the gauges. The registry calls this for each scrape."""
+        """Yield the counters and histograms, and the gauges as they are now."""
 
         def gauge(name: str, meaning: str, **options: Any) -> GaugeMetricFamily:
             return GaugeMetricFamily(f"omnistage_{name}", meaning, **options)
 
+        yield from (each.family() for each in self._counted)
         load = self._observer.load()
         yield gauge("requests_held", "Requests in the pipeline", value=load.requests)
         yield gauge("requests_waiting", "Requests that wait for admission", value=load.waiting)

@@ -66,5 +66,5 @@ def _families() -> Iterable[Metric]:
     run.stats["writer"] = Timing(began_s=0, first_s=0, calls=1)
     run.usage["writer"] = Usage(1, 1, 2, 0)
     server.find(None).metrics.on_end("/v1/generate", run, Result("id", 0, {}, {}, {}, []))
-    server.metrics.responses("/v1/generate", 200, "").inc()
+    server.metrics.on_response("/v1/generate", 200, "")
     return server.metrics.registry.collect()

@@ -45,7 +45,7 @@ async def converse(server: Server, socket: WebSocket) -> None:
     except Exception as error:
         response = error_response(as_api_error(error))
         response.raw_headers += call.response_headers()
-        call.count_response(response.status_code)
+        server.metrics.on_response(REALTIME, response.status_code, call.model)
         await socket.send_denial_response(response)
         return
     try:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from functools import cache
 from urllib.parse import quote
 
 from ...orchestrator.observe.timings import ObservedRequest
@@ -10,6 +11,7 @@ from ...orchestrator.observe.timings import ObservedRequest
 _USABLE_ID = re.compile(r"[!-~]{1,200}")
 # Proxies refuse a response whose headers take over 4 KiB.
 _MAX_TIMINGS_BYTES, _MAX_WARNINGS_BYTES = 2000, 1000
+_quoted = cache(quote)  # Only the names of stages pass through it.
 
 
 def usable_id(given: str | None) -> str | None:
@@ -21,19 +23,18 @@ def server_timing(runs: Iterable[ObservedRequest]) -> bytes:
     """List each finished stage's queue and run time, the longest if several requests had it.
 
     A stream's headers leave while its stage runs, so that stage has the time to its first chunk."""
-    longest: dict[str, float] = {}
+    longest: dict[tuple[str, str], float] = {}
     for run in runs:
         for stage, timing in run.stats.items():
             if run.has_run(stage):
-                times = {f"{stage}.queue": timing.queue_s, f"{stage}.run": timing.run_s}
-            elif timing.first_s is not None:
-                times = {f"{stage}.first": timing.first_s - timing.began_s}
+                times = [("queue", timing.queue_s), ("run", timing.run_s)]
             else:
-                continue
-            for name, seconds in times.items():
-                longest[name] = max(seconds, longest.get(name, 0))
+                times = [("first", timing.first_s - timing.began_s)] if timing.first_s else []
+            for part, seconds in times:
+                if seconds > longest.get((stage, part), -1):
+                    longest[stage, part] = seconds
     text = ", ".join(
-        [f"{quote(name)};dur={seconds * 1000:.2f}" for name, seconds in longest.items()]
+        [f"{_quoted(stage)}.{part};dur={s * 1000:.2f}" for (stage, part), s in longest.items()]
     )
     if len(text) > _MAX_TIMINGS_BYTES:
         text = text[:_MAX_TIMINGS_BYTES].rpartition(", ")[0]
