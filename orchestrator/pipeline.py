@@ -125,7 +125,7 @@ class Pipeline:
     def send(self, call: StageRequest) -> None:
         """Give a stage request to its pool, or to the result cache in front of that."""
         if self._cache and self.users[call.stage].reuses:
-            self._cache.submit(self.pools[call.stage], call)
+            self._cache.submit(self.pools[call.stage], self.config.stages[call.stage], call)
         else:
             self.pools[call.stage].submit(call)
 

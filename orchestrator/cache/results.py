@@ -14,6 +14,7 @@ from typing import Any
 from msgspec import structs
 
 from ...stages.daemon_call import DaemonCall
+from ...stages.options.common import StageOptions
 from ...transport.codec import Codec, DecodeError, EncodeError
 from ...transport.messages import Chunk, Done, Emit, Mark, StageEvent, StageStats, TextDelta, joined
 from ...transport.values.copying import size_of
@@ -37,30 +38,38 @@ class ResultCache:
         warn_once = cache(partial(log.warning, "result_cache: %s: %s", store.folder))
         self.reader, self.writer = _Background(warn_once), _Background(warn_once)
 
-    def submit(self, pool: StagePool, request: StageRequest) -> None:
-        """Do as `pool.submit`. A streamed input is not known in advance, so it has no key."""
+    def submit(self, pool: StagePool, options: StageOptions, request: StageRequest) -> None:
+        """Do as `pool.submit`. `options` are this pipeline's, since another may have made the pool.
+
+        A streamed input is not known in advance, so it has no key."""
         state = None if request.message.inlet else state_of(pool, request.message)
         if state is None:
             pool.submit(request)
         else:
-            request.recorder = _Recorder(self, pool, request, state)
+            request.recorder = _Recorder(self, pool, request, options=options, state=state)
 
 
 class _Recorder:
     """Looks one stage request up, and after a miss follows it until its output is stored."""
 
     def __init__(
-        self, cache: ResultCache, pool: StagePool, request: StageRequest, state: StageState
+        self,
+        cache: ResultCache,
+        pool: StagePool,
+        request: StageRequest,
+        *,
+        options: StageOptions,
+        state: StageState,
     ) -> None:
         self._cache, self._pool, self._request = cache, pool, request
-        self._state, self._message = state, request.message
+        self._options, self._state, self._message = options, state, request.message
         self._keys: Keys | None = None  # None if the output is not to be stored.
         self._events: list[StageEvent] = []
         self._event_bytes = 0
         cache.reader.add(self._read, self._on_read)
 
     def _read(self, codec: Codec) -> Entry | None:
-        keys = self._keys = keys_of(self._pool.options, self._state, self._message, codec)
+        keys = self._keys = keys_of(self._options, self._state, self._message, codec)
         codec.keeps_references = self._pool.keeps_references
         for key in keys or ():
             if data := self._cache.store.get(key):
@@ -72,7 +81,7 @@ class _Recorder:
         return None
 
     def _on_read(self, entry: Entry | None) -> None:
-        request, options = self._request, self._pool.options
+        request, options = self._request, self._options
         if request.recorder is not self:  # It was cancelled.
             return
         if entry:
@@ -88,7 +97,7 @@ class _Recorder:
         for event in (events or self._as_events(done.output)) if message.stream else ():
             if request.recorder is self:
                 request.owner.on_event(request, event, 0)
-        if self._pool.options.seeded and not done.used_seed:
+        if self._options.seeded and not done.used_seed:
             for fields in (done.output, done.params):
                 if "seed" in fields:
                     fields["seed"] = (message.params | message.inputs)["seed"]
@@ -97,7 +106,7 @@ class _Recorder:
 
     def _as_events(self, output: dict[str, Any]) -> list[StageEvent]:
         """Return the stream of a model that first ran with nobody reading it."""
-        options = self._pool.options
+        options = self._options
         text, chunk = (output.get(str(f)) for f in (options.streams_text, options.streams_chunks))
         if options.waits_for_caller:
             return []

@@ -295,7 +295,7 @@ class StagePool:
         # Ask for an ack only once CREDIT_STEP bytes lack credit. A streaming edge acks every event.
         due = cost - request.credit >= CREDIT_STEP
         if due and self.is_paused(request):
-            request.owner.on_pause(self.name)
+            request.owner.on_pause(request.stage)
         request.owner.on_event(request, emit.event, cost if due or request.message.piped else 0)
 
     def on_taken(self, request: StageRequest, count: int) -> None:

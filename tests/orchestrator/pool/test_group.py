@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from omnistage import ConfigError, DeadlineExceeded, StageAsleep, StageError
+from omnistage import Chunk, ConfigError, DeadlineExceeded, StageAsleep, StageError
 from omnistage.orchestrator.sharing import orchestrators_for
-from tests.support import STEPS, function, gone, one, pids, soon
+from tests.support import STEPS, function, gone, lines, one, pids, soon
 from tests.support.painter import PAINTING, UNBATCHED
 from tests.support.traces import events
 
@@ -96,3 +96,20 @@ async def test_a_control_call_reaches_both_and_waits_for_the_requests_of_both(tm
             await second.generate("sea")
         assert [ack.stage for ack in await second.wake_up("q")] == ["q"]
         assert (await first.generate("sea"))["p"].images
+
+
+async def test_a_shared_stage_pauses_for_a_slow_reader_under_either_name(tmp_path):
+    configs = [{"stages": {name: function("firehose")}} for name in "fg"]
+    inputs = {"n": 40, "size": 2**20, "log": str(log := tmp_path / "log")}
+    async with running(*configs) as (_, second), second.stream(inputs) as stream:
+        await soon(lambda: len(lines(log)) >= 16)  # That fills the window.
+        await soon(lambda: "g" in next(iter(second._pipeline.admission.requests.values()))._timers)
+        assert sum([isinstance(event, Chunk) async for event in stream]) == 40
+
+
+async def test_a_shared_stage_reuses_results_as_each_pipelines_own_option_says(tmp_path):
+    cache = {"result_cache": str(tmp_path)}
+    async with running(shouting("f") | cache, shouting("g", reuse=True) | cache) as pipelines:
+        for omni, name in zip(pipelines, "fg", strict=True):
+            results = [await omni.generate("https://example.com/a.png") for _ in range(2)]
+            assert [result.stats[name].reused for result in results] == [False, name == "g"]
