@@ -25,6 +25,7 @@ SCHEDULING = _SCHEDULING_OF_EVERY_TYPE | {
     *("batch_key", "rows_per_step", "step_execution", "prefill_chunk", "max_batch_tokens"),
     *("prefix_reuse", "prompt_cache_memory", "cuda_graphs", "compile", "max_cpu_loras"),
     *("offload", "pin_memory", "vae_slicing", "parallel_loading", "partial_loras", "standby"),
+    *("idle_timeout", "reuse", "speculative", "encoder_cache_memory"),
     "revision",  # the commit that it leads to is compared once the model has loaded
 }
 # These options change only a row that has a warning, because its answer was cut or a stage failed.

@@ -162,6 +162,7 @@ def test_digests_tell_apart_what_changes_results():
         {"per_replica": [{"device": "cuda:0"}, {"device": "cuda:1"}], "parallel": {"tensor": 2}},
         {"env": {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}},
         {"max_model_len": 64, "optional": True},
+        {"idle_timeout": 60, "reuse": False, "standby": False, "encoder_cache_memory": "1GiB"},
     ],
 )
 def test_digests_ignore_what_does_not_change_results(options):
