@@ -82,7 +82,7 @@ class StartStallTimer(Struct, frozen=True):
 
 
 class NotifyCaller(Struct, frozen=True):
-    """Give the caller an event. Once the caller takes it, `ack` goes to `RequestState.on_read`."""
+    """Give the caller an event. Once the caller takes it, calling `ack` is the next input."""
 
     event: ObservedEvent
     ack: Ack | None = None

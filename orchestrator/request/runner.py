@@ -269,7 +269,7 @@ class RequestRunner:
     def _on_read(self, ack: actions.Ack | None = None) -> None:
         self._read_at = time.monotonic()
         if ack:
-            self._apply(self._state.on_read, ack)
+            self._apply(ack)
 
     def _adjust_backlog(self, pool: StagePool, size: int) -> None:
         self._backlogs |= {pool}

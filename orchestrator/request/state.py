@@ -130,10 +130,6 @@ class RequestState:
     def _add_stats(self, stage: str, stats: StageStats) -> None:
         self._stats[stage] = self._stats[stage].plus(stats) if stage in self._stats else stats
 
-    def on_read(self, ack: Ack) -> None:
-        """The caller has taken the event that was emitted with `ack`."""
-        ack()
-
     def fail(self, error: OmniError) -> None:
         """End the request with `error`, unless it has ended."""
         if not self.finished:

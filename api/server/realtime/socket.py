@@ -52,7 +52,7 @@ async def converse(server: Server, socket: WebSocket) -> None:
         with suppress(WebSocketDisconnect, TimeoutError, OSError):
             subprotocol = "realtime" if "realtime" in offered else None
             await socket.accept(subprotocol, call.response_headers())
-            call.count_response(101)
+            server.metrics.on_response(REALTIME, 101, call.model)
             await _run(call, socket, state, config)
     finally:
         state.close()

@@ -147,7 +147,7 @@ class World:
     def moves(self):
         """Yield what a healthy stage, a hook or the caller could do next."""
         if self.unread:
-            yield lambda: self.state.on_read(self.unread.pop(0))
+            yield lambda: self.unread.pop(0)()
         for stage in self.hooks:
             yield partial(self.answer, stage)
         for key, own in self.running.items():
@@ -216,7 +216,7 @@ def test_every_request_ends_exactly_once_with_nothing_left_running(config, seed)
             world.done((stage, item), VALUE)
             world.fail((stage, item))
         for ack in world.unread:
-            world.state.on_read(ack)
+            ack()
         world.state.fail(Aborted("late"))
         world.perform()
         assert len(world.outcomes) == 1
