@@ -26,9 +26,9 @@ def measure_rows(
     Returns one request's rows unless that cost is `least_gain` times below a lone request's."""
     close = 1.05 if device.type == "cpu" else 1.01  # About what the timings can tell apart.
     saved = SavedCosts(options, device, call)
-    if (costs := saved.read()) is None:
+    if not (costs := saved.read()):
         try:
-            _measure(costs := {}, call, device, most_requests=options.max_batch_size, close=close)
+            _measure(costs, call, device, most_requests=options.max_batch_size, close=close)
             saved.write(costs)
         except Exception as error:
             if not is_out_of_memory(error):

@@ -35,12 +35,13 @@ class SavedCosts:
         self._name = hashlib.sha256(ascii((machine, stage, work)).encode()).hexdigest()[:32]
         self._usable = options.rank_count == 1  # Ranks must all measure, or none.
 
-    def read(self) -> Costs | None:
+    def read(self) -> Costs:
+        """Return the timings, or none if they must be taken."""
         with suppress(OSError, RuntimeError, msgspec.DecodeError):
             if self._usable and not _has_expired(path := _folder() / self._name):
                 costs = msgspec.json.decode(path.read_bytes(), type=Costs)
-                return costs if 1 in costs else None
-        return None
+                return costs if 1 in costs else {}
+        return {}
 
     def write(self, costs: Costs) -> None:
         if not self._usable:
