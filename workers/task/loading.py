@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 import transformers
+from huggingface_hub import snapshot_download
 from transformers import PreTrainedConfig, pipeline
 from transformers.models.auto import modeling_auto, processing_auto
 
@@ -48,6 +49,8 @@ def load_pipeline(
     rest, dtype = dict(load_kwargs), dtype or "auto"
     own: dict[str, Any] = {k: rest.pop(k) for k in _PIPELINE_KEYS if k in rest}
     hub = {key: value for key, value in load_kwargs.items() if key in _HUB_KEYS}
+    if rest.pop("local_files_only", False):  # The hub refuses, and `pipeline` cannot take this.
+        source = snapshot_download(source, allow_patterns=[], local_files_only=True, **hub)
     device = None if "device_map" in rest else device
     kind = PreTrainedConfig.get_config_dict(source, **hub)[0].get("model_type", "")
     if ours := _own_pipeline(task, kind):

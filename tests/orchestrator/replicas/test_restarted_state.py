@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import shutil
+from pathlib import Path
 
 import httpx2 as httpx
 import huggingface_hub
@@ -15,7 +16,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from omnistage import ConfigError, InvalidRequest, Orchestrator, StageError
 from omnistage.orchestrator.replicas import journal
-from tests.support import PAINTER, ROOT, soon, states
+from tests.support import PAINTER, ROOT, soon, states, task_models
 
 pytestmark = pytest.mark.anyio
 STEPS = ROOT / "tests" / "support" / "fragile_steps.py"
@@ -182,6 +183,17 @@ async def test_a_cached_model_loads_and_restarts_while_the_hub_refuses(hub, save
     assert f"the hub answered {status} for ours/model" in caplog.text
     with pytest.raises(StageError, match=str(status)):
         await writer("ours/lora").start()
+
+
+@pytest.mark.parametrize(("kind", "name"), [("task", "classifier"), ("embedding", "embedder")])
+async def test_other_cached_models_load_while_the_hub_refuses(hub, tmp_path, kind, name):
+    hub.commits[name, OLD] = Path(task_models.saved(name, tmp_path))
+    config = {"stages": {"f": {"type": kind, "model": f"ours/{name}", "inline": True}}}
+    outputs = []
+    for hub.refusal in (None, 429):
+        async with Orchestrator(config) as omni:
+            outputs.append(repr((await omni.generate("a cat"))["f"]))
+    assert outputs[0] == outputs[1]
 
 
 async def test_a_component_keeps_its_commit_while_the_hub_moves_on_or_refuses(hub, tmp_path):
