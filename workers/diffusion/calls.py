@@ -1,32 +1,20 @@
-"""Wraps the calls to a stock module or object, without changing its class for anyone else.
+"""Wraps what `wrap_method` cannot reach: a module's `__call__`, and a pipeline's global functions.
 
-A wrapper is called as `wrapper(previous, *args, **kwargs)`, where `previous` is what it replaced.
+As there, a wrapper is called as `wrapper(previous, *args, **kwargs)`.
 """
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-Function = Callable[..., Any]
+from ..model.wrapping import Function
 
 
 def subclass(stock: type, **members: Any) -> type:
     """Return a subclass with these members. It keeps the name, by which libraries look it up."""
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
     return type(stock.__name__, (stock,), names | members)
-
-
-def wrap_method(owner: Any, name: str, wrapper: Function) -> Function:
-    """Wrap one object's method, keeping its signature. Return the previous method."""
-    previous: Function = getattr(owner, name)
-
-    @functools.wraps(previous)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(previous, *args, **kwargs)
-
-    setattr(owner, name, method)
-    return previous
 
 
 def wrap_global(objects: Iterable[Any], name: str, wrapper: Function) -> None:

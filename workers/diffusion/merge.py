@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..model.rows import concatenated, join, length
+from ..model.wrapping import Function
 from ..nested import CONTAINERS, Path, children, leaves, map_at, map_leaves
 from ..runtime.batch_keys import by_value
 from . import padding
-from .calls import Function
 from .layout import Layout, is_time, row_scales, transposed
 from .objects import as_dicts, as_objects
 from .state import Setup

@@ -10,7 +10,7 @@ from typing import Any
 from diffusers import ModularPipeline
 from PIL.Image import Image
 
-from .calls import Function
+from ..model.wrapping import Function
 
 # Blocks often declare no type, or only one item's where they also take a list. These are the types
 # that arguments with such names have in other pipelines.

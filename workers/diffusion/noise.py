@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .calls import Function, wrap_method
+from ..model.wrapping import Function, wrap_method
 
 
 @functools.cache  # Once is enough for all the stages in a process.

@@ -13,10 +13,11 @@ import numpy as np
 import torch
 
 from ..model.parking import park
+from ..model.wrapping import Function, wrap_method
 from ..nested import leaves
 from ..runtime.finite import NonFiniteOutput, require_finite
 from . import ip_adapter
-from .calls import Function, wrap_calls, wrap_method
+from .calls import wrap_calls
 from .merge import Call, SharedModel
 from .pipeline import Pipeline, media
 from .progress import CountingCall

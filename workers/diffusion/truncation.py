@@ -6,7 +6,8 @@ Importing this module also passes each of diffusers' own warnings to the run tha
 import logging
 from typing import Any
 
-from .calls import Function, wrap_calls
+from ..model.wrapping import Function
+from .calls import wrap_calls
 from .run import Run
 
 

@@ -6,7 +6,7 @@ that the pipeline does before and after stays each request's own.
 
 import inspect
 from contextvars import ContextVar
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from ..model.engine import LOADING
 from ..model.merged.engine import GenerateEngine, Generation
 from ..model.parking import park
 from ..model.quantize import Quantizer
+from ..model.wrapping import Function, wrap_method
 from ..nested import leaves
 from ..runtime.engine import Job
 from ..runtime.finite import require_finite
@@ -199,11 +200,9 @@ class TaskEngine(GenerateEngine):
 
     def _intercept(self, name: str) -> None:
         """Check the tokens that a request gives to this method, and park it at a forward."""
-        stock = getattr(self.model, name)
-        names = list(inspect.signature(stock).parameters)
+        names = list(inspect.signature(getattr(self.model, name)).parameters)
 
-        @wraps(stock)
-        def method(*args: Any, **kwargs: Any) -> Any:
+        def method(stock: Function, /, *args: Any, **kwargs: Any) -> Any:
             if (job := _job.get()) is None:
                 return stock(*args, **kwargs)
             arguments = dict(zip(names, args, strict=False)) | kwargs
@@ -215,7 +214,7 @@ class TaskEngine(GenerateEngine):
             call = self._parked.pop(job.id)
             return call.stock(**call.arguments)
 
-        setattr(self.model, name, method)
+        wrap_method(self.model, name, method)
 
     def _check_tokens(self, job: Job[Generation], tokens: Any) -> None:
         """Refuse a text that the model cannot read, or that the pipeline would silently cut."""

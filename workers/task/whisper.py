@@ -4,10 +4,8 @@ Whisper says how likely it is that a window has no speech, and `generate` ignore
 Its own `no_speech_threshold` also asks for an unsure transcript, which the "you" of silence is not.
 """
 
-from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import wraps
 from typing import Any
 
 import torch
@@ -15,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..model.merged.steps import SteppedCall
+from ..model.wrapping import Function, wrap_method
 from .long_clips import WINDOW_S
 from .segments import FRAMES_A_SECOND, Segments, Window
 from .silence import is_silent, is_steady, sound_span
@@ -89,7 +88,7 @@ def follow_windows(model: Any) -> None:
     A request that sets `no_speech_threshold` gets transformers' rule for silence instead."""
     if getattr(model.generation_config, "no_timestamps_token_id", None) is not None:
         _Windows(model)
-        _encode_once(model.get_encoder())
+        wrap_method(model.get_encoder(), "forward", _encode_once)
 
 
 class _Windows:
@@ -106,15 +105,14 @@ class _Windows:
         self._replace("_retrieve_segment", self._split)
         model.get_decoder().register_forward_hook(self._on_forward, with_kwargs=True)
 
-    def _replace(self, name: str, through: Callable[..., Any]) -> None:
+    def _replace(self, name: str, through: Function) -> None:
         """Route a method through one of ours, unless the call is not a request's."""
-        stock = getattr(self._model, name)
 
-        def method(*args: Any, **kwargs: Any) -> Any:
+        def method(stock: Function, /, *args: Any, **kwargs: Any) -> Any:
             clip = _clip.get(None)
             return through(stock, clip, *args, **kwargs) if clip else stock(*args, **kwargs)
 
-        setattr(self._model, name, method)
+        wrap_method(self._model, name, method)
 
     def _detect(self, stock: Any, clip: _Clip, input_features: Tensor, **arguments: Any) -> Any:
         """Detect the language where the sound begins. Stock reads the first window, even silent."""
@@ -200,17 +198,11 @@ class _Windows:
         return segments, offset
 
 
-def _encode_once(encoder: Any) -> None:
+def _encode_once(stock: Function, /, input_features: Tensor, **kwargs: Any) -> Any:
     """Stock encodes a window again after it has detected the language, and for each temperature."""
-    stock = encoder.forward
-
-    @wraps(stock)
-    def forward(input_features: Tensor, **kwargs: Any) -> Any:
-        asks_for_more = any(value for name, value in kwargs.items() if name.startswith("output_"))
-        if asks_for_more or SteppedCall.current() is None:
-            return stock(input_features, **kwargs)
-        if (last := _encoded.get()) is None or not torch.equal(last[0], input_features):
-            _encoded.set(last := (input_features, stock(input_features, **kwargs)))
-        return type(last[1])(**last[1])  # A beam search writes into it.
-
-    encoder.forward = forward
+    asks_for_more = any(value for name, value in kwargs.items() if name.startswith("output_"))
+    if asks_for_more or SteppedCall.current() is None:
+        return stock(input_features, **kwargs)
+    if (last := _encoded.get()) is None or not torch.equal(last[0], input_features):
+        _encoded.set(last := (input_features, stock(input_features, **kwargs)))
+    return type(last[1])(**last[1])  # A beam search writes into it.

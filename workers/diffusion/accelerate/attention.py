@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from ....stages.types.diffusion_acceleration import AttentionOptions, selection
 from ....transport.errors import ConfigError, unknown
-from ..calls import Function, wrap_method
+from ...model.wrapping import Function, wrap_method
 from ..merge import Call
 from ..pipeline import Pipeline
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from ...model.wrapping import Function
 from ...runtime.batch_keys import by_value
-from ..calls import Function
 from ..merge import digest
 from ..run import Run
 

@@ -9,8 +9,8 @@ import torch
 
 from ....stages.types.diffusion import DiffusionOptions
 from ....transport.errors import ConfigError
+from ...model.wrapping import wrap_method
 from ..cache.install import install_cache
-from ..calls import wrap_method
 from ..merge import SharedModel
 from ..parallel.plan import Plan
 from ..pipeline import Pipeline

@@ -18,8 +18,9 @@ from torch import Tensor
 from ....transport.errors import ConfigError
 from ...model.parking import ParkedCall, park
 from ...model.rows import OUTPUT, RowLayout, Wholes, join
+from ...model.wrapping import Function
 from ...runtime.device.memory import is_out_of_memory
-from ..calls import Function, wrap_calls
+from ..calls import wrap_calls
 from ..merge import Call
 from ..run import Run
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ....stages.types.diffusion_acceleration import DBCache, TeaCache, selection
 from ....transport.errors import ConfigError
+from ...model.wrapping import Function, wrap_method
 from ..blocks import Streams, block_lists
-from ..calls import Function, wrap_method
 from .per_run import HookRunner
 
 

@@ -17,8 +17,8 @@ from msgspec import structs
 
 from ....stages.types.diffusion_acceleration import FirstBlockCache, MagCache, TaylorSeerCache
 from ....transport.errors import ConfigError
+from ...model.wrapping import Function
 from ..blocks import Streams
-from ..calls import Function
 from ..run import Run
 from .per_run import HookRunner
 

@@ -13,11 +13,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ....transport.errors import ConfigError, StageError
+from ...model.wrapping import Function
 from ...nested import leaves, map_leaves
 from ...ranks.process_group import ProcessGroup
 from ...ranks.shards import WeightRef
 from ..blocks import Streams, blocks_of
-from ..calls import Function, wrap_calls
+from ..calls import wrap_calls
 
 
 class BlockRange:

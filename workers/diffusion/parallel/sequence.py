@@ -15,8 +15,8 @@ from diffusers.hooks.context_parallel import ContextParallelSplitHook, _get_subm
 from diffusers.models.attention_dispatch import _AttentionBackendRegistry
 from torch import Tensor
 
+from ...model.wrapping import Function, wrap_method
 from ...ranks.process_group import ProcessGroup
-from ..calls import Function, wrap_method
 from .ring import ring_attention
 
 _MAX_CACHED_LENGTHS = 2**16

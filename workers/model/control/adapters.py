@@ -4,8 +4,8 @@ This is the only file that knows the internals of peft's layers."""
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from ....transport.errors import InvalidRequest, listed
+from ..wrapping import replaced_forwards
 from .parameters import ADAPTER_PREFIX, Modules, weight_refs
 
 Scales = list[tuple[str, float]]  # Adapters' ids, each with its scale.
@@ -113,22 +114,14 @@ class AdapterLayers:
                 raise InvalidRequest("lora: two of these adapters each replace the same layer")
             vars(layer)["_active_adapter"] = replacing
 
-    @contextmanager
-    def by_rows(self, groups: list[tuple[Scales, int]]) -> Iterator[None]:
+    def by_rows(self, groups: list[tuple[Scales, int]]) -> AbstractContextManager[None]:
         """Give each group of a batch's rows its own adapters, in the forwards within the block."""
         ids = list(dict.fromkeys(id for scales, _ in groups for id, _ in scales))
         self.activate((id, 1.0) for id in ids)
         layers = {layer for id in ids for layer, _ in self._scalings[id]}
-        hooked = {layer: vars(layer)["forward"] for layer in layers if "forward" in vars(layer)}
-        for layer in layers:
-            vars(layer)["forward"] = partial(self._forward_by_rows, layer, layer.forward, groups)
-        try:
-            yield
-        finally:
-            for layer in layers:
-                del vars(layer)["forward"]
-            for layer, forward in hooked.items():
-                vars(layer)["forward"] = forward
+        return replaced_forwards(
+            layers, lambda layer: partial(self._forward_by_rows, layer, layer.forward, groups)
+        )
 
     def _forward_by_rows(
         self,

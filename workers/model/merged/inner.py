@@ -4,9 +4,8 @@ A depth decoder makes the same number of tokens for every frame of every request
 for another. Its forwards are small, and most of their time is Python's, which a batch spends once.
 """
 
-from collections.abc import Callable
 from contextvars import ContextVar
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from ...nested import leaves
 from ...runtime.batch_keys import by_value
 from ..engine import global_generators
 from ..parking import park
+from ..wrapping import Function
 from .merger import UNSTACKED, MergedCall
 from .stack import Unstackable
 from .verdicts import Forward
@@ -23,7 +23,7 @@ from .verdicts import Forward
 _generators: ContextVar[list[torch.Generator] | None] = ContextVar("generators", default=None)
 
 
-def inner_generate(model: Any, stock: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def inner_generate(model: Any, stock: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     """Return what `stock` would, from a batch if other calls are at the same point."""
     call, tensors = MergedCall.current(), leaves((args, kwargs), Tensor)
     if call is None or call.stack_key is None or {len(tensor) for tensor in tensors} != {1}:
@@ -40,11 +40,7 @@ def inner_generate(model: Any, stock: Callable[..., Any], args: Any, kwargs: dic
 
 
 def _generate_rows(
-    stock: Callable[..., Any],
-    device: torch.device,
-    *args: Any,
-    random_states: Tensor,
-    **kwargs: Any,
+    stock: Function, device: torch.device, *args: Any, random_states: Tensor, **kwargs: Any
 ) -> tuple[Any, Tensor]:
     """Call `generate` with a generator's state for each row, and return the new states too."""
     generators = [torch.Generator(device).set_state(state.clone()) for state in random_states]
@@ -56,24 +52,18 @@ def _generate_rows(
     return output, torch.stack([generator.get_state() for generator in generators])
 
 
-def sample_by_row(model: Any) -> None:
-    """Let a batch of this model's inner `generate` draw each row's tokens from its generator."""
-    stock = model._get_logits_processor
-
-    @wraps(stock)
-    def processors(generation_config: Any, *args: Any, **kwargs: Any) -> Any:
-        config, found = generation_config, stock(generation_config, *args, **kwargs)
-        if (generators := _generators.get()) is None:
-            return found
-        may_end = config.eos_token_id is not None and config.min_length < config.max_length
-        if may_end or config.num_beams > 1 or config.num_return_sequences > 1:
-            raise Unstackable("its rows may differ in length")
-        if config.do_sample:
-            config.do_sample = False  # It is this call's copy. The loop takes the token drawn here.
-            found.append(_Draw(generators))
+def sample_by_row(stock: Function, /, generation_config: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wrap `_get_logits_processor`, so that each row of a batch draws from its own generator."""
+    config, found = generation_config, stock(generation_config, *args, **kwargs)
+    if (generators := _generators.get()) is None:
         return found
-
-    model._get_logits_processor = processors
+    may_end = config.eos_token_id is not None and config.min_length < config.max_length
+    if may_end or config.num_beams > 1 or config.num_return_sequences > 1:
+        raise Unstackable("its rows may differ in length")
+    if config.do_sample:
+        config.do_sample = False  # It is this call's copy. The loop takes the token drawn here.
+        found.append(_Draw(generators))
+    return found
 
 
 class _Draw:

@@ -6,7 +6,6 @@ down to the linear layers, which any calls can share because they treat each tok
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,6 +17,7 @@ from ...nested import leaves
 from ...runtime.device.memory import is_out_of_memory
 from ..packed.attention import without_cudnn_attention
 from ..parking import ParkedCall, park
+from ..wrapping import Function, replaced_forwards
 from .module_state import ModuleState
 from .stack import Stack, States
 from .verdicts import Forward, Verdicts
@@ -42,9 +42,8 @@ class MergedCall(ParkedCall):
 class Merger:
     """Advances calls of one model. `stackable` starts as the layers, and `demote` narrows it."""
 
-    verdicts: Verdicts | None = (
-        None  # Without these, a trial must have checked the stacked modules.
-    )
+    # Without these, a trial must have checked the stacked modules.
+    verdicts: Verdicts | None = None
 
     def __init__(self, model: nn.Module, layers: Iterable[nn.Module], state: ModuleState) -> None:
         self.module_state = state
@@ -86,7 +85,7 @@ class Merger:
         modules = [*self.stackable, *self._linear] if len(calls) > 1 else []
         step = _Step(self, self._states, one_stack)
         try:
-            with _intercepted(modules), without_cudnn_attention():
+            with replaced_forwards(modules, _parking_forward), without_cudnn_attention():
                 step.run(calls)
         except BaseException:
             for call in (*step.stacked_calls, *calls):
@@ -203,20 +202,10 @@ def _stacked(group: list[Forward], stack: Stack) -> Sequence[Any]:
     return stack.split(group[0].function(*args, **kwargs))
 
 
-@contextmanager
-def _intercepted(modules: list[nn.Module]) -> Iterator[None]:
-    """Park each `MergedCall` at these modules' forwards. The model is stock again afterwards."""
-    own_forwards = [vars(module).get("forward") for module in modules]
-    for module in modules:
-        parker = _park_at_linear if isinstance(module, _LINEAR) else _park_at_module
-        vars(module)["forward"] = partial(parker, module, module.forward)
-    try:
-        yield
-    finally:
-        for module, forward in zip(modules, own_forwards, strict=True):
-            del vars(module)["forward"]
-            if forward is not None:
-                vars(module)["forward"] = forward
+def _parking_forward(module: nn.Module) -> Function:
+    """Return a forward for the module, at which each `MergedCall` parks."""
+    parker = _park_at_linear if isinstance(module, _LINEAR) else _park_at_module
+    return partial(parker, module, module.forward)
 
 
 def _park_at_module(module: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,12 +1,12 @@
 """Removes work that a stock `generate` repeats for every token. No result changes."""
 
-from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import SuppressTokensAtBeginLogitsProcessor, SuppressTokensLogitsProcessor
+
+from ..wrapping import Function, wrap_method
 
 
 def take_shortcuts(model: Any) -> None:
@@ -14,7 +14,7 @@ def take_shortcuts(model: Any) -> None:
         model._reorder_cache = _reorder_beams
     for module in model.modules():
         if hasattr(module, "_get_logits_processor"):
-            module._get_logits_processor = _with_indexed_bans(module._get_logits_processor)
+            wrap_method(module, "_get_logits_processor", _with_indexed_bans)
 
 
 def _reorder_beams(cache: Any, beams: Tensor) -> Any:
@@ -23,13 +23,9 @@ def _reorder_beams(cache: Any, beams: Tensor) -> Any:
     return cache
 
 
-def _with_indexed_bans(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(stock)
-    def processors(*args: Any, **kwargs: Any) -> Any:
-        found = stock(*args, **kwargs)
-        return type(found)(map(_indexed, found))
-
-    return processors
+def _with_indexed_bans(stock: Function, /, *args: Any, **kwargs: Any) -> Any:
+    found = stock(*args, **kwargs)
+    return type(found)(map(_indexed, found))
 
 
 def _indexed(processor: Any) -> Any:

@@ -4,7 +4,6 @@ Whatever a loop does for one token belongs to that token's step, be it a depth d
 `generate` or a diffusion head. Calls that begin a step together thus meet in those too."""
 
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from transformers import PreTrainedModel, StoppingCriteriaList
 from ...nested import leaves
 from ...runtime.scheduler import Need
 from ..parking import park
+from ..wrapping import Function, wrap_method
 from .inner import inner_generate, sample_by_row
 from .merger import MergedCall
 
@@ -78,7 +78,7 @@ class SteppedCall(MergedCall):
         first, now = self._first_numpy_state["state"], self._numpy.state["state"]
         return bool(first["pos"] != now["pos"] or (first["key"] != now["key"]).any())
 
-    def generate(self, model: nn.Module, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def generate(self, model: nn.Module, stock: Function, args: Any, kwargs: Any) -> Any:
         before = self._generating, self._looping, self._inner
         try:
             if self._looping:
@@ -89,7 +89,7 @@ class SteppedCall(MergedCall):
         finally:
             self._generating, self._looping, self._inner = before
 
-    def forward(self, module: nn.Module, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def forward(self, module: nn.Module, stock: Function, args: Any, kwargs: Any) -> Any:
         """Run a submodel's forward, in the next step if it begins one."""
         is_turn = module is self._generating and not (self._depth or self._inner)
         if is_turn:
@@ -108,11 +108,13 @@ class SteppedCall(MergedCall):
             self.observer.on_output(module, output)
         return output
 
-    def criteria(self, model: nn.Module, stock: StoppingCriteriaList) -> StoppingCriteriaList:
+    def criteria(self, model: nn.Module, stock: Function, args: Any, kwargs: Any) -> Any:
+        """Return a loop's stopping criteria, which show its tokens to the `observer`."""
+        criteria = stock(*args, **kwargs)
         if self._inner or self.observer is SteppedCall.observer:
-            return stock
+            return criteria
         self.observer.on_loop(model)
-        observed = _ObservedCriteria(stock)
+        observed = _ObservedCriteria(criteria)
         observed.model, observed.observer = model, self.observer
         return observed
 
@@ -144,24 +146,22 @@ def cut_into_steps(model: nn.Module) -> None:
 
 
 def _instrument(module: Any) -> None:
-    def replace(name: str, through: Callable[..., Any]) -> None:
-        if (stock := getattr(module, name, None)) is None:
-            return
+    def route(name: str, through: Function) -> None:
+        def method(stock: Function, /, *args: Any, **kwargs: Any) -> Any:
+            if (call := SteppedCall.current()) is None:
+                return stock(*args, **kwargs)
+            return through(call, module, stock, args, kwargs)
 
-        @wraps(stock)  # `generate` reads the forward's signature.
-        def method(*args: Any, **kwargs: Any) -> Any:
-            call = SteppedCall.current()
-            return stock(*args, **kwargs) if call is None else through(call, stock, args, kwargs)
+        if getattr(module, name, None):
+            wrap_method(module, name, method)
 
-        setattr(module, name, method)
-
-    replace("forward", lambda call, *rest: call.forward(module, *rest))
-    replace("generate", lambda call, *rest: call.generate(module, *rest))
-    replace("_get_stopping_criteria", lambda call, f, a, k: call.criteria(module, f(*a, **k)))
+    route("forward", SteppedCall.forward)
+    route("generate", SteppedCall.generate)
+    route("_get_stopping_criteria", SteppedCall.criteria)
     if config := getattr(module, "generation_config", None):
         config.disable_compile = True  # A compiled forward could not park.
     if hasattr(module, "_get_logits_processor"):
-        sample_by_row(module)
+        wrap_method(module, "_get_logits_processor", sample_by_row)
 
 
 def _length(arguments: Any) -> int:

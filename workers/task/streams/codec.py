@@ -4,15 +4,14 @@ One short request shows where the codec's input comes from, since a decoding loo
 to its next forward. Changing parts of a longer input then shows how far the codec looks ahead and
 back. No model has code of its own here."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ...model.merged.steps import Observer, SteppedCall
+from ...model.wrapping import Function, wrap_method
 from ...nested import leaves, map_leaves
 
 _HALF = 48  # The check decodes twice this many frames, and changes each half in turn.
@@ -31,7 +30,7 @@ class Unstreamable(Exception):
 class Decode(NamedTuple):
     """One call of a codec's `decode`."""
 
-    function: Callable[..., Any]
+    function: Function
     arguments: tuple[Any, dict[str, Any]]
     samples: Tensor  # [channels, samples]
 
@@ -114,7 +113,7 @@ def record_decodes(pipeline: Any) -> None:
         module = waiting.pop()
         name = _DECODE if hasattr(module, _DECODE) else _DECODE_IN_CHUNKS
         if hasattr(module, name) and hasattr(module, "config"):
-            setattr(module, name, partial(_recorded_decode, getattr(module, name)))
+            wrap_method(module, name, _recorded_decode)
             found = True
         else:
             waiting += module.children()
@@ -122,7 +121,7 @@ def record_decodes(pipeline: Any) -> None:
         raise Unstreamable("it has no codec")
 
 
-def _recorded_decode(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _recorded_decode(stock: Function, /, *args: Any, **kwargs: Any) -> Any:
     output = stock(*args, **kwargs)
     if (call := SteppedCall.current()) is not None and isinstance(call.observer, Recording):
         call.observer.on_decode(Decode(stock, (args, kwargs), samples_of(output)))

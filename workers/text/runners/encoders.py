@@ -5,9 +5,9 @@ has only that item, and is stopped when its encoder returns. Later, the forward 
 calls the same encoder, and is handed the items' joined outputs."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from contextvars import ContextVar
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...model.merged.merger import MergedCall
+from ...model.wrapping import Function, wrap_method
 from ...nested import leaves, rebuilt
 from ...runtime.scheduler import Need
 from ..sequence import MediaItem, Sequence
@@ -107,7 +108,7 @@ def intercept(model: Any, kind: str) -> bool:
         owner, name = model.get_encoder(kind), "forward"
     if owner is None or (owner is model and name == "forward"):
         return False
-    vars(owner)[name] = _intercepted(kind, getattr(owner, name))
+    wrap_method(owner, name, partial(_intercepted, kind))
     return True
 
 
@@ -132,17 +133,13 @@ def take_features(sequence: Sequence, outputs: list[Any]) -> None:
     sequence.unencoded = []
 
 
-def _intercepted(kind: str, encoder: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(encoder)  # `generate` reads the signature.
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if features := FEATURES.get({}).get(kind):
-            return features()
-        output = encoder(*args, **kwargs)
-        if _WANTED.get() == kind:
-            raise _Encoded(output)
-        return output
-
-    return call
+def _intercepted(kind: str, encoder: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if features := FEATURES.get({}).get(kind):
+        return features()
+    output = encoder(*args, **kwargs)
+    if _WANTED.get() == kind:
+        raise _Encoded(output)
+    return output
 
 
 def _without_inner_states(output: Any) -> Any:
