@@ -29,10 +29,15 @@ def check_token_id(highest: int, vocab_size: int, subject: str) -> None:
         )
 
 
+def parameters(function: Any) -> set[str]:
+    """Return the names of a function's parameters, apart from `**kwargs`."""
+    found = inspect.signature(function).parameters.values()
+    return {each.name for each in found if each.kind is not each.VAR_KEYWORD}
+
+
 def check_keys(option: str, given: dict[str, Any], function: Any) -> None:
     """Refuse a key that is no named parameter of `function`, whose **kwargs would hide a typo."""
-    parameters = inspect.signature(function).parameters.values()
-    names = [p.name for p in parameters if p.kind is not p.VAR_KEYWORD]
+    names = parameters(function)
     for key in given:
         if key not in names:
             raise ConfigError(f"{option}.{key}: {unknown('key', key, names)}")

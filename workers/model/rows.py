@@ -36,7 +36,7 @@ class RowLayout:
             self._shared.add(path)
         return isinstance(value, Tensor) and path not in self._shared
 
-    def observe(self, value: Any, rows: int, path: Path = OUTPUT) -> set[Path]:
+    def observe(self, value: Any, rows: int, path: Path) -> set[Path]:
         """Learn from a value that has `rows` rows, and return its per-row paths."""
         if self.is_per_row(value, path, rows):
             return {path}
@@ -44,7 +44,7 @@ class RowLayout:
         return set().union(*found)
 
     def split(
-        self, value: Any, sizes: list[int], path: Path = OUTPUT, wholes: Wholes | None = None
+        self, value: Any, sizes: list[int], path: Path, wholes: Wholes | None = None
     ) -> list[Any]:
         """Return one value for each size. `wholes` notes the slices, for `join`."""
         if self.is_per_row(value, path, sum(sizes)):

@@ -159,9 +159,8 @@ class Reply:
             cached = (usage.prompt_tokens_details or _Details()).cached_tokens or 0
             counts = usage.prompt_tokens, usage.completion_tokens, usage.total_tokens
             self.usage = Usage(*counts, cached)
-            self.reasoning_tokens = (
-                usage.completion_tokens_details or _Details()
-            ).reasoning_tokens or 0
+            details = usage.completion_tokens_details or _Details()
+            self.reasoning_tokens = details.reasoning_tokens or 0
         if not event.choices or self.finish_reason:
             return TextDelta("")
         choice = event.choices[0]

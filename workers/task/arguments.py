@@ -17,10 +17,11 @@ from ...transport.errors import InvalidRequest, unknown
 from ...transport.messages import Signature
 from ...transport.values.audio import Audio
 from ...transport.values.media import as_input
+from ..model.checks import parameters
 from ..model.copies import private_copies
 from . import whisper
 from .long_clips import WINDOW_S, transcribe_in_windows
-from .pipelines.declared import Declared, generation_settings, parameters
+from .pipelines.declared import Declared, generation_settings
 from .silence import is_silent
 
 REFERENCE_S = (0.1, 30)  # The shortest and the longest recording to clone a voice from.
@@ -139,8 +140,8 @@ class Arguments:
         rest = {name: dict(v) if name in self._inner_names else v for name, v in named.items()}
         if self._plain:
             plain = {name: rest.pop(name) for name in self._plain & rest.keys()}
-            older, newer = (rest.pop(name, {}) for name in _SETTINGS)
-            rest["generate_kwargs"] = older | newer | plain
+            forward_params, generate_kwargs = (rest.pop(name, {}) for name in _SETTINGS)
+            rest["generate_kwargs"] = forward_params | generate_kwargs | plain
         if self._is_ours:
             return own(**rest)
         first: Any = rest.pop(self._needs[0])

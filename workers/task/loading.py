@@ -67,9 +67,8 @@ def load_pipeline(
 def _own_pipeline(task: str, kind: str) -> Any:
     """Return the class that replaces the stock pipeline for this type of model, or None."""
     if task == "automatic-speech-recognition":
-        return (
-            Transcriber if hasattr(_processor_class(kind), "apply_transcription_request") else None
-        )
+        is_prompted = hasattr(_processor_class(kind), "apply_transcription_request")
+        return Transcriber if is_prompted else None
     return _ANSWERING.get(kind) if task == "any-to-any" else None
 
 

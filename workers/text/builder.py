@@ -1,7 +1,6 @@
 """Checks an arriving request against the model, and builds its `Generation`."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -19,7 +18,7 @@ from .output.sampling import Sampler
 from .runners.handover import import_cache
 from .runners.modes import Mode
 from .runners.packed_probe import Layout
-from .sequence import BeamSearch, Sequence, decoder_sequence
+from .sequence import BeamSearch, Prompt, Sequence, decoder_sequence
 
 
 class GenerationBuilder:
@@ -35,9 +34,7 @@ class GenerationBuilder:
         self._longest_whole = mode.runner.longest(whole=True)
         self._answers = AnswerBuilder(model, encoder)
 
-    def prompt(
-        self, job: Job[Generation], request: TextRequest, identity: str
-    ) -> Sequence | Callable[[], Sequence]:
+    def prompt(self, job: Job[Generation], request: TextRequest, identity: str) -> Prompt:
         """Return the request's prompt, or the slow call that makes one with media.
 
         `identity` names the weights from which a given `kv_cache` must come."""

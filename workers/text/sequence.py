@@ -120,6 +120,9 @@ class Sequence:
         return list(whole)
 
 
+Prompt = Sequence | Callable[[], Sequence]  # With media, it is the slow call that makes one.
+
+
 def decoder_sequence(model: Any, prompt: Sequence, constrained: bool = False) -> Sequence:
     """Return an encoder-decoder model's sequence, which has `prompt` as its source.
 

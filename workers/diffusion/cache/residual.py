@@ -4,6 +4,7 @@ The front and back blocks always run. While little changes from step to step, th
 skipped, and what they added last time (their residual) is added again.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -35,7 +36,7 @@ class _State:
 _FRESH = _State()
 
 
-class _ResidualCache:
+class _ResidualCache(ABC):
     """Hooks a model's blocks. A subclass decides, after the front blocks, whether to skip."""
 
     def __init__(self, model: Any, runner: HookRunner, front: int, back: int) -> None:
@@ -57,9 +58,9 @@ class _ResidualCache:
         for _, block in blocks[len(blocks) - back :]:
             runner.attach(block, runner.compute)  # These are hooked only to be counted.
 
+    @abstractmethod
     def _may_skip(self, state: _State, added: Tensor, step: int, total: int) -> bool:
         """Decide for this step. `added` is what the front blocks added to the image tokens."""
-        raise NotImplementedError
 
     def _front(self, streams: Streams, first: bool, last: bool, /, *args: Any, **kw: Any) -> Any:
         """Run a front block. After the `last` one, decide whether this step skips the middle."""

@@ -1,6 +1,5 @@
 """Applies the `ip_adapter` and `textual_inversion` options, through diffusers' own loaders."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +9,7 @@ from diffusers.loaders.textual_inversion import load_textual_inversion_state_dic
 from ....stages.types.diffusion_loading import SOURCE_KEYS, LoadingOptions
 from ....transport.errors import ConfigError, unknown
 from ...checkpoints.pins import pinned
+from ...model.checks import parameters
 from ...runtime.device.memory import is_out_of_memory
 from .components import HUB_KEYS
 
@@ -32,7 +32,7 @@ def _explained(option: str, pipe: Any, entries: list[dict[str, Any]]) -> Iterato
     """Check the entries' keys, which the loaders would ignore, and name the option in an error."""
     if not (loader := getattr(pipe, f"load_{option}", None)):
         raise ConfigError(f"{option}: diffusers has no such loader for {type(pipe).__name__}")
-    known = {*inspect.signature(loader).parameters, *HUB_KEYS, *_FILE_KEYS} - {"kwargs"}
+    known = {*parameters(loader), *HUB_KEYS, *_FILE_KEYS}
     for key in {key for given in entries for key in given} - known:
         raise ConfigError(f"{option}: {unknown('key', key, known)}")
     try:
@@ -57,7 +57,7 @@ def _load_ip_adapters(pipe: Any, adapters: list[dict[str, Any]]) -> None:
         arguments |= {
             key: [each.get(key, "") for each in adapters] for key in (source, *_FILE_KEYS)
         }
-    if "image_encoder_dtype" in inspect.signature(pipe.load_ip_adapter).parameters:
+    if "image_encoder_dtype" in parameters(pipe.load_ip_adapter):
         arguments["image_encoder_dtype"] = pipe.dtype  # Flux's loader would use float16.
     if len(sources := {each[source] for each in adapters}) == 1:
         arguments = pinned(sources.pop(), arguments)

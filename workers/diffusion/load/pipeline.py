@@ -110,9 +110,7 @@ def _load(
             passed["config"] = str(folder)
             pipe = kind.from_single_file(options.model, dtype=dtype, **kwargs | passed)
         else:
-            if left := {
-                name: config for name, config in quantized.items() if not specs[name].model
-            }:
+            if left := {name: each for name, each in quantized.items() if not specs[name].model}:
                 passed["quantization_config"] = PipelineQuantizationConfig(quant_mapping=left)
             pipe = kind.from_pretrained(str(folder), dtype=dtype, **kwargs | passed)
     apply_settings(pipe, options, modules)

@@ -1,13 +1,12 @@
 """Sets a loaded pipeline's scheduler, expert boundary, and VAE slicing and tiling."""
 
-import inspect
 from typing import Any
 
 from diffusers import SchedulerMixin
 
 from ....stages.types.diffusion_loading import LoadingOptions
 from ....transport.errors import ConfigError
-from ...model.checks import check_keys
+from ...model.checks import check_keys, parameters
 from .components import find_class
 
 # A multistep scheduler prefers each of these spacings to its flow sigmas, and so ignores its shift.
@@ -53,7 +52,7 @@ def _enable_vae_feature(pipe: Any, feature: str, arguments: dict[str, Any]) -> N
 def new_scheduler(old: Any, kind: Any, config: dict[str, Any], shift: float | None = None) -> Any:
     """Build a scheduler of this `kind` from the config of the model's own, with these changes."""
     check_keys("scheduler_config", config, kind)
-    shifts = inspect.signature(kind).parameters.keys() & {"shift", "flow_shift"}
+    shifts = parameters(kind) & {"shift", "flow_shift"}
     changes = dict.fromkeys(shifts, shift) if shift else {}
     try:
         new = kind.from_config(old.config, **config | changes)
@@ -82,7 +81,7 @@ def new_scheduler(old: Any, kind: Any, config: dict[str, Any], shift: float | No
 
 def _settings(scheduler: Any) -> dict[str, Any]:
     """Return a scheduler's config without the keys left over from the one that it was made from."""
-    names = inspect.signature(type(scheduler)).parameters
+    names = parameters(type(scheduler))
     return {key: value for key, value in scheduler.config.items() if key in names}
 
 

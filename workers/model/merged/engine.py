@@ -41,7 +41,7 @@ class Generation:
     call: SteppedCall = field(init=False)
     alone: bool = False  # The call was in a step that failed, so it shares no more.
     made: int = 0  # The events that this call has made.
-    sent: int = 0  # The most that any has.
+    sent: int = 0  # The most events that any of the request's calls has made.
     chunks: list[Any] = field(default_factory=list)  # The streamed input so far.
 
 
@@ -128,12 +128,12 @@ class GenerateEngine(ControlledEngine[Generation]):
         chunks, inlet = job.state.chunks, job.inlet
         assert inlet is not None
         for index in count():
-            while index == len(chunks):
-                chunks += inlet.take()
-                if index == len(chunks) and inlet.ended:
-                    return
-                if index == len(chunks):
+            if index == len(chunks):
+                while inlet.starved:
                     park(None)
+                chunks += inlet.take()
+            if index == len(chunks):  # The stream has ended.
+                return
             yield chunks[index]
 
     # The engine's interface.

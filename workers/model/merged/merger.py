@@ -42,8 +42,7 @@ class MergedCall(ParkedCall):
 class Merger:
     """Advances calls of one model. `stackable` starts as the layers, and `demote` narrows it."""
 
-    # Without these, a trial must have checked the stacked modules.
-    verdicts: Verdicts | None = None
+    verdicts: Verdicts | None = None  # With None, a trial must have checked the stacked modules.
 
     def __init__(self, model: nn.Module, layers: Iterable[nn.Module], state: ModuleState) -> None:
         self.module_state = state

@@ -60,10 +60,9 @@ def _attention(module: Any, query: Tensor, *given: Any, **kwargs: Any) -> Any:
     if len(own) < 2 + (given[2] is not None):
         own = [[each] for each in given]
     keys, values, masks = own[0], own[1], own[2] if len(own) == 3 else [None] * len(own[0])
-    causal = kwargs.get("is_causal")
-    causal = query.shape[2] > 1 and (
-        getattr(module, "is_causal", True) if causal is None else causal
-    )
+    if (is_causal := kwargs.get("is_causal")) is None:
+        is_causal = getattr(module, "is_causal", True)
+    causal = is_causal and query.shape[2] > 1
     hides = causal or not all(mask is None or hasattr(mask, "hides_nothing") for mask in masks)
     if not hides and kwargs.get("softcap") is None and suits(query, keys, values):
         rounds = query.shape[2] > 1 and QuantizedWeight in map(type, module.parameters())
@@ -78,11 +77,8 @@ def _attention(module: Any, query: Tensor, *given: Any, **kwargs: Any) -> Any:
 def _mask(batch_size: int, q_length: int, kv_length: int, **kwargs: Any) -> Any:
     """transformers leaves out a mask that hides nothing, but a stacked call may need one to pad."""
     mask = sdpa_mask(batch_size, q_length, kv_length, **kwargs)
-    if (
-        mask is None
-        and q_length == 1
-        and getattr(ParkedCall.current(), "stack_key", None) is not None
-    ):
+    is_stacked = getattr(ParkedCall.current(), "stack_key", None) is not None
+    if mask is None and q_length == 1 and is_stacked:
         shape = batch_size, 1, 1, kv_length
         mask = torch.ones(shape, dtype=torch.bool, device=kwargs.get("device"))
         mask.hides_nothing = True  # type: ignore[attr-defined]

@@ -1,12 +1,12 @@
 """What our own pipelines declare about their arguments, and the generation settings of a model."""
 
-import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from transformers import GenerationConfig
 
 from ....transport.errors import unknown
+from ...model.checks import parameters
 
 # The arguments of `generate` that a request may give, besides the generation config's settings.
 # `custom_generate` must not be among them, because it names code to run.
@@ -37,9 +37,6 @@ class Declared:
     takes: tuple[str, ...] = ()
     schemas: dict[str, dict[str, Any]]
 
-    def __call__(self, **named: Any) -> dict[str, Any]:
-        raise NotImplementedError
-
 
 def generation_settings(model: Any, plain: bool = False) -> set[str]:
     """Return what a request may give to `generate`, or with `plain`, as its own parameters."""
@@ -49,12 +46,6 @@ def generation_settings(model: Any, plain: bool = False) -> set[str]:
     for name in _HIDDEN.get(model.config.model_type, "").split():
         names |= {name + each for each in read} if name.endswith("_") else {name}
     return names
-
-
-def parameters(function: Callable[..., Any]) -> set[str]:
-    """Return a function's parameters, apart from `**kwargs`."""
-    found = inspect.signature(function).parameters.values()
-    return {each.name for each in found if each.kind is not each.VAR_KEYWORD}
 
 
 def voice_schema(voices: Collection[str]) -> dict[str, Any]:

@@ -156,9 +156,8 @@ class Painting(Answering):
         inputs = self.inputs(named, generation_mode=mode)
         settings["return_dict_in_generate"] = False
         if mode == "text":
-            if unread := named.keys() & {"num_return_sequences"} | settings.keys() & {
-                "guidance_scale"
-            }:
+            unread = named.keys() & {"num_return_sequences"} | settings.keys() & {"guidance_scale"}
+            if unread:
                 raise ValueError(f"{min(unread)}: it applies only to pictures")
             most = settings.setdefault("max_new_tokens", _MAX_NEW_TOKENS)
             return self._answer(inputs, self.model.generate(**inputs, **settings), most)
@@ -173,8 +172,7 @@ class Painting(Answering):
     def _picture(self, pixels: torch.Tensor) -> Image.Image:
         """Undo the processor's normalization. Its own `postprocess` fails on the model's output."""
         scale = self.processor.image_processor
-        values = pixels.float().cpu() * torch.tensor(scale.image_std) + torch.tensor(
-            scale.image_mean
-        )
+        std, mean = torch.tensor(scale.image_std), torch.tensor(scale.image_mean)
+        values = pixels.float().cpu() * std + mean
         require_finite(values, "the picture")
         return Image.fromarray((values / scale.rescale_factor).clamp(0, 255).byte().numpy())

@@ -48,10 +48,9 @@ def _bark(processor: Any, script: _Script) -> Any:
 
 
 def _csm(processor: Any, script: _Script) -> Any:
-    tag = re.match(_SPEAKER_TAG, script.text)
-    speaker, text = (
-        (tag[1], script.text[tag.end() :]) if tag else (script.voice or "0", script.text)
-    )
+    speaker, text = script.voice or "0", script.text
+    if tag := re.match(_SPEAKER_TAG, text):
+        speaker, text = tag[1], text[tag.end() :]
     if script.ref_audio is None:
         return processor([f"[{speaker}]{text}"], add_special_tokens=True)
     return _chat(processor, _turn(speaker, script.ref_text, script.ref_audio), _turn(speaker, text))

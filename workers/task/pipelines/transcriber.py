@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from .declared import Declared, cut_short, parameters
+from ...model.checks import parameters
+from .declared import Declared, cut_short
 
 # What the pipeline gives to `apply_transcription_request` itself.
 _OWN = {"audio", "tokenize", "model_id", "sampling_rate", "format"}
@@ -33,10 +34,8 @@ class Transcriber(Declared):
     @torch.no_grad()
     def __call__(self, **named: Any) -> dict[str, Any]:
         audio, settings = named.pop("audio"), named.pop("generate_kwargs")
-        rate, request = (
-            self.feature_extractor.sampling_rate,
-            self.processor.apply_transcription_request,
-        )
+        rate = self.feature_extractor.sampling_rate
+        request = self.processor.apply_transcription_request
         if "model_id" in parameters(request):  # Voxtral writes the clip to a file in memory.
             named |= {"model_id": self.model.name_or_path, "sampling_rate": rate, "format": ["wav"]}
         inputs = request([audio], **named).to(self.model.device, self.model.dtype)

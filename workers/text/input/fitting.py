@@ -8,9 +8,8 @@ from functools import cache
 from ....stages.types.history import dropped_warning, shortened, shortenings
 from ....stages.types.text import TextRequest
 from ....transport.errors import PromptTooLong
-from ..sequence import Sequence
+from ..sequence import Prompt, Sequence
 
-Prompt = Sequence | Callable[[], Sequence]  # With media, it is the slow call that makes one.
 # Dropping a turn changes the prefix, so that the whole prompt is read again. More is dropped than
 # must be, and the next few turns then reuse the KV cache.
 _KEPT_SHARE = 0.75

@@ -154,7 +154,7 @@ class MediaProcessor:
             ]
             return dict(self.stock.apply_chat_template(messages))
         given: dict[str, Any] = {}
-        if (bos := self.stock.tokenizer.bos_token) and prompt.startswith(bos):
+        if not lacks_bos(self.stock.tokenizer, prompt):
             given["add_special_tokens"] = False
         if "image" in media:
             given["images"] = [media["image"]]
@@ -175,7 +175,7 @@ class MediaProcessor:
         return samples
 
     def _hears_the_end(self, seconds: int) -> bool:
-        """Try it out, since each feature extractor and processor sets its limit in another way."""
+        """Return whether a clip's end reaches the model. No one setting states that limit."""
         silent = np.zeros(seconds * self.sample_rate, np.float32)
         beeping, tail = silent.copy(), self.sample_rate // 10
         beeping[-tail:] = np.sin(np.arange(tail))
@@ -193,6 +193,11 @@ class MediaProcessor:
                 'it needs a recent mistral-common: pip install -U "mistral-common[audio]"'
             )
         return processor
+
+
+def lacks_bos(tokenizer: Any, text: str) -> bool:
+    """Return whether special tokens must be added: a chat template may have written them."""
+    return not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
 
 
 def _renders_messages(processor: Any) -> bool:

@@ -1,6 +1,6 @@
 """Encodes a request's prompt: the stage's template, then the chat template, then the tokenizer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -14,10 +14,10 @@ from ....transport.errors import ConfigError, InvalidRequest, PromptTooLong
 from ...model.checks import check_token_id
 from ..loading import max_length
 from ..messages import ARGUMENTS, Media, Messages, as_raw_prompt, build_messages
-from ..sequence import EMBEDDED, Sequence
+from ..sequence import EMBEDDED, Prompt, Sequence
 from ..tools.prompt import ToolPrompter, has_calls
 from ..tools.syntax import Syntax
-from .processor import MediaProcessor
+from .processor import MediaProcessor, lacks_bos
 from .template import ChatTemplate
 
 
@@ -45,9 +45,7 @@ class PromptEncoder:
         if options.chat_template_kwargs and not self._template(False).source:
             raise ConfigError("chat_template_kwargs: the model has no chat template")
 
-    def prepare(
-        self, request: TextRequest, arguments: Mapping[str, Any]
-    ) -> Sequence | Callable[[], Sequence]:
+    def prepare(self, request: TextRequest, arguments: Mapping[str, Any]) -> Prompt:
         """Return the request's prompt or, if it has media, the slow call that makes the prompt.
 
         `arguments` fill the fields of the stage's template."""
@@ -83,7 +81,7 @@ class PromptEncoder:
         continued = not chat or template.continues(settings)
         if media:
             return partial(self._processed, text, media, request, warnings, continued=continued)
-        special = self._lacks_bos(text) if template.takes_parts else not chat
+        special = lacks_bos(self.tokenizer, text) if template.takes_parts else not chat
         tokens = self.tokenizer(text, add_special_tokens=special, verbose=False).input_ids
         return Sequence(tokens, prompt_text=text, continued=continued, warnings=warnings)
 
@@ -137,10 +135,6 @@ class PromptEncoder:
         render = template.sample if template and template.source else None
         eos = [text for text, id in self.added_tokens.items() if id in self.eos]
         return ToolPrompter(render, self.added_tokens, eos)
-
-    def _lacks_bos(self, text: str) -> bool:
-        """Return whether special tokens must be added: a chat template may have written them."""
-        return not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
 
     def _from_embeds(self, given: Any) -> Sequence:
         if isinstance(given, np.ndarray) and given.dtype.kind == "f":

@@ -84,9 +84,8 @@ class Sampler:
 
 def sample(logits: Tensor, samplers: list[Sampler], config: Any) -> list[int]:
     """Return a token for each row of float32 `logits`, which this overwrites."""
-    if penalties := {
-        at: s.penalties(logits.shape[1]) for at, s in enumerate(samplers) if s.penalises
-    }:
+    penalties = {at: s.penalties(logits.shape[1]) for at, s in enumerate(samplers) if s.penalises}
+    if penalties:
         _penalise(logits, penalties)
     # On a CPU, numpy finds the largest value several times as fast as torch.
     tokens = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
@@ -126,10 +125,8 @@ def _chances(scores: Tensor, samplers: list[Sampler], config: Any) -> Tensor:
     chances = scores.exp_()
     pairs = zip(counts, settings, strict=True)
     if ranked := max(count if count < width or each["top_p"] < 1 else 0 for count, each in pairs):
-        largest, count = (
-            _largest(chances, ranked),
-            torch.tensor(counts, device=scores.device)[:, None],
-        )
+        largest = _largest(chances, ranked)
+        count = torch.tensor(counts, device=scores.device)[:, None]
         largest.masked_fill_(torch.arange(ranked, device=scores.device) >= count, 0)
         totals = largest.cumsum(-1)
         within_p = (totals - largest < top_p * totals[:, -1:]).sum(-1, keepdim=True)

@@ -169,9 +169,7 @@ class MergedRunner(Runner):
         demoted = len(self.merger.demoted)
         try:
             sliced = all(call.sequence.has_media and not call.decodes for call in calls)
-            rows: list[Tensor | None] = (self.advance_slice if sliced else self.merger.advance)(
-                calls
-            )
+            rows = self.advance_slice(calls) if sliced else self.merger.advance(calls)
             if logits := [row for row in rows if row is not None and len(row)]:
                 checked_logits(torch.stack(logits))
         except Exception as error:

@@ -139,11 +139,8 @@ class PackedRunner(Runner):
 
         A sliding window frees its pages only between steps, so a small budget needs short ones."""
         most = max(self.chunk, STEP_TOKENS)
-        return (
-            most
-            if 4 * self.cache.bytes_for(most) <= self.cache.budget or not any(self.cache.pools)
-            else self.chunk
-        )
+        is_small = any(self.cache.pools) and 4 * self.cache.bytes_for(most) > self.cache.budget
+        return self.chunk if is_small else most
 
     def _read_pages(self, sequence: Sequence) -> list[Any]:
         """Return the full pages that the sequence has, or will borrow, for full attention."""
