@@ -2,7 +2,7 @@
 
 `__main__.py` sets the process up, and `serve.py` loads the stage type's engine. `runtime/` has the
 loop that drives every engine: read `runtime/loop.py` first. `function/`, `text/`, `diffusion/`,
-`task/` and `openai/` each hold one stage type's engine. `model/` has what the model engines share,
-`ranks/` runs one replica as several processes, and `checkpoints/` pins the files that they load.
-`nested.py` walks nested arguments and outputs.
+`task/`, `embedding/` and `openai/` hold the stage types' engines. `model/` has what the model
+engines share, `ranks/` runs one replica as several processes, and `checkpoints/` pins the files
+that they load. `nested.py` walks nested arguments and outputs.
 """

@@ -99,7 +99,7 @@ class _Replying(Speaking):
     """Gives Qwen2.5-Omni's talker its thoughts, and the mask that `generate` drops.
 
     The talker adds its start codes and the pictures' positions only if it is given a mask, and
-    5.27's `generate` drops the mask of a prompt that has no padding."""
+    transformers 5.27 drops the mask of a prompt that has no padding."""
 
     def __init__(self, thoughts: Thoughts, masked: bool) -> None:
         super().__init__(thoughts)

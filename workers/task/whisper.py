@@ -199,7 +199,7 @@ class _Windows:
 
 
 def _encode_once(stock: Function, /, input_features: Tensor, **kwargs: Any) -> Any:
-    """Stock encodes a window again after it has detected the language, and for each temperature."""
+    """Reuse a window's encoding, which stock repeats for the language and for each temperature."""
     asks_for_more = any(value for name, value in kwargs.items() if name.startswith("output_"))
     if asks_for_more or SteppedCall.current() is None:
         return stock(input_features, **kwargs)

@@ -1,5 +1,7 @@
 """Loads a stock diffusers pipeline as the stage's options describe it.
 
-Read pipeline.py first. It finds each component with components.py, and applies dummy.py (random
-weights), quantize.py and settings.py (scheduler and VAE). lora.py loads adapters into the result.
+Read pipeline.py first. It finds each component with components.py or modular.py, and their dtype
+with dtypes.py. It applies dummy.py (random weights), quantize.py, settings.py (scheduler and VAE)
+and addons.py (IP-Adapters and textual inversion). fit.py explains a model that does not fit in
+memory, and lora.py loads adapters into the result.
 """

@@ -1,4 +1,4 @@
-"""Changes a running text or diffusion model: LoRA adapters, weight updates, sleep and wake-up.
+"""Changes the model of a running stage: LoRA adapters, weight updates, sleep and wake-up.
 
 Read engine.py first, which answers the orchestrator's control calls. lora.py keeps the adapters by
 name and decides which are loaded, and adapters.py edits peft's layers for it. weights.py updates,

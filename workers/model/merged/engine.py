@@ -120,7 +120,7 @@ class GenerateEngine(ControlledEngine[Generation]):
             job.outlet.emit(event)
 
     def pause(self, need: Need) -> None:
-        """End the call's step here. A stage that is served with a `mode` has no other pauses."""
+        """End the call's step here. If `serve` was given a `mode`, steps end only at such calls."""
         park(need)
 
     def received(self, job: Job[Generation]) -> Iterator[Any]:

@@ -56,7 +56,7 @@ class ModuleState:
                 table[name] = value
 
     def has_own_config(self, values: list[Any]) -> bool:
-        """Return whether a call has changed a config, as Whisper does its attention."""
+        """Return whether a call has changed a config, as when Whisper picks another attention."""
         return any(values[at] != self._initial[at] for at in self._configs if at < len(values))
 
     def note(self, owner: Any, name: str, value: Any) -> None:

@@ -40,7 +40,7 @@ class Ragged(Tensor):
         return self.whole
 
     def data_ptr(self) -> int:
-        """A kernel from outside torch reads memory that must then exist."""
+        """Join the parts, because a kernel from outside torch is about to read the memory."""
         return self.joined().data_ptr()
 
     def contiguous(self, *args: Any, **kwargs: Any) -> Tensor:

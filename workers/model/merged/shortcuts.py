@@ -29,7 +29,7 @@ def _with_indexed_bans(stock: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _indexed(processor: Any) -> Any:
-    """Stock searches the vocabulary for each banned token, which is a quarter of Whisper's time."""
+    """Ban tokens by index. Stock's search of the vocabulary takes a quarter of Whisper's time."""
     if type(processor) is SuppressTokensLogitsProcessor:
         return _Bans(processor.suppress_tokens)
     if type(processor) is SuppressTokensAtBeginLogitsProcessor:

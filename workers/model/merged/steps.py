@@ -127,7 +127,7 @@ class SteppedCall(MergedCall):
 
 
 class _ObservedCriteria(StoppingCriteriaList):  # type: ignore[misc]
-    """Every decoding loop shows its tokens to its stopping criteria, and few take a streamer."""
+    """Shows a loop's tokens to the observer. Every loop has criteria, but few take a streamer."""
 
     model: nn.Module
     observer: Observer

@@ -43,7 +43,7 @@ def packed_forward(model: Any, batch: Batch, **inputs: Any) -> Any:
 
 
 def without_cudnn_attention() -> AbstractContextManager[Any]:
-    """cuDNN builds a plan for each new length, and every step of a decoder has a new length."""
+    """Turn cuDNN's attention off. It builds a plan for each new length, and so at every step."""
     others = ("FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH", "OVERRIDEABLE")
     return sdpa_kernel([getattr(SDPBackend, name) for name in others])
 

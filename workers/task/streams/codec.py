@@ -15,7 +15,7 @@ from ...model.wrapping import Function, wrap_method
 from ...nested import leaves, map_leaves
 
 _HALF = 48  # The check decodes twice this many frames, and changes each half in turn.
-_TOLERANCE = 0.05
+_TOLERANCE = 0.05  # A window at the wrong place differs by far more.
 _LARGEST_FRAME = 4096  # In elements.
 _LONGEST_FADE = 1024  # In samples.
 _FEWEST_FRAMES = 4  # With fewer, channels could match by chance.
@@ -199,6 +199,6 @@ def _measured(windows: Windows, channels: Tensor) -> Windows:
 
 
 def begins_with(sound: Tensor, start: Tensor) -> bool:
-    """Allow for a 16-bit codec's rounding. A window at the wrong place differs by far more."""
+    """Return whether `sound` begins with `start`, to within a 16-bit codec's rounding."""
     own = sound[:, : start.shape[1]]
     return own.shape == start.shape and bool((own - start).norm() <= _TOLERANCE * start.norm())

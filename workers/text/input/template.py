@@ -64,5 +64,5 @@ class ChatTemplate:
 
 
 def _as_named_parts(content: Any) -> Any:
-    """Some templates know a part with media by its key, and not by its `type`."""
+    """Give each part with media its kind as a key, which some templates read in place of `type`."""
     return [{p["type"]: "", **p} if p["type"] in ARGUMENTS else p for p in as_parts(content)]

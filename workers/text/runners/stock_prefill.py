@@ -37,7 +37,7 @@ class StockPrefill(MergedCall):
         return Prefilled(keys, values, output.logits[0, -1], self._next_position)
 
     def _note_positions(self, decoder: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        """`generate` counts on from the last token, though a video's positions may be higher."""
+        """Count on from the last token's position, as `generate` does, even below a video's."""
         if self.current() is self and (positions := kwargs.get("position_ids")) is not None:
             self._next_position = int(positions[..., -1].max()) + 1
 

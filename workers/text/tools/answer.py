@@ -150,7 +150,7 @@ class ResponseSplitter(ReasoningSplitter):
         return answer
 
     def is_reasoning(self, text: str) -> bool:
-        """A closing pattern that may go on, as white space does, takes effect only after `text`."""
+        """Try `text` on a copy of the parser, as the block's end may show only once it is read."""
         events = copy(self._parser).feed(text)
         return self.thinking and all(event["type"] != "region_close" for event in events)
 
