@@ -66,7 +66,7 @@ def has_sound(audio: Any = None, messages: Messages | None = None) -> bool:
         raise InvalidRequest("`messages` and `history` are each a list of mappings")
     contents = (message.get("content") for message in messages or ())
     parts = (part for content in contents if isinstance(content, list) for part in content)
-    kinds = (part.get("type", "") for part in parts if isinstance(part, dict))
+    kinds = (str(part.get("type")) for part in parts if isinstance(part, dict))
     return audio is not None or any("audio" in kind for kind in kinds)
 
 

@@ -56,3 +56,5 @@ def test_a_turn_that_would_be_lost_is_refused(omni):
         answer(omni, {"messages": [user("Hi.")], "prompt": "Bye."})
     with pytest.raises(InvalidRequest, match="'history' is given as a parameter and as an input"):
         answer(omni, {"history": [user("Hi."), NOTED], "prompt": "Bye."}, history=[NOTED])
+    with pytest.raises(InvalidRequest, match="a mapping with a `type`"):
+        answer(omni, {"messages": [user([{"type": None}])]})
