@@ -5,14 +5,16 @@ import sys
 
 import pytest
 
-from tests.docs.reader import lay_out
+from tests.docs.reader import lay_out, provide
 
 
 @pytest.fixture
 def enter(tmp_path, monkeypatch):
     """Goes to the folder of a page's reader, and afterwards forgets the modules that it has."""
 
-    def enter(page):
+    def enter(page, empty=False):
+        if not empty:
+            provide(tmp_path)
         lay_out(tmp_path, page)
         monkeypatch.chdir(tmp_path)
         monkeypatch.syspath_prepend(tmp_path)

@@ -4,12 +4,14 @@ compiled or parsed."""
 LARGE = "needs a large model"
 RAY = "needs a Ray cluster"
 MACHINES = "needs two machines"
+PRINTED = "is what a command prints"
 INSTALL = "is how the tests' own environment was made"
 
 EXEMPT = {
-    "README.md": {"run qwen-sdxl": LARGE},
+    "docs/guides/models.md": {"run qwen-sdxl": LARGE},
+    "docs/guides/why-is-it-slow.md": {"Bottleneck": PRINTED},
     "docs/reference/cli.md": {
-        "writer: packed": "is what a command prints",
+        "writer: packed": PRINTED,
         "stable-diffusion-xl": LARGE,
     },
     "docs/reference/deployment.md": {
@@ -25,10 +27,7 @@ EXEMPT = {
         "test_conformance.py": "is a part of the test suite",
         "-m tests.families": "prints what test_conformance.py compares with the page",
     },
-    "docs/reference/audio.md": {
-        "ref_audio=@": LARGE,
-        "client.audio.speech": "needs a server of voice_chat",
-    },
+    "docs/reference/audio.md": {"ref_audio=@": LARGE},
     "docs/reference/jobs.md": {"import ray": RAY, "examples/ray_data.py": RAY},
     "docs/reference/omni.md": {
         "qwen_omni": LARGE,
@@ -37,7 +36,6 @@ EXEMPT = {
     },
     "docs/reference/profiling.md": {"nsys profile": "needs a GPU"},
     "docs/quickstart.md": {"-m venv": INSTALL, "bin/activate": INSTALL},
-    "docs/reference/realtime.md": {"client.realtime": "needs a server of voice_chat"},
     "docs/reference/tasks.md": {"sesame/csm-1b": LARGE},
     "docs/reference/text.md": {"Qwen2-Audio-7B": LARGE},
 }

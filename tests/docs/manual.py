@@ -7,7 +7,11 @@ from dataclasses import dataclass
 from tests.docs.exempt import EXEMPT
 from tests.support import ROOT
 
-PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))]
+DOCS = sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))
+PAGES = ["README.md", "CONTRIBUTING.md", *DOCS]
+# The pages that a reader follows in an empty folder, with nothing but the installed package.
+GUIDES = ["docs/quickstart.md", *(page for page in DOCS if page.startswith("docs/guides/"))]
+FILES = ("python", "yaml", "csv")
 FENCE = re.compile(r"^( *)(`{3,}|~{3,})([^\n]*)\n(.*?)^\1\2 *$", re.M | re.S)
 
 
@@ -17,6 +21,7 @@ class Example:
     line: int
     language: str
     text: str
+    file: str | None = None  # the name that the page says to save it under
 
     def __str__(self):
         return f"{self.page}:{self.line}"
@@ -32,14 +37,15 @@ class Example:
         return f"$ {self.words[0]}" if self.language == "sh" else self.language
 
     @property
-    def file(self):
-        """The name that its first line says to save it under."""
-        found = re.match(r"# (\w+\.(?:py|yaml))\n", self.text)
-        return found and found[1]
-
-    @property
     def exempt(self):
         return any(part in self.text for part in EXEMPT.get(self.page, ()))
+
+
+def file_name(before, body):
+    """Return the name in a block's first line. A CSV file has no comments, so the sentence before
+    it ends with its name."""
+    found = re.match(r"# (\w+\.(?:py|yaml))\n", body) or re.search(r"`(\w+\.csv)`:\s*\Z", before)
+    return found and found[1]
 
 
 def cut(page, text):
@@ -47,7 +53,8 @@ def cut(page, text):
         line = text.count("\n", 0, block.start(4)) + 1
         language, body = block[3].strip(), re.sub(rf"(?m)^{block[1]}", "", block[4])
         if language != "sh":
-            yield Example(page, line, language, body)
+            name = file_name(text[: block.start()], body) if language in FILES else None
+            yield Example(page, line, language, body, name)
             continue
         for command in re.finditer(r"(?m)^[^#\n](?:\\\n|.)*", body):
             offset = body.count("\n", 0, command.start())

@@ -10,7 +10,8 @@ from tests.docs.manual import on
 from tests.support import ROOT
 
 
-def lay_out(folder, page):
+def provide(folder):
+    """Write the files that the reference takes for granted."""
     (folder / "stage_configs").symlink_to(ROOT / "stage_configs")
     (folder / "photos").mkdir()
     for name, colour in {"photo": "navy", "mask": "white", "photos/door": "red"}.items():
@@ -24,10 +25,15 @@ def lay_out(folder, page):
     (folder / "my-diffusers-folder").mkdir()
     (folder / "flux1-schnell-Q8_0.gguf").touch()
     (folder / "mine.py").touch()
+    (folder / "painter").mkdir()
 
-    for example in on(page):
+
+def lay_out(folder, page):
+    """Write the page's own files. Of a file that the page gives twice, write the first version."""
+    taken = {file.name for file in folder.iterdir()}
+    for example in reversed(on(page)):
         if example.file:
-            assert not (folder / example.file).exists(), f"{example}: the name is taken"
+            assert example.file not in taken, f"{example}: the name is taken"
             (folder / example.file).write_text(example.text)
         elif example.kind == "toml":
             _install(folder, tomllib.loads(example.text)["project"]["entry-points"])

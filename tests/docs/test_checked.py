@@ -3,23 +3,32 @@
 import ast
 import re
 import subprocess
+import sys
 import tomllib
+from functools import cache
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from omnistage.cli.arguments import parsers
 from omnistage.cli.overrides import overridden
 from omnistage.cli.run.rows import read_rows
-from omnistage.orchestrator.config.loading import Source, parse_yaml, read_source
+from omnistage.orchestrator.config.loading import Source, parse_yaml, read_source, shipped_names
 from omnistage.orchestrator.config.schema import load_config
 from tests.docs.exempt import EXEMPT
-from tests.docs.manual import EXAMPLES, cut, of, on
+from tests.docs.manual import EXAMPLES, GUIDES, cut, of, on
 from tests.support import ROOT
 
-RUN = ("python", "toml", "$ omnistage", "$ curl")  # by test_run.py; a toml block is installed
-CHECKED = ("yaml", "json", "mermaid", "$ make", "$ pip")
+# By test_run.py, which installs a toml block and saves a csv block.
+RUN = ("python", "toml", "csv", "$ omnistage", "$ curl", "$ export")
+CHECKED = ("yaml", "json", "mermaid", "$ make", "$ pip", "$ pytest")
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS = PROJECT["optional-dependencies"]
 SYNOPSIS = next(example for example in of("text") if "omnistage check CONFIG" in example.text)
+packages = cache(packages_distributions)
 
 
 def each(examples):
@@ -78,7 +87,8 @@ def test_yaml_is_a_valid_pipeline(example, enter):
 def test_the_command_line_takes_a_command_and_its_config(example, enter):
     enter(example.page)
     args = parsed(example)
-    assert all(Path(file.partition("=")[2]).exists() for file in getattr(args, "file", ()))
+    if example.exempt:  # Otherwise an earlier example may make the file, and running checks it.
+        assert all(Path(file.partition("=")[2]).exists() for file in getattr(args, "file", ()))
     if "/" not in args.config:  # a URL or a hub id, which only running can check
         assert load_config(overridden(read_source(args.config), args.set)).stages
 
@@ -99,6 +109,11 @@ def test_json_is_a_prompt_file(example, enter):
     assert len(list(read_rows([], file, []))) == len(example.text.splitlines())
 
 
+@each(of("csv"))
+def test_csv_is_saved_under_a_name(example):
+    assert example.file
+
+
 @each(of("$ make"))
 def test_make_has_the_target(example):
     target = example.words[1]
@@ -106,10 +121,43 @@ def test_make_has_the_target(example):
 
 
 @each(of("$ pip"))
-def test_pip_is_asked_for_this_package_and_its_extras(example):
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    valid = [".", *(f".[{extra}]" for extra in project["optional-dependencies"])]
-    assert example.words[1:] in [["install", name] for name in valid]
+def test_pip_is_asked_for_this_package_its_extras_and_what_the_tests_have(example):
+    extras = [f"{package}[{extra}]" for package in (".", "omnistage") for extra in EXTRAS]
+    _, command, *names = example.words
+    installed = {canonicalize_name(name) for each in packages().values() for name in each}
+    assert command == "install" and names and {*names} <= {".", *extras, *installed}
+
+
+@pytest.mark.parametrize("page", GUIDES)
+def test_a_guide_installs_what_it_imports(page):
+    code = "".join(example.text for example in on(page) if example.kind == "python")
+    modules = set(re.findall(r"(?m)^(?:from|import) (\w+)", code)) - sys.stdlib_module_names
+    wanted = [word for example in on(page) if example.kind == "$ pip" for word in example.words[2:]]
+    extras = re.findall(r"\[(\w+)\]", " ".join(wanted))
+    requirements = ["omnistage", *PROJECT["dependencies"], *wanted]
+    requirements += [requirement for extra in extras for requirement in EXTRAS[extra]]
+    installed = {Requirement(each).name for each in requirements if each[0] != "."}
+    missing = [m for m in modules if installed.isdisjoint(map(canonicalize_name, packages()[m]))]
+    assert missing == []
+
+
+@each(of("$ pytest"))
+def test_pytest_is_given_a_path_that_exists(example):
+    assert (ROOT / example.words[1]).exists()
+
+
+def test_contributing_names_paths_and_targets_that_exist():
+    text = (ROOT / "CONTRIBUTING.md").read_text()
+    paths = re.findall(r"`(\w+/[\w/.]*)`", text)
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
+    targets = set(re.findall(r"`make ([\w-]+)", text))
+    assert targets and targets <= {*re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text())}
+
+
+def test_the_table_of_shipped_configs_has_them_all():
+    section = (ROOT / "docs/guides/models.md").read_text().split("\n## Shipped configs\n")[1]
+    rows = re.findall(r"(?m)^\| \[`([\w-]+)`\]", section)
+    assert sorted(rows) == shipped_names()
 
 
 def test_the_architecture_page_and_its_diagram_name_files_and_classes_that_exist():

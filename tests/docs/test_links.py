@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.docs.manual import FENCE, PAGES
+from tests.docs.manual import DOCS, FENCE, PAGES
 from tests.support import ROOT
 
 
@@ -40,6 +40,6 @@ def test_a_missing_file_or_heading_is_found(tmp_path):
     assert list(broken(page)) == ["a.md#code", "b.md"]
 
 
-def test_the_readme_lists_every_page():
-    manual = (ROOT / "README.md").read_text().partition("## Manual")[2]
-    assert sorted(re.findall(r"\]\((docs/[^)]+)\)", manual)) == PAGES[1:]
+def test_the_index_lists_every_page():
+    listed = re.findall(r"(?m)^\| \[.*?\]\((\w[^)]+)\)", (ROOT / "docs/README.md").read_text())
+    assert sorted(f"docs/{page}" for page in ["README.md", *listed]) == DOCS
