@@ -179,7 +179,7 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
         if (need := request.plan_step(self._merges, self.limits.rows_per_step)) is not None:
             job.need = need
         else:
-            job.output = gather(runs, request.params, job.params | job.inputs, job.warnings)
+            job.output = gather(runs, job.params | job.inputs, job.warnings)
             job.output["weight_version"] = self._weights.version
             job.seconds, job.counts = runs[0].timings.seconds(), dict(runs[0].timings.counts)
 

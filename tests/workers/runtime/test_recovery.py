@@ -14,8 +14,9 @@ import transformers
 from diffusers import AutoencoderKL, FluxPipeline, FluxTransformer2DModel, StableDiffusionPipeline
 from transformers import AutoTokenizer
 
-from omnistage import Aborted, Progress, StageError, SyncOrchestrator, TextDelta
+from omnistage import Aborted, OmniError, Progress, StageError, SyncOrchestrator, TextDelta
 from omnistage.workers.model.packed.cache import Layer
+from omnistage.workers.text.runners.packed import PackedRunner
 from tests.support import PAINTER, SMOL, diffusion, distance, function, pids, text, together
 from tests.support.diffusion import SMALL
 from tests.support.text import PROMPTS, answers, ask, save_tiny, streamed
@@ -268,3 +269,9 @@ def test_memory_levels_off_over_500_image_sizes():
             omni.generate("sea", params={"p": {"height": height, "width": width}})
             resident.append(stage.memory_info().rss)
     assert max(resident[400:]) < 1.05 * max(resident[:200])
+
+
+def test_running_out_of_memory_in_the_trial_does_not_pick_a_slower_mode(qwen, before):
+    before(PackedRunner, "forward")["forward"] = lambda *_: run_out_of_memory()
+    with pytest.raises(OmniError, match="allocate memory"), text.serve(qwen, inline=True):
+        pass

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ....stages.types.diffusion import DEFAULT_FPS, OwnParams
+from ....stages.types.diffusion import DEFAULT_FPS
 from ....transport.codec import Codec
 from ....transport.errors import StageError
 from ..arguments import SIDES
@@ -19,9 +19,7 @@ from .tracing import TracedRun
 _SAFETY_FLAGS = ("nsfw_content_detected", "nsfw_detected")  # Pipelines use either name.
 
 
-def gather(
-    runs: list[Run], wanted: OwnParams, given: Mapping[str, Any], warnings: list[str]
-) -> dict[str, Any]:
+def gather(runs: list[Run], given: Mapping[str, Any], warnings: list[str]) -> dict[str, Any]:
     """Return the fields of the stage's output, and add to the request's `warnings`.
 
     `given` has the request's inputs and parameters."""

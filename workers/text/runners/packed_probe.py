@@ -13,6 +13,7 @@ from transformers import DynamicCache
 
 from ...model.packed.cache import KVCache
 from ...model.tolerance import agrees
+from ...runtime.device.memory import is_out_of_memory
 from ..sequence import EMBEDDED, Sequence
 from .merged import MergedRunner
 from .packed import PackedRunner
@@ -132,15 +133,18 @@ def _takes_embeds(model: Any, runner: PackedRunner, expected: Tensor) -> bool:
 
     example = examples(model)[0]
     embeds = model.get_input_embeddings()(torch.tensor(example.tokens, device=model.device))
-    with suppress(Exception):
+    try:
         got = logits(Sequence([EMBEDDED] * len(embeds), embeds=embeds))
         return agrees(got, expected, partial(logits, example))
-    return False
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return False
 
 
 @contextmanager
 def _trying(model: Any, what: str) -> Iterator[None]:
-    """Turn any error into `Unservable`, and restore the model's attention afterwards."""
+    """Turn the model's errors into `Unservable`, and restore the model's attention afterwards."""
     stock_attention = attention_of(model)
     try:
         with torch.inference_mode():
@@ -148,6 +152,8 @@ def _trying(model: Any, what: str) -> Iterator[None]:
     except Unservable:
         raise
     except Exception as error:
+        if is_out_of_memory(error):  # That says nothing about the model.
+            raise
         raise Unservable(f"{what} raised {error!r}") from error
     finally:
         model.set_attn_implementation(stock_attention)
