@@ -113,11 +113,15 @@ class Call:
         self, builder: RequestBuilder, streamed: Collection[str] = (), choice: int = 0
     ) -> Answer:
         """Start the builder's request, and return the answer of its target."""
-        run = await self.start(builder.request(choice), builder.subgraph, streamed)
+        run = await self.start(builder.request(choice), builder.subgraph, streamed, builder.turn)
         return Answer(builder.target, run)
 
     async def start(
-        self, request: Request, subgraph: Config | None = None, streamed: Collection[str] = ()
+        self,
+        request: Request,
+        subgraph: Config | None = None,
+        streamed: Collection[str] = (),
+        turn: TurnOptions | None = None,
     ) -> ObservedRequest:
         """Check a request against the limits and submit it. Stages in `streamed` send events."""
         if self.owner and (request.priority or 0) > 0:
@@ -130,7 +134,7 @@ class Call:
             request = structs.replace(request, inputs=values[0], params=values[1])
         if self.disconnected:
             raise ClientDisconnect
-        self.runs.append(self.submit(request, subgraph, streamed))
+        self.runs.append(self.submit(request, subgraph, streamed, turn))
         return self.runs[-1]
 
     def submit(

@@ -139,4 +139,7 @@ class Arguments:
                 "prompt", f"{problem}; the route's `fields` in the config can say which"
             )
         elif text:
-            raise InvalidField("prompt", "this pipeline reads no text; leave it empty")
+            self._put_unread_prompt(text)
+
+    def _put_unread_prompt(self, text: Any) -> None:
+        raise InvalidField("prompt", "this pipeline reads no text; leave it empty")

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from msgspec import structs
 
 from ...stages.types.history import Message, as_parts
@@ -105,7 +104,7 @@ def for_inputs(roles: Roles, request: Request, history: list[Message]) -> Plan |
     arguments = _arguments(roles, request, "outputs")
     graph, inputs = arguments.subgraph.graph, named_inputs(request.inputs)
     is_unread = graph.request_inputs is not None and "prompt" not in graph.request_inputs
-    if "prompt" in inputs and (is_unread or ("audio" not in inputs and _needs_audio(roles))):
+    if "prompt" in inputs and (is_unread or ("audio" not in inputs and roles.needs_audio)):
         return None
     if not arguments.takes("history"):
         return None
@@ -172,33 +171,13 @@ def _put_question(
             name = next(filter(arguments.is_mapped, names), names[-1 if files[1:] else 0])
             if not arguments.is_fed(name):
                 arguments.put(name, files if files[1:] or name == "images" else files[0])
-    if listener and (heard or (_needs_audio(roles) and "audio" not in arguments.inputs)):
-        # Typed text takes the transcript's place, so that it passes the same stages as speech.
-        clip, known = heard or (Audio(np.zeros(1600), 16_000), _as_transcript(roles, text))
+    if listener and (heard or (roles.needs_audio and "audio" not in arguments.inputs)):
+        clip, known = heard or roles.as_if_heard(text)
         arguments.at(listener.stage).put("audio", clip)
         return known
     if text or isinstance(question["content"], str):
         arguments.put_prompt(text)
     return {}
-
-
-def _needs_audio(roles: Roles) -> bool:
-    """Return whether the language model's prompt can come only from a transcript."""
-    if not (roles.listener and roles.listener_feeds_writer):
-        return False
-    return roles.listener.stage not in roles.config.graph.skippable
-
-
-def _as_transcript(roles: Roles, text: str) -> Values:
-    assert roles.listener is not None
-    source = roles.listener.output
-    options = roles.config.stages[source.origin]
-    fields: Any = text
-    for key in reversed(source.path):
-        fields = {key: fields}
-    if "value" in options.output_type.__struct_fields__:
-        fields.setdefault("value", {"text": text})
-    return {source.origin: options.output(fields)}
 
 
 def _plan(

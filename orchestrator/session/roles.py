@@ -5,12 +5,14 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, Literal
 
+import numpy as np
 from msgspec import structs
 
 from ...stages.options.common import ModelOptions, StageOptions, check_names
 from ...stages.options.edges import Edge
 from ...stages.options.schemas import UNREAD
 from ...transport.errors import ConfigError, InvalidRequest
+from ...transport.values.audio import Audio
 from ..config.arguments import check_shape
 from ..config.graph import Graph
 from ..config.references import REQUEST
@@ -76,6 +78,26 @@ class Roles:
         if not (listener and writer) or listener.stage == writer.stage:
             return False
         return _follows(self.config.graph, writer, listener)
+
+    @property
+    def needs_audio(self) -> bool:
+        """Whether the language model's prompt can come only from a transcript."""
+        is_needed = self.listener and self.listener.stage not in self.config.graph.skippable
+        return bool(is_needed) and self.listener_feeds_writer
+
+    def as_if_heard(self, text: str) -> tuple[Audio, dict[str, Any]]:
+        """Return a silent clip for the listener, and an output for it with `text` as transcript.
+
+        Typed text then passes through the same stages as speech."""
+        assert self.listener is not None
+        source = self.listener.output
+        options = self.config.stages[source.origin]
+        fields: Any = text
+        for key in reversed(source.path):
+            fields = {key: fields}
+        if "value" in options.output_type.__struct_fields__:
+            fields.setdefault("value", {"text": text})
+        return Audio(np.zeros(1600), 16_000), {source.origin: options.output(fields)}
 
     def writer_reads(self, kind: str) -> bool:
         """Return whether the language model itself takes pictures, sounds or videos."""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from ...orchestrator.config.arguments import TurnOptions
 from ...orchestrator.observer import Observer
 from ...orchestrator.results import Request
 from ...orchestrator.routes.arguments import Arguments
@@ -34,6 +35,19 @@ class RequestBuilder(Arguments):
         outputs = [r.origin for t in targets for r in (t.output, t.revised_prompt) if r]
         super().__init__(observer.subgraph(outputs, entry), observer.ready, body.params, *targets)
         self._observer, self._body = observer, body
+        self.turn: TurnOptions | None = None
+
+    def _put_unread_prompt(self, text: Any) -> None:
+        """Where the graph reads only speech, let the text take the transcript's place."""
+        roles = self._observer.sessions.roles
+        listener = roles.listener and roles.listener.stage
+        is_typed = isinstance(text, str) and "audio" not in self.inputs and self.stage != listener
+        if listener and listener in self.subgraph.stages and is_typed and roles.needs_audio:
+            clip, known = roles.as_if_heard(text)
+            self.at(listener).put("audio", clip)
+            self.turn = TurnOptions(known=known)
+        else:
+            super()._put_unread_prompt(text)
 
     def prepend(self, target: Target) -> None:
         """Give the first claim on fields to a stage that runs only to feed the targets."""

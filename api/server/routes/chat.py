@@ -116,7 +116,7 @@ async def start_chat(call: Call, body: Chat) -> list[AsyncIterator[Update]]:
     builder.put_extras(call.extras)
     streamed, choices = [target.output.origin for target in targets.values() if body.stream], []
     for choice in range(body.n):
-        run = await call.start(builder.request(choice), builder.subgraph, streamed)
+        run = await call.start(builder.request(choice), builder.subgraph, streamed, builder.turn)
         answers = {kind: Answer(target, run) for kind, target in targets.items()}
         choices.append(_with_role(_updates(body, run, answers, wants_text, builder.stage)))
     return choices

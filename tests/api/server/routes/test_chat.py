@@ -14,6 +14,7 @@ from omnistage import SyncOrchestrator, create_app
 from tests.support import SMOL
 from tests.support.server import embedded, png, url_of, user
 from tests.support.text import SMALL_VOCAB, Stock, save_tiny
+from tests.support.voice_steps import STORY, agent, noted
 
 TURNS = [
     {"role": "system", "content": "Answer in one word."},
@@ -184,3 +185,18 @@ def test_a_picture_in_a_chat_equals_generate(tmp_path):
     made = model.generate(**given, max_new_tokens=6, do_sample=False)[0, given.input_ids.shape[1] :]
     assert answer.choices[0].message.content == processor.decode(made, skip_special_tokens=True)
     assert "red" in answer.choices[0].message.content.lower()
+
+
+def test_typed_text_takes_the_place_of_the_transcript_that_the_writer_reads(tmp_path):
+    earlier = [*user("one"), {"role": "assistant", "content": "two"}]
+    with embedded(agent(log := tmp_path / "log", shout={})) as server:
+        reply = server.openai.chat.completions.create(
+            model="pipeline", messages=[*earlier, *user("three")]
+        )
+        assert reply.choices[0].message.content == STORY
+        assert server.openai.completions.create(model="pipeline", prompt="four").choices[0].text
+    assert [each["messages"] for each in noted(log, "writer")] == [
+        [*earlier, *user("THREE")],
+        user("FOUR"),
+    ]
+    assert noted(log, "listener") == []
