@@ -15,6 +15,7 @@ from ...transport.messages import Signature
 from ...transport.values.copying import IMMUTABLE, snapshot
 from ..results import Inputs, Params, Request
 from .calls import not_run
+from .references import REQUEST
 from .schema import Config
 
 T = TypeVar("T")
@@ -170,7 +171,7 @@ class RequestChecker:
                 check_names(arguments, signature)
                 options.check_values(arguments, signature)
                 if name in needed and name not in config.graph.skippable:
-                    options.check_present([*arguments, *later], signature)
+                    _check_present(config, name, [*arguments, *later], signature)
             except InvalidRequest as error:
                 raise InvalidRequest(f"stage {name!r}: {error}", stage=name) from None
             if name in needed:
@@ -178,6 +179,20 @@ class RequestChecker:
         if by_names and len(self._valid_names) < _MAX_REMEMBERED:
             self._valid_names.add((*inputs,))
         return resolved
+
+
+def _check_present(config: Config, stage: str, names: list[str], signature: Signature) -> None:
+    """Refuse a request that lacks an argument. Name the input for it, if that has another name."""
+    try:
+        config.stages[stage].check_present(names, signature)
+    except InvalidRequest as error:
+        for name, (references, _) in (config.graph.wiring[stage] or {}).items():
+            sources = [".".join(each.path) for each in references if each.origin == REQUEST]
+            if sources and name not in (*names, *sources) and repr(name) in str(error):
+                raise InvalidRequest(
+                    f"{error}, which comes from the input {sources[0]!r}"
+                ) from None
+        raise
 
 
 def check_inputs(config: Config, names: Collection[str]) -> None:

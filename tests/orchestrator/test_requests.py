@@ -264,3 +264,12 @@ async def test_every_request_is_checked_and_gets_its_own_copy_of_the_defaults():
                     await omni.generate(inputs, params=params)
             with pytest.raises(InvalidRequest, match="given as a parameter and as an input"):
                 await omni.generate({"left": "l"}, params={"f": {"left": "x"}})
+
+
+async def test_a_missing_argument_names_the_input_that_it_comes_from():
+    stage = function("shout", inputs={"text": "request.review"}, inline=True)
+    async with Orchestrator({"stages": {"f": stage}}) as omni:
+        with pytest.raises(
+            InvalidRequest, match="missing 'text', which comes from the input 'review'"
+        ):
+            await omni.generate({})
