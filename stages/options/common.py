@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Collection, Hashable, Mapping
 from functools import partial
+from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -23,6 +24,7 @@ MAX_SEED = 2**63 - 1
 MAX_REPLICAS = 256
 HEARTBEAT_S = 10
 STEP_TIMEOUT_S = 3600
+TOY_PAINTER = "omnistage:painter"  # The model that is installed with the package.
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 WEIGHT_FILES = (".safetensors", ".ckpt", ".gguf", ".pt", ".pth", ".bin")
 _USE = ("inputs", "when", "unless", "defaults", "optional", "speculative", "reuse")
@@ -342,8 +344,9 @@ class ModelOptions(StageOptions, frozen=True, kw_only=True):
     takes_files: ClassVar[tuple[str, ...]] = ()  # The suffixes of files that `model` may be.
 
     model: str
-    """A hub id or a folder. A diffusion stage also takes a [single file](loading.md#single-files),
-    and a text stage a [GGUF file](text.md#quantization)."""
+    """A hub id or a folder. A diffusion stage also takes a [single file](loading.md#single-files)
+    or `omnistage:painter`, the quick start's toy. A text stage takes a
+    [GGUF file](text.md#quantization)."""
     revision: str | None = None
     """A hub model's branch, tag or commit. Default: `main`."""
     trust_remote_code: bool | None = None
@@ -418,6 +421,8 @@ def check_no_dtype(option: str, load_kwargs: Mapping[str, Any]) -> None:
 def located_model(option: str, model: str, folder: Path, suffixes: tuple[str, ...]) -> str:
     """Return the absolute path of a local model, or else its hub id."""
     path = folder / os.path.expanduser(model)
+    if model == TOY_PAINTER:
+        path = Path(str(files("omnistage.stage_configs"))) / "painter"
     if model and os.path.isdir(path):
         return str(path.resolve())
     if model.endswith(suffixes) and os.path.isfile(path):

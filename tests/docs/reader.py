@@ -7,12 +7,10 @@ from PIL import Image
 
 from omnistage import Audio
 from tests.docs.manual import on
-from tests.support import ROOT
 
 
 def provide(folder):
     """Write the files that the reference takes for granted."""
-    (folder / "stage_configs").symlink_to(ROOT / "stage_configs")
     (folder / "photos").mkdir()
     for name, colour in {"photo": "navy", "mask": "white", "photos/door": "red"}.items():
         Image.new("RGB", (64, 64), colour).save(folder / f"{name}.png")
@@ -25,7 +23,6 @@ def provide(folder):
     (folder / "my-diffusers-folder").mkdir()
     (folder / "flux1-schnell-Q8_0.gguf").touch()
     (folder / "mine.py").touch()
-    (folder / "painter").mkdir()
 
 
 def lay_out(folder, page):
