@@ -30,7 +30,7 @@ GPU_TESTS := $(addprefix tests/gpu/test_,equal_stock.py control.py speedups.py) 
 	$(addprefix tests/workers/diffusion/load/test_,loading.py quantize.py) \
 	$(addprefix tests/gpu/test_,quantize.py ranks.py) tests/workers/diffusion/accelerate/test_speedups.py
 
-.PHONY: run test test-fast docs lint bytecode test-system test-gpu bench bench-gpu bench-peers bench-embeddings bench-voice chaos gpu-package
+.PHONY: run test test-fast docs lint bytecode test-system test-gpu bench bench-gpu bench-peers bench-embeddings bench-voice chaos soak gpu-package
 
 run: .venv/.run
 	$(BIN)/omnistage run quickstart \
@@ -92,6 +92,9 @@ bench-voice: .venv/.dev .venv/.pipecat-models-$(PIPECAT)
 
 chaos: .venv/.run
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
+soak: .venv/.run
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 .venv/.run: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

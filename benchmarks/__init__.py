@@ -2,5 +2,5 @@
 
 Read race.py first: every benchmark is timed by it. __main__.py lists the suites of `make bench`,
 most of which have a file of their own. gpu.py is `make bench-gpu`, peers/ is `make bench-peers`,
-and chaos/ is `make chaos`. docs/performance.md has the results.
+chaos/ is `make chaos`, and soak/ is `make soak`. docs/performance.md has the results.
 """
