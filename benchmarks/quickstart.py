@@ -30,12 +30,12 @@ class PlainScript:
         self.model.to(device)
         self.pipe = DiffusionPipeline.from_pretrained(self.painter.model).to(device)
         self.pipe.set_progress_bar_config(disable=True)
-        self.captions: dict[tuple[int, ...], str] = {}
+        self.choices: dict[tuple[int, ...], str] = {}
         self.following: dict[tuple[int, ...], list[int]] = {}
-        for choice, meaning in self.writer.defaults["choices"].items():
+        for choice in self.writer.defaults["choices"]:
             for form in (choice, f" {choice}"):
                 tokens = tuple(self.tokenizer(form).input_ids)
-                self.captions[tokens] = meaning
+                self.choices[tokens] = choice
                 for length, token in enumerate(tokens):
                     self.following.setdefault(tokens[:length], []).append(token)
 
@@ -46,7 +46,7 @@ class PlainScript:
             return tuple(tokens[prompt.input_ids.shape[1] :].tolist())
 
         def complete(tokens: torch.Tensor, _: Any) -> torch.Tensor:  # saves the forward for EOS
-            return torch.tensor([new(tokens[0]) in self.captions], device=tokens.device)
+            return torch.tensor([new(tokens[0]) in self.choices], device=tokens.device)
 
         tokens = self.model.generate(
             **prompt.to(self.model.device),
@@ -55,7 +55,7 @@ class PlainScript:
             prefix_allowed_tokens_fn=lambda _, tokens: self.following[new(tokens)],
             stopping_criteria=[complete],
         )
-        text = caption(sentence, self.captions[new(tokens[0])])
+        text = caption(self.choices[new(tokens[0])])
         generator = torch.Generator("cpu").manual_seed(seed)
         return text, self.pipe(text, generator=generator, **self.painter.defaults).images[0]
 

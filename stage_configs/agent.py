@@ -73,7 +73,8 @@ async def agent(
         if tool == "answer":
             return {"answer": argument, "images": images, "steps": steps}
         if tool == "paint":
-            scene = caption(argument, "noon sky over sea")  # The toy knows only a few words.
+            # The toy needs a sky and a terrain. These two apply where the argument names none.
+            scene = caption(f"{argument}, noon, sea")
             images += (await painter(prompt=scene)).images
             result = "painted"
         else:

@@ -2,32 +2,29 @@
 
 import re
 
-WORDS = {
-    "sky": {
-        "dawn": "dawn sunrise daybreak morning",
-        "noon": "noon midday afternoon daytime",
-        "sunset": "sunset dusk twilight sundown evening",
-        "night": "night midnight nighttime",
-    },
-    "terrain": {
-        "sea": "sea ocean",
-        "desert": "desert dune",
-        "forest": "forest woods woodland",
-        "mountains": "mountain",
-    },
+# Each word that the painter was trained on, with a pattern of the words that mean the same.
+SKIES = {
+    "dawn": "dawn|daybreak|sunrise|morning",
+    "noon": "noon|midday|afternoon|daytime|sunny|bright sky|blue sky",
+    "sunset": "sunset|sundown|evening|dusk|twilight",
+    "night": "night|midnight|nighttime|moonlit",
+}
+TERRAINS = {
+    "sea": "sea|ocean",
+    "desert": "desert|dune",
+    "forest": "forest|woods|woodland",
+    "mountains": "mountain",
 }
 
 
-def caption(sentence: str, suggestion: str) -> str:
-    """Return the writer's suggestion, except where the sentence names a sky or a terrain."""
-    words = re.findall(r"[a-z]+", f"{sentence} {suggestion}".lower())
-    return f"{_first('sky', words)} sky over {_first('terrain', words)}"
+def caption(text: str) -> str:
+    """Return the first sky and the first terrain that the text names, in the painter's words."""
+    return f"{_first(SKIES, text)} sky over {_first(TERRAINS, text)}"
 
 
-def _first(part: str, words: list[str]) -> str:
-    """Return the first sky or terrain that one of the words names. `part` says which."""
-    for word in words:
-        for name, forms in WORDS[part].items():
-            if word in forms.split() or word.removesuffix("s") in forms.split():
-                return name
-    raise ValueError(f"neither the sentence nor the suggestion names a {part}")
+def _first(patterns: dict[str, str], text: str) -> str:
+    """Return the key of the pattern that matches earliest in the text, also as a plural."""
+    groups = "|".join(f"(?P<{word}>{pattern})" for word, pattern in patterns.items())
+    if match := re.search(rf"\b(?:{groups})s?\b", text, re.IGNORECASE):
+        return str(match.lastgroup)
+    raise ValueError(f"expected a text that names one of {', '.join(patterns)}, got {text!r}")

@@ -5,62 +5,43 @@ stages:
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     # A model this small follows examples far better than it follows instructions.
     template: |-
-      a sailor steering by starlight -> night sky over sea
-      a rooster crows by the pines -> morning sky over forest
-      the sun sets behind a peak -> sunset sky over mountains
+      the sun rises over the trees -> sunrise sky over forest
+      a sunny meadow by the oaks -> sunny sky over forest
+      a summit at noon -> noon sky over mountains
+      peaks at midnight -> midnight sky over mountains
+      a blazing sun over the Gobi -> bright sky over desert
+      the sun beats down on the sand -> noon sky over desert
+      dunes at dusk -> dusk sky over desert
+      we slept on a cliff -> night sky over mountains
+      first light over the bay -> dawn sky over sea
+      maples at twilight -> dusk sky over forest
       {prompt} ->
     defaults:
       raw: true
       temperature: 0
-      choices:  # what the model may write: the caption that stands for it
-        dawn sky over sea: dawn sky over sea
-        dawn sky over desert: dawn sky over desert
-        dawn sky over forest: dawn sky over forest
-        dawn sky over mountains: dawn sky over mountains
-        morning sky over sea: dawn sky over sea
-        morning sky over desert: dawn sky over desert
-        morning sky over forest: dawn sky over forest
-        morning sky over mountains: dawn sky over mountains
-        sunrise sky over sea: dawn sky over sea
-        sunrise sky over desert: dawn sky over desert
-        sunrise sky over forest: dawn sky over forest
-        sunrise sky over mountains: dawn sky over mountains
-        noon sky over sea: noon sky over sea
-        noon sky over desert: noon sky over desert
-        noon sky over forest: noon sky over forest
-        noon sky over mountains: noon sky over mountains
-        midday sky over sea: noon sky over sea
-        midday sky over desert: noon sky over desert
-        midday sky over forest: noon sky over forest
-        midday sky over mountains: noon sky over mountains
-        sunny sky over sea: noon sky over sea
-        sunny sky over desert: noon sky over desert
-        sunny sky over forest: noon sky over forest
-        sunny sky over mountains: noon sky over mountains
-        sunset sky over sea: sunset sky over sea
-        sunset sky over desert: sunset sky over desert
-        sunset sky over forest: sunset sky over forest
-        sunset sky over mountains: sunset sky over mountains
-        evening sky over sea: sunset sky over sea
-        evening sky over desert: sunset sky over desert
-        evening sky over forest: sunset sky over forest
-        evening sky over mountains: sunset sky over mountains
-        dusk sky over sea: sunset sky over sea
-        dusk sky over desert: sunset sky over desert
-        dusk sky over forest: sunset sky over forest
-        dusk sky over mountains: sunset sky over mountains
-        night sky over sea: night sky over sea
-        night sky over desert: night sky over desert
-        night sky over forest: night sky over forest
-        night sky over mountains: night sky over mountains
-        midnight sky over sea: night sky over sea
-        midnight sky over desert: night sky over desert
-        midnight sky over forest: night sky over forest
-        midnight sky over mountains: night sky over mountains
-  caption:
+      # With several words for each sky, the model can repeat the one that the sentence has.
+      choices: [
+        dawn sky over sea, dawn sky over desert, dawn sky over forest, dawn sky over mountains,
+        daybreak sky over sea, daybreak sky over desert, daybreak sky over forest, daybreak sky over mountains,
+        sunrise sky over sea, sunrise sky over desert, sunrise sky over forest, sunrise sky over mountains,
+        morning sky over sea, morning sky over desert, morning sky over forest, morning sky over mountains,
+        noon sky over sea, noon sky over desert, noon sky over forest, noon sky over mountains,
+        midday sky over sea, midday sky over desert, midday sky over forest, midday sky over mountains,
+        afternoon sky over sea, afternoon sky over desert, afternoon sky over forest, afternoon sky over mountains,
+        sunny sky over sea, sunny sky over desert, sunny sky over forest, sunny sky over mountains,
+        bright sky over sea, bright sky over desert, bright sky over forest, bright sky over mountains,
+        blue sky over sea, blue sky over desert, blue sky over forest, blue sky over mountains,
+        sunset sky over sea, sunset sky over desert, sunset sky over forest, sunset sky over mountains,
+        evening sky over sea, evening sky over desert, evening sky over forest, evening sky over mountains,
+        dusk sky over sea, dusk sky over desert, dusk sky over forest, dusk sky over mountains,
+        night sky over sea, night sky over desert, night sky over forest, night sky over mountains,
+        midnight sky over sea, midnight sky over desert, midnight sky over forest, midnight sky over mountains,
+        moonlit sky over sea, moonlit sky over desert, moonlit sky over forest, moonlit sky over mountains,
+      ]
+  caption:  # the painter knows one word for each sky, so "morning" becomes "dawn"
     type: function
     call: ./quickstart.py:caption
-    inputs: {sentence: request.prompt, suggestion: writer.text}
+    inputs: {text: writer.text}
   painter:
     type: diffusion
     model: ./painter

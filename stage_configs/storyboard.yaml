@@ -10,28 +10,29 @@ stages:
     type: text
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     template: |-
-      The sailor steered by starlight. -> night sky over sea
-      A rooster woke them by the oaks. -> morning sky over forest
-      Behind the peak, the sun was going down. -> sunset sky over mountains
-      They ate lunch on the hot sand, far from any water. -> midday sky over desert
-      An owl watched from the dark trees. -> night sky over forest
-      Before breakfast, she began to climb the ridge. -> morning sky over mountains
-      At the end of the day the boat came home. -> evening sky over sea
-      The caravan camped under the moon. -> night sky over desert
+      the sun rises over the trees -> sunrise sky over forest
+      a sunny meadow by the oaks -> sunny sky over forest
+      a summit at noon -> noon sky over mountains
+      peaks at midnight -> midnight sky over mountains
+      a blazing sun over the Gobi -> bright sky over desert
+      the sun beats down on the sand -> noon sky over desert
+      dunes at dusk -> dusk sky over desert
+      we slept on a cliff -> night sky over mountains
+      first light over the bay -> dawn sky over sea
+      maples at twilight -> dusk sky over forest
       {prompt} ->
     inputs:
       prompt: {from: scenes.value, each: true}
     defaults:
       raw: true
       temperature: 0
-      # All that the embedded painter knows. With a real painter, drop this and `caption`.
-      regex: " (dawn|morning|sunrise|noon|midday|sunset|evening|dusk|night|midnight) sky over (sea|desert|forest|mountains)"
+      # All that `caption` can put into the painter's words. With a real painter, drop this and `caption`.
+      regex: " (dawn|daybreak|sunrise|morning|noon|midday|afternoon|sunny|bright|blue|sunset|evening|dusk|night|midnight|moonlit) sky over (sea|desert|forest|mountains)"
   caption:
     type: function
     call: ./quickstart.py:caption
     inputs:
-      sentence: {from: scenes.value, each: true}
-      suggestion: {from: writer.text, each: true}
+      text: {from: writer.text, each: true}
   painter:
     type: diffusion
     model: ./painter

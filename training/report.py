@@ -1,4 +1,4 @@
-"""Scores the embedded painter on the stock pipeline, and draws the README's contact sheet.
+"""Scores the quick start's writer and painter, and draws the README's contact sheet.
 
 python -m training.report
 """
@@ -8,8 +8,21 @@ import torch
 from diffusers import DiffusionPipeline
 from PIL import Image
 
+from omnistage import SyncOrchestrator
+
 from .landscapes import KINDS, SIZE, caption
 from .pixel_check import detail, read
+from .sentences import HELD_OUT, TUNING
+
+with SyncOrchestrator("quickstart") as omni:
+    for name, sentences in {"tuning": TUNING, "held out": HELD_OUT}.items():
+        skies = terrains = both = 0
+        for sentence, sky, terrain in sentences:
+            words = omni.generate(sentence, outputs=["caption"])["caption"].value.split()
+            skies += words[0] == sky
+            terrains += words[-1] == terrain
+            both += (words[0], words[-1]) == (sky, terrain)
+        print(f"{len(sentences)} {name}: sky {skies}, terrain {terrains}, both {both}")
 
 pipe = DiffusionPipeline.from_pretrained("stage_configs/painter")
 pipe.set_progress_bar_config(disable=True)

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import subprocess
 import sys
 
@@ -13,15 +14,29 @@ from PIL import Image, ImageFilter
 from omnistage import Request, SyncOrchestrator
 from omnistage.orchestrator.config.loading import read_source, shipped_names
 from omnistage.orchestrator.config.schema import load_config
-from omnistage.stage_configs.quickstart import caption as choose_caption
+from omnistage.stage_configs.quickstart import caption as in_painters_words
 from omnistage.workers.model import linear
 from tests.support import PAINTER, ROOT, distance, together
 from tests.support.server import CHAT, serving, user
 from training.landscapes import KINDS, caption, draw
 from training.pixel_check import detail, read
-from training.sentences import SENTENCES
+from training.sentences import HELD_OUT, TUNING
 
 QUICKSTART = read_source("quickstart").data["stages"]
+MOST_MISTAKES = 21  # on the tuning sentences
+# The sentences that the manual, the Makefile and the configs' comments give to this writer.
+MANUAL = [
+    ("a lighthouse under the stars", "night", "sea"),
+    ("dunes at noon", "noon", "desert"),
+    ("camels crossing the dunes at noon", "noon", "desert"),
+    ("birds waking up in the oaks", "dawn", "forest"),
+    ("snowy peaks at sunset", "sunset", "mountains"),
+    ("a harbour, at dawn", "dawn", "sea"),
+    ("a harbour at night", "night", "sea"),
+    ("We sailed at first light.", "dawn", "sea"),
+    ("By noon we rode camels.", "noon", "desert"),
+    ("We slept in the pines.", "night", "forest"),
+]
 PIPELINES = {
     "quickstart": "FluxPipeline",
     "storyboard": "FluxPipeline",
@@ -92,36 +107,61 @@ def writer():
     omni.close()
 
 
-def passes(omni, template):
-    results = together(omni, [template.format(prompt=sentence) for sentence, _, _ in SENTENCES])
-    words = [result["writer"].text.split() for result in results]
-    skies = sum(said[0] == sky for said, (_, sky, _) in zip(words, SENTENCES, strict=True))
-    terrains = sum(said[-1] == kind for said, (_, _, kind) in zip(words, SENTENCES, strict=True))
-    return skies >= 20 and terrains >= 29
+def mistakes(omni, sentences, template=QUICKSTART["writer"]["template"]):
+    """Return the sentences for which the writer's answer gives a wrong caption."""
+    results = together(omni, [template.format(prompt=sentence) for sentence, _, _ in sentences])
+    return [
+        sentence
+        for (sentence, *kind), result in zip(sentences, results, strict=True)
+        if in_painters_words(result["writer"].text) != caption(*kind)
+    ]
+
+
+@pytest.mark.system
+def test_the_writer_is_right_on_the_manuals_sentences_and_on_the_painters_own_captions(writer):
+    captions = [(caption(*kind), *kind) for kind in KINDS]
+    assert mistakes(writer, MANUAL + captions) == []
 
 
 @pytest.mark.system
 def test_the_writer_passes_its_check(writer):
-    assert passes(writer, QUICKSTART["writer"]["template"])
+    assert not {sentence for sentence, _, _ in TUNING} & {sentence for sentence, _, _ in HELD_OUT}
+    assert len(mistakes(writer, TUNING)) <= MOST_MISTAKES
+    assert len(mistakes(writer, HELD_OUT)) <= 8
 
 
 @pytest.mark.system
 def test_the_writer_needs_every_example_in_its_prompt(writer):
     lines = QUICKSTART["writer"]["template"].splitlines()
     for left_out in range(len(lines) - 1):
-        assert not passes(writer, "\n".join(lines[:left_out] + lines[left_out + 1 :]))
+        shorter = "\n".join(lines[:left_out] + lines[left_out + 1 :])
+        assert len(mistakes(writer, TUNING, shorter)) > MOST_MISTAKES
+
+
+def test_the_writers_choices_cover_the_painters_captions_and_storyboard_allows_them_too():
+    choices = QUICKSTART["writer"]["defaults"]["choices"]
+    assert set(map(in_painters_words, choices)) == {caption(*kind) for kind in KINDS}
+    storyboard = read_source("storyboard").data["stages"]["writer"]
+    assert storyboard["template"] == QUICKSTART["writer"]["template"]
+    assert all(re.fullmatch(storyboard["defaults"]["regex"], f" {each}") for each in choices)
 
 
 @pytest.mark.parametrize(
-    ("sentence", "expected"),
+    ("text", "expected"),
     [
-        ("Noon by the SEA!", "noon sky over sea"),
-        ("the dunes", "night sky over desert"),
-        ("a seal at dusk", "sunset sky over forest"),
+        ("morning sky over sea", "dawn sky over sea"),
+        ("blue sky over mountains", "noon sky over mountains"),
+        ("Midnight in the DUNES, noon, sea", "night sky over desert"),
+        ("a blue seal in the woods at dusk", "sunset sky over forest"),
     ],
 )
-def test_the_sentences_own_word_wins(sentence, expected):
-    assert choose_caption(sentence, "night sky over forest") == expected
+def test_a_caption_has_the_texts_first_sky_and_terrain_in_the_painters_words(text, expected):
+    assert in_painters_words(text) == expected
+
+
+def test_a_text_without_a_terrain_gives_no_caption():
+    with pytest.raises(ValueError, match="one of sea, desert, forest, mountains, got 'noon'"):
+        in_painters_words("noon")
 
 
 @pytest.mark.system

@@ -17,7 +17,7 @@ CHECK = ["check", "p.yaml", "--run"]
 def test_check_draws_the_graph_and_refuses_a_bad_config(cli):
     drawn = cli("check", "quickstart")
     assert drawn.index("writer (text") < drawn.index("caption (") < drawn.index("painter (")
-    assert "suggestion <- writer.text" in drawn
+    assert "text <- writer.text" in drawn
     assert "did you mean 'dtype'" in cli("check", "quickstart", "--set", "painter.dtpe=x", status=2)
 
 
