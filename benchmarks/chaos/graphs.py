@@ -18,6 +18,9 @@ from .model import TOKEN_BYTES, random_words, save_model
 STEPS = Path(__file__).with_name("steps.py")
 # Kills here come far more often than the default of two retries is meant for.
 HARDY = {"replicas": 2, "retries": 8, "heartbeat_timeout": 1, "max_restarts": 10}
+# Replicas that restart would fight the others for cores. A standby process starts on a timer, so
+# the numbers of processes and descriptors would differ between two rounds without any leak.
+MODEL = {"threads": 1, "standby": False}
 
 
 @dataclass
@@ -94,8 +97,8 @@ def quickstart() -> Graph:
     """Return the real quick start. The writer samples, so a retry must repeat its draws."""
     source = read_source("quickstart")
     stages = {name: {**stage, **HARDY} for name, stage in source.data["stages"].items()}
-    for name in ("writer", "painter"):  # replicas that restart would fight the others for cores
-        stages[name]["threads"] = 1
+    for name in ("writer", "painter"):
+        stages[name] |= MODEL
 
     def request(number: int) -> Request:
         return Request(
@@ -138,7 +141,7 @@ def features() -> Graph:
     def count_stages() -> dict[str, int]:
         return {"preemptions": Path(folder.name, preemptions.name).stat().st_size}
 
-    writer = {"type": "text", "model": save_model(Path(folder.name, "model")), "threads": 1}
+    writer = {"type": "text", "model": save_model(Path(folder.name, "model")), **MODEL}
     stages = {
         "writer": writer | {"inputs": {"prompt": "request.prompt"}},
         "branch": stage(

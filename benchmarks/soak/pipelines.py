@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from omnistage.orchestrator.config.loading import read_source
-
+from ..chaos.graphs import MODEL
 from ..chaos.graphs import STEPS as CHAOS_STEPS
 from ..chaos.model import TOKEN_BYTES
 
@@ -18,13 +17,12 @@ def write_configs(folder: Path, model: str) -> list[Path]:
     def function(file: Path, name: str, **options: Any) -> dict[str, Any]:
         return {"type": "function", "call": f"{file}:{name}", **options}
 
-    painter = read_source("quickstart").folder / "painter"
     talk = {
         "listener": function(STEPS, "hear", inputs={"audio": "request.audio"}),
         "writer": {
             "type": "text",
             "model": model,
-            "threads": 1,
+            **MODEL,
             "kv_cache_memory": 1024 * TOKEN_BYTES,
             "inputs": {"prompt": "listener.value"},
             "defaults": {"temperature": 0, "max_tokens": 8},
@@ -57,14 +55,14 @@ def write_configs(folder: Path, model: str) -> list[Path]:
             "stages": {
                 "painter": {
                     "type": "diffusion",
-                    "model": str(painter),
-                    "threads": 1,
+                    "model": "omnistage:painter",
+                    **MODEL,
                     "defaults": defaults,
                 }
             },
             "serve": {"max_stored": "96KiB"},
         },
-        "vectors": {"stages": {"embedder": {"type": "embedding", "model": model, "threads": 1}}},
+        "vectors": {"stages": {"embedder": {"type": "embedding", "model": model, **MODEL}}},
     }
     for name, config in configs.items():
         (folder / f"{name}.yaml").write_text(json.dumps(config))
