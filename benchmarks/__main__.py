@@ -21,6 +21,7 @@ from . import (
     ranks,
     reuse,
     speech,
+    starts,
     steps,
     streams,
     text,
@@ -31,6 +32,8 @@ from .race import HEADING
 
 SUITES: dict[str, Callable[[int, str], object]] = {
     "quickstart": quickstart.run,
+    "first-picture": starts.run_first_picture,
+    "restart": starts.run_restart,
     "text": text.run,
     "hybrid": hybrid.run,
     "chunks": text.run_chunks,

@@ -3,61 +3,37 @@
 from functools import partial
 from typing import Any
 
-import torch
-from diffusers import DiffusionPipeline
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
 from omnistage import Request, SyncOrchestrator
 from omnistage.cli.overrides import overridden
 from omnistage.orchestrator.config.loading import read_source
 from omnistage.orchestrator.config.schema import load_config
-from omnistage.stage_configs.quickstart import caption
 from training.sentences import SENTENCES
 
+from .plain_script import PlainScript
 from .race import all_at_once, race, same_pictures
 
 Made = list[tuple[str, Any]]
 
 
-class PlainScript:
-    """Calls `generate`, then the pipeline, for one request at a time, with the same prompt."""
+def script_settings(device: str) -> dict[str, Any]:
+    """Return what the plain script needs to do the same as the shipped config."""
+    stages: dict[str, Any] = load_config("quickstart").stages
+    writer, painter = stages["writer"], stages["painter"]
+    return {
+        "writer": writer.model,
+        "template": writer.template,
+        "choices": writer.defaults["choices"],
+        "caption": stages["caption"].call.rpartition(":")[0],
+        "painter": painter.model,
+        "defaults": painter.defaults,
+        "device": device,
+    }
 
-    def __init__(self, device: str) -> None:
-        stages: dict[str, Any] = load_config("quickstart").stages
-        self.writer, self.painter = stages["writer"], stages["painter"]
-        self.tokenizer = AutoTokenizer.from_pretrained(self.writer.model)
-        self.model = AutoModelForCausalLM.from_pretrained(self.writer.model, dtype=torch.float32)
-        self.model.to(device)
-        self.pipe = DiffusionPipeline.from_pretrained(self.painter.model).to(device)
-        self.pipe.set_progress_bar_config(disable=True)
-        self.choices: dict[tuple[int, ...], str] = {}
-        self.following: dict[tuple[int, ...], list[int]] = {}
-        for choice in self.writer.defaults["choices"]:
-            for form in (choice, f" {choice}"):
-                tokens = tuple(self.tokenizer(form).input_ids)
-                self.choices[tokens] = choice
-                for length, token in enumerate(tokens):
-                    self.following.setdefault(tokens[:length], []).append(token)
 
-    def __call__(self, sentence: str, seed: int) -> tuple[str, Any]:
-        prompt = self.tokenizer(self.writer.template.format(prompt=sentence), return_tensors="pt")
-
-        def new(tokens: torch.Tensor) -> tuple[int, ...]:
-            return tuple(tokens[prompt.input_ids.shape[1] :].tolist())
-
-        def complete(tokens: torch.Tensor, _: Any) -> torch.Tensor:  # saves the forward for EOS
-            return torch.tensor([new(tokens[0]) in self.choices], device=tokens.device)
-
-        tokens = self.model.generate(
-            **prompt.to(self.model.device),
-            do_sample=False,
-            max_new_tokens=16,
-            prefix_allowed_tokens_fn=lambda _, tokens: self.following[new(tokens)],
-            stopping_criteria=[complete],
-        )
-        text = caption(self.choices[new(tokens[0])])
-        generator = torch.Generator("cpu").manual_seed(seed)
-        return text, self.pipe(text, generator=generator, **self.painter.defaults).images[0]
+def stage_settings(device: str) -> list[str]:
+    """Return the values for `--set` that give the stages the plain script's device and dtype."""
+    own = f"device={device}", "dtype=float32"
+    return [f"{stage}.{option}" for stage in ("writer", "painter") for option in own]
 
 
 def _same(expected: Made, got: Made) -> bool:
@@ -85,12 +61,10 @@ def run(repeats: int, device: str) -> None:
         return [(result["caption"].value, result["painter"].images[0]) for result in results]
 
     def pipeline(*settings: str) -> SyncOrchestrator:
-        same = [
-            f"{s}.{o}" for s in ("writer", "painter") for o in (f"device={device}", "dtype=float32")
-        ]
-        return SyncOrchestrator(overridden(read_source("quickstart"), [*same, *settings]))
+        settings = (*stage_settings(device), *settings)
+        return SyncOrchestrator(overridden(read_source("quickstart"), settings))
 
-    script = PlainScript(device)
+    script = PlainScript(script_settings(device))
     with pipeline() as reusing, pipeline("writer.prefix_reuse=false") as not_reusing:
         contenders = {
             "plain script": partial(scripted, 16),

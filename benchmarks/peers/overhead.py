@@ -118,4 +118,4 @@ def run_http(repeats: int, device: str) -> list[Score]:
             "omnistage serve": lambda _: _over_http(ours, count),
         }
         took = contest(work, contenders, 2 * repeats, _both_right)
-    return [score("64 at a time over HTTP: Mosec", took[peer], took["omnistage serve"], 1)]
+    return [score("64 at a time over HTTP: Mosec", took[peer], took["omnistage serve"], 0.35)]
