@@ -8,21 +8,21 @@ find the pipe full, and the heartbeat.
 Each frame in the pipe says how many went through the socket before it, so all arrive in order.
 """
 
+import fcntl
 import os
 import select
 import struct
 import sys
-from collections import deque
 from contextlib import ExitStack
 
 from .channel import Channel
 from .messages import Message
 from .sockets import has_message
 
-_HEADER = struct.Struct("=HQ")  # The frame's size, and the socket's frames before it.
+_HEADER = struct.Struct("=HQ")  # The size with this header, and the socket's frames before it.
+_HEADER_BYTES = _HEADER.size
 # The system writes this much to a pipe whole or not at all, even if the writer is killed.
-MAX_PIPED_BYTES = select.PIPE_BUF - _HEADER.size
-_PIPE_BYTES = 2**16
+MAX_PIPED_BYTES = select.PIPE_BUF - _HEADER_BYTES
 
 
 def process_channel(address: str, *, bind: bool, heartbeat_s: float | None = None) -> Channel:
@@ -38,8 +38,7 @@ class PipedChannel(Channel):
 
     def __init__(self, address: str, *, bind: bool, heartbeat_s: float | None = None) -> None:
         self._descriptors = ExitStack()
-        self._piped: deque[tuple[int, bytes]] = deque()  # Read from the pipe, and not yet due.
-        self._unsplit = b""
+        self._piped = bytearray()  # Whole frames with their headers, as a read empties the pipe.
         self._socket_sent = self._socket_received = 0
         self._must_ask_socket = True  # Its descriptor shows only edges, which any call can swallow.
         super().__init__(address, bind=bind, heartbeat_s=heartbeat_s)
@@ -47,6 +46,7 @@ class PipedChannel(Channel):
             path = address.removeprefix("ipc://")
             pipes = [self._open_pipe(f"{path}-{way}", bind) for way in ("up", "down")]
             self._pipe_in, self._pipe_out = pipes if bind else reversed(pipes)
+            self._pipe_bytes = fcntl.fcntl(self._pipe_in, fcntl.F_GETPIPE_SZ)
             self._poller = self._descriptors.enter_context(select.epoll())
             for fd in (self._pipe_in, self.fd):
                 self._poller.register(fd, select.EPOLLIN)
@@ -66,8 +66,9 @@ class PipedChannel(Channel):
     def _write(self, data: bytearray) -> None:
         # The first frame takes the socket, so that its arrival proves that ZMQ has connected.
         if len(data) <= MAX_PIPED_BYTES and self._socket_sent:
+            header = _HEADER.pack(_HEADER_BYTES + len(data), self._socket_sent)
             try:
-                os.write(self._pipe_out, _HEADER.pack(len(data), self._socket_sent) + data)
+                os.write(self._pipe_out, header + data)
                 return
             except BlockingIOError:
                 pass
@@ -76,33 +77,28 @@ class PipedChannel(Channel):
         super()._write(data)
 
     def receive(self, block: bool = False) -> list[Message] | None:
-        piped = self._piped
-        while not (piped and piped[0][0] <= self._socket_received):
-            if self._must_ask_socket:
-                self._must_ask_socket = bool(has_message(self._socket))
-            waiting = self._must_ask_socket
-            # The pipe is read second, so it has any frame that was sent before the socket's.
-            ready = self._poller.poll(-1 if block and not waiting else 0, 2)
-            for fd, _ in ready:
-                if fd == self._pipe_in:
-                    self._read_pipe()
-                else:
-                    self._must_ask_socket = True
-            if waiting and not (piped and piped[0][0] <= self._socket_received):
+        piped, at_socket = self._piped, False
+        while True:
+            if piped:
+                end, after = _HEADER.unpack_from(piped)
+                if after <= self._socket_received:
+                    frame = piped[_HEADER_BYTES:end]
+                    del piped[:end]
+                    return self.codec.decode(frame)
+            if at_socket:
                 self._socket_received += 1
                 return self.codec.decode(self._socket.recv())
-            if not ready and not block:
+            # The socket is asked first, so the pipe then has any frame that was sent earlier.
+            if self._must_ask_socket:
+                at_socket = self._must_ask_socket = bool(has_message(self._socket))
+            ready = self._poller.poll(-1 if block and not at_socket else 0, 2)
+            if not (ready or at_socket):
                 return None
-        return self.codec.decode(piped.popleft()[1])
-
-    def _read_pipe(self) -> None:
-        data, start = self._unsplit + os.read(self._pipe_in, _PIPE_BYTES), 0
-        while (body := start + _HEADER.size) <= len(data):
-            size, after = _HEADER.unpack_from(data, start)
-            if body + size > len(data):
-                break
-            self._piped.append((after, data[body : (start := body + size)]))
-        self._unsplit = data[start:]
+            for fd, _ in ready:
+                if fd == self._pipe_in:
+                    piped += os.read(fd, self._pipe_bytes)
+                else:
+                    self._must_ask_socket = True
 
     def close(self) -> None:
         self._pipe_out = -1  # Another file may get its number.
