@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .recordings import Source, frames
+from .resampling import FrameResampler
 
 MAX_SAMPLES = 10**9  # In all channels together: 2.9 hours of 48 kHz stereo, and just under 4 GiB.
 _RESAMPLED_AT_ONCE = 2**20
@@ -115,7 +116,7 @@ class Resampler:
 
         if sample_rate != self._from_rate:
             self._from_rate = sample_rate
-            self._stock = av.AudioResampler("flt", "mono", self.sample_rate)
+            self._stock = FrameResampler("mono", self.sample_rate)
         data = bytearray()
         try:
             for start in range(0, len(row), _RESAMPLED_AT_ONCE):

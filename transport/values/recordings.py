@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
+from .resampling import FrameResampler
+
 if TYPE_CHECKING:
     from av import AudioFrame
     from av.container import InputContainer
@@ -45,12 +47,10 @@ def opened(source: Source, kind: str) -> Iterator[tuple["InputContainer", Binary
 
 def frames(source: Source) -> Iterator["AudioFrame"]:
     """Yield the first sound track as interleaved floats. There is at least one frame."""
-    import av
-
     with opened(source, "audio") as (container, file):
         if not container.streams.audio:
             raise ValueError("it has no sound")
-        track, interleaved = _Track(container), av.AudioResampler("flt")
+        track, interleaved = _Track(container), FrameResampler()
         for packet in container.demux():
             for frame in track.decode(packet):
                 yield from interleaved.resample(frame)

@@ -1,5 +1,6 @@
 """Files are written by FFmpeg's encoders or the standard library, and tones come from a formula."""
 
+import gc
 import io
 import wave
 
@@ -159,3 +160,18 @@ def picture():
 def test_what_is_no_sound_is_refused_with_the_reason(make, told):
     with pytest.raises(ValueError, match=told):
         make()
+
+
+def test_resampling_and_decoding_leave_no_filter_graph_to_the_garbage_collector():
+    def graphs():
+        return sum(type(each) is av.filter.Graph for each in gc.get_objects())
+
+    clip = Audio(np.zeros(16_000), 16_000)
+    gc.collect()
+    gc.disable()
+    try:
+        before = graphs()
+        assert len(Audio.read(clip.wav()).mono(24_000)) == 24_000
+        assert graphs() == before
+    finally:
+        gc.enable()
