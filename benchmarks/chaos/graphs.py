@@ -161,7 +161,7 @@ def features() -> Graph:
         "result_cache": str(Path(folder.name, "results")),
     }
     # This request fails in a callee, once the language model has answered.
-    failing = Request("w1", params={"writer": {"max_tokens": 2}, "paint": {"fails": True}})
+    failing = Request("w1", params={"writer": {"max_tokens": 2}, "judge": {"fails": True}})
     return Graph(
         config,
         request,

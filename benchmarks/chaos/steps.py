@@ -20,9 +20,9 @@ def write(prompt: str) -> Iterator[TextDelta]:
         yield TextDelta(f" {draws.getrandbits(16)}")
 
 
-def paint(text: list[str], fails: bool = False) -> list[Any]:
+def paint(text: list[str]) -> list[Any]:
     """Return an array for each text. Half of the arrays are large enough for shared memory."""
-    if fails or any("raise" in each for each in text):
+    if any("raise" in each for each in text):
         raise ValueError("on purpose")
     time.sleep(0.005)
     sums = [zlib.crc32(each.encode()) for each in text]
@@ -38,7 +38,9 @@ def fold(pictures: Iterator[Any]) -> list[int]:
     return [zlib.crc32(picture) for picture in pictures]
 
 
-async def judge(picture: Any) -> int:
+async def judge(picture: Any, fails: bool = False) -> int:
+    if fails:
+        raise ValueError("on purpose")
     await asyncio.sleep(0.03)
     return zlib.crc32(picture)
 

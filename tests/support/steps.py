@@ -2,10 +2,12 @@
 
 import asyncio
 import ctypes
+import gc
 import os
 import signal
 import sys
 import time
+import weakref
 from pathlib import Path
 
 from omnistage import InvalidRequest, Preview, Progress, TextDelta
@@ -365,3 +367,18 @@ def count_until(n, fails_at):
         if number == fails_at:
             raise ValueError(number)
         yield number
+
+
+class Refuser:
+    """Raises for each array, and counts those that are still in memory without a collection."""
+
+    def __init__(self):
+        gc.disable()
+        self.seen = []
+
+    def __call__(self, array):
+        self.seen.append(weakref.ref(array))
+        raise ValueError("on purpose")
+
+    def alive(self):
+        return sum(each() is not None for each in self.seen)

@@ -59,6 +59,8 @@ class FunctionState(Struct):
 class FunctionEngine(AsyncEngine[FunctionState]):
     """Calls the function once for each request, or with `batched`, once for each batch."""
 
+    may_warm_up = False
+
     def __init__(self, options: FunctionOptions, threads: int) -> None:
         super().__init__()
         target = find("call", options.call)

@@ -80,6 +80,7 @@ class Engine(ABC, Generic[State]):
     methods: Mapping[str, Callable[..., Any]] = {}  # What an RPC may call, by name.
     # A handler for each type of control message in transport/calls.py that the engine supports.
     controls: Mapping[type[Control], Callable[[Any], Any]] = {}
+    may_warm_up = True  # On a request, so that `open` gets `init_timeout` on top of a step's time.
     model: Any = None  # What a `WorkerExtension` sees as `model`.
 
     @abstractmethod

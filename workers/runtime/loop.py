@@ -136,7 +136,7 @@ class Worker:
         try:
             if not job.submit.called:
                 job.inputs = self._transforms.apply_all(job.inputs, job.submit.inlet)
-            self._watchdog.start(self._options.init_timeout)  # An engine may warm up on a request.
+            self._watchdog.start(self._options.init_timeout if self._engine.may_warm_up else 0)
             self._engine.open(job)
         except Exception as error:
             self._fail(job, error)
@@ -255,9 +255,10 @@ class Worker:
                 self._channel.send(Dropped(job.id, running))
             else:
                 self._finish(job)
+        for job in jobs:
+            if error := job.error:  # Its tracebacks hold the job and its tensors in a cycle.
+                error.__traceback__ = error.__context__ = error.__cause__ = None
         if oom:
-            for job in oom:
-                job.error = MemoryError()  # The original's traceback holds tensors.
             free_cached_memory()
 
     def _finish(self, job: Job[Any]) -> None:

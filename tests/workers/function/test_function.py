@@ -217,3 +217,12 @@ async def test_a_batch_that_raised_is_tried_again_on_the_original_values():
     async with fragile("mark", batched=True, inline=True) as omni:
         good, bad = await outcomes(omni, [{"words": ["good"]}, {"words": ["bad"]}])
     assert good["f"].value == ["good", "end"] and isinstance(bad, StageError)
+
+
+async def test_a_failed_requests_inputs_are_freed_at_once():
+    async with Orchestrator(one("Refuser")) as omni:
+        for _ in range(3):
+            with pytest.raises(StageError, match="on purpose") as caught:
+                await omni.generate({"array": np.zeros(3)})
+            assert "in __call__" in caught.value.traceback
+        assert await omni.rpc("f", "alive") == [0]
