@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from statistics import median
 from typing import Any
 
@@ -34,6 +35,7 @@ def race(
         outputs = {}
         for name in names[round % len(names) :] + names[: round % len(names)]:
             time.sleep(0.2)  # the last contender's OpenMP threads stop spinning
+            _wait_for_standbys()
             before, began = _foreign_cpu_s(), time.perf_counter()
             outputs[name] = contenders[name](round)
             if round:
@@ -51,6 +53,14 @@ def race(
         cells = (f"{median(seconds[name]):.3g}", f"{median(ratios):.2f}x{bounds}", f"{load:.0%}")
         print(f"| {work} | {name} | {' | '.join(cells)} |", flush=True)
     return kept
+
+
+def _wait_for_standbys() -> None:
+    """Let our standby processes finish their imports, which would slow whoever runs next."""
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            while "(standby)" in " ".join(child.cmdline()) and child.cpu_percent(0.05):
+                pass
 
 
 def _foreign_cpu_s() -> float:

@@ -133,6 +133,7 @@ class Host:
     def _replace(self, why: str) -> None:
         log.info("starting a new process: %s", why)
         self._reset(0)
+        self._standby.close()  # The next process may have to download other weights.
         self._link.close()
 
     def _reset(self, delay: float) -> None:

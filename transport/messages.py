@@ -205,6 +205,7 @@ class Load(Tagged, frozen=True):
     kind: str = ""  # The class of the options, as file.py:Name or package.module:Name.
     rank: int = 0
     rank_count: int = 1
+    downloaded: bool = False  # An earlier worker on this machine has loaded the same weights.
     import_path: list[str] = []
     log_level: int = 0
     pickles: dict[str, bytes] = {}  # The callables that the options name, from a config in Python.

@@ -42,7 +42,7 @@ def load_worker(
         from .checkpoints.identity import identity_once_loaded  # Slow to import.
 
         identity = identity_once_loaded(options)
-    pins.adopt(load.pins)
+    pins.adopt(load.pins, downloaded=load.downloaded)
     pickles.adopt(load.pickles)
     pins.check_local_files(options)  # Before the imports, so that a refusal is quick.
     with importing:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from msgspec import structs
 
 from ...transport.messages import Load
 from ..options.common import ModelOptions
@@ -36,7 +37,7 @@ class Standby:
         launchers = kind.for_replica(load)
         if self._launchers and not any(each.exited.done() for each in self._launchers):
             for waiting, new in zip(self._launchers, launchers, strict=True):
-                waiting.load = new.load
+                waiting.load = structs.replace(new.load, downloaded=True)
             launchers, self._launchers = [*self._launchers], []
         self.close()
         return launchers

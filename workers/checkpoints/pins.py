@@ -24,9 +24,14 @@ _REFUSALS = (401, 403, 408, 429)  # Answers of the hub that do not rule out a ca
 _stage = threading.local()
 
 
-def adopt(pins: Mapping[str, str]) -> None:
+def adopt(pins: Mapping[str, str], *, downloaded: bool = False) -> None:
     """Start this thread's stage from the pins of an earlier process, if there was one."""
-    _stage.pins, _stage.refused = dict(pins), {}
+    _stage.pins, _stage.refused, _stage.downloaded = dict(pins), {}, downloaded
+
+
+def from_cache() -> dict[str, Any]:
+    """Return the arguments that keep a loader off the hub, if an earlier process ran it here."""
+    return {"local_files_only": True} if getattr(_stage, "downloaded", False) else {}
 
 
 def current() -> dict[str, str]:

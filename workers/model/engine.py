@@ -29,14 +29,17 @@ class ModelEngine(Engine[State]):
 
     A `dtype` of None means the checkpoint's own. The subclass loads `model`."""
 
+    downloads_only_at_load = False  # If true, a restart does not wait for the hub's answers.
+
     def __init__(self, options: ModelOptions, threads: int) -> None:
         torch.set_grad_enabled(False)  # Not scoped: greenlets would restore each other's setting.
         torch.set_num_threads(threads)
         self.device = _device(options.device)
         name = options.dtype or ("float32" if self.device.type == "cpu" else None)
         self.dtype: torch.dtype | None = getattr(torch, name) if name else None
+        cached = pins.from_cache() if self.downloads_only_at_load else {}
         # Pinning makes every file come from the commit that `revision` reports.
-        self.load_kwargs = pins.pinned(options.model, pins.model_kwargs(options))
+        self.load_kwargs = pins.pinned(options.model, pins.model_kwargs(options) | cached)
         # transformers would prompt on the terminal if this were left unset.
         self.load_kwargs.setdefault("trust_remote_code", bool(options.trust_remote_code))
         self.revision = pins.revision_of(options)

@@ -41,6 +41,7 @@ from .sequence import Sequence
 class TextEngine(ControlledEngine[Generation]):
     """Serves a causal, encoder-decoder or multimodal model with continuous batching."""
 
+    downloads_only_at_load = True
     _loras: Loras
 
     def __init__(self, options: TextOptions, threads: int) -> None:

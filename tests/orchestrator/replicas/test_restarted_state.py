@@ -11,11 +11,13 @@ import pytest
 import torch
 import transformers as hf
 from huggingface_hub.utils import _http
+from msgspec import structs
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from omnistage import ConfigError, InvalidRequest, Orchestrator, StageError
 from omnistage.orchestrator.replicas import journal
+from omnistage.stages.launch.standby import Standby
 from tests.support import PAINTER, ROOT, soon, states, task_models
 
 pytestmark = pytest.mark.anyio
@@ -183,6 +185,22 @@ async def test_a_cached_model_loads_and_restarts_while_the_hub_refuses(hub, save
     assert f"the hub answered {status} for ours/model" in caplog.text
     with pytest.raises(StageError, match=str(status)):
         await writer("ours/lora").start()
+
+
+async def test_a_text_stages_standby_asks_the_hub_nothing(hub, saved, monkeypatch):
+    def as_a_standby(_, load, kind):
+        return kind.for_replica(structs.replace(load, downloaded=True))
+
+    async with writer("ours/model") as omni:
+        monkeypatch.setattr(Standby, "take", as_a_standby)  # An inline stage has none of its own.
+        asked = []
+        transport = httpx.MockTransport(lambda request: asked.append(request) or hub(request))
+        huggingface_hub.set_client_factory(lambda: httpx.Client(transport=transport))
+        await crash(omni)
+        assert await tokens(omni) == saved["old"][1]
+        assert asked == []
+        await omni.add_lora("f", "added", "ours/lora")
+        assert await tokens(omni, lora="added") == saved["old_lora"][1]
 
 
 @pytest.mark.parametrize(("kind", "name"), [("task", "classifier"), ("embedding", "embedder")])
