@@ -1,5 +1,6 @@
 """One HTTP call, through which a handler starts requests in the pipeline."""
 
+import asyncio
 import os
 from collections.abc import Collection
 from typing import Any, cast
@@ -27,6 +28,8 @@ from .response.headers import server_timing, usable_id, warnings_header
 from .server import Server
 from .service import Service
 
+MAX_BODY_S = 600
+
 
 class Call:
     """One HTTP call: its owner, its pipeline, its uploads, and the requests that it has started.
@@ -41,7 +44,9 @@ class Call:
     model = ""
 
     owner: Owner = None
-    disconnected = False
+    disconnected = _is_late = False
+    _receiver: asyncio.Task[Any] | None = None  # The task that is receiving the body.
+    _received: asyncio.Event | None = None
     _user: str | None = None
     _body_bytes = _submitted = 0
     _warnings: tuple[str, ...] = ()
@@ -88,7 +93,18 @@ class Call:
     async def read(self, kind: type[Struct], takes_forms: bool) -> Struct:
         """Receive the body, parse it as `kind`, and choose the pipeline that it names."""
         reader = BodyReader(self.http, kind, self.server.options)
-        fields, self._body_bytes = await reader.read(takes_forms), reader.size
+        self._receiver = asyncio.current_task()
+        try:
+            fields, self._body_bytes = await reader.read(self.headers, takes_forms), reader.size
+        except asyncio.CancelledError:
+            if not (self._is_late and self._receiver and self._receiver.uncancel() == 0):
+                raise
+            message = f"the body did not arrive within {MAX_BODY_S} s"
+            raise APIError(408, "timeout", message) from None
+        finally:
+            self._receiver = None
+            if self._received:
+                self._received.set()
         body: Any
         if is_openai := issubclass(kind, OpenAIBody):
             body, self.extras = await threaded_if_large(reader.size, split_extras, fields, kind)
@@ -192,8 +208,17 @@ class Call:
         for run in self.runs:
             run.abort()
 
-    async def abort_on_disconnect(self) -> None:
-        """Wait for the client to leave. The handler then fails, at its requests or its response."""
+    async def watch(self) -> None:
+        """Give the body its time to arrive, and then wait for the client to leave.
+
+        The handler of a client that has left fails, at its requests or at its response."""
+        if self._receiver:
+            self._received = asyncio.Event()
+            with anyio.move_on_after(MAX_BODY_S):
+                await self._received.wait()
+        if self._receiver:
+            self._is_late = self._receiver.cancel()
+            return
         while (await self.http.receive())["type"] != "http.disconnect":
             pass
         self.disconnected = True

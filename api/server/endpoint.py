@@ -4,7 +4,6 @@ That is checking the key, reading the body, choosing the pipeline, sending the r
 error, and aborting the call's requests when the client disconnects.
 """
 
-import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -25,8 +24,6 @@ from .server import Server
 
 JSON, EVENTS = "application/json", "text/event-stream"
 DISCONNECTED = 499  # Proxies log this status for a client that left before its response began.
-# A task that waits for a disconnect costs a tenth of a quick request, so it starts only after this.
-_DISCONNECT_CHECK_S = 0.05
 _UNBUFFERED = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 _JSON_TYPE = b"content-type", JSON.encode()
 _encode = msgspec.json.Encoder().encode
@@ -129,9 +126,11 @@ class PathApp:
                 message["headers"] = [*message["headers"], *call.response_headers()]
             return send(message)
 
+        slow_calls, watch = self.server.slow_calls, call.watch
         try:
             call.check_key(endpoint.key)
             self.server.check_running(endpoint.always_on)
+            slow_calls.add(watch)
             if endpoint.model_in_query:
                 call.choose(call.queried_model)
             arguments = []
@@ -139,40 +138,32 @@ class PathApp:
                 arguments.append(parse(dict(call.http.query_params), endpoint.query, strict=False))
             if endpoint.body:
                 arguments.append(await call.read(endpoint.body, endpoint.takes_forms))
-            await _respond(call, endpoint.handler(call, *arguments), send_with_headers)
+            await _respond(call, await endpoint.handler(call, *arguments), send_with_headers)
         except ClientDisconnect:
             pass
         except Exception as error:
+            call.abort()  # Now, since sending the error may wait for the client.
             response = error_response(as_api_error(error))
             # A response that has begun is left unfinished, which is how its client can tell.
             if status == DISCONNECTED and not call.disconnected:
                 await response(scope, receive, send_with_headers)
         finally:
+            slow_calls.discard(watch)
+            call.abort()
             self.server.metrics.on_response(endpoint.path, status, call.model)
 
 
-async def _respond(call: Call, handling: Awaitable[Any], send: Send) -> None:
-    """Send what the handler returns. The call's requests end with it, or when its client leaves."""
-    listener: asyncio.Handle | asyncio.Task[None]
-
-    def listen() -> None:
-        nonlocal listener
-        listener = asyncio.create_task(call.abort_on_disconnect())
-
-    listener = asyncio.get_running_loop().call_later(_DISCONNECT_CHECK_S, listen)
-    try:
-        if isinstance(result := await handling, Stream):
-            await _stream(result, send)
-        elif isinstance(result, Response):
-            await result(call.http.scope, call.http.receive, send)
-        else:  # The usual answer is sent without the cost of building a Response.
-            body = _encode(result)
-            headers = [(b"content-length", b"%d" % len(body)), _JSON_TYPE]
-            await send({"type": "http.response.start", "status": 200, "headers": headers})
-            await send({"type": "http.response.body", "body": body})
-    finally:
-        listener.cancel()
-        call.abort()
+async def _respond(call: Call, result: Any, send: Send) -> None:
+    """Send what a handler has returned."""
+    if isinstance(result, Stream):
+        await _stream(result, send)
+    elif isinstance(result, Response):
+        await result(call.http.scope, call.http.receive, send)
+    else:  # The usual answer is sent without the cost of building a Response.
+        body = _encode(result)
+        headers = [(b"content-length", b"%d" % len(body)), _JSON_TYPE]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": body})
 
 
 async def _stream(stream: Stream, send: Send) -> None:

@@ -15,6 +15,7 @@ from .auth import Access
 from .errors import NO_RETRY, RETRY_LATER, APIError
 from .metrics import ServerMetrics
 from .service import Service
+from .slow_calls import SlowCalls
 
 if TYPE_CHECKING:  # It needs the `otel` extra.
     from .tracing import Tracing
@@ -50,6 +51,7 @@ class Server:
     def reset(self) -> None:
         """Make pipelines that have yet to start. An orchestrator starts only once."""
         self.state = "new"
+        self.slow_calls = SlowCalls()
         self.services: dict[str, Service] = {}
         for omni in orchestrators_for(self._sources):
             service = Service(Observer(omni))

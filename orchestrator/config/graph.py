@@ -86,6 +86,11 @@ class Graph:
             if any(edge.strip_markup for edge in stages[name].edges.values())
             or any(_has_text(stages[each]) for each in self.needed_for(self.before[name]))
         }
+        self.reads_request = {
+            name
+            for name, wiring in self.wiring.items()
+            if wiring is None or any(r.origin == REQUEST for r in self._references(name))
+        }
         self.roots = [name for name in self.stages if not self.before[name]]
         self.skippable: set[str] = set()
         for name in self.order:

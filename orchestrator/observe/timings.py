@@ -1,13 +1,15 @@
 """A request as an observer sees it: its events, and its time at each stage."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
 from ...stages.types.text import Usage
+from ...transport.errors import OmniError
 from ...transport.messages import Chunk, StageDone, StageStats, TextDelta, joined
 from ..config.arguments import TurnOptions
 from ..config.schema import Config
@@ -72,7 +74,8 @@ class ObservedRequest:
         self.ends: dict[str, StageEnded] = {}
         self._began = time.perf_counter()
         self._events: Mailbox[ObservedEvent] = Mailbox()
-        self._keeps_events = True
+        self._outcome: Outcome | None = None
+        self._ended: asyncio.Future[None] | None = None  # Set if only the result is awaited.
         self._on_end = on_end
 
     def submit(
@@ -116,10 +119,14 @@ class ObservedRequest:
 
     async def result(self) -> Result:
         """Wait for the result, and drop the events before it."""
-        self._keeps_events = False
-        while not isinstance(event := await anext(self._events), Result):
-            pass
-        return event
+        if self._outcome is None:
+            self._ended = asyncio.Future()
+            while self._events.peek():  # Taking an event lets its stage go on.
+                self._events.take()
+            await self._ended
+        if isinstance(self._outcome, OmniError):
+            raise self._outcome
+        return cast(Result, self._outcome)
 
     async def joined(self) -> AsyncIterator[ObservedEvent]:
         """Yield the events, with waiting text deltas joined, so that a slow reader can catch up."""
@@ -153,7 +160,7 @@ class ObservedRequest:
         elif isinstance(event, _FIRST_OUTPUTS):
             timing = self.stats.get(event.stage) or self._begin(event.stage, self.seconds)
             timing.first_s = timing.first_s or self.seconds
-        if self._keeps_events:
+        if not self._ended:
             self._events.put(event, on_read)
         elif on_read:
             on_read()
@@ -183,6 +190,10 @@ class ObservedRequest:
     def on_end(self, outcome: Outcome) -> None:
         if isinstance(outcome, Result):
             self.warnings = outcome.warnings
-        self._events.finish(outcome)
+        self._outcome = outcome
+        if not self._ended:
+            self._events.finish(outcome)
+        elif not self._ended.done():
+            self._ended.set_result(None)
         if self._on_end:
             self._on_end(self, outcome)

@@ -1,8 +1,7 @@
 """Reads a JSON or form body within the limits, and parses it into a struct."""
 
-import asyncio
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -23,7 +22,7 @@ from ...stages.options.serving import ServeOptions
 from ...transport.errors import InvalidRequest
 from ..errors import APIError, invalid, unsupported
 
-MAX_SECONDS, MAX_DEPTH, MAX_FILES, MAX_FIELDS = 600, 64, 64, 1000
+MAX_DEPTH, MAX_FILES, MAX_FIELDS = 64, 64, 1000
 _TOO_DEEP = f"the body nests deeper than {MAX_DEPTH} levels"
 _LARGE_BYTES = 2**16
 _ENVELOPES = ("extra_body", "extra_params")
@@ -43,8 +42,15 @@ class RequestBody(Struct, kw_only=True):
     cache_salt: Annotated[str, Meta(min_length=1, max_length=256)] | None = None
 
     def request(self, inputs: dict[str, Any], **changes: Any) -> Request:
-        fields = {name: getattr(self, name) for name in RequestBody.__struct_fields__}
-        return Request(inputs, **fields | changes)
+        own = Request(
+            inputs,
+            seed=self.seed,
+            params=self.params,
+            timeout=self.timeout,
+            priority=self.priority,
+            cache_salt=self.cache_salt,
+        )
+        return structs.replace(own, **changes)
 
 
 class OpenAIBody(RequestBody, kw_only=True):
@@ -75,18 +81,13 @@ class BodyReader:
     values: int = 0  # The JSON values and escapes counted so far.
     _uncounted: bytes = b""  # JSON that is too short to have too many values.
 
-    async def read(self, takes_forms: bool) -> dict[str, Any]:
-        headers = self.request.headers
+    async def read(self, headers: Mapping[str, str], takes_forms: bool) -> dict[str, Any]:
         self._check_size(int(headers.get("content-length", 0)))
         content_type = headers.get("content-type", "").lower() if takes_forms else ""
         try:
-            async with asyncio.timeout(MAX_SECONDS):
-                if content_type.startswith("multipart/form-data"):
-                    return await self._multipart(HTTPRequest(self.request.scope, self._receive))
-                data = (await self._whole()).removeprefix(b"\xef\xbb\xbf")
-        except TimeoutError:
-            message = f"the body did not arrive within {MAX_SECONDS} s"
-            raise APIError(408, "timeout", message) from None
+            if content_type.startswith("multipart/form-data"):
+                return await self._multipart(HTTPRequest(self.request.scope, self._receive))
+            data = (await self._whole()).removeprefix(b"\xef\xbb\xbf")
         except HTTPException as error:  # Starlette's form parser raises it.
             raise APIError(error.status_code, "invalid_request", error.detail) from None
         # `curl -d` labels JSON as a form too.

@@ -17,7 +17,7 @@ from ...orchestrator.observer import Observer
 from ...orchestrator.results import Request
 from ...stages.options.common import StageOptions
 from ...stages.options.edges import Edge
-from ...stages.options.schemas import choices, describe, fits
+from ...stages.options.schemas import describe, fits
 from ...stages.options.serving import ServeOptions
 from ..errors import APIError, invalid
 
@@ -49,6 +49,8 @@ _MULTIPLIERS = ("num_beams", "num_beam_groups", "num_return_sequences", "best_of
 def check_request(observer: Observer, config: Config, request: Request) -> None:
     """Raise APIError for the first bad value. `config` is the subgraph that will run."""
     for stage, options in config.stages.items():
+        if stage not in config.graph.reads_request and stage not in (request.params or ()):
+            continue
         ready, wiring = observer.ready(stage), config.graph.wiring[stage] or {}
         inputs = config.graph.inputs(stage, {REQUEST: request.inputs})
         given = {**(request.params or {}).get(stage, {}), **inputs}
@@ -66,7 +68,7 @@ def check_request(observer: Observer, config: Config, request: Request) -> None:
             allowed = f"{stage}.{name}" in config.serve.allow_paths_in
             if allowed or (name == "lora" and ready.takes_lora):
                 continue
-            is_path = any(each.get("format") == "path" for each in choices(schema))
+            is_path = any(each.get("format") == "path" for each in schema.get("anyOf", [schema]))
             if _may_open(options, name, value, edge=edge, is_path=is_path):
                 problem = "it may name a path, a URL or an import; the operator can allow that by"
                 raise invalid(name, f"{problem} adding {stage}.{name} to `serve.allow_paths_in`")

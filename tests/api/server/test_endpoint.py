@@ -1,11 +1,13 @@
 """Errors have their own status, and a client that leaves or overloads the server costs nothing."""
 
 import asyncio
+import socket
 
 import openai
 import pytest
 
-from tests.support import eventually, lines
+from omnistage.server import call
+from tests.support import eventually, lines, one
 from tests.support.server import (
     CHAT,
     chat,
@@ -116,3 +118,24 @@ async def test_256_streams_are_open_at_once_and_all_finish(tmp_path):
                 choices = [chunk.choices[0] async for chunk in stream]
                 assert "".join(each.delta.content for each in choices) == f"first {i}"
                 assert choices[-1].finish_reason == "stop"
+
+
+@pytest.mark.parametrize("kind", ["application/json", "multipart/form-data; boundary=b"])
+def test_a_body_that_never_arrives_is_408_and_a_slow_one_is_answered(monkeypatch, kind):
+    def head(path, kind, size):
+        fields = f"host: localhost\r\ncontent-type: {kind}\r\ncontent-length: {size}"
+        return f"POST {path} HTTP/1.1\r\n{fields}\r\n\r\n".encode()
+
+    watched, watch = [], call.Call.watch
+    monkeypatch.setattr(call.Call, "watch", lambda self: watched.append(self) or watch(self))
+    with embedded(one("echo")) as server:
+        address = "127.0.0.1", int(server.url.rpartition(":")[2])
+        with socket.create_connection(address, timeout=60) as client:
+            client.sendall(head("/v1/generate", "application/json", 15) + b'{"inputs"')
+            eventually(lambda: watched)
+            client.sendall(b': "x"}')
+            assert client.recv(2**16).startswith(b"HTTP/1.1 200")
+        monkeypatch.setattr(call, "MAX_BODY_S", 0.1)
+        with socket.create_connection(address, timeout=60) as client:
+            client.sendall(head("/v1/images/edits", kind, 100))
+            assert client.recv(2**16).startswith(b"HTTP/1.1 408")
