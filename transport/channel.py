@@ -57,6 +57,14 @@ class Channel(MonitoredSocket):
             return self.codec.decode(self._socket.recv())
         return None
 
+    def needs_draining(self) -> bool:
+        """Return whether a frame may be waiting although `fd` is not readable."""
+        return True
+
+    def has_heard(self) -> bool:
+        """Return whether the peer's first frame has arrived. Ask only before receiving it."""
+        return bool(has_message(self._socket))
+
     def is_lost(self) -> bool:
         """Return whether the connection has ended. Call this when `monitor` is readable."""
         return bool(self._disconnections())
@@ -112,7 +120,8 @@ class LoopChannel:
     def _flush_and_drain(self) -> None:
         self._scheduled = False
         self.flush()
-        self.drain()
+        if self._channel.needs_draining():
+            self.drain()
 
     def _on_readable(self) -> None:
         if not self._scheduled:  # Otherwise this stage would get two shares of one turn.
@@ -126,18 +135,18 @@ class LoopChannel:
             except DecodeError as error:
                 self._on_broken(error)
                 return
-            if messages is None:
-                if self._channel.releases:
-                    self._schedule()
-                return
-            limit -= len(messages) + 1
-            for message in messages:
+            for message in messages or ():
                 try:
                     if not self._closed:
                         self._on_message(message)
                 except Exception as error:  # The rest of the frame belongs to other requests.
                     problem = f"handling a stage's {type(message).__name__} message failed"
                     self._loop.call_exception_handler({"message": problem, "exception": error})
+            if messages is None or not self._channel.needs_draining():
+                if self._channel.releases:
+                    self._schedule()
+                return
+            limit -= len(messages) + 1
         self._schedule()
 
     def _on_monitor(self) -> None:

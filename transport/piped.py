@@ -100,6 +100,9 @@ class PipedChannel(Channel):
                 else:
                     self._must_ask_socket = True
 
+    def needs_draining(self) -> bool:
+        return self._must_ask_socket or bool(self._piped)
+
     def close(self) -> None:
         self._pipe_out = -1  # Another file may get its number.
         self._descriptors.close()

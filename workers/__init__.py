@@ -4,5 +4,6 @@
 loop that drives every engine: read `runtime/loop.py` first. `function/`, `text/`, `diffusion/`,
 `task/`, `embedding/` and `openai/` hold the stage types' engines. `model/` has what the model
 engines share, `ranks/` runs one replica as several processes, and `checkpoints/` pins the files
-that they load. `nested.py` walks nested arguments and outputs.
+that they load. `standby.py` imports an engine ahead of time, and `nested.py` walks nested arguments
+and outputs.
 """

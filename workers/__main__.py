@@ -7,7 +7,6 @@ standby process imports before it is needed."""
 import faulthandler
 import fcntl
 import gc
-import importlib
 import logging
 import os
 import shutil
@@ -28,6 +27,7 @@ from ..transport.tcp.channel import TcpChannel
 from .checkpoints.downloads import reporting_downloads
 from .runtime.faults import fault_of
 from .serve import handshake, load_worker
+from .standby import import_when_idle
 
 
 def main() -> None:
@@ -43,7 +43,9 @@ def main() -> None:
     else:
         channel = process_channel(address, bind=False)
     try:
-        _stand_by(modules)
+        if modules:
+            with importing():
+                import_when_idle(modules)
         load = handshake(channel, lifeline)
     finally:
         if channel.local:  # The connection outlives its file, so no kill can leave that behind.
@@ -68,15 +70,6 @@ def main() -> None:
         channel.send_now(Died(fault_of(error)))
         while True:  # Exiting now could outrun the sentinel, so the parent ends this process.
             signal.pause()
-
-
-def _stand_by(modules: list[str]) -> None:
-    """Import modules ahead of time. The process that this one replaces has shown their warnings."""
-    logging.disable(logging.WARNING)
-    with importing():
-        for module in modules:
-            importlib.import_module(module)
-    logging.disable(logging.NOTSET)
 
 
 def _die_with_parent(lifeline: int) -> None:

@@ -62,6 +62,10 @@ class ProcessLauncher(Launcher):
         self._imports = [self.options.engine.partition(":")[0]]
         self._channel = self._start()
 
+    def is_standing_by(self) -> bool:
+        """Return whether the process has finished its imports, and still lives."""
+        return bool(not self.exited.done() and self._channel and self._channel.has_heard())
+
     def dismiss(self) -> None:
         """End a process that has only stood by."""
         assert self._channel is not None

@@ -35,7 +35,7 @@ class Standby:
         """Return the launchers for a new start of the replica: those that stand by, or new ones."""
         self._load = load if kind is ProcessLauncher and _may_stand_by(load) else None
         launchers = kind.for_replica(load)
-        if self._launchers and not any(each.exited.done() for each in self._launchers):
+        if self._launchers and all(each.is_standing_by() for each in self._launchers):
             for waiting, new in zip(self._launchers, launchers, strict=True):
                 waiting.load = structs.replace(new.load, downloaded=True)
             launchers, self._launchers = [*self._launchers], []

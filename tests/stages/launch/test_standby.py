@@ -1,15 +1,18 @@
 """A model stage keeps a process that has done its imports, and restarts in that one."""
 
+import asyncio
 import os
 import signal
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
 
 from omnistage.stages.launch import standby
 from omnistage.stages.launch.process import ProcessLauncher
+from omnistage.transport.channel import Channel
 from tests.support import eventually, gone, pids, states
 from tests.support.text import answers, ask, save_tiny, serve
 
@@ -23,12 +26,20 @@ def qwen(tmp_path_factory):
 
 @pytest.fixture
 def standing_by(monkeypatch):
-    """The pids of the standby processes so far. They start as soon as a replica serves."""
+    """The pids of the standby processes so far, each listed once it has done its imports.
+
+    They start as soon as a replica serves."""
     started, stock = [], ProcessLauncher.stand_by
+
+    def note(launcher):
+        if not launcher.exited.done() and launcher.is_standing_by():
+            started.append(launcher.pid)
+        elif not launcher.exited.done():
+            asyncio.get_running_loop().call_later(0.01, note, launcher)
 
     def noting(launcher):
         stock(launcher)
-        started.append(launcher.pid)
+        note(launcher)
 
     monkeypatch.setattr(ProcessLauncher, "stand_by", noting)
     monkeypatch.setattr(standby, "DELAY_S", 0)
@@ -66,11 +77,16 @@ def test_a_standby_has_imported_the_libraries_but_holds_no_weights(qwen, standin
         return " ".join(each.path for each in psutil.Process(pid).memory_maps())
 
     with answering(qwen) as (omni, kill):
-        eventually(lambda: standing_by and "libtorch" in files(standing_by[0]), 120)
+        eventually(lambda: standing_by, 280)
+        assert "libtorch" in files(standing_by[0])
         assert "omnistage w:0 (standby)" in " ".join(psutil.Process(standing_by[0]).cmdline())
         assert qwen not in files(standing_by[0])
         kill()
-        assert "standby" not in " ".join(psutil.Process(*pids(omni, "w")).cmdline())
+        (pid,) = pids(omni, "w")
+        assert os.sched_getscheduler(pid) == os.sched_getscheduler(0)
+        for group in Path(f"/proc/{pid}").glob("autogroup"):
+            assert group.read_text().endswith("nice 0\n")
+        assert "standby" not in " ".join(psutil.Process(pid).cmdline())
 
 
 def test_a_standby_that_has_died_costs_the_replica_no_restart(qwen, standing_by):
@@ -99,8 +115,18 @@ def test_no_standby_starts_if_it_is_off_or_useless_or_memory_is_short(
     qwen, standing_by, monkeypatch, options, free
 ):
     monkeypatch.setattr(standby, "free_bytes", lambda: free)
+    monkeypatch.setattr(ProcessLauncher, "stand_by", lambda launcher: standing_by.append(launcher))
     with answering(qwen, **options):
         assert standing_by == []
+
+
+def test_a_standby_that_is_still_importing_is_not_waited_for(qwen, standing_by, monkeypatch):
+    with answering(qwen) as (omni, kill):
+        eventually(lambda: standing_by)
+        monkeypatch.setattr(Channel, "has_heard", lambda _: False)
+        kill()
+        assert pids(omni, "w") != standing_by
+        eventually(lambda: gone(standing_by[0]))
 
 
 def test_a_containers_limit_counts_as_short_memory(tmp_path):
