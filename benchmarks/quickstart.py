@@ -45,9 +45,9 @@ def _same(expected: Made, got: Made) -> bool:
 
 def run(repeats: int, device: str) -> None:
     def work(count: int, round: int) -> list[tuple[str, int]]:
-        """Return a round's requests. Rounds alternate sentences, to miss the prefix cache."""
+        """Return a round's requests. Each starts with the round's number, to miss the prefix cache."""
         numbers = range(round * count, (round + 1) * count)
-        return [(SENTENCES[number % len(SENTENCES)][0], number) for number in numbers]
+        return [(f"{round}. {SENTENCES[number % len(SENTENCES)][0]}", number) for number in numbers]
 
     def scripted(count: int, round: int) -> Made:
         return [script(sentence, seed) for sentence, seed in work(count, round)]

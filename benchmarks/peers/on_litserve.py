@@ -3,11 +3,15 @@
 import sys
 from typing import Any
 
+import litserve.server
 from litserve import LitAPI, LitServer
 
 from omnistage.stages.cpus import usable_cpus
 
 from .models import WINDOW_S, Both, Job
+
+# LitServe fails at start beside the newer `mcp` package that the `dev` extra installs.
+litserve.server._MCP_AVAILABLE = False
 
 
 class Pictures(LitAPI):  # type: ignore[misc]
