@@ -45,7 +45,7 @@ def _same(expected: Made, got: Made) -> bool:
 
 def run(repeats: int, device: str) -> None:
     def work(count: int, round: int) -> list[tuple[str, int]]:
-        """Return a round's requests. Each starts with the round's number, to miss the prefix cache."""
+        """Return a round's requests. Each starts with that number, to miss the prefix cache."""
         numbers = range(round * count, (round + 1) * count)
         return [(f"{round}. {SENTENCES[number % len(SENTENCES)][0]}", number) for number in numbers]
 
