@@ -44,7 +44,11 @@ def download(sources: list[Source], args: Namespace) -> int:
             print(printable(f"{label}: done{used}"), flush=True)
     if failed:
         raise StageError(f"the download is not complete; it failed for {', '.join(failed)}")
-    print(printable(f"Copy {HF_HUB_CACHE} to the other machine, and set HF_HUB_OFFLINE=1 there."))
+    print(
+        printable(
+            f"To run offline on another machine, copy {HF_HUB_CACHE} and set HF_HUB_OFFLINE=1 there."
+        )
+    )
     return 0
 
 
