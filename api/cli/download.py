@@ -44,11 +44,8 @@ def download(sources: list[Source], args: Namespace) -> int:
             print(printable(f"{label}: done{used}"), flush=True)
     if failed:
         raise StageError(f"the download is not complete; it failed for {', '.join(failed)}")
-    print(
-        printable(
-            f"To run offline on another machine, copy {HF_HUB_CACHE} and set HF_HUB_OFFLINE=1 there."
-        )
-    )
+    advice = f"copy {HF_HUB_CACHE} and set HF_HUB_OFFLINE=1 there"
+    print(printable(f"To run offline on another machine, {advice}."))
     return 0
 
 
