@@ -45,13 +45,13 @@ def main() -> None:
     try:
         if modules:
             with importing():
-                import_when_idle(modules)
+                import_when_idle(modules, lifeline)
         load = handshake(channel, lifeline)
     finally:
         if channel.local:  # The connection outlives its file, so no kill can leave that behind.
             shutil.rmtree(os.path.dirname(address.removeprefix("ipc://")), ignore_errors=True)
     if load is None:
-        return
+        os._exit(0)  # An orderly exit would wait for a standby's imports.
     setproctitle(f"omnistage {label}")
     _die_with_parent(lifeline)
     own_the_process()

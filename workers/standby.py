@@ -6,15 +6,19 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import zmq
 
 _AUTOGROUP = Path("/proc/self/autogroup")
 
 
-def import_when_idle(modules: list[str]) -> None:
-    """Import on a thread of its own, because a thread cannot get its priority back."""
+def import_when_idle(modules: list[str], lifeline: int) -> None:
+    """Import on a thread of its own, because a thread cannot get its priority back.
+
+    That may take long, so return early if the lifeline closes, which means the parent has gone."""
 
     def import_all() -> None:
         if sys.platform == "linux":
@@ -24,8 +28,12 @@ def import_when_idle(modules: list[str]) -> None:
             importlib.import_module(module)
 
     logging.disable(logging.WARNING)  # The process that this one replaces has shown the warnings.
-    with _nice_session(), ThreadPoolExecutor(1) as thread:
-        thread.submit(import_all).result()
+    with _nice_session():
+        imports = ThreadPoolExecutor(1).submit(import_all)
+        while not wait([imports], 0.1).done:
+            if zmq.zmq_poll([(lifeline, zmq.POLLIN)], 0):
+                return
+        imports.result()
     logging.disable(logging.NOTSET)
 
 

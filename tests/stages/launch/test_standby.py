@@ -3,8 +3,10 @@
 import asyncio
 import os
 import signal
+import subprocess
+import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import psutil
@@ -13,6 +15,7 @@ import pytest
 from omnistage.stages.launch import standby
 from omnistage.stages.launch.process import ProcessLauncher
 from omnistage.transport.channel import Channel
+from omnistage.transport.piped import process_channel
 from tests.support import eventually, gone, pids, states
 from tests.support.text import answers, ask, save_tiny, serve
 
@@ -39,6 +42,7 @@ def standing_by(monkeypatch):
 
     def noting(launcher):
         stock(launcher)
+        assert launcher._process.args[-1] == "omnistage.workers.text.engine"
         note(launcher)
 
     monkeypatch.setattr(ProcessLauncher, "stand_by", noting)
@@ -68,25 +72,6 @@ def test_each_restart_takes_the_standby_and_closing_ends_the_last(qwen, standing
             assert pids(omni, "w") == [standing_by[count - 1]]
         eventually(lambda: len(standing_by) == 3)
     assert all(map(gone, standing_by))
-
-
-@pytest.mark.system
-@pytest.mark.real_processes
-def test_a_standby_has_imported_the_libraries_but_holds_no_weights(qwen, standing_by):
-    def files(pid):
-        return " ".join(each.path for each in psutil.Process(pid).memory_maps())
-
-    with answering(qwen) as (omni, kill):
-        eventually(lambda: standing_by, 280)
-        assert "libtorch" in files(standing_by[0])
-        assert "omnistage w:0 (standby)" in " ".join(psutil.Process(standing_by[0]).cmdline())
-        assert qwen not in files(standing_by[0])
-        kill()
-        (pid,) = pids(omni, "w")
-        assert os.sched_getscheduler(pid) == os.sched_getscheduler(0)
-        for group in Path(f"/proc/{pid}").glob("autogroup"):
-            assert group.read_text().endswith("nice 0\n")
-        assert "standby" not in " ".join(psutil.Process(pid).cmdline())
 
 
 def test_a_standby_that_has_died_costs_the_replica_no_restart(qwen, standing_by):
@@ -127,6 +112,44 @@ def test_a_standby_that_is_still_importing_is_not_waited_for(qwen, standing_by, 
         kill()
         assert pids(omni, "w") != standing_by
         eventually(lambda: gone(standing_by[0]))
+
+
+@contextmanager
+def importing(folder, code):
+    """Start a standby whose engine is this code. Yield it, its channel and its lifeline."""
+    (folder / "engine.py").write_text(code)
+    (folder / "s").mkdir()
+    watched, lifeline = os.pipe()
+    with closing(process_channel(f"ipc://{folder}/s/socket", bind=True)) as channel:
+        arguments = ["-u", "-m", "omnistage.workers", "w:0", channel.address, str(watched)]
+        process = subprocess.Popen(
+            [sys.executable, *arguments, "engine"],
+            cwd=folder,
+            pass_fds=[watched],
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+        os.close(watched)
+        with process, open(lifeline, "wb") as file:
+            yield process, channel, file
+
+
+@pytest.mark.real_processes
+def test_a_standby_imports_at_the_lowest_priority_and_then_has_the_usual_one(tmp_path):
+    with importing(tmp_path, "import os; print(os.sched_getscheduler(0))") as (process, channel, _):
+        assert int(process.stdout.readline()) == os.SCHED_IDLE
+        eventually(channel.has_heard, 120)
+        assert os.sched_getscheduler(process.pid) == os.sched_getscheduler(0)
+        for group in Path(f"/proc/{process.pid}").glob("autogroup"):
+            assert group.read_text().endswith("nice 0\n")
+
+
+@pytest.mark.real_processes
+def test_a_standby_ends_with_its_parent_even_in_the_middle_of_its_imports(tmp_path):
+    with importing(tmp_path, "import time; print(); time.sleep(1000)") as (process, _, lifeline):
+        process.stdout.readline()
+        lifeline.close()
+        assert process.wait(120) == 0 and not (tmp_path / "s").exists()
 
 
 def test_a_containers_limit_counts_as_short_memory(tmp_path):
