@@ -61,8 +61,8 @@ def run(repeats: int, device: str) -> None:
         return [(result["caption"].value, result["painter"].images[0]) for result in results]
 
     def pipeline(*settings: str) -> SyncOrchestrator:
-        settings = (*stage_settings(device), *settings)
-        return SyncOrchestrator(overridden(read_source("quickstart"), settings))
+        changes = [*stage_settings(device), *settings]
+        return SyncOrchestrator(overridden(read_source("quickstart"), changes))
 
     script = PlainScript(script_settings(device))
     with pipeline() as reusing, pipeline("writer.prefix_reuse=false") as not_reusing:
