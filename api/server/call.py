@@ -204,6 +204,9 @@ class Call:
             headers.append((b"x-omnistage-warnings", warnings_header(warnings["warnings"])))
         return headers
 
+    def count_response(self, status: int) -> None:
+        self.server.metrics.on_response(self._route, status, self.model)
+
     def abort(self) -> None:
         for run in self.runs:
             run.abort()

@@ -150,7 +150,7 @@ class PathApp:
         finally:
             slow_calls.discard(watch)
             call.abort()
-            self.server.metrics.on_response(endpoint.path, status, call.model)
+            call.count_response(status)
 
 
 async def _respond(call: Call, result: Any, send: Send) -> None:

@@ -45,14 +45,14 @@ async def converse(server: Server, socket: WebSocket) -> None:
     except Exception as error:
         response = error_response(as_api_error(error))
         response.raw_headers += call.response_headers()
-        server.metrics.on_response(REALTIME, response.status_code, call.model)
+        call.count_response(response.status_code)
         await socket.send_denial_response(response)
         return
     try:
         with suppress(WebSocketDisconnect, TimeoutError, OSError):
             subprotocol = "realtime" if "realtime" in offered else None
             await socket.accept(subprotocol, call.response_headers())
-            server.metrics.on_response(REALTIME, 101, call.model)
+            call.count_response(101)
             await _run(call, socket, state, config)
     finally:
         state.close()

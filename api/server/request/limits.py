@@ -17,7 +17,7 @@ from ...orchestrator.observer import Observer
 from ...orchestrator.results import Request
 from ...stages.options.common import StageOptions
 from ...stages.options.edges import Edge
-from ...stages.options.schemas import describe, fits
+from ...stages.options.schemas import choices, describe, fits
 from ...stages.options.serving import ServeOptions
 from ..errors import APIError, invalid
 
@@ -68,7 +68,7 @@ def check_request(observer: Observer, config: Config, request: Request) -> None:
             allowed = f"{stage}.{name}" in config.serve.allow_paths_in
             if allowed or (name == "lora" and ready.takes_lora):
                 continue
-            is_path = any(each.get("format") == "path" for each in schema.get("anyOf", [schema]))
+            is_path = any(each.get("format") == "path" for each in choices(schema))
             if _may_open(options, name, value, edge=edge, is_path=is_path):
                 problem = "it may name a path, a URL or an import; the operator can allow that by"
                 raise invalid(name, f"{problem} adding {stage}.{name} to `serve.allow_paths_in`")
