@@ -5,7 +5,8 @@ through `endpoint.py` (key, body, disconnects) to a handler in `routes/`. The ha
 request with `request/`, starts it through its `Call`, and encodes the answer with `response/`.
 `server.py` holds what all calls share, and chooses among its pipelines, each a `Service`.
 `slow_calls.py` starts the watch on a call that lasts. `metrics.py` counts in `series.py`.
-`lifespan.py` runs the application for `omnistage serve`. `realtime/` is the one WebSocket route.
+`lifespan.py` runs the application for `omnistage serve`, with `garbage.py` beside it. `realtime/`
+is the one WebSocket route.
 
 Nothing here looks at a stage type's name or class. The server reads only what the type declares in
 `StageOptions` and in its engine's `Ready`.

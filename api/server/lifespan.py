@@ -5,7 +5,6 @@ after the last client had left. So this file starts and closes the application's
 """
 
 import asyncio
-import gc
 import logging
 import socket
 from contextlib import suppress
@@ -16,6 +15,7 @@ from ..orchestrator.signals import Signals
 from ..transport.errors import Aborted
 from .app import App
 from .errors import REQUEST_ID
+from .garbage import collect_garbage
 
 log = logging.getLogger("omnistage")
 _FLUSH_S = 2  # For responses that are still being sent once the stages have closed.
@@ -66,13 +66,12 @@ async def run(app: App, listener: socket.socket, url: str, access_log: bool) -> 
         log.info("listening at %s; loading the stages", url)
         with suppress(Aborted):
             await starting
-            # With many streams, the default collection rate takes a third of the loop's time.
-            gc.freeze()
-            gc.set_threshold(20_000)
             for name, service in app.server.services.items():
                 routes = ", ".join([*service.routes, "generate"])
                 log.info("ready at %s: model %r; routes: %s", url, name, routes)
+        collecting = asyncio.create_task(collect_garbage())
         await stop.wait()
+        collecting.cancel()
     finally:
         stop.set()
         await closing

@@ -121,7 +121,7 @@ class SoakRun:
                 self.faults.append(
                     "the server holds requests or sessions of clients that have gone"
                 )
-        await asyncio.sleep(0.5)  # The server has yet to close the last connection.
+        await asyncio.sleep(2)  # The server has yet to close the last connection, and to free it.
         own, *stages = server.processes()
         titles = {" ".join(each.cmdline()).split()[1]: each for each in stages}  # omnistage NAME:0
         return {name: usage_of(each.pid) for name, each in {"server": own, **titles}.items()}

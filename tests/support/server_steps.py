@@ -1,8 +1,10 @@
 """Stages for the server's tests, with no model."""
 
 import asyncio
+import gc
 import os
 import time
+import weakref
 from pathlib import Path
 from typing import Literal
 
@@ -135,3 +137,13 @@ def look(prompt: str, image=None, temperature: float = 0):
         raise ZeroDivisionError("on purpose")
     if image:
         yield TextDelta(f" {image.size}")
+
+
+def litter(prompt):
+    """Leave an old reference cycle, which creates the file `prompt` when it is freed."""
+
+    def cycle():
+        return cycle
+
+    weakref.finalize(cycle, Path(prompt).touch)
+    gc.collect()  # Only a full collection reaches what has survived one.

@@ -15,6 +15,7 @@ import torch
 from msgspec import structs
 from transformers import PreTrainedTokenizerBase
 
+from ...stages.heap import trim_heap
 from ...stages.options.common import check_names
 from ...stages.types.diffusion import DiffusionOptions
 from ...transport.calls import SwapPipeline
@@ -23,7 +24,6 @@ from ..model.control.engine import ControlledEngine
 from ..model.control.lora import Loras
 from ..model.control.parameters import Modules
 from ..model.engine import LOADING, weight_bytes
-from ..runtime.device.memory import trim_heap
 from ..runtime.engine import Job
 from ..runtime.finite import NonFiniteOutput
 from ..runtime.scheduler import Limits
@@ -142,7 +142,7 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
         # The heap's freed blocks seldom suit another picture size, so a new size trims them.
         if (size := self._options.batch_hint(job.inputs, job.params)) not in self._recent_sizes:
             self._recent_sizes.append(size)
-            trim_heap()
+            trim_heap()  # The free blocks of one picture size seldom suit the next.
 
     def mark(self, job: Job[DiffusionRequest]) -> int:
         return sum(run.forwards for run in job.state.runs)

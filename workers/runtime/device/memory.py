@@ -1,12 +1,12 @@
 """Measures this process's memory, recognises running out of it, and frees what can be freed."""
 
-import ctypes
 import functools
-import gc
 import resource
 import sys
 import time
 from pathlib import Path
+
+from ....stages.heap import free_unused_memory
 
 
 def peak_memory_mb() -> float:
@@ -36,13 +36,6 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 
 def free_cached_memory() -> None:
     """Free what a failed step left in reference cycles and in the device's cache."""
-    gc.collect()
-    trim_heap()
+    free_unused_memory()
     if (torch := sys.modules.get("torch")) and torch.accelerator.is_available():
         torch.accelerator.empty_cache()
-
-
-def trim_heap() -> None:
-    """Return glibc's free blocks to the system. Those of one picture size seldom suit the next."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
