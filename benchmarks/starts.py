@@ -10,12 +10,14 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
+from huggingface_hub.constants import HF_HOME
 from PIL import Image
 
 from omnistage import SyncOrchestrator, TextDelta
-from omnistage.workers.model.cache_folder import cache_folder
+from omnistage.workers.diffusion.warmup.saved_costs import timings_folder
 
 from .peers.scores import contest
 from .quickstart import script_settings, stage_settings
@@ -51,7 +53,7 @@ def run_first_picture(repeats: int, device: str) -> None:
             return _first_picture([sys.executable, "-m", "omnistage", "run", *arguments], folder)
 
     def unmeasured(round: int) -> tuple[list[Image.Image], float]:
-        shutil.rmtree(cache_folder() / "batch-sizes", ignore_errors=True)
+        shutil.rmtree(timings_folder(), ignore_errors=True)
         return ours(round)
 
     contenders = {
@@ -59,7 +61,12 @@ def run_first_picture(repeats: int, device: str) -> None:
         "omnistage run": ours,
         "omnistage run, with no saved timings": unmeasured,
     }
-    contest("From the command to the first picture", contenders, 2 * repeats, same_pictures)
+    # The timings that are deleted must not be the user's own. The models stay where they are.
+    with (
+        tempfile.TemporaryDirectory() as caches,
+        patch.dict(os.environ, XDG_CACHE_HOME=caches, HF_HOME=HF_HOME),
+    ):
+        contest("From the command to the first picture", contenders, 2 * repeats, same_pictures)
 
 
 def _text(omni: SyncOrchestrator, *, kill: bool) -> tuple[str, float]:

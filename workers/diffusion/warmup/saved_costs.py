@@ -38,7 +38,7 @@ class SavedCosts:
     def read(self) -> Costs:
         """Return the timings, or none if they must be taken."""
         with suppress(OSError, RuntimeError, msgspec.DecodeError):
-            if self._usable and not _has_expired(path := _folder() / self._name):
+            if self._usable and not _has_expired(path := timings_folder() / self._name):
                 costs = msgspec.json.decode(path.read_bytes(), type=Costs)
                 return costs if 1 in costs else {}
         return {}
@@ -47,7 +47,7 @@ class SavedCosts:
         if not self._usable:
             return
         with suppress(OSError, RuntimeError):
-            (folder := _folder()).mkdir(parents=True, exist_ok=True)
+            (folder := timings_folder()).mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
                 file.write(msgspec.json.encode(costs))
             os.replace(file.name, folder / self._name)  # Replicas may start together.
@@ -55,7 +55,7 @@ class SavedCosts:
                 old.unlink()
 
 
-def _folder() -> Path:
+def timings_folder() -> Path:
     return cache_folder() / "batch-sizes"
 
 

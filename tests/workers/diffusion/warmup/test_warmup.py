@@ -36,7 +36,7 @@ def two_block_flux(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def timings(monkeypatch, tmp_path):
     """The folder of saved timings. Each test has its own, since most of them invent timings."""
-    monkeypatch.setattr(saved_costs, "_folder", lambda: tmp_path / "timings")
+    monkeypatch.setattr(saved_costs, "timings_folder", lambda: tmp_path / "timings")
     return tmp_path / "timings"
 
 
