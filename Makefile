@@ -26,7 +26,7 @@ GPU_PACKAGE := build/gpu/omnistage
 ON_GPU := PYTHONPATH="$(CURDIR)/$(dir $(GPU_PACKAGE))$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 \
 	timeout --foreground --verbose --signal=INT --kill-after=20 $(GPU_SECONDS) $(PYTHON) -u
 # The most important first. Of the files outside tests/gpu, only the tests that take `device` run.
-GPU_TESTS := $(addprefix tests/gpu/test_,equal_stock.py control.py speedups.py) \
+GPU_TESTS := $(addprefix tests/gpu/test_,equal_stock.py control.py speedups.py other_stages.py faults.py server.py) \
 	$(addprefix tests/workers/diffusion/load/test_,loading.py quantize.py) \
 	$(addprefix tests/gpu/test_,quantize.py ranks.py) tests/workers/diffusion/accelerate/test_speedups.py
 

@@ -84,11 +84,13 @@ class Writer:
         return all_results(omni, requests)
 
     def check(self, results, device, dtype):
+        self.check_tokens([result["p"].token_ids for result in results], device, dtype)
+
+    def check_tokens(self, answers, device, dtype):
         """Each token is stock's greedy choice, or ties with it within rounding. The same test
         rejects the answer to another prompt."""
         load = transformers.AutoModelForCausalLM.from_pretrained
         model = load(self.folder, dtype=getattr(torch, dtype)).to(device)
-        answers = [result["p"].token_ids for result in results]
         assert [*map(len, answers)] == COUNTS
         for number, prompt in enumerate(PROMPTS):
             assert max(shortfalls(model, prompt, answers[number])) <= 1

@@ -18,7 +18,6 @@ from functools import cached_property
 from pathlib import Path
 
 import httpx2
-import openai
 import uvicorn
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
@@ -41,6 +40,8 @@ class Server:
 
     @cached_property
     def openai(self):
+        import openai  # `make test-gpu` runs where it may be absent.
+
         return openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0, timeout=120
         )

@@ -382,3 +382,9 @@ class Refuser:
 
     def alive(self):
         return sum(each() is not None for each in self.seen)
+
+
+def index_on_gpu(index):
+    import torch
+
+    return torch.arange(4, device="cuda")[torch.tensor([index], device="cuda")].item()
