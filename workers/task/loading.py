@@ -51,6 +51,7 @@ def load_pipeline(
     hub = {key: value for key, value in load_kwargs.items() if key in _HUB_KEYS}
     if rest.pop("local_files_only", False):  # The hub refuses, and `pipeline` cannot take this.
         source = snapshot_download(source, allow_patterns=[], local_files_only=True, **hub)
+    hub["subfolder"] = load_kwargs.get("subfolder") or ""
     device = None if "device_map" in rest else device
     kind = PreTrainedConfig.get_config_dict(source, **hub)[0].get("model_type", "")
     if ours := _own_pipeline(task, kind):

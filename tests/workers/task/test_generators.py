@@ -1,6 +1,7 @@
 """Models that generate speech, music, transcripts and pictures, served from their folders."""
 
 import json
+import os
 from contextlib import contextmanager
 
 import numpy as np
@@ -56,6 +57,15 @@ def test_the_table_of_generators_agrees_with_transformers():
     aligner = {"model_type": "qwen3_asr", "architectures": ["Qwen3ASRForTokenClassification"]}
     assert task_of(aligner) != SPEECH
     assert task_of({"model_type": "qwen2_audio"}) is None
+
+
+@pytest.mark.parametrize("name", ["vibevoice", "pocket_tts", "janus"])
+def test_a_model_in_a_subfolder_equals_stock(folder, name):
+    family, model = FAMILIES[name], folder(name)
+    inputs, params = family.request(0)
+    with inline(os.path.dirname(model), load_kwargs={"subfolder": name}) as stage:
+        result = stage.generate(inputs, params={"t": params | {"seed": 0}})
+    assert_output(result["t"], family.stock(model, 0, 0))
 
 
 @pytest.mark.system

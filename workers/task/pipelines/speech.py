@@ -109,7 +109,7 @@ class Speech(Declared, TextToAudioPipeline):  # type: ignore[misc]
         self._style = STYLES[self.model.config.model_type]
         self._cached_voices: dict[str, Path] = {}
         if hasattr(self.processor, "frames_after_eos"):  # Pocket TTS and the models based on it.
-            self._cached_voices = _voice_files(self.model.name_or_path, hub)
+            self._cached_voices = _voice_files(self.model.name_or_path, **hub)
             # Its own limit grows with the text.
             self._generation_defaults.pop("max_new_tokens", None)
         presets = getattr(self.processor, "available_voice_presets", ())
@@ -197,9 +197,9 @@ class Speech(Declared, TextToAudioPipeline):  # type: ignore[misc]
         return cut_short("speech") if most and made >= most else {}
 
 
-def _voice_files(source: str, hub: dict[str, Any]) -> dict[str, Path]:
+def _voice_files(source: str, subfolder: str, **hub: Any) -> dict[str, Path]:
     """Return the voices that a checkpoint ships, by name."""
-    pattern = "voices/*.safetensors"
+    pattern = Path(subfolder, "voices/*.safetensors").as_posix()
     if not Path(source).is_dir():
         source = snapshot_download(source, allow_patterns=pattern, **hub)
     return {file.stem: file for file in sorted(Path(source).glob(pattern))}
