@@ -48,6 +48,12 @@ enum { PANEL = 2 * LANES };  // The outputs whose weights are stored together.
 enum { GROUP = 32 };         // The quantized weights that share a scale.
 enum { TILE = 6 };           // The most rows whose sums fit in registers.
 enum { AHEAD = 2048 };       // How many bytes ahead to prefetch weights.
+// Up to this many rows, each tile unpacks its own integers, which overlaps with reading memory.
+#ifdef __AVX512VNNI__
+enum { FEW_ROWS = 64 };
+#else
+enum { FEW_ROWS = 2 * TILE };
+#endif
 const word panel = PANEL;
 
 // e to the x within 2e-7, in a form that the compiler can vectorize.
@@ -123,9 +129,11 @@ INLINE void integer_tile(floats sums[][2], const int32_t *x, word inputs, const 
 // Widen a panel's integers to 16 bits. Many rows then share the work of unpacking them.
 static void widen_panel(shorts *wide, const Linear *op, word column) {
   const shorts *packed = (const shorts *)(op->weights + column * op->inputs * op->bits / 8);
-  for (word step = 0; step < op->inputs * op->bits / GROUP; step++, packed += 2)
+  for (word step = 0; step < op->inputs * op->bits / GROUP; step++, packed += 2) {
+    for (int side = 0; side < 2; side++) __builtin_prefetch((const char *)(packed + side) + AHEAD);
     for (int above = 16 - op->bits; above >= 0; above -= op->bits)
       for (int side = 0; side < 2; side++) *wide++ = packed[side] << above >> (16 - (int)op->bits);
+  }
 }
 
 // Round a row to integers up to `limit`, and return their unit, which is NaN unless all are finite.
@@ -198,7 +206,7 @@ static int linear(const Linear *op, word live, int threads) {
     word blocks = ((rows - 1) / block / threads + 1) * threads;
     block = ((rows - 1) / blocks / TILE + 1) * TILE;
   }
-  word wide_bytes = op->integers && rows > 2 * TILE ? PANEL * row_bytes : 0;
+  word wide_bytes = op->integers && rows > FEW_ROWS ? PANEL * row_bytes : 0;
   word kept = by_rows ? threads * block : rows;  // The rounded rows that exist at once.
   word bytes = threads * wide_bytes + kept * (4 + row_bytes);
   char *scratch = op->integers ? aligned_alloc(64, (bytes | 63) + 1) : NULL;

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.usefixtures("kernel_threads")
 
 @given(
     st.sampled_from([(32, False), (16, False), (8, False), (8, True), (4, True)]),
-    st.sampled_from([0, 1, 2, 5, 6, 7, 13, 400]),
+    st.sampled_from([0, 1, 2, 5, 6, 7, 13, 65, 400]),
     st.sampled_from([32, 96, 1024]),
     st.sampled_from([1, 16, 33, 530]),
 )
