@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -14,7 +15,7 @@ from ray.cluster_utils import Cluster
 
 from omnistage import ConfigError, Result, StageDied, SyncOrchestrator
 from tests.stages.launch.remote.support import require_isolation, step
-from tests.support import eventually, gone, pids, states, together
+from tests.support import eventually, gone, loads, pids, states, together
 from tests.support.ranks import Painter
 
 NODE = {"num_cpus": 2, "object_store_memory": 80 * 2**20, "node_ip_address": "127.0.0.1"}
@@ -114,18 +115,22 @@ def test_stages_exit_when_the_orchestrator_is_killed(cluster):
     eventually(lambda: not groups())
 
 
-def test_every_request_finishes_when_a_node_is_killed_under_load(cluster):
+def test_every_request_finishes_when_a_node_is_killed_under_load(cluster, tmp_path):
     (doomed,) = cluster.worker_nodes
-    lost, outcomes, failures = raylet(doomed), [], []
-    with on_ray(f=step("whereabouts", replicas=3, connect_timeout=120)) as omni:
+    failures, gate = [], tmp_path / "gate"
+    with (
+        ThreadPoolExecutor() as pool,
+        on_ray(f=step("whereabouts", replicas=3, connect_timeout=120)) as omni,
+    ):
         omni.on_failure(failures.append)
-        with omni.generate_many([{"pause": 0.02}] * 600, concurrency=48) as finished:
-            for _, outcome in finished:
-                outcomes.append(outcome)
-                if len(outcomes) == 150:
-                    cluster.remove_node(doomed, allow_graceful=False)
-        assert len(outcomes) == 600 and all(isinstance(each, Result) for each in outcomes)
-        assert lost in {outcome["f"].value["RAY_RAYLET_PID"] for outcome in outcomes[:150]}
+        results = together(omni, [{"pause": 0.02}] * 30)
+        assert raylet(doomed) in {result["f"].value["RAY_RAYLET_PID"] for result in results}
+        held = pool.submit(together, omni, [{"gate": str(gate)}] * 600)
+        eventually(lambda: all(loads(omni)))
+        cluster.remove_node(doomed, allow_graceful=False)
+        eventually(lambda: failures, 120)
+        gate.touch()
+        assert [type(outcome) for outcome in held.result()] == [Result] * 600
         assert sum(failure.requests for failure in failures) > 0
 
         new = cluster.add_node(**NODE)  # Two CPUs were too few for three replicas.

@@ -25,8 +25,10 @@ def double(array):
     return 2 * array
 
 
-def whereabouts(pause=0.0):
+def whereabouts(pause=0.0, gate=None):
     time.sleep(pause)
+    while gate and not os.path.exists(gate):
+        time.sleep(0.01)
     names = ("RAY_RAYLET_PID", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "OMNISTAGE_STAGE_KEY")
     return {name: os.environ.get(name) for name in names}
 
