@@ -142,7 +142,7 @@ class DiffusionEngine(ControlledEngine[DiffusionRequest]):
         # The heap's freed blocks seldom suit another picture size, so a new size trims them.
         if (size := self._options.batch_hint(job.inputs, job.params)) not in self._recent_sizes:
             self._recent_sizes.append(size)
-            trim_heap()  # The free blocks of one picture size seldom suit the next.
+            trim_heap()
 
     def mark(self, job: Job[DiffusionRequest]) -> int:
         return sum(run.forwards for run in job.state.runs)
