@@ -18,7 +18,7 @@ from ...model.cache_folder import cache_folder
 from ..merge import Call
 
 Costs = dict[int, float]  # Seconds per request, by the number of requests in the batch.
-KEEP_S = 7 * 24 * 3600  # Then a stage measures again, in case the machine was busy that time.
+KEEP_S = 7 * 24 * 3600  # Then a stage measures again, in case its GPU was shared that time.
 
 
 class SavedCosts:

@@ -3,6 +3,9 @@
 import functools
 import logging
 import os
+import subprocess
+import sys
+import time
 
 import pytest
 import torch
@@ -43,6 +46,7 @@ def timings(monkeypatch, tmp_path):
 def timed_as(monkeypatch, seconds):
     """`seconds` gives a forward's time from its part and its number of requests."""
     monkeypatch.setattr(rows, "_seconds", lambda call, count, _: seconds(call.model.part, count))
+    monkeypatch.setattr(rows, "_cpu_waits", dict)
     monkeypatch.setattr(warm_up, "_QUICK_AUXILIARY_S", float("inf"))
 
 
@@ -109,6 +113,32 @@ def test_timings_that_memory_cut_short_are_not_kept(monkeypatch):
     timed_as(monkeypatch, lambda _, count: too_large(count))
     assert rows.measure_rows(Call(SharedModel(lambda sample: sample), {}, rows=1), CPU, TWELVE) == 2
     assert measured(monkeypatch, 4) == 4
+
+
+def test_a_burst_of_other_work_does_not_hide_the_larger_sizes(monkeypatch):
+    slowdowns = iter([30] * 4)
+    timed_as(monkeypatch, lambda _, count: 0.01 * max(count, 8) / 8 * next(slowdowns, 1))
+    assert rows.measure_rows(Call(SharedModel(lambda sample: sample), {}, rows=1), CPU, TWELVE) == 8
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="needs Linux")
+def test_timings_are_not_kept_if_another_process_shared_the_core(monkeypatch, timings):
+    def work(*_):
+        began, cpu_began = time.perf_counter(), time.thread_time()
+        while time.thread_time() < cpu_began + 0.03:
+            pass
+        return time.perf_counter() - began
+
+    monkeypatch.setattr(rows, "_seconds", work)
+    call, cores = Call(SharedModel(lambda sample: sample), {}, rows=1), os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as rival:
+        try:
+            rows.measure_rows(call, CPU, structs.replace(TWELVE, max_batch_size=2))
+        finally:
+            rival.kill()
+            os.sched_setaffinity(0, cores)
+    assert not timings.exists()
 
 
 def test_a_stage_starts_where_timings_cannot_be_kept(monkeypatch, timings):
