@@ -10,6 +10,7 @@ import torch
 from omnistage.stages.cpus import usable_cpus
 
 from . import (
+    busy,
     caches,
     calls,
     ceiling,
@@ -37,6 +38,7 @@ SUITES: dict[str, Callable[[int, str], object]] = {
     "text": text.run,
     "hybrid": hybrid.run,
     "chunks": text.run_chunks,
+    "busy": busy.run,
     "steps": steps.run_painter,
     "decoding": decoding.run,
     "caches": caches.run,

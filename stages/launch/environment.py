@@ -10,6 +10,9 @@ VISIBLE = "CUDA_VISIBLE_DEVICES"
 NODE = "OMNISTAGE_NODE_ADDRESS"  # Where other ranks reach this one, if not on loopback.
 # By default glibc gives activations and caches back to the kernel, and faults them in again.
 _KEEP_THE_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TOP_PAD_": str(2**30)}
+# By default an OpenMP thread spins for 300,000 turns while it waits for another. If other work has
+# put both on one core, each operator loses that time. Below this count, an idle machine is slower.
+_SPIN_COUNT = 10_000
 
 
 def environment(options: StageOptions, rank: int = 0) -> dict[str, str]:
@@ -18,6 +21,8 @@ def environment(options: StageOptions, rank: int = 0) -> dict[str, str]:
     Raises ConfigError if the options ask for a GPU that is hidden from the pipeline."""
     env = {key: str(value) for key, value in options.env.items()}
     env.setdefault("OMP_NUM_THREADS", str(options.threads or usable_cpus()))
+    if not {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & {*env, *os.environ}:
+        env["GOMP_SPINCOUNT"] = str(_SPIN_COUNT)
     if options.makes_media or options.keeps_heap:
         env = {key: value for key, value in _KEEP_THE_HEAP.items() if key not in os.environ} | env
     if options.rank_count > 1:
