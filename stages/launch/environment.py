@@ -11,7 +11,7 @@ NODE = "OMNISTAGE_NODE_ADDRESS"  # Where other ranks reach this one, if not on l
 # By default glibc gives activations and caches back to the kernel, and faults them in again.
 _KEEP_THE_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TOP_PAD_": str(2**30)}
 # By default an OpenMP thread spins for 300,000 turns while it waits for another. If other work has
-# put both on one core, each operator loses that time. Below this count, an idle machine is slower.
+# put both on one core, each operator loses that time. A lower count costs an idle machine more.
 _SPIN_COUNT = 10_000
 
 
